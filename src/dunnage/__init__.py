@@ -1,0 +1,23 @@
+"""Move any part of an array between host and GPU, at the speed of the hardware."""
+
+from .kernel import get_num_threads, set_num_threads
+from .memory import DeviceArray, DeviceError, Stream, empty
+from .packing import Plan, asarray, copy, pack, release_memory, take, unpack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceArray",
+    "DeviceError",
+    "Plan",
+    "Stream",
+    "asarray",
+    "copy",
+    "empty",
+    "get_num_threads",
+    "pack",
+    "release_memory",
+    "set_num_threads",
+    "take",
+    "unpack",
+]

@@ -1,0 +1,77 @@
+"""How many threads this process may use, and how much cache they have."""
+
+import contextlib
+import ctypes
+import math
+import operator
+import os
+from functools import cache
+from pathlib import Path
+
+MOST_THREADS = 1024
+
+# How Open MPI, MPICH and Intel MPI, MVAPICH, and Cray's launcher tell of the ranks on a node.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
+# Compiled entry points read the count here. 0 means that it has not been worked out.
+thread_count = ctypes.c_int64(0)
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads for large moves on the host."""
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"the number of threads must be an integer, not {n!r}")
+    if not 1 <= operator.index(n) <= MOST_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, not {n}")
+    thread_count.value = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """The most threads that a move on the host uses."""
+    if not thread_count.value:
+        chosen = os.environ.get("DUNNAGE_NUM_THREADS", "").strip()
+        if chosen and not (chosen.isdecimal() and 1 <= int(chosen) <= MOST_THREADS):
+            raise ValueError(
+                f"DUNNAGE_NUM_THREADS must be a number from 1 to {MOST_THREADS}, not {chosen!r}"
+            )
+        thread_count.value = int(chosen) if chosen else share_of_cores()
+    return thread_count.value
+
+
+def share_of_cores() -> int:
+    """The cores that this process may run on, and no more than its share among a node's ranks."""
+    machine = min(os.cpu_count() or 1, _container_cores())
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    return max(1, min(allowed, machine // _local_ranks()))
+
+
+def _local_ranks() -> int:
+    for name in _LOCAL_RANKS:
+        # Slurm writes a list such as "4(x2),3", which starts with its greatest number.
+        first = os.environ.get(name, "").split(",")[0].split("(")[0]
+        if first.isdecimal() and int(first):
+            return int(first)
+    return 1
+
+
+def _container_cores() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return MOST_THREADS
+
+
+@cache
+def cache_bytes() -> int:
+    """The size of the last level of cache."""
+    for level in (3, 2):
+        with contextlib.suppress(OSError, ValueError):
+            size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text()
+            return int(size.strip().removesuffix("K")) << 10
+    return 32 << 20

@@ -1,0 +1,51 @@
+"""Devices, streams, pools, and the arrays of other libraries."""
+
+from .arrays import DeviceArray, empty, pinned_view, wrap
+from .cuda import CudaGpu
+from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
+from .dtypes import dtype_name, is_native, named_dtype
+from .errors import DeviceError
+from .foreign import NUMPY_FLAGS, NUMPY_WRITEABLE, fix_in_place, view_of
+from .gpu import LEGACY_STREAM, Gpu, Launch
+from .ordering import follow_demands, follow_libraries
+from .pools import Block
+from .sim import SimGpu
+from .streams import Stream, StreamLike, stream_gpu, stream_handle
+from .views import Dtype, Library, View, libraries_of
+
+__all__ = [
+    "LEGACY_STREAM",
+    "NUMPY_FLAGS",
+    "NUMPY_WRITEABLE",
+    "Block",
+    "CudaGpu",
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "Dtype",
+    "Gpu",
+    "Launch",
+    "Library",
+    "SimGpu",
+    "Stream",
+    "StreamLike",
+    "View",
+    "clear_pools",
+    "dtype_name",
+    "empty",
+    "fix_in_place",
+    "follow_demands",
+    "follow_libraries",
+    "is_native",
+    "is_pinned",
+    "libraries_of",
+    "named_dtype",
+    "parse_device",
+    "pinned_view",
+    "pinning_gpu",
+    "real_gpus",
+    "stream_gpu",
+    "stream_handle",
+    "view_of",
+    "wrap",
+]

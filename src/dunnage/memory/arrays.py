@@ -1,0 +1,301 @@
+"""Dunnage's own arrays."""
+
+import math
+import operator
+import sys
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import dlpack
+from .devices import parse_device, pinning_gpu
+from .dtypes import EXTRA_TYPES, is_native, named_dtype
+from .errors import OutOfDeviceMemoryError
+from .foreign import cupy_stream, readers
+from .gpu import LEGACY_STREAM, Gpu
+from .ordering import follow_libraries
+from .pools import Block
+from .pytorch import current_stream
+from .streams import stream_handle
+from .views import Dtype, Library, View, c_strides, libraries_of
+
+
+class PooledLibrary(Library):
+    """Dunnage's own arrays follow the default stream, and whatever Dunnage queued on them."""
+
+    def blocks(self) -> Iterable[Block]:
+        return [view.keep for view in self.views]
+
+    def streams(self) -> Iterable[tuple[Gpu, int]]:
+        for block in self.blocks():
+            gpu = block.pool.gpu
+            yield gpu, LEGACY_STREAM
+            if block.exported and not gpu.simulated:
+                # Another library has this memory too, and may have queued work on it.
+                if "cupy" in sys.modules:
+                    yield gpu, cupy_stream(gpu)
+                if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+                    yield gpu, current_stream(gpu)
+
+
+class _Memory:
+    """What an array and its views share. Closing any of them empties it."""
+
+    __slots__ = ("device", "whole")
+
+    def __init__(self, whole: View, device: str) -> None:
+        self.whole: View | None = whole
+        self.device = device
+
+
+class DeviceArray:
+    """An array in a GPU's memory, made by `empty`, `asarray` or `pack`."""
+
+    __module__ = "dunnage"
+    __slots__ = ("__weakref__", "_exported", "_geometry", "_memory")
+
+    _memory: _Memory
+    # Address, shape, strides and dtype.
+    _geometry: tuple[int, tuple[int, ...], tuple[int, ...], Dtype]
+    _exported: View | None
+
+    def __init__(self) -> None:
+        raise TypeError("a DeviceArray comes from dunnage.empty, dunnage.asarray or dunnage.pack")
+
+    @classmethod
+    def _over(cls, memory: _Memory, view: View) -> Self:
+        self = object.__new__(cls)
+        self._memory, self._exported = memory, None
+        self._geometry = (view.address, view.shape, view.strides, view.dtype)
+        return self
+
+    def _view(self) -> View:
+        whole = self._memory.whole
+        if whole is None:
+            raise ValueError("this DeviceArray has been closed")
+        library = whole.library
+        if library is not PooledLibrary and library is not None and library([whole]).moved():
+            raise ValueError("the array under this DeviceArray has been resized or moved")
+        return View(whole.array, *self._geometry, whole.readonly, whole.gpu, library, whole.keep)
+
+    def _stand_in(self) -> NDArray[Any]:
+        """A NumPy array that works out shapes and strides for us. It must never be read."""
+        self._view()
+        return View(None, *self._geometry).as_numpy()
+
+    def _derived(self, stand_in: NDArray[Any]) -> Self:
+        address = stand_in.__array_interface__["data"][0]
+        view = View(None, address, stand_in.shape, stand_in.strides, stand_in.dtype)
+        return self._over(self._memory, view)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._geometry[1]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The steps along each axis, in bytes."""
+        return self._geometry[2]
+
+    @property
+    def dtype(self) -> Dtype:
+        return self._geometry[3]
+
+    @property
+    def device(self) -> str:
+        return self._memory.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Self:
+        return self._derived(self._stand_in().T)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d DeviceArray has no length")
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Self:
+        """A view: by integers, slices, None and Ellipsis, or by a field's name."""
+        if isinstance(key, str):
+            return self._derived(self._stand_in()[key])
+        parts = [_basic_index(part) for part in (key if isinstance(key, tuple) else (key,))]
+        if not any(part is Ellipsis for part in parts):
+            parts.append(Ellipsis)  # So that NumPy gives a 0-d view, and does not read a value.
+        return self._derived(self._stand_in()[tuple(parts)])
+
+    def reshape(self, *shape: Any) -> Self:
+        """A view with another shape. Raises ValueError where that would need a copy."""
+        wanted = shape[0] if len(shape) == 1 else shape
+        return self._derived(self._stand_in().reshape(wanted, copy=False))
+
+    def view(self, dtype: DTypeLike) -> Self:
+        """The same bytes as another type."""
+        return self._derived(self._stand_in().view(_value_dtype(dtype)))
+
+    def close(self) -> None:
+        """Let go of the memory, for this array and all its views.
+
+        It is freed once no plan, queued move or other library holds it.
+        """
+        whole, self._memory.whole = self._memory.whole, None
+        if whole is not None and whole.gpu is not None and not whole.gpu.inherited:
+            whole.gpu.tickets.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        closed = ", closed" if self._memory.whole is None else ""
+        return (
+            f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r}{closed})"
+        )
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError(f"this array is on {self.device}; dunnage.asarray(x, 'cpu') copies it here")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"this array is on {self.device}; pickle dunnage.asarray(x, 'cpu') instead")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        view = self._view()
+        if not is_native(view.dtype):
+            raise TypeError(f"GPU libraries misread {view.dtype}; copy it to native byte order")
+        # PyTorch ignores the interface's stream, so the work is finished before we answer.
+        follow_libraries(libraries_of([view]), None)
+        # The consumer holds only this object, which must then outlast close().
+        self._exported = _mark_exported(view)
+        return {
+            "version": 3,
+            "shape": view.shape,
+            "typestr": view.dtype.str,
+            "descr": view.dtype.descr,
+            "data": (view.address if self.size else 0, view.readonly),
+            "strides": None if view.contiguous_bytes() is not None else view.strides,
+            "stream": None,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = self._view().gpu
+        assert gpu is not None
+        if gpu.simulated:
+            return dlpack.EXTENSION, gpu.ordinal
+        return dlpack.CUDA_MANAGED if "managed" in self.device else dlpack.CUDA, gpu.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        view, device = self._view(), self.__dlpack_device__()
+        assert view.gpu is not None
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError("a DeviceArray exports only itself; dunnage.asarray makes copies")
+        capsule = dlpack.to_dlpack(_mark_exported(view), device, max_version)
+        if stream != -1:
+            consumer = stream_handle(stream or LEGACY_STREAM, view.gpu)
+            view.gpu.order(consumer, follow_libraries(libraries_of([view]), view.gpu))
+        return capsule
+
+
+readers[DeviceArray] = DeviceArray._view
+
+
+def _mark_exported(view: View) -> View:
+    if isinstance(view.keep, Block):
+        view.keep.exported = True
+    return view
+
+
+def _basic_index(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, slice):
+        return part
+    if isinstance(part, (int, np.integer)) and not isinstance(part, bool):
+        return int(part)
+    raise TypeError(
+        f"a DeviceArray takes integers, slices, None and Ellipsis, not {type(part).__name__}; "
+        "dunnage.take selects by an index list"
+    )
+
+
+def _value_dtype(dtype: DTypeLike) -> Dtype:
+    named = isinstance(dtype, str) and dtype in EXTRA_TYPES
+    result = named_dtype(dtype) if named else np.dtype(dtype)
+    if result.hasobject or result.kind == "T":
+        raise TypeError(f"{result} holds references to Python objects or strings, not values")
+    return result
+
+
+def wrap(view: View, device: str) -> DeviceArray:
+    """A DeviceArray over a view that lies on a GPU."""
+    return DeviceArray._over(_Memory(view, device), view)
+
+
+def block_view(block: Block, shape: tuple[int, ...], dtype: Dtype) -> View:
+    """A contiguous array at the start of a block."""
+    strides = c_strides(shape, dtype.itemsize)
+    if block.pool.kind == "pinned":
+        return View(None, block.address, shape, strides, dtype, keep=block)
+    return View(
+        None, block.address, shape, strides, dtype, False, block.pool.gpu, PooledLibrary, block
+    )
+
+
+def pinned_view(nbytes: int, views: Iterable[View], gpu: Gpu) -> View:
+    """New pinned bytes that `gpu`, and the GPU of each of the views, can use."""
+    real = next((v.gpu for v in views if v.gpu is not None and not v.gpu.simulated), gpu)
+    return block_view(real.pinned_pool.take(nbytes), (nbytes,), np.dtype(np.uint8))
+
+
+def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
+    """A new array: NumPy's on "cpu" and "pinned", and a DeviceArray on a GPU."""
+    dtype = _value_dtype(dtype)
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore[arg-type]
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"the shape {sizes} has a negative size")
+    sizes, dtype = sizes + dtype.shape, dtype.base
+    nbytes = math.prod(sizes) * dtype.itemsize
+    if nbytes >= 1 << 63:
+        raise ValueError(f"an array of shape {sizes} and type {dtype} is larger than any memory")
+    name, kind, gpu = parse_device(device)
+    if kind == "cpu":
+        return np.empty(sizes, dtype)
+    if gpu is None:
+        block = pinning_gpu().pinned_pool.take(nbytes)
+        return _mark_exported(block_view(block, sizes, dtype)).as_numpy()
+    if kind == "managed":
+        # The driver would grant more, but paging it in and out can hang the GPU. It also
+        # counts managed memory as free until it is touched.
+        free = gpu.free_bytes() - gpu.managed_pool.live_bytes
+        if nbytes > free:
+            raise OutOfDeviceMemoryError(
+                f"{name} has {max(free, 0):,} bytes free, and {nbytes:,} were asked for"
+            )
+    pool = gpu.managed_pool if kind == "managed" else gpu.pool
+    return wrap(block_view(pool.take(nbytes), sizes, dtype), name)

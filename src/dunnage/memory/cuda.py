@@ -1,0 +1,231 @@
+"""NVIDIA GPUs, through the driver's own interface."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from .errors import DeviceError, OutOfDeviceMemoryError
+from .gpu import Event, Gpu, Launch
+
+_HOST_MEMORY = 1
+
+
+@cache
+def driver() -> Any:
+    """The started driver. Raises DeviceError, which says what is missing, if there is none."""
+    try:
+        from cuda.bindings import driver as cu
+    except ImportError:
+        raise DeviceError(
+            "NVIDIA GPUs need the package cuda-bindings; install Dunnage with its 'cuda' extra"
+        ) from None
+    try:
+        (status,) = cu.cuInit(0)
+    except Exception as error:  # Each release of the bindings has its own type for this.
+        raise DeviceError("no NVIDIA driver was found, so no GPU can be used") from error
+    if status:
+        raise DeviceError(f"the NVIDIA driver found no usable GPU ({status.name})")
+    return cu
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    status = result[0]
+    if status:
+        full = status.name == "CUDA_ERROR_OUT_OF_MEMORY"
+        raise (OutOfDeviceMemoryError if full else DeviceError)(f"could not {doing}: {status.name}")
+    return result[-1]
+
+
+def gpu_count() -> int:
+    return int(_checked(driver().cuDeviceGetCount(), "count the GPUs"))
+
+
+def current_ordinal() -> int:
+    """The number of this thread's current GPU, or 0 if it has none."""
+    status, device = driver().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+@cache
+def _pointer_attributes(*names: str) -> list[Any]:
+    return [getattr(driver().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+
+
+def _ask_about(address: int, *names: str) -> list[int]:
+    result = driver().cuPointerGetAttributes(len(names), _pointer_attributes(*names), address)
+    return [int(value) for value in _checked(result, "find out where an array lies")]
+
+
+def ordinal_at(address: int) -> int | None:
+    """The number of the GPU whose memory holds an address, if the driver knows the address."""
+    kind, ordinal = _ask_about(address, "MEMORY_TYPE", "DEVICE_ORDINAL")
+    return ordinal if kind else None
+
+
+def pinned_until(address: int) -> int:
+    """Where the pinned memory around a host address ends, or 0 if it is not pinned."""
+    kind, start, size = _ask_about(address, "MEMORY_TYPE", "RANGE_START_ADDR", "RANGE_SIZE")
+    # A kernel can use the memory only if the GPU maps it at the same address.
+    return start + size if kind == _HOST_MEMORY and start <= address < start + size else 0
+
+
+class CudaGpu(Gpu):
+    """A GPU in its primary context, which CuPy, PyTorch and JAX share."""
+
+    simulated = False
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__()
+        self.name, self.ordinal = f"cuda:{ordinal}", ordinal
+        self._cu = cu = driver()
+        count = gpu_count()
+        if ordinal >= count:
+            raise DeviceError(f"there is no {self.name}: this process sees {count} GPU(s)")
+        self._device = _checked(cu.cuDeviceGet(ordinal), f"open {self.name}")
+        self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._device), f"open {self.name}")
+        self._context_id = int(self._context)
+        self.capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        self.capability += self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self._events: list[Event] = []
+        self._upload_stream = self.new_stream()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_checked(self._cu.cuDeviceGetAttribute(attribute, self._device), "ask the GPU"))
+
+    def _call(self, doing: str, function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
+        """Call the driver in our context, and leave the caller's current device as it was."""
+        if self.inherited:
+            self.check_process()
+        cu = self._cu
+        if int(cu.cuCtxGetCurrent()[1] or 0) == self._context_id:
+            result = function(*args)
+        else:
+            _checked(cu.cuCtxPushCurrent(self._context), f"use {self.name}")
+            try:
+                result = function(*args)
+            finally:
+                cu.cuCtxPopCurrent()
+        if result[0]:
+            _checked(result, f"{doing} on {self.name}")
+        return result[-1]
+
+    @contextmanager
+    def _beside_capture(self) -> Iterator[None]:
+        """Allow calls that the driver would take for mistakes while some graph is captured."""
+        exchange = self._cu.cuThreadExchangeStreamCaptureMode
+        relaxed = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = self._call("relax capture", exchange, relaxed)
+        try:
+            yield
+        finally:
+            exchange(before)
+
+    def describe(self) -> str:
+        name = _checked(self._cu.cuDeviceGetName(128, self._device), "ask the GPU")
+        total = _checked(self._cu.cuDeviceTotalMem(self._device), "ask the GPU")
+        model = name.split(b"\0")[0].decode()
+        return f"{model}, {total / 2**30:.0f} GiB, compute capability {self.capability / 10}"
+
+    def allocate(self, kind: str, size: int) -> int:
+        cu = self._cu
+        doing = f"allocate {size:,} bytes of {kind} memory"
+        with self._beside_capture():
+            if kind == "pinned":
+                flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+                return int(self._call(doing, cu.cuMemHostAlloc, size, flags))
+            if kind == "managed":
+                flags = cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL.value
+                return int(self._call(doing, cu.cuMemAllocManaged, size, flags))
+            return int(self._call(doing, cu.cuMemAlloc, size))
+
+    def free(self, kind: str, address: int) -> None:
+        function = self._cu.cuMemFreeHost if kind == "pinned" else self._cu.cuMemFree
+        with self._beside_capture():
+            self._call("free memory", function, address)
+
+    def free_bytes(self) -> int:
+        return int(self._call("measure free memory", lambda: self._cu.cuMemGetInfo()[:2]))
+
+    def upload(self, dst: int, src: int, size: int) -> None:
+        with self._beside_capture():
+            self._call("copy", self._cu.cuMemcpyHtoDAsync, dst, src, size, self._upload_stream)
+            self.synchronize(self._upload_stream)
+
+    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
+        self._call("copy", self._cu.cuMemcpyAsync, dst, src, size, stream)
+
+    def new_stream(self) -> int:
+        flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        with self._beside_capture():
+            return int(self._call("create a stream", self._cu.cuStreamCreate, flags))
+
+    def free_stream(self, stream: int) -> None:
+        self._call("destroy a stream", self._cu.cuStreamDestroy, stream)
+
+    def record(self, stream: int, event: Event | None = None) -> Event:
+        if event is None:
+            try:
+                event = self._events.pop()
+            except IndexError:
+                flags = self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+                event = self._call("create an event", self._cu.cuEventCreate, flags)
+        self._call("record an event", self._cu.cuEventRecord, event, stream)
+        return event
+
+    def release(self, event: Event) -> None:
+        self._events.append(event)
+
+    def happened(self, event: Event) -> bool:
+        def query() -> tuple[Any, bool]:
+            (status,) = self._cu.cuEventQuery(event)
+            return (0, False) if status.name == "CUDA_ERROR_NOT_READY" else (status, True)
+
+        with self._beside_capture():
+            return bool(self._call("finish the queued work", query))
+
+    def wait(self, event: Event) -> None:
+        self._call("finish the queued work", self._cu.cuEventSynchronize, event)
+
+    def follow(self, stream: int, event: Event) -> None:
+        self._call("order two streams", self._cu.cuStreamWaitEvent, stream, event, 0)
+
+    def synchronize(self, stream: int | None) -> None:
+        if stream is None:
+            self._call("finish the queued work", self._cu.cuCtxSynchronize)
+        else:
+            self._call("finish the queued work", self._cu.cuStreamSynchronize, stream)
+
+    def capturing(self, stream: int) -> bool:
+        return bool(self._call("use the stream", self._cu.cuStreamIsCapturing, stream))
+
+    def load(self, ptx: bytes, name: str) -> object:
+        """The kernel `name` in some PTX, which the driver assembles."""
+        with self._beside_capture():
+            module = self._call("load a kernel", self._cu.cuModuleLoadData, ptx + b"\0")
+            return self._call("load a kernel", self._cu.cuModuleGetFunction, module, name.encode())
+
+    def prepare(self, function: object, blocks: int, threads: int, arguments: bytes) -> Launch:
+        """A launch of a kernel whose one parameter holds `arguments`."""
+        packed = ctypes.create_string_buffer(arguments, len(arguments))
+        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
+        head = (
+            "launch a kernel",
+            self._cu.cuLaunchKernel,
+            function,
+            blocks,
+            1,
+            1,
+            threads,
+            1,
+            1,
+            0,
+        )
+        address, call = ctypes.addressof(parameters), self._call
+
+        def launch(stream: int, keep: object = (packed, parameters)) -> None:
+            call(*head, stream, address, 0)
+
+        return launch

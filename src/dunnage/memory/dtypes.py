@@ -1,0 +1,48 @@
+"""Types by name, including those that NumPy lacks."""
+
+import importlib
+from functools import cache
+
+import numpy as np
+
+from .views import Dtype
+
+# The types beyond NumPy's own, with their DLPack codes and their bits.
+EXTRA_TYPES = {
+    "bfloat16": (4, 16),
+    "complex32": (5, 32),
+    "float8_e3m4": (7, 8),
+    "float8_e4m3": (8, 8),
+    "float8_e4m3b11fnuz": (9, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
+    "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
+    "float8_e8m0fnu": (14, 8),
+}
+
+
+@cache
+def named_dtype(name: str) -> Dtype:
+    """A type by its name. Without ml_dtypes, an extra type is a record of its bits."""
+    if name not in EXTRA_TYPES:
+        return np.dtype(name)
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        bits = "2u2" if name == "complex32" else f"u{EXTRA_TYPES[name][1] // 8}"
+        return np.dtype([(name, bits)])
+
+
+def dtype_name(dtype: Dtype) -> str:
+    """The inverse of `named_dtype`."""
+    if dtype.names and dtype.names[0] in EXTRA_TYPES and dtype == named_dtype(dtype.names[0]):
+        return dtype.names[0]
+    return dtype.name
+
+
+def is_native(dtype: Dtype) -> bool:
+    """Whether every value is in this machine's byte order. NumPy's own test skips subarrays."""
+    if dtype.names is not None:
+        return all(is_native(dtype[name]) for name in dtype.names)
+    return dtype.isnative if dtype.subdtype is None else is_native(dtype.base)

@@ -1,0 +1,11 @@
+"""The errors of devices."""
+
+
+class DeviceError(RuntimeError):
+    """A GPU, or its driver, is missing or has failed."""
+
+    __module__ = "dunnage"
+
+
+class OutOfDeviceMemoryError(DeviceError, MemoryError):
+    """A GPU has no room for an allocation."""

@@ -1,0 +1,99 @@
+"""What Dunnage needs from a GPU, be it a real one or the simulated one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from .errors import DeviceError
+from .pools import Pool
+from .tickets import Tickets
+
+# CUDA's handle for its legacy default stream, which is also spelled 0.
+LEGACY_STREAM = 1
+
+Event = Any
+Launch = Callable[[int], None]
+
+
+class Gpu(ABC):
+    """One GPU. Streams are integer handles, and memory is addresses."""
+
+    name: str
+    ordinal: int
+    simulated: bool
+
+    def __init__(self) -> None:
+        self.inherited = False
+        self.tickets = Tickets(self)
+        self.pool = Pool(self, "device", limit=1 << 30)
+        self.pinned_pool = Pool(self, "pinned", limit=256 << 20)
+        self.managed_pool = Pool(self, "managed", limit=0)
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise DeviceError(
+                f"{self.name} was opened before this process was forked, and GPU state does not "
+                "survive a fork; start processes with 'spawn', or fork before using a GPU"
+            )
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The model, for people."""
+
+    @abstractmethod
+    def allocate(self, kind: str, size: int) -> int:
+        """The address of new "device", "pinned" or "managed" memory."""
+
+    @abstractmethod
+    def free(self, kind: str, address: int) -> None: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def upload(self, dst: int, src: int, size: int) -> None:
+        """Copy host bytes to new device memory now, waiting for no stream's work."""
+
+    @abstractmethod
+    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
+        """Queue a copy among device and pinned memory."""
+
+    @abstractmethod
+    def new_stream(self) -> int: ...
+
+    @abstractmethod
+    def free_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def record(self, stream: int, event: Event | None = None) -> Event:
+        """An event that happens once the stream's work so far is done. `event` is reused."""
+
+    @abstractmethod
+    def release(self, event: Event) -> None:
+        """Give back an event that nobody will ask about again."""
+
+    @abstractmethod
+    def happened(self, event: Event) -> bool: ...
+
+    @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Block until the event has happened."""
+
+    @abstractmethod
+    def follow(self, stream: int, event: Event) -> None:
+        """Hold the stream's later work back until the event has happened."""
+
+    @abstractmethod
+    def synchronize(self, stream: int | None) -> None:
+        """Block until the stream's work is done; with None, the work of all streams."""
+
+    @abstractmethod
+    def capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being recorded into a graph, and not run."""
+
+    def order(self, stream: int, after: int) -> None:
+        """Hold one stream's later work back until another's work so far is done."""
+        if stream != after:
+            event = self.record(after)
+            self.follow(stream, event)
+            self.release(event)

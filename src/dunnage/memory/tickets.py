@@ -1,0 +1,88 @@
+"""Keeping memory alive until the queued work that uses it has finished."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .gpu import Gpu
+    from .pools import Block
+
+_PER_THREAD_STREAM = 2
+_COLLECT_SECONDS = 0.001
+
+
+class Ticket:
+    """Some queued work, and what it must keep alive."""
+
+    __slots__ = ("blocks", "event", "gpu", "keep", "key")
+
+    def __init__(self, gpu: "Gpu", event: Any, key: Hashable, keep: object) -> None:
+        self.gpu = gpu
+        self.event = event
+        self.key = key
+        self.keep = keep
+        self.blocks: list[Block] = []
+
+
+class Tickets:
+    """The unfinished work that Dunnage has queued on one GPU."""
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._lock = threading.Lock()
+        self._queues: dict[Hashable, deque[Ticket]] = {}
+        self._collected = 0.0
+        self._captured: dict[int, object] = {}
+
+    def hold(self, stream: int, key: Hashable, keep: object, blocks: Iterable["Block"]) -> None:
+        """Keep `keep` and `blocks` alive until the stream's work so far is done.
+
+        Equal keys promise to keep the same things, so that a repeated call needs no new ticket.
+        """
+        name = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+        with self._lock:
+            queue = self._queues.get(name)
+            if queue and queue[-1].key == key:
+                self._gpu.record(stream, queue[-1].event)
+                return
+            ticket = Ticket(self._gpu, self._gpu.record(stream), key, keep)
+            for block in blocks:
+                block.pending.add(ticket)
+                ticket.blocks.append(block)
+            self._queues.setdefault(name, deque()).append(ticket)
+        if time.monotonic() - self._collected > _COLLECT_SECONDS:
+            self.collect()
+
+    def hold_for_graph(self, keep: Iterable[object]) -> None:
+        """Keep things for good: nothing says when a graph is replayed for the last time."""
+        self._captured.update((id(thing), thing) for thing in keep)
+
+    def collect(self) -> None:
+        """Let go of what finished work kept alive."""
+        if not self._queues:
+            return
+        self._collected = time.monotonic()
+        finished = []
+        with self._lock:
+            for name, queue in list(self._queues.items()):
+                while queue and self._gpu.happened(queue[0].event):
+                    ticket = queue.popleft()
+                    self._gpu.release(ticket.event)
+                    ticket.event = None
+                    finished.append(ticket)
+                if not queue:
+                    del self._queues[name]
+        # Outside the lock, since dropping an array can run any code.
+        for ticket in finished:
+            for block in ticket.blocks:
+                block.pending.discard(ticket)
+            ticket.blocks, ticket.keep = [], None
+
+    def follow(self, stream: int, ticket: Ticket) -> None:
+        """Hold the stream's later work back until the ticket's work is done."""
+        with self._lock:
+            if ticket.event is not None:
+                self._gpu.follow(stream, ticket.event)

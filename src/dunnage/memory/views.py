@@ -1,0 +1,127 @@
+"""A view: all that Dunnage knows about an array of any library."""
+
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .gpu import Gpu
+from .pools import Block
+
+Dtype = np.dtype[Any]
+
+
+class View:
+    """An array's place in memory. It keeps that memory alive."""
+
+    __slots__ = (
+        "address",
+        "array",
+        "dtype",
+        "gpu",
+        "keep",
+        "library",
+        "readonly",
+        "shape",
+        "strides",
+    )
+
+    def __init__(
+        self,
+        array: Any,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: Dtype,
+        readonly: bool = False,
+        gpu: Gpu | None = None,
+        library: "type[Library] | None" = None,
+        keep: Any = None,
+    ) -> None:
+        self.array = array
+        self.address = address
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.readonly = readonly
+        self.gpu = gpu
+        self.library = library
+        self.keep = keep
+
+    def bounds(self) -> tuple[int, int]:
+        """The address of the first byte, and one past the last."""
+        if 0 in self.shape:
+            return self.address, self.address
+        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
+        return self.address + low, self.address + high + self.dtype.itemsize
+
+    def contiguous_bytes(self) -> int | None:
+        """The array's size, if it is contiguous in C order."""
+        size = self.dtype.itemsize
+        for count, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if stride != size and count != 1:
+                return 0 if 0 in self.shape else None
+            size *= count
+        return size
+
+    def as_numpy(self) -> NDArray[Any]:
+        """A NumPy array over the same addresses. On a GPU it is good for geometry only."""
+        interface = {
+            "version": 3,
+            "typestr": f"|V{self.dtype.itemsize}",
+            # NumPy takes address 0, which empty arrays may have, for no address at all.
+            "data": (self.address or 1, self.readonly),
+            "shape": self.shape,
+            "strides": self.strides,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, view=self)).view(
+            self.dtype
+        )
+
+
+def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for count in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(count, 1)
+    return tuple(reversed(strides))
+
+
+class Library:
+    """The rules of one array library, applied to the views that a call or a plan has from it."""
+
+    def __init__(self, views: list[View]) -> None:
+        self.views = views
+
+    def streams(self) -> Iterable[tuple[Gpu, int]]:
+        """The streams whose queued work a call without a stream must follow."""
+        return ()
+
+    def demanded_streams(self) -> Iterable[tuple[Gpu, int]]:
+        """The streams that even a call on a given stream must follow."""
+        return ()
+
+    def blocks(self) -> Iterable[Block]:
+        """The pooled memory under these views."""
+        return ()
+
+    def moved(self) -> bool:
+        """Whether an array has left the memory that its view describes."""
+        return False
+
+    def check_writable(self) -> None:
+        """Raise ValueError if the library forbids writing now."""
+
+    def note_written(self) -> None:
+        """Tell the library that the arrays have changed."""
+
+
+def libraries_of(views: Iterable[View]) -> list[Library]:
+    groups: dict[type[Library], list[View]] = {}
+    for view in views:
+        if view.library is not None:
+            groups.setdefault(view.library, []).append(view)
+    return [library(group) for library, group in groups.items()]

@@ -1,0 +1,102 @@
+"""Kernel code that converts values on their way, for every target."""
+
+from ..kernel import Kernel, Pointer, Value, i64, signed, u8, u64, u128, unsigned
+from ..layout import Run, Scalar
+
+_QUAD_FRACTION = 112
+_QUAD_INFINITY = 0x7FFF << _QUAD_FRACTION
+_DOUBLE_INFINITY = 0x7FF << 52
+_DOUBLE_TO_QUAD_BIAS = 16383 - 1023
+
+
+def most_lanes(run: Run, vector_bytes: int) -> int:
+    """How many of the run's values one step can convert."""
+    widest = max(run.src.size, run.dst.size)
+    return 1 if run.converts and widest == 16 else vector_bytes // widest
+
+
+def load_values(run: Run, src: Pointer, lanes: int, align: int = 1) -> Value:
+    """`lanes` values of a run, as the bytes that its destination gets."""
+    if not run.converts:
+        size = lanes * run.src.size
+        # Wide lanes keep a GPU from taking the word apart into bytes.
+        word = unsigned(size) if size <= 8 else u64.vector(size // 8)
+        return src.load(word, align).swap_bytes(run.src.size)
+    scalar = signed(run.src.size) if run.src.kind == "int" else unsigned(run.src.size)
+    value = src.load(scalar.vector(lanes), align)
+    value = _convert(value.swap_bytes(run.src.size) if run.src.swapped else value, run.src, run.dst)
+    return value.swap_bytes(run.dst.size) if run.dst.swapped else value
+
+
+def store_values(k: Kernel, run: Run, dst: Pointer, value: Value, align: int = 1) -> None:
+    if run.dst.size:
+        dst.store(value, align)
+    else:
+        with k.when(value.any()):
+            dst.store(k.constant(1, u8))
+
+
+def _convert(value: Value, src: Scalar, dst: Scalar) -> Value:
+    if dst.kind.startswith("overflow"):
+        narrow = value.type.scalar._replace(bits=8 * int(dst.kind.removeprefix("overflow")))
+        return value.to(narrow).to(value.type.scalar) != value
+    if src.kind in ("bool", "truth"):
+        return (value != 0).to(unsigned(dst.size))
+    if src.kind in ("int", "uint"):
+        return value.to(unsigned(dst.size))
+    return _LONG_DOUBLES[src.kind, dst.kind](value)
+
+
+def _x87_to_quad(value: Value) -> Value:
+    top = (value >> 64) & 0xFFFF
+    exponent, integer_bit = top & 0x7FFF, (value >> 63) & 1
+    # Exponent 0 with the integer bit set means exponent 1; any other without it is no number.
+    top = (exponent == 0).select(top | integer_bit, top)
+    quad = (top << _QUAD_FRACTION) | ((value & ((1 << 63) - 1)) << 49)
+    invalid = (exponent != 0) & (integer_bit == 0)
+    return invalid.select(quad | _QUAD_INFINITY | (1 << 111), quad)
+
+
+def _rounded_shift(value: Value, bits: Value | int) -> Value:
+    """value / 2**bits, to nearest, with ties to even."""
+    half = value.like(1) << (bits - 1)
+    return (value + half - 1 + ((value >> bits) & 1)) >> bits
+
+
+def _quad_to_x87(value: Value) -> Value:
+    magnitude = value & ((1 << 127) - 1)
+    # A carry out of the fraction raises the exponent, up to infinity, just as it should.
+    rounded = _rounded_shift(magnitude, 49)
+    rounded = (magnitude > _QUAD_INFINITY).select((magnitude >> 49) | (1 << 62), rounded)
+    exponent = rounded >> 63
+    fraction = (rounded & ((1 << 63) - 1)) | ((exponent != 0).to(u128) << 63)
+    return ((value >> 127) << 79) | (exponent << 64) | fraction
+
+
+def _double_to_quad(value: Value) -> Value:
+    magnitude = value & ((1 << 63) - 1)
+    # A subnormal double is a normal quad: shift its first 1 up to the hidden bit.
+    shift = (magnitude >> 52 == 0).select(magnitude.leading_zeros() - 11, 0)
+    bias = (magnitude >= _DOUBLE_INFINITY).select(0x7FFF - 0x7FF, _DOUBLE_TO_QUAD_BIAS - shift)
+    quad = ((magnitude << shift).to(u128) << 60) + (bias.to(u128) << _QUAD_FRACTION)
+    return (magnitude == 0).select(0, quad) | ((value >> 63).to(u128) << 127)
+
+
+def _quad_to_double(value: Value) -> Value:
+    magnitude = value & ((1 << 127) - 1)
+    exponent = (magnitude >> _QUAD_FRACTION).to(i64) - _DOUBLE_TO_QUAD_BIAS
+    significand = (magnitude & ((1 << _QUAD_FRACTION) - 1)) | (1 << _QUAD_FRACTION)
+    # Below the normal range more bits go. The hidden bit then adds the 1 taken off here.
+    shift = (61 - exponent).maximum(60).minimum(120).to(u128)
+    bits = _rounded_shift(significand, shift).to(u64) + ((exponent - 1).maximum(0).to(u64) << 52)
+    bits = (exponent >= 0x7FF).select(_DOUBLE_INFINITY, bits)
+    bits = (magnitude > _QUAD_INFINITY).select(_DOUBLE_INFINITY | (1 << 51), bits)
+    return bits | ((value >> 127).to(u64) << 63)
+
+
+_LONG_DOUBLES = {
+    ("x87", "quad"): _x87_to_quad,
+    ("quad", "x87"): _quad_to_x87,
+    ("double", "quad"): _double_to_quad,
+    ("quad", "double"): _quad_to_double,
+}

@@ -1,0 +1,121 @@
+"""A batch as launches on one GPU, with its tables and indices in that GPU's memory."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ..kernel import MOST_WORDS, GpuLaunchable, gpu_kernel
+from ..layout import BYTE, Index, IndexTable, Move
+from ..memory import Block, Gpu, Launch
+from .gpu_choice import Kind, choose
+from .gpu_kernels import THREADS
+from .gpu_table import MOST_TURNS, Entry, build_table
+
+# Addresses travel as launch arguments. A launch has room for few of them, or for all that fit.
+_FEW_SLOTS = 13
+_MOST_SLOTS = MOST_WORDS - 3
+
+# From this size on, a copy engine beats a kernel at using the link to the host.
+_ENGINE_BYTES = 1 << 20
+
+_uploaded: weakref.WeakKeyDictionary[IndexTable, dict[Gpu, Block]] = weakref.WeakKeyDictionary()
+
+
+class Place(NamedTuple):
+    """What a route must know about the array in a slot."""
+
+    gpu: Gpu | None
+    pinned: bool
+    low_bits: int
+
+
+class _Launch(NamedTuple):
+    kernel: GpuLaunchable
+    blocks: int
+    arguments: tuple[int, ...]
+    slots: tuple[int, ...]
+
+
+class GpuProgram:
+    """Normalised moves, ready to run on arrays that lie and are aligned as `places` says."""
+
+    def __init__(self, moves: Sequence[Move], gpu: Gpu, places: Sequence[Place]) -> None:
+        self.gpu = gpu
+        self.blocks: list[Block] = []
+        self._copies = [move for move in moves if _suits_a_copy_engine(move, places)]
+        rest = [move for move in moves if not _suits_a_copy_engine(move, places)]
+        self.launches = [
+            self._launch(kind, entries, slots)
+            for kind, all_entries in choose(rest, [place.low_bits for place in places]).items()
+            for entries, slots in _launch_loads(all_entries)
+        ]
+
+    def prepare(self, addresses: Sequence[int]) -> list[Launch]:
+        """What to queue to run the moves with slot i at addresses[i]."""
+        prepared = [
+            kernel.prepare(blocks, *arguments, *[addresses[slot] for slot in slots])
+            for kernel, blocks, arguments, slots in self.launches
+        ]
+        for move in self._copies:
+            src, dst = addresses[move.src_slot], addresses[move.dst_slot]
+            prepared.append(
+                partial(self.gpu.copy, dst + move.dst_offset, src + move.src_offset, move.nbytes)
+            )
+        return prepared
+
+    def _launch(self, kind: Kind, entries: list[Entry], slots: dict[int, int]) -> _Launch:
+        depth = max(1, *(len(entry.move.levels) for entry in entries))
+        if depth > 4:
+            depth = 1 << (depth - 1).bit_length()
+        pattern = kind.indexed + ((0, 0),) * (depth - len(kind.indexed))
+        words = _FEW_SLOTS if len(slots) <= _FEW_SLOTS else _MOST_SLOTS
+        structure = dict(kind.structure, pattern=pattern)
+        kernel = gpu_kernel(kind.function, self.gpu, THREADS, words, **structure)
+        table = build_table(entries, depth, slots, self._index_address)
+        block = self._upload(table.words)
+        self.blocks.append(block)
+        arguments = (block.address, block.address + table.owners_offset, table.shift)
+        return _Launch(kernel, table.blocks, arguments, tuple(slots))
+
+    def _index_address(self, index: Index) -> int:
+        copies = _uploaded.setdefault(index.table, {})
+        block = copies.get(self.gpu)
+        if block is None:
+            block = copies[self.gpu] = self._upload(index.table.values)
+        self.blocks.append(block)
+        return block.address + index.start * index.table.values.itemsize
+
+    def _upload(self, values: NDArray[Any]) -> Block:
+        block = self.gpu.pool.take(values.nbytes)
+        self.gpu.upload(block.address, values.__array_interface__["data"][0], values.nbytes)
+        return block
+
+
+def _suits_a_copy_engine(move: Move, places: Sequence[Place]) -> bool:
+    run = move.item[0]
+    return (
+        not move.levels
+        and len(move.item) == 1
+        and run.src == run.dst == BYTE
+        and run.length >= _ENGINE_BYTES
+        and places[move.src_slot].pinned != places[move.dst_slot].pinned
+    )
+
+
+def _launch_loads(entries: list[Entry]) -> Iterator[tuple[list[Entry], dict[int, int]]]:
+    """The entries in as few groups as the limits of a launch allow, each with its own slots."""
+    load: list[Entry] = []
+    slots: dict[int, int] = {}
+    blocks = 0
+    for entry in entries:
+        if len(slots) + 2 > _MOST_SLOTS or blocks + entry.blocks > MOST_TURNS:
+            yield load, slots
+            load, slots, blocks = [], {}, 0
+        load.append(entry)
+        blocks += entry.blocks
+        for slot in (entry.move.src_slot, entry.move.dst_slot):
+            slots.setdefault(slot, len(slots))
+    yield load, slots

@@ -1,0 +1,129 @@
+"""The table that describes one launch to a GPU, and the kernel code that reads it.
+
+Each move is a record of 64-bit words: the header below, then its levels from the innermost.
+Records hold offsets only. The arrays' addresses go with each launch, so a table never changes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernel import Kernel, Pointer, Value, Words, i32, i64, u32, u64
+from ..layout import Index, Move
+
+_FIRST_BLOCK, _END_BLOCK, _SRC_SLOT, _DST_SLOT, _SRC_OFFSET, _DST_OFFSET, _COUNT = range(7)
+_EXTRAS, _MOST_EXTRAS = 7, 6
+_HEADER = _EXTRAS + _MOST_EXTRAS
+_TURNS, _MAGIC, _SHIFT, _SRC_STRIDE, _DST_STRIDE, _SRC_INDEX, _DST_INDEX = range(7)
+_LEVEL_WORDS = 7
+
+# Turns are counted in 32 bits, where a multiplication can stand for a division.
+MOST_TURNS = (1 << 31) - (1 << 16)
+
+_MOST_OWNERS = 4096
+
+# For each level from the innermost, the width of each side's index entries, or 0 for a stride.
+Pattern = tuple[tuple[int, int], ...]
+
+
+class Entry(NamedTuple):
+    """A move in a table, with its number of blocks and the numbers that its kernel adds."""
+
+    move: Move
+    blocks: int
+    extras: tuple[int, ...] = ()
+
+
+class Table(NamedTuple):
+    """Records, and then the first record of every 2**shift blocks."""
+
+    words: np.typing.NDArray[np.int64]
+    owners_offset: int
+    shift: int
+    blocks: int
+
+
+def build_table(
+    entries: Sequence[Entry], depth: int, slots: dict[int, int], address_of: Callable[[Index], int]
+) -> Table:
+    words: list[int] = []
+    ends, blocks = [], 0
+    for move, count, extras in entries:
+        words += [blocks, blocks + count, slots[move.src_slot], slots[move.dst_slot]]
+        words += [move.src_offset, move.dst_offset, move.items]
+        words += [*extras, *[0] * (_MOST_EXTRAS - len(extras))]
+        for turns, src, dst in reversed(move.levels):
+            indices = (
+                0 if step.indices is None else address_of(step.indices) for step in (src, dst)
+            )
+            words += [turns, *_divider(turns), src.stride, dst.stride, *indices]
+        words += [1, *_divider(1), 0, 0, 0, 0] * (depth - len(move.levels))
+        blocks += count
+        ends.append(blocks)
+    shift = 31 if len(entries) == 1 else ((blocks - 1) // _MOST_OWNERS).bit_length()
+    owners = np.searchsorted(ends, np.arange(0, blocks, 1 << shift), side="right")
+    table = np.concatenate([np.array(words, np.int64), owners])
+    return Table(table, 8 * len(words), shift, blocks)
+
+
+def _divider(divisor: int) -> tuple[int, int]:
+    """Numbers for which n * magic >> shift is n // divisor, for every n below 2**31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return -(-(1 << shift) // divisor), shift
+
+
+class Record:
+    """The move that this block works on."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        table: Pointer,
+        owners: Pointer,
+        shift: Value,
+        slots: Words,
+        pattern: Pattern,
+    ) -> None:
+        size = _HEADER + len(pattern) * _LEVEL_WORDS
+        table = table.of(i64)
+        number = k.variable(owners.of(i64)[k.block >> shift.to(u32)])
+        with k.loop() as loop:
+            loop.leave_if(k.block < table[number.value * size + _END_BLOCK].to(u32))
+            number.value += 1
+        words = table + number.value * size
+        self._k, self._words, self._pattern = k, words, pattern
+        self.block = k.block - words[_FIRST_BLOCK].to(u32)
+        self.count = words[_COUNT].to(u32)
+        self.src = k.pointer(slots[words[_SRC_SLOT]] + words[_SRC_OFFSET])
+        self.dst = k.pointer(slots[words[_DST_SLOT]] + words[_DST_OFFSET])
+        self._levels = [
+            [words[_HEADER + n * _LEVEL_WORDS + field] for field in range(_LEVEL_WORDS)]
+            for n in range(len(pattern))
+        ]
+
+    def extras(self) -> list[Value]:
+        return [self._words[_EXTRAS + n] for n in range(_MOST_EXTRAS)]
+
+    def turns(self, item: Value) -> list[Value]:
+        """The turn of each level, from the innermost, at the move's item of this number."""
+        turns = []
+        for level in self._levels[:-1]:
+            product = item.to(u64) * level[_MAGIC].to(u32).to(u64)
+            quotient = (product >> level[_SHIFT].to(u32).to(u64)).to(u32)
+            turns.append(item - quotient * level[_TURNS].to(u32))
+            item = quotient
+        return [*turns, item]
+
+    def locate(self, turns: Sequence[Value]) -> tuple[Pointer, Pointer]:
+        """Where the item at these turns is read, and where it is written."""
+        ends = [self.src, self.dst]
+        for turn, level, widths in zip(turns, self._levels, self._pattern, strict=True):
+            for side, width in enumerate(widths):
+                entry = turn
+                if width:
+                    entry = self._k.pointer(level[_SRC_INDEX + side], i32 if width == 4 else i64)[
+                        turn
+                    ]
+                ends[side] += entry.to(i64) * level[_SRC_STRIDE + side]
+        return ends[0], ends[1]

@@ -1,0 +1,178 @@
+"""Choosing a CPU kernel for each move of a batch, and running the batch."""
+
+import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..kernel import cache_bytes, get_num_threads, host_function, host_kernel, vector_bytes
+from ..layout import Level, Move, Run, Step
+from . import host_table
+from .conversions import most_lanes
+from .host_kernels import LINE, copy_items, copy_runs, stream_runs
+from .host_transposes import join_fields, split_fields, tile_edge, transpose_tiles
+
+# Work is counted in bytes moved, with a cache line for each item that is smaller.
+# Waking a thread takes as long as this much of it.
+THREAD_WORK = 1 << 20
+_SHARED_WORK = 1 << 17
+_BLOCKS_A_THREAD = 4
+
+_LONGEST_ITEM = 128
+_STREAMED_RUN = 512
+_MOST_FIELDS = 8
+_TRANSPOSED_ITEMS = 1024
+
+_ONCE = Level(1, Step(0), Step(0))
+
+
+class _Choice(NamedTuple):
+    """A move with its kernel. Threads may cut its two inner levels at multiples of `grains`."""
+
+    move: Move
+    kernel: int
+    grains: tuple[int, int] = (1, 1)
+    streams: bool = False
+
+
+class HostProgram:
+    """Normalised moves, ready to run on any arrays in host memory."""
+
+    def __init__(self, moves: Sequence[Move], total_bytes: int = 0) -> None:
+        # What does not fit the cache beside its source would only push other things out.
+        streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 2
+        choices = [choice for move in moves for choice in _choose(move, streaming)]
+        self.work = sum(map(_work, moves))
+        self._moves = moves  # They own the indices that the table points to.
+        self._table = array.array("q", [len(choices)])
+        for choice in choices:
+            self._table.extend(_record(choice))
+        self._table.append(any(choice.streams for choice in choices))
+        self.table_address = self._table.buffer_info()[0]
+        self.kernel = host_kernel(host_table.run_moves)
+
+    def run(self, addresses: Sequence[int]) -> None:
+        """Run the moves, with slot i at addresses[i]."""
+        slots = array.array("q", addresses)
+        slots.append(0)
+        arguments = (self.table_address, slots[0], slots.buffer_info()[0] + 8)
+        threads = (
+            1 if self.work < 2 * THREAD_WORK else min(get_num_threads(), self.work // THREAD_WORK)
+        )
+        if threads == 1:
+            self.kernel.run(1, *arguments)
+        else:
+            self.kernel.run(threads * _BLOCKS_A_THREAD, *arguments, threads=threads)
+
+
+def _work(move: Move) -> int:
+    size = sum(run.src_size for run in move.item)
+    pace = max(move.levels[-1].src.pace(), move.levels[-1].dst.pace()) if move.levels else 0
+    return move.items * max(size, int(min(pace, LINE)))
+
+
+def _record(choice: _Choice) -> list[int]:
+    move = choice.move
+    levels = [*move.levels[::-1], *[_ONCE] * (host_table.LEAST_DEPTH - len(move.levels))]
+    split, grain = -1, 1
+    if _work(move) >= _SHARED_WORK:
+        grains = [*choice.grains, *[1] * (len(levels) - 2)]
+        # The outermost level with enough turns for many threads, or else the one with most.
+        split = max(range(len(levels)), key=lambda n: (min(levels[n].turns // grains[n], 64), n))
+        grain = grains[split]
+    words = [word for level in levels for word in host_table.level_words(level)]
+    header = [host_table.HEADER + len(words), choice.kernel, move.src_slot, move.dst_slot]
+    header += [move.src_offset, move.dst_offset, len(levels), split, grain, move.item[0].src_size]
+    return header + words
+
+
+def _choose(move: Move, streaming: bool) -> Iterator[_Choice]:
+    run = move.item[0]
+    if len(move.item) > 1 and not move.levels:
+        # A record that is moved once is not worth a kernel of its own.
+        for part in move.runs():
+            yield from _choose(part, streaming)
+    elif len(move.item) == 1 and _is_long(run):
+        yield _long_runs(move, streaming)
+    elif (source_level := _source_level(move)) is None:
+        yield _items(move)
+    else:
+        *outer, across = move.levels
+        along = outer.pop(source_level)
+        choice = _transpose(move._replace(levels=(*outer, along, across)), streaming)
+        yield from [choice] if choice else map(_items, _in_panels(move, outer, along, across))
+
+
+def _is_long(run: Run) -> bool:
+    if run.converts:
+        return run.length >= max(2, most_lanes(run, vector_bytes()))
+    return run.src_size > _LONGEST_ITEM
+
+
+def _long_runs(move: Move, streaming: bool) -> _Choice:
+    run = move.item[0]
+    one = run._replace(length=1)
+    inner = Level(run.length, Step(run.src.size), Step(run.dst.size))
+    streams = streaming and not run.converts and run.src_size >= _STREAMED_RUN
+    kernel = host_function(stream_runs if streams else copy_runs, run=one)
+    grain = min(run.length, 4096)
+    return _Choice(
+        move._replace(levels=(*move.levels, inner), item=(one,)), kernel, (grain, 1), streams
+    )
+
+
+def _items(move: Move) -> _Choice:
+    item, run = move.item, move.item[0]
+    twice = len(item) == 1 and not run.converts and run.length.bit_count() > 1
+    if twice:
+        item = (run._replace(length=1 << (run.length.bit_length() - 1)),)
+    inner = move.levels[-1] if move.levels else _ONCE
+    # The hardware's prefetchers follow neither an index nor a stride of many lines.
+    far = tuple(inner.turns >= 64 and (s.width > 0 or s.pace() > 2 * LINE) for s in inner[1:])
+    widths = (inner.src.width, inner.dst.width)
+    return _Choice(move, host_function(copy_items, item=item, widths=widths, far=far, twice=twice))
+
+
+def _source_level(move: Move) -> int | None:
+    """The level along which the source lies closer together than along the innermost, if any."""
+    if len(move.levels) < 2 or move.items < _TRANSPOSED_ITEMS:
+        return None
+    paces = [level.src.pace() or float("inf") for level in move.levels]
+    closest = paces.index(min(paces))
+    return closest if paces[closest] < min(paces[-1], LINE) and move.levels[-1].src.stride else None
+
+
+def _transpose(move: Move, streaming: bool) -> _Choice | None:
+    along, across = move.levels[-2:]
+    run, size = move.item[0], move.item[0].src_size
+    if len(move.item) > 1 or run.converts or size not in (1, 2, 4, 8, 16):
+        return None
+    if not (along.strided and across.strided and along.src.stride == across.dst.stride == size):
+        return None
+    edge, count = tile_edge(size), vector_bytes() // size
+    if min(along.turns, across.turns) >= edge:
+        streams = streaming and edge * size == LINE
+        kernel = host_function(transpose_tiles, run=run, streaming=streams)
+        return _Choice(move, kernel, (min(across.turns, 8 * edge), edge), streams)
+    for function, fields, records, pitch in (
+        (split_fields, along.turns, across.turns, across.src.stride),
+        (join_fields, across.turns, along.turns, along.dst.stride),
+    ):
+        if fields <= _MOST_FIELDS and pitch == fields * size and records >= count > 1:
+            whole = 1 << 62
+            grains = (count, whole) if function is split_fields else (whole, count)
+            return _Choice(move, host_function(function, run=run, fields=fields), grains)
+    return None
+
+
+def _in_panels(move: Move, outer: list[Level], along: Level, across: Level) -> Iterator[Move]:
+    """Cut the innermost level, so that the source's lines are still cached when they come again."""
+    panel = 32 if across.src.pace() > LINE else 256
+    panels = across.turns // panel
+    if panels < 2 or not across.strided:
+        yield move._replace(levels=(*outer, along, across))
+        return
+    steps = Level(panels, Step(across.src.stride * panel), Step(across.dst.stride * panel))
+    yield move._replace(levels=(*outer, steps, along, across._replace(turns=panel)))
+    if across.turns % panel:
+        whole = move._replace(levels=(*outer, along, across))
+        yield whole.cut(panels * panel, across.turns, axis=len(outer) + 1)

@@ -1,0 +1,120 @@
+"""CPU kernels that transpose in registers.
+
+The inner level is contiguous in the destination, and the next one in the source.
+"""
+
+from collections.abc import Iterator
+
+from ..kernel import Kernel, Pointer, Type, Value, unsigned
+from ..layout import Run
+from .host_kernels import LINE
+from .host_table import read_level
+
+_PANEL = 4
+
+
+def tile_edge(size: int) -> int:
+    """The items along each side of a tile: a cache line of them, if the registers allow."""
+    return min(LINE // size, 16)
+
+
+def _vector(run: Run, items: int) -> tuple[Type, int]:
+    """The type that holds so many items, and the lanes that each item takes."""
+    lanes = max(run.src_size // 8, 1)
+    return unsigned(min(run.src_size, 8)).vector(items * lanes), lanes
+
+
+def _pick(first: Value, second: Value, items: list[int], lanes: int) -> Value:
+    return first.shuffle([item * lanes + lane for item in items for lane in range(lanes)], second)
+
+
+def _covering(k: Kernel, count: Value, size: int) -> Iterator[Value]:
+    """The starts of steps of `size` that cover [0, count). The last may overlap the one before."""
+    for start in k.range(0, count, size):
+        yield start.minimum(count - size)
+
+
+def transpose_tiles(
+    k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run, streaming: bool
+) -> None:
+    """Both levels are at least a tile long."""
+    across, along = read_level(k, record, 0), read_level(k, record, 1)
+    size = run.src_size
+    edge = tile_edge(size)
+    vector, lanes = _vector(run, edge)
+    # Where all rows of the destination are aligned alike, tiles can write whole cache lines.
+    in_step = (along.dst.stride & (LINE - 1) == 0) & (dst.address & (size - 1) == 0)
+    skew = in_step.select(dst.address & (edge * size - 1), 0) // size
+
+    for panel in k.range(-skew, across.turns, _PANEL * edge):
+        for b in _covering(k, along.turns, edge):
+            for wanted in k.range(panel, (panel + _PANEL * edge).minimum(across.turns), edge):
+                a = wanted.maximum(0).minimum(across.turns - edge)
+                source = src + (a * across.src.stride + b * size)
+                target = dst + (b * along.dst.stride + a * size)
+                rows = [(source + across.src.stride * n).load(vector) for n in range(edge)]
+                columns = [v.swap_bytes(run.src.size) for v in _transposed(rows, lanes)]
+                for aligned in k.cases(in_step & (a == wanted)) if streaming else [False]:
+                    for n, column in enumerate(columns):
+                        align = vector.size if aligned else 1
+                        (target + along.dst.stride * n).store(column, align, streaming=aligned)
+
+
+def _transposed(rows: list[Value], lanes: int) -> list[Value]:
+    """Swap the off-diagonal blocks of each 2 x 2 of blocks, for blocks of 1, 2, 4... items."""
+    edge, block = len(rows), 1
+    while block < edge:
+        upper = [n + edge - block if n & block else n for n in range(edge)]
+        lower = [n + edge if n & block else n + block for n in range(edge)]
+        rows = [
+            _pick(rows[n & ~block], rows[n | block], lower if n & block else upper, lanes)
+            for n in range(edge)
+        ]
+        block *= 2
+    return rows
+
+
+def _gathered(vectors: list[Value], items: list[int], lanes: int) -> Value:
+    """One vector of these items, which are numbered through all the vectors."""
+    count, result = len(items), vectors[0]
+    places = [item if item < count else 0 for item in items]
+    for number, vector in enumerate(vectors[1:], start=1):
+        taken = [
+            count + i % count if i // count == number else p
+            for i, p in zip(items, places, strict=True)
+        ]
+        result, places = _pick(result, vector, taken, lanes), list(range(count))
+    return result
+
+
+def split_fields(
+    k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run, fields: int
+) -> None:
+    """AoS to SoA: the source is one run of records of a few `fields`."""
+    records, planes = read_level(k, record, 0), read_level(k, record, 1)
+    size = run.src_size
+    count = k.vector_bytes // size
+    vector, lanes = _vector(run, count)
+    for at in _covering(k, records.turns, count):
+        source = src + at * (fields * size)
+        loaded = [(source + n * vector.size).load(vector) for n in range(fields)]
+        for field in range(fields):
+            value = _gathered(loaded, [n * fields + field for n in range(count)], lanes)
+            (dst + (planes.dst.stride * field + at * size)).store(value.swap_bytes(run.src.size))
+
+
+def join_fields(
+    k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run, fields: int
+) -> None:
+    """SoA to AoS: the destination is one run of records of a few `fields`."""
+    planes, records = read_level(k, record, 0), read_level(k, record, 1)
+    size = run.src_size
+    count = k.vector_bytes // size
+    vector, lanes = _vector(run, count)
+    for at in _covering(k, records.turns, count):
+        loaded = [(src + (planes.src.stride * n + at * size)).load(vector) for n in range(fields)]
+        target = dst + at * (fields * size)
+        for part in range(fields):
+            wanted = range(part * count, (part + 1) * count)
+            value = _gathered(loaded, [n % fields * count + n // fields for n in wanted], lanes)
+            (target + part * vector.size).store(value.swap_bytes(run.src.size))

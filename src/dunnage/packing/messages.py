@@ -1,0 +1,69 @@
+"""The batches between some layouts and their message, which is in slot 0."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+from ..layout import Datarep, Layout, Move, lazy, repeats_a_byte, within
+from .batch import Batch
+from .recent import recall, remember
+
+
+class Message:
+    """The message of some layouts. It knows no addresses, so calls on other arrays share it."""
+
+    def __init__(self, layouts: tuple[Layout, ...], datarep: Datarep) -> None:
+        self.layouts = layouts
+        self.datarep = datarep
+        self._starts = list(accumulate((layout.nbytes for layout in layouts), initial=0))
+        self.nbytes = self._starts[-1]
+        if self.nbytes >= 1 << 63:
+            raise ValueError(f"a message of {self.nbytes:,} bytes is past the limit of 2**63 - 1")
+        self.bounds = [layout.bounds for layout in layouts]
+        self.moves = [move for number in range(len(layouts)) for move in self._moves_of(number)]
+
+    def _moves_of(self, number: int) -> list[Move]:
+        start = self._starts[number]
+        return [
+            move.shifted(0, start).between(number + 1, 0) for move in self.layouts[number].moves
+        ]
+
+    @lazy
+    def packing(self) -> Batch:
+        return Batch(self.moves)
+
+    @lazy
+    def unpacking(self) -> Batch:
+        return Batch(move.reversed() for move in self.moves)
+
+    @lazy
+    def repeating(self) -> int | None:
+        """The number of the first selection that names a byte twice."""
+        bad = {layout for layout in set(self.layouts) if repeats_a_byte(layout)}
+        return next((n for n, layout in enumerate(self.layouts) if layout in bad), None)
+
+    def part(self, start: int, stop: int, unpacking: bool) -> Batch:
+        """The batch for the bytes [start, stop), which are all that slot 0 holds."""
+        if stop - start == self.nbytes:
+            return self.unpacking if unpacking else self.packing
+        key = (self, start, stop, unpacking)
+        batch: Batch | None = recall(key)
+        if batch is None:
+            moves = []
+            split_values = self.datarep == "native"
+            for number in range(bisect_right(self._starts, start) - 1, len(self.layouts)):
+                if self._starts[number] >= stop:
+                    break
+                for move in self._moves_of(number):
+                    for part in within(move, start, stop, split_values=split_values):
+                        part = part.shifted(0, -start)
+                        moves.append(part.reversed() if unpacking else part)
+            batch = remember(key, Batch(moves), self.moves)
+        return batch
+
+
+def message_of(layouts: tuple[Layout, ...], datarep: Datarep) -> Message:
+    message: Message | None = recall((layouts, datarep))
+    if message is None:
+        message = Message(layouts, datarep)
+        remember((layouts, datarep), message, message.moves)
+    return message

@@ -1,0 +1,187 @@
+"""The selections of one call, checked, and moved to or from their message."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..layout import Datarep, Layout, array_layout, share_a_byte
+from ..memory import (
+    Library,
+    StreamLike,
+    View,
+    empty,
+    libraries_of,
+    pinned_view,
+    view_of,
+)
+from .batch import Batch
+from .calls import main_gpu, run
+from .messages import Message, message_of
+from .recent import recall, remember
+from .selections import contents, resolve
+
+_BYTE = np.dtype(np.uint8)
+
+OVERFLOW = "a value is too large for external32, where a LONG has 32 bits and a character has 16"
+
+
+class Transfer:
+    """Some selections, as the arrays are now."""
+
+    __slots__ = ("libraries", "message", "selections", "views")
+
+    def __init__(
+        self, selections: Sequence[object], datarep: Datarep, like: Message | None = None
+    ) -> None:
+        self.selections = selections
+        self.views: list[View] = []
+        layouts = []
+        for selection in selections:
+            view, layout = resolve(selection, datarep)
+            self.views.append(view)
+            layouts.append(layout)
+        key = tuple(layouts)
+        self.message = (
+            like if like is not None and like.layouts == key else message_of(key, datarep)
+        )
+        self.libraries = libraries_of(self.views)
+
+    def new_buffer(self, nbytes: int) -> Any:
+        """Room for message bytes, on the first GPU among the selections or else on the host."""
+        for view in self.views:
+            if view.gpu is not None:
+                return empty(nbytes, _BYTE, view.gpu.name)
+        return np.empty(nbytes, _BYTE)
+
+    def check_buffer(self, view: View, nbytes: int | None, name: str) -> int:
+        """The size of a buffer for message bytes, if it is one and has that size."""
+        size = view.contiguous_bytes()
+        if size is None:
+            raise ValueError(
+                f"{name} must be contiguous in C order, but has shape {view.shape} and strides "
+                f"{view.strides}"
+            )
+        if view.dtype.hasobject:
+            raise TypeError(f"{name} must hold bytes or numbers, not {view.dtype}")
+        if name == "out" and view.readonly:
+            raise ValueError("out is read-only")
+        if nbytes is not None and size != nbytes:
+            raise ValueError(self._wrong_size(name, size, nbytes))
+        return size
+
+    def _wrong_size(self, name: str, size: int, nbytes: int) -> str:
+        if nbytes != self.message.nbytes:
+            return f"{name} holds {size:,} bytes, but the range takes {nbytes:,}"
+        text = f"{name} holds {size:,} bytes, but these selections take {nbytes:,}"
+        held = [contents(*pair) for pair in zip(self.selections, self.views, strict=True)]
+        if len({dtype for _, dtype in held}) != 1:
+            return text
+        count, dtype = sum(math.prod(shape) for shape, _ in held), held[0][1]
+        text += f" ({count:,} x {dtype})"
+        if name != "out" and isinstance(dtype, np.dtype) and count and size % count == 0:
+            if size // count in {"f": (2, 4, 8), "c": (8, 16)}.get(dtype.kind, ()) or (
+                dtype.kind in "iu" and size // count in (1, 2, 4, 8)
+            ):
+                text += f". Was it packed as {np.dtype(f'{dtype.kind}{size // count}')}?"
+        return text
+
+    def check_writable(self) -> None:
+        for number, view in enumerate(self.views):
+            if view.readonly or (type(view.array) is np.ndarray and not view.array.flags.writeable):
+                raise ValueError(f"{self._name(number)} is read-only, so it cannot be written")
+        if self.message.repeating is not None:
+            raise ValueError(
+                f"{self._name(self.message.repeating)} names some bytes twice (through a repeated "
+                "index, a zero stride or overlapping parts), so it cannot be written"
+            )
+
+    def _name(self, number: int) -> str:
+        return "the destination" if len(self.views) == 1 else f"selection {number}"
+
+    def meets(self, address: int, layout: Layout) -> bool:
+        """Whether any selection shares a byte with a layout at an address."""
+        low, high = layout.bounds
+        for view, (start, stop), own in zip(self.views, self.message.bounds, self.message.layouts):  # noqa: B905
+            distance = address - view.address
+            if start < high + distance and low + distance < stop:
+                key = ("meets", own, layout, distance)
+                meets = recall(key)
+                if meets is None:
+                    meets = remember(
+                        key, share_a_byte(own, layout, distance), own.moves + layout.moves
+                    )
+                if meets:
+                    return True
+        return False
+
+    def meets_buffer(self, buffer: View, nbytes: int) -> bool:
+        return self.meets(buffer.address, array_layout((nbytes,), (1,), _BYTE, "native"))
+
+    def pack(self, start: int, stop: int, out: Any, stream: StreamLike) -> Any:
+        """Pack the message bytes [start, stop)."""
+        batch = self.message.part(start, stop, False)
+        if out is None:
+            out = self.new_buffer(stop - start)
+            buffer = view_of(out)
+        else:
+            buffer = view_of(out)
+            self.check_buffer(buffer, stop - start, "out")
+            if self.meets_buffer(buffer, stop - start):
+                copy_bytes(buffer, view_of(self.pack(start, stop, None, stream)), stream)
+                return out
+        own = libraries_of([buffer]) if buffer.library else []
+        if batch.range_check is not None:
+            self._check_range(batch.range_check, stream)
+        write(batch, [buffer, *self.views], own, self.libraries, stream)
+        return out
+
+    def unpack(self, start: int, piece: Any, stream: StreamLike, *, whole: bool) -> None:
+        """Unpack message bytes from `start` on."""
+        buffer = view_of(piece)
+        total = self.message.nbytes
+        nbytes = self.check_buffer(
+            buffer, total if whole else None, "the message" if whole else "the piece"
+        )
+        if start + nbytes > total:
+            raise ValueError(
+                f"a piece of {nbytes:,} bytes at {start:,} ends past the message's {total:,} bytes"
+            )
+        self.check_writable()
+        batch = self.message.part(start, start + nbytes, True)
+        if self.meets_buffer(buffer, nbytes):
+            overlapping, buffer = buffer, view_of(self.new_buffer(nbytes))
+            copy_bytes(buffer, overlapping, stream)
+        own = libraries_of([buffer]) if buffer.library else []
+        write(batch, [buffer, *self.views], self.libraries, own, stream)
+
+    def _check_range(self, check: Batch, stream: StreamLike) -> None:
+        gpu = main_gpu(self.views, stream)
+        flag = view_of(np.empty(1, _BYTE)) if gpu is None else pinned_view(1, self.views, gpu)
+        flag.as_numpy()[0] = 0
+        run(check, [flag, *self.views], self.libraries, stream, wait=True)
+        if flag.as_numpy()[0]:
+            raise OverflowError(OVERFLOW)
+
+
+def write(
+    batch: Batch,
+    views: list[View],
+    written: list[Library],
+    read: list[Library],
+    stream: StreamLike,
+) -> None:
+    """Run a batch, asking and telling the libraries whose arrays it writes."""
+    for library in written:
+        library.check_writable()
+    run(batch, views, written + read, stream)
+    for library in written:
+        library.note_written()
+
+
+def copy_bytes(dst: View, src: View, stream: StreamLike) -> None:
+    """Copy one contiguous buffer to another that does not overlap it."""
+    layout = array_layout((src.contiguous_bytes(),), (1,), _BYTE, "native")
+    batch = message_of((layout,), "native").packing
+    write(batch, [dst, src], libraries_of([dst]), libraries_of([src]), stream)

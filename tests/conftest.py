@@ -1,0 +1,53 @@
+import functools
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# The tests neither read nor fill the user's own cache.
+_cache = tempfile.TemporaryDirectory(prefix="dunnage-tests-")
+os.environ["DUNNAGE_CACHE_DIR"] = _cache.name
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("DUNNAGE_TEST_EXAMPLES", "100")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda:0", marks=pytest.mark.gpu)
+
+
+@functools.cache
+def why_no_gpu():
+    from dunnage.memory import DeviceError, real_gpus
+
+    try:
+        real_gpus()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture(params=["cpu", "sim:0", CUDA], scope="session")
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["sim:0", CUDA], scope="session")
+def gpu(request):
+    return request.param
