@@ -2,11 +2,12 @@
 
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, empty
-from .packing import Plan, asarray, copy, pack, release_memory, take, unpack
+from .packing import CopyPlan, Plan, asarray, copy, pack, release_memory, take, unpack
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CopyPlan",
     "DeviceArray",
     "DeviceError",
     "Plan",

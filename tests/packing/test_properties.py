@@ -1,10 +1,6 @@
 """Random selections on every device, against NumPy."""
 
 import numpy as np
-from hypothesis import assume, given
-from hypothesis import strategies as st
-
-import dunnage as dn
 from arrays import (
     Twin,
     assign,
@@ -18,6 +14,10 @@ from arrays import (
     strided_views,
     upload,
 )
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import dunnage as dn
 
 datareps = st.sampled_from(["native", "external32"])
 index_types = st.sampled_from(["i2", "u2", "i4", "u4", "i8", "u8", ">i4"])

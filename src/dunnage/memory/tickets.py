@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .gpu import Gpu
     from .pools import Block
+    from .views import Library
 
 _PER_THREAD_STREAM = 2
 _COLLECT_SECONDS = 0.001
@@ -19,7 +20,7 @@ class Ticket:
 
     __slots__ = ("blocks", "event", "gpu", "keep", "key")
 
-    def __init__(self, gpu: "Gpu", event: Any, key: Hashable, keep: object) -> None:
+    def __init__(self, gpu: "Gpu", event: Any, key: object, keep: object) -> None:
         self.gpu = gpu
         self.event = event
         self.key = key
@@ -37,28 +38,30 @@ class Tickets:
         self._collected = 0.0
         self._captured: dict[int, object] = {}
 
-    def hold(self, stream: int, key: Hashable, keep: object, blocks: Iterable["Block"]) -> None:
-        """Keep `keep` and `blocks` alive until the stream's work so far is done.
+    def hold(
+        self, stream: int, key: object, keep: object, tables: object, libraries: Iterable["Library"]
+    ) -> None:
+        """Keep `key`, `keep` and `tables` alive until the stream's work so far is done.
 
-        Equal keys promise to keep the same things, so that a repeated call needs no new ticket.
+        One key stands for the same memory each time, so that a repeated call needs no new ticket.
         """
+        if self._gpu.capturing(stream):
+            # Nothing says when a graph is replayed for the last time, so its tables stay for good.
+            self._captured[id(tables)] = tables
+            return
         name = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
         with self._lock:
             queue = self._queues.get(name)
-            if queue and queue[-1].key == key:
+            if queue and queue[-1].key is key:
                 self._gpu.record(stream, queue[-1].event)
                 return
-            ticket = Ticket(self._gpu, self._gpu.record(stream), key, keep)
-            for block in blocks:
+            ticket = Ticket(self._gpu, self._gpu.record(stream), key, (keep, tables))
+            for block in (block for library in libraries for block in library.blocks()):
                 block.pending.add(ticket)
                 ticket.blocks.append(block)
             self._queues.setdefault(name, deque()).append(ticket)
         if time.monotonic() - self._collected > _COLLECT_SECONDS:
             self.collect()
-
-    def hold_for_graph(self, keep: Iterable[object]) -> None:
-        """Keep things for good: nothing says when a graph is replayed for the last time."""
-        self._captured.update((id(thing), thing) for thing in keep)
 
     def collect(self) -> None:
         """Let go of what finished work kept alive."""
@@ -79,7 +82,7 @@ class Tickets:
         for ticket in finished:
             for block in ticket.blocks:
                 block.pending.discard(ticket)
-            ticket.blocks, ticket.keep = [], None
+            ticket.blocks, ticket.keep, ticket.key = [], None, None
 
     def follow(self, stream: int, ticket: Ticket) -> None:
         """Hold the stream's later work back until the ticket's work is done."""

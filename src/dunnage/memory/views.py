@@ -61,6 +61,8 @@ class View:
     def contiguous_bytes(self) -> int | None:
         """The array's size, if it is contiguous in C order."""
         size = self.dtype.itemsize
+        if self.strides == (size,):
+            return self.shape[0] * size
         for count, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
             if stride != size and count != 1:
                 return 0 if 0 in self.shape else None

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..layout import check_datarep, dtype_layout, pair, value_type
+from ..layout import check_datarep, dtype_layout
 from ..memory import (
     DeviceArray,
     StreamLike,
-    View,
     empty,
     follow_libraries,
     is_native,
@@ -19,13 +18,9 @@ from ..memory import (
     view_of,
     wrap,
 )
-from .batch import Batch
-from .recent import recall, remember
+from .copies import Copies
 from .selections import Selection, Taken, contents, integers
-from .transfers import Transfer, write
-
-# Selections whose loops do not line up are copied through a buffer of this size.
-_RELAY_BYTES = {False: 1 << 20, True: 32 << 20}
+from .transfers import Transfer
 
 
 def pack(
@@ -45,42 +40,7 @@ def unpack(
 
 def copy(dst: object, src: object, stream: StreamLike = None) -> None:
     """Copy one selection to another of the same shape and type, between any two devices."""
-    target, source = Transfer((dst,), "native"), Transfer((src,), "native")
-    _check_alike(dst, target.views[0], src, source.views[0])
-    target.check_writable()
-    for library in target.libraries:
-        library.check_writable()
-    (writes,), (reads,), nbytes = (
-        target.message.layouts,
-        source.message.layouts,
-        source.message.nbytes,
-    )
-    if target.meets(source.views[0].address, reads):
-        target.unpack(0, source.pack(0, nbytes, None, stream), stream, whole=True)
-        return
-    key = ("copy", reads, writes)
-    batch = recall(key)
-    if batch is None:
-        moves = pair(reads, writes)
-        batch = moves is not None and Batch(move.between(1, 0) for move in moves)
-        remember(key, batch, reads.moves + writes.moves)
-    if batch:
-        write(batch, target.views + source.views, target.libraries, source.libraries, stream)
-        return
-    size = min(nbytes, _RELAY_BYTES[source.views[0].gpu is not None])
-    relay = source.new_buffer(size)
-    for start in range(0, nbytes, size):
-        piece = relay[: min(size, nbytes - start)]
-        source.pack(start, start + len(piece), piece, stream)
-        target.unpack(start, piece, stream, whole=False)
-
-
-def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> None:
-    (dst_shape, dst_type), (src_shape, src_type) = contents(dst, dst_view), contents(src, src_view)
-    if dst_shape != src_shape:
-        raise ValueError(f"cannot copy shape {src_shape} to shape {dst_shape}")
-    if dst_type != src_type and value_type(dst_type) != value_type(src_type):
-        raise TypeError(f"cannot copy {src_type} to {dst_type}: a copy never casts")
+    Copies((dst,), (src,)).run(stream)
 
 
 def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None) -> Selection:

@@ -213,13 +213,9 @@ class Plan:
         if not calls:
             return False
         own = [buffer.library([buffer])] if buffer.library else []
-        written = transfer.libraries if unpacking else own
-        for library in written:
-            library.check_writable()
+        written, read = (transfer.libraries, own) if unpacking else (own, transfer.libraries)
         for call in calls:
-            call.run((transfer, buffer, self._overflow), transfer.libraries + own, stream)
-        for library in written:
-            library.note_written()
+            call.run((transfer, buffer, self._overflow), written, read, stream)
         return True
 
     def _prepare(
@@ -239,7 +235,7 @@ class Plan:
         gpu = main_gpu(views, stream)
         gpus = {view.gpu for view in views}
         # Only the general path asks anew whether a host array may be written, or whose a stream is.
-        if gpu is None or len(gpus - {None}) > 1 or transfer.meets_buffer(buffer, stop - start):
+        if gpu is None or len(gpus - {None}) > 1 or transfer.meets(buffer, stop - start):
             return []
         if unpacking and any(view.gpu is None for view in transfer.views):
             return []

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..layout import Datarep, Layout, array_layout, share_a_byte
 from ..memory import (
-    Library,
     StreamLike,
     View,
     empty,
@@ -37,16 +36,17 @@ class Transfer:
     ) -> None:
         self.selections = selections
         self.views: list[View] = []
-        layouts = []
+        layouts, foreign = [], False
         for selection in selections:
             view, layout = resolve(selection, datarep)
             self.views.append(view)
             layouts.append(layout)
+            foreign = foreign or view.library is not None
         key = tuple(layouts)
         self.message = (
             like if like is not None and like.layouts == key else message_of(key, datarep)
         )
-        self.libraries = libraries_of(self.views)
+        self.libraries = libraries_of(self.views) if foreign else []
 
     def new_buffer(self, nbytes: int) -> Any:
         """Room for message bytes, on the first GPU among the selections or else on the host."""
@@ -100,24 +100,19 @@ class Transfer:
     def _name(self, number: int) -> str:
         return "the destination" if len(self.views) == 1 else f"selection {number}"
 
-    def meets(self, address: int, layout: Layout) -> bool:
-        """Whether any selection shares a byte with a layout at an address."""
-        low, high = layout.bounds
-        for view, (start, stop), own in zip(self.views, self.message.bounds, self.message.layouts):  # noqa: B905
-            distance = address - view.address
-            if start < high + distance and low + distance < stop:
-                key = ("meets", own, layout, distance)
+    def meets(self, buffer: View, nbytes: int) -> bool:
+        """Whether any selection shares a byte with a contiguous buffer."""
+        for view, layout in zip(self.views, self.message.layouts):  # noqa: B905
+            distance, (low, high) = buffer.address - view.address, layout.bounds
+            if low < distance + nbytes and distance < high:
+                key = (layout, distance, nbytes)
                 meets = recall(key)
                 if meets is None:
-                    meets = remember(
-                        key, share_a_byte(own, layout, distance), own.moves + layout.moves
-                    )
+                    meets = share_a_byte(layout, _bytes_layout(nbytes), distance)
+                    remember(key, meets, layout.moves)
                 if meets:
                     return True
         return False
-
-    def meets_buffer(self, buffer: View, nbytes: int) -> bool:
-        return self.meets(buffer.address, array_layout((nbytes,), (1,), _BYTE, "native"))
 
     def pack(self, start: int, stop: int, out: Any, stream: StreamLike) -> Any:
         """Pack the message bytes [start, stop)."""
@@ -128,13 +123,13 @@ class Transfer:
         else:
             buffer = view_of(out)
             self.check_buffer(buffer, stop - start, "out")
-            if self.meets_buffer(buffer, stop - start):
-                copy_bytes(buffer, view_of(self.pack(start, stop, None, stream)), stream)
+            if self.meets(buffer, stop - start):
+                _copy_bytes(buffer, view_of(self.pack(start, stop, None, stream)), stream)
                 return out
         own = libraries_of([buffer]) if buffer.library else []
         if batch.range_check is not None:
             self._check_range(batch.range_check, stream)
-        write(batch, [buffer, *self.views], own, self.libraries, stream)
+        run(batch, [buffer, *self.views], own, self.libraries, stream)
         return out
 
     def unpack(self, start: int, piece: Any, stream: StreamLike, *, whole: bool) -> None:
@@ -150,38 +145,26 @@ class Transfer:
             )
         self.check_writable()
         batch = self.message.part(start, start + nbytes, True)
-        if self.meets_buffer(buffer, nbytes):
+        if self.meets(buffer, nbytes):
             overlapping, buffer = buffer, view_of(self.new_buffer(nbytes))
-            copy_bytes(buffer, overlapping, stream)
+            _copy_bytes(buffer, overlapping, stream)
         own = libraries_of([buffer]) if buffer.library else []
-        write(batch, [buffer, *self.views], self.libraries, own, stream)
+        run(batch, [buffer, *self.views], self.libraries, own, stream)
 
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)
         flag = view_of(np.empty(1, _BYTE)) if gpu is None else pinned_view(1, self.views, gpu)
         flag.as_numpy()[0] = 0
-        run(check, [flag, *self.views], self.libraries, stream, wait=True)
+        run(check, [flag, *self.views], [], self.libraries, stream, wait=True)
         if flag.as_numpy()[0]:
             raise OverflowError(OVERFLOW)
 
 
-def write(
-    batch: Batch,
-    views: list[View],
-    written: list[Library],
-    read: list[Library],
-    stream: StreamLike,
-) -> None:
-    """Run a batch, asking and telling the libraries whose arrays it writes."""
-    for library in written:
-        library.check_writable()
-    run(batch, views, written + read, stream)
-    for library in written:
-        library.note_written()
+def _bytes_layout(nbytes: int | None) -> Layout:
+    return array_layout((nbytes,), (1,), _BYTE, "native")
 
 
-def copy_bytes(dst: View, src: View, stream: StreamLike) -> None:
+def _copy_bytes(dst: View, src: View, stream: StreamLike) -> None:
     """Copy one contiguous buffer to another that does not overlap it."""
-    layout = array_layout((src.contiguous_bytes(),), (1,), _BYTE, "native")
-    batch = message_of((layout,), "native").packing
-    write(batch, [dst, src], libraries_of([dst]), libraries_of([src]), stream)
+    batch = message_of((_bytes_layout(src.contiguous_bytes()),), "native").packing
+    run(batch, [dst, src], libraries_of([dst]), libraries_of([src]), stream)
