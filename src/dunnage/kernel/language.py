@@ -65,11 +65,23 @@ class Pointer:
         hints = (i32.llvm(hint) for hint in (int(write), 4 - level, 1))
         call_named(self.k.builder, "llvm.prefetch.p0", ir.VoidType(), self.llvm, *hints)
 
+    # Atomic operations on the integer here give its old value, and order the accesses around them.
+
     def atomic_add(self, amount: Operand) -> Value:
-        """Add to the integer here, and give what it was. This orders the accesses around it."""
-        value = self.k.constant(amount, self.type).llvm
-        before = self.k.builder.atomic_rmw("add", self.llvm, value, "seq_cst")
-        return Value(self.k.builder, before, self.type)
+        return self._atomic("add", amount)
+
+    def atomic_swap(self, value: Operand) -> Value:
+        return self._atomic("xchg", value)
+
+    def atomic_load(self) -> Value:
+        builder, type = self.k.builder, self.type
+        return Value(
+            builder, builder.load_atomic(self.llvm, "seq_cst", type.size, typ=type.llvm), type
+        )
+
+    def _atomic(self, operation: str, operand: Operand) -> Value:
+        builder, value = self.k.builder, self.k.constant(operand, self.type).llvm
+        return Value(builder, builder.atomic_rmw(operation, self.llvm, value, "seq_cst"), self.type)
 
 
 class Words(Pointer):

@@ -1,12 +1,11 @@
 """The thread pool that runs a kernel's blocks on the CPU.
 
-The caller starts on the blocks at once, and workers join in as they wake. So a slow or busy
-worker delays nothing, and a call returns only when every block is done.
+Workers live in compiled code, and never take the GIL. The caller starts on the blocks at once
+and workers join in as they wake, so a slow or busy one delays nothing.
 """
 
 import ctypes
 import os
-import queue
 import threading
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -17,62 +16,123 @@ from .host import host_blocks, host_function
 from .language import Kernel, Pointer
 from .types import i32, i64
 
-_FUNCTION, _ARGUMENTS, _BLOCKS, _TAKEN, _DONE = range(5)
-_Job = ctypes.c_int64 * 5
+# The pool's words. It runs one job at a time, and the job's words change only between jobs.
+_BUSY, _FUNCTION, _ARGUMENTS, _BLOCKS, _HELPERS, _WORKERS = range(6)
+# These change all the time, so each has a cache line of its own.
+_LEFT, _DONE, _SEATS, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
+
+# A worker stays awake for this many yields, a fraction of a millisecond, in case more work comes.
+_PATIENCE = 1000
 
 
-def work_on(k: Kernel, job: Pointer, wait: Int) -> None:
-    """Run blocks of a job until none is left. With `wait`, stay until all are done."""
-    job = job.of(i64)
-    blocks = job[_BLOCKS]
+def _wake_two(k: Kernel, pool: Pointer) -> None:
+    # Each one woken wakes two more, so that nobody makes all the system calls.
+    for _ in range(2):
+        with k.when((pool + _AWAKE).atomic_load() < pool[_HELPERS]):
+            (pool + _AWAKE).atomic_add(1)
+            k.call("sem_post", pool + _SEMAPHORE, result=i32)
+
+
+def _work(k: Kernel, pool: Pointer) -> None:
     with k.loop() as loop:
-        block = (job + _TAKEN).atomic_add(1)
-        loop.leave_if(block >= blocks)
-        k.call(job[_FUNCTION], job[_ARGUMENTS], block, blocks)
-        (job + _DONE).atomic_add(1)
-    k.leave_if(wait == 0)
-    with k.loop() as loop:
-        loop.leave_if((job + _DONE).atomic_add(0) == blocks)
-        k.call("sched_yield", result=i32)
+        left = (pool + _LEFT).atomic_add(-1)
+        loop.leave_if(left <= 0)
+        k.call(pool[_FUNCTION], pool[_ARGUMENTS], pool[_BLOCKS] - left, pool[_BLOCKS])
+        (pool + _DONE).atomic_add(1)
 
 
-@cache
-def _work_on() -> Callable[[object, int], int]:
+def serve(k: Kernel, pool: Pointer) -> None:
+    """A worker's whole life."""
+    pool = pool.of(i64)
+    with k.loop():
+        with k.loop() as asleep:  # A signal ends the wait too.
+            asleep.leave_if(k.call("sem_wait", pool + _SEMAPHORE, result=i32) == 0)
+        patience = k.variable(_PATIENCE)
+        with k.loop() as awake:
+            with (
+                k.when((pool + _SEATS).atomic_load() > 0),
+                k.when((pool + _SEATS).atomic_add(-1) > 0),
+            ):
+                _wake_two(k, pool)
+                _work(k, pool)
+                patience.value = _PATIENCE
+            patience.value -= 1
+            awake.leave_if(patience.value == 0)
+            k.call("sched_yield", result=i32)
+        (pool + _AWAKE).atomic_add(-1)
+
+
+def share(
+    k: Kernel, pool: Pointer, function: Int, arguments: Int, blocks: Int, threads: Int
+) -> None:
+    """Run all blocks of a kernel, with the workers' help if no other caller has it."""
+    pool = pool.of(i64)
+    for alone in k.cases((pool + _BUSY).atomic_swap(1) != 0):
+        if alone:
+            for block in k.range(0, blocks):
+                k.call(function, arguments, block, blocks)
+            continue
+        pool[_FUNCTION], pool[_ARGUMENTS], pool[_BLOCKS], pool[_DONE] = (
+            function,
+            arguments,
+            blocks,
+            0,
+        )
+        pool[_HELPERS] = (threads - 1).minimum(pool[_WORKERS])
+        (pool + _LEFT).atomic_swap(blocks)
+        (pool + _SEATS).atomic_swap(pool[_HELPERS])
+        _wake_two(k, pool)
+        _work(k, pool)
+        (pool + _SEATS).atomic_swap(0)
+        with k.loop() as loop:
+            loop.leave_if((pool + _DONE).atomic_load() == blocks)
+            k.call("sched_yield", result=i32)
+        (pool + _BUSY).atomic_swap(0)
+
+
+def _callable(function: KernelFunction, *types: type) -> Callable[..., int]:
     # ctypes releases the GIL for the call.
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(host_function(work_on))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *types)(host_function(function))
 
 
 class _Pool:
     def __init__(self) -> None:
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        # Never freed, since workers use it until the process ends.
+        self.address: int = libc.malloc(8 * _WORDS)
+        self.words = (ctypes.c_int64 * _WORDS).from_address(self.address)
+        self._init_semaphore = libc.sem_init
         self.reset()
 
     def reset(self) -> None:
-        self.jobs: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self.lock = threading.Lock()
-        self.workers = 0
+        self._lock = threading.Lock()
+        self.words[:] = [0] * _WORDS
+        self._usable = not self._init_semaphore(
+            ctypes.c_void_p(self.address + 8 * _SEMAPHORE), 0, 0
+        )
 
-    def invite(self, job: object, helpers: int) -> None:
-        if self.workers < helpers:
-            self._grow(helpers)
-        for _ in range(min(helpers, self.workers)):
-            self.jobs.put(job)
-
-    def _grow(self, helpers: int) -> None:
-        with self.lock:
-            while self.workers < helpers:
+    def hire(self, workers: int) -> None:
+        if self.words[_WORKERS] >= workers or not self._usable:
+            return
+        life = _callable(serve, ctypes.c_void_p)
+        with self._lock:
+            while self.words[_WORKERS] < workers:
                 try:
-                    threading.Thread(target=self._serve, name="dunnage", daemon=True).start()
+                    threading.Thread(None, life, "dunnage", [self.address], daemon=True).start()
                 except RuntimeError:
                     return  # Out of threads, or at exit: the caller does the work.
-                self.workers += 1
-
-    def _serve(self) -> None:
-        while True:
-            _work_on()(self.jobs.get(), 0)
+                self.words[_WORKERS] += 1
 
 
 _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.reset)
+
+
+@cache
+def _share() -> Callable[..., int]:
+    word = ctypes.c_int64
+    return _callable(share, word, word, ctypes.c_char_p, word, word)
 
 
 class HostLaunchable:
@@ -86,17 +146,12 @@ class HostLaunchable:
 
     def run(self, blocks: int, *arguments: float, threads: int | None = None) -> None:
         """Run all blocks, on at most `threads` threads, with the GIL released."""
-        packed = self._pack(*arguments)
         if blocks == 1:
-            self._run(packed, 0, 1)
-            return
-        work = _work_on()
-        job = _Job(self.address, ctypes.cast(packed, ctypes.c_void_p).value, blocks)  # type: ignore[arg-type]
-        try:
-            _pool.invite(job, min(blocks, threads or get_num_threads()) - 1)
-        finally:
-            # Even after Ctrl-C, the arrays must outlive the workers' use of them.
-            work(job, 1)
+            self._run(self._pack(*arguments), 0, 1)
+        elif blocks:
+            threads = min(blocks, threads or get_num_threads())
+            _pool.hire(threads - 1)
+            _share()(_pool.address, self.address, self._pack(*arguments), blocks, threads)
 
 
 @cache

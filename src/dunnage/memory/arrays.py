@@ -29,6 +29,9 @@ class PooledLibrary(Library):
     def blocks(self) -> Iterable[Block]:
         return [view.keep for view in self.views]
 
+    def changed(self, array: Any) -> bool:
+        return array._memory.whole is None
+
     def streams(self) -> Iterable[tuple[Gpu, int]]:
         for block in self.blocks():
             gpu = block.pool.gpu

@@ -105,6 +105,12 @@ class DlpackLibrary(Library):
                 _export(view.array, LEGACY_STREAM)
                 yield view.gpu, LEGACY_STREAM
 
+    def demanded_streams(self, gpu: Gpu, stream: int) -> Iterable[tuple[Gpu, int]]:
+        for view in self.views:
+            _export(view.array, stream if view.gpu is gpu else LEGACY_STREAM)
+            if view.gpu is not None and view.gpu is not gpu:
+                yield view.gpu, LEGACY_STREAM
+
 
 def _export(array: Any, stream: int | None) -> tuple[object, bool]:
     """A capsule, and whether it is known not to hold a copy."""
@@ -117,14 +123,17 @@ def _export(array: Any, stream: int | None) -> tuple[object, bool]:
             raise TypeError(f"this {type(array).__name__} cannot be exported: {error}") from error
 
 
-def from_dlpack(array: Any, library: type[Library] | None = DlpackLibrary) -> View:
-    """A view of a DLPack producer. It is read-only unless the producer says that it is not."""
+def from_dlpack(array: Any, *, ready: bool = False) -> View:
+    """A view of a DLPack producer. It is read-only unless the producer says that it is not.
+
+    A `ready` array has no work queued on it, and never will have.
+    """
     device_type = int(array.__dlpack_device__()[0])
     if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED, EXTENSION):
         raise TypeError(f"DLPack device type {device_type} is neither the host nor an NVIDIA GPU")
     on_host = device_type in (CPU, CUDA_HOST)
-    # -1 asks for no ordering: each call sees to that itself.
-    capsule, original = _export(array, None if on_host else -1)
+    # -1 asks for no ordering, which each call sees to itself. JAX takes it for a handle.
+    capsule, original = _export(array, None if on_host or ready else -1)
     consumed = _Consumed(capsule)
     managed = consumed.managed
     assert managed is not None
@@ -153,7 +162,7 @@ def from_dlpack(array: Any, library: type[Library] | None = DlpackLibrary) -> Vi
             raise TypeError("this array lies on a DLPack extension device that Dunnage cannot use")
     elif not on_host:
         gpu = open_gpu(tensor.device_id)
-    library = None if on_host else library
+    library = None if on_host or ready else DlpackLibrary
     return View(array, address, shape, strides, dtype, readonly, gpu, library, consumed)
 
 

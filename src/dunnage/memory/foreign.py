@@ -69,6 +69,10 @@ class CupyLibrary(Library):
     def streams(self) -> Iterable[tuple[Gpu, int]]:
         return [(gpu, cupy_stream(gpu)) for gpu in self._gpus]
 
+    def changed(self, array: Any) -> bool:
+        # Its shape can be set, but a CuPy array never gets other bytes.
+        return False
+
 
 def cupy_stream(gpu: Gpu) -> int:
     return int(sys.modules["cupy"].cuda.get_current_stream(gpu.ordinal).ptr) or LEGACY_STREAM
@@ -83,7 +87,7 @@ def _from_cupy(array: Any) -> View:
 def _from_jax(array: Any) -> View:
     try:
         # A JAX array never changes, so this one wait orders all later reads.
-        view = from_dlpack(array.block_until_ready(), library=None)
+        view = from_dlpack(array.block_until_ready(), ready=True)
     except (RuntimeError, AttributeError, BufferError) as error:
         raise TypeError(f"this JAX array is deleted, traced or sharded: {error}") from error
     view.readonly = True
@@ -93,14 +97,17 @@ def _from_jax(array: Any) -> View:
 class InterfaceLibrary(Library):
     """The CUDA array interface names a stream to follow, and may name another one next time."""
 
-    def demanded_streams(self) -> Iterable[tuple[Gpu, int]]:
+    def demanded_streams(self, gpu: Gpu, stream: int) -> Iterable[tuple[Gpu, int]]:
+        return self._named_streams()
+
+    def _named_streams(self) -> Iterable[tuple[Gpu, int]]:
         for view in self.views:
             stream = _interface_stream(view.array.__cuda_array_interface__)
             if stream is not None and view.gpu is not None:
                 yield view.gpu, stream
 
     def streams(self) -> Iterable[tuple[Gpu, int]]:
-        yield from self.demanded_streams()
+        yield from self._named_streams()
         for view in self.views:
             # Before version 3 nothing is said about streams, and libraries use the default one.
             if view.array.__cuda_array_interface__.get("version", 0) < 3 and view.gpu is not None:

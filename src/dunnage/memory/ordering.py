@@ -35,7 +35,7 @@ def follow_libraries(libraries: Sequence[Library], gpu: Gpu | None) -> int:
 def follow_demands(libraries: Sequence[Library], gpu: Gpu, stream: int) -> None:
     """Put a caller's stream behind the work that the arrays' protocols say it must follow."""
     for library in libraries:
-        for owner, other in library.demanded_streams():
+        for owner, other in library.demanded_streams(gpu, stream):
             if owner is gpu:
                 gpu.order(stream, other)
             else:

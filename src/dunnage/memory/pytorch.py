@@ -22,6 +22,11 @@ class TorchLibrary(Library):
         self._sizes = [storage.nbytes() for storage in self._storages]
         bases = (t if t._base is None else t._base for t in self._tensors)
         self._bases = list({id(base): base for base in bases}.values())
+        self._versioned = [base for base in self._bases if not base.is_inference()]
+        self._data_ptr, self._nbytes = (
+            self._torch.Tensor.data_ptr,
+            self._torch.UntypedStorage.nbytes,
+        )
         self._gpus = {view.gpu for view in views}
 
     def streams(self) -> Iterable[tuple[Gpu, int]]:
@@ -34,9 +39,16 @@ class TorchLibrary(Library):
                 yield gpu, current_stream(gpu)
 
     def moved(self) -> bool:
-        if list(map(self._torch.Tensor.data_ptr, self._tensors)) != self._addresses:
+        return (
+            list(map(self._data_ptr, self._tensors)) != self._addresses
+            or list(map(self._nbytes, self._storages)) != self._sizes
+        )
+
+    def changed(self, array: Any) -> bool:
+        view = self.views[0]
+        if array is not view.array or array.shape != view.shape or not array.is_contiguous():
             return True
-        return [storage.nbytes() for storage in self._storages] != self._sizes
+        return bool(array.data_ptr() != view.address or view.keep[0].nbytes() != self._sizes[0])
 
     def check_writable(self) -> None:
         for base in self._bases:
@@ -47,9 +59,8 @@ class TorchLibrary(Library):
                 )
 
     def note_written(self) -> None:
-        for base in self._bases:
-            if not base.is_inference():
-                self._torch.autograd.graph.increment_version(base)
+        if self._versioned:
+            self._torch.autograd.graph.increment_version(self._versioned)
 
 
 def current_stream(gpu: Gpu) -> int:

@@ -102,8 +102,8 @@ class Library:
         """The streams whose queued work a call without a stream must follow."""
         return ()
 
-    def demanded_streams(self) -> Iterable[tuple[Gpu, int]]:
-        """The streams that even a call on a given stream must follow."""
+    def demanded_streams(self, gpu: Gpu, stream: int) -> Iterable[tuple[Gpu, int]]:
+        """The streams that even a call on this given stream must follow."""
         return ()
 
     def blocks(self) -> Iterable[Block]:
@@ -113,6 +113,10 @@ class Library:
     def moved(self) -> bool:
         """Whether an array has left the memory that its view describes."""
         return False
+
+    def changed(self, array: Any) -> bool:
+        """Whether `array`, of which this has the one view, might now give another view."""
+        return True
 
     def check_writable(self) -> None:
         """Raise ValueError if the library forbids writing now."""
