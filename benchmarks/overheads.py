@@ -110,8 +110,7 @@ if __name__ == "__main__":
     print(f"{processor()}; NumPy {np.__version__}; {mpi_library()}")
     start = time.perf_counter()
     dn.Plan(np.ones((4, 4))[:, :1]).pack()
-    print(
-        f"The first plan of a process, with no disk cache: {1e3 * (time.perf_counter() - start):.0f} ms"
-    )
+    first = 1e3 * (time.perf_counter() - start)
+    print(f"The first plan of a process, with no disk cache: {first:.0f} ms")
     for part in (calls, compiles, threads, memory):
         part()

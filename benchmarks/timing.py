@@ -1,5 +1,6 @@
 """Timing and reporting, the same for every benchmark."""
 
+import random
 import statistics
 import time
 import timeit
@@ -7,7 +8,7 @@ import timeit
 from dunnage.kernel import host_machine, vector_bytes
 
 
-def medians(contenders, seconds=0.25, rounds=15):
+def medians(contenders, seconds=0.4, rounds=31):
     """The median microseconds of each function. They take turns, so all meet the same noise."""
     repeats = {}
     for name, function in contenders.items():
@@ -17,8 +18,8 @@ def medians(contenders, seconds=0.25, rounds=15):
         once = time.perf_counter() - start
         repeats[name] = max(1, min(20_000, int(seconds / rounds / once)))
     samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
+    for turn in range(rounds):
+        for name, function in random.Random(turn).sample(list(contenders.items()), len(contenders)):
             function()  # The others have just used the cache.
             samples[name].append(timeit.timeit(function, number=repeats[name]) / repeats[name])
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}

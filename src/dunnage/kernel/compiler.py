@@ -78,7 +78,7 @@ def _shared(machine: Machine) -> Any:
 
 # Kernels spell out their own vectors and unrolling, so LLVM need not spend time on either.
 _TUNING = {
-    "speed_level": 2,
+    "speed_level": 1,
     "loop_unrolling": False,
     "loop_vectorization": False,
     "loop_interleaving": False,

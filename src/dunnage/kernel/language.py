@@ -60,9 +60,10 @@ class Pointer:
         if streaming:
             store.set_metadata("nontemporal", builder.module.add_metadata([i32.llvm(1)]))
 
-    def prefetch(self, *, write: bool = False, level: int = 1) -> None:
-        """Start bringing this address into a level of the cache. Any address is harmless."""
-        hints = (i32.llvm(hint) for hint in (int(write), 4 - level, 1))
+    def prefetch(self) -> None:
+        """Start bringing this address into the cache. Any address is harmless."""
+        # A read of data into the second level, which can have the most misses outstanding.
+        hints = (i32.llvm(hint) for hint in (0, 2, 1))
         call_named(self.k.builder, "llvm.prefetch.p0", ir.VoidType(), self.llvm, *hints)
 
     # Atomic operations on the integer here give its old value, and order the accesses around them.

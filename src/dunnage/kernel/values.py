@@ -1,6 +1,7 @@
 """Values inside a kernel. Their operators write instructions, and compute nothing."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
@@ -126,7 +127,7 @@ class Value:
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """A vector of the given lanes. Those of `other` are numbered after this one's."""
-        mask = ir.Constant(i32.vector(len(lanes)).llvm, list(lanes))
+        mask = _mask(tuple(lanes))
         second = self if other is None else self.like(other)
         result = self.builder.shuffle_vector(self.llvm, second.llvm, mask)
         return Value(self.builder, result, self.type.vector(len(lanes)))
@@ -176,6 +177,11 @@ class Value:
             raise TraceError(f"{self.type} has no operation {name}")
         name = f"llvm.{name}.{self.type.suffix}"
         return self._same(call_named(self.builder, name, self.type.llvm, self.llvm, *more))
+
+
+@lru_cache(maxsize=256)
+def _mask(lanes: tuple[int, ...]) -> Any:
+    return ir.Constant(i32.vector(len(lanes)).llvm, list(lanes))
 
 
 def coerce(builder: Any, operand: Operand, type: Type) -> Value:

@@ -51,7 +51,7 @@ def dtype_layout(dtype: Dtype, datarep: Datarep) -> Layout:
 
 def fields_of(dtype: Dtype) -> list[tuple[Dtype, int]]:
     """The type and the offset of each field of a record, in order."""
-    fields = dtype.fields or {}
+    fields: Any = dtype.fields
     return [(fields[name][0], fields[name][1]) for name in dtype.names or ()]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from .index import Integers, Step
 from .layouts import Layout
 
 # Past these, two layouts are taken to overlap, which costs a temporary but is never wrong.
-_SOLVER_WORK = 100_000
+_SOLVER_WORK: Any = 100_000
 _LISTED_RUNS = 1 << 24
 _PAIRS = 4096
 
@@ -138,6 +138,6 @@ def _strided_regions_meet(first: _Region, second: _Region) -> bool:
         }
         arrays.append(np.asarray(SimpleNamespace(__array_interface__=interface)))
     try:
-        return bool(np.shares_memory(*arrays, max_work=_SOLVER_WORK))  # type: ignore[call-arg]
+        return bool(np.shares_memory(arrays[0], arrays[1], max_work=_SOLVER_WORK))
     except np.exceptions.TooHardError:
         return True

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import dlpack
 from .devices import parse_device, pinning_gpu
-from .dtypes import EXTRA_TYPES, is_native, named_dtype
+from .dtypes import is_native, named_dtype
 from .errors import OutOfDeviceMemoryError
 from .foreign import cupy_stream, readers
 from .gpu import LEGACY_STREAM, Gpu
@@ -248,8 +248,7 @@ def _basic_index(part: Any) -> Any:
 
 
 def _value_dtype(dtype: DTypeLike) -> Dtype:
-    named = isinstance(dtype, str) and dtype in EXTRA_TYPES
-    result = named_dtype(dtype) if named else np.dtype(dtype)
+    result = named_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
     if result.hasobject or result.kind == "T":
         raise TypeError(f"{result} holds references to Python objects or strings, not values")
     return result
@@ -279,7 +278,7 @@ def pinned_view(nbytes: int, views: Iterable[View], gpu: Gpu) -> View:
 def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
     """A new array: NumPy's on "cpu" and "pinned", and a DeviceArray on a GPU."""
     dtype = _value_dtype(dtype)
-    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore[arg-type]
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
     sizes, dtype = sizes + dtype.shape, dtype.base

@@ -28,7 +28,8 @@ def named_dtype(name: str) -> Dtype:
     if name not in EXTRA_TYPES:
         return np.dtype(name)
     try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+        return np.dtype(scalar)
     except (ImportError, AttributeError):
         bits = "2u2" if name == "complex32" else f"u{EXTRA_TYPES[name][1] // 8}"
         return np.dtype([(name, bits)])

@@ -10,7 +10,7 @@ from .items import move_item
 
 LINE = 64
 _UNROLL = 4
-_ITEMS_AHEAD = 16
+_ITEMS_AHEAD = 64
 
 
 def _rows(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> Iterator[tuple[Pointer, ...]]:
@@ -102,7 +102,7 @@ def copy_items(
             if ahead and far[0]:
                 (source + items.src.offset(turn + _ITEMS_AHEAD, widths[0])).prefetch()
             if ahead and far[1]:
-                (target + items.dst.offset(turn + _ITEMS_AHEAD, widths[1])).prefetch(write=True)
+                (target + items.dst.offset(turn + _ITEMS_AHEAD, widths[1])).prefetch()
             here = source + items.src.offset(turn, widths[0])
             there = target + items.dst.offset(turn, widths[1])
             move_item(k, item, here, there)

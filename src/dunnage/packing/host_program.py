@@ -19,6 +19,7 @@ _BLOCKS_A_THREAD = 4
 
 _LONGEST_ITEM = 128
 _STREAMED_RUN = 512
+_CACHED_SPAN = 4 << 20
 _MOST_FIELDS = 8
 _TRANSPOSED_ITEMS = 1024
 
@@ -126,10 +127,17 @@ def _items(move: Move) -> _Choice:
     if twice:
         item = (run._replace(length=1 << (run.length.bit_length() - 1)),)
     inner = move.levels[-1] if move.levels else _ONCE
-    # The hardware's prefetchers follow neither an index nor a stride of many lines.
-    far = tuple(inner.turns >= 64 and (s.width > 0 or s.pace() > 2 * LINE) for s in inner[1:])
+    far = tuple(_is_far(step, inner.turns) for step in (inner.src, inner.dst))
     widths = (inner.src.width, inner.dst.width)
     return _Choice(move, host_function(copy_items, item=item, widths=widths, far=far, twice=twice))
+
+
+def _is_far(step: Step, turns: int) -> bool:
+    """Whether to prefetch: the hardware follows neither an index nor a stride of many lines."""
+    if step.indices is not None:
+        # Reading the index twice pays only where the items are unlikely to be cached.
+        return step.pace() * turns > _CACHED_SPAN
+    return turns >= 64 and step.pace() > 2 * LINE
 
 
 def _source_level(move: Move) -> int | None:

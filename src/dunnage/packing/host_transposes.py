@@ -4,13 +4,16 @@ The inner level is contiguous in the destination, and the next one in the source
 """
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 from ..kernel import Kernel, Pointer, Type, Value, unsigned
 from ..layout import Run
 from .host_kernels import LINE
 from .host_table import read_level
 
-_PANEL = 4
+# The rows of the source that are read side by side, and how far ahead each is prefetched.
+_PANEL = 32
+_AHEAD = 256
 
 
 def tile_edge(size: int) -> int:
@@ -41,36 +44,54 @@ def transpose_tiles(
     across, along = read_level(k, record, 0), read_level(k, record, 1)
     size = run.src_size
     edge = tile_edge(size)
-    vector, lanes = _vector(run, edge)
+    width = min(edge, k.vector_bytes // size)
+    vector, lanes = _vector(run, width)
     # Where all rows of the destination are aligned alike, tiles can write whole cache lines.
     in_step = (along.dst.stride & (LINE - 1) == 0) & (dst.address & (size - 1) == 0)
     skew = in_step.select(dst.address & (edge * size - 1), 0) // size
 
-    for panel in k.range(-skew, across.turns, _PANEL * edge):
+    def strip(source: Pointer, target: Pointer, whole_lines: Value) -> None:
+        """One vector's width of a tile. Each line of the destination is written in one go."""
+        rows = [row.load(vector) for row in _lines(source, across.src.stride, edge)]
+        squares = [_transposed(rows[n : n + width], lanes) for n in range(0, edge, width)]
+        lines = [[square[n].swap_bytes(run.src.size) for square in squares] for n in range(width)]
+        for aligned in k.cases(whole_lines) if streaming else [False]:
+            for line, parts in zip(_lines(target, along.dst.stride, width), lines, strict=True):
+                for n, part in enumerate(parts):
+                    align = vector.size if aligned else 1
+                    (line + n * vector.size).store(part, align, streaming=aligned)
+                if streaming and not aligned:
+                    (line + along.dst.stride * (2 * edge)).prefetch()
+
+    for panel in k.range(-skew, across.turns, _PANEL):
         for b in _covering(k, along.turns, edge):
-            for wanted in k.range(panel, (panel + _PANEL * edge).minimum(across.turns), edge):
+            for wanted in k.range(panel, (panel + _PANEL).minimum(across.turns), edge):
                 a = wanted.maximum(0).minimum(across.turns - edge)
                 source = src + (a * across.src.stride + b * size)
                 target = dst + (b * along.dst.stride + a * size)
-                rows = [(source + across.src.stride * n).load(vector) for n in range(edge)]
-                columns = [v.swap_bytes(run.src.size) for v in _transposed(rows, lanes)]
-                for aligned in k.cases(in_step & (a == wanted)) if streaming else [False]:
-                    for n, column in enumerate(columns):
-                        align = vector.size if aligned else 1
-                        (target + along.dst.stride * n).store(column, align, streaming=aligned)
+                for row in _lines(source, across.src.stride, edge):
+                    (row + _AHEAD).prefetch()
+                for column in k.range(0, edge, width):
+                    strip(
+                        source + column * size,
+                        target + column * along.dst.stride,
+                        in_step & (a == wanted),
+                    )
+
+
+def _lines(first: Pointer, stride: Value, count: int) -> list[Pointer]:
+    return list(accumulate([stride] * (count - 1), Pointer.__add__, initial=first))
 
 
 def _transposed(rows: list[Value], lanes: int) -> list[Value]:
-    """Swap the off-diagonal blocks of each 2 x 2 of blocks, for blocks of 1, 2, 4... items."""
-    edge, block = len(rows), 1
-    while block < edge:
-        upper = [n + edge - block if n & block else n for n in range(edge)]
-        lower = [n + edge if n & block else n + block for n in range(edge)]
+    """Riffle the upper rows with the lower ones. After log2(edge) riffles, rows are columns."""
+    edge = len(rows)
+    riffle = [n // 2 + n % 2 * edge for n in range(2 * edge)]
+    halves = (riffle[:edge], riffle[edge:])
+    for _ in range(edge.bit_length() - 1):
         rows = [
-            _pick(rows[n & ~block], rows[n | block], lower if n & block else upper, lanes)
-            for n in range(edge)
+            _pick(rows[n // 2], rows[(n + edge) // 2], halves[n % 2], lanes) for n in range(edge)
         ]
-        block *= 2
     return rows
 
 

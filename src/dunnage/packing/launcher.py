@@ -57,7 +57,7 @@ class Launcher:
         # While a binding lives it holds the message, so the id cannot be another object's.
         name = (id(message), unpacking, span)
         known = self._queued.get(name) if stream is not None else None
-        bound = known and known()
+        bound = None if known is None else known()
         if bound is None or bound.own[0].changed(message):
             bound = self._bind(message, unpacking, stream, span)
             if bound is None:

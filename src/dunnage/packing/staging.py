@@ -32,7 +32,7 @@ class _Leg(NamedTuple):
 
 
 class Pipeline:
-    """Moves from one processor's memory to another's. One fills a buffer as the other drains one."""
+    """Moves between two processors' memories. One fills a buffer as the other drains the last."""
 
     def __init__(
         self, moves: Sequence[Move], src: Gpu | None, dst: Gpu | None, places: Sequence[Place]

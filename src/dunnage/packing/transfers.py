@@ -22,6 +22,7 @@ from .recent import recall, remember
 from .selections import contents, resolve
 
 _BYTE = np.dtype(np.uint8)
+_OTHER_SIZES = {"f": (2, 4, 8), "c": (8, 16), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}
 
 OVERFLOW = "a value is too large for external32, where a LONG has 32 bits and a character has 16"
 
@@ -80,11 +81,9 @@ class Transfer:
             return text
         count, dtype = sum(math.prod(shape) for shape, _ in held), held[0][1]
         text += f" ({count:,} x {dtype})"
-        if name != "out" and isinstance(dtype, np.dtype) and count and size % count == 0:
-            if size // count in {"f": (2, 4, 8), "c": (8, 16)}.get(dtype.kind, ()) or (
-                dtype.kind in "iu" and size // count in (1, 2, 4, 8)
-            ):
-                text += f". Was it packed as {np.dtype(f'{dtype.kind}{size // count}')}?"
+        sizes = _OTHER_SIZES.get(dtype.kind, ())
+        if name != "out" and count and size / count in sizes:
+            text += f". Was it packed as {np.dtype(f'{dtype.kind}{size // count}')}?"
         return text
 
     def check_writable(self) -> None:

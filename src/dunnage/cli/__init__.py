@@ -1,0 +1,5 @@
+"""The commands."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,52 @@
+"""The `dunnage` command, and how its failures are reported."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from ..memory import DeviceError
+from .bench import bench
+from .info import info
+from .messages import pack, unpack
+
+_MISTAKES = (ValueError, TypeError, IndexError, OverflowError, OSError, MemoryError, DeviceError)
+
+app = typer.Typer(
+    help="Move any part of an array at the speed of the hardware.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (pack, unpack, info, bench):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # As an exception, a batch system's kill lets half-written files be removed.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = app(list(arguments) or ["--help"], prog_name="dunnage", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except Exception as error:
+        # Typer's usage errors have no public class in common across its versions.
+        if hasattr(error, "format_message"):
+            _fail(f"{error.format_message()} See 'dunnage --help'.", 2)
+        if isinstance(error, OSError) and error.filename is not None:
+            _fail(f"{error.filename}: {error.strerror}", 1)
+        if isinstance(error, _MISTAKES):
+            _fail(str(error) or type(error).__name__, 1)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("dunnage:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(status)

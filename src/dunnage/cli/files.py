@@ -1,0 +1,83 @@
+"""Input files, which are mapped, and output files, which appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import stat
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LONGEST_HEADER = 1 << 20
+
+
+def _size_of(path: Path) -> int:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path} is not a regular file, so it cannot be mapped into memory")
+    return status.st_size
+
+
+def map_bytes(path: Path) -> NDArray[np.uint8]:
+    return np.memmap(path, np.uint8, "r") if _size_of(path) else np.empty(0, np.uint8)
+
+
+def map_array(path: Path) -> NDArray[Any]:
+    """The array in a .npy file."""
+    start = map_bytes(path)[:6].tobytes()
+    if start.startswith(b"PK"):
+        raise ValueError(f"{path} is an .npz archive; unzip it, and name the .npy files in it")
+    if not start or not np.lib.format.MAGIC_PREFIX.startswith(start):
+        raise ValueError(f"{path} is {'not a .npy file' if start else 'empty'}")
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", max_header_size=_LONGEST_HEADER))
+    except (
+        ValueError,
+        EOFError,
+        OverflowError,
+        SyntaxError,
+        TypeError,
+        tokenize.TokenError,
+    ) as error:
+        if "Python objects" in str(error):
+            raise ValueError(f"{path} holds Python objects, which cannot be packed") from None
+        if len(start) < 6 or any(sign in str(error) for sign in ("EOF: reading", "file size")):
+            raise ValueError(f"{path} is cut off: it ends after {_size_of(path):,} bytes") from None
+        raise ValueError(f"{path} has a damaged header: {error}") from None
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. It takes the place of `path` only if the body succeeds."""
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as device:  # A pipe, say, which cannot be replaced.
+                yield device
+            return
+        target = path.resolve()
+        partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+        try:
+            with partial.open("xb") as file:
+                if target.exists():
+                    os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """The start of a .npy file. NumPy's own public writers refuse non-Latin field names."""
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    text = ascii(fields).encode()
+    version, width = (1, 2) if len(text) < 60_000 else (2, 4)
+    text += b" " * (-(len(text) + 9 + width) % 64) + b"\n"
+    return np.lib.format.magic(version, 0) + len(text).to_bytes(width, "little") + text

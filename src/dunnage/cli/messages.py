@@ -1,0 +1,110 @@
+"""The commands `pack` and `unpack`. Both work slab by slab, so a file may be larger than RAM."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typer import Argument, Option
+
+from .. import packing
+from ..layout import check_datarep, dtype_layout
+from ..memory import parse_device
+from .files import map_array, map_bytes, npy_header, whole_file
+from .options import parse_dtype, parse_select, parse_shape
+from .progress import byte_progress
+
+_SLAB_BYTES = 64 << 20
+
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+DatarepOption = Annotated[str, Option(help="native, or MPI's portable external32.")]
+
+
+def pack(
+    fields: Annotated[list[Path], Argument(metavar="FIELD.npy...", help="The arrays.")],
+    output: Output,
+    select: Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")] = "...",
+    datarep: DatarepOption = "native",
+    device: Annotated[str, Option(help="Where to reorder and convert, as in cuda:0.")] = "cpu",
+) -> None:
+    """Pack part of some .npy arrays into one message."""
+    representation, key = check_datarep(datarep), parse_select(select)
+    on_gpu = parse_device(device).gpu is not None
+    views = []
+    for path in fields:
+        array = map_array(path)
+        try:
+            views.append(array[key])
+        except (IndexError, ValueError) as error:
+            raise ValueError(
+                f"--select does not fit {path}, of shape {array.shape}: {error}"
+            ) from None
+    sizes = [dtype_layout(view.dtype, representation).nbytes for view in views]
+    total = sum(view.size * size for view, size in zip(views, sizes, strict=True))
+    with whole_file(output) as file, byte_progress("Packing", total) as advance:
+        for view, size in zip(views, sizes, strict=True):
+            for slab in _slabs(view):
+                message = np.empty(slab.size * size, np.uint8)
+                packing.pack(
+                    _upload(slab, device) if on_gpu else slab, out=message, datarep=datarep
+                )
+                advance(file.write(message.data))
+
+
+def _slabs(view: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Parts of a view that follow one another in C order."""
+    if view.nbytes <= _SLAB_BYTES or not view.ndim:
+        yield view
+        return
+    rows = _SLAB_BYTES // (view.nbytes // len(view))
+    for start in range(0, len(view), max(rows, 1)):
+        yield from _slabs(view[start : start + rows] if rows else view[start, ...])
+
+
+def _upload(slab: NDArray[Any], device: str) -> Any:
+    if slab.ndim > 1 and abs(slab.strides[0]) < abs(slab.strides[-1]):
+        # A Fortran array goes up as it lies, and the GPU transposes it.
+        return packing.asarray(slab.T, device).T
+    return packing.asarray(slab, device)
+
+
+def unpack(
+    message: Annotated[Path, Argument(metavar="MESSAGE", help="The packed bytes.")],
+    output: Output,
+    dtype: Annotated[str, Option(help="The type, as in f8, or a record, as in id:i4,x:3f8.")],
+    shape: Annotated[
+        str, Option(help="The shape, as in 10,2. A size of -1 takes the rest.")
+    ] = "-1",
+    datarep: DatarepOption = "native",
+) -> None:
+    """Unpack a message into a .npy array."""
+    element, sizes = parse_dtype(dtype), parse_shape(shape)
+    size = dtype_layout(element, check_datarep(datarep)).nbytes
+    if not size:
+        raise ValueError(f"--dtype {dtype} holds no values")
+    data = map_bytes(message)
+    known = math.prod(n for n in sizes if n != -1) * size
+    if -1 in sizes:
+        if not known or len(data) % known:
+            raise ValueError(
+                f"{message} holds {len(data):,} bytes, which is no multiple of the {known:,} that "
+                f"shape {sizes} of {dtype} takes for each step of its -1"
+            )
+        sizes = tuple(len(data) // known if n == -1 else n for n in sizes)
+    count = math.prod(sizes)
+    if len(data) != count * size:
+        raise ValueError(
+            f"{message} holds {len(data):,} bytes, "
+            f"but shape {sizes} of {dtype} takes {count * size:,}"
+        )
+    slab = np.zeros(min(count, max(1, _SLAB_BYTES // element.itemsize)), element)
+    with whole_file(output) as file, byte_progress("Unpacking", len(data)) as advance:
+        file.write(npy_header(sizes + element.shape, element.base))
+        for start in range(0, count, max(len(slab), 1)):
+            values = slab[: count - start]
+            piece = data[start * size : (start + len(values)) * size]
+            packing.unpack(piece, values, datarep=datarep)
+            file.write(values.reshape(-1).view(np.uint8).data)
+            advance(len(piece))

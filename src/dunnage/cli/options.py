@@ -1,0 +1,84 @@
+"""Parsers for the options that describe arrays. Their text is never evaluated."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ..memory import Dtype, named_dtype
+
+_INTEGER = r"[+-]?[0-9]{1,18}"
+_SLICE = re.compile(rf"({_INTEGER})?\s*:\s*({_INTEGER})?(?:\s*:\s*({_INTEGER})?)?")
+_FIELD = re.compile(
+    r"(?:(\w+)\s*:)?\s*(?:\(([0-9, ]+)\)|([0-9]+))?\s*([<>=|]?[A-Za-z?][\w\[\]]*|\?)"
+)
+# A comma that is inside no parentheses.
+_BETWEEN_FIELDS = re.compile(r",(?![^()]*\))")
+
+
+def parse_select(text: str) -> tuple[Any, ...]:
+    """An index such as ':, 2:4' or '[..., ::-1]'."""
+    inner = text.strip().replace("\N{HORIZONTAL ELLIPSIS}", "...").replace("\N{MINUS SIGN}", "-")
+    # Without a slice in them, brackets might mean a list.
+    if inner.startswith("[") and inner.endswith("]") and (":" in inner or "..." in inner):
+        inner = inner[1:-1].strip()
+    parts: list[Any] = []
+    for part in map(str.strip, inner.removesuffix(",").split(",")):
+        if match := _SLICE.fullmatch(part):
+            parts.append(
+                slice(*(None if bound is None else int(bound) for bound in match.groups()))
+            )
+        elif re.fullmatch(_INTEGER, part):
+            parts.append(int(part))
+        elif part in ("...", "None"):
+            parts.append(Ellipsis if part == "..." else None)
+        else:
+            raise ValueError(
+                f"--select cannot read {part!r}: it takes integers, slices and '...', with commas "
+                "between them, as in ':, 2:4'"
+            )
+    # With an Ellipsis, NumPy gives a view even of a single element.
+    return tuple(parts) if Ellipsis in parts else (*parts, Ellipsis)
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    """A shape such as '10,2', '10x2' or '(10, 2)'. One size may be -1."""
+    inner = text.strip()
+    if inner[:1] + inner[-1:] in ("()", "[]"):
+        inner = inner[1:-1].strip()
+    parts = (
+        re.split(r"\s*[,x\N{MULTIPLICATION SIGN}]\s*|\s+", inner.removesuffix(",")) if inner else []
+    )
+    if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}|-1", p) for p in parts) or parts.count("-1") > 1:
+        raise ValueError(
+            f"--shape cannot read {text!r}: it takes sizes with commas between them, as in 10,2, "
+            "and one may be -1"
+        )
+    return tuple(map(int, parts))
+
+
+def parse_dtype(text: str) -> Dtype:
+    """A type such as 'f8', or a record such as 'i4,3f8' or 'id:i4, position:3f8'."""
+    fields = []
+    for part in _BETWEEN_FIELDS.split(text.strip().removesuffix(",")):
+        match = _FIELD.fullmatch(part.strip())
+        if match is None:
+            raise ValueError(
+                f"--dtype cannot read {part.strip()!r}: it takes a type such as f8, or a record "
+                "such as id:i4,position:3f8"
+            )
+        name, sizes, count, kind = match.groups()
+        fields.append((name, _named_type(kind), parse_shape(sizes or count or "")))
+    if len(fields) == 1 and fields[0][0] is None:
+        return np.dtype(fields[0][1:])
+    return np.dtype([(name or f"f{n}", *rest) for n, (name, *rest) in enumerate(fields)])
+
+
+def _named_type(name: str) -> Dtype:
+    try:
+        dtype = named_dtype(name)
+    except TypeError:
+        raise ValueError(f"--dtype names an unknown type, {name!r}") from None
+    if dtype.hasobject or dtype.kind == "T" or not dtype.itemsize:
+        raise ValueError(f"--dtype needs types of a fixed size, and {name!r} has none")
+    return dtype

@@ -1,0 +1,56 @@
+"""Each kind of GPU kernel must pass NVIDIA's assembler, even where no GPU can run it."""
+
+import shutil
+import subprocess
+
+import pytest
+from arrays import NESTED, PADDED
+
+import dunnage as dn
+from dunnage.kernel import ptx
+from dunnage.memory import parse_device
+from dunnage.packing import gpu_kernels
+
+
+def on_gpu(shape, dtype):
+    return dn.empty(shape, dtype, "sim:0")
+
+
+KINDS = {
+    "long runs": (gpu_kernels.copy_words, lambda: on_gpu((9, 9, 64), "f8")[1:, 1:, 2:]),
+    "short runs": (gpu_kernels.copy_words, lambda: on_gpu((99, 7), "u1")[:, 1:4]),
+    "unaligned": (gpu_kernels.copy_words, lambda: on_gpu(81, "u1")[1:].view("f8")),
+    "many axes": (gpu_kernels.copy_words, lambda: on_gpu((3,) * 6, "u2")[(slice(1, 3),) * 6]),
+    "gather": (gpu_kernels.copy_words, lambda: dn.take(on_gpu((9, 3), "f4"), [5, 0, 1])),
+    "records": (gpu_kernels.copy_records, lambda: on_gpu(99, PADDED)),
+    "nested records": (gpu_kernels.copy_records, lambda: on_gpu(99, NESTED)[::2]),
+    "conversions": (gpu_kernels.copy_records, lambda: on_gpu(99, "g,?,U3")),
+    "transpose": (gpu_kernels.transpose_tiles, lambda: on_gpu((99, 99), "f8").T),
+    "AoS to SoA": (gpu_kernels.transpose_tiles, lambda: on_gpu((9999, 3), "f4").T),
+}
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas, from the CUDA toolkit")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kernel_assembles_and_stays_in_registers(tmp_path, kind):
+    function, selection = KINDS[kind]
+    message = dn.Plan(selection(), datarep="external32")._transfer.message
+    batches = filter(None, (message.packing, message.unpacking, message.packing.range_check))
+    definitions = {
+        launch.kernel.definition
+        for batch in batches
+        for route in batch._routes.values()
+        for program in route.direct
+        for launch in program.launches
+        if program.gpu is parse_device("sim:0").gpu
+    }
+    assert function in {definition.function for definition in definitions}
+    for definition in definitions:
+        for capability in (80, 90):
+            (tmp_path / "k.ptx").write_bytes(ptx(definition, capability)[1])
+            command = ["ptxas", "-v", f"-arch=sm_{capability}", "k.ptx", "-o", "k.cubin"]
+            result = subprocess.run(
+                command, cwd=tmp_path, capture_output=True, text=True, check=False
+            )
+            assert result.returncode == 0, result.stderr
+            assert " 0 bytes stack frame" in result.stderr
