@@ -92,7 +92,7 @@ def host_entry(
     words[_SPANS], words[_SPAN_COUNT] = spans.buffer_info()[0], len(views)
     words[_FLAGS], words[_FLAG_COUNT] = flags.buffer_info()
     # Work that threads could share comes this way only while there is one thread.
-    words[_THREADS] = ctypes.addressof(_one if program.work < 2 * THREAD_WORK else thread_count)
+    words[_THREADS] = ctypes.addressof(_one if program.work < THREAD_WORK else thread_count)
     words[_UNLOCK] = program.work >= _UNLOCK_WORK
     state = _State(words.buffer_info()[0])
     state.keep = (words, slots, spans, flags, program, views)

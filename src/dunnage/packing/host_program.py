@@ -12,8 +12,9 @@ from .host_kernels import LINE, copy_items, copy_runs, stream_runs
 from .host_transposes import join_fields, split_fields, tile_edge, transpose_tiles
 
 # Work is counted in bytes moved, with a cache line for each item that is smaller.
-# Waking a thread takes as long as this much of it.
-THREAD_WORK = 1 << 20
+# A sleeping thread wakes in about the time that this much of it takes.
+THREAD_WORK = 2 << 20
+_WORK_A_THREAD = 1 << 19
 _SHARED_WORK = 1 << 17
 _BLOCKS_A_THREAD = 4
 
@@ -56,9 +57,9 @@ class HostProgram:
         slots = array.array("q", addresses)
         slots.append(0)
         arguments = (self.table_address, slots[0], slots.buffer_info()[0] + 8)
-        threads = (
-            1 if self.work < 2 * THREAD_WORK else min(get_num_threads(), self.work // THREAD_WORK)
-        )
+        threads = 1
+        if self.work >= THREAD_WORK:
+            threads = min(get_num_threads(), self.work // _WORK_A_THREAD)
         if threads == 1:
             self.kernel.run(1, *arguments)
         else:
