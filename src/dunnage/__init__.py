@@ -1,8 +1,21 @@
 """Move any part of an array between host and GPU, at the speed of the hardware."""
 
+from . import types
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, empty
-from .packing import CopyPlan, Plan, asarray, copy, pack, release_memory, take, unpack
+from .packing import (
+    CopyPlan,
+    Plan,
+    absolute,
+    address,
+    asarray,
+    copy,
+    pack,
+    release_memory,
+    take,
+    typed,
+    unpack,
+)
 
 __version__ = "0.1.0"
 
@@ -12,6 +25,8 @@ __all__ = [
     "DeviceError",
     "Plan",
     "Stream",
+    "absolute",
+    "address",
     "asarray",
     "copy",
     "empty",
@@ -20,5 +35,7 @@ __all__ = [
     "release_memory",
     "set_num_threads",
     "take",
+    "typed",
+    "types",
     "unpack",
 ]

@@ -77,7 +77,7 @@ def test_spellings_of_shapes_and_types():
     assert {parse_shape(text) for text in ("10,2", "(10, 2)", "10x2", "10 2", "[10,2,]")} == {
         (10, 2)
     }
-    assert parse_dtype("i4,(2,3)>f8,S5,M8[ns],?") == np.dtype("i4,(2,3)>f8,S5,M8[ns],?")
+    assert parse_dtype("i4,(2,3)>f8,S5,M8[ns],?")[0] == np.dtype("i4,(2,3)>f8,S5,M8[ns],?")
 
 
 PACK, UNPACK = ["pack", "u.npy"], ["unpack", "u.npy"]

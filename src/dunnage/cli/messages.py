@@ -73,38 +73,56 @@ def _upload(slab: NDArray[Any], device: str) -> Any:
 def unpack(
     message: Annotated[Path, Argument(metavar="MESSAGE", help="The packed bytes.")],
     output: Output,
-    dtype: Annotated[str, Option(help="The type, as in f8, or a record, as in id:i4,x:3f8.")],
+    dtype: Annotated[
+        str, Option(help="The type, as in f8, or a record, as in id:i4,x:3f8 or id:LONG,x:3DOUBLE.")
+    ],
     shape: Annotated[
         str, Option(help="The shape, as in 10,2. A size of -1 takes the rest.")
     ] = "-1",
     datarep: DatarepOption = "native",
+    offset: Annotated[
+        int | None, Option(min=0, help="The byte at which the message starts. More may follow it.")
+    ] = None,
 ) -> None:
-    """Unpack a message into a .npy array."""
-    element, sizes = parse_dtype(dtype), parse_shape(shape)
-    size = dtype_layout(element, check_datarep(datarep)).nbytes
+    """Unpack a message, or part of a file that MPI-IO wrote, into a .npy array."""
+    (element, datatype), representation = parse_dtype(dtype), check_datarep(datarep)
+    size = (
+        datatype.packed_size(datarep) if datatype else dtype_layout(element, representation).nbytes
+    )
     if not size:
         raise ValueError(f"--dtype {dtype} holds no values")
-    data = map_bytes(message)
-    known = math.prod(n for n in sizes if n != -1) * size
-    if -1 in sizes:
-        if not known or len(data) % known:
-            raise ValueError(
-                f"{message} holds {len(data):,} bytes, which is no multiple of the {known:,} that "
-                f"shape {sizes} of {dtype} takes for each step of its -1"
-            )
-        sizes = tuple(len(data) // known if n == -1 else n for n in sizes)
+    data, sizes = _message_in(message, offset, parse_shape(shape), size, dtype)
     count = math.prod(sizes)
-    if len(data) != count * size:
-        raise ValueError(
-            f"{message} holds {len(data):,} bytes, "
-            f"but shape {sizes} of {dtype} takes {count * size:,}"
-        )
     slab = np.zeros(min(count, max(1, _SLAB_BYTES // element.itemsize)), element)
     with whole_file(output) as file, byte_progress("Unpacking", len(data)) as advance:
         file.write(npy_header(sizes + element.shape, element.base))
         for start in range(0, count, max(len(slab), 1)):
             values = slab[: count - start]
             piece = data[start * size : (start + len(values)) * size]
-            packing.unpack(piece, values, datarep=datarep)
+            selection = packing.typed(values, datatype, len(values)) if datatype else values
+            packing.unpack(piece, selection, datarep=datarep)
             file.write(values.reshape(-1).view(np.uint8).data)
             advance(len(piece))
+
+
+def _message_in(
+    path: Path, offset: int | None, shape: tuple[int, ...], size: int, dtype: str
+) -> tuple[NDArray[np.uint8], tuple[int, ...]]:
+    """The bytes of an array in a file, and its shape with any -1 worked out."""
+    data = map_bytes(path)
+    if offset is not None and offset > len(data):
+        raise ValueError(f"--offset {offset} is past the end of {path}, at {len(data):,} bytes")
+    data = data[offset:]
+    holds = f"{path} holds {len(data):,} bytes" + (f" from byte {offset:,} on" if offset else "")
+    needed = math.prod(n for n in shape if n != -1) * size
+    if -1 in shape:
+        if not needed or len(data) % needed:
+            raise ValueError(
+                f"{holds}, which is no multiple of the {needed:,} that shape {shape} of {dtype} "
+                "takes for each step of its -1"
+            )
+        return data, tuple(len(data) // needed if n == -1 else n for n in shape)
+    if len(data) < needed or (len(data) > needed and offset is None):
+        hint = "; with --offset 0 the rest is left unread" if len(data) > needed else ""
+        raise ValueError(f"{holds}, but shape {shape} of {dtype} takes {needed:,}{hint}")
+    return data[:needed], shape

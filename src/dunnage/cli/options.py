@@ -1,10 +1,12 @@
 """Parsers for the options that describe arrays. Their text is never evaluated."""
 
+import math
 import re
 from typing import Any
 
 import numpy as np
 
+from ..layout import NAMED, Datatype, from_numpy, numpy_code, resized, struct
 from ..memory import Dtype, named_dtype
 
 _INTEGER = r"[+-]?[0-9]{1,18}"
@@ -57,9 +59,12 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def parse_dtype(text: str) -> Dtype:
-    """A type such as 'f8', or a record such as 'i4,3f8' or 'id:i4, position:3f8'."""
-    fields = []
+def parse_dtype(text: str) -> tuple[Dtype, Datatype | None]:
+    """A type such as 'f8', or a record such as 'i4,3f8' or 'id:LONG, position:3DOUBLE'.
+
+    Where it uses MPI's names, whose external32 sizes may differ, the datatype comes with it.
+    """
+    fields, mpi_types = [], []
     for part in _BETWEEN_FIELDS.split(text.strip().removesuffix(",")):
         match = _FIELD.fullmatch(part.strip())
         if match is None:
@@ -68,10 +73,20 @@ def parse_dtype(text: str) -> Dtype:
                 "such as id:i4,position:3f8"
             )
         name, sizes, count, kind = match.groups()
+        mpi_types.append(mpi_type := NAMED.get(kind.removeprefix("MPI_")))
+        if mpi_type is not None and (kind := numpy_code(mpi_type)) is None:
+            raise ValueError(f"--dtype names {mpi_type}, for which NumPy has no one type")
         fields.append((name, _named_type(kind), parse_shape(sizes or count or "")))
-    if len(fields) == 1 and fields[0][0] is None:
-        return np.dtype(fields[0][1:])
-    return np.dtype([(name or f"f{n}", *rest) for n, (name, *rest) in enumerate(fields)])
+    record = np.dtype([(name or f"f{n}", *rest) for n, (name, *rest) in enumerate(fields)])
+    datatype = None
+    if any(mpi_types):
+        sizes = [record[n].itemsize for n in range(len(fields))]
+        members = [t or from_numpy(field[1]) for t, field in zip(mpi_types, fields, strict=True)]
+        lengths = [math.prod(field[2]) for field in fields]
+        datatype = resized(
+            struct(lengths, np.cumsum([0, *sizes[:-1]]), members), 0, record.itemsize
+        )
+    return record[0] if len(fields) == 1 and fields[0][0] is None else record, datatype
 
 
 def _named_type(name: str) -> Dtype:

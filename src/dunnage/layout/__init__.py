@@ -1,11 +1,37 @@
 """Datatypes and the normal form. Nothing here touches hardware."""
 
+from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
+from .constructors import (
+    contiguous,
+    darray,
+    hindexed,
+    hindexed_block,
+    hvector,
+    indexed,
+    indexed_block,
+    resized,
+    struct,
+    subarray,
+    vector,
+)
 from .cutting import pieces, through, within
+from .datatype import (
+    MOST_NESTING,
+    Datatype,
+    check_type,
+    data_span,
+    recipe_of,
+    signature_of,
+    type_layout,
+)
+from .dtypes import from_numpy
 from .index import Index, IndexTable, Integers, Step, listed
+from .integers import integer, integers
 from .layouts import Layout
 from .lazy import lazy
 from .moves import Item, Level, Move, Run
+from .named import NAMED, numpy_code
 from .normal import enclose, normalise
 from .overlap import repeats_a_byte, share_a_byte
 from .pairing import pair
@@ -13,7 +39,10 @@ from .scalars import BYTE, Datarep, Scalar, check_datarep
 
 __all__ = [
     "BYTE",
+    "MOST_NESTING",
+    "NAMED",
     "Datarep",
+    "Datatype",
     "Index",
     "IndexTable",
     "Integers",
@@ -27,16 +56,37 @@ __all__ = [
     "array_layout",
     "axes_layout",
     "check_datarep",
+    "check_type",
+    "contiguous",
+    "darray",
+    "data_span",
     "dtype_layout",
     "enclose",
+    "from_numpy",
+    "hindexed",
+    "hindexed_block",
+    "hvector",
+    "indexed",
+    "indexed_block",
+    "integer",
+    "integers",
     "lazy",
     "listed",
     "normalise",
+    "numpy_code",
     "pair",
     "pieces",
+    "recipe_of",
     "repeats_a_byte",
+    "resized",
     "share_a_byte",
+    "signature_of",
+    "split_among",
+    "struct",
+    "subarray",
     "through",
+    "type_layout",
     "value_type",
+    "vector",
     "within",
 ]

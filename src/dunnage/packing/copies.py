@@ -1,9 +1,10 @@
 """Copies from selection to selection, with no message in between."""
 
+import math
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..layout import Move, pair, share_a_byte, value_type
+from ..layout import Datatype, Move, from_numpy, pair, share_a_byte, signature_of, value_type
 from ..memory import StreamLike, View, fix_in_place
 from .batch import Batch
 from .calls import Call, run
@@ -49,9 +50,23 @@ class Copies:
 
 def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> None:
     (dst_shape, dst_type), (src_shape, src_type) = contents(dst, dst_view), contents(src, src_view)
-    if dst_shape != src_shape:
+    if isinstance(dst_type, Datatype) or isinstance(src_type, Datatype):
+        written, read = (
+            signature_of(
+                t if isinstance(t, Datatype) else from_numpy(value_type(t)), math.prod(shape)
+            )
+            for shape, t in ((dst_shape, dst_type), (src_shape, src_type))
+        )
+        if written.length != read.length:
+            raise ValueError(f"cannot copy {read.length:,} values to {written.length:,}")
+        if written != read:
+            raise TypeError(
+                f"cannot copy {src_type!s:.200} to {dst_type!s:.200}: they hold different "
+                "sequences of scalars, and a copy never casts"
+            )
+    elif dst_shape != src_shape:
         raise ValueError(f"cannot copy shape {src_shape} to shape {dst_shape}")
-    if dst_type != src_type and value_type(dst_type) != value_type(src_type):
+    elif dst_type != src_type and value_type(dst_type) != value_type(src_type):
         raise TypeError(f"cannot copy {src_type} to {dst_type}: a copy never casts")
 
 

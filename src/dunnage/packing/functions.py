@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..layout import check_datarep, dtype_layout
+from ..layout import Datatype, check_datarep, dtype_layout, integers
 from ..memory import (
     DeviceArray,
     StreamLike,
@@ -19,7 +19,7 @@ from ..memory import (
     wrap,
 )
 from .copies import Copies
-from .selections import Selection, Taken, contents, integers
+from .selections import Selection, Taken, contents
 from .transfers import Transfer
 
 
@@ -55,9 +55,7 @@ def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None)
         and index is not None
     ):
         index = asarray(index, "cpu", stream)
-    elif isinstance(index, np.ma.MaskedArray):
-        raise TypeError("an index cannot be a masked array; pass index.compressed()")
-    return Taken(a, integers(index, "an index"), axis)
+    return Taken(a, integers(index, "an index", IndexError), axis)
 
 
 def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
@@ -71,6 +69,8 @@ def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
         x = np.asarray(x)
     view = view_of(x.array if isinstance(x, Selection) else x)
     shape, dtype = contents(x, view)
+    if isinstance(dtype, Datatype):
+        raise TypeError("a typed selection has no shape; pack it, or copy it into an array")
     dtype_layout(dtype, "native")
     if not isinstance(x, Selection) and view.gpu is gpu and view.contiguous_bytes() is not None:
         if gpu is None and (kind == "cpu" or is_pinned(*view.bounds(), pinning_gpu())):

@@ -12,6 +12,7 @@ from .launcher import Launcher, Overflow
 from .messages import Message
 from .selections import Selection
 from .transfers import Transfer
+from .typed import Typed
 
 Entry = Callable[[object], object]
 
@@ -144,7 +145,11 @@ class Plan:
             zip(self._transfer.views, selections, strict=True)
         ):
             new = view_of(selection.array if isinstance(selection, Selection) else selection)
-            if (old.shape, old.dtype) != (new.shape, new.dtype):
+            # To a datatype, any buffer that is long enough is the same.
+            if not isinstance(selection, Typed) and (old.shape, old.dtype) != (
+                new.shape,
+                new.dtype,
+            ):
                 error = ValueError if old.shape != new.shape else TypeError
                 raise error(
                     f"array {number} has shape {new.shape} and type {new.dtype}, "

@@ -3,12 +3,15 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from ..layout import Datarep, Integers, Layout, Step, array_layout, axes_layout, listed
+from ..layout import Datarep, Datatype, Integers, Layout, Step, array_layout, axes_layout, listed
 from ..memory import Dtype, View, view_of
+
+# A shape, and the type of its elements.
+Contents = tuple[tuple[int, ...], Dtype | Datatype]
 
 
 class Selection(ABC):
@@ -21,7 +24,7 @@ class Selection(ABC):
         """Where the values lie in a view of the array."""
 
     @abstractmethod
-    def contents(self, view: View) -> tuple[tuple[int, ...], Dtype]:
+    def contents(self, view: View) -> Contents:
         """The shape and the type of what is selected."""
 
     def over(self, array: object) -> Self:
@@ -39,7 +42,7 @@ def resolve(selection: object, datarep: Datarep) -> tuple[View, Layout]:
     return view, array_layout(view.shape, view.strides, view.dtype, datarep)
 
 
-def contents(selection: object, view: View) -> tuple[tuple[int, ...], Dtype]:
+def contents(selection: object, view: View) -> Contents:
     return (
         selection.contents(view) if isinstance(selection, Selection) else (view.shape, view.dtype)
     )
@@ -63,7 +66,7 @@ class Taken(Selection):
         self._layouts: dict[object, Layout] = {}
         self.layout(view, "native")
 
-    def contents(self, view: View) -> tuple[tuple[int, ...], Dtype]:
+    def contents(self, view: View) -> Contents:
         return self.shape, view.dtype
 
     def layout(self, view: View, datarep: Datarep) -> Layout:
@@ -115,18 +118,3 @@ def _in_range(index: Integers, length: int, axis: int | None) -> Integers:
         index = index.astype(np.int64)
         index[index < 0] += length
     return index
-
-
-def integers(values: Any, name: str) -> Integers:
-    """A host array of integers, or a list of them, as a NumPy array."""
-    array = np.asarray(values)
-    if array.dtype.kind in "iu":
-        return array
-    if not array.size and not isinstance(values, np.ndarray):
-        return array.astype(np.int64)
-    if array.dtype.kind in "Of" and not isinstance(values, np.ndarray):
-        entries = np.array(values, dtype=object).ravel()
-        if all(isinstance(entry, int) for entry in entries):
-            raise IndexError(f"{name} holds {max(entries, key=abs)}, which is past 63 bits")
-    hint = "; np.flatnonzero turns a mask into a list" if array.dtype.kind == "b" else ""
-    raise TypeError(f"{name} must hold integers, not {array.dtype}{hint}")

@@ -77,13 +77,13 @@ class Transfer:
             return f"{name} holds {size:,} bytes, but the range takes {nbytes:,}"
         text = f"{name} holds {size:,} bytes, but these selections take {nbytes:,}"
         held = [contents(*pair) for pair in zip(self.selections, self.views, strict=True)]
-        if len({dtype for _, dtype in held}) != 1:
+        if len({str(dtype) for _, dtype in held}) != 1:
             return text
         count, dtype = sum(math.prod(shape) for shape, _ in held), held[0][1]
-        text += f" ({count:,} x {dtype})"
-        sizes = _OTHER_SIZES.get(dtype.kind, ())
-        if name != "out" and count and size / count in sizes:
-            text += f". Was it packed as {np.dtype(f'{dtype.kind}{size // count}')}?"
+        text += f" ({count:,} x {dtype!s:.200})"
+        kind = dtype.kind if isinstance(dtype, np.dtype) else ""
+        if name != "out" and count and size / count in _OTHER_SIZES.get(kind, ()):
+            text += f". Was it packed as {np.dtype(f'{kind}{size // count}')}?"
         return text
 
     def check_writable(self) -> None:

@@ -1,0 +1,157 @@
+"""Converting between Dunnage's datatypes and mpi4py's.
+
+The libraries give some types other bounds than the standard does. So each level of a converted
+type is resized to the bounds of the original, and both then address the same bytes.
+"""
+
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .. import layout
+from ..layout import MOST_NESTING, NAMED, Datatype, check_type, recipe_of, resized
+from .library import mpi
+
+_DISTRIBUTIONS = ("block", "cyclic", "none")
+# Names to try where mpi4py or the library lacks ours.
+_STAND_INS = {"LONG_LONG_INT": "LONG_LONG", "FLOAT16_T": "REAL2", "REAL2": "FLOAT16_T"}
+
+
+def _running_mpi() -> Any:
+    library = mpi()
+    if not library.Is_initialized() or library.Is_finalized():
+        raise ValueError("MPI datatypes can be converted only while MPI is initialised")
+    return library
+
+
+@cache
+def _named_by_handle() -> dict[int, Datatype]:
+    library = mpi()
+    live = ((getattr(library, name, None), ours) for name, ours in reversed(NAMED.items()))
+    return {theirs.handle: ours for theirs, ours in live if theirs}
+
+
+def from_mpi(datatype: Any) -> Datatype:
+    """The type that addresses the same bytes as a live mpi4py datatype, which may then be freed."""
+    library = _running_mpi()
+    if not isinstance(datatype, library.Datatype):
+        raise TypeError(f"from_mpi takes an mpi4py Datatype, not {datatype!r}")
+    if not datatype:
+        raise ValueError("this datatype is DATATYPE_NULL: it was freed, or this MPI lacks it")
+    return _read(datatype, 0)
+
+
+def _read(theirs: Any, depth: int) -> Datatype:
+    if depth > MOST_NESTING:
+        raise ValueError(f"a type may be nested {MOST_NESTING} deep, and this one is deeper")
+    base, combiner, given = theirs.decode()
+    if combiner == "NAMED" or combiner.startswith("F90_"):
+        ours = _read_named(theirs, combiner, given)
+    else:
+        parts = given["datatypes"] if combiner == "STRUCT" else [base]
+        try:
+            known: dict[int, Datatype] = {}
+            for part in parts:
+                if part.handle not in known:
+                    known[part.handle] = _read(part, depth + 1)
+            ours = _rebuild(combiner, given, [known[part.handle] for part in parts])
+        finally:
+            for part in parts:
+                part.free()  # Decoding hands out new references.
+    bounds = (theirs.lb, theirs.extent)
+    return ours if (ours.lb, ours.extent) == bounds else resized(ours, *bounds)
+
+
+def _read_named(theirs: Any, combiner: str, given: dict[str, Any]) -> Datatype:
+    name = theirs.Get_name().removeprefix("MPI_").replace("2", "TWO", theirs.Get_name()[4:5] == "2")
+    if combiner != "NAMED":
+        name = f"{combiner.removeprefix('F90_')}{theirs.size}"
+        # Up to 18 digits, a 16-byte real is the x87 type.
+        if name in ("REAL16", "COMPLEX32") and given["p"] <= np.finfo(np.longdouble).precision:
+            name = "LONG_DOUBLE" if name == "REAL16" else "C_LONG_DOUBLE_COMPLEX"
+    ours = _named_by_handle().get(theirs.handle) or NAMED.get(name)
+    if ours is None or ours.size != theirs.size:
+        raise ValueError(f"Dunnage has no type like this MPI's {name}, of {theirs.size} bytes")
+    return ours
+
+
+def _rebuild(combiner: str, given: dict[str, Any], parts: list[Datatype]) -> Datatype:
+    library = mpi()
+    if combiner == "DUP":
+        return parts[0]
+    if combiner == "STRUCT":
+        return layout.struct(given["blocklengths"], given["displacements"], parts)
+    if "order" in given:
+        given["order"] = "C" if given["order"] == library.ORDER_C else "F"
+    if combiner == "DARRAY":
+        names = {getattr(library, f"DISTRIBUTE_{name.upper()}"): name for name in _DISTRIBUTIONS}
+        given["distribs"] = [names[way] for way in given["distribs"]]
+        given["dargs"] = [
+            None if d == library.DISTRIBUTE_DFLT_DARG or d < 1 else d for d in given["dargs"]
+        ]
+    constructor = getattr(layout, combiner.lower(), None)
+    if constructor is None:
+        raise ValueError(f"types made by MPI's {combiner} constructor are not supported")
+    ours: Datatype = constructor(oldtype=parts[0], **given)
+    return ours
+
+
+def to_mpi(t: Datatype) -> Any:
+    """A committed mpi4py datatype that addresses the same bytes. Its `free()` releases it."""
+    check_type(t, "the argument of to_mpi")
+    _running_mpi()
+    with ExitStack() as made:
+        theirs = _Writer(made).write(t)
+        # A copy, which is ours alone to return. For a named type it is only a second handle.
+        return type(theirs)(theirs) if theirs.is_predefined else theirs.Dup().Commit()
+
+
+class _Writer:
+    def __init__(self, made: ExitStack) -> None:
+        self._made = made
+        self._known: dict[Datatype, Any] = {}
+        self._mpi = mpi()
+
+    def write(self, ours: Datatype) -> Any:
+        if ours not in self._known:
+            constructor, arguments = recipe_of(ours)
+            if isinstance(constructor, str):
+                theirs = self._named(constructor, ours)
+            else:
+                theirs = self._own(self._derived(constructor.__name__, list(arguments)))
+            if (theirs.lb, theirs.extent) != (ours.lb, ours.extent):
+                theirs = self._own(theirs.Create_resized(ours.lb, ours.extent))
+            self._known[ours] = theirs
+        return self._known[ours]
+
+    def _own(self, theirs: Any) -> Any:
+        self._made.callback(theirs.Free)
+        return theirs
+
+    def _named(self, name: str, ours: Datatype) -> Any:
+        theirs = getattr(self._mpi, name, None) or getattr(
+            self._mpi, _STAND_INS.get(name, ""), None
+        )
+        if not theirs and name.startswith("TWO"):
+            return self._own(self.write(NAMED[name.removeprefix("TWO")]).Create_contiguous(2))
+        if not theirs or theirs.size != ours.size:
+            raise ValueError(f"this MPI library has no {name} of {ours.size} bytes")
+        return theirs
+
+    def _derived(self, name: str, arguments: list[Any]) -> Any:
+        library = self._mpi
+        arguments = [a.tolist() if isinstance(a, np.ndarray) else a for a in arguments]
+        if name == "struct":
+            return library.Datatype.Create_struct(
+                *arguments[:2], list(map(self.write, arguments[2]))
+            )
+        (old,) = (argument for argument in arguments if isinstance(argument, Datatype))
+        arguments.remove(old)
+        if name in ("subarray", "darray"):
+            arguments[-1] = library.ORDER_C if arguments[-1] == "C" else library.ORDER_F
+        if name == "darray":
+            arguments[3] = [getattr(library, f"DISTRIBUTE_{way.upper()}") for way in arguments[3]]
+            arguments[4] = [darg or library.DISTRIBUTE_DFLT_DARG for darg in arguments[4]]
+        return getattr(self.write(old), f"Create_{name}")(*arguments)
