@@ -115,6 +115,11 @@ PACK, UNPACK = ["pack", "u.npy"], ["unpack", "u.npy"]
         ([*UNPACK, "--dtype", "O"], "fixed size"),
         ([*UNPACK, "--dtype", "real"], "unknown type, 'real'"),
         ([*UNPACK, "--dtype", "exit()"], "--dtype cannot read"),
+        ([*UNPACK, "--dtype", "DOUBLE_INT"], "NumPy has no one type"),
+        ([*UNPACK, "--dtype", "u1", "--offset", "609"], "past the end"),
+        ([*UNPACK, "--dtype", "u1", "--offset", "-1"], "--offset"),
+        ([*UNPACK, "--dtype", "f8", "--shape", "2", "--offset", "600"], "8 bytes from byte 600"),
+        ([*UNPACK, "--dtype", "float8_e5m2"], "read as its bits"),
         (UNPACK, "Missing option '--dtype'"),
     ],
 )
@@ -182,3 +187,19 @@ def test_bench_checks_and_reports_each_case(capsys):
     assert status_of("bench") == 0
     assert sum(line.endswith("x") for line in capsys.readouterr().out.splitlines()) == 8
     assert status_of("bench", "--device", "sim:0") == 1
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout", "/dev/fd/1"])
+def test_standard_output_is_added_to_and_not_replaced(capfd, name):
+    print("before", flush=True)
+    np.save("text.npy", np.array(b"packed"))
+    assert status_of("pack", "text.npy", "-o", name) == 0
+    assert capfd.readouterr().out == "before\npacked"
+
+
+@pytest.mark.parametrize("name", ["loop", "missing/", "missing/m", ".", ""])
+def test_an_output_that_cannot_be_a_file(capsys, name):
+    os.symlink("loop", "loop")
+    assert status_of("pack", "u.npy", "-o", name) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    assert sorted(os.listdir()) == ["loop", "u.npy"]

@@ -108,3 +108,16 @@ def test_asarray_shares_a_contiguous_tensors_memory():
     t = torch.zeros(3)
     dn.asarray(t, "cpu")[1] = 5
     assert t.tolist() == [0, 5, 0]
+    with pytest.raises(RuntimeError, match="not resizable"):
+        t.resize_(1 << 20)
+    assert not dn.asarray(torch.zeros(3, requires_grad=True), "cpu").flags.writeable
+
+
+def test_a_plan_notices_a_tensor_reshaped_in_place(on):
+    t = torch.arange(4, dtype=torch.uint8, device=on).reshape(2, 2).clone()
+    plan = dn.Plan(t)
+    t.t_()
+    assert list(download(plan.pack())) == [0, 2, 1, 3]
+    t.resize_(2)
+    with pytest.raises(ValueError, match="plan was made for shape"):
+        plan.unpack(bytes(4))

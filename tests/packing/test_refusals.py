@@ -42,6 +42,7 @@ def test_a_float32_message_does_not_fit_float64(device):
         (bytes(32), ValueError, "out is read-only"),
         (np.full(4, 0, object), TypeError, "not object"),
         (np.zeros(4, [("a", "O")]), TypeError, "must hold bytes or numbers"),
+        (dn.take(np.zeros(4), [3, 0, 1, 2]), TypeError, "a selection from take or typed"),
         ([0] * 32, TypeError, "list is not an array"),
     ],
 )
@@ -54,7 +55,7 @@ def test_a_bad_out(device, out, error, cause):
 
 
 def test_one_read_only_selection_stops_the_whole_unpack():
-    first, second = np.zeros(2), np.zeros(2)
+    first, second = np.zeros(2), np.zeros(2).view(np.memmap)
     ways = unpackers(first, second)
     second.flags.writeable = False
     for unpack in ways:

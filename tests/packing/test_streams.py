@@ -5,7 +5,8 @@ import weakref
 
 import numpy as np
 import pytest
-from arrays import download, random_array, twin_of
+from arrays import WIDE, download, expected_message, random_array, twin_of
+from processes import output_of
 
 import dunnage as dn
 from dunnage.memory import parse_device, view_of
@@ -164,3 +165,53 @@ def test_what_is_no_stream_is_refused(device, stream, error):
 def test_a_stream_of_another_gpu_is_refused():
     with pytest.raises(ValueError, match="belongs to sim:1"):
         dn.pack(dn.empty(4, "f8", "sim:0"), stream=dn.Stream("sim:1"))
+
+
+def test_a_graph_keeps_the_buffers_that_were_made_for_it(sim):
+    there, stream = dn.asarray(np.arange(100, dtype="i4"), "sim:0"), dn.Stream("sim:0")
+    with sim.capture(stream.handle) as graph:
+        dn.CopyPlan((there[1:], there[:-1])).run(stream)
+        dn.Plan(there[::-1]).unpack(dn.Plan(there).pack(stream=stream), stream)
+    bystanders = [dn.asarray(np.zeros(100, "i4"), "sim:0") for _ in range(3)]
+    for work in graph:
+        sim.enqueue(stream.handle, work)
+    assert np.frombuffer(download(there), "i4").tolist() == [*range(98, -1, -1), 0]
+    assert not any(any(download(other)) for other in bystanders)
+
+
+def test_a_stream_handle_never_leads_to_the_simulator():
+    code = """
+        import dunnage as dn
+        a, b = dn.asarray([1, 2], "pinned"), dn.asarray([0, 0], "pinned")
+        dn.copy(b, a, stream=0)
+        print(b)
+    """
+    assert output_of(code, CUDA_VISIBLE_DEVICES="") == "[1 2]"
+
+
+def test_take_waits_for_an_index_that_its_stream_is_writing(gpu):
+    index, stream = dn.asarray([0, 0, 0], "pinned"), dn.Stream(gpu)
+    dn.copy(index, dn.asarray([5, 1, 7], gpu), stream)
+    assert dn.pack(dn.take(b"abcdefgh", index, stream=stream)).tobytes() == b"fbh"
+
+
+def test_exporting_messages_does_not_make_a_plan_block(sim):
+    plan, stream, ran = dn.Plan(dn.empty(4, "f8", "sim:0")), dn.Stream("sim:0"), []
+    dn.release_memory()
+    sim.enqueue(777, lambda: ran.append(True))
+    for _ in range(100):
+        plan.pack(stream=stream).__dlpack__(stream=-1)
+        stream.synchronize()
+    assert not ran
+
+
+def test_a_relayed_copy_stays_on_its_stream():
+    host, stream = random_array((9,), WIDE), dn.Stream("sim:1")
+    there, other = dn.empty(9, WIDE, "sim:1"), dn.empty(9, WIDE, "sim:1")
+    dn.copy(other, twin_of(host, "sim:0"), stream)
+    pinned = dn.asarray(other, "pinned")
+    with parse_device("sim:1").gpu.capture(stream.handle) as graph:
+        dn.CopyPlan((there, pinned)).run(stream)
+    for work in graph:
+        work()
+    assert download(dn.pack(there)) == expected_message(host)

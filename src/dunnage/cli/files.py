@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import stat
 import tokenize
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LONGEST_HEADER = 1 << 20
+_DESCRIPTOR = re.compile(r"-|/dev/stdout|/(?:dev|proc/self)/fd/([0-9]{1,9})")
 
 
 def _size_of(path: Path) -> int:
@@ -50,15 +52,26 @@ def map_array(path: Path) -> NDArray[Any]:
         raise ValueError(f"{path} has a damaged header: {error}") from None
 
 
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write. It takes the place of `path` only if the body succeeds."""
+def _is_special(name: str) -> bool:
     try:
-        if path.exists() and not path.is_file():
-            with path.open("wb") as device:  # A pipe, say, which cannot be replaced.
-                yield device
+        return not stat.S_ISREG(os.stat(name).st_mode)
+    except FileNotFoundError:
+        if not os.path.basename(name):
+            raise
+        return False
+
+
+@contextlib.contextmanager
+def whole_file(name: str) -> Iterator[BinaryIO]:
+    """A file to write. It takes the place of `name` only if the body succeeds."""
+    try:
+        descriptor = _DESCRIPTOR.fullmatch(name)
+        if descriptor or _is_special(name):
+            # Neither an open descriptor nor a pipe can be replaced.
+            with open(os.dup(int(descriptor[1] or 1)) if descriptor else name, "wb") as stream:
+                yield stream
             return
-        target = path.resolve()
+        target = Path(name).resolve()
         partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as file:
@@ -71,7 +84,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        raise OSError(error.errno, error.strerror, name) from None
 
 
 def npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:

@@ -18,12 +18,12 @@ from .progress import byte_progress
 
 _SLAB_BYTES = 64 << 20
 
-Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Output = Annotated[str, Option("--output", "-o", metavar="FILE", help="The file to write, or -.")]
 DatarepOption = Annotated[str, Option(help="native, or MPI's portable external32.")]
 
 
 def pack(
-    fields: Annotated[list[Path], Argument(metavar="FIELD.npy...", help="The arrays.")],
+    fields: Annotated[list[Path], Argument(metavar="FIELD.npy", help="The arrays.")],
     output: Output,
     select: Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")] = "...",
     datarep: DatarepOption = "native",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..layout import NAMED, Datatype, from_numpy, numpy_code, resized, struct
-from ..memory import Dtype, named_dtype
+from ..memory import Dtype
 
 _INTEGER = r"[+-]?[0-9]{1,18}"
 _SLICE = re.compile(rf"({_INTEGER})?\s*:\s*({_INTEGER})?(?:\s*:\s*({_INTEGER})?)?")
@@ -91,9 +91,15 @@ def parse_dtype(text: str) -> tuple[Dtype, Datatype | None]:
 
 def _named_type(name: str) -> Dtype:
     try:
-        dtype = named_dtype(name)
+        dtype = np.dtype(name)
     except TypeError:
-        raise ValueError(f"--dtype names an unknown type, {name!r}") from None
+        dtype = None
+    # Types that another package has added would make a file that np.load cannot read.
+    if dtype is None or dtype.isbuiltin == 2:
+        raise ValueError(
+            f"--dtype names an unknown type, {name!r}; one that .npy files lack, such as bfloat16, "
+            "can be read as its bits, with u2 or u1"
+        )
     if dtype.hasobject or dtype.kind == "T" or not dtype.itemsize:
         raise ValueError(f"--dtype needs types of a fixed size, and {name!r} has none")
     return dtype

@@ -1,6 +1,6 @@
 """Devices, streams, pools, and the arrays of other libraries."""
 
-from .arrays import DeviceArray, empty, pinned_view, wrap
+from .arrays import DeviceArray, empty, new_bytes, pinned_view, wrap
 from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
 from .dtypes import dtype_name, is_native, named_dtype
@@ -40,6 +40,7 @@ __all__ = [
     "is_pinned",
     "libraries_of",
     "named_dtype",
+    "new_bytes",
     "parse_device",
     "pinned_view",
     "pinning_gpu",

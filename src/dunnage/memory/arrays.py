@@ -22,6 +22,8 @@ from .pytorch import current_stream
 from .streams import stream_handle
 from .views import Dtype, Library, View, c_strides, libraries_of
 
+_BYTE = np.dtype(np.uint8)
+
 
 class PooledLibrary(Library):
     """Dunnage's own arrays follow the default stream, and whatever Dunnage queued on them."""
@@ -269,10 +271,17 @@ def block_view(block: Block, shape: tuple[int, ...], dtype: Dtype) -> View:
     )
 
 
+def new_bytes(nbytes: int, gpu: Gpu | None, *, may_wait: bool) -> Any:
+    """A new array of bytes, on a GPU or on the host."""
+    if gpu is None:
+        return np.empty(nbytes, _BYTE)
+    return wrap(block_view(gpu.pool.take(nbytes, may_wait=may_wait), (nbytes,), _BYTE), gpu.name)
+
+
 def pinned_view(nbytes: int, views: Iterable[View], gpu: Gpu) -> View:
     """New pinned bytes that `gpu`, and the GPU of each of the views, can use."""
     real = next((v.gpu for v in views if v.gpu is not None and not v.gpu.simulated), gpu)
-    return block_view(real.pinned_pool.take(nbytes), (nbytes,), np.dtype(np.uint8))
+    return block_view(real.pinned_pool.take(nbytes), (nbytes,), _BYTE)
 
 
 def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
@@ -289,7 +298,7 @@ def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> 
     if kind == "cpu":
         return np.empty(sizes, dtype)
     if gpu is None:
-        block = pinning_gpu().pinned_pool.take(nbytes)
+        block = pinning_gpu().pinned_pool.take(nbytes, may_wait=True)
         return _mark_exported(block_view(block, sizes, dtype)).as_numpy()
     if kind == "managed":
         # The driver would grant more, but paging it in and out can hang the GPU. It also
@@ -300,4 +309,4 @@ def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> 
                 f"{name} has {max(free, 0):,} bytes free, and {nbytes:,} were asked for"
             )
     pool = gpu.managed_pool if kind == "managed" else gpu.pool
-    return wrap(block_view(pool.take(nbytes), sizes, dtype), name)
+    return wrap(block_view(pool.take(nbytes, may_wait=True), sizes, dtype), name)

@@ -39,10 +39,6 @@ def _from_numpy(array: Any) -> View:
     return View(array, address, array.shape, array.strides, array.dtype, not array.flags.writeable)
 
 
-def _from_numpy_subclass(array: Any) -> View:
-    return _from_numpy(np.asarray(array))
-
-
 def _from_scalar(scalar: Any) -> View:
     array = np.array(scalar)
     array.flags.writeable = False
@@ -179,7 +175,7 @@ readers: dict[type, Reader] = {np.ndarray: _from_numpy}
 def _reader_for(array: object) -> Reader:
     known: list[tuple[str, str, Reader]] = [
         ("numpy.ma", "MaskedArray", _from_masked),
-        ("numpy", "ndarray", _from_numpy_subclass),
+        ("numpy", "ndarray", _from_numpy),
         ("numpy", "generic", _from_scalar),
         ("cupy", "ndarray", _from_cupy),
         ("torch", "Tensor", from_torch),

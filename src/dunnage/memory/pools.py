@@ -53,14 +53,17 @@ class Pool:
         self._idle_blocks = 0
         self._parked: list[tuple[int, int]] = []
 
-    def take(self, nbytes: int) -> Block:
-        """A block of at least `nbytes`, which starts at a multiple of 256."""
+    def take(self, nbytes: int, *, may_wait: bool = False) -> Block:
+        """A block of at least `nbytes`, which starts at a multiple of 256.
+
+        With `may_wait`, this now and then waits for the GPU, so as to reuse exported blocks.
+        """
         self.gpu.check_process()
         self.gpu.tickets.collect()
         size = _size_class(nbytes) if nbytes <= self.limit else nbytes
         with self._lock:
             self._settle()
-            if size not in self._idle and self._should_unpark():
+            if may_wait and size not in self._idle and self._should_unpark():
                 self._unpark()
             address = self._pop(size) if size in self._idle else None
         if address is None:

@@ -27,6 +27,8 @@ class TorchLibrary(Library):
             self._torch.Tensor.data_ptr,
             self._torch.UntypedStorage.nbytes,
         )
+        # Asking each of a halo's many slices for its shape too would take longer than the move.
+        self._wholes = [(t, t.shape, t.stride()) for t in self._tensors if t._base is None]
         self._gpus = {view.gpu for view in views}
 
     def streams(self) -> Iterable[tuple[Gpu, int]]:
@@ -39,6 +41,9 @@ class TorchLibrary(Library):
                 yield gpu, current_stream(gpu)
 
     def moved(self) -> bool:
+        for tensor, shape, strides in self._wholes:
+            if tensor.shape != shape or tensor.stride() != strides:
+                return True
         return (
             list(map(self._data_ptr, self._tensors)) != self._addresses
             or list(map(self._nbytes, self._storages)) != self._sizes
@@ -49,6 +54,12 @@ class TorchLibrary(Library):
         if array is not view.array or array.shape != view.shape or not array.is_contiguous():
             return True
         return bool(array.data_ptr() != view.address or view.keep[0].nbytes() != self._sizes[0])
+
+    def lend(self) -> None:
+        for view in self.views:
+            # As after the tensor's own numpy(), PyTorch then refuses to resize the storage.
+            self._torch.empty(0, dtype=self._torch.uint8).set_(view.keep[0]).numpy()
+            view.readonly = view.array.requires_grad
 
     def check_writable(self) -> None:
         for base in self._bases:

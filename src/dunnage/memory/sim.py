@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .errors import DeviceError, OutOfDeviceMemoryError
-from .gpu import Event, Gpu
+from .gpu import LEGACY_STREAM, Event, Gpu
 
 Work = Callable[[], object]
 
@@ -130,7 +130,12 @@ class SimGpu(Gpu):
         self.enqueue(stream, lambda: ctypes.memmove(dst, src, size))
 
     def new_stream(self) -> int:
-        return next(_handles)
+        stream = next(_handles)
+        self._queues[stream] = _Queue()
+        return stream
+
+    def made(self, stream: int) -> bool:
+        return stream != LEGACY_STREAM and stream in self._queues
 
     def free_stream(self, stream: int) -> None:
         queue = self._queues.get(stream)

@@ -9,6 +9,7 @@ from . import cuda
 from .devices import open_gpu, open_gpus, parse_device
 from .errors import DeviceError
 from .gpu import LEGACY_STREAM, Gpu
+from .sim import SimGpu
 
 StreamLike = Any
 
@@ -89,7 +90,7 @@ def stream_gpu(stream: StreamLike, gpus: Sequence[Gpu]) -> Gpu | None:
     """The GPU of a stream that was passed with arrays on no GPU, or on several."""
     if type(stream) is Stream:
         return stream._gpu
-    stream_handle(stream)
+    handle = stream_handle(stream)
     if gpus and gpus[0].simulated:
         return gpus[0]
     # PyTorch's and CuPy's streams know their GPU. Any other is taken to be the current one's.
@@ -100,4 +101,4 @@ def stream_gpu(stream: StreamLike, gpus: Sequence[Gpu]) -> Gpu | None:
             ordinal if type(ordinal) is int and ordinal >= 0 else cuda.current_ordinal()
         )
     except DeviceError:
-        return next(iter(open_gpus()), None)
+        return next((g for g in open_gpus() if isinstance(g, SimGpu) and g.made(handle)), None)

@@ -46,8 +46,10 @@ class Tickets:
         One key stands for the same memory each time, so that a repeated call needs no new ticket.
         """
         if self._gpu.capturing(stream):
-            # Nothing says when a graph is replayed for the last time, so its tables stay for good.
-            self._captured[id(tables)] = tables
+            # Nothing says when a graph is replayed for the last time, so its tables, and the pooled
+            # memory that it uses, stay for good.
+            blocks = [block for library in libraries for block in library.blocks()]
+            self._captured.update((id(thing), thing) for thing in (tables, *blocks))
             return
         name = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
         with self._lock:

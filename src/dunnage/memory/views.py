@@ -118,6 +118,9 @@ class Library:
         """Whether `array`, of which this has the one view, might now give another view."""
         return True
 
+    def lend(self) -> None:
+        """Make the views fit to be handed out as NumPy arrays, which nothing checks again."""
+
     def check_writable(self) -> None:
         """Raise ValueError if the library forbids writing now."""
 

@@ -48,6 +48,7 @@ class Call:
             for program in route.direct
             for launch in program.prepare(self._addresses)
         ]
+        self.tables: object = route
         self.can_queue = not route.host and not route.pipelines and route.gpus <= {gpu}
 
     def run(
@@ -72,7 +73,7 @@ class Call:
                     for _, launch in self._launches:
                         launch(handle)
                 finally:
-                    gpu.tickets.hold(handle, self, keep, self._route, libraries)
+                    gpu.tickets.hold(handle, self, keep, self.tables, libraries)
             elif gpu.capturing(handle):
                 raise ValueError(
                     "a graph cannot capture this move, which must wait for the stream: it uses "

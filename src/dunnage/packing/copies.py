@@ -10,7 +10,7 @@ from .batch import Batch
 from .calls import Call, run
 from .recent import recall, remember
 from .selections import contents
-from .transfers import Transfer
+from .transfers import Transfer, scratch
 
 # Selections whose loops do not line up go through a buffer of this size, on a host or a GPU.
 _HOST_RELAY, _GPU_RELAY = 1 << 20, 32 << 20
@@ -40,8 +40,8 @@ class Copies:
             library.check_writable()
         size = nbytes = source.message.nbytes
         if not self.overlap:
-            size = min(size, _GPU_RELAY if any(view.gpu for view in source.views) else _HOST_RELAY)
-        relay = source.new_buffer(size)
+            size = min(size, _GPU_RELAY if any(view.gpu for view in self.views) else _HOST_RELAY)
+        relay = scratch(size, self.views, stream)
         for start in range(0, nbytes, size):
             piece = relay[: min(size, nbytes - start)]
             source.pack(start, start + len(piece), piece, stream)

@@ -82,7 +82,7 @@ def host_entry(
     spans = array.array("q")
     for view, (low, high) in zip(views, bounds, strict=True):
         spans.extend((view.address + low, view.address + high))
-    written = [view.array for view in views if unpacking and type(view.array) is np.ndarray]
+    written = [view.array for view in views if unpacking and isinstance(view.array, np.ndarray)]
     flags = array.array("q", [id(target) + NUMPY_FLAGS for target in written])
 
     words = array.array("q", [0] * _WORDS)

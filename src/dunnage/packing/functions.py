@@ -15,6 +15,8 @@ from ..memory import (
     libraries_of,
     parse_device,
     pinning_gpu,
+    stream_gpu,
+    stream_handle,
     view_of,
     wrap,
 )
@@ -46,7 +48,7 @@ def copy(dst: object, src: object, stream: StreamLike = None) -> None:
 def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None) -> Selection:
     """What `np.take(a, index, axis)` would give, as a selection: the array is not copied.
 
-    The index is, so it may change afterwards. One that lies on a GPU is read on `stream`.
+    The index is, so it may change afterwards. It is read after the work queued on `stream`.
     """
     if isinstance(a, Selection):
         raise TypeError("take selects from an array, not from another selection")
@@ -55,6 +57,9 @@ def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None)
         and index is not None
     ):
         index = asarray(index, "cpu", stream)
+    if stream is not None and (gpu := stream_gpu(stream, [])) is not None:
+        # Work on the stream may still be writing a pinned index.
+        gpu.synchronize(stream_handle(stream, gpu))
     return Taken(a, integers(index, "an index", IndexError), axis)
 
 
@@ -74,8 +79,11 @@ def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
     dtype_layout(dtype, "native")
     if not isinstance(x, Selection) and view.gpu is gpu and view.contiguous_bytes() is not None:
         if gpu is None and (kind == "cpu" or is_pinned(*view.bounds(), pinning_gpu())):
-            follow_libraries(libraries_of([view]), None)
-            return view.array if type(view.array) is np.ndarray else view.as_numpy()
+            libraries = libraries_of([view])
+            follow_libraries(libraries, None)
+            for library in libraries:
+                library.lend()
+            return np.asarray(view.array) if isinstance(view.array, np.ndarray) else view.as_numpy()
         if isinstance(x, DeviceArray):
             if x.device == name and is_native(dtype):
                 return x

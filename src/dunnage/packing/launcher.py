@@ -89,7 +89,7 @@ class Launcher:
         if not calls:
             return None
         own = [buffer.library([buffer])] if buffer.library else []
-        keep = (self.transfer, message, buffer, self._overflow)
+        keep = (self.transfer, message, buffer)
         return _Bound(calls, keep, own, self.transfer.libraries, unpacking)
 
     def _prepare(
@@ -116,4 +116,6 @@ class Launcher:
         fresh = pinned_view(1, views, gpu)
         fresh.as_numpy()[0] = 0
         flag = vars(self._overflow).setdefault("view", fresh)
-        return [Call(batch.range_check, [flag, *transfer.views], gpu, True), call]
+        check = Call(batch.range_check, [flag, *transfer.views], gpu, True)
+        check.tables = (check.tables, flag)
+        return [check, call]

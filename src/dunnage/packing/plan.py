@@ -80,7 +80,7 @@ class Plan:
             return out
         launcher = self._current()
         if out is None:
-            out = launcher.transfer.new_buffer(self._nbytes)
+            out = launcher.transfer.new_buffer(self._nbytes, stream)
             if stream is None and self._pack_entry(out):
                 return out
         if not launcher.launch(out, False, stream, None):
@@ -104,7 +104,7 @@ class Plan:
         self._check_range(start, stop)
         launcher = self._current()
         if out is None:
-            out = launcher.transfer.new_buffer(stop - start)
+            out = launcher.transfer.new_buffer(stop - start, stream)
         if not launcher.launch(out, False, stream, (start, stop)):
             launcher.transfer.pack(start, stop, out, stream)
         return out

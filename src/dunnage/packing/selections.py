@@ -3,7 +3,7 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -26,6 +26,13 @@ class Selection(ABC):
     @abstractmethod
     def contents(self, view: View) -> Contents:
         """The shape and the type of what is selected."""
+
+    @property
+    def __array_interface__(self) -> NoReturn:
+        raise TypeError(
+            "a selection from take or typed cannot stand where an array or a buffer is needed; "
+            "pass the array itself, or make one with dunnage.asarray or dunnage.pack"
+        )
 
     def over(self, array: object) -> Self:
         """The same part of another array."""

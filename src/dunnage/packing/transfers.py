@@ -10,8 +10,8 @@ from ..layout import Datarep, Layout, array_layout, share_a_byte
 from ..memory import (
     StreamLike,
     View,
-    empty,
     libraries_of,
+    new_bytes,
     pinned_view,
     view_of,
 )
@@ -49,12 +49,9 @@ class Transfer:
         )
         self.libraries = libraries_of(self.views) if foreign else []
 
-    def new_buffer(self, nbytes: int) -> Any:
+    def new_buffer(self, nbytes: int, stream: StreamLike) -> Any:
         """Room for message bytes, on the first GPU among the selections or else on the host."""
-        for view in self.views:
-            if view.gpu is not None:
-                return empty(nbytes, _BYTE, view.gpu.name)
-        return np.empty(nbytes, _BYTE)
+        return new_bytes(nbytes, main_gpu(self.views, None), may_wait=stream is None)
 
     def check_buffer(self, view: View, nbytes: int | None, name: str) -> int:
         """The size of a buffer for message bytes, if it is one and has that size."""
@@ -88,7 +85,9 @@ class Transfer:
 
     def check_writable(self) -> None:
         for number, view in enumerate(self.views):
-            if view.readonly or (type(view.array) is np.ndarray and not view.array.flags.writeable):
+            if view.readonly or (
+                isinstance(view.array, np.ndarray) and not view.array.flags.writeable
+            ):
                 raise ValueError(f"{self._name(number)} is read-only, so it cannot be written")
         if self.message.repeating is not None:
             raise ValueError(
@@ -117,13 +116,14 @@ class Transfer:
         """Pack the message bytes [start, stop)."""
         batch = self.message.part(start, stop, False)
         if out is None:
-            out = self.new_buffer(stop - start)
+            out = self.new_buffer(stop - start, stream)
             buffer = view_of(out)
         else:
             buffer = view_of(out)
             self.check_buffer(buffer, stop - start, "out")
             if self.meets(buffer, stop - start):
-                _copy_bytes(buffer, view_of(self.pack(start, stop, None, stream)), stream)
+                spare = scratch(stop - start, [buffer, *self.views], stream)
+                _copy_bytes(buffer, view_of(self.pack(start, stop, spare, stream)), stream)
                 return out
         own = libraries_of([buffer]) if buffer.library else []
         if batch.range_check is not None:
@@ -145,7 +145,7 @@ class Transfer:
         self.check_writable()
         batch = self.message.part(start, start + nbytes, True)
         if self.meets(buffer, nbytes):
-            overlapping, buffer = buffer, view_of(self.new_buffer(nbytes))
+            overlapping, buffer = buffer, view_of(scratch(nbytes, [buffer, *self.views], stream))
             _copy_bytes(buffer, overlapping, stream)
         own = libraries_of([buffer]) if buffer.library else []
         run(batch, [buffer, *self.views], self.libraries, own, stream)
@@ -157,6 +157,11 @@ class Transfer:
         run(check, [flag, *self.views], [], self.libraries, stream, wait=True)
         if flag.as_numpy()[0]:
             raise OverflowError(OVERFLOW)
+
+
+def scratch(nbytes: int, views: Sequence[View], stream: StreamLike) -> Any:
+    """A buffer between two steps of one call, placed so that both can stay on its stream."""
+    return new_bytes(nbytes, main_gpu(views, stream), may_wait=stream is None)
 
 
 def _bytes_layout(nbytes: int | None) -> Layout:
