@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 OPEN_MPI := .venv-openmpi
+BOTH_MPIS := $(VENV)/bin/python benchmarks/faster_mpi.py
 
 .PHONY: demo test lint bench clean
 
@@ -17,8 +18,8 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/has-test $(OPEN_MPI)/ready
-	$(VENV)/bin/python benchmarks/packing_cpu.py
-	$(OPEN_MPI)/bin/python benchmarks/packing_cpu.py
+	$(BOTH_MPIS) benchmarks/packing_cpu.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
+	$(BOTH_MPIS) benchmarks/datatypes.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
 	$(VENV)/bin/python benchmarks/overheads.py
 
 clean:

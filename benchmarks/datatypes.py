@@ -58,7 +58,8 @@ def measure(name, parts, device):
 
 
 def table(title, patterns, options):
-    header(title, "largest, bytes", "Dunnage", "MPI", "pack: MPI / Dunnage", "unpack", "worst size")
+    ratios = ("MPI / Dunnage: pack", "MPI / Dunnage: unpack", "MPI / Dunnage: worst size")
+    header(title, "largest, bytes", "Dunnage", "MPI", *ratios)
     means = [[], []]
     for name, cases in patterns.items():
         if options.names and not any(part in name for part in options.names):

@@ -4,6 +4,7 @@ import os
 import resource
 import time
 import tracemalloc
+from functools import partial
 
 import numpy as np
 from mpi4py import MPI
@@ -83,6 +84,41 @@ def threads():
     dn.set_num_threads(most)
 
 
+def milliseconds(function):
+    start = time.perf_counter()
+    result = function()
+    return result, 1e3 * (time.perf_counter() - start)
+
+
+def datatypes():
+    t = dn.types
+    header("datatype", "ms to describe", "ms to plan", "ms to pack", "MPI's ms to pack", "peak MiB")
+    huge = medians({0: lambda: t.vector(10**6, 1, 2, t.vector(10**6, 1, 3, t.DOUBLE))})[0]
+    row("10^12 elements", huge / 1e3, None, None, None, None)
+    members = [(t.INT, t.DOUBLE, t.SHORT, t.LONG_INT)[n] for n in rng.integers(0, 4, 5000)]
+    for name, count, describe in [
+        ("indexed, 1 million blocks of 1 to 8", 10**6, lambda *a: t.indexed(*a, t.FLOAT)),
+        ("indexed, 10 million blocks of 1 to 8", 10**7, lambda *a: t.indexed(*a, t.FLOAT)),
+        ("struct, 5,000 members", 5000, lambda n, at: t.struct(n, 16 * at, members)),
+    ]:
+        lengths = rng.integers(1, 9, count)
+        places = np.cumsum(lengths + rng.integers(0, 4, count)) - lengths
+        buffer = rng.integers(0, 256, describe(lengths, places).extent + 64, np.uint8)
+        datatype, describing = milliseconds(partial(describe, lengths, places))
+        plan, planning = milliseconds(partial(dn.Plan, dn.typed(buffer, datatype)))
+        ours, theirs = plan.pack(), t.to_mpi(datatype)
+        mpi_pack = partial(
+            theirs.Pack, buffer[: theirs.extent], other := ours * 0, 0, MPI.COMM_SELF
+        )
+        times = medians({0: partial(plan.pack, ours), 1: mpi_pack}, rounds=5)
+        assert np.array_equal(ours, other)
+        tracemalloc.start()
+        dn.Plan(dn.typed(buffer, describe(lengths, places)))
+        peak = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+        row(name, describing, planning, times[0] / 1e3, times[1] / 1e3, peak)
+
+
 def resident_mib():
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * resource.getpagesize() / 2**20
@@ -114,3 +150,5 @@ if __name__ == "__main__":
     print(f"The first plan of a process, with no disk cache: {first:.0f} ms")
     for part in (calls, compiles, threads, memory):
         part()
+    dn.set_num_threads(1)
+    datatypes()

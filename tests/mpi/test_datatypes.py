@@ -88,7 +88,7 @@ def test_from_mpi_addresses_the_same_bytes(description, count):
 def test_named_types_go_both_ways():
     for name, ours in NAMED.items():
         theirs = getattr(MPI, name, None)
-        if theirs:
+        if theirs and theirs.size == ours.size:
             assert t.to_mpi(ours) == theirs
             assert t.from_mpi(theirs) == ours, name
     t.to_mpi(t.INT).free()

@@ -1,5 +1,6 @@
 """Shapes chosen to reach each tuned kernel, and the edges of its tiles and vectors."""
 
+import ctypes
 import mmap
 
 import numpy as np
@@ -188,3 +189,47 @@ def test_offsets_past_4_gib(device):
     places = [*index, 9, (1 << 31) + 10, size - 9]
     assert b"".join(download(big[n : n + 1]) for n in places) == values.tobytes()
     assert download(dn.pack(dn.take(big, index[::-1]))) == values[4::-1].tobytes()
+
+
+def between_unreadable_pages(size):
+    """Random bytes that start at a page and end at one, where any access further out is fatal."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for start in (0, size + page):
+        guard = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(page), 0) == 0
+    memory[page:-page] = random_bytes(size)
+    return memory[page:-page]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields", "width"),
+    [
+        ("u1", 2, 1),
+        ("u1", 4, 3),
+        ("u2", 1, 1),
+        ("f4", 6, 3),
+        ("f8", 3, 1),
+        ("f8", 1, 1),
+        ("f8", 4, 2),
+    ],
+)
+@pytest.mark.parametrize("datarep", ["native", "external32"])
+def test_close_items_are_sieved_without_reading_past_the_ends(dtype, fields, width, datarep):
+    base = between_unreadable_pages(3 << 16)
+    rows = base.view(dtype).reshape(-1, fields)
+    for view in (rows[:, :width], rows[5:, -width:], rows[::-1, :width], rows[:2:-1, -width:]):
+        assert dn.pack(view, datarep=datarep).tobytes() == expected_message(view, datarep=datarep)
+
+
+def test_no_kernel_touches_a_byte_beyond_its_arrays():
+    base, room = between_unreadable_pages(3 << 16), between_unreadable_pages(3 << 16)
+    doubles = base.view("f8")
+    views = [base[1:], base.reshape(-1, 192)[:, 21:], base.reshape(-1, 48)[:, 11:]]
+    views += [doubles.reshape(-1, 3).T, doubles.reshape(3, -1).T, doubles.reshape(-1, 96)[3:, 5:].T]
+    views += [base[8:].view(PADDED)]
+    for view in views:
+        wanted = expected_message(view)
+        for message in (room[: len(wanted)], room[-len(wanted) :]):
+            assert dn.pack(view, out=message).tobytes() == wanted
+            dn.unpack(message, view)

@@ -5,8 +5,9 @@ from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
 from .dtypes import dtype_name, is_native, named_dtype
 from .errors import DeviceError
-from .foreign import NUMPY_FLAGS, NUMPY_WRITEABLE, fix_in_place, view_of
+from .foreign import fix_in_place, view_of
 from .gpu import LEGACY_STREAM, Gpu, Launch
+from .numpy_struct import NumpyStruct
 from .ordering import follow_demands, follow_libraries
 from .pools import Block
 from .sim import SimGpu
@@ -15,8 +16,6 @@ from .views import Dtype, Library, View, libraries_of
 
 __all__ = [
     "LEGACY_STREAM",
-    "NUMPY_FLAGS",
-    "NUMPY_WRITEABLE",
     "Block",
     "CudaGpu",
     "Device",
@@ -26,6 +25,7 @@ __all__ = [
     "Gpu",
     "Launch",
     "Library",
+    "NumpyStruct",
     "SimGpu",
     "Stream",
     "StreamLike",

@@ -12,26 +12,11 @@ import numpy as np
 from .devices import gpu_at, open_gpu
 from .dlpack import from_dlpack
 from .gpu import LEGACY_STREAM, Gpu
+from .numpy_struct import NumpyStruct
 from .pytorch import from_torch
 from .views import Library, View, c_strides
 
-# Offsets in NumPy's array struct, which are part of its binary interface. Reading the address
-# there takes a tenth of the time of any Python-level way.
-_DATA = object.__basicsize__
-NUMPY_FLAGS = _DATA + 6 * ctypes.sizeof(ctypes.c_void_p)
-NUMPY_WRITEABLE = 0x400
-
-_word_at = ctypes.c_size_t.from_address
-
-
-def _check_numpy_struct() -> None:
-    probe = np.empty(1)
-    flags = ctypes.c_int.from_address(id(probe) + NUMPY_FLAGS).value
-    if _word_at(id(probe) + _DATA).value != probe.ctypes.data or flags != probe.flags.num:
-        raise ImportError(f"Dunnage does not know the array struct of NumPy {np.__version__}")
-
-
-_check_numpy_struct()
+_word_at, _DATA = ctypes.c_size_t.from_address, NumpyStruct.DATA
 
 
 def _from_numpy(array: Any) -> View:

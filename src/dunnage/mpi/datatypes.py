@@ -149,6 +149,9 @@ class _Writer:
             )
         (old,) = (argument for argument in arguments if isinstance(argument, Datatype))
         arguments.remove(old)
+        if name.endswith("vector") and arguments[2] * (old.extent if name == "vector" else 1) == -1:
+            # Open MPI takes a stride of -1 byte to mean the default stride.
+            name, arguments = "hindexed_block", [arguments[1], list(range(0, -arguments[0], -1))]
         if name in ("subarray", "darray"):
             arguments[-1] = library.ORDER_C if arguments[-1] == "C" else library.ORDER_F
         if name == "darray":

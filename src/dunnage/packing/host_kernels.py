@@ -1,6 +1,7 @@
 """CPU kernels for runs and for items. Each moves the two innermost levels of a record."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..kernel import Kernel, Pointer, Value, i64
 from ..layout import Item, Run
@@ -12,8 +13,11 @@ LINE = 64
 _UNROLL = 4
 _ITEMS_AHEAD = 64
 
+# Where a row starts in the source, and in the destination.
+Row = tuple[Pointer, Pointer]
 
-def _rows(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> Iterator[tuple[Pointer, ...]]:
+
+def rows_of(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> Iterator[Row]:
     rows = read_level(k, record, 1)
     for row in k.range(0, rows.turns):
         yield src + rows.src.offset(row), dst + rows.dst.offset(row)
@@ -22,7 +26,7 @@ def _rows(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> Iterator[tu
 def copy_runs(k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run) -> None:
     """The inner level is a run of at least one vector."""
     length, lanes = read_level(k, record, 0).turns, most_lanes(run, k.vector_bytes)
-    for source, target in _rows(k, record, src, dst):
+    for source, target in rows_of(k, record, src, dst):
 
         def step(at: Value, count: int, source: Pointer = source, target: Pointer = target) -> None:
             starts = [at + n * lanes for n in range(count)]
@@ -46,7 +50,7 @@ def stream_runs(k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: 
     """Long runs that only copy or swap, written past the cache so that it need not read them."""
     width = run.src.size
     size = read_level(k, record, 0).turns * width
-    for source, target in _rows(k, record, src, dst):
+    for source, target in rows_of(k, record, src, dst):
 
         def step(
             at: Value, count: int, align: int, source: Pointer = source, target: Pointer = target
@@ -75,6 +79,16 @@ def stream_runs(k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: 
                 step(size - 16, 16, 1)
 
 
+class Walk(NamedTuple):
+    """How one side of the inner level is walked: the structure that a kernel is built for."""
+
+    # The bytes in an index entry, or 0 for a plain stride.
+    width: int
+    # The stride, if it is the item's size. A constant saves registers and multiplications.
+    stride: int | None
+    prefetch: bool
+
+
 def copy_items(
     k: Kernel,
     record: Pointer,
@@ -82,45 +96,39 @@ def copy_items(
     dst: Pointer,
     *,
     item: Item,
-    widths: tuple[int, int],
-    far: tuple[bool, bool],
+    walks: tuple[Walk, Walk],
     twice: bool = False,
 ) -> None:
-    """The inner level steps over items, through indices of these `widths` or by strides.
+    """The inner level steps over items.
 
     With `twice`, a run of the record's SIZE is moved as the item at its start and again at its
-    end, so that one kernel serves all sizes between two powers of two. `far` sides are prefetched.
+    end, so that one kernel serves all sizes between two powers of two.
     """
     items = read_level(k, record, 0)
+    sides = [
+        side if walk.stride is None else side._replace(stride=k.constant(walk.stride))
+        for side, walk in zip((items.src, items.dst), walks, strict=True)
+    ]
     last = record.of(i64)[SIZE] - item[0].src_size
-    unroll = _UNROLL if len(item) == 1 and not item[0].converts else 1
-    for source, target in _rows(k, record, src, dst):
+    unroll = 1 if len(item) > 1 or item[0].converts else 2 if twice else _UNROLL
 
-        def step(
-            turn: Value, ahead: bool, source: Pointer = source, target: Pointer = target
-        ) -> None:
-            if ahead and far[0]:
-                (source + items.src.offset(turn + _ITEMS_AHEAD, widths[0])).prefetch()
-            if ahead and far[1]:
-                (target + items.dst.offset(turn + _ITEMS_AHEAD, widths[1])).prefetch()
-            here = source + items.src.offset(turn, widths[0])
-            there = target + items.dst.offset(turn, widths[1])
-            move_item(k, item, here, there)
-            if twice:
-                move_item(k, item, here + last, there + last)
+    def step(rows: Row, turn: Value, look_ahead: bool) -> None:
+        ends = []
+        for row, side, walk in zip(rows, sides, walks, strict=True):
+            if look_ahead and walk.prefetch:
+                (row + side.offset(turn + _ITEMS_AHEAD, walk.width)).prefetch()
+            ends.append(row + side.offset(turn, walk.width))
+        move_item(k, item, ends[0], ends[1])
+        if twice:
+            move_item(k, item, ends[0] + last, ends[1] + last)
 
-        # Looking ahead must stop short of an index's end.
-        margin = _ITEMS_AHEAD if any(f and w for f, w in zip(far, widths, strict=True)) else 0
-        _unrolled(k, items.turns, unroll, margin, step)
-
-
-def _unrolled(
-    k: Kernel, turns: Value, unroll: int, margin: int, step: Callable[[Value, bool], None]
-) -> None:
-    bulk = (turns - margin).maximum(0) & -unroll
-    for turn in k.range(0, bulk, unroll):
-        for n in range(unroll):
-            step(turn + n, True)
-    if unroll > 1 or margin:
-        for turn in k.range(bulk, turns):
-            step(turn, False)
+    # Looking ahead must stop short of an index's end.
+    margin = _ITEMS_AHEAD if any(walk.prefetch and walk.width for walk in walks) else 0
+    bulk = (items.turns - margin).maximum(0) & -unroll
+    for rows in rows_of(k, record, src, dst):
+        for turn in k.range(0, bulk, unroll):
+            for n in range(unroll):
+                step(rows, turn + n, True)
+        if unroll > 1 or margin:
+            for turn in k.range(bulk, items.turns):
+                step(rows, turn, False)

@@ -1,6 +1,7 @@
 """Choosing a CPU kernel for each move of a batch, and running the batch."""
 
 import array
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,15 @@ from ..kernel import cache_bytes, get_num_threads, host_function, host_kernel, v
 from ..layout import Level, Move, Run, Step
 from . import host_table
 from .conversions import most_lanes
-from .host_kernels import LINE, copy_items, copy_runs, stream_runs
-from .host_transposes import join_fields, split_fields, tile_edge, transpose_tiles
+from .host_kernels import LINE, Walk, copy_items, copy_runs, stream_runs
+from .host_shuffles import (
+    join_fields,
+    sieve_group,
+    sieve_items,
+    split_fields,
+    tile_edge,
+    transpose_tiles,
+)
 
 # Work is counted in bytes moved, with a cache line for each item that is smaller.
 # A sleeping thread wakes in about the time that this much of it takes.
@@ -21,8 +29,10 @@ _BLOCKS_A_THREAD = 4
 _LONGEST_ITEM = 128
 _STREAMED_RUN = 512
 _CACHED_SPAN = 4 << 20
+# For reading, and for writing, which the store buffer already hides in part.
+_CACHED_ITEMS = (1 << 13, 1 << 17)
 _MOST_FIELDS = 8
-_TRANSPOSED_ITEMS = 1024
+_SHUFFLED_ITEMS = 1024
 
 _ONCE = Level(1, Step(0), Step(0))
 
@@ -41,7 +51,7 @@ class HostProgram:
 
     def __init__(self, moves: Sequence[Move], total_bytes: int = 0) -> None:
         # What does not fit the cache beside its source would only push other things out.
-        streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 2
+        streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 4
         choices = [choice for move in moves for choice in _choose(move, streaming)]
         self.work = sum(map(_work, moves))
         self._moves = moves  # They own the indices that the table points to.
@@ -96,7 +106,7 @@ def _choose(move: Move, streaming: bool) -> Iterator[_Choice]:
     elif len(move.item) == 1 and _is_long(run):
         yield _long_runs(move, streaming)
     elif (source_level := _source_level(move)) is None:
-        yield _items(move)
+        yield _sieve(move) or _items(move)
     else:
         *outer, across = move.levels
         along = outer.pop(source_level)
@@ -124,26 +134,57 @@ def _long_runs(move: Move, streaming: bool) -> _Choice:
 
 def _items(move: Move) -> _Choice:
     item, run = move.item, move.item[0]
-    twice = len(item) == 1 and not run.converts and run.length.bit_count() > 1
-    if twice:
+    size = run.src_size
+    # Whole words get a kernel for their size. Odd sizes are many, and share kernels.
+    exact = (
+        len(item) > 1 or run.converts or size.bit_count() == 1 or (size % 4 == 0 and size < LINE)
+    )
+    if not exact:
         item = (run._replace(length=1 << (run.length.bit_length() - 1)),)
     inner = move.levels[-1] if move.levels else _ONCE
-    far = tuple(_is_far(step, inner.turns) for step in (inner.src, inner.dst))
-    widths = (inner.src.width, inner.dst.width)
-    return _Choice(move, host_function(copy_items, item=item, widths=widths, far=far, twice=twice))
+    sizes = (sum(run.src_size for run in item), sum(run.dst_size for run in item))
+    walks = tuple(
+        Walk(
+            step.width, size if exact and step.stride == size else None, _is_far(step, move, cached)
+        )
+        for step, size, cached in zip((inner.src, inner.dst), sizes, _CACHED_ITEMS, strict=True)
+    )
+    return _Choice(move, host_function(copy_items, item=item, walks=walks, twice=not exact))
 
 
-def _is_far(step: Step, turns: int) -> bool:
-    """Whether to prefetch: the hardware follows neither an index nor a stride of many lines."""
+def _is_far(step: Step, move: Move, cached_items: int) -> bool:
+    """Whether to prefetch: the hardware follows neither an index nor a stride of many lines.
+
+    It pays only where the items are unlikely to be in the nearer caches already.
+    """
     if step.indices is not None:
-        # Reading the index twice pays only where the items are unlikely to be cached.
-        return step.pace() * turns > _CACHED_SPAN
-    return turns >= 64 and step.pace() > 2 * LINE
+        return step.pace() * move.levels[-1].turns > _CACHED_SPAN
+    return step.pace() > 2 * LINE and move.items >= cached_items and move.levels[-1].turns >= 64
+
+
+def _sieve(move: Move) -> _Choice | None:
+    """Items so close together that it pays to load whole vectors, and shuffle the gaps out."""
+    if (
+        len(move.item) > 1
+        or move.item[0].converts
+        or not move.levels
+        or move.items < _SHUFFLED_ITEMS
+    ):
+        return None
+    inner, run = move.levels[-1], move.item[0]
+    size, stride = run.src_size, inner.src.stride
+    if not inner.strided or inner.dst.stride != size or size > 16 or not size <= abs(stride) <= 32:
+        return None
+    lane = math.gcd(size, stride, 8)
+    group = sieve_group(size, vector_bytes())
+    if abs(stride) > _MOST_FIELDS * lane or inner.turns < 2 * group:
+        return None
+    return _Choice(move, host_function(sieve_items, run=run, stride=stride), (2 * group, 1))
 
 
 def _source_level(move: Move) -> int | None:
     """The level along which the source lies closer together than along the innermost, if any."""
-    if len(move.levels) < 2 or move.items < _TRANSPOSED_ITEMS:
+    if len(move.levels) < 2 or move.items < _SHUFFLED_ITEMS:
         return None
     paces = [level.src.pace() or float("inf") for level in move.levels]
     closest = paces.index(min(paces))

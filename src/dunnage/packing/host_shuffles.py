@@ -1,15 +1,17 @@
-"""CPU kernels that transpose in registers.
+"""CPU kernels that reorder items in registers.
 
-The inner level is contiguous in the destination, and the next one in the source.
+In a transpose, the inner level is contiguous in the destination and the next one in the source.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
 
 from ..kernel import Kernel, Pointer, Type, Value, unsigned
 from ..layout import Run
-from .host_kernels import LINE
+from .host_kernels import LINE, rows_of
 from .host_table import read_level
+from .items import move_item
 
 # The rows of the source that are read side by side, and how far ahead each is prefetched.
 _PANEL = 32
@@ -97,15 +99,47 @@ def _transposed(rows: list[Value], lanes: int) -> list[Value]:
 
 def _gathered(vectors: list[Value], items: list[int], lanes: int) -> Value:
     """One vector of these items, which are numbered through all the vectors."""
-    count, result = len(items), vectors[0]
-    places = [item if item < count else 0 for item in items]
-    for number, vector in enumerate(vectors[1:], start=1):
+    count = len(items)
+    first, *others = sorted({item // count for item in items})
+    result, places = vectors[first], [item % count for item in items]
+    for number in others or [first]:
+        pairs = zip(items, places, strict=True)
         taken = [
-            count + i % count if i // count == number else p
-            for i, p in zip(items, places, strict=True)
+            count + item % count if item // count == number else place for item, place in pairs
         ]
-        result, places = _pick(result, vector, taken, lanes), list(range(count))
+        result, places = _pick(result, vectors[number], taken, lanes), list(range(count))
     return result
+
+
+def sieve_group(size: int, vector_bytes: int) -> int:
+    """The fewest items that fill whole vectors."""
+    return vector_bytes // math.gcd(size, vector_bytes)
+
+
+def sieve_items(
+    k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run, stride: int
+) -> None:
+    """The inner level goes from items `stride` apart, forwards or backwards, to one run."""
+    turns, size = read_level(k, record, 0).turns, run.src_size
+    lane, group = math.gcd(size, stride, 8), sieve_group(size, k.vector_bytes)
+    vector = unsigned(lane).vector(k.vector_bytes // lane)
+    # The bytes loaded reach from a group's first item up to the next group's first.
+    low, span = (0, group * stride) if stride > 0 else (group * stride + size, -group * stride)
+    starts = [min(at, span - vector.size) for at in range(0, span, vector.size)]
+
+    def lane_at(byte: int) -> int:
+        number = (byte - low) // vector.size
+        return number * vector.lanes + (byte - low - starts[number]) // lane
+
+    wanted = [lane_at(n * stride + byte) for n in range(group) for byte in range(0, size, lane)]
+    for source, target in rows_of(k, record, src, dst):
+        # So the last item goes alone: nothing need lie beyond it.
+        for at in _covering(k, turns - 1, group):
+            loaded = [(source + (at * stride + low + start)).load(vector) for start in starts]
+            for n in range(0, len(wanted), vector.lanes):
+                value = _gathered(loaded, wanted[n : n + vector.lanes], 1)
+                (target + (at * size + n * lane)).store(value.swap_bytes(run.src.size))
+        move_item(k, (run,), source + (turns - 1) * stride, target + (turns - 1) * size)
 
 
 def split_fields(
