@@ -4,6 +4,7 @@ Usage: python benchmarks/datatypes.py [--device cuda:0] [--sizes] [part of a pat
 """
 
 import argparse
+import functools
 import statistics
 
 import numpy as np
@@ -14,7 +15,13 @@ from workloads import DDTBENCH, ONLY_SENT, TEMPI, rng
 import dunnage as dn
 from dunnage.memory import parse_device
 
-NOISE = rng.integers(0, 256, 1_000_003, np.uint8)
+
+@functools.cache
+def arenas(device, megabytes):
+    """Random bytes on the host, and the same on the device."""
+    host = np.empty(megabytes * 1_000_003, np.uint8)
+    host.reshape(megabytes, -1)[:] = rng.integers(0, 256, 1_000_003, np.uint8)
+    return host, dn.asarray(host, device)
 
 
 def mpi_calls(arrays, parts, message):
@@ -36,8 +43,11 @@ def mpi_calls(arrays, parts, message):
 
 def measure(name, parts, device):
     """The message's size, then Dunnage's and MPI's microseconds for packing and for unpacking."""
-    arrays = [np.resize(np.roll(NOISE, n), size) for n, (size, _, _) in enumerate(parts)]
-    theres = [dn.asarray(array, device) for array in arrays]
+    starts = np.cumsum([0, *(-(-size // 4096) * 4096 + 320 for size, _, _ in parts)])
+    arrays, theres = (
+        [arena[start : start + size] for start, (size, _, _) in zip(starts, parts, strict=False)]
+        for arena in arenas(device, 300 if starts[-1] < 300e6 else 10_000)
+    )
     places = zip(theres, parts, strict=True)
     plan = dn.Plan(
         *(dn.typed(there, datatype, 1, origin) for there, (_, datatype, origin) in places)
@@ -48,12 +58,17 @@ def measure(name, parts, device):
     ours = plan.pack()
     assert np.array_equal(dn.asarray(ours, "cpu"), theirs)
     ours = theirs if device == "cpu" else ours
-    times = [medians({"ours": lambda: plan.pack(ours), "MPI": mpi_pack}, 0.05, 15)]
+    rounds = 21 if device == "cpu" and plan.nbytes < 1 << 24 else 5
+    times = [medians({"ours": lambda: plan.pack(ours), "MPI": mpi_pack}, 0.05, rounds)]
     if name not in ONLY_SENT:
         wanted = rng.integers(0, 256, plan.nbytes, np.uint8)
-        plan.unpack(wanted)
-        assert np.array_equal(dn.asarray(plan.pack(), "cpu"), wanted)
-        times.append(medians({"ours": lambda: plan.unpack(ours), "MPI": mpi_unpack}, 0.05, 15))
+        theirs[:] = wanted
+        mpi_unpack()
+        for message in (~wanted, wanted):
+            plan.unpack(dn.asarray(message, device))
+            assert np.array_equal(dn.asarray(plan.pack(), "cpu"), message)
+        dn.copy(ours, wanted)
+        times.append(medians({"ours": lambda: plan.unpack(ours), "MPI": mpi_unpack}, 0.05, rounds))
     return plan.nbytes, times
 
 

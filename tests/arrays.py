@@ -64,7 +64,9 @@ def download(array):
     view.gpu.synchronize(None)
     host = ctypes.create_string_buffer(size)
     if size:
-        view.gpu.copy(ctypes.addressof(host), view.address, size, LEGACY_STREAM)
+        view.gpu.submit(
+            [view.gpu.prepare_copy(ctypes.addressof(host), view.address, size)], LEGACY_STREAM
+        )
         view.gpu.synchronize(None)
     return host.raw
 

@@ -36,7 +36,7 @@ def run(function, device, blocks, *arguments, threads=64, words=0, **structure):
             pinned[id(a)][...] = a
     values = [pinned[id(a)].ctypes.data if id(a) in pinned else a for a in arguments]
     kernel = gpu_kernel(function, gpu, threads, words, **structure)
-    kernel.prepare(blocks, *values)(LEGACY_STREAM)
+    gpu.submit([kernel.prepare(blocks, *values)], LEGACY_STREAM)
     gpu.synchronize(LEGACY_STREAM)
     for a in arguments:
         if id(a) in pinned:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from arrays import (
     PADDED,
+    WIDE,
     Twin,
     assign,
     download,
@@ -233,3 +234,13 @@ def test_no_kernel_touches_a_byte_beyond_its_arrays():
         for message in (room[: len(wanted)], room[-len(wanted) :]):
             assert dn.pack(view, out=message).tobytes() == wanted
             dn.unpack(message, view)
+
+
+@pytest.mark.usefixtures("replanned")
+def test_moves_that_interleave_run_in_rounds(monkeypatch):
+    monkeypatch.setattr(host_program, "_ROUND_WORK", 20_000)
+    base = random_array((2000,), WIDE)
+    assert dn.Plan(base)._transfer.message.packing.on_host.rounds > 10
+    round_trip(base, base, "cpu")
+    round_trip(base, base[::-1], "cpu", "external32")
+    assert dn.pack(base).tobytes() == expected_message(base)

@@ -28,6 +28,8 @@ _BYTE = np.dtype(np.uint8)
 class PooledLibrary(Library):
     """Dunnage's own arrays follow the default stream, and whatever Dunnage queued on them."""
 
+    watchful = False
+
     def blocks(self) -> Iterable[Block]:
         return [view.keep for view in self.views]
 

@@ -1,9 +1,9 @@
 """NVIDIA GPUs, through the driver's own interface."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from .errors import DeviceError, OutOfDeviceMemoryError
@@ -154,8 +154,26 @@ class CudaGpu(Gpu):
             self._call("copy", self._cu.cuMemcpyHtoDAsync, dst, src, size, self._upload_stream)
             self.synchronize(self._upload_stream)
 
-    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
-        self._call("copy", self._cu.cuMemcpyAsync, dst, src, size, stream)
+    def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
+        return partial(self._cu.cuMemcpyAsync, dst, src, size)
+
+    def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
+        recorded: bool = self._call("queue work", self._submit, launches, stream, event)
+        return recorded
+
+    def _submit(
+        self, launches: Sequence[Launch], stream: int, event: Event | None
+    ) -> tuple[Any, bool]:
+        for launch in launches:
+            (status,) = launch(stream)
+            if status:
+                return status, False
+        if event is None:
+            return 0, False
+        status, capturing = self._cu.cuStreamIsCapturing(stream)
+        if status or capturing:
+            return status, False
+        return self._cu.cuEventRecord(event, stream)[0], True
 
     def new_stream(self) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
@@ -165,15 +183,12 @@ class CudaGpu(Gpu):
     def free_stream(self, stream: int) -> None:
         self._call("destroy a stream", self._cu.cuStreamDestroy, stream)
 
-    def record(self, stream: int, event: Event | None = None) -> Event:
-        if event is None:
-            try:
-                event = self._events.pop()
-            except IndexError:
-                flags = self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
-                event = self._call("create an event", self._cu.cuEventCreate, flags)
-        self._call("record an event", self._cu.cuEventRecord, event, stream)
-        return event
+    def new_event(self) -> Event:
+        try:
+            return self._events.pop()
+        except IndexError:
+            flags = self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+            return self._call("create an event", self._cu.cuEventCreate, flags)
 
     def release(self, event: Event) -> None:
         self._events.append(event)
@@ -211,21 +226,9 @@ class CudaGpu(Gpu):
         """A launch of a kernel whose one parameter holds `arguments`."""
         packed = ctypes.create_string_buffer(arguments, len(arguments))
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
-        head = (
-            "launch a kernel",
-            self._cu.cuLaunchKernel,
-            function,
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            0,
-        )
-        address, call = ctypes.addressof(parameters), self._call
+        address, launch_kernel = ctypes.addressof(parameters), self._cu.cuLaunchKernel
 
-        def launch(stream: int, keep: object = (packed, parameters)) -> None:
-            call(*head, stream, address, 0)
+        def launch(stream: int, keep: object = (packed, parameters)) -> Any:
+            return launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0)
 
         return launch

@@ -43,6 +43,8 @@ def fix_in_place(view: View) -> object:
 
 
 class CupyLibrary(Library):
+    watchful = False
+
     def __init__(self, views: list[View]) -> None:
         super().__init__(views)
         self._gpus = {view.gpu for view in views if view.gpu is not None}

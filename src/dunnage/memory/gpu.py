@@ -1,7 +1,7 @@
 """What Dunnage needs from a GPU, be it a real one or the simulated one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .errors import DeviceError
@@ -12,7 +12,8 @@ from .tickets import Tickets
 LEGACY_STREAM = 1
 
 Event = Any
-Launch = Callable[[int], None]
+# Prepared work. Only `Gpu.submit` calls it, with the stream.
+Launch = Callable[[int], Any]
 
 
 class Gpu(ABC):
@@ -55,18 +56,24 @@ class Gpu(ABC):
         """Copy host bytes to new device memory now, waiting for no stream's work."""
 
     @abstractmethod
-    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
-        """Queue a copy among device and pinned memory."""
+    def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
+        """A copy among device and pinned memory, by a copy engine."""
+
+    @abstractmethod
+    def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
+        """Queue the launches, and then record `event`, unless a graph is capturing them.
+
+        Returns whether the event was recorded.
+        """
+
+    @abstractmethod
+    def new_event(self) -> Event: ...
 
     @abstractmethod
     def new_stream(self) -> int: ...
 
     @abstractmethod
     def free_stream(self, stream: int) -> None: ...
-
-    @abstractmethod
-    def record(self, stream: int, event: Event | None = None) -> Event:
-        """An event that happens once the stream's work so far is done. `event` is reused."""
 
     @abstractmethod
     def release(self, event: Event) -> None:
@@ -91,9 +98,16 @@ class Gpu(ABC):
     def capturing(self, stream: int) -> bool:
         """Whether the stream's work is being recorded into a graph, and not run."""
 
+    def record(self, stream: int, launches: Sequence[Launch] = ()) -> Event:
+        """An event that happens once the stream's work so far, and these launches, are done."""
+        event = self.new_event()
+        self.submit(launches, stream, event)
+        return event
+
     def order(self, stream: int, after: int) -> None:
         """Hold one stream's later work back until another's work so far is done."""
         if stream != after:
-            event = self.record(after)
-            self.follow(stream, event)
+            event = self.new_event()
+            if self.submit((), after, event):
+                self.follow(stream, event)
             self.release(event)

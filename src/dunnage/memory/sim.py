@@ -11,12 +11,12 @@ import os
 import threading
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .errors import DeviceError, OutOfDeviceMemoryError
-from .gpu import LEGACY_STREAM, Event, Gpu
+from .gpu import LEGACY_STREAM, Event, Gpu, Launch
 
 Work = Callable[[], object]
 
@@ -126,8 +126,18 @@ class SimGpu(Gpu):
     def upload(self, dst: int, src: int, size: int) -> None:
         ctypes.memmove(dst, src, size)
 
-    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
-        self.enqueue(stream, lambda: ctypes.memmove(dst, src, size))
+    def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
+        return lambda stream: self.enqueue(stream, lambda: ctypes.memmove(dst, src, size))
+
+    def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
+        self.check_process()
+        for launch in launches:
+            launch(stream)
+        queue = self._queues[stream]
+        if event is None or queue.graph is not None:
+            return False
+        event.queue, event.position = queue, queue.queued
+        return True
 
     def new_stream(self) -> int:
         stream = next(_handles)
@@ -142,13 +152,8 @@ class SimGpu(Gpu):
         if queue is not None and not queue.work:
             del self._queues[stream]
 
-    def record(self, stream: int, event: Event | None = None) -> Event:
-        self.check_process()
-        queue = self._queues[stream]
-        if event is None:
-            return _Event(queue, queue.queued)
-        event.queue, event.position = queue, queue.queued
-        return event
+    def new_event(self) -> Event:
+        return _Event(_Queue(), 0)
 
     def release(self, event: Event) -> None:
         pass

@@ -3,11 +3,11 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .gpu import Gpu
+    from .gpu import Gpu, Launch
     from .pools import Block
     from .views import Library
 
@@ -33,37 +33,51 @@ class Tickets:
 
     def __init__(self, gpu: "Gpu") -> None:
         self._gpu = gpu
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._queues: dict[Hashable, deque[Ticket]] = {}
         self._collected = 0.0
         self._captured: dict[int, object] = {}
 
-    def hold(
-        self, stream: int, key: object, keep: object, tables: object, libraries: Iterable["Library"]
+    def submit(
+        self,
+        launches: Sequence["Launch"],
+        stream: int,
+        key: object,
+        keep: object,
+        tables: object,
+        libraries: Sequence["Library"],
     ) -> None:
-        """Keep `key`, `keep` and `tables` alive until the stream's work so far is done.
+        """Queue launches, and keep `key`, `keep` and `tables` alive until they are done.
 
         One key stands for the same memory each time, so that a repeated call needs no new ticket.
         """
-        if self._gpu.capturing(stream):
-            # Nothing says when a graph is replayed for the last time, so its tables, and the pooled
-            # memory that it uses, stay for good.
-            blocks = [block for library in libraries for block in library.blocks()]
-            self._captured.update((id(thing), thing) for thing in (tables, *blocks))
-            return
+        gpu = self._gpu
         name = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+        if gpu.inherited:
+            gpu.check_process()
         with self._lock:
             queue = self._queues.get(name)
             if queue and queue[-1].key is key:
-                self._gpu.record(stream, queue[-1].event)
+                if not gpu.submit(launches, stream, queue[-1].event):
+                    self._keep_for_graph(tables, libraries)
                 return
-            ticket = Ticket(self._gpu, self._gpu.record(stream), key, (keep, tables))
+            ticket = Ticket(gpu, gpu.new_event(), key, (keep, tables))
+            # Filed first, so that Ctrl-C cannot come between the launch and its ticket.
+            self._queues.setdefault(name, deque()).append(ticket)
+            if not gpu.submit(launches, stream, ticket.event):
+                self._keep_for_graph(tables, libraries)
+                gpu.release(self._queues[name].pop().event)
+                return
             for block in (block for library in libraries for block in library.blocks()):
                 block.pending.add(ticket)
                 ticket.blocks.append(block)
-            self._queues.setdefault(name, deque()).append(ticket)
         if time.monotonic() - self._collected > _COLLECT_SECONDS:
             self.collect()
+
+    def _keep_for_graph(self, tables: object, libraries: Sequence["Library"]) -> None:
+        # Nothing says when a graph is replayed for the last time, so these stay for good.
+        blocks = [block for library in libraries for block in library.blocks()]
+        self._captured.update((id(thing), thing) for thing in (tables, *blocks))
 
     def collect(self) -> None:
         """Let go of what finished work kept alive."""

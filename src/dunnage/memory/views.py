@@ -95,6 +95,9 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 class Library:
     """The rules of one array library, applied to the views that a call or a plan has from it."""
 
+    # Whether a call on a given stream needs any of the rules but `blocks` and `changed`.
+    watchful = True
+
     def __init__(self, views: list[View]) -> None:
         self.views = views
 

@@ -36,18 +36,14 @@ class Call:
 
     def __init__(self, batch: Batch, views: Sequence[View], gpu: Gpu, on_stream: bool) -> None:
         gpu.check_process()
-        self._gpu = gpu
+        self.gpu = gpu
         self._addresses = [view.address for view in views]
         # Memory that a real GPU takes for pinned will do for a simulated one too.
         judge = next((v.gpu for v in views if v.gpu is not None and not v.gpu.simulated), gpu)
         places = tuple([_place(view, judge) for view in views])
         pinned = on_stream and any(place.pinned for place in places)
         self._route = route = batch.route(places, gpu if pinned else None)
-        self._launches = [
-            (program.gpu, launch)
-            for program in route.direct
-            for launch in program.prepare(self._addresses)
-        ]
+        self._launches = {program.gpu: program.prepare(self._addresses) for program in route.direct}
         self.tables: object = route
         self.can_queue = not route.host and not route.pipelines and route.gpus <= {gpu}
 
@@ -60,7 +56,7 @@ class Call:
         wait: bool = False,
     ) -> None:
         """Run the batch. `keep` is what must stay alive while it is queued."""
-        gpu, libraries = self._gpu, written + read
+        gpu, libraries = self.gpu, written + read
         for library in written:
             library.check_writable()
         if stream is None:
@@ -69,11 +65,7 @@ class Call:
             handle = stream_handle(stream, gpu)
             follow_demands(libraries, gpu, handle)
             if self.can_queue and not wait:
-                try:
-                    for _, launch in self._launches:
-                        launch(handle)
-                finally:
-                    gpu.tickets.hold(handle, self, keep, self.tables, libraries)
+                self.queue(keep, libraries, handle)
             elif gpu.capturing(handle):
                 raise ValueError(
                     "a graph cannot capture this move, which must wait for the stream: it uses "
@@ -84,14 +76,19 @@ class Call:
         for library in written:
             library.note_written()
 
+    def queue(self, keep: object, libraries: list[Library], stream: int) -> None:
+        """Queue a call that `can_queue`, with no regard to the libraries' rules."""
+        launches = self._launches.get(self.gpu, ())
+        self.gpu.tickets.submit(launches, stream, self, keep, self.tables, libraries)
+
     def _run_to_end(self, stream: int) -> None:
-        gpu, route = self._gpu, self._route
+        gpu, route = self.gpu, self._route
         streams = {**dict.fromkeys(route.gpus, LEGACY_STREAM), gpu: stream}
         if not self.can_queue:
             gpu.synchronize(stream)
         try:
-            for owner, launch in self._launches:
-                launch(streams[owner])
+            for owner, launches in self._launches.items():
+                owner.submit(launches, streams[owner])
             if route.host:
                 route.host.run(self._addresses)
             for pipeline in route.pipelines:

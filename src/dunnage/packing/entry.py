@@ -12,7 +12,7 @@ from .host_program import THREAD_WORK, HostProgram
 
 # The words of an entry's state.
 _KERNEL, _TABLE, _SLOTS, _NBYTES, _REQUEST, _SPANS, _SPAN_COUNT, _FLAGS, _FLAG_COUNT = range(9)
-_THREADS, _UNLOCK, _ARRAY_TYPE, _BYTE_TYPE, _ARRAY_FLAGS, _WORDS = range(9, 15)
+_THREADS, _UNLOCK, _ARRAY_TYPE, _BYTE_TYPE, _ARRAY_FLAGS, _ROUNDS, _WORDS = range(9, 16)
 
 # Py_buffer's words, and what PyObject_GetBuffer is asked for.
 _BUFFER_WORDS, _DATA, _LENGTH, _FORMAT = 10, 0, 2, 5
@@ -45,7 +45,8 @@ def enter(k: Kernel, bound: Int, message: Pointer) -> Value:
         arguments[0], arguments[1], arguments[2] = state[_TABLE], buffer[_DATA], state[_SLOTS]
         with k.when(state[_UNLOCK] != 0):
             saved.value = k.call("PyEval_SaveThread")
-        k.call(state[_KERNEL], arguments, k.constant(0), k.constant(1))
+        for turn in k.range(0, state[_ROUNDS]):
+            k.call(state[_KERNEL], arguments, turn, state[_ROUNDS])
         with k.when(state[_UNLOCK] != 0):
             k.call("PyEval_RestoreThread", saved.value)
     with k.when(exported.value):
@@ -113,7 +114,7 @@ def host_entry(
     words[_FLAGS], words[_FLAG_COUNT] = flags.buffer_info()
     # Work that threads could share comes this way only while there is one thread.
     words[_THREADS] = ctypes.addressof(_one if program.work < THREAD_WORK else thread_count)
-    words[_UNLOCK] = program.work >= _UNLOCK_WORK
+    words[_UNLOCK], words[_ROUNDS] = program.work >= _UNLOCK_WORK, program.rounds
     state = _State(words.buffer_info()[0])
     state.keep = (words, slots, spans, flags, program, views)
     return builtin(enter, state)

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -62,7 +61,7 @@ class GpuProgram:
         for move in self._copies:
             src, dst = addresses[move.src_slot], addresses[move.dst_slot]
             prepared.append(
-                partial(self.gpu.copy, dst + move.dst_offset, src + move.src_offset, move.nbytes)
+                self.gpu.prepare_copy(dst + move.dst_offset, src + move.src_offset, move.nbytes)
             )
         return prepared
 

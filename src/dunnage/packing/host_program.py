@@ -25,6 +25,7 @@ THREAD_WORK = 2 << 20
 _WORK_A_THREAD = 1 << 19
 _SHARED_WORK = 1 << 17
 _BLOCKS_A_THREAD = 4
+_ROUND_WORK, _SHARE_WORK = 1 << 20, 1 << 13
 
 _LONGEST_ITEM = 128
 _STREAMED_RUN = 512
@@ -54,6 +55,7 @@ class HostProgram:
         streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 4
         choices = [choice for move in moves for choice in _choose(move, streaming)]
         self.work = sum(map(_work, moves))
+        self.rounds = _rounds(moves, self.work)
         self._moves = moves  # They own the indices that the table points to.
         self._table = array.array("q", [len(choices)])
         for choice in choices:
@@ -70,10 +72,25 @@ class HostProgram:
         threads = 1
         if self.work >= THREAD_WORK:
             threads = min(get_num_threads(), self.work // _WORK_A_THREAD)
-        if threads == 1:
-            self.kernel.run(1, *arguments)
-        else:
-            self.kernel.run(threads * _BLOCKS_A_THREAD, *arguments, threads=threads)
+        blocks = self.rounds if threads == 1 else max(self.rounds, threads * _BLOCKS_A_THREAD)
+        self.kernel.run(blocks, *arguments, threads=threads)
+
+
+def _rounds(moves: Sequence[Move], work: int) -> int:
+    """In how many rounds to run the moves, each round doing a share of every move.
+
+    Where moves interleave in memory, they then meet each other's cache lines while those are near.
+    """
+    rounds = work // max(_ROUND_WORK, len(moves) * _SHARE_WORK)
+    if rounds < 2 or len(moves) < 2:
+        return 1
+    for side in (moves, [move.reversed() for move in moves]):
+        ends: dict[int, int] = {}
+        for slot, (low, high) in sorted((move.src_slot, move.src_bounds()) for move in side):
+            if low < ends.get(slot, low):
+                return min(rounds, 1 << 20)
+            ends[slot] = high
+    return 1
 
 
 def _work(move: Move) -> int:

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from ..memory import Gpu, Library, StreamLike, View, is_pinned, pinned_view, view_of
+from ..memory import Gpu, Library, StreamLike, View, is_pinned, pinned_view, stream_handle, view_of
 from .calls import Call, main_gpu
 from .transfers import OVERFLOW, Transfer
 
@@ -26,7 +26,7 @@ class Overflow:
 class _Bound:
     """Calls with their arrays. It lives only while work that it queued is remembered."""
 
-    __slots__ = ("__weakref__", "calls", "keep", "own", "read", "written")
+    __slots__ = ("__weakref__", "calls", "keep", "own", "plain", "read", "written")
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class _Bound:
     ) -> None:
         self.calls, self.keep, self.own = calls, keep, own
         self.written, self.read = (others, own) if unpacking else (own, others)
+        self.plain = calls[-1].can_queue and not any(library.watchful for library in own + others)
 
 
 class Launcher:
@@ -46,6 +47,7 @@ class Launcher:
     def __init__(self, transfer: Transfer, overflow: Overflow) -> None:
         self.transfer = transfer
         self.gpu: Gpu | None = main_gpu(transfer.views, None)
+        self.watchful = [library for library in transfer.libraries if library.watchful]
         self._overflow = overflow
         self._calls: dict[object, list[Call]] = {}
         self._queued: dict[object, weakref.ref[_Bound]] = {}
@@ -67,7 +69,10 @@ class Launcher:
                     self._queued.clear()
                 self._queued[name] = weakref.ref(bound)
         for call in bound.calls:
-            call.run(bound, bound.written, bound.read, stream)
+            if bound.plain and stream is not None:
+                call.queue(bound, bound.written + bound.read, stream_handle(stream, call.gpu))
+            else:
+                call.run(bound, bound.written, bound.read, stream)
         return True
 
     def _bind(

@@ -165,7 +165,7 @@ class Plan:
         if self._overflow.view is not None:
             self.check()
         launcher = self._launcher
-        for library in launcher.transfer.libraries:
+        for library in launcher.watchful:
             if library.moved():
                 plan = self._like(launcher.transfer.selections, self._overflow)
                 vars(self).update(vars(plan))

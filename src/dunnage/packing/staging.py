@@ -26,9 +26,7 @@ class _Leg(NamedTuple):
             self.program.run(slots)
             return None
         gpu = self.program.gpu
-        for launch in self.program.prepare(slots):
-            launch(streams[gpu])
-        return gpu.record(streams[gpu])
+        return gpu.record(streams[gpu], self.program.prepare(slots))
 
 
 class Pipeline:
