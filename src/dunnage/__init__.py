@@ -1,8 +1,9 @@
 """Move any part of an array between host and GPU, at the speed of the hardware."""
 
-from . import types
+from . import mpi, types
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, empty
+from .mpi import Field, Halo
 from .packing import (
     CopyPlan,
     Plan,
@@ -23,6 +24,8 @@ __all__ = [
     "CopyPlan",
     "DeviceArray",
     "DeviceError",
+    "Field",
+    "Halo",
     "Plan",
     "Stream",
     "absolute",
@@ -31,6 +34,7 @@ __all__ = [
     "copy",
     "empty",
     "get_num_threads",
+    "mpi",
     "pack",
     "release_memory",
     "set_num_threads",

@@ -6,10 +6,11 @@ from importlib import metadata
 from .. import __version__
 from ..kernel import cache_folder, get_num_threads, host_machine, vector_bytes
 from ..memory import DeviceError, real_gpus
+from ..mpi import describe_mpi
 
 
 def info() -> None:
-    """Show the processors, threads and cache that Dunnage would use."""
+    """Show the processors, transports and cache that Dunnage would use."""
     machine, folder = host_machine(), cache_folder()
     rows = [
         ("dunnage", __version__),
@@ -21,6 +22,7 @@ def info() -> None:
         rows += [(gpu.name, gpu.describe()) for gpu in real_gpus()]
     except DeviceError as error:
         rows.append(("gpu", f"none: {error}"))
+    rows += describe_mpi()
     rows.append(("kernel cache", str(folder or "off, or its folder is not this user's alone")))
     for name, value in rows:
         print(f"{name:14} {value}")

@@ -2,6 +2,7 @@
 
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
+from .combining import COMBINATIONS, combining
 from .constructors import (
     contiguous,
     darray,
@@ -27,7 +28,7 @@ from .datatype import (
 )
 from .dtypes import from_numpy
 from .index import Index, IndexTable, Integers, Step, listed
-from .integers import integer, integers
+from .integers import integer, integer_list, integers
 from .layouts import Layout
 from .lazy import lazy
 from .moves import Item, Level, Move, Run
@@ -39,6 +40,7 @@ from .scalars import BYTE, Datarep, Scalar, check_datarep
 
 __all__ = [
     "BYTE",
+    "COMBINATIONS",
     "MOST_NESTING",
     "NAMED",
     "Datarep",
@@ -57,6 +59,7 @@ __all__ = [
     "axes_layout",
     "check_datarep",
     "check_type",
+    "combining",
     "contiguous",
     "darray",
     "data_span",
@@ -69,6 +72,7 @@ __all__ = [
     "indexed",
     "indexed_block",
     "integer",
+    "integer_list",
     "integers",
     "lazy",
     "listed",

@@ -29,6 +29,11 @@ class Run(NamedTuple):
         """Whether values need more than a byte swap."""
         return self.src[:2] != self.dst[:2]
 
+    @property
+    def combines(self) -> bool:
+        """Whether values are combined with those at the destination."""
+        return " " in self.dst.kind
+
     def reversed(self) -> "Run":
         return Run(self.dst_offset, self.src_offset, self.length, self.dst, self.src)
 

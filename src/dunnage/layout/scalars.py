@@ -15,7 +15,8 @@ class Scalar(NamedTuple):
 
     Kinds: "bits" (never interpreted), "int", "uint", "bool" (any non-zero is true), "truth"
     (0 or 1), the long doubles "x87", "quad" and "double", and "overflow2" and "overflow4" (of
-    size 0: a flag that any value too large for that many bytes sets).
+    size 0: a flag that any value too large for that many bytes sets). A kind such as
+    "sum float" combines each value with the one that is there.
     """
 
     kind: str

@@ -1,6 +1,7 @@
 """Devices, streams, pools, and the arrays of other libraries."""
 
-from .arrays import DeviceArray, empty, new_bytes, pinned_view, wrap
+from .arrays import DeviceArray, empty, wrap
+from .buffers import bytes_in, device_view, host_view, new_bytes
 from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
 from .dtypes import dtype_name, is_native, named_dtype
@@ -10,6 +11,7 @@ from .gpu import LEGACY_STREAM, Gpu, Launch
 from .numpy_struct import NumpyStruct
 from .ordering import follow_demands, follow_libraries
 from .pools import Block
+from .sharing import SharedBytes
 from .sim import SimGpu
 from .streams import Stream, StreamLike, stream_gpu, stream_handle
 from .views import Dtype, Library, View, libraries_of
@@ -26,23 +28,26 @@ __all__ = [
     "Launch",
     "Library",
     "NumpyStruct",
+    "SharedBytes",
     "SimGpu",
     "Stream",
     "StreamLike",
     "View",
+    "bytes_in",
     "clear_pools",
+    "device_view",
     "dtype_name",
     "empty",
     "fix_in_place",
     "follow_demands",
     "follow_libraries",
+    "host_view",
     "is_native",
     "is_pinned",
     "libraries_of",
     "named_dtype",
     "new_bytes",
     "parse_device",
-    "pinned_view",
     "pinning_gpu",
     "real_gpus",
     "stream_gpu",

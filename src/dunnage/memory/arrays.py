@@ -22,8 +22,6 @@ from .pytorch import current_stream
 from .streams import stream_handle
 from .views import Dtype, Library, View, c_strides, libraries_of
 
-_BYTE = np.dtype(np.uint8)
-
 
 class PooledLibrary(Library):
     """Dunnage's own arrays follow the default stream, and whatever Dunnage queued on them."""
@@ -271,19 +269,6 @@ def block_view(block: Block, shape: tuple[int, ...], dtype: Dtype) -> View:
     return View(
         None, block.address, shape, strides, dtype, False, block.pool.gpu, PooledLibrary, block
     )
-
-
-def new_bytes(nbytes: int, gpu: Gpu | None, *, may_wait: bool) -> Any:
-    """A new array of bytes, on a GPU or on the host."""
-    if gpu is None:
-        return np.empty(nbytes, _BYTE)
-    return wrap(block_view(gpu.pool.take(nbytes, may_wait=may_wait), (nbytes,), _BYTE), gpu.name)
-
-
-def pinned_view(nbytes: int, views: Iterable[View], gpu: Gpu) -> View:
-    """New pinned bytes that `gpu`, and the GPU of each of the views, can use."""
-    real = next((v.gpu for v in views if v.gpu is not None and not v.gpu.simulated), gpu)
-    return block_view(real.pinned_pool.take(nbytes), (nbytes,), _BYTE)
 
 
 def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:

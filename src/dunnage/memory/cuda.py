@@ -10,6 +10,7 @@ from .errors import DeviceError, OutOfDeviceMemoryError
 from .gpu import Event, Gpu, Launch
 
 _HOST_MEMORY = 1
+_IPC_HANDLE_BYTES = 64
 
 
 @cache
@@ -215,6 +216,23 @@ class CudaGpu(Gpu):
 
     def capturing(self, stream: int) -> bool:
         return bool(self._call("use the stream", self._cu.cuStreamIsCapturing, stream))
+
+    def uuid(self) -> bytes:
+        return bytes(_checked(self._cu.cuDeviceGetUuid(self._device), "ask the GPU").bytes)
+
+    def ipc_handle(self, address: int) -> bytes:
+        """What another process needs to map the allocation at this address."""
+        handle = self._call("share memory", self._cu.cuIpcGetMemHandle, address)
+        return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+    def ipc_open(self, text: bytes) -> int:
+        handle = self._cu.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), text, _IPC_HANDLE_BYTES)
+        flags = self._cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+        return int(self._call("map shared memory", self._cu.cuIpcOpenMemHandle, handle, flags))
+
+    def ipc_close(self, address: int) -> None:
+        self._call("unmap shared memory", self._cu.cuIpcCloseMemHandle, address)
 
     def load(self, ptx: bytes, name: str) -> object:
         """The kernel `name` in some PTX, which the driver assembles."""

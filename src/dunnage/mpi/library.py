@@ -1,9 +1,16 @@
-"""Loading mpi4py, when it is first needed."""
+"""mpi4py, which is loaded when it is first needed, and what its library can do."""
 
+import ctypes
 import importlib
+import os
+from functools import cache
 from typing import Any
 
+# MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
+CHUNK_BYTES = 1 << 30
 
+
+@cache
 def mpi() -> Any:
     """The module mpi4py.MPI."""
     try:
@@ -12,3 +19,38 @@ def mpi() -> Any:
         raise ImportError(
             "this needs mpi4py and an MPI library; install Dunnage with its 'mpi' extra"
         ) from error
+
+
+def check_comm(comm: Any) -> None:
+    if not isinstance(comm, mpi().Comm):
+        raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}")
+    if not comm:
+        raise ValueError("comm is COMM_NULL: it was freed, or this rank is not part of it")
+
+
+def with_bytes(function: Any, address: int, nbytes: int, *arguments: object) -> Any:
+    """Call an MPI function on plain bytes, however many they are."""
+    library = mpi()
+    buffer = library.buffer.fromaddress(address, nbytes)
+    if nbytes <= CHUNK_BYTES:
+        return function([buffer, nbytes, library.BYTE], *arguments)
+    chunks, rest = divmod(nbytes, CHUNK_BYTES)
+    chunk = library.BYTE.Create_contiguous(CHUNK_BYTES)
+    whole = library.Datatype.Create_struct(
+        [chunks, rest], [0, nbytes - rest], [chunk, library.BYTE]
+    )
+    try:
+        return function([buffer, 1, whole.Commit()], *arguments)
+    finally:
+        # MPI keeps a freed type for as long as a request needs it.
+        whole.Free()
+        chunk.Free()
+
+
+@cache
+def is_gpu_aware() -> bool:
+    """Whether the library says that it takes pointers to an NVIDIA GPU's memory."""
+    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and "CRAY" in mpi().Get_library_version():
+        return True
+    query = getattr(ctypes.CDLL(mpi().__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and bool(query() == 1)

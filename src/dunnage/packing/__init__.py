@@ -1,18 +1,25 @@
 """Selections, moves, plans and conversions."""
 
+from .batch import Batch
+from .calls import BlockingCall
 from .copies import CopyPlan
 from .functions import asarray, copy, pack, take, unpack
 from .plan import Plan
 from .recent import release_memory
+from .transfers import Transfer, copy_bytes
 from .typed import absolute, address, typed
 
 __all__ = [
+    "Batch",
+    "BlockingCall",
     "CopyPlan",
     "Plan",
+    "Transfer",
     "absolute",
     "address",
     "asarray",
     "copy",
+    "copy_bytes",
     "pack",
     "release_memory",
     "take",

@@ -1,6 +1,7 @@
 """Running a batch on real arrays, in order with the streams that they are used on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from ..memory import (
     LEGACY_STREAM,
@@ -99,6 +100,36 @@ class Call:
         gpu.tickets.collect()
 
 
+class BlockingCall:
+    """A batch that is bound to its addresses once, and run to its end many times."""
+
+    def __init__(self, batch: Batch, views: Sequence[View]) -> None:
+        self._views = views
+        gpu = main_gpu(views, None)
+        self._call = None if gpu is None else Call(batch, views, gpu, False)
+        if gpu is None:
+            self._on_host = batch.on_host.bind([view.address for view in views])
+
+    def run(self, written: list[Library], stream: StreamLike) -> None:
+        if self._call is not None:
+            self._call.run(None, written, [], stream, wait=True)
+        elif not written and stream is None:
+            self._on_host()
+        else:
+            if stream is not None and (gpu := stream_gpu(stream, [])) is not None:
+                gpu.synchronize(stream_handle(stream, gpu))
+            _run_on_host(self._on_host, written, [])
+
+
+def _run_on_host(work: Callable[[], object], written: list[Library], read: list[Library]) -> None:
+    for library in written:
+        library.check_writable()
+    follow_libraries(written + read, None)
+    work()
+    for library in written:
+        library.note_written()
+
+
 def run(
     batch: Batch,
     views: Sequence[View],
@@ -118,9 +149,6 @@ def run(
             Call(batch, views, gpu, stream is not None).run(views, written, read, stream, wait)
             return
     if written or read:
-        for library in written:
-            library.check_writable()
-        follow_libraries(written + read, None)
-    batch.on_host.run(addresses)
-    for library in written:
-        library.note_written()
+        _run_on_host(partial(batch.on_host.run, addresses), written, read)
+    else:
+        batch.on_host.run(addresses)

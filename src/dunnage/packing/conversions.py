@@ -1,6 +1,6 @@
 """Kernel code that converts values on their way, for every target."""
 
-from ..kernel import Kernel, Pointer, Value, i64, signed, u8, u64, u128, unsigned
+from ..kernel import Kernel, Pointer, Type, Value, i64, signed, u8, u64, u128, unsigned
 from ..layout import Run, Scalar
 
 _QUAD_FRACTION = 112
@@ -22,6 +22,8 @@ def load_values(run: Run, src: Pointer, lanes: int, align: int = 1) -> Value:
         # Wide lanes keep a GPU from taking the word apart into bytes.
         word = unsigned(size) if size <= 8 else u64.vector(size // 8)
         return src.load(word, align).swap_bytes(run.src.size)
+    if run.combines:
+        return src.load(Type(run.dst.kind.split()[1], 8 * run.dst.size, lanes), align)
     scalar = signed(run.src.size) if run.src.kind == "int" else unsigned(run.src.size)
     value = src.load(scalar.vector(lanes), align)
     value = _convert(value.swap_bytes(run.src.size) if run.src.swapped else value, run.src, run.dst)
@@ -29,11 +31,21 @@ def load_values(run: Run, src: Pointer, lanes: int, align: int = 1) -> Value:
 
 
 def store_values(k: Kernel, run: Run, dst: Pointer, value: Value, align: int = 1) -> None:
-    if run.dst.size:
+    if run.combines:
+        dst.store(_combine(run.dst.kind.split()[0], dst.load(value.type, align), value), align)
+    elif run.dst.size:
         dst.store(value, align)
     else:
         with k.when(value.any()):
             dst.store(k.constant(1, u8))
+
+
+def _combine(operation: str, old: Value, new: Value) -> Value:
+    if operation == "sum":
+        return old + new
+    wins = new < old if operation == "min" else new > old
+    # As in NumPy, a NaN on either side stays.
+    return (wins | (new != new) if new.type.kind == "float" else wins).select(new, old)
 
 
 def _convert(value: Value, src: Scalar, dst: Scalar) -> Value:

@@ -121,7 +121,7 @@ def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
     chosen = []
     for part in _countable(move):
         # A dense side is moved from its start in whole tiles, so only the start's alignment counts.
-        dense = (_is_dense(part), _is_dense(part.reversed()))
+        dense = (_is_dense(part), _is_dense(part.reversed()) and not part.item[0].combines)
         starts = _aligns(part._replace(levels=()), low_bits)
         aligns = tuple(
             start if d else whole

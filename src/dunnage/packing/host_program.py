@@ -2,7 +2,8 @@
 
 import array
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..kernel import cache_bytes, get_num_threads, host_function, host_kernel, vector_bytes
@@ -75,6 +76,15 @@ class HostProgram:
         blocks = self.rounds if threads == 1 else max(self.rounds, threads * _BLOCKS_A_THREAD)
         self.kernel.run(blocks, *arguments, threads=threads)
 
+    def bind(self, addresses: Sequence[int]) -> Callable[[], object]:
+        """`run` on these addresses, with the least delay."""
+        if self.work >= THREAD_WORK:
+            return partial(self.run, addresses)
+        slots = array.array("q", [*addresses, 0])
+        bound = self.kernel.bind(self.table_address, slots[0], slots.buffer_info()[0] + 8)
+        vars(bound)["keep"] = (self, slots)
+        return bound
+
 
 def _rounds(moves: Sequence[Move], work: int) -> int:
     """In how many rounds to run the moves, each round doing a share of every move.
@@ -120,7 +130,10 @@ def _choose(move: Move, streaming: bool) -> Iterator[_Choice]:
         # A record that is moved once is not worth a kernel of its own.
         for part in move.runs():
             yield from _choose(part, streaming)
-    elif len(move.item) == 1 and _is_long(run):
+    elif run.combines and run.src_size > LINE:
+        # The kernels for long runs go over some values twice, which a sum would count twice.
+        yield from map(_items, _in_lines(move))
+    elif len(move.item) == 1 and not run.combines and _is_long(run):
         yield _long_runs(move, streaming)
     elif (source_level := _source_level(move)) is None:
         yield _sieve(move) or _items(move)
@@ -129,6 +142,14 @@ def _choose(move: Move, streaming: bool) -> Iterator[_Choice]:
         along = outer.pop(source_level)
         choice = _transpose(move._replace(levels=(*outer, along, across)), streaming)
         yield from [choice] if choice else map(_items, _in_panels(move, outer, along, across))
+
+
+def _in_lines(move: Move) -> Iterator[Move]:
+    run, length = move.item[0], LINE // move.item[0].src.size
+    lines = Level(run.length // length, Step(LINE), Step(LINE))
+    yield move._replace(levels=(*move.levels, lines), item=(run.cut(0, length),))
+    if run.length % length:
+        yield from move._replace(item=(run.cut(lines.turns * length, run.length),)).runs()
 
 
 def _is_long(run: Run) -> bool:

@@ -36,7 +36,9 @@ def move_item(
     steps = [
         step
         for run in item
-        for step in _steps(run, most_lanes(run, k.vector_bytes), overlap=aligns is None)
+        for step in _steps(
+            run, most_lanes(run, k.vector_bytes), overlap=aligns is None and not run.combines
+        )
     ]
     # All loads come first, since the compiler cannot know that the stores leave them alone.
     values = [

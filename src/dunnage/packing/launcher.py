@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from ..memory import Gpu, Library, StreamLike, View, is_pinned, pinned_view, stream_handle, view_of
+from ..memory import Gpu, Library, StreamLike, View, host_view, is_pinned, stream_handle, view_of
 from .calls import Call, main_gpu
 from .transfers import OVERFLOW, Transfer
 
@@ -118,7 +118,7 @@ class Launcher:
             return [call]
         if stream is None or not call.can_queue:
             return []
-        fresh = pinned_view(1, views, gpu)
+        fresh = host_view(1, views, gpu)
         fresh.as_numpy()[0] = 0
         flag = vars(self._overflow).setdefault("view", fresh)
         check = Call(batch.range_check, [flag, *transfer.views], gpu, True)

@@ -35,6 +35,7 @@ class Pipeline:
     def __init__(
         self, moves: Sequence[Move], src: Gpu | None, dst: Gpu | None, places: Sequence[Place]
     ) -> None:
+        assert not any(move.item[0].combines for move in moves), "a buffer has nothing to add to"
         self._src, self._dst, self._places = src, dst, places
         self._total = sum(move.nbytes for move in moves)
         self._chunk_bytes = min(

@@ -10,9 +10,9 @@ from ..layout import Datarep, Layout, array_layout, share_a_byte
 from ..memory import (
     StreamLike,
     View,
+    host_view,
     libraries_of,
     new_bytes,
-    pinned_view,
     view_of,
 )
 from .batch import Batch
@@ -66,10 +66,10 @@ class Transfer:
         if name == "out" and view.readonly:
             raise ValueError("out is read-only")
         if nbytes is not None and size != nbytes:
-            raise ValueError(self._wrong_size(name, size, nbytes))
+            raise ValueError(self.wrong_size(name, size, nbytes))
         return size
 
-    def _wrong_size(self, name: str, size: int, nbytes: int) -> str:
+    def wrong_size(self, name: str, size: int, nbytes: int) -> str:
         if nbytes != self.message.nbytes:
             return f"{name} holds {size:,} bytes, but the range takes {nbytes:,}"
         text = f"{name} holds {size:,} bytes, but these selections take {nbytes:,}"
@@ -112,8 +112,8 @@ class Transfer:
                     return True
         return False
 
-    def pack(self, start: int, stop: int, out: Any, stream: StreamLike) -> Any:
-        """Pack the message bytes [start, stop)."""
+    def pack(self, start: int, stop: int, out: Any, stream: StreamLike, wait: bool = False) -> Any:
+        """Pack the message bytes [start, stop). With `wait`, finish even on a stream."""
         batch = self.message.part(start, stop, False)
         if out is None:
             out = self.new_buffer(stop - start, stream)
@@ -123,12 +123,12 @@ class Transfer:
             self.check_buffer(buffer, stop - start, "out")
             if self.meets(buffer, stop - start):
                 spare = scratch(stop - start, [buffer, *self.views], stream)
-                _copy_bytes(buffer, view_of(self.pack(start, stop, spare, stream)), stream)
+                copy_bytes(buffer, view_of(self.pack(start, stop, spare, stream)), stream)
                 return out
         own = libraries_of([buffer]) if buffer.library else []
         if batch.range_check is not None:
             self._check_range(batch.range_check, stream)
-        run(batch, [buffer, *self.views], own, self.libraries, stream)
+        run(batch, [buffer, *self.views], own, self.libraries, stream, wait)
         return out
 
     def unpack(self, start: int, piece: Any, stream: StreamLike, *, whole: bool) -> None:
@@ -146,13 +146,13 @@ class Transfer:
         batch = self.message.part(start, start + nbytes, True)
         if self.meets(buffer, nbytes):
             overlapping, buffer = buffer, view_of(scratch(nbytes, [buffer, *self.views], stream))
-            _copy_bytes(buffer, overlapping, stream)
+            copy_bytes(buffer, overlapping, stream)
         own = libraries_of([buffer]) if buffer.library else []
         run(batch, [buffer, *self.views], self.libraries, own, stream)
 
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)
-        flag = view_of(np.empty(1, _BYTE)) if gpu is None else pinned_view(1, self.views, gpu)
+        flag = host_view(1, self.views, gpu)
         flag.as_numpy()[0] = 0
         run(check, [flag, *self.views], [], self.libraries, stream, wait=True)
         if flag.as_numpy()[0]:
@@ -168,7 +168,7 @@ def _bytes_layout(nbytes: int | None) -> Layout:
     return array_layout((nbytes,), (1,), _BYTE, "native")
 
 
-def _copy_bytes(dst: View, src: View, stream: StreamLike) -> None:
+def copy_bytes(dst: View, src: View, stream: StreamLike) -> None:
     """Copy one contiguous buffer to another that does not overlap it."""
     batch = message_of((_bytes_layout(src.contiguous_bytes()),), "native").packing
     run(batch, [dst, src], libraries_of([dst]), libraries_of([src]), stream)

@@ -1,0 +1,158 @@
+"""Other ways to exchange halos between two ranks. Each function returns one exchange."""
+
+import itertools
+
+import numpy as np
+from mpi4py import MPI
+
+import dunnage as dn
+
+WIDTH = 2
+LEAVING = {-1: slice(WIDTH, 2 * WIDTH), 0: slice(WIDTH, -WIDTH), 1: slice(-2 * WIDTH, -WIDTH)}
+ARRIVING = {-1: slice(-WIDTH, None), 0: slice(WIDTH, -WIDTH), 1: slice(None, WIDTH)}
+
+comm = MPI.COMM_WORLD
+other = 1 - comm.rank
+
+
+def messages():
+    """The tag, the peer, and the regions sent and received, for a grid of 2 x 1 x 1 ranks."""
+    for tag, way in enumerate(d for d in itertools.product((-1, 0, 1), repeat=3) if any(d)):
+        regions = (tuple(cuts[side] for side in way) for cuts in (LEAVING, ARRIVING))
+        yield tag, other if way[0] else comm.rank, *regions
+
+
+def started(requests):
+    MPI.Prequest.Startall(requests)
+    MPI.Request.Waitall(requests)
+
+
+def grid_slices(fields):
+    """26 messages, filled by slice copies. CuPy's fields are staged through pinned memory."""
+    on_gpu = not isinstance(fields[0], np.ndarray)
+    requests, packs, unpacks, downloads, uploads = [], [], [], [], []
+    for tag, peer, sent, received in messages():
+        shape = (len(fields), *fields[0][sent].shape)
+        out, into = hosts = [dn.empty(shape, "f8", "pinned" if on_gpu else "cpu") for _ in range(2)]
+        requests += [comm.Recv_init(into, peer, tag), comm.Send_init(out, peer, tag)]
+        if on_gpu:
+            import cupy as cp
+
+            out, into = cp.empty(shape), cp.empty(shape)
+            downloads.append((out, hosts[0]))
+            uploads.append((into, hosts[1]))
+        packs += [(part, field[sent]) for part, field in zip(out, fields, strict=True)]
+        unpacks += [(field[received], part) for part, field in zip(into, fields, strict=True)]
+
+    def exchange():
+        for dst, src in packs:
+            dst[...] = src
+        for there, host in downloads:
+            there.get(out=host)
+        started(requests)
+        for there, host in uploads:
+            there.set(host)
+        for dst, src in unpacks:
+            dst[...] = src
+        if on_gpu:
+            fields[0].device.synchronize()
+
+    return exchange
+
+
+def over_all(fields, datatype):
+    places = [MPI.Get_address(field) for field in fields]
+    whole = MPI.Datatype.Create_struct([1] * len(fields), places, [datatype] * len(fields))
+    return [MPI.BOTTOM, 1, whole.Commit()]
+
+
+def grid_datatypes(fields):
+    def box(region):
+        starts = [cut.indices(n)[0] for cut, n in zip(region, fields[0].shape, strict=True)]
+        return MPI.DOUBLE.Create_subarray(fields[0].shape, fields[0][region].shape, starts)
+
+    requests = []
+    for tag, peer, sent, received in messages():
+        requests.append(comm.Recv_init(over_all(fields, box(received)), peer, tag))
+        requests.append(comm.Send_init(over_all(fields, box(sent)), peer, tag))
+    return lambda: started(requests)
+
+
+def grid_numba(fields):
+    """Loops written for this one grid: the two x slabs travel, and y and z wrap in place."""
+    import numba
+
+    @numba.njit
+    def pack(fields, out):
+        n = fields[0].shape[0] - 4
+        for f, u in enumerate(fields):
+            for side, i in enumerate((2, 3, n, n + 1)):
+                for j in range(n):
+                    row, packed = u[i, j + 2, 2:], out[f, side, j]
+                    for k in range(n):
+                        packed[k] = row[k]
+
+    @numba.njit
+    def unpack(fields, into):
+        n = fields[0].shape[0] - 4
+        for f, u in enumerate(fields):
+            for side, i in enumerate((n + 2, n + 3, 0, 1)):
+                for j in range(n):
+                    row, packed = u[i, j + 2, 2:], into[f, side, j]
+                    for k in range(n):
+                        row[k] = packed[k]
+            for i in range(n + 4):
+                for j in range(2, n + 2):
+                    row = u[i, j]
+                    row[0], row[1], row[n + 2], row[n + 3] = row[n], row[n + 1], row[2], row[3]
+                for ghost, owner in ((0, n), (1, n + 1), (n + 2, 2), (n + 3, 3)):
+                    row, source = u[i, ghost], u[i, owner]
+                    for k in range(n + 4):
+                        row[k] = source[k]
+
+    cells = len(fields[0]) - 2 * WIDTH
+    out, into = np.empty((2, len(fields), 4, cells, cells))
+    requests, fields = [comm.Recv_init(into, other), comm.Send_init(out, other)], tuple(fields)
+    return lambda: (pack(fields, out), started(requests), unpack(fields, into))
+
+
+def grid_petsc(cells):
+    """PETSc keeps the five fields interleaved, in a vector of its own."""
+    from petsc4py import PETSc
+
+    options = {"boundary_type": ["periodic"] * 3, "stencil_type": "box", "stencil_width": WIDTH}
+    grid = PETSc.DMDA().create(3, 5, (cells, cells, 2 * cells), (1, 1, 2), **options)
+    local = grid.createLocalVec()
+    local.setRandom()
+    return lambda: grid.localToLocal(local, local)
+
+
+def mesh_numpy(fields, sent, owned):
+    out, into = np.empty((len(fields), len(sent))), np.empty((len(fields), len(fields[0]) - owned))
+    requests = [comm.Recv_init(into, other), comm.Send_init(out, other)]
+    packs = list(zip(fields, out, strict=True))
+    unpacks = [(field[owned:], part) for field, part in zip(fields, into, strict=True)]
+
+    def exchange():
+        for field, part in packs:
+            field.take(sent, 0, part, "clip")
+        started(requests)
+        for ghosts, part in unpacks:
+            ghosts[:] = part
+
+    return exchange
+
+
+def mesh_datatypes(fields, sent, owned):
+    ghosts = MPI.DOUBLE.Create_indexed([len(fields[0]) - owned], [owned])
+    picks = MPI.DOUBLE.Create_indexed_block(1, sent.tolist())
+    requests = [
+        comm.Recv_init(over_all(fields, ghosts), other),
+        comm.Send_init(over_all(fields, picks), other),
+    ]
+    return lambda: started(requests)
+
+
+def bare_sendrecv(sent, received):
+    out, into = np.ones(sent), np.ones(received)
+    return lambda: comm.Sendrecv(out, other, 0, into, other, 0)

@@ -1,0 +1,86 @@
+"""An edge-based solver for five fields on an unstructured mesh.
+
+mpiexec -n 4 python examples/edge_solver.py [--mesh FILE.npz] [--steps 100] [--device cuda:0]
+
+Each rank works on the edges whose first point it owns. It needs the fields at their far ends,
+which `exchange` brings, and it adds fluxes to those ends, which `accumulate` takes home.
+A mesh file holds `points` and `edges`, and may hold the owners for N ranks as `partN`.
+"""
+
+import argparse
+
+import numpy as np
+from mpi4py import MPI
+
+import dunnage as dn
+
+
+def generated_mesh(size):
+    """A jittered square of triangles, with its points numbered at random."""
+    rng = np.random.default_rng(0)
+    ids = rng.permutation(size * size).reshape(size, size)
+    points = np.empty((size * size, 2))
+    points[ids] = np.stack(np.indices(ids.shape), -1) + 0.6 * rng.random((size, size, 2))
+    pairs = [(ids[1:], ids[:-1]), (ids[:, 1:], ids[:, :-1]), (ids[1:, 1:], ids[:-1, :-1])]
+    return {
+        "points": points,
+        "edges": np.concatenate([np.stack(p, -1).reshape(-1, 2) for p in pairs]),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mesh", help="an .npz file; by default a mesh is generated")
+    parser.add_argument(
+        "--size", type=int, default=300, help="points along a generated mesh's side"
+    )
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda:0, with CuPy")
+    options = parser.parse_args()
+    xp = np
+    if options.device != "cpu":
+        import cupy as xp
+
+        xp.cuda.Device(int(options.device.partition(":")[2] or 0)).use()
+
+    comm = MPI.COMM_WORLD
+    mesh = np.load(options.mesh) if options.mesh else generated_mesh(options.size)
+    points, edges = mesh["points"], mesh["edges"]
+    points = (points - points.min(0)) / np.ptp(points, axis=0)
+    strips = points[:, 0].argsort().argsort() * comm.size // len(points)
+    owner = mesh.get(f"part{comm.size}", strips)
+    step = 0.5 / np.bincount(edges.ravel()).max()
+
+    edges = edges[owner[edges[:, 0]] == comm.rank]
+    owned = np.flatnonzero(owner == comm.rank)
+    ghosts = np.setdiff1d(edges, owned)
+    ids = np.concatenate([owned, ghosts])
+    local = np.empty(len(points), np.int64)
+    local[ids] = np.arange(len(ids))
+    left, right = xp.asarray(local[edges.T])
+    direction = xp.asarray(points[edges[:, 1], 0] - points[edges[:, 0], 0])
+
+    # Density, three momenta and energy, each an array of its own.
+    x, y = points[ids, 0], points[ids, 1]
+    fields = [xp.asarray(2 + np.sin(3 * (n + 1) * x) * np.cos(5 * y + n)) for n in range(5)]
+    with dn.Halo.from_ids(owned, ghosts, comm) as halo:
+        for _ in range(options.steps):
+            halo.exchange(*fields)
+            velocity = fields[1] / fields[0]
+            drift = 0.2 * (velocity[left] + velocity[right]) * direction
+            changes = xp.zeros((5, len(ids)))
+            for field, change in zip(fields, changes, strict=True):
+                flux = field[left] - field[right] + drift * (field[left] + field[right]) / 2
+                xp.add.at(change, left, -flux)
+                xp.add.at(change, right, flux)
+            halo.accumulate(changes, axis=1)
+            for field, change in zip(fields, changes, strict=True):
+                field += step * change
+
+    squares = comm.reduce(np.array([float((field[: len(owned)] ** 2).sum()) for field in fields]))
+    if comm.rank == 0:
+        print("Each field's sum of squares; the answer:", *squares.tolist())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,256 @@
+"""Running a halo's schedules over its links."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import combinations
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ..layout import share_a_byte
+from ..memory import Gpu, Library, StreamLike, View, device_view, host_view, is_pinned, libraries_of
+from ..packing import BlockingCall, copy_bytes
+from .fields import Form, describe
+from .library import is_gpu_aware, mpi
+from .links import FAILED, GPU_AWARE, IPC, MPI, OFFER, SHARED, TRANSPORTS, Link, Outgoing
+from .patterns import Pattern
+from .schedule import EXCHANGE, Schedule
+
+_MOST_REMEMBERED = 64
+
+_is_writable = attrgetter("flags.writeable")
+
+Step = Callable[[list[Library], StreamLike], None]
+
+
+class _Binding:
+    """A schedule on fields at known addresses. It keeps no field alive."""
+
+    def __init__(self, schedule: Schedule, views: list[View], rank: int) -> None:
+        self.schedule = schedule
+        self.views = [View(None, v.address, v.shape, v.strides, v.dtype, gpu=v.gpu) for v in views]
+        gpus = {view.gpu for view in views}
+        self.gpu: Gpu | None = min(filter(None, gpus), key=lambda gpu: gpu.simulated, default=None)
+        self.one_place = len(gpus) <= 1
+        self.local = self.new_buffer(schedule.sent[rank])
+        # By parity, and by the headers that came. They hold only while the links' buffers stay.
+        self.departures: dict[int, tuple[Step, list[Outgoing], list[Any]]] = {}
+        self.arrivals: dict[bytes, list[Step]] = {}
+
+    def new_buffer(self, nbytes: int) -> View:
+        if self.gpu is not None and self.one_place:
+            return device_view(nbytes, self.gpu)
+        return host_view(nbytes, [], self.gpu)
+
+    def reaches(self, buffer: View) -> bool:
+        """Whether all the fields' processors can read a buffer where it is."""
+        if buffer.gpu is not None:
+            return self.one_place and buffer.gpu is self.gpu
+        return self.gpu is None or not buffer.shape[0] or is_pinned(*buffer.bounds(), self.gpu)
+
+
+class Flight:
+    """An exchange that has started. It keeps the fields alive."""
+
+    __slots__ = ("binding", "keep", "libraries", "requests", "stream")
+
+    binding: _Binding | None
+    keep: object
+    libraries: list[Library]
+    requests: list[Any]
+    stream: StreamLike
+
+
+class Exchanger:
+    def __init__(self, pattern: Pattern, rank: int, links: list[Link], transport: str) -> None:
+        self._pattern, self._rank, self.links, self._transport = pattern, rank, links, transport
+        self._schedules: dict[object, Schedule] = {}
+        self._bindings: dict[object, _Binding] = {}
+        self._familiar: dict[object, tuple[_Binding, object]] = {}
+        self._parity, self._changes = 0, -1
+        self._offering = False
+        self._arrived: list[memoryview] = []
+        if links:
+            self._start_all, self._wait_all = mpi().Prequest.Startall, mpi().Request.Waitall
+
+    def start(self, fields: Sequence[Any], axis: int, operation: str, stream: StreamLike) -> Flight:
+        flight = Flight()
+        flight.keep, flight.libraries, flight.stream = fields, [], stream
+        self._parity ^= 1
+        try:
+            known = self._familiar.get((operation, axis, *map(id, fields)))
+            if known is not None and all(map(_is_writable, fields)):
+                binding = known[0]
+            else:
+                binding, flight.keep, flight.libraries = self._bind(fields, axis, operation)
+            pack, messages, flight.requests = binding.departures.get(self._parity) or self._depart(
+                binding
+            )
+            pack(flight.libraries, stream)
+        except Exception:
+            # The neighbours are waiting for a message, so they get one that says we failed.
+            flight.binding, self._offering = None, False
+            messages = [link.failure() for link in self.links]
+            flight.requests = self._requests(messages)
+            self._post(messages, flight.requests)
+            self.finish(flight)
+            raise
+        flight.binding = binding
+        self._post(messages, flight.requests)
+        return flight
+
+    def _post(self, messages: list[Outgoing], requests: list[Any]) -> None:
+        for _, front, header, _ in messages:
+            front[:] = header
+        if requests:
+            self._start_all(requests)
+
+    def finish(self, flight: Flight) -> None:
+        binding, libraries = flight.binding, flight.libraries
+        if flight.requests:
+            self._wait_all(flight.requests)
+        steps = None
+        if binding is not None and not self._offering:
+            steps = binding.arrivals.get(b"".join(self._arrived))
+        if steps is None:
+            steps = self._arrive(binding)
+        if libraries and any(library.moved() for library in libraries):
+            raise ValueError("a field was resized or moved between start() and wait()")
+        for step in steps:
+            step(libraries, flight.stream)
+
+    def _bind(
+        self, fields: Sequence[Any], axis: int, operation: str
+    ) -> tuple[_Binding, object, list[Library]]:
+        described = [describe(field, axis, self._pattern.axes, n) for n, field in enumerate(fields)]
+        views, forms = [view for view, _ in described], tuple(form for _, form in described)
+        key = (operation, forms, *((view.address, view.gpu) for view in views))
+        binding = self._bindings.get(key)
+        if binding is None:
+            schedule = self._schedules.get((operation, forms))
+            if schedule is None:
+                schedule = Schedule(self._pattern, self._rank, forms, operation)
+                _keep(self._schedules, (operation, forms), schedule)
+            _check_apart(views, forms, operation)
+            if len(self._bindings) >= _MOST_REMEMBERED:
+                self._familiar.clear()
+            binding = _keep(self._bindings, key, _Binding(schedule, views, self._rank))
+        if all(type(field) is np.ndarray for field in fields):
+            # A weak reference stops an array from being resized, and tells us when its id is free.
+            name = (operation, axis, *map(id, fields))
+            forget = partial(self._familiar.pop, name)
+            _keep(self._familiar, name, (binding, [weakref.ref(field, forget) for field in fields]))
+        return binding, views, libraries_of(views)
+
+    def _transport_for(self, binding: _Binding) -> int:
+        if self._transport == "mpi" or not binding.one_place:
+            return MPI
+        if binding.gpu is None:
+            return SHARED
+        if self._transport == "gpu-aware":
+            if not (binding.gpu.simulated or is_gpu_aware()):
+                raise ValueError(
+                    "the transport is 'gpu-aware', but this MPI does not say that it is"
+                )
+            return GPU_AWARE
+        return MPI if self._transport == "shared" else IPC
+
+    def _requests(self, messages: list[Outgoing]) -> list[Any]:
+        self._note_changes()
+        return [link.receive for link in self.links] + [message.request for message in messages]
+
+    def _note_changes(self) -> None:
+        changes = sum(link.changes for link in self.links)
+        if changes != self._changes:
+            self._changes, self._arrived = changes, [link.arrived for link in self.links]
+            for binding in self._bindings.values():
+                binding.departures.clear()
+                binding.arrivals.clear()
+
+    def _depart(self, binding: _Binding) -> tuple[Step, list[Outgoing], list[Any]]:
+        schedule, transport = binding.schedule, self._transport_for(binding)
+        messages = [
+            link.outgoing(
+                schedule.signature, schedule.sent[link.peer], transport, binding.gpu, self._parity
+            )
+            for link in self.links
+        ]
+        views = [*binding.views, *(message.payload for message in messages), binding.local]
+        departure = (BlockingCall(schedule.first, views).run, messages, self._requests(messages))
+        self._offering = any(link.offering for link in self.links)
+        if not self._offering:
+            binding.departures[self._parity] = departure
+        return departure
+
+    def _arrive(self, binding: _Binding | None) -> list[Step]:
+        """Settle any offers, check the headers, and bind the moves out of the messages."""
+        key, headers = b"".join(self._arrived), [link.header() for link in self.links]
+        gpu, requests = binding.gpu if binding else None, list[Any]()
+        # All answers go out before any is waited for, so no ring of ranks can wait on itself.
+        payloads = [
+            link.incoming(h, gpu, requests) for link, h in zip(self.links, headers, strict=True)
+        ]
+        leaving = [link.settle(requests) for link in self.links]
+        if requests:
+            self._wait_all(requests)
+        del leaving
+        self._offering = False
+        self._note_changes()
+        if binding is None:
+            return []
+        schedule = binding.schedule
+        for link, header in zip(self.links, headers, strict=True):
+            if header.state == FAILED:
+                raise ValueError(
+                    f"this call failed on rank {link.peer}, which says why; no values came"
+                )
+            if (header.signature, header.nbytes) != (
+                schedule.signature,
+                schedule.received[link.peer],
+            ):
+                raise ValueError(
+                    f"rank {link.peer} differs from rank {self._rank} in its operation, or in its "
+                    "fields' number, types, components or staggering. Here it is the "
+                    f"{schedule.description}"
+                )
+        steps: list[Step] = []
+        for number, payload in enumerate(payloads):
+            if not binding.reaches(payload):
+                payloads[number] = binding.new_buffer(payload.shape[0])
+                steps.append(partial(_land, payloads[number], payload))
+        views = [*binding.views, *payloads, binding.local]
+        steps += [BlockingCall(batch, views).run for batch in schedule.then]
+        if not any(header.state == OFFER for header in headers):
+            binding.arrivals[key] = steps
+        return steps
+
+    def transports(self) -> dict[int, str]:
+        return {link.peer: TRANSPORTS[link.transport] for link in self.links}
+
+    def forget(self) -> None:
+        for remembered in (self._familiar, self._bindings, self._schedules):
+            remembered.clear()
+
+
+def _land(dst: View, src: View, libraries: list[Library], stream: StreamLike) -> None:
+    copy_bytes(dst, src, None)
+
+
+def _keep(remembered: dict[object, Any], key: object, value: Any) -> Any:
+    if len(remembered) >= _MOST_REMEMBERED:
+        remembered.clear()
+    remembered[key] = value
+    return value
+
+
+def _check_apart(views: list[View], forms: Sequence[Form], operation: str) -> None:
+    for (m, first), (n, second) in combinations(enumerate(views), 2):
+        (low, high), (other_low, other_high) = first.bounds(), second.bounds()
+        distance = second.address - first.address
+        # Filling the same ghosts twice does no harm.
+        harmless = operation == EXCHANGE and not distance and forms[m] == forms[n]
+        suspect = low < other_high and other_low < high and not harmless
+        if suspect and share_a_byte(forms[m].whole(), forms[n].whole(), distance):
+            raise ValueError(f"fields {m} and {n} share memory")

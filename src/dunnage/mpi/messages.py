@@ -1,0 +1,187 @@
+"""Selections as messages between ranks. The bytes on the wire are the plain message."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..layout import check_datarep, integer
+from ..memory import StreamLike, View, host_view, stream_handle
+from ..packing import Transfer
+from .library import check_comm, mpi, with_bytes
+
+# MPI may still use the buffer of a request that its caller has dropped.
+_unfinished: set["Request"] = set()
+
+
+class Request:
+    """A send or a receive that is under way."""
+
+    def __init__(
+        self, request: Any, buffer: View, finish: Callable[[int | None], None] | None
+    ) -> None:
+        self._request, self._finish = request, finish
+        self._buffer: View | None = buffer
+        self._status = mpi().Status()
+        _unfinished.add(self)
+
+    def wait(self) -> Any:
+        """Block until it is done, and any values have been unpacked. Returns mpi4py's Status."""
+        self._complete(self._request.Wait)
+        return self._status
+
+    def test(self) -> bool:
+        """Whether it is done. This does not wait for the other rank."""
+        return self._complete(self._request.Test)
+
+    def _complete(self, function: Any) -> bool:
+        library = mpi()
+        if self._buffer is None:
+            return True
+        try:
+            if function(self._status) is False:
+                return False
+            size = self._status.Get_elements(library.BYTE) if self._finish else 0
+        except library.Exception as error:
+            if error.Get_error_class() != library.ERR_TRUNCATE:
+                raise
+            size = None
+        finish, self._finish, self._buffer = self._finish, None, None
+        _unfinished.discard(self)
+        if finish is not None:
+            finish(size)
+        return True
+
+
+def _check_peer(comm: Any, rank: int, tag: int, *, receiving: bool) -> tuple[int, int]:
+    check_comm(comm)
+    library, name = mpi(), "source" if receiving else "dest"
+    rank, tag = integer(rank, name), integer(tag, "tag")
+    size = comm.Get_remote_size() if comm.Is_inter() else comm.Get_size()
+    if not (
+        0 <= rank < size or rank == library.PROC_NULL or (receiving and rank == library.ANY_SOURCE)
+    ):
+        raise ValueError(f"{name} {rank} is not one of the communicator's {size} rank(s)")
+    largest = library.COMM_WORLD.Get_attr(library.TAG_UB)
+    if not (0 <= tag <= largest or (receiving and tag == library.ANY_TAG)):
+        raise ValueError(f"tag must be from 0 to {largest:,}, not {tag}")
+    return rank, tag
+
+
+def _is_message(transfer: Transfer, stream: StreamLike) -> bool:
+    """Whether MPI can use the one selection's own memory."""
+    views, message = transfer.views, transfer.message
+    plain = len(views) == 1 and views[0].gpu is None and not transfer.libraries and stream is None
+    return plain and message.layouts[0].dense
+
+
+def _packed(transfer: Transfer, stream: StreamLike) -> View:
+    # A GPU packs straight into pinned memory, so packing and the copy to the host are one.
+    buffer = host_view(transfer.message.nbytes, transfer.views)
+    transfer.pack(0, transfer.message.nbytes, buffer.as_numpy(), stream, wait=True)
+    return buffer
+
+
+def send(
+    comm: Any,
+    dest: int,
+    *selections: object,
+    tag: int = 0,
+    datarep: str = "native",
+    stream: StreamLike = None,
+) -> None:
+    """Send the selections' values as one message of bytes."""
+    peer = _check_peer(comm, dest, tag, receiving=False)
+    transfer = Transfer(selections, check_datarep(datarep))
+    if _is_message(transfer, stream):
+        address = transfer.views[0].address + transfer.message.bounds[0][0]
+    else:
+        buffer = _packed(transfer, stream)
+        address = buffer.address
+    with_bytes(comm.Send, address, transfer.message.nbytes, *peer)
+
+
+def isend(
+    comm: Any,
+    dest: int,
+    *selections: object,
+    tag: int = 0,
+    datarep: str = "native",
+    stream: StreamLike = None,
+) -> Request:
+    """Start a send. The values are packed before this returns, so the arrays may then change."""
+    peer = _check_peer(comm, dest, tag, receiving=False)
+    buffer = _packed(Transfer(selections, check_datarep(datarep)), stream)
+    return Request(with_bytes(comm.Isend, buffer.address, buffer.shape[0], *peer), buffer, None)
+
+
+def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) -> Transfer:
+    """The selections, checked before a message is taken that could not be delivered."""
+    transfer = Transfer(selections, check_datarep(datarep))
+    transfer.check_writable()
+    for library in transfer.libraries:
+        library.check_writable()
+    if stream is not None:
+        stream_handle(stream)
+    return transfer
+
+
+def recv(
+    comm: Any,
+    source: int,
+    *selections: object,
+    tag: int = 0,
+    datarep: str = "native",
+    stream: StreamLike = None,
+) -> Any:
+    """Receive one message into the selections. Returns mpi4py's Status."""
+    peer = _check_peer(comm, source, tag, receiving=True)
+    transfer, library = _receiver(selections, datarep, stream), mpi()
+    status, nbytes = library.Status(), transfer.message.nbytes
+    in_place = _is_message(transfer, stream)
+    buffer = None if in_place else host_view(nbytes, transfer.views)
+    # The size is known before a byte is written.
+    matched = comm.Mprobe(*peer, status)
+    size = status.Get_elements(library.BYTE)
+    if peer[0] == library.PROC_NULL:
+        return status
+    if size != nbytes:
+        unwanted = host_view(size, [])
+        with_bytes(matched.Recv, unwanted.address, size)
+        raise ValueError(transfer.wrong_size("the message", size, nbytes))
+    if buffer is None:
+        with_bytes(matched.Recv, transfer.views[0].address + transfer.message.bounds[0][0], size)
+    else:
+        with_bytes(matched.Recv, buffer.address, size)
+        Transfer(selections, transfer.message.datarep).unpack(
+            0, buffer.as_numpy(), stream, whole=True
+        )
+    return status
+
+
+def irecv(
+    comm: Any,
+    source: int,
+    *selections: object,
+    tag: int = 0,
+    datarep: str = "native",
+    stream: StreamLike = None,
+) -> Request:
+    """Start a receive. The selections are written when the request is waited for."""
+    peer = _check_peer(comm, source, tag, receiving=True)
+    transfer = _receiver(selections, datarep, stream)
+    nbytes = transfer.message.nbytes
+    buffer = host_view(nbytes, transfer.views)
+
+    def finish(size: int | None) -> None:
+        if size is None:
+            raise ValueError(
+                f"the message holds more than the {nbytes:,} bytes that these selections take"
+            )
+        if size != nbytes:
+            raise ValueError(transfer.wrong_size("the message", size, nbytes))
+        # The arrays are looked at anew, since a tensor may have moved.
+        Transfer(selections, transfer.message.datarep).unpack(
+            0, buffer.as_numpy(), stream, whole=True
+        )
+
+    request = with_bytes(comm.Irecv, buffer.address, nbytes, *peer)
+    return Request(request, buffer, None if peer[0] == mpi().PROC_NULL else finish)

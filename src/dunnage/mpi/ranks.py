@@ -1,0 +1,58 @@
+"""The collective steps of setting a halo up, for MPI's ranks or for one process alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..layout import Integers
+from .library import check_comm, mpi
+
+_SHARED_ERRORS = (TypeError, IndexError, MemoryError, ValueError)
+
+
+class Ranks:
+    def __init__(self, comm: Any) -> None:
+        self.comm = comm
+        self.rank, self.size = 0, 1
+        if comm is not None:
+            check_comm(comm)
+            if comm.Is_inter():
+                raise ValueError("a halo needs an intracommunicator")
+            self.rank, self.size = comm.Get_rank(), comm.Get_size()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body raises on any rank, raise on all. The body itself must not communicate."""
+        if self.size == 1:
+            yield
+            return
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        first = self.comm.allreduce(self.size if failure is None else self.rank, mpi().MIN)
+        if first < self.size:
+            kind = next((n for n, e in enumerate(_SHARED_ERRORS) if isinstance(failure, e)), -1)
+            kind, text = self.comm.bcast((kind, str(failure)), first)
+            raise _SHARED_ERRORS[kind](f"on rank {first}: {text}") from failure
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must be small."""
+        return [value] if self.size == 1 else list(self.comm.allgather(value))
+
+    def swap_counts(self, counts: Integers) -> Integers:
+        theirs = counts.copy()
+        if self.size > 1:
+            self.comm.Alltoall(counts, theirs)
+        return theirs
+
+    def swap(self, values: Integers, counts: Integers, theirs: Integers) -> Integers:
+        """Send counts[r] of the values to each rank r in turn, and get theirs[r] from it."""
+        if self.size == 1:
+            return values
+        received = np.empty(int(theirs.sum()), np.int64)
+        self.comm.Alltoallv([np.ascontiguousarray(values, np.int64), counts], [received, theirs])
+        return received

@@ -1,0 +1,102 @@
+import mmap
+
+import numpy as np
+import pytest
+from arrays import Twin, download, random_array, twin_of
+from mpi4py import MPI
+
+import dunnage as dn
+
+
+@pytest.fixture
+def sides(comm):
+    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+
+@pytest.mark.parametrize("chunk", [1 << 30, 100])
+def test_selections_go_round_a_ring(comm, sides, device, monkeypatch, chunk):
+    monkeypatch.setattr(dn.mpi.library, "CHUNK_BYTES", chunk)
+    (right, left), there = sides, twin_of(random_array((30, 40), seed=comm.rank), device)
+    sent = random_array((30, 40), seed=left)
+    for datarep in ("native", "external32"):
+        twin = Twin(host := random_array((40, 9), seed=9), device)
+        targets = (twin.of(host[:, :3]), dn.take(twin.of(host[:, 5:].T), [3, 0]))
+        receiving = dn.mpi.irecv(comm, left, *targets, tag=4, datarep=datarep)
+        dn.mpi.send(comm, right, there[2:5].T, dn.take(there, [9, 1]), tag=4, datarep=datarep)
+        assert receiving.wait().source == left
+        assert receiving.test()
+        host[:, :3], host[:, [8, 5]] = sent[2:5].T, sent[[9, 1]].T
+        twin.check()
+
+    sending = dn.mpi.isend(comm, right, there)
+    dn.copy(there, np.zeros((30, 40)))
+    assert dn.mpi.recv(comm, MPI.ANY_SOURCE, there, tag=MPI.ANY_TAG).source == left
+    sending.wait()
+    assert download(there) == sent.tobytes()
+    comm.Barrier()
+
+
+def test_the_other_side_may_be_ordinary_mpi(comm, sides, device):
+    (right, left), host = sides, np.arange(12.0).reshape(3, 4)
+    request = comm.Irecv(plain := np.empty((4, 3)), left)
+    dn.mpi.send(comm, right, twin_of(host, device).T)
+    request.Wait()
+    assert np.array_equal(plain, host.T)
+    request = comm.Isend(plain, right)
+    dn.mpi.recv(comm, left, (there := dn.empty((3, 4), "f8", device)).T)
+    request.Wait()
+    assert download(there) == host.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_a_message_of_another_size_writes_nothing(comm, sides, device, dtype):
+    (right, left), there = sides, twin_of(np.zeros(8), device)
+    for receive in (dn.mpi.recv, lambda *arguments: dn.mpi.irecv(*arguments).wait()):
+        request = dn.mpi.isend(comm, right, np.ones(8, dtype))
+        with pytest.raises(ValueError, match=r"the message holds .* take"):
+            receive(comm, left, there)
+        request.wait()
+        assert not any(download(there))
+
+
+def test_a_receive_lands_after_the_zeros_that_are_still_queued(comm, sides, gpu):
+    there, stream = dn.empty(100, "f8", gpu), dn.Stream(gpu)
+    for given in (None, stream):
+        dn.copy(there, twin_of(np.zeros(100), gpu), stream)
+        request = dn.mpi.isend(comm, sides[0], np.ones(100), stream=given)
+        dn.mpi.recv(comm, sides[1], there, stream=given)
+        request.wait()
+        assert download(there) == np.ones(100).tobytes()
+
+
+def test_nobody_is_a_valid_peer(comm):
+    host = np.ones(3)
+    dn.mpi.send(comm, MPI.PROC_NULL, host)
+    dn.mpi.recv(comm, MPI.PROC_NULL, host)
+    dn.mpi.irecv(comm, MPI.PROC_NULL, host).wait()
+    assert host.tolist() == [1, 1, 1]
+
+
+def test_bad_arguments_raise_before_anything_is_sent_or_taken(comm):
+    for call, error, cause in [
+        (lambda: dn.mpi.send(comm, comm.size, b"x"), ValueError, "dest .* is not one of"),
+        (lambda: dn.mpi.send(comm, 0, b"x", tag=-5), ValueError, "tag must be"),
+        (lambda: dn.mpi.send(None, 0, b"x"), TypeError, "communicator"),
+        (lambda: dn.mpi.recv(comm, 0, b"x"), ValueError, "read-only"),
+        (lambda: dn.mpi.irecv(comm, 0, dn.take(np.ones(3), [1, 1])), ValueError, "twice"),
+    ]:
+        with pytest.raises(error, match=cause):
+            call()
+
+
+@pytest.mark.skipif(MPI.COMM_WORLD.size != 2, reason="once is enough")
+def test_a_message_over_2_gib(comm):
+    size = (1 << 31) + 12345
+    array = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+    places = [0, (1 << 30) - 1, 1 << 31, size - 1]
+    if comm.rank:
+        dn.mpi.recv(comm, 0, array)
+    else:
+        array[places] = 1, 2, 3, 4
+        dn.mpi.send(comm, 1, array)
+    assert array[places].tolist() == [1, 2, 3, 4]
