@@ -97,6 +97,12 @@ def test_named_types_go_both_ways():
     assert t.from_mpi(MPI.INT.Dup()) is t.INT
 
 
+@only_mpich
+def test_an_empty_subarray_keeps_its_extent():
+    ours = t.from_mpi(MPI.INT.Create_subarray([4], [0], [0]))
+    assert (ours.size, ours.extent) == (0, 16)
+
+
 def test_fortrans_parameterised_types():
     assert t.from_mpi(MPI.Datatype.Create_f90_real(10, 30)) is t.REAL8
     assert t.from_mpi(MPI.Datatype.Create_f90_integer(4)) is t.INTEGER2

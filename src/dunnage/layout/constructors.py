@@ -160,7 +160,10 @@ def darray(
     size, rank = integer(size, "size", 1), integer(rank, "rank", 0)
     whole, grid = _per_axis(gsizes, "gsizes", 1), _per_axis(psizes, "psizes", 1)
     ways = _entries(distribs, "distribs")
-    blocks = tuple(d if d is None else integer(d, "a darg", 1) for d in _entries(dargs, "dargs"))
+    blocks = tuple(
+        d if d is None else integer(d, "a darg (None for the default)", 0)
+        for d in _entries(dargs, "dargs")
+    )
     _check_lengths(gsizes=whole, distribs=ways, dargs=blocks, psizes=grid)
     if rank >= size or math.prod(grid) != size:
         raise ValueError(f"rank {rank} of {size} does not fit a process grid of {grid}")
@@ -176,6 +179,8 @@ def darray(
 def _block_length(way: object, darg: int | None, size: int, ranks: int) -> int:
     if not isinstance(way, str) or way not in ("block", "cyclic", "none"):
         raise ValueError(f"a distribution is 'block', 'cyclic' or 'none', not {way!r}")
+    if darg == 0 and way != "none":
+        raise ValueError("a darg must be at least 1, or None for the default")
     if way == "cyclic":
         return darg or 1
     if way == "none":

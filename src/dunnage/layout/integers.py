@@ -1,6 +1,7 @@
 """Checking the integers, and lists of integers, that users pass."""
 
 import operator
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ def integers(values: Any, name: str, too_large: type[Exception] = ValueError) ->
     """A host array of integers, or a list of them, as a NumPy array."""
     if isinstance(values, np.ma.MaskedArray):
         raise TypeError(f"{name} cannot be a masked array; pass its compressed() values")
+    if isinstance(values, (Set, Mapping, Iterator)):
+        raise TypeError(f"{name} must be a list or an array, not a {type(values).__name__}")
     if isinstance(values, range) and max(abs(values.start), abs(values.stop)) < LIMIT:
         return np.arange(values.start, values.stop, values.step)
     array = np.asarray(values)

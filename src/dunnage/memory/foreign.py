@@ -148,7 +148,8 @@ def _from_anything(array: Any) -> View:
             return from_dlpack(array)
         raise TypeError(
             f"{type(array).__name__} is not an array: it offers no buffer, array interface, DLPack "
-            "or CUDA array interface. np.asarray makes an array of a list or a table"
+            "or CUDA array interface. Pass several arrays as *arrays; np.asarray copies "
+            "numbers or a table into a new one"
         ) from None
     # The memoryview stops a bytearray from being resized, and a memory map from being closed.
     return _from_numpy(np.asarray(buffer))

@@ -24,13 +24,19 @@ _HOST, _SIMULATED, _CUDA = b"h", b"s", b"c"
 # The driver puts smaller allocations together, and a handle would expose them all.
 _CUDA_UNIT = 2 << 20
 
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+
 
 class _Owner:
     """Views hold this, and the memory goes when it does."""
 
 
 class SharedBytes:
-    """A buffer that one process creates, and another opens by its handle."""
+    """A buffer that one process creates, and another opens by its handle.
+
+    After `close`, the creator's handle need not open any more, and the opener must not read.
+    """
 
     def __init__(
         self, address: int, size: int, gpu: Gpu | None, owner: object, handle: bytes
@@ -55,11 +61,13 @@ class SharedBytes:
         # An anonymous file needs no cleaning up, however the processes end.
         token = secrets.token_bytes(16)
         descriptor = os.memfd_create(f"dunnage-{token.hex()}")
-        weakref.finalize(owner, os.close, descriptor)
+        withdraw = weakref.finalize(owner, os.close, descriptor)
         os.posix_fallocate(descriptor, 0, size)
         place = _FILE.pack(os.getpid(), descriptor)
         handle = _HANDLE.pack(_HOST if gpu is None else _SIMULATED, size, token, place)
-        return cls(_map(descriptor, size, owner), size, gpu, owner, handle)
+        self = cls(_map(descriptor, size, owner), size, gpu, owner, handle)
+        self.close = withdraw
+        return self
 
     @classmethod
     def open(cls, handle: bytes, gpu: Gpu | None, any_gpu: bool) -> Self:
@@ -87,10 +95,17 @@ class SharedBytes:
 
 
 def _map(descriptor: int, size: int, owner: _Owner) -> int:
-    memory = vars(owner)["memory"] = mmap.mmap(
-        descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+    # Python's mmap would keep a descriptor open for each mapping, and a halo has many.
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+    address: int = _libc.mmap(
+        None, ctypes.c_size_t(size), access, flags, descriptor, ctypes.c_long(0)
     )
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), "could not map shared memory")
+    weakref.finalize(
+        owner, _libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size)
+    ).atexit = False
+    return address
 
 
 def _unless_inherited(gpu: CudaGpu, method: str, *arguments: object) -> None:

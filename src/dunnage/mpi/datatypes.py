@@ -46,6 +46,9 @@ def from_mpi(datatype: Any) -> Datatype:
 def _read(theirs: Any, depth: int) -> Datatype:
     if depth > MOST_NESTING:
         raise ValueError(f"a type may be nested {MOST_NESTING} deep, and this one is deeper")
+    if not theirs.size:
+        # The libraries allow empty types that the standard does not, such as an empty subarray.
+        return resized(layout.contiguous(0, NAMED["BYTE"]), theirs.lb, theirs.extent)
     base, combiner, given = theirs.decode()
     if combiner == "NAMED" or combiner.startswith("F90_"):
         ours = _read_named(theirs, combiner, given)

@@ -12,15 +12,17 @@ import numpy as np
 from ..layout import share_a_byte
 from ..memory import Gpu, Library, StreamLike, View, device_view, host_view, is_pinned, libraries_of
 from ..packing import BlockingCall, copy_bytes
+from . import lingering
 from .fields import Form, describe
 from .library import is_gpu_aware, mpi
-from .links import FAILED, GPU_AWARE, IPC, MPI, OFFER, SHARED, TRANSPORTS, Link, Outgoing
+from .links import FAILED, FOLLOWS, GPU_AWARE, IPC, MPI, SHARED, TRANSPORTS, Link, Outgoing
 from .patterns import Pattern
 from .schedule import EXCHANGE, Schedule
 
 _MOST_REMEMBERED = 64
 
-_is_writable = attrgetter("flags.writeable")
+# What NumPy lets a program change about an array in place.
+_state_of = attrgetter("flags.writeable", "shape", "dtype")
 
 Step = Callable[[list[Library], StreamLike], None]
 
@@ -68,9 +70,8 @@ class Exchanger:
         self._pattern, self._rank, self.links, self._transport = pattern, rank, links, transport
         self._schedules: dict[object, Schedule] = {}
         self._bindings: dict[object, _Binding] = {}
-        self._familiar: dict[object, tuple[_Binding, object]] = {}
+        self._familiar: dict[object, tuple[_Binding, object, object]] = {}
         self._parity, self._changes = 0, -1
-        self._offering = False
         self._arrived: list[memoryview] = []
         if links:
             self._start_all, self._wait_all = mpi().Prequest.Startall, mpi().Request.Waitall
@@ -81,7 +82,7 @@ class Exchanger:
         self._parity ^= 1
         try:
             known = self._familiar.get((operation, axis, *map(id, fields)))
-            if known is not None and all(map(_is_writable, fields)):
+            if known is not None and list(map(_state_of, fields)) == known[1]:
                 binding = known[0]
             else:
                 binding, flight.keep, flight.libraries = self._bind(fields, axis, operation)
@@ -91,7 +92,7 @@ class Exchanger:
             pack(flight.libraries, stream)
         except Exception:
             # The neighbours are waiting for a message, so they get one that says we failed.
-            flight.binding, self._offering = None, False
+            flight.binding = None
             messages = [link.failure() for link in self.links]
             flight.requests = self._requests(messages)
             self._post(messages, flight.requests)
@@ -102,8 +103,10 @@ class Exchanger:
         return flight
 
     def _post(self, messages: list[Outgoing], requests: list[Any]) -> None:
-        for _, front, header, _ in messages:
+        for _, front, header, _, once in messages:
             front[:] = header
+            for action in once:
+                action()
         if requests:
             self._start_all(requests)
 
@@ -112,7 +115,7 @@ class Exchanger:
         if flight.requests:
             self._wait_all(flight.requests)
         steps = None
-        if binding is not None and not self._offering:
+        if binding is not None:
             steps = binding.arrivals.get(b"".join(self._arrived))
         if steps is None:
             steps = self._arrive(binding)
@@ -141,7 +144,8 @@ class Exchanger:
             # A weak reference stops an array from being resized, and tells us when its id is free.
             name = (operation, axis, *map(id, fields))
             forget = partial(self._familiar.pop, name)
-            _keep(self._familiar, name, (binding, [weakref.ref(field, forget) for field in fields]))
+            watches = [weakref.ref(field, forget) for field in fields]
+            _keep(self._familiar, name, (binding, list(map(_state_of, fields)), watches))
         return binding, views, libraries_of(views)
 
     def _transport_for(self, binding: _Binding) -> int:
@@ -170,6 +174,7 @@ class Exchanger:
                 binding.arrivals.clear()
 
     def _depart(self, binding: _Binding) -> tuple[Step, list[Outgoing], list[Any]]:
+        lingering.collect()
         schedule, transport = binding.schedule, self._transport_for(binding)
         messages = [
             link.outgoing(
@@ -179,24 +184,21 @@ class Exchanger:
         ]
         views = [*binding.views, *(message.payload for message in messages), binding.local]
         departure = (BlockingCall(schedule.first, views).run, messages, self._requests(messages))
-        self._offering = any(link.offering for link in self.links)
-        if not self._offering:
+        if not any(
+            link.offer or message.once for link, message in zip(self.links, messages, strict=True)
+        ):
             binding.departures[self._parity] = departure
         return departure
 
     def _arrive(self, binding: _Binding | None) -> list[Step]:
-        """Settle any offers, check the headers, and bind the moves out of the messages."""
+        """Fetch payloads that follow, check the headers, and bind the moves out of the messages."""
         key, headers = b"".join(self._arrived), [link.header() for link in self.links]
         gpu, requests = binding.gpu if binding else None, list[Any]()
-        # All answers go out before any is waited for, so no ring of ranks can wait on itself.
         payloads = [
             link.incoming(h, gpu, requests) for link, h in zip(self.links, headers, strict=True)
         ]
-        leaving = [link.settle(requests) for link in self.links]
         if requests:
             self._wait_all(requests)
-        del leaving
-        self._offering = False
         self._note_changes()
         if binding is None:
             return []
@@ -222,7 +224,7 @@ class Exchanger:
                 steps.append(partial(_land, payloads[number], payload))
         views = [*binding.views, *payloads, binding.local]
         steps += [BlockingCall(batch, views).run for batch in schedule.then]
-        if not any(header.state == OFFER for header in headers):
+        if not any(header.state == FOLLOWS for header in headers):
             binding.arrivals[key] = steps
         return steps
 

@@ -1,5 +1,6 @@
 """Halos: filling ghost points from their owners, and accumulating them back."""
 
+import atexit
 import os
 import weakref
 from types import TracebackType
@@ -7,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 from ..layout import COMBINATIONS
 from ..memory import StreamLike
-from . import lists
+from . import lingering, lists
 from .exchanger import Exchanger, Flight
 from .grids import Grid, Unset
 from .library import mpi
@@ -94,8 +95,7 @@ class Halo:
     def _of(cls, pattern: Pattern, group: Ranks, transport: str | None) -> Self:
         with group.together():
             name = chosen_transport(transport)
-        while _dropped:
-            _free(*_dropped.pop(), politely=False)
+        _free_dropped()
         self = object.__new__(cls)
         self._comm = group.comm.Dup() if group.size > 1 else None
         links = []
@@ -108,6 +108,8 @@ class Halo:
             ]
         self._exchanger, self._flight = Exchanger(pattern, group.rank, links, name), None
         self._dropping = weakref.finalize(self, _dropped.append, (self._exchanger, self._comm))
+        self._dropping.atexit = False
+        _open.add(self)
         return self
 
     def exchange(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> None:
@@ -173,8 +175,12 @@ class Halo:
             self.close()
         elif self._flight is None:
             # The other ranks may not be leaving too, so we must not wait for them.
-            self._exchanger = None
-            self._dropping()
+            self._abandon()
+            _free_dropped()
+
+    def _abandon(self) -> None:
+        self._exchanger = None
+        self._dropping()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -186,13 +192,39 @@ class Halo:
 _in_flight: set[Halo] = set()
 
 
+_open: weakref.WeakSet[Halo] = weakref.WeakSet()
+
+
+def _free_dropped() -> None:
+    while _dropped:
+        _free(*_dropped.pop(), politely=False)
+
+
+@atexit.register
+def _free_all() -> None:
+    """Some MPIs complain of every request that is left when they shut down."""
+    for halo in set(_open) - _in_flight:
+        halo._abandon()
+    _free_dropped()
+    lingering.give_up()
+
+
+def _forget_all() -> None:
+    _open.clear()
+    _dropped.clear()
+    lingering.forget()
+
+
+os.register_at_fork(after_in_child=_forget_all)
+
+
 def _free(exchanger: Exchanger, comm: Any, *, politely: bool) -> None:
     exchanger.forget()
     if comm is None or mpi().Is_finalized():
         return
-    requests: list[Any] = []
-    lent = [link.close(requests if politely else None) for link in exchanger.links]
-    mpi().Request.Waitall(requests)
-    del lent
+    unfinished = [request for link in exchanger.links for request in link.close()]
+    if politely:
+        mpi().Request.Waitall(unfinished)
+    lingering.collect()
     exchanger.links.clear()
     comm.Free()

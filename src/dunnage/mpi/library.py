@@ -6,6 +6,8 @@ import os
 from functools import cache
 from typing import Any
 
+from ..memory import View
+
 # MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
 CHUNK_BYTES = 1 << 30
 
@@ -28,10 +30,10 @@ def check_comm(comm: Any) -> None:
         raise ValueError("comm is COMM_NULL: it was freed, or this rank is not part of it")
 
 
-def with_bytes(function: Any, address: int, nbytes: int, *arguments: object) -> Any:
+def with_bytes(function: Any, bytes_: View, *arguments: object) -> Any:
     """Call an MPI function on plain bytes, however many they are."""
-    library = mpi()
-    buffer = library.buffer.fromaddress(address, nbytes)
+    library, nbytes = mpi(), bytes_.shape[0]
+    buffer = library.buffer.fromaddress(bytes_.address, nbytes)
     if nbytes <= CHUNK_BYTES:
         return function([buffer, nbytes, library.BYTE], *arguments)
     chunks, rest = divmod(nbytes, CHUNK_BYTES)

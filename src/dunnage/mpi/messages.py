@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..layout import check_datarep, integer
 from ..memory import StreamLike, View, host_view, stream_handle
 from ..packing import Transfer
@@ -66,11 +68,14 @@ def _check_peer(comm: Any, rank: int, tag: int, *, receiving: bool) -> tuple[int
     return rank, tag
 
 
-def _is_message(transfer: Transfer, stream: StreamLike) -> bool:
-    """Whether MPI can use the one selection's own memory."""
+def _in_place(transfer: Transfer, stream: StreamLike) -> View | None:
+    """The one selection's own memory, if that is the message and MPI can use it."""
     views, message = transfer.views, transfer.message
     plain = len(views) == 1 and views[0].gpu is None and not transfer.libraries and stream is None
-    return plain and message.layouts[0].dense
+    if not plain or not message.layouts[0].dense:
+        return None
+    address = views[0].address + message.bounds[0][0]
+    return View(None, address, (message.nbytes,), (1,), np.dtype(np.uint8), keep=views[0])
 
 
 def _packed(transfer: Transfer, stream: StreamLike) -> View:
@@ -91,12 +96,7 @@ def send(
     """Send the selections' values as one message of bytes."""
     peer = _check_peer(comm, dest, tag, receiving=False)
     transfer = Transfer(selections, check_datarep(datarep))
-    if _is_message(transfer, stream):
-        address = transfer.views[0].address + transfer.message.bounds[0][0]
-    else:
-        buffer = _packed(transfer, stream)
-        address = buffer.address
-    with_bytes(comm.Send, address, transfer.message.nbytes, *peer)
+    with_bytes(comm.Send, _in_place(transfer, stream) or _packed(transfer, stream), *peer)
 
 
 def isend(
@@ -110,7 +110,7 @@ def isend(
     """Start a send. The values are packed before this returns, so the arrays may then change."""
     peer = _check_peer(comm, dest, tag, receiving=False)
     buffer = _packed(Transfer(selections, check_datarep(datarep)), stream)
-    return Request(with_bytes(comm.Isend, buffer.address, buffer.shape[0], *peer), buffer, None)
+    return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None)
 
 
 def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) -> Transfer:
@@ -136,21 +136,18 @@ def recv(
     peer = _check_peer(comm, source, tag, receiving=True)
     transfer, library = _receiver(selections, datarep, stream), mpi()
     status, nbytes = library.Status(), transfer.message.nbytes
-    in_place = _is_message(transfer, stream)
-    buffer = None if in_place else host_view(nbytes, transfer.views)
+    in_place = _in_place(transfer, stream)
+    buffer = in_place or host_view(nbytes, transfer.views)
     # The size is known before a byte is written.
     matched = comm.Mprobe(*peer, status)
     size = status.Get_elements(library.BYTE)
     if peer[0] == library.PROC_NULL:
         return status
     if size != nbytes:
-        unwanted = host_view(size, [])
-        with_bytes(matched.Recv, unwanted.address, size)
+        with_bytes(matched.Recv, host_view(size, []))
         raise ValueError(transfer.wrong_size("the message", size, nbytes))
-    if buffer is None:
-        with_bytes(matched.Recv, transfer.views[0].address + transfer.message.bounds[0][0], size)
-    else:
-        with_bytes(matched.Recv, buffer.address, size)
+    with_bytes(matched.Recv, buffer)
+    if in_place is None:
         Transfer(selections, transfer.message.datarep).unpack(
             0, buffer.as_numpy(), stream, whole=True
         )
@@ -183,5 +180,5 @@ def irecv(
             0, buffer.as_numpy(), stream, whole=True
         )
 
-    request = with_bytes(comm.Irecv, buffer.address, nbytes, *peer)
+    request = with_bytes(comm.Irecv, buffer, *peer)
     return Request(request, buffer, None if peer[0] == mpi().PROC_NULL else finish)

@@ -11,6 +11,7 @@ from .items import alignment
 
 # Below this many words, moving narrower ones costs less than a launch of their own.
 _OWN_LAUNCH_WORDS = 1 << 19
+_LARGE_LAUNCH = 16 << 20
 _LONG_RUN = 1 << 16
 _TILED_ITEMS = 1 << 12
 _SHARED_BYTES = 32 << 10
@@ -53,8 +54,12 @@ def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[Kind, list[En
         src, dst = aligns.get(word, (word.src_size, word.src_size))
         own = _aligns(move, low_bits)
         aligns[word] = (min(src, own[0]), min(dst, own[1]))
+    # Deep unrolling suits a large gather, but makes scattered stores and small launches slower.
+    large = sum(move.nbytes for move, _ in sized) >= _LARGE_LAUNCH
+    gathering = large and all(_is_run(move.reversed()) for move, _ in sized)
     for move, word in sized:
-        for kind, entry in _words(move, word, aligns[word]):
+        unroll = 8 if gathering or word.src_size < 16 else 2
+        for kind, entry in _words(move, word, aligns[word], unroll):
             kinds.setdefault(kind, []).append(entry)
     return kinds
 
@@ -105,10 +110,10 @@ def _countable(move: Move) -> Iterator[Move]:
         yield from _countable(move.cut(start, min(start + size, turns)))
 
 
-def _words(move: Move, word: Run, aligns: tuple[int, int]) -> list[tuple[Kind, Entry]]:
+def _words(move: Move, word: Run, aligns: tuple[int, int], most: int) -> list[tuple[Kind, Entry]]:
     chosen = []
     for part in _countable(_in_units(move, word)):
-        unroll = 1 if len(part.levels) > 4 else 4 if word.src_size == 16 else 8
+        unroll = 1 if len(part.levels) > 4 else most
         structure = (("word", word), ("aligns", aligns), ("unroll", unroll))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
         chosen.append((Kind(copy_words, _pattern(part), structure), entry))
@@ -139,13 +144,16 @@ def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
 
 def _is_dense(move: Move) -> bool:
     """Whether the move reads one run of bytes, item after item, that fits shared memory."""
+    size = sum(run.src_size for run in move.item)
+    return 0 < size * THREADS <= _SHARED_BYTES and _is_run(move)
+
+
+def _is_run(move: Move) -> bool:
     size = 0
     for run in sorted(move.item):
         if run.src_offset != size:
             return False
         size += run.src_size
-    if not 0 < size * THREADS <= _SHARED_BYTES:
-        return False
     for level in reversed(move.levels):
         if level.src != Step(size):
             return False

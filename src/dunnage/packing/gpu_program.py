@@ -13,9 +13,9 @@ from .gpu_choice import Kind, choose
 from .gpu_kernels import THREADS
 from .gpu_table import MOST_TURNS, Entry, build_table
 
-# Addresses travel as launch arguments. A launch has room for few of them, or for all that fit.
-_FEW_SLOTS = 13
+# Addresses travel as launch arguments. Room for more of them makes a launch slower.
 _MOST_SLOTS = MOST_WORDS - 3
+_SLOT_ROOMS = (13, 141, _MOST_SLOTS)
 
 # From this size on, a copy engine beats a kernel at using the link to the host.
 _ENGINE_BYTES = 1 << 20
@@ -70,7 +70,7 @@ class GpuProgram:
         if depth > 4:
             depth = 1 << (depth - 1).bit_length()
         pattern = kind.indexed + ((0, 0),) * (depth - len(kind.indexed))
-        words = _FEW_SLOTS if len(slots) <= _FEW_SLOTS else _MOST_SLOTS
+        words = next(room for room in _SLOT_ROOMS if room >= len(slots))
         structure = dict(kind.structure, pattern=pattern)
         kernel = gpu_kernel(kind.function, self.gpu, THREADS, words, **structure)
         table = build_table(entries, depth, slots, self._index_address)

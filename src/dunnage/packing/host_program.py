@@ -54,7 +54,7 @@ class HostProgram:
     def __init__(self, moves: Sequence[Move], total_bytes: int = 0) -> None:
         # What does not fit the cache beside its source would only push other things out.
         streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 4
-        choices = [choice for move in moves for choice in _choose(move, streaming)]
+        choices = [choice for move in _fused(moves) for choice in _choose(move, streaming)]
         self.work = sum(map(_work, moves))
         self.rounds = _rounds(moves, self.work)
         self._moves = moves  # They own the indices that the table points to.
@@ -94,13 +94,39 @@ def _rounds(moves: Sequence[Move], work: int) -> int:
     rounds = work // max(_ROUND_WORK, len(moves) * _SHARE_WORK)
     if rounds < 2 or len(moves) < 2:
         return 1
-    for side in (moves, [move.reversed() for move in moves]):
-        ends: dict[int, int] = {}
-        for slot, (low, high) in sorted((move.src_slot, move.src_bounds()) for move in side):
-            if low < ends.get(slot, low):
-                return min(rounds, 1 << 20)
-            ends[slot] = high
-    return 1
+    apart = [move for move in moves if move.src_slot != move.dst_slot]
+    interleaved = _sources_meet(apart) and _sources_meet([move.reversed() for move in apart])
+    return min(rounds, 1 << 20) if interleaved else 1
+
+
+def _sources_meet(moves: Sequence[Move]) -> bool:
+    ends: dict[int, int] = {}
+    for slot, (low, high) in sorted((move.src_slot, move.src_bounds()) for move in moves):
+        if low < ends.get(slot, low):
+            return True
+        ends[slot] = high
+    return False
+
+
+def _fused(moves: Sequence[Move]) -> list[Move]:
+    """Short copies within the same rows of one array, as one move, which sweeps the rows once."""
+    groups: dict[object, list[Move]] = {}
+    for number, move in enumerate(moves):
+        run = move.item[0]
+        short = len(move.item) == 1 and not run.converts and run.src_size <= LINE
+        alike: object = number
+        if short and move.src_slot == move.dst_slot and move.items >= _SHUFFLED_ITEMS:
+            alike = (move.src_slot, move.levels)
+        groups.setdefault(alike, []).append(move)
+    fused = []
+    for group in groups.values():
+        first = group[0]
+        shifts = [(m.src_offset - first.src_offset, m.dst_offset - first.dst_offset) for m in group]
+        if len(group) == 2 and max(map(abs, shifts[1])) < first.levels[-1].src.pace():
+            item = tuple(m.item[0].shifted(*shift) for m, shift in zip(group, shifts, strict=True))
+            group = [first._replace(item=item)]
+        fused += group
+    return fused
 
 
 def _work(move: Move) -> int:

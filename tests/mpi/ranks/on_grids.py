@@ -16,15 +16,21 @@ def run_random_fields(rng, halo, blocks, comm, devices, op=None):
     ]
     twins = [Twin(field[0], devices[rng.integers(len(devices))]) for field in fields]
     named = [dn.Field(twin.of(f[1]), f[2], f[3]) for twin, f in zip(twins, fields, strict=True)]
-    halo.accumulate(*named, op=op) if op else halo.exchange(*named)
-    for twin, field in zip(twins, fields, strict=True):
+    blanks = [twin.base.copy() for twin in twins]
+    for field in fields:
         field[4]()
-        twin.check()
+    # The first turns agree on a transport, and the later ones use it.
+    for _ in range(4):
+        for twin, blank in zip(twins, blanks, strict=True):
+            dn.copy(twin.copy, blank)
+        halo.accumulate(*named, op=op) if op else halo.exchange(*named)
+        for twin in twins:
+            twin.check()
 
 
 @pytest.mark.parametrize("transport", ["auto", "mpi"])
 def test_random_grids_against_numpy(comm, device, transport):
-    for seed in range(16 if transport == "auto" else 4):
+    for seed in range(12 if transport == "auto" else 4):
         rng = np.random.default_rng(seed)
         blocks = random_blocks(rng, comm.size)
         with blocks.halo(comm, transport=transport) as halo:
@@ -85,7 +91,7 @@ def test_memory_that_cannot_be_shared_falls_back_to_mpi(comm, device, monkeypatc
 
     monkeypatch.setattr(SharedBytes, step, refuse)
     with ring(comm) as halo:
-        for turn in range(3):
+        for turn in range(4):
             before, after = values(comm, turn)
             halo.exchange(u := twin_of(before, device))
             assert download(u) == after.tobytes()
@@ -145,7 +151,7 @@ def test_a_steady_exchange_is_two_launches_and_makes_nothing_new(comm):
     for device in ("cpu", "sim:0"):
         fields = [dn.asarray(np.ones((24, 24, 24)), device) for _ in range(5)]
         with dn.Halo.grid((20, 20, 20), 2, comm, periodic=True) as halo:
-            for _ in range(3):
+            for _ in range(4):
                 halo.exchange(*fields)
             before = (
                 len(compiler._built),
@@ -197,3 +203,38 @@ def test_dropped_halos_do_not_use_up_communicators(comm):
     for _ in range(5):
         ring(comm).exchange(values(comm, 0)[0])
     assert len(dn.mpi.halo._dropped) <= 1
+
+
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
+def test_waiting_needs_only_that_the_neighbours_have_started(comm, device, transport):
+    with ring(comm, transport=transport) as first, ring(comm, transport=transport) as second:
+        for width in (1, 1, 1, 50_000, 50_000, 50_000):
+            before, after = (np.repeat(v[:, None], width, 1) for v in values(comm, 0))
+            fields = [twin_of(before, device) for _ in range(2)]
+            pending = [first.start(fields[0]), second.start(fields[1])]
+            # The ranks wait one after another, and in opposite orders.
+            if comm.rank:
+                comm.recv(source=comm.rank - 1)
+            for exchange in pending[:: 1 if comm.rank % 2 else -1]:
+                exchange.wait()
+            if comm.rank + 1 < comm.size:
+                comm.send(None, comm.rank + 1)
+            assert download(fields[0]) == download(fields[1]) == after.tobytes()
+
+
+def test_a_host_field_does_not_rule_ipc_out_for_later(comm, gpu):
+    with ring(comm) as halo:
+        for turn in range(8):
+            before, after = values(comm, turn)
+            halo.exchange(u := twin_of(before, gpu if comm.rank or turn > 2 else "cpu"))
+            assert download(u) == after.tobytes()
+        assert set(halo.transports.values()) <= {"ipc"}
+
+
+def test_both_faces_of_many_rows(comm):
+    whole = np.random.default_rng(0).random((comm.size * 40, 50, 9))
+    wanted = np.pad(whole, 2, "wrap")[40 * comm.rank : 40 * comm.rank + 44]
+    u = np.pad(wanted[2:-2, 2:-2, 2:-2], 2)
+    with dn.Halo.grid((40, 50, 9), 2, comm, (comm.size, 1, 1), True) as halo:
+        halo.exchange(u)
+    assert np.array_equal(u, wanted)

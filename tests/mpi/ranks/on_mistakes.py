@@ -1,5 +1,7 @@
 """A mistake on one rank raises on the others, and hangs none."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from arrays import download, twin_of
@@ -106,3 +108,27 @@ def test_fields_that_differ_between_ranks_give_no_ghosts(comm, last, device, tra
             # The halo is still in step.
             halo.exchange(u)
             assert (dn.asarray(u, "cpu")[:, 1] - 1).tolist() == [comm.rank, *others]
+
+
+def test_ranks_that_leave_with_an_error_do_not_hang_those_that_close(comm, gpu):
+    with contextlib.suppress(ValueError), dn.Halo.grid((4,), 1, comm) as halo:
+        for _ in range(4):
+            halo.exchange(dn.empty(6, "f8", gpu))
+        halo.exchange(dn.empty(6 + (comm.rank == 0), "f8", gpu))
+        assert comm.rank > 1
+    comm.Barrier()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_array_that_changes_its_type_in_place(comm, last):
+    u = np.zeros(comm.size)
+    with dn.Halo.from_ids([comm.rank], np.delete(range(comm.size), comm.rank), comm) as halo:
+        halo.exchange(u)
+        if last:
+            u.dtype = np.int64
+        with (
+            pytest.raises(ValueError, match="differs")
+            if comm.size > 1
+            else contextlib.nullcontext()
+        ):
+            halo.exchange(u)
