@@ -1,5 +1,6 @@
 """Other ways to exchange halos between two ranks. Each function returns one exchange."""
 
+import atexit
 import itertools
 
 import numpy as np
@@ -20,6 +21,10 @@ def messages():
     for tag, way in enumerate(d for d in itertools.product((-1, 0, 1), repeat=3) if any(d)):
         regions = (tuple(cuts[side] for side in way) for cuts in (LEAVING, ARRIVING))
         yield tag, other if way[0] else comm.rank, *regions
+
+
+def freed_at_exit(requests):
+    atexit.register(lambda: [request.Free() for request in requests])
 
 
 def started(requests):
@@ -43,6 +48,8 @@ def grid_slices(fields):
             uploads.append((into, hosts[1]))
         packs += [(part, field[sent]) for part, field in zip(out, fields, strict=True)]
         unpacks += [(field[received], part) for part, field in zip(into, fields, strict=True)]
+
+    freed_at_exit(requests)
 
     def exchange():
         for dst, src in packs:
@@ -75,6 +82,7 @@ def grid_datatypes(fields):
     for tag, peer, sent, received in messages():
         requests.append(comm.Recv_init(over_all(fields, box(received)), peer, tag))
         requests.append(comm.Send_init(over_all(fields, box(sent)), peer, tag))
+    freed_at_exit(requests)
     return lambda: started(requests)
 
 
@@ -113,6 +121,7 @@ def grid_numba(fields):
     cells = len(fields[0]) - 2 * WIDTH
     out, into = np.empty((2, len(fields), 4, cells, cells))
     requests, fields = [comm.Recv_init(into, other), comm.Send_init(out, other)], tuple(fields)
+    freed_at_exit(requests)
     return lambda: (pack(fields, out), started(requests), unpack(fields, into))
 
 
@@ -133,6 +142,8 @@ def mesh_numpy(fields, sent, owned):
     packs = list(zip(fields, out, strict=True))
     unpacks = [(field[owned:], part) for field, part in zip(fields, into, strict=True)]
 
+    freed_at_exit(requests)
+
     def exchange():
         for field, part in packs:
             field.take(sent, 0, part, "clip")
@@ -150,9 +161,31 @@ def mesh_datatypes(fields, sent, owned):
         comm.Recv_init(over_all(fields, ghosts), other),
         comm.Send_init(over_all(fields, picks), other),
     ]
+    freed_at_exit(requests)
     return lambda: started(requests)
 
 
-def bare_sendrecv(sent, received):
+def bare_sendrecv(sent, received, rewritten=False):
+    """Bytes that never change stay in the receiver's cache, as no real halo's do."""
     out, into = np.ones(sent), np.ones(received)
+    if rewritten:
+        return lambda: (out.fill(2), comm.Sendrecv(out, other, 0, into, other, 0))
     return lambda: comm.Sendrecv(out, other, 0, into, other, 0)
+
+
+def mesh_petsc(fields, wanted_there, owned):
+    """A star forest, which broadcasts each field from its roots to its leaves."""
+    from petsc4py import PETSc
+
+    forest = PETSc.SF().create()
+    remote = np.stack([np.full(len(wanted_there), other), wanted_there], 1)
+    forest.setGraph(owned, None, remote.astype(PETSc.IntType))
+    parts = [(MPI.DOUBLE, field[:owned], field[owned:], MPI.REPLACE) for field in fields]
+
+    def exchange():
+        for part in parts:
+            forest.bcastBegin(*part)
+        for part in parts:
+            forest.bcastEnd(*part)
+
+    return exchange

@@ -109,8 +109,14 @@ def mesh(options):
     contenders = ours(partial(dn.Halo.from_ids, owned, ghosts, comm), fields)
     contenders["NumPy"] = baselines.mesh_numpy(fields, sent, len(owned))
     contenders["derived datatypes"] = baselines.mesh_datatypes(fields, sent, len(owned))
+    if importlib.util.find_spec("petsc4py"):
+        there = np.searchsorted(np.flatnonzero(owner == other), ghosts)
+        contenders["PetscSF"] = baselines.mesh_petsc(fields, there, len(owned))
     checked(contenders, fields, blanks, wanted)
     contenders["bare Sendrecv"] = baselines.bare_sendrecv(5 * len(sent), 5 * len(ghosts))
+    contenders["the same, of bytes just written"] = baselines.bare_sendrecv(
+        5 * len(sent), 5 * len(ghosts), rewritten=True
+    )
     report(f"mesh, {len(ghosts)} ghosts", medians(contenders))
 
 

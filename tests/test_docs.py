@@ -15,6 +15,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, gpu):
+    if "mpi4py import" in "".join(examples(page)):
+        pytest.importorskip("mpi4py")
     names = {}
     for example in examples(page):
         exec(compile(example.replace("cuda:0", gpu), page.name, "exec"), names)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# MPI may have started in this process, and its settings must not reach a new job.
+# These let jobs run as root, and with more ranks than cores. The copy is from before MPI starts.
 ENVIRONMENT = {
     **os.environ,
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import cache
 
 from .cores import get_num_threads
 from .definition import Definition, Int, KernelFunction
@@ -152,10 +152,6 @@ class HostLaunchable:
             threads = min(blocks, threads or get_num_threads())
             _pool.hire(threads - 1)
             _share()(_pool.address, self.address, self._pack(*arguments), blocks, threads)
-
-    def bind(self, *arguments: float) -> Callable[[], object]:
-        """A function that runs the kernel as one block."""
-        return partial(self._run, self._pack(*arguments), 0, 1)
 
 
 @cache

@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import combinations
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ..layout import share_a_byte
-from ..memory import Gpu, Library, StreamLike, View, device_view, host_view, is_pinned, libraries_of
-from ..packing import BlockingCall, copy_bytes
+from ..memory import Library, StreamLike, View, libraries_of
+from ..packing import BlockingCall, copy_bytes, unchanged_test
 from . import lingering
+from .binding import Binding, Step
 from .fields import Form, describe
 from .library import is_gpu_aware, mpi
 from .links import FAILED, FOLLOWS, GPU_AWARE, IPC, MPI, SHARED, TRANSPORTS, Link, Outgoing
@@ -21,44 +21,13 @@ from .schedule import EXCHANGE, Schedule
 
 _MOST_REMEMBERED = 64
 
-# What NumPy lets a program change about an array in place.
-_state_of = attrgetter("flags.writeable", "shape", "dtype")
-
-Step = Callable[[list[Library], StreamLike], None]
-
-
-class _Binding:
-    """A schedule on fields at known addresses. It keeps no field alive."""
-
-    def __init__(self, schedule: Schedule, views: list[View], rank: int) -> None:
-        self.schedule = schedule
-        self.views = [View(None, v.address, v.shape, v.strides, v.dtype, gpu=v.gpu) for v in views]
-        gpus = {view.gpu for view in views}
-        self.gpu: Gpu | None = min(filter(None, gpus), key=lambda gpu: gpu.simulated, default=None)
-        self.one_place = len(gpus) <= 1
-        self.local = self.new_buffer(schedule.sent[rank])
-        # By parity, and by the headers that came. They hold only while the links' buffers stay.
-        self.departures: dict[int, tuple[Step, list[Outgoing], list[Any]]] = {}
-        self.arrivals: dict[bytes, list[Step]] = {}
-
-    def new_buffer(self, nbytes: int) -> View:
-        if self.gpu is not None and self.one_place:
-            return device_view(nbytes, self.gpu)
-        return host_view(nbytes, [], self.gpu)
-
-    def reaches(self, buffer: View) -> bool:
-        """Whether all the fields' processors can read a buffer where it is."""
-        if buffer.gpu is not None:
-            return self.one_place and buffer.gpu is self.gpu
-        return self.gpu is None or not buffer.shape[0] or is_pinned(*buffer.bounds(), self.gpu)
-
 
 class Flight:
     """An exchange that has started. It keeps the fields alive."""
 
     __slots__ = ("binding", "keep", "libraries", "requests", "stream")
 
-    binding: _Binding | None
+    binding: Binding | None
     keep: object
     libraries: list[Library]
     requests: list[Any]
@@ -69,8 +38,8 @@ class Exchanger:
     def __init__(self, pattern: Pattern, rank: int, links: list[Link], transport: str) -> None:
         self._pattern, self._rank, self.links, self._transport = pattern, rank, links, transport
         self._schedules: dict[object, Schedule] = {}
-        self._bindings: dict[object, _Binding] = {}
-        self._familiar: dict[object, tuple[_Binding, object, object]] = {}
+        self._bindings: dict[object, Binding] = {}
+        self._familiar: dict[object, tuple[Binding, Callable[[None], object], object]] = {}
         self._parity, self._changes = 0, -1
         self._arrived: list[memoryview] = []
         if links:
@@ -82,7 +51,7 @@ class Exchanger:
         self._parity ^= 1
         try:
             known = self._familiar.get((operation, axis, *map(id, fields)))
-            if known is not None and list(map(_state_of, fields)) == known[1]:
+            if known is not None and known[1](None):
                 binding = known[0]
             else:
                 binding, flight.keep, flight.libraries = self._bind(fields, axis, operation)
@@ -126,7 +95,7 @@ class Exchanger:
 
     def _bind(
         self, fields: Sequence[Any], axis: int, operation: str
-    ) -> tuple[_Binding, object, list[Library]]:
+    ) -> tuple[Binding, object, list[Library]]:
         described = [describe(field, axis, self._pattern.axes, n) for n, field in enumerate(fields)]
         views, forms = [view for view, _ in described], tuple(form for _, form in described)
         key = (operation, forms, *((view.address, view.gpu) for view in views))
@@ -139,16 +108,16 @@ class Exchanger:
             _check_apart(views, forms, operation)
             if len(self._bindings) >= _MOST_REMEMBERED:
                 self._familiar.clear()
-            binding = _keep(self._bindings, key, _Binding(schedule, views, self._rank))
+            binding = _keep(self._bindings, key, Binding(schedule, views, self._rank))
         if all(type(field) is np.ndarray for field in fields):
             # A weak reference stops an array from being resized, and tells us when its id is free.
             name = (operation, axis, *map(id, fields))
             forget = partial(self._familiar.pop, name)
             watches = [weakref.ref(field, forget) for field in fields]
-            _keep(self._familiar, name, (binding, list(map(_state_of, fields)), watches))
+            _keep(self._familiar, name, (binding, unchanged_test(fields), watches))
         return binding, views, libraries_of(views)
 
-    def _transport_for(self, binding: _Binding) -> int:
+    def _transport_for(self, binding: Binding) -> int:
         if self._transport == "mpi" or not binding.one_place:
             return MPI
         if binding.gpu is None:
@@ -173,7 +142,7 @@ class Exchanger:
                 binding.departures.clear()
                 binding.arrivals.clear()
 
-    def _depart(self, binding: _Binding) -> tuple[Step, list[Outgoing], list[Any]]:
+    def _depart(self, binding: Binding) -> tuple[Step, list[Outgoing], list[Any]]:
         lingering.collect()
         schedule, transport = binding.schedule, self._transport_for(binding)
         messages = [
@@ -182,15 +151,15 @@ class Exchanger:
             )
             for link in self.links
         ]
-        views = [*binding.views, *(message.payload for message in messages), binding.local]
-        departure = (BlockingCall(schedule.first, views).run, messages, self._requests(messages))
+        pack = binding.packer([message.payload for message in messages])
+        departure = (pack, messages, self._requests(messages))
         if not any(
             link.offer or message.once for link, message in zip(self.links, messages, strict=True)
         ):
             binding.departures[self._parity] = departure
         return departure
 
-    def _arrive(self, binding: _Binding | None) -> list[Step]:
+    def _arrive(self, binding: Binding | None) -> list[Step]:
         """Fetch payloads that follow, check the headers, and bind the moves out of the messages."""
         key, headers = b"".join(self._arrived), [link.header() for link in self.links]
         gpu, requests = binding.gpu if binding else None, list[Any]()

@@ -17,6 +17,10 @@ EXCHANGE = "exchange"
 # Each field's part of a message starts at a multiple of this, so that GPUs move wide words.
 _ALIGNMENT = 16
 
+# Writing lines that another core has read is slow, unless the stores bypass the cache. A message
+# up to this size is gathered in the cache and then streamed out; a larger one streams at once.
+CACHED_BYTES = 256 << 10
+
 
 class _Messages:
     """Messages being laid out, and the moves from the fields into them."""
@@ -75,7 +79,8 @@ class Schedule:
         if operation == EXCHANGE:
             rounds[0] = [move.reversed() for move in received.moves]
 
-        self.first = Batch(sent.moves + direct)
+        large = {slots[peer] for peer in pattern.neighbours if sent.sizes[peer] > CACHED_BYTES}
+        self.first = Batch(sent.moves + direct, streamed=large)
         self.then = [Batch(moves) for _, moves in sorted(rounds.items()) if moves]
         self.sent, self.received = sent.sizes, received.sizes
         self.operation = operation

@@ -3,6 +3,7 @@
 from .batch import Batch
 from .calls import BlockingCall
 from .copies import CopyPlan
+from .entry import unchanged_test
 from .functions import asarray, copy, pack, take, unpack
 from .plan import Plan
 from .recent import release_memory
@@ -24,5 +25,6 @@ __all__ = [
     "release_memory",
     "take",
     "typed",
+    "unchanged_test",
     "unpack",
 ]

@@ -1,6 +1,6 @@
 """Batches of moves, and their routes: which processor runs each move."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ..layout import Level, Move, Run, Scalar, Step, lazy, normalise
 from ..memory import Gpu
@@ -45,16 +45,18 @@ class Route:
 class Batch:
     """Moves that run together, on whatever arrays are put in their slots.
 
-    The arrays read must not overlap the arrays written.
+    The arrays read must not overlap the arrays written. The CPU writes long runs into the
+    `streamed` slots past its cache, which suits bytes that another core will read.
     """
 
-    def __init__(self, moves: Iterable[Move]) -> None:
+    def __init__(self, moves: Iterable[Move], streamed: Container[int] = ()) -> None:
+        self._streamed = streamed
         self.moves = [normalise(move) for move in moves]
         self._routes: dict[object, Route] = {}
 
     @lazy
     def on_host(self) -> HostProgram:
-        return HostProgram(self.moves)
+        return HostProgram(self.moves, streamed=self._streamed)
 
     def route(self, places: tuple[Place, ...], pinned_gpu: Gpu | None) -> Route:
         route = self._routes.get((places, pinned_gpu))

@@ -16,6 +16,7 @@ from ..memory import (
     stream_handle,
 )
 from .batch import Batch
+from .entry import bound_entry
 from .gpu_program import Place
 
 
@@ -108,7 +109,7 @@ class BlockingCall:
         gpu = main_gpu(views, None)
         self._call = None if gpu is None else Call(batch, views, gpu, False)
         if gpu is None:
-            self._on_host = batch.on_host.bind([view.address for view in views])
+            self._on_host = bound_entry(batch.on_host, [view.address for view in views])
 
     def run(self, written: list[Library], stream: StreamLike) -> None:
         if self._call is not None:

@@ -1,10 +1,13 @@
-"""A compiled way into a host plan, which checks the message and moves it without Python's help."""
+"""Compiled ways into host programs, for calls so short that Python's own steps would show."""
 
 import array
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..kernel import Int, Kernel, Pointer, Type, Value, boolean, builtin, i32, i64, thread_count, u8
 from ..memory import NumpyStruct, View
@@ -118,3 +121,46 @@ def host_entry(
     state = _State(words.buffer_info()[0])
     state.keep = (words, slots, spans, flags, program, views)
     return builtin(enter, state)
+
+
+def run_bound(k: Kernel, bound: Int, unused: Int) -> Value:
+    words = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64)
+    k.call(words[0], words + 1, k.constant(0), k.constant(1))
+    return k.call("PyBool_FromLong", k.constant(1))
+
+
+def bound_entry(program: HostProgram, addresses: Sequence[int]) -> Callable[[], object]:
+    """A function that runs `program` on these addresses, with the least delay."""
+    if program.work >= _UNLOCK_WORK:
+        return partial(program.run, addresses)
+    slots = array.array("q", [*addresses, 0])
+    arguments = (program.table_address, slots[0], slots.buffer_info()[0] + 8)
+    words = array.array("q", [program.kernel.address, *arguments])
+    state = _State(words.buffer_info()[0])
+    state.keep = (words, slots, program)
+    return partial(builtin(run_bound, state), None)
+
+
+def compare_words(k: Kernel, bound: Int, unused: Int) -> Value:
+    words, same = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64), k.variable(1)
+    for n in k.range(1, words[0], 2):
+        # A word may lie in memory that is valid only if the words before it are unchanged.
+        with k.when(same.value != 0):
+            same.value = (k.pointer(words[n], i64)[0] == words[n + 1]).to(i64)
+    return k.call("PyBool_FromLong", same.value)
+
+
+def unchanged_test(arrays: Sequence[NDArray[Any]]) -> Callable[[None], object]:
+    """A test that NumPy arrays still have their flags, types and shapes. They must be alive."""
+    fields = (NumpyStruct.FLAGS, NumpyStruct.DTYPE, NumpyStruct.NDIM, NumpyStruct.SHAPE)
+    words = array.array("q", [0])
+    for each in arrays:
+        for offset in fields:
+            words.extend((id(each) + offset, ctypes.c_int64.from_address(id(each) + offset).value))
+        shape = words[-1]
+        for axis, size in enumerate(each.shape):
+            words.extend((shape + 8 * axis, size))
+    words[0] = len(words)
+    state = _State(words.buffer_info()[0])
+    state.keep = (words, [each.dtype for each in arrays])
+    return builtin(compare_words, state)
