@@ -1,5 +1,7 @@
 """Datatypes against a live MPI library."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from arrays import random_bytes
@@ -87,10 +89,12 @@ def test_from_mpi_addresses_the_same_bytes(description, count):
 
 def test_named_types_go_both_ways():
     for name, ours in NAMED.items():
-        theirs = getattr(MPI, name, None)
-        if theirs and theirs.size == ours.size:
-            assert t.to_mpi(ours) == theirs
-            assert t.from_mpi(theirs) == ours, name
+        optional = name[-1].isdigit() or "FLOAT16" in name
+        with contextlib.suppress(*[ValueError] * optional):
+            theirs = t.to_mpi(ours)
+            assert theirs.size == ours.size
+            if getattr(MPI, name, None):
+                assert (theirs, t.from_mpi(theirs)) == (getattr(MPI, name), ours), name
     t.to_mpi(t.INT).free()
     assert MPI.INT.size == 4
     assert t.from_mpi(t.to_mpi(t.TWOREAL)) == t.contiguous(2, t.REAL)

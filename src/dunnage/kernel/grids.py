@@ -8,6 +8,7 @@ from .compiler import once
 from .cuda import ptx
 from .definition import Definition, KernelFunction
 from .sim import grid_function
+from .submit import FUNCTIONS, shortcut
 
 # Every GPU takes 4 KiB of arguments.
 MOST_WORDS = 512
@@ -23,6 +24,7 @@ class GpuLaunchable:
         if isinstance(gpu, CudaGpu):
             name, code = ptx(definition, gpu.capability)
             self._function = gpu.load(code, name)
+            self._driver = tuple(map(gpu.entry_point, FUNCTIONS))
         else:
             address = once(("sim", definition), lambda: grid_function(definition))
             self._grid = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_uint32)(address)
@@ -33,7 +35,9 @@ class GpuLaunchable:
         unused = len(definition.fixed) + definition.words - len(arguments)
         packed = self._format.pack(*arguments, *[0] * unused)
         if isinstance(gpu, CudaGpu):
-            return gpu.prepare(self._function, blocks, definition.threads, packed)
+            launch = gpu.prepare(self._function, blocks, definition.threads, packed)
+            launch.shortcut = shortcut((*self._driver, *launch.words))
+            return launch
         assert isinstance(gpu, SimGpu)
 
         def run() -> None:

@@ -11,6 +11,7 @@ from .gpu import Event, Gpu, Launch
 
 _HOST_MEMORY = 1
 _IPC_HANDLE_BYTES = 64
+_API_VERSION = 12000
 
 
 @cache
@@ -70,6 +71,25 @@ def pinned_until(address: int) -> int:
     kind, start, size = _ask_about(address, "MEMORY_TYPE", "RANGE_START_ADDR", "RANGE_SIZE")
     # A kernel can use the memory only if the GPU maps it at the same address.
     return start + size if kind == _HOST_MEMORY and start <= address < start + size else 0
+
+
+class CudaLaunch:
+    """A prepared launch. Its `shortcut` does all of `Gpu.submit`, if the context is current."""
+
+    shortcut: Callable[[int, int], int] | None = None
+
+    def __init__(
+        self, cu: Any, context: int, function: Any, blocks: int, threads: int, arguments: bytes
+    ) -> None:
+        self._cu, self._function = cu, function
+        self._packed = ctypes.create_string_buffer(arguments, len(arguments))
+        self._parameters = ctypes.c_void_p(ctypes.addressof(self._packed))
+        self.words = (context, int(function), blocks, threads, ctypes.addressof(self._parameters))
+
+    def __call__(self, stream: int) -> Any:
+        blocks, threads, parameters = self.words[2:]
+        grid = (blocks, 1, 1, threads, 1, 1)
+        return self._cu.cuLaunchKernel(self._function, *grid, 0, stream, parameters, 0)
 
 
 class CudaGpu(Gpu):
@@ -159,6 +179,13 @@ class CudaGpu(Gpu):
         return partial(self._cu.cuMemcpyAsync, dst, src, size)
 
     def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
+        shortcut = getattr(launches[0], "shortcut", None) if len(launches) == 1 else None
+        if shortcut is not None and not self.inherited:
+            outcome: int = shortcut(stream, 0 if event is None else int(event))
+            if outcome:
+                if outcome < 0:
+                    _checked((self._cu.CUresult(-outcome),), f"queue work on {self.name}")
+                return outcome == 2
         recorded: bool = self._call("queue work", self._submit, launches, stream, event)
         return recorded
 
@@ -240,13 +267,13 @@ class CudaGpu(Gpu):
             module = self._call("load a kernel", self._cu.cuModuleLoadData, ptx + b"\0")
             return self._call("load a kernel", self._cu.cuModuleGetFunction, module, name.encode())
 
-    def prepare(self, function: object, blocks: int, threads: int, arguments: bytes) -> Launch:
+    def entry_point(self, name: str) -> int:
+        """The address of one of the driver's functions, for compiled code to call."""
+        result = self._cu.cuGetProcAddress(name.encode(), _API_VERSION, 0)
+        return int(_checked(result[:2], f"find {name}"))
+
+    def prepare(
+        self, function: object, blocks: int, threads: int, arguments: bytes
+    ) -> "CudaLaunch":
         """A launch of a kernel whose one parameter holds `arguments`."""
-        packed = ctypes.create_string_buffer(arguments, len(arguments))
-        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
-        address, launch_kernel = ctypes.addressof(parameters), self._cu.cuLaunchKernel
-
-        def launch(stream: int, keep: object = (packed, parameters)) -> Any:
-            return launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0)
-
-        return launch
+        return CudaLaunch(self._cu, self._context_id, function, blocks, threads, arguments)

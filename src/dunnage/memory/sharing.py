@@ -23,6 +23,7 @@ _HOST, _SIMULATED, _CUDA = b"h", b"s", b"c"
 
 # The driver puts smaller allocations together, and a handle would expose them all.
 _CUDA_UNIT = 2 << 20
+_CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -56,11 +57,9 @@ class SharedBytes:
             ).atexit = False
             handle = _HANDLE.pack(_CUDA, size, gpu.uuid(), gpu.ipc_handle(address))
             return cls(address, size, gpu, owner, handle)
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no anonymous shared files")
         # An anonymous file needs no cleaning up, however the processes end.
         token = secrets.token_bytes(16)
-        descriptor = os.memfd_create(f"dunnage-{token.hex()}")
+        descriptor = _anonymous_file(f"dunnage-{token.hex()}")
         withdraw = weakref.finalize(owner, os.close, descriptor)
         os.posix_fallocate(descriptor, 0, size)
         place = _FILE.pack(os.getpid(), descriptor)
@@ -92,6 +91,16 @@ class SharedBytes:
             raise OSError("the other rank's memory is not visible here")
         with open(path, "r+b") as file:
             return cls(_map(file.fileno(), size, owner), size, gpu, owner, handle)
+
+
+def _anonymous_file(name: str) -> int:
+    # Conda's Python has no os.memfd_create, though the C library under it has the function.
+    if not hasattr(_libc, "memfd_create"):
+        raise OSError("this system has no anonymous shared files")
+    descriptor: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "could not create shared memory")
+    return descriptor
 
 
 def _map(descriptor: int, size: int, owner: _Owner) -> int:

@@ -4,7 +4,7 @@ The libraries give some types other bounds than the standard does. So each level
 type is resized to the bounds of the original, and both then address the same bytes.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
@@ -139,9 +139,11 @@ class _Writer:
         )
         if not theirs and name.startswith("TWO"):
             return self._own(self.write(NAMED[name.removeprefix("TWO")]).Create_contiguous(2))
-        if not theirs or theirs.size != ours.size:
-            raise ValueError(f"this MPI library has no {name} of {ours.size} bytes")
-        return theirs
+        # Open MPI 4 has handles for the optional types that it lacks, and fails on them.
+        with suppress(self._mpi.Exception):
+            if theirs and theirs.size == ours.size:
+                return theirs
+        raise ValueError(f"this MPI library has no {name} of {ours.size} bytes")
 
     def _derived(self, name: str, arguments: list[Any]) -> Any:
         library = self._mpi
