@@ -161,6 +161,7 @@ def test_new_shapes_compile_nothing(device):
         dn.pack(array[1:, 1:, 2:], array[::2, 1:, :2], dn.take(array, [3, 0, 1]))
         dn.pack(dn.empty(100 * scale, PADDED, device))
 
+    dn.pack(bytes(1 << 23))  # The thread pool has code of its own.
     pack_slices(2)
     before = len(compiler._built)
     pack_slices(3)
@@ -175,6 +176,7 @@ def test_calls_on_changing_arrays_leave_no_objects_behind(device):
         gc.collect()
         return len(gc.get_objects())
 
+    dn.release_memory()
     before = calls(100)
     assert calls(1000) - before < 100
 

@@ -197,6 +197,7 @@ def test_take_waits_for_an_index_that_its_stream_is_writing(gpu):
 
 def test_exporting_messages_does_not_make_a_plan_block(sim):
     plan, stream, ran = dn.Plan(dn.empty(4, "f8", "sim:0")), dn.Stream("sim:0"), []
+    gc.collect()
     dn.release_memory()
     sim.enqueue(777, lambda: ran.append(True))
     for _ in range(100):

@@ -1,5 +1,6 @@
 """Datatypes and the normal form. Nothing here touches hardware."""
 
+from . import named
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
 from .combining import COMBINATIONS, combining
@@ -76,6 +77,7 @@ __all__ = [
     "integers",
     "lazy",
     "listed",
+    "named",
     "normalise",
     "numpy_code",
     "pair",

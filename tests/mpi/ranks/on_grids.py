@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import numpy as np
@@ -153,6 +154,7 @@ def test_a_steady_exchange_is_two_launches_and_makes_nothing_new(comm):
         with dn.Halo.grid((20, 20, 20), 2, comm, periodic=True) as halo:
             for _ in range(4):
                 halo.exchange(*fields)
+            gc.collect()
             before = (
                 len(compiler._built),
                 gpu.used,
