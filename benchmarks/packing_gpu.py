@@ -101,6 +101,7 @@ def halos():
     plan = dn.Plan(*owned)
     message = plan.pack()
     pairs = list(zip(parts_of(torch.from_dlpack(message), owned), owned, strict=True))
+    assert all(torch.equal(part, region) for part, region in pairs)
     report(
         "halo pack, from tensors", plan.nbytes, lambda: plan.pack(message, STREAM), *copies(pairs)
     )
