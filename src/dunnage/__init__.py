@@ -17,6 +17,7 @@ from .packing import (
     typed,
     unpack,
 )
+from .sharded import Shard, ShardedArray
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,8 @@ __all__ = [
     "Field",
     "Halo",
     "Plan",
+    "Shard",
+    "ShardedArray",
     "Stream",
     "absolute",
     "address",

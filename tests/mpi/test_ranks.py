@@ -57,7 +57,7 @@ def test_two_ranks_on_one_gpu():
     suite(2, "gpu")
 
 
-@pytest.mark.parametrize("example", ["heat.py", "edge_solver.py"])
+@pytest.mark.parametrize("example", ["heat.py", "edge_solver.py", "balanced_stencil.py"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_an_example_gives_one_answer_on_any_number_of_ranks(example, device):
     def answer(ranks, on):

@@ -11,8 +11,7 @@ from typer import Argument, Option
 
 from .. import packing
 from ..layout import check_datarep, dtype_layout
-from ..memory import parse_device
-from .files import map_array, map_bytes, npy_header, whole_file
+from ..memory import map_array, map_bytes, npy_header, parse_device, whole_file
 from .options import parse_dtype, parse_select, parse_shape
 from .progress import byte_progress
 

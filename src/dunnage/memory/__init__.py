@@ -1,11 +1,13 @@
-"""Devices, streams, pools, and the arrays of other libraries."""
+"""Devices, streams, pools, files, and the arrays of other libraries."""
 
-from .arrays import DeviceArray, empty, wrap
+from .allocation import checked_shape, empty, empty_for
+from .arrays import DeviceArray, exported_view, rearranged, wrap
 from .buffers import bytes_in, device_view, host_view, new_bytes
 from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
-from .dtypes import dtype_name, is_native, named_dtype
-from .errors import DeviceError
+from .dtypes import dtype_name, from_stored, is_native, named_dtype, to_stored
+from .errors import DeviceError, OutOfDeviceMemoryError
+from .files import map_array, map_bytes, npy_header, replacing, whole_file
 from .foreign import fix_in_place, view_of
 from .gpu import LEGACY_STREAM, Gpu, Launch
 from .numpy_struct import NumpyStruct
@@ -28,30 +30,42 @@ __all__ = [
     "Launch",
     "Library",
     "NumpyStruct",
+    "OutOfDeviceMemoryError",
     "SharedBytes",
     "SimGpu",
     "Stream",
     "StreamLike",
     "View",
     "bytes_in",
+    "checked_shape",
     "clear_pools",
     "device_view",
     "dtype_name",
     "empty",
+    "empty_for",
+    "exported_view",
     "fix_in_place",
     "follow_demands",
     "follow_libraries",
+    "from_stored",
     "host_view",
     "is_native",
     "is_pinned",
     "libraries_of",
+    "map_array",
+    "map_bytes",
     "named_dtype",
     "new_bytes",
+    "npy_header",
     "parse_device",
     "pinning_gpu",
     "real_gpus",
+    "rearranged",
+    "replacing",
     "stream_gpu",
     "stream_handle",
+    "to_stored",
     "view_of",
+    "whole_file",
     "wrap",
 ]

@@ -1,9 +1,8 @@
 """Dunnage's own arrays."""
 
 import math
-import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -11,16 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import dlpack
-from .devices import parse_device, pinning_gpu
 from .dtypes import is_native, named_dtype
-from .errors import OutOfDeviceMemoryError
-from .foreign import cupy_stream, readers
+from .foreign import cupy_stream, readers, view_of
 from .gpu import LEGACY_STREAM, Gpu
 from .ordering import follow_libraries
 from .pools import Block
 from .pytorch import current_stream
 from .streams import stream_handle
-from .views import Dtype, Library, View, c_strides, libraries_of
+from .views import Dtype, Library, View, libraries_of
 
 
 class PooledLibrary(Library):
@@ -150,7 +147,7 @@ class DeviceArray:
 
     def view(self, dtype: DTypeLike) -> Self:
         """The same bytes as another type."""
-        return self._derived(self._stand_in().view(_value_dtype(dtype)))
+        return self._derived(self._stand_in().view(value_dtype(dtype)))
 
     def close(self) -> None:
         """Let go of the memory, for this array and all its views.
@@ -192,7 +189,7 @@ class DeviceArray:
         # PyTorch ignores the interface's stream, so the work is finished before we answer.
         follow_libraries(libraries_of([view]), None)
         # The consumer holds only this object, which must then outlast close().
-        self._exported = _mark_exported(view)
+        self._exported = mark_exported(view)
         return {
             "version": 3,
             "shape": view.shape,
@@ -222,7 +219,7 @@ class DeviceArray:
         assert view.gpu is not None
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("a DeviceArray exports only itself; dunnage.asarray makes copies")
-        capsule = dlpack.to_dlpack(_mark_exported(view), device, max_version)
+        capsule = dlpack.to_dlpack(mark_exported(view), device, max_version)
         if stream != -1:
             consumer = stream_handle(stream or LEGACY_STREAM, view.gpu)
             view.gpu.order(consumer, follow_libraries(libraries_of([view]), view.gpu))
@@ -232,10 +229,22 @@ class DeviceArray:
 readers[DeviceArray] = DeviceArray._view
 
 
-def _mark_exported(view: View) -> View:
+def mark_exported(view: View) -> View:
     if isinstance(view.keep, Block):
         view.keep.exported = True
     return view
+
+
+def exported_view(array: object) -> View:
+    """The view of an array whose address is being handed to code that we do not know."""
+    return mark_exported(view_of(array))
+
+
+def rearranged(array: Any, function: Callable[[NDArray[Any]], NDArray[Any]]) -> Any:
+    """A view of a NumPy array or a DeviceArray. `function` makes it, and must read no value."""
+    if isinstance(array, DeviceArray):
+        return array._derived(function(array._stand_in()))
+    return function(array)
 
 
 def _basic_index(part: Any) -> Any:
@@ -249,7 +258,7 @@ def _basic_index(part: Any) -> Any:
     )
 
 
-def _value_dtype(dtype: DTypeLike) -> Dtype:
+def value_dtype(dtype: DTypeLike) -> Dtype:
     result = named_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
     if result.hasobject or result.kind == "T":
         raise TypeError(f"{result} holds references to Python objects or strings, not values")
@@ -259,41 +268,3 @@ def _value_dtype(dtype: DTypeLike) -> Dtype:
 def wrap(view: View, device: str) -> DeviceArray:
     """A DeviceArray over a view that lies on a GPU."""
     return DeviceArray._over(_Memory(view, device), view)
-
-
-def block_view(block: Block, shape: tuple[int, ...], dtype: Dtype) -> View:
-    """A contiguous array at the start of a block."""
-    strides = c_strides(shape, dtype.itemsize)
-    if block.pool.kind == "pinned":
-        return View(None, block.address, shape, strides, dtype, keep=block)
-    return View(
-        None, block.address, shape, strides, dtype, False, block.pool.gpu, PooledLibrary, block
-    )
-
-
-def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
-    """A new array: NumPy's on "cpu" and "pinned", and a DeviceArray on a GPU."""
-    dtype = _value_dtype(dtype)
-    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    if min(sizes, default=0) < 0:
-        raise ValueError(f"the shape {sizes} has a negative size")
-    sizes, dtype = sizes + dtype.shape, dtype.base
-    nbytes = math.prod(sizes) * dtype.itemsize
-    if nbytes >= 1 << 63:
-        raise ValueError(f"an array of shape {sizes} and type {dtype} is larger than any memory")
-    name, kind, gpu = parse_device(device)
-    if kind == "cpu":
-        return np.empty(sizes, dtype)
-    if gpu is None:
-        block = pinning_gpu().pinned_pool.take(nbytes, may_wait=True)
-        return _mark_exported(block_view(block, sizes, dtype)).as_numpy()
-    if kind == "managed":
-        # The driver would grant more, but paging it in and out can hang the GPU. It also
-        # counts managed memory as free until it is touched.
-        free = gpu.free_bytes() - gpu.managed_pool.live_bytes
-        if nbytes > free:
-            raise OutOfDeviceMemoryError(
-                f"{name} has {max(free, 0):,} bytes free, and {nbytes:,} were asked for"
-            )
-    pool = gpu.managed_pool if kind == "managed" else gpu.pool
-    return wrap(block_view(pool.take(nbytes, may_wait=True), sizes, dtype), name)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import block_view, wrap
+from .allocation import block_view
+from .arrays import wrap
 from .foreign import view_of
 from .gpu import Gpu
 from .views import View

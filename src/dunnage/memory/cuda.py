@@ -134,6 +134,15 @@ class CudaGpu(Gpu):
         return result[-1]
 
     @contextmanager
+    def current(self) -> Iterator[None]:
+        self.check_process()
+        _checked(self._cu.cuCtxPushCurrent(self._context), f"use {self.name}")
+        try:
+            yield
+        finally:
+            self._cu.cuCtxPopCurrent()
+
+    @contextmanager
     def _beside_capture(self) -> Iterator[None]:
         """Allow calls that the driver would take for mistakes while some graph is captured."""
         exchange = self._cu.cuThreadExchangeStreamCaptureMode

@@ -31,8 +31,32 @@ def named_dtype(name: str) -> Dtype:
         scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
         return np.dtype(scalar)
     except (ImportError, AttributeError):
-        bits = "2u2" if name == "complex32" else f"u{EXTRA_TYPES[name][1] // 8}"
-        return np.dtype([(name, bits)])
+        return _bits_of(name)
+
+
+def _bits_of(name: str) -> Dtype:
+    return np.dtype([(name, "2u2" if name == "complex32" else f"u{EXTRA_TYPES[name][1] // 8}")])
+
+
+def to_stored(dtype: Dtype) -> Dtype:
+    """The type under which files and frames hold `dtype`: itself, unless NumPy lacks it."""
+    if dtype.name in EXTRA_TYPES:
+        return _bits_of(dtype.name)
+    _check_numpys_own(dtype)
+    return dtype
+
+
+def _check_numpys_own(dtype: Dtype) -> None:
+    for name in dtype.names or ():
+        _check_numpys_own(dtype[name].base)
+    if dtype.isbuiltin == 2:
+        raise TypeError(f"{dtype} is not one of NumPy's own types; view it as one that is")
+
+
+def from_stored(dtype: Dtype) -> Dtype:
+    """The inverse of `to_stored`."""
+    name = (dtype.names or [""])[0]
+    return named_dtype(name) if name in EXTRA_TYPES and dtype == _bits_of(name) else dtype
 
 
 def dtype_name(dtype: Dtype) -> str:

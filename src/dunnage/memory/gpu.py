@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .errors import DeviceError
@@ -36,6 +37,10 @@ class Gpu(ABC):
                 f"{self.name} was opened before this process was forked, and GPU state does not "
                 "survive a fork; start processes with 'spawn', or fork before using a GPU"
             )
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the calling thread's current GPU, for other libraries too."""
+        return nullcontext()
 
     @abstractmethod
     def describe(self) -> str:

@@ -13,11 +13,11 @@ from ..memory import Library, StreamLike, View, libraries_of
 from ..packing import BlockingCall, copy_bytes, unchanged_test
 from . import lingering
 from .binding import Binding, Step
+from .connections import Connections
 from .fields import Form, describe
-from .library import is_gpu_aware, mpi
-from .links import FAILED, FOLLOWS, GPU_AWARE, IPC, MPI, SHARED, TRANSPORTS, Link, Outgoing
-from .patterns import Pattern
-from .schedule import EXCHANGE, Schedule
+from .library import mpi
+from .links import FAILED, FOLLOWS, MPI, TRANSPORTS, Outgoing
+from .schedule import EXCHANGE, Schedule, Scheduler
 
 _MOST_REMEMBERED = 64
 
@@ -35,8 +35,10 @@ class Flight:
 
 
 class Exchanger:
-    def __init__(self, pattern: Pattern, rank: int, links: list[Link], transport: str) -> None:
-        self._pattern, self._rank, self.links, self._transport = pattern, rank, links, transport
+    def __init__(self, axes: int, scheduler: Scheduler, connections: Connections) -> None:
+        self._axes, self._scheduler, self._connections = axes, scheduler, connections
+        self._rank = connections.rank
+        self.links = links = list(connections.links.values())
         self._schedules: dict[object, Schedule] = {}
         self._bindings: dict[object, Binding] = {}
         self._familiar: dict[object, tuple[Binding, Callable[[None], object], object]] = {}
@@ -72,10 +74,8 @@ class Exchanger:
         return flight
 
     def _post(self, messages: list[Outgoing], requests: list[Any]) -> None:
-        for _, front, header, _, once in messages:
-            front[:] = header
-            for action in once:
-                action()
+        for message in messages:
+            message.seal()
         if requests:
             self._start_all(requests)
 
@@ -96,14 +96,14 @@ class Exchanger:
     def _bind(
         self, fields: Sequence[Any], axis: int, operation: str
     ) -> tuple[Binding, object, list[Library]]:
-        described = [describe(field, axis, self._pattern.axes, n) for n, field in enumerate(fields)]
+        described = [describe(field, axis, self._axes, n) for n, field in enumerate(fields)]
         views, forms = [view for view, _ in described], tuple(form for _, form in described)
         key = (operation, forms, *((view.address, view.gpu) for view in views))
         binding = self._bindings.get(key)
         if binding is None:
             schedule = self._schedules.get((operation, forms))
             if schedule is None:
-                schedule = Schedule(self._pattern, self._rank, forms, operation)
+                schedule = self._scheduler(forms, operation)
                 _keep(self._schedules, (operation, forms), schedule)
             _check_apart(views, forms, operation)
             if len(self._bindings) >= _MOST_REMEMBERED:
@@ -116,19 +116,6 @@ class Exchanger:
             watches = [weakref.ref(field, forget) for field in fields]
             _keep(self._familiar, name, (binding, unchanged_test(fields), watches))
         return binding, views, libraries_of(views)
-
-    def _transport_for(self, binding: Binding) -> int:
-        if self._transport == "mpi" or not binding.one_place:
-            return MPI
-        if binding.gpu is None:
-            return SHARED
-        if self._transport == "gpu-aware":
-            if not (binding.gpu.simulated or is_gpu_aware()):
-                raise ValueError(
-                    "the transport is 'gpu-aware', but this MPI does not say that it is"
-                )
-            return GPU_AWARE
-        return MPI if self._transport == "shared" else IPC
 
     def _requests(self, messages: list[Outgoing]) -> list[Any]:
         self._note_changes()
@@ -144,7 +131,8 @@ class Exchanger:
 
     def _depart(self, binding: Binding) -> tuple[Step, list[Outgoing], list[Any]]:
         lingering.collect()
-        schedule, transport = binding.schedule, self._transport_for(binding)
+        schedule = binding.schedule
+        transport = self._connections.transport_for(binding.gpu) if binding.one_place else MPI
         messages = [
             link.outgoing(
                 schedule.signature, schedule.sent[link.peer], transport, binding.gpu, self._parity
@@ -201,7 +189,7 @@ class Exchanger:
         return {link.peer: TRANSPORTS[link.transport] for link in self.links}
 
     def forget(self) -> None:
-        for remembered in (self._familiar, self._bindings, self._schedules):
+        for remembered in (self._familiar, self._bindings, self._schedules, self.links):
             remembered.clear()
 
 

@@ -33,11 +33,15 @@ class _Stretch(NamedTuple):
     is_ghost: bool
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     # Block b has the cells [edges[b], edges[b + 1]).
     edges: tuple[int, ...]
     width: tuple[int, int]
     periodic: bool
+
+    def check(self) -> None:
+        if self.periodic and max(self.width) > _MOST_WRAPS * self.edges[-1] > 0:
+            raise ValueError(f"a halo may go {_MOST_WRAPS} times round a periodic axis at most")
 
     def stretches(self, block: int, staggered: bool) -> Iterator[_Stretch]:
         cells, low = self.edges[-1], self.width[0]
@@ -69,27 +73,14 @@ class Grid(Pattern):
             self.axes = len(self.shape)
             if not 1 <= self.axes <= _MOST_AXES:
                 raise ValueError(f"shape must have from 1 to {_MOST_AXES} axes, not {self.axes}")
-            widths = tuple(map(_low_and_high, self._per_axis(width, "width")))
+            widths = tuple(map(low_and_high, self._per_axis(width, "width")))
             self.grid, periods = self._topology(ranks, grid, periodic)
-            self._corners = _flag(corners, "corners")
-        settings = {
-            "ranks": self.grid,
-            "width": widths,
-            "periodic": periods,
-            "corners": self._corners,
-        }
-        everyone = ranks.gather((self.shape, settings))
-        for rank, (_, theirs) in enumerate(everyone):
-            for name, first in everyone[0][1].items():
-                if theirs[name] != first:
-                    raise ValueError(
-                        f"{name} is {first} on rank 0, but {theirs[name]} on rank {rank}"
-                    )
-        sizes = np.array([shape for shape, _ in everyone]).reshape(*self.grid, self.axes)
-        self._axes = [_Axis(_edges(sizes, a), widths[a], periods[a]) for a in range(self.axes)]
+            self._corners = as_flag(corners, "corners")
+        ranks.agree(ranks=self.grid, width=widths, periodic=periods, corners=self._corners)
+        sizes = np.array(ranks.gather(self.shape)).reshape(*self.grid, self.axes)
+        self._axes = [Axis(_edges(sizes, a), widths[a], periods[a]) for a in range(self.axes)]
         for axis in self._axes:
-            if axis.periodic and max(axis.width) > _MOST_WRAPS * axis.edges[-1] > 0:
-                raise ValueError(f"a halo may go {_MOST_WRAPS} times round a periodic axis at most")
+            axis.check()
         self._place = tuple(int(n) for n in np.unravel_index(ranks.rank, self.grid))
         # Whatever the fields' staggering, neighbours must agree on who they are.
         reach = [self._in_reach(a) for a in range(self.axes)]
@@ -108,7 +99,7 @@ class Grid(Pattern):
         self, ranks: Ranks, grid: Any, periodic: Any
     ) -> tuple[tuple[int, ...], tuple[bool, ...]]:
         flags = self._per_axis(False if isinstance(periodic, Unset) else periodic, "periodic")
-        periods = tuple(_flag(flag, "periodic") for flag in flags)
+        periods = tuple(as_flag(flag, "periodic") for flag in flags)
         if grid is not None:
             grid = tuple(integer(n, "each size in ranks", 1) for n in _as_list(grid))
         if ranks.comm is not None and ranks.comm.Get_topology() == mpi().CART:
@@ -217,14 +208,14 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if np.iterable(value) else [value]
 
 
-def _low_and_high(width: Any) -> tuple[int, int]:
+def low_and_high(width: Any) -> tuple[int, int]:
     sides = list(width) if np.iterable(width) else [width, width]
     if len(sides) != 2:
         raise ValueError(f"an axis has one width or a (low, high) pair, not {width!r}")
     return integer(sides[0], "a width", 0), integer(sides[1], "a width", 0)
 
 
-def _flag(value: Any, name: str) -> bool:
+def as_flag(value: Any, name: str) -> bool:
     if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
         raise TypeError(f"{name} takes True or False, not {value!r}")
     return bool(value)

@@ -1,34 +1,20 @@
 """Halos: filling ghost points from their owners, and accumulating them back."""
 
-import atexit
-import os
-import weakref
+from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from ..layout import COMBINATIONS
 from ..memory import StreamLike
-from . import lingering, lists
+from . import lists
+from .connections import Connections
 from .exchanger import Exchanger, Flight
 from .grids import Grid, Unset
-from .library import mpi
-from .links import TRANSPORTS, Link
 from .patterns import Pattern
 from .ranks import Ranks
-from .schedule import EXCHANGE
+from .schedule import EXCHANGE, Scheduler, schedule_of
 
 _UNSET = Unset()
-
-# Halos that were dropped without close(). The collector may run on any thread, so it only lists
-# them, and the next constructor frees them.
-_dropped: list[tuple[Exchanger, Any]] = []
-
-
-def chosen_transport(transport: str | None) -> str:
-    name = os.environ.get("DUNNAGE_TRANSPORT") or "auto" if transport is None else transport
-    if name not in ("auto", *TRANSPORTS):
-        raise ValueError(f"the transport must be one of {['auto', *TRANSPORTS]}, not {name!r}")
-    return name
 
 
 class Pending:
@@ -53,8 +39,7 @@ class Halo:
 
     _exchanger: Exchanger | None
     _flight: Flight | None
-    _comm: Any
-    _dropping: Any
+    _connections: Connections
 
     def __init__(self) -> None:
         raise TypeError("a Halo comes from Halo.grid, Halo.from_ids or Halo.from_lists")
@@ -93,23 +78,16 @@ class Halo:
 
     @classmethod
     def _of(cls, pattern: Pattern, group: Ranks, transport: str | None) -> Self:
-        with group.together():
-            name = chosen_transport(transport)
-        _free_dropped()
+        scheduler = partial(schedule_of, pattern, group.rank)
+        return cls._over(pattern.axes, scheduler, Connections(group, pattern.neighbours, transport))
+
+    @classmethod
+    def _over(cls, axes: int, scheduler: Scheduler, connections: Connections) -> Self:
         self = object.__new__(cls)
-        self._comm = group.comm.Dup() if group.size > 1 else None
-        links = []
-        if self._comm is not None:
-            node = self._comm.Split_type(mpi().COMM_TYPE_SHARED)
-            nearby = set(node.allgather(group.rank))
-            node.Free()
-            links = [
-                Link(self._comm, peer, peer in nearby, name == "ipc") for peer in pattern.neighbours
-            ]
-        self._exchanger, self._flight = Exchanger(pattern, group.rank, links, name), None
-        self._dropping = weakref.finalize(self, _dropped.append, (self._exchanger, self._comm))
-        self._dropping.atexit = False
-        _open.add(self)
+        self._connections, self._flight = connections, None
+        self._exchanger = Exchanger(axes, scheduler, connections)
+        connections.on_free = self._exchanger.forget
+        connections.belong_to(self)
         return self
 
     def exchange(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> None:
@@ -121,6 +99,7 @@ class Halo:
         """Begin an exchange. The owned values are read now, and may change before `wait`."""
         self._flight = self._ready().start(fields, axis, EXCHANGE, stream)
         _in_flight.add(self)
+        self._connections.busy = True
         return Pending(self, self._flight)
 
     def accumulate(
@@ -138,7 +117,7 @@ class Halo:
         return self._ready().transports()
 
     def _ready(self) -> Exchanger:
-        if self._exchanger is None:
+        if self._exchanger is None or self._connections.freed:
             raise ValueError("this halo has been closed")
         if self._flight is not None:
             raise ValueError("this halo has an exchange under way; wait() for it first")
@@ -149,6 +128,7 @@ class Halo:
         assert flight is not None
         assert self._exchanger is not None
         _in_flight.discard(self)
+        self._connections.busy = False
         self._exchanger.finish(flight)
 
     def close(self) -> None:
@@ -157,10 +137,8 @@ class Halo:
             if self._flight is not None:
                 self._finish()
         finally:
-            if self._dropping.detach():
-                exchanger, self._exchanger = self._exchanger, None
-                assert exchanger is not None
-                _free(exchanger, self._comm, politely=True)
+            self._exchanger = None
+            self._connections.free(politely=True)
 
     def __enter__(self) -> Self:
         return self
@@ -175,12 +153,8 @@ class Halo:
             self.close()
         elif self._flight is None:
             # The other ranks may not be leaving too, so we must not wait for them.
-            self._abandon()
-            _free_dropped()
-
-    def _abandon(self) -> None:
-        self._exchanger = None
-        self._dropping()
+            self._exchanger = None
+            self._connections.free(politely=False)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -190,41 +164,3 @@ class Halo:
 
 # MPI is still using the buffers of these, even if their caller has dropped them.
 _in_flight: set[Halo] = set()
-
-
-_open: weakref.WeakSet[Halo] = weakref.WeakSet()
-
-
-def _free_dropped() -> None:
-    while _dropped:
-        _free(*_dropped.pop(), politely=False)
-
-
-@atexit.register
-def _free_all() -> None:
-    """Some MPIs complain of every request that is left when they shut down."""
-    for halo in set(_open) - _in_flight:
-        halo._abandon()
-    _free_dropped()
-    lingering.give_up()
-
-
-def _forget_all() -> None:
-    _open.clear()
-    _dropped.clear()
-    lingering.forget()
-
-
-os.register_at_fork(after_in_child=_forget_all)
-
-
-def _free(exchanger: Exchanger, comm: Any, *, politely: bool) -> None:
-    exchanger.forget()
-    if comm is None or mpi().Is_finalized():
-        return
-    unfinished = [request for link in exchanger.links for request in link.close()]
-    if politely:
-        mpi().Request.Waitall(unfinished)
-    lingering.collect()
-    exchanger.links.clear()
-    comm.Free()

@@ -57,6 +57,12 @@ class Outgoing(NamedTuple):
     request: Any
     once: list[Callable[[], None]]
 
+    def seal(self) -> None:
+        """Make the message ready for its request to be started."""
+        self.front[:] = self.header
+        for action in self.once:
+            action()
+
 
 class _Offer(NamedTuple):
     transport: int

@@ -1,4 +1,4 @@
-"""The collective steps of setting a halo up, for MPI's ranks or for one process alone."""
+"""Collective steps, for MPI's ranks or for one process alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +7,21 @@ from typing import Any
 import numpy as np
 
 from ..layout import Integers
+from ..memory import DeviceError, OutOfDeviceMemoryError
 from .library import check_comm, mpi
 
-_SHARED_ERRORS = (TypeError, IndexError, MemoryError, ValueError)
+_SHARED_ERRORS = (
+    OutOfDeviceMemoryError,
+    DeviceError,
+    FileNotFoundError,
+    OSError,
+    TypeError,
+    IndexError,
+    MemoryError,
+    OverflowError,
+    ValueError,
+    RuntimeError,
+)
 
 
 class Ranks:
@@ -19,7 +31,7 @@ class Ranks:
         if comm is not None:
             check_comm(comm)
             if comm.Is_inter():
-                raise ValueError("a halo needs an intracommunicator")
+                raise ValueError("comm must be an intracommunicator")
             self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
     @contextmanager
@@ -36,12 +48,25 @@ class Ranks:
         first = self.comm.allreduce(self.size if failure is None else self.rank, mpi().MIN)
         if first < self.size:
             kind = next((n for n, e in enumerate(_SHARED_ERRORS) if isinstance(failure, e)), -1)
-            kind, text = self.comm.bcast((kind, str(failure)), first)
+            text = str(failure) if kind >= 0 else repr(failure)
+            kind, text = self.comm.bcast((kind, text), first)
+            if failure is not None and type(failure) not in _SHARED_ERRORS:
+                raise failure
             raise _SHARED_ERRORS[kind](f"on rank {first}: {text}") from failure
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must be small."""
         return [value] if self.size == 1 else list(self.comm.allgather(value))
+
+    def agree(self, **settings: object) -> None:
+        """Raise ValueError unless all ranks have the same settings."""
+        everyone = self.gather(settings)
+        for rank, theirs in enumerate(everyone):
+            for name, first in everyone[0].items():
+                if theirs.get(name) != first:
+                    raise ValueError(
+                        f"{name} is {first} on rank 0, but {theirs.get(name)} on rank {rank}"
+                    )
 
     def swap_counts(self, counts: Integers) -> Integers:
         theirs = counts.copy()

@@ -1,6 +1,6 @@
 """What `dunnage info` says about MPI."""
 
-from .halo import chosen_transport
+from .connections import chosen_transport
 from .library import is_gpu_aware, mpi
 
 _ROUTES = {

@@ -5,7 +5,7 @@ stays on this rank.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..layout import Layout, Move, combining, pair, repeats_a_byte
 from ..packing import Batch
@@ -22,11 +22,11 @@ _ALIGNMENT = 16
 CACHED_BYTES = 256 << 10
 
 
-class _Messages:
+class Messages:
     """Messages being laid out, and the moves from the fields into them."""
 
     def __init__(self, slots: dict[int, int]) -> None:
-        self._slots = slots
+        self.slots = slots
         self.sizes = dict.fromkeys(slots, 0)
         self.moves: list[Move] = []
         self.starts: dict[tuple[int, int, int], int] = {}
@@ -38,7 +38,7 @@ class _Messages:
                 layout = form.layout(region)
                 self.starts[field, peer, number] = size
                 self.moves += (
-                    m.shifted(0, size).between(field, self._slots[peer]) for m in layout.moves
+                    m.shifted(0, size).between(field, self.slots[peer]) for m in layout.moves
                 )
                 size += layout.nbytes
             self.sizes[peer] = size
@@ -47,45 +47,65 @@ class _Messages:
 class Schedule:
     """`first` fills the messages. When the neighbours' have come, the batches of `then` run."""
 
-    def __init__(self, pattern: Pattern, rank: int, forms: Sequence[Form], operation: str) -> None:
-        slots = {peer: n for n, peer in enumerate([*pattern.neighbours, rank], len(forms))}
-        sent, received = _Messages(slots), _Messages(slots)
-        direct: list[Move] = []
-        rounds: dict[int, list[Move]] = {}
-        for field, form in enumerate(forms):
-            pattern.check_shape(form.mesh_shape, form.stagger, f"field {field}")
-            if repeats_a_byte(form.whole()):
-                raise ValueError(f"field {field} names some bytes twice, so it cannot be written")
-            owned, ghosts = pattern.owned(form.stagger), pattern.ghosts(form.stagger)
-            if operation == EXCHANGE:
-                copies = _copies(form, owned.get(rank, []), ghosts.get(rank, []))
-                if copies is not None and rank in owned:
-                    direct += (move.between(field, field) for move in copies)
-                    del owned[rank], ghosts[rank]
-                sent.add(field, form, owned)
-                received.add(field, form, ghosts)
-                continue
-            combine = combining(operation, form.dtype)
-            sent.add(field, form, ghosts)
-            received.add(field, form, owned)
-            for turn, peer, number, within, region in pattern.contributions(form.stagger):
-                source = form.packed(owned[peer][number]).layout(within)
-                moves = _paired(
-                    source.shifted(received.starts[field, peer, number]), form.layout(region)
-                )
-                rounds.setdefault(turn, []).extend(
-                    combine(m).between(slots[peer], field) for m in moves
-                )
-        if operation == EXCHANGE:
-            rounds[0] = [move.reversed() for move in received.moves]
-
-        large = {slots[peer] for peer in pattern.neighbours if sent.sizes[peer] > CACHED_BYTES}
+    def __init__(
+        self,
+        rank: int,
+        sent: Messages,
+        received: Messages,
+        direct: list[Move],
+        rounds: dict[int, list[Move]],
+        description: str,
+    ) -> None:
+        large = {
+            slot
+            for peer, slot in sent.slots.items()
+            if peer != rank and sent.sizes[peer] > CACHED_BYTES
+        }
         self.first = Batch(sent.moves + direct, streamed=large)
         self.then = [Batch(moves) for _, moves in sorted(rounds.items()) if moves]
         self.sent, self.received = sent.sizes, received.sizes
-        self.operation = operation
-        self.description = f"{operation} of {[form.agreed() for form in forms]}"
-        self.signature = int.from_bytes(hashlib.sha256(self.description.encode()).digest()[:8])
+        self.description = description
+        self.signature = int.from_bytes(hashlib.sha256(description.encode()).digest()[:8])
+
+
+Scheduler = Callable[[Sequence[Form], str], Schedule]
+
+
+def schedule_of(pattern: Pattern, rank: int, forms: Sequence[Form], operation: str) -> Schedule:
+    """The schedule for fields that all lie on one mesh."""
+    slots = {peer: n for n, peer in enumerate([*pattern.neighbours, rank], len(forms))}
+    sent, received = Messages(slots), Messages(slots)
+    direct: list[Move] = []
+    rounds: dict[int, list[Move]] = {}
+    for field, form in enumerate(forms):
+        pattern.check_shape(form.mesh_shape, form.stagger, f"field {field}")
+        if repeats_a_byte(form.whole()):
+            raise ValueError(f"field {field} names some bytes twice, so it cannot be written")
+        owned, ghosts = pattern.owned(form.stagger), pattern.ghosts(form.stagger)
+        if operation == EXCHANGE:
+            copies = _copies(form, owned.get(rank, []), ghosts.get(rank, []))
+            if copies is not None and rank in owned:
+                direct += (move.between(field, field) for move in copies)
+                del owned[rank], ghosts[rank]
+            sent.add(field, form, owned)
+            received.add(field, form, ghosts)
+            continue
+        combine = combining(operation, form.dtype)
+        sent.add(field, form, ghosts)
+        received.add(field, form, owned)
+        for turn, peer, number, within, region in pattern.contributions(form.stagger):
+            source = form.packed(owned[peer][number]).layout(within)
+            moves = _paired(
+                source.shifted(received.starts[field, peer, number]), form.layout(region)
+            )
+            rounds.setdefault(turn, []).extend(
+                combine(m).between(slots[peer], field) for m in moves
+            )
+    if operation == EXCHANGE:
+        rounds[0] = [move.reversed() for move in received.moves]
+
+    description = f"{operation} of {[form.agreed() for form in forms]}"
+    return Schedule(rank, sent, received, direct, rounds, description)
 
 
 def _copies(form: Form, owned: list[Region], ghosts: list[Region]) -> list[Move] | None:

@@ -2,9 +2,9 @@
 
 from .batch import Batch
 from .calls import BlockingCall
-from .copies import CopyPlan
+from .copies import Copies, CopyPlan
 from .entry import unchanged_test
-from .functions import asarray, copy, pack, take, unpack
+from .functions import asarray, copy, in_place, pack, take, unpack
 from .plan import Plan
 from .recent import release_memory
 from .transfers import Transfer, copy_bytes
@@ -13,6 +13,7 @@ from .typed import absolute, address, typed
 __all__ = [
     "Batch",
     "BlockingCall",
+    "Copies",
     "CopyPlan",
     "Plan",
     "Transfer",
@@ -21,6 +22,7 @@ __all__ = [
     "asarray",
     "copy",
     "copy_bytes",
+    "in_place",
     "pack",
     "release_memory",
     "take",

@@ -1,7 +1,9 @@
 """Copies from selection to selection, with no message in between."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NoReturn
 
 from ..layout import Datatype, Move, from_numpy, pair, share_a_byte, signature_of, value_type
@@ -72,9 +74,17 @@ def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> No
 
 def _overlap(target: Transfer, source: Transfer) -> bool:
     """Whether any destination shares a byte with any source."""
+    spans = sorted(
+        (view.address + read.bounds[0], view.address + read.bounds[1])
+        for view, read in zip(source.views, source.message.layouts)  # noqa: B905
+    )
+    reach = list(accumulate((high for _, high in spans), max, initial=0))
     suspects = set()
     for view, written in zip(target.views, target.message.layouts):  # noqa: B905
         low, high = written.bounds
+        # This spares a reshard, with its many pairs, from comparing each with each.
+        if reach[bisect_left(spans, (view.address + high,))] <= view.address + low:
+            continue
         for other, read in zip(source.views, source.message.layouts):  # noqa: B905
             distance = other.address - view.address
             if read.bounds[0] + distance < high and low < read.bounds[1] + distance:

@@ -8,7 +8,7 @@ from ..layout import Datatype, check_datarep, dtype_layout, integers
 from ..memory import (
     DeviceArray,
     StreamLike,
-    empty,
+    empty_for,
     follow_libraries,
     is_native,
     is_pinned,
@@ -63,6 +63,20 @@ def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None)
     return Taken(a, integers(index, "an index", IndexError), axis)
 
 
+def in_place(x: object) -> Any:
+    """Any library's array as NumPy's or as a DeviceArray, however it is strided. It is not copied.
+
+    The result is for use now. On the host, nothing tells the library of a write to it.
+    """
+    if isinstance(x, DeviceArray) or type(x) is np.ndarray:
+        return x
+    view = view_of(x)
+    if view.gpu is not None:
+        return wrap(view, view.gpu.name)
+    follow_libraries(libraries_of([view]), None)
+    return view.as_numpy()
+
+
 def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
     """`x`, contiguous and on that device. It is copied only if it must be.
 
@@ -89,8 +103,6 @@ def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
                 return x
         elif kind == "device" and is_native(dtype):
             return wrap(view, name)
-    result = empty(
-        shape, dtype if gpu is None or is_native(dtype) else dtype.newbyteorder("="), name
-    )
+    result = empty_for(shape, dtype, name)
     copy(result, x, stream)
     return result

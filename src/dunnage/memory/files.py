@@ -71,20 +71,40 @@ def whole_file(name: str) -> Iterator[BinaryIO]:
             with open(os.dup(int(descriptor[1] or 1)) if descriptor else name, "wb") as stream:
                 yield stream
             return
-        target = Path(name).resolve()
-        partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-        try:
-            with partial.open("xb") as file:
-                if target.exists():
-                    os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(name) as file:
+            yield file
     except OSError as error:
+        if error.errno is None:
+            raise
         raise OSError(error.errno, error.strerror, name) from None
+
+
+@contextlib.contextmanager
+def replacing(name: str) -> Iterator[BinaryIO]:
+    """A new regular file beside `name`, which takes its place only if the body succeeds."""
+    if _is_special(name):
+        raise ValueError(f"{name} is not a regular file, so it cannot be replaced")
+    target = Path(name).resolve()
+    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+            if mode is not None:
+                # Other ranks may have to open it too.
+                os.fchmod(file.fileno(), mode | stat.S_IWUSR)
+            yield file
+            file.flush()
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        if error.filename != str(partial):
+            raise
+        raise OSError(error.errno, error.strerror, name) from None
+    finally:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            partial.unlink()
 
 
 def npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:

@@ -1,0 +1,78 @@
+"""Moving parts of shards: one batch within a rank, and bounded slabs between ranks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+from ..layout import Integers
+from ..mpi import Courier, Load
+from ..packing import Copies, take
+from .keys import as_slice
+
+# A slab of host memory should still be cached when it is read. A GPU's must outweigh its waits.
+_HOST_SLAB, _GPU_SLAB, _LEAST_SLAB = 1 << 20, 16 << 20, 64 << 10
+# A rank's buffers for all its peers, two slabs each, stay within this.
+_ALL_SLABS = 128 << 20
+
+Box = tuple[range, ...]
+
+
+class Part(NamedTuple):
+    """Points along each axis of an array on some rank. Elsewhere, `array` is None."""
+
+    rank: int
+    array: Any
+    points: tuple[range | Integers, ...]
+
+    def selection(self, box: Box | None = None) -> object:
+        """All of the part, or the points at these places in it."""
+        points = self.points
+        if box is not None:
+            points = tuple(p[b.start : b.stop] for p, b in zip(points, box, strict=True))
+        view = self.array[
+            tuple(as_slice(p) if isinstance(p, range) else slice(None) for p in points)
+        ]
+        for axis, listed in enumerate(points):
+            if not isinstance(listed, range):
+                return take(view, listed, axis)
+        return view
+
+
+def slabs(box: Box, itemsize: int, limit: int) -> Iterator[Box]:
+    """Boxes of about `limit` bytes or less, which follow one another through `box` in C order."""
+    sizes = list(map(len, box))
+    if 0 in sizes:
+        return
+    rows = [math.prod(sizes[axis + 1 :]) * itemsize for axis in range(len(box))]
+    axis = next((a for a, row in enumerate(rows) if row <= limit), len(box) - 1)
+    count = max(1, limit // max(rows[axis], 1))
+    for outer in product(*box[:axis]):
+        for start in range(0, sizes[axis], count):
+            ones = (range(point, point + 1) for point in outer)
+            yield (*ones, box[axis][start : start + count], *box[axis + 1 :])
+
+
+def move(courier: Courier, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool) -> None:
+    """Copy each (dst, src) pair. Every rank lists the pairs that it has an end of, in one order."""
+    group = courier.group
+    local = [(dst, src) for dst, src in pairs if dst.rank == src.rank == group.rank]
+    with group.together():
+        if local:
+            dsts, srcs = ([part.selection() for part in side] for side in zip(*local, strict=True))
+            Copies(dsts, srcs).run(None)
+    if group.size == 1:
+        return
+    limit = min(_GPU_SLAB if on_gpu else _HOST_SLAB, _ALL_SLABS // (2 * group.size))
+    routes: dict[tuple[int, int], list[Part]] = {}
+    for dst, src in pairs:
+        routes.setdefault((dst.rank, src.rank), []).append(dst if dst.rank == group.rank else src)
+
+    def loads(receiver: int, sender: int) -> Iterator[Load]:
+        for part in routes.get((receiver, sender), ()):
+            whole = tuple(range(len(points)) for points in part.points)
+            for box in slabs(whole, itemsize, max(limit, _LEAST_SLAB)):
+                yield partial(part.selection, box)
+
+    courier.swap(lambda peer: (loads(peer, group.rank), loads(group.rank, peer)))

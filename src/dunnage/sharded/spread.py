@@ -1,0 +1,114 @@
+"""An array's shards on all ranks, and the reads, writes and copies that span them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..layout import dtype_layout
+from ..memory import Dtype, Gpu, rearranged
+from ..mpi import Courier
+from ..packing import Copies
+from .keys import Key
+from .moving import Part, move
+from .shards import Shard, free_shard, new_shard
+from .shares import Split
+
+_ON_HOST = ("cpu", "pinned")
+
+
+class Spread:
+    """The memory of a ShardedArray. Its methods are collective, unless they say otherwise."""
+
+    def __init__(
+        self,
+        courier: Courier,
+        shape: tuple[int, ...],
+        dtype: Dtype,
+        split: Split,
+        halo: tuple[int, int],
+    ) -> None:
+        self.courier, self.group = courier, courier.group
+        self.shape, self.dtype, self.split, self.halo = shape, dtype, split, halo
+        self.numbers = split.numbers(self.group.rank)
+        self.on_gpu = any(device not in _ON_HOST for device in split.devices)
+        # GPUs whose kernels were given the shards' addresses.
+        self.told: set[Gpu] = set()
+        self.shards: list[Shard] = []
+        try:
+            with self.group.together():
+                for n in self.numbers:
+                    place = (split.devices[n], split.edges[n], split.edges[n + 1])
+                    self.shards.append(new_shard(*place, shape, dtype, split.axis, halo))
+        except BaseException:
+            self.free()
+            raise
+
+    def free(self) -> None:
+        for shard in self.shards:
+            free_shard(shard)
+
+    def whole(self) -> Key:
+        return Key.box([range(size) for size in self.shape])
+
+    def _part(self, number: int, points: Sequence[Any]) -> Part:
+        here = number in self.numbers
+        array = self.shards[number - self.numbers.start].array if here else None
+        return Part(self.split.owners[number], array, tuple(points))
+
+    def _parts(self, key: Key) -> Iterator[tuple[int, Part, tuple[Any, ...]]]:
+        """Each shard's part of what a key names, with its places in the key's plain shape."""
+        axis, points = self.split.axis, list(key.points)
+        places: list[Any] = [range(len(chosen)) for chosen in points]
+        if all(places):
+            for number, points[axis], places[axis] in key.shares(axis, self.split.edges):  # noqa: B020
+                yield number, self._part(number, points), tuple(places)
+
+    def _move(self, pairs: list[tuple[Part, Part]], on_gpu: bool) -> None:
+        move(self.courier, pairs, dtype_layout(self.dtype, "native").nbytes, on_gpu)
+
+    def read(self, key: Key | None, out: Any) -> None:
+        """Fill `out`, of the key's shape. Each rank may ask for something else, or for nothing."""
+        group = self.group
+        keys = [key] * group.size
+        if group.size > 1 and len(set(group.gather(key and key.digest()))) > 1:
+            keys = group.gather(key)
+        plain = None if key is None else rearranged(out, key.plain)
+        own = [] if key is None else list(self._parts(key))
+        pairs = [
+            (Part(rank, plain, places), part)
+            for rank, theirs in enumerate(keys)
+            if theirs is not None
+            for _, part, places in (own if theirs is key else self._parts(theirs))
+            if group.rank in (rank, part.rank)
+        ]
+        self._move(pairs, self.on_gpu)
+
+    def write_own(self, key: Key, value_for: Callable[[str], Any]) -> None:
+        """Write this rank's part, from a value of the key's plain shape. This is not collective."""
+        dsts, srcs = [], []
+        for number, part, places in self._parts(key):
+            if number in self.numbers:
+                dsts.append(part.selection())
+                srcs.append(Part(0, value_for(self.split.devices[number]), places).selection())
+        if dsts:
+            Copies(dsts, srcs).run(None)
+
+    def read_own(self, key: Key, out: np.ndarray[Any, Any]) -> None:
+        """Read what lies on this rank alone. This is not collective."""
+        parts = list(self._parts(key))
+        plain = key.plain(out)
+        dsts = [Part(0, plain, places).selection() for _, _, places in parts]
+        Copies(dsts, [part.selection() for _, part, _ in parts]).run(None)
+
+    def fill_from(self, other: "Spread") -> None:
+        """Copy the intersections of the other's shards with ours."""
+        axis, edges, rank = self.split.axis, self.split.edges, self.group.rank
+        box = [range(size) for size in self.shape]
+        pairs = []
+        for number, owner in enumerate(self.split.owners):
+            box[axis] = range(edges[number], edges[number + 1])
+            for _, part, places in other._parts(Key.box(box)):
+                if rank in (owner, part.rank):
+                    pairs.append((self._part(number, places), part))
+        self._move(pairs, self.on_gpu or other.on_gpu)

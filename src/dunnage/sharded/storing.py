@@ -1,0 +1,103 @@
+"""Saving shards to one .npy file."""
+
+import math
+import os
+from contextlib import ExitStack
+from itertools import zip_longest
+
+import numpy as np
+
+from ..layout import value_type
+from ..memory import Dtype, npy_header, replacing, to_stored
+from .keys import Key
+from .moving import Box, slabs
+from .spread import Spread
+
+_SLAB_BYTES = 16 << 20
+
+
+def _file_dtype(dtype: Dtype) -> Dtype:
+    try:
+        dtype.descr  # noqa: B018
+    except ValueError:
+        return value_type(dtype)  # The format cannot say that fields are out of order.
+    return dtype
+
+
+def save(spread: Spread, path: str | os.PathLike[str]) -> None:
+    group, dtype = spread.group, _file_dtype(spread.dtype)
+    with ExitStack() as on_first_rank:
+        with group.together():
+            name, header = os.fsdecode(path), npy_header(spread.shape, to_stored(dtype))
+        group.agree(path=name)
+        with group.together():
+            partial = None
+            if group.rank == 0:
+                file = on_first_rank.enter_context(replacing(name))
+                file.write(header)
+                file.flush()
+                partial = file.name
+        partial = group.gather(partial)[0]
+        with ExitStack() as opened:
+            with group.together():
+                try:
+                    descriptor = os.open(partial, os.O_WRONLY)
+                except FileNotFoundError:
+                    raise OSError(f"the folder of {name} is not shared by all ranks") from None
+                opened.callback(os.close, descriptor)
+            _write_values(spread, _Writer(descriptor, name, len(header), spread.shape, dtype))
+        with group.together():
+            on_first_rank.close()
+
+
+class _Writer:
+    def __init__(
+        self, descriptor: int, name: str, start: int, shape: tuple[int, ...], dtype: Dtype
+    ) -> None:
+        self._descriptor, self._name, self._start = descriptor, name, start
+        self._shape, self.dtype = shape, dtype
+        # Zeros, so that the padding of records is the same in every file.
+        count = min(math.prod(shape), _SLAB_BYTES // max(dtype.itemsize, 1) + 1)
+        self._buffer = np.zeros(count, dtype)
+
+    def room_for(self, box: Box) -> np.ndarray[tuple[int, ...], Dtype]:
+        shape = tuple(map(len, box))
+        return self._buffer[: math.prod(shape)].reshape(shape)
+
+    def write(self, box: Box) -> None:
+        """Write a slab, whose values are in its room."""
+        first = int(np.ravel_multi_index([points.start for points in box], self._shape))
+        offset = self._start + first * self.dtype.itemsize
+        data = self.room_for(box).reshape(-1).view(np.uint8).data
+        try:
+            while data:
+                done = os.pwrite(self._descriptor, data, offset)
+                data, offset = data[done:], offset + done
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._name) from None
+
+    def finish(self) -> None:
+        os.fsync(self._descriptor)
+
+
+def _write_values(spread: Spread, writer: _Writer) -> None:
+    group, axis, itemsize = spread.group, spread.split.axis, writer.dtype.itemsize
+    box = [range(size) for size in spread.shape]
+    if axis == 0 or group.size == 1:
+        box[axis] = range(spread.shards[0].start, spread.shards[-1].stop)
+        with group.together():
+            for slab in slabs(tuple(box), itemsize, _SLAB_BYTES):
+                spread.read_own(Key.box(slab), writer.room_for(slab))
+                writer.write(slab)
+    else:
+        # A rank's own values lie in short runs all over the file, so the ranks trade them first.
+        share = -(-math.prod(spread.shape) * itemsize // group.size)
+        everyone = slabs(tuple(box), itemsize, min(_SLAB_BYTES, share))
+        for turn in zip_longest(*[everyone] * group.size):
+            mine = turn[group.rank]
+            spread.read(*(Key.box(mine), writer.room_for(mine)) if mine else (None, None))
+            with group.together():
+                if mine:
+                    writer.write(mine)
+    with group.together():
+        writer.finish()
