@@ -26,7 +26,8 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	$(VENV)/bin/python benchmarks/overheads.py
 	for env in $(VENV) $(OPEN_MPI); do \
 		$$env/bin/python -m pip install -q numba && \
-		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/halos.py $(if $(MESH),--mesh $(MESH)) || exit; \
+		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/halos.py $(if $(MESH),--mesh $(MESH)) && \
+		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/sharded.py || exit; \
 	done
 
 clean:

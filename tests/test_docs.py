@@ -19,4 +19,6 @@ def test_the_examples_run(page, gpu):
         pytest.importorskip("mpi4py")
     names = {}
     for example in examples(page):
+        if "import cupy" in example and gpu.startswith("sim"):
+            continue
         exec(compile(example.replace("cuda:0", gpu), page.name, "exec"), names)

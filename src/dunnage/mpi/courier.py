@@ -5,7 +5,7 @@ from functools import cache
 from itertools import zip_longest
 from typing import Any
 
-from ..memory import Gpu, View, wrap
+from ..memory import Gpu
 from ..packing import Transfer
 from . import lingering
 from .connections import Connections
@@ -73,7 +73,7 @@ class Courier:
             way = self._connections.transport_for(sender) if nbytes >= _SHARED_BYTES else MPI
             message = link.outgoing(0, nbytes, way, sender, parity)
             if nbytes:
-                source.pack(0, nbytes, _as_array(message.payload), None)
+                source.relay(message.payload, unpacking=False)
         except Exception as error:
             errors.append(error)
             message = link.failure()
@@ -87,7 +87,7 @@ class Courier:
         lingering.collect()
         if incoming and header.state != FAILED and not errors:
             try:
-                target.unpack(0, _as_array(payload), None, whole=True)
+                target.relay(payload, unpacking=True)
             except Exception as error:
                 errors.append(error)
 
@@ -99,7 +99,3 @@ def _alone() -> Courier:
 
 def _gpu_of(transfer: Transfer) -> Gpu | None:
     return transfer.views[0].gpu if transfer.views else None
-
-
-def _as_array(buffer: View) -> Any:
-    return buffer.as_numpy() if buffer.gpu is None else wrap(buffer, buffer.gpu.name)

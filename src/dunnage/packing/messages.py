@@ -36,6 +36,14 @@ class Message:
         return Batch(move.reversed() for move in self.moves)
 
     @lazy
+    def streamed_packing(self) -> Batch:
+        return Batch(self.moves, streamed=[0])
+
+    @lazy
+    def streamed_unpacking(self) -> Batch:
+        return Batch((move.reversed() for move in self.moves), range(1, len(self.layouts) + 1))
+
+    @lazy
     def repeating(self) -> int | None:
         """The number of the first selection that names a byte twice."""
         bad = {layout for layout in set(self.layouts) if repeats_a_byte(layout)}

@@ -150,6 +150,19 @@ class Transfer:
         own = libraries_of([buffer]) if buffer.library else []
         run(batch, [buffer, *self.views], self.libraries, own, stream)
 
+    def relay(self, buffer: View, *, unpacking: bool) -> None:
+        """Pack or unpack one slab of a long move, through a buffer that no selection overlaps.
+
+        The CPU writes past its cache, since this core will not read the bytes again soon.
+        """
+        self.check_buffer(buffer, self.message.nbytes, "the slab")
+        views = [buffer, *self.views]
+        if unpacking:
+            self.check_writable()
+            run(self.message.streamed_unpacking, views, self.libraries, [], None)
+        else:
+            run(self.message.streamed_packing, views, [], self.libraries, None)
+
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)
         flag = host_view(1, self.views, gpu)

@@ -11,8 +11,8 @@ from ..mpi import Courier, Load
 from ..packing import Copies, take
 from .keys import as_slice
 
-# A slab of host memory should still be cached when it is read. A GPU's must outweigh its waits.
-_HOST_SLAB, _GPU_SLAB, _LEAST_SLAB = 1 << 20, 16 << 20, 64 << 10
+# A slab must outweigh the waits around it, which are longer on a GPU.
+_HOST_SLAB, _GPU_SLAB, _LEAST_SLAB = 2 << 20, 16 << 20, 64 << 10
 # A rank's buffers for all its peers, two slabs each, stay within this.
 _ALL_SLABS = 128 << 20
 

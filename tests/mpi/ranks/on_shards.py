@@ -87,7 +87,7 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
     a, last = ShardedArray.from_array(X, comm=comm), comm.rank == comm.size - 1
     a.save(folder / "a.npy")
 
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise OSError("broken")
 
     with pytest.raises(IndexError, match="index 12"):
@@ -106,7 +106,7 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
         with pytest.raises(OSError, match=r"a\.npy"):
             ShardedArray.zeros((12, 12), axis=1, comm=comm).save(folder / "a.npy")
         if comm.size > 1:
-            patch.setattr(Transfer, "pack", fail if last else Transfer.pack)
+            patch.setattr(Transfer, "relay", fail if last else Transfer.relay)
             with pytest.raises(OSError, match="broken"):
                 a.reshard(axis=1)
     if comm.size > 1:
