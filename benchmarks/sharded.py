@@ -11,17 +11,16 @@ import dunnage as dn
 from dunnage import ShardedArray
 
 
-def on_a_gpu():
+def on_a_gpu(shape):
     import cupy as cp
 
     def finished(function):
         return lambda: (function(), cp.cuda.Device().synchronize())
 
-    shape = (8192, 4096)
     x, back = dn.empty(shape, "f8", "pinned"), dn.empty(shape, "f8", "pinned")
-    x[...] = np.random.default_rng(0).random(shape)
-    plain, other = cp.asarray(x), cp.empty(shape)
-    header("256 MiB, 4 shards on one GPU", "GB/s", "ceiling", "GB/s", "share of it")
+    plain, other = cp.random.random(shape), cp.empty(shape)
+    plain.get(out=x)
+    header(f"{x.nbytes >> 20:,} MiB, 4 shards on one GPU", "GB/s", "ceiling", "GB/s", "share of it")
     for axis in (0, 1):
         a = ShardedArray.from_array(x, ["cuda:0"] * 4, axis)
         b = a.reshard(axis=1 - axis)
@@ -41,7 +40,7 @@ def on_a_gpu():
             ),
         }
         for name, (ours, ceiling, theirs) in cases.items():
-            times = medians({"ours": ours, "theirs": finished(theirs)}, 0.2, 11)
+            times = medians({"ours": ours, "theirs": finished(theirs)}, 0.1, 5)
             rates = [x.nbytes / times[who] / 1e3 for who in ("ours", "theirs")]
             row(f"{name}, axis {axis}", rates[0], ceiling, rates[1], f"{rates[0] / rates[1]:.0%}")
 
@@ -93,7 +92,8 @@ def between_ranks(comm, shape, old, new):
 def main():
     comm = MPI.COMM_WORLD
     if comm.size == 1:
-        on_a_gpu()
+        for shape in ((8192, 4096), (16384, 8192), (32768, 16384)):
+            on_a_gpu(shape)
         return
     dn.set_num_threads(1)
     if comm.rank == 0:

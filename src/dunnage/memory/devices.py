@@ -13,6 +13,7 @@ _NAME = re.compile(r"(cpu|pinned)|(cuda|managed|sim|sim-managed)(?::([0-9]{1,4})
 
 _lock = threading.Lock()
 _gpus: dict[tuple[bool, int], Gpu] = {}
+_devices: dict[str, "Device"] = {}
 
 
 class Device(NamedTuple):
@@ -28,6 +29,13 @@ def parse_device(device: object) -> Device:
     name = str(device) if type(device).__module__ == "torch" else device
     if not isinstance(name, str):
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:0', not {device!r}")
+    known = _devices.get(name)
+    if known is None:
+        known = _devices[name] = _parsed(name)
+    return known
+
+
+def _parsed(name: str) -> Device:
     match = _NAME.fullmatch(name)
     if match is None:
         raise ValueError(
@@ -108,6 +116,7 @@ def is_pinned(low: int, high: int, gpu: Gpu) -> bool:
 def _disown_gpus() -> None:
     global _lock
     _lock = threading.Lock()
+    _devices.clear()
     for key, gpu in list(_gpus.items()):
         gpu.inherited = True
         if gpu.simulated:

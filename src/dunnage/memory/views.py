@@ -50,6 +50,10 @@ class View:
         self.library = library
         self.keep = keep
 
+    def bare(self) -> "View":
+        """The same place, with nothing kept alive."""
+        return View(None, self.address, self.shape, self.strides, self.dtype, gpu=self.gpu)
+
     def bounds(self) -> tuple[int, int]:
         """The address of the first byte, and one past the last."""
         if 0 in self.shape:

@@ -20,7 +20,7 @@ class Binding:
 
     def __init__(self, schedule: Schedule, views: list[View], rank: int) -> None:
         self.schedule = schedule
-        self.views = [View(None, v.address, v.shape, v.strides, v.dtype, gpu=v.gpu) for v in views]
+        self.views = [view.bare() for view in views]
         gpus = {view.gpu for view in views}
         self.gpu: Gpu | None = min(filter(None, gpus), key=lambda gpu: gpu.simulated, default=None)
         self._spares: dict[int, View] = {}

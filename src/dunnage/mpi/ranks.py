@@ -1,7 +1,8 @@
 """Collective steps, for MPI's ranks or for one process alone."""
 
+import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _SHARED_ERRORS = (
     ValueError,
     RuntimeError,
 )
+_ALONE = nullcontext()
 
 
 class Ranks:
@@ -34,18 +36,20 @@ class Ranks:
                 raise ValueError("comm must be an intracommunicator")
             self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """If the body raises on any rank, raise on all. The body itself must not communicate."""
-        if self.size == 1:
-            yield
-            return
+        return _ALONE if self.size == 1 else self._together()
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
         failure: Exception | None = None
         try:
             yield
         except Exception as error:
             failure = error
-        first = self.comm.allreduce(self.size if failure is None else self.rank, mpi().MIN)
+        failed = array.array("i", [self.size if failure is None else self.rank])
+        self.comm.Allreduce(mpi().IN_PLACE, failed, mpi().MIN)
+        first = failed[0]
         if first < self.size:
             kind = next((n for n, e in enumerate(_SHARED_ERRORS) if isinstance(failure, e)), -1)
             text = str(failure) if kind >= 0 else repr(failure)
@@ -61,7 +65,7 @@ class Ranks:
     def agree(self, **settings: object) -> None:
         """Raise ValueError unless all ranks have the same settings."""
         everyone = self.gather(settings)
-        for rank, theirs in enumerate(everyone):
+        for rank, theirs in enumerate(everyone[1:], 1):
             for name, first in everyone[0].items():
                 if theirs.get(name) != first:
                     raise ValueError(

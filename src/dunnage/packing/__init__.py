@@ -2,7 +2,7 @@
 
 from .batch import Batch
 from .calls import BlockingCall
-from .copies import Copies, CopyPlan
+from .copies import Copies, CopyPlan, copy_familiar
 from .entry import unchanged_test
 from .functions import asarray, copy, in_place, pack, take, unpack
 from .plan import Plan
@@ -22,6 +22,7 @@ __all__ = [
     "asarray",
     "copy",
     "copy_bytes",
+    "copy_familiar",
     "in_place",
     "pack",
     "release_memory",

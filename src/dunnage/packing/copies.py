@@ -2,14 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import NoReturn
 
 from ..layout import Datatype, Move, from_numpy, pair, share_a_byte, signature_of, value_type
-from ..memory import StreamLike, View, fix_in_place
+from ..memory import StreamLike, View, fix_in_place, libraries_of
 from .batch import Batch
-from .calls import Call, run
+from .calls import BlockingCall, Call, run
 from .recent import recall, remember
 from .selections import contents
 from .transfers import Transfer, scratch
@@ -48,6 +48,26 @@ class Copies:
             piece = relay[: min(size, nbytes - start)]
             source.pack(start, start + len(piece), piece, stream)
             target.unpack(start, piece, stream, whole=False)
+
+
+def copy_familiar(
+    key: Hashable, views: Sequence[View], pairs: Callable[[], Sequence[tuple[object, object]]]
+) -> None:
+    """Copy (dst, src) selections of some arrays, which `key` and the arrays' addresses determine.
+
+    They are worked out only the first time. The arrays must be Dunnage's own or NumPy's.
+    """
+    key = (key, *[view.address for view in views])
+    call: BlockingCall | None = recall(key)
+    if call is None:
+        listed = pairs()
+        copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
+        if copies.batch is None or not listed:
+            copies.run(None)
+            return
+        call = BlockingCall(copies.batch, [view.bare() for view in copies.views])
+        remember(key, call, copies.batch.moves)
+    call.run(libraries_of(views), None)
 
 
 def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> None:

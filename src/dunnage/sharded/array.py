@@ -153,7 +153,7 @@ class ShardedArray:
                 raise ValueError(f"an array of shape {shape} has no axis {axis} to be split along")
             axis, halo = int(axis) % len(shape), low_and_high(halo)
             periodic = as_flag(periodic, "periodic")
-        group.agree(shape=shape, dtype=str(dtype), axis=axis, halo=halo, periodic=periodic)
+        group.agree(shape=shape, dtype=dtype, axis=axis, halo=halo, periodic=periodic)
         self = object.__new__(cls)
         cut, self._wish = split(group, shape[axis], axis, wish)
         self._periodic, self._closed, self._halo = periodic, False, None
@@ -229,21 +229,23 @@ class ShardedArray:
     def __setitem__(self, key: Any, value: Any) -> None:
         spread, sharded = self._live(), isinstance(value, ShardedArray)
         with spread.group.together():
-            parsed = parse_key(key, self.shape, self.axis)
-            parsed.check_no_repeats(self.axis)
             if sharded:
-                self._check_copy(value, parsed.digest() == spread.whole().digest())
+                self._check_copy(value, key)
             else:
+                parsed = parse_key(key, self.shape, self.axis)
+                parsed.check_no_repeats(self.axis)
                 value = Assigned(value, parsed, self.dtype)
-        spread.group.agree(**{"the index written": parsed.digest(), "value is sharded": sharded})
+        if spread.group.size > 1:
+            spread.group.agree(**{"the index written": sharded or parsed.digest()})
         if not sharded:
             with spread.group.together():
                 spread.write_own(parsed, value.on)
         elif value is not self:
             spread.fill_from(value._spread)
 
-    def _check_copy(self, other: "ShardedArray", whole: bool) -> None:
-        if not whole:
+    def _check_copy(self, other: "ShardedArray", key: Any) -> None:
+        whole = self._spread.whole
+        if key is not ... and parse_key(key, self.shape, self.axis).digest() != whole().digest():
             raise IndexError(
                 "assigning a ShardedArray to part of another is not supported; a[...] = b is, "
                 "and a[key] = b[...] gathers b first"

@@ -54,16 +54,23 @@ def slabs(box: Box, itemsize: int, limit: int) -> Iterator[Box]:
             yield (*ones, box[axis][start : start + count], *box[axis + 1 :])
 
 
-def move(courier: Courier, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool) -> None:
-    """Copy each (dst, src) pair. Every rank lists the pairs that it has an end of, in one order."""
+def selections(pairs: Sequence[tuple[Part, Part]], rank: int) -> list[tuple[object, object]]:
+    """The (dst, src) pairs that lie on one rank."""
+    return [
+        (dst.selection(), src.selection()) for dst, src in pairs if dst.rank == src.rank == rank
+    ]
+
+
+def copy_within(pairs: Sequence[tuple[Part, Part]], rank: int) -> None:
+    if listed := selections(pairs, rank):
+        Copies([dst for dst, _ in listed], [src for _, src in listed]).run(None)
+
+
+def copy_between(
+    courier: Courier, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool
+) -> None:
+    """Copy the pairs that span two ranks. Both ranks list them in the same order."""
     group = courier.group
-    local = [(dst, src) for dst, src in pairs if dst.rank == src.rank == group.rank]
-    with group.together():
-        if local:
-            dsts, srcs = ([part.selection() for part in side] for side in zip(*local, strict=True))
-            Copies(dsts, srcs).run(None)
-    if group.size == 1:
-        return
     limit = min(_GPU_SLAB if on_gpu else _HOST_SLAB, _ALL_SLABS // (2 * group.size))
     routes: dict[tuple[int, int], list[Part]] = {}
     for dst, src in pairs:

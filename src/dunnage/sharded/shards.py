@@ -76,7 +76,7 @@ def new_shard(
     padded = empty_for((*shape[:axis], high + halo[1], *shape[axis + 1 :]), dtype, device)
     shard = object.__new__(Shard)
     shard._place = (device, start, stop)
-    shard._arrays = (padded[along(axis, slice(low, high))], padded)
+    shard._arrays = (padded[along(axis, slice(low, high))] if any(halo) else padded, padded)
     for side, width in zip((slice(0, low), slice(high, None)), halo, strict=True):
         if width:
             clear(padded[along(axis, side)], device)

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -71,7 +72,12 @@ def _weight(value: Any) -> Fraction:
 
 def split(group: Ranks, length: int, axis: int, wish: Wish) -> tuple[Split, Wish]:
     """The split that all ranks' wishes make, and this rank's wish with the others' entries."""
-    wishes: list[Wish] = group.gather(wish)
+    result, weights, sizes = _split(tuple(group.gather(wish)), length, axis)
+    return result, Wish(wish.tree, weights, sizes)
+
+
+@lru_cache(maxsize=32)
+def _split(wishes: tuple[Wish, ...], length: int, axis: int) -> tuple[Split, Any, Any]:
     devices = [list(leaves(theirs.tree)) for theirs in wishes]
     counts = list(map(len, devices))
     weights = _joined([theirs.weights for theirs in wishes], counts, "weights")
@@ -87,7 +93,7 @@ def split(group: Ranks, length: int, axis: int, wish: Wish) -> tuple[Split, Wish
     owners = tuple(rank for rank, count in enumerate(counts) for _ in range(count))
     names = tuple(name for theirs in devices for name in theirs)
     edges = tuple(accumulate(shares, initial=0))
-    return Split(axis, edges, owners, names), Wish(wish.tree, weights, sizes)
+    return Split(axis, edges, owners, names), weights, sizes
 
 
 def _joined(given: list[Any], counts: list[int], name: str) -> tuple[Any, ...] | None:

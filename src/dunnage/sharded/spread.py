@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ..layout import dtype_layout
-from ..memory import Dtype, Gpu, rearranged
+from ..memory import Dtype, Gpu, rearranged, view_of
 from ..mpi import Courier
-from ..packing import Copies
+from ..packing import copy_familiar
 from .keys import Key
-from .moving import Part, move
+from .moving import Part, copy_between, copy_within, selections
 from .shards import Shard, free_shard, new_shard
 from .shares import Split
 
@@ -64,8 +64,8 @@ class Spread:
             for number, points[axis], places[axis] in key.shares(axis, self.split.edges):  # noqa: B020
                 yield number, self._part(number, points), tuple(places)
 
-    def _move(self, pairs: list[tuple[Part, Part]], on_gpu: bool) -> None:
-        move(self.courier, pairs, dtype_layout(self.dtype, "native").nbytes, on_gpu)
+    def _copy_between(self, pairs: list[tuple[Part, Part]], on_gpu: bool) -> None:
+        copy_between(self.courier, pairs, dtype_layout(self.dtype, "native").nbytes, on_gpu)
 
     def read(self, key: Key | None, out: Any) -> None:
         """Fill `out`, of the key's shape. Each rank may ask for something else, or for nothing."""
@@ -82,27 +82,38 @@ class Spread:
             for _, part, places in (own if theirs is key else self._parts(theirs))
             if group.rank in (rank, part.rank)
         ]
-        self._move(pairs, self.on_gpu)
+        with group.together():
+            copy_within(pairs, group.rank)
+        if group.size > 1:
+            self._copy_between(pairs, self.on_gpu)
 
     def write_own(self, key: Key, value_for: Callable[[str], Any]) -> None:
         """Write this rank's part, from a value of the key's plain shape. This is not collective."""
-        dsts, srcs = [], []
-        for number, part, places in self._parts(key):
-            if number in self.numbers:
-                dsts.append(part.selection())
-                srcs.append(Part(0, value_for(self.split.devices[number]), places).selection())
-        if dsts:
-            Copies(dsts, srcs).run(None)
+        pairs = [
+            (part, Part(part.rank, value_for(self.split.devices[number]), places))
+            for number, part, places in self._parts(key)
+            if number in self.numbers
+        ]
+        copy_within(pairs, self.group.rank)
 
     def read_own(self, key: Key, out: np.ndarray[Any, Any]) -> None:
         """Read what lies on this rank alone. This is not collective."""
-        parts = list(self._parts(key))
-        plain = key.plain(out)
-        dsts = [Part(0, plain, places).selection() for _, _, places in parts]
-        Copies(dsts, [part.selection() for _, part, _ in parts]).run(None)
+        rank, plain = self.group.rank, key.plain(out)
+        copy_within(
+            [(Part(rank, plain, places), part) for _, part, places in self._parts(key)], rank
+        )
 
     def fill_from(self, other: "Spread") -> None:
         """Copy the intersections of the other's shards with ours."""
+        rank = self.group.rank
+        key = (rank, self.shape, *((s.dtype, s.split, s.halo) for s in (self, other)))
+        with self.group.together():
+            views = [view_of(shard.padded) for shard in self.shards + other.shards]
+            copy_familiar(key, views, lambda: selections(self._intersections(other), rank))
+        if self.group.size > 1:
+            self._copy_between(self._intersections(other), self.on_gpu or other.on_gpu)
+
+    def _intersections(self, other: "Spread") -> list[tuple[Part, Part]]:
         axis, edges, rank = self.split.axis, self.split.edges, self.group.rank
         box = [range(size) for size in self.shape]
         pairs = []
@@ -111,4 +122,4 @@ class Spread:
             for _, part, places in other._parts(Key.box(box)):
                 if rank in (owner, part.rank):
                     pairs.append((self._part(number, places), part))
-        self._move(pairs, self.on_gpu or other.on_gpu)
+        return pairs
