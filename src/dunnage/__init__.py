@@ -1,6 +1,6 @@
 """Move any part of an array between host, GPU and MPI ranks, at the speed of the hardware."""
 
-from . import mpi, types
+from . import fec, mpi, types, udp
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, empty
 from .mpi import Field, Halo
@@ -36,6 +36,7 @@ __all__ = [
     "asarray",
     "copy",
     "empty",
+    "fec",
     "get_num_threads",
     "mpi",
     "pack",
@@ -44,5 +45,6 @@ __all__ = [
     "take",
     "typed",
     "types",
+    "udp",
     "unpack",
 ]

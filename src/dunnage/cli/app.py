@@ -11,6 +11,7 @@ from ..memory import DeviceError
 from .bench import bench
 from .info import info
 from .messages import pack, unpack
+from .streaming import receive, send
 
 _MISTAKES = (ValueError, TypeError, IndexError, OverflowError, OSError, MemoryError, DeviceError)
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (pack, unpack, info, bench):
+for command in (pack, unpack, send, receive, info, bench):
     app.command()(command)
 
 
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if isinstance(error, OSError) and error.filename is not None:
             _fail(f"{error.filename}: {error.strerror}", 1)
         if isinstance(error, _MISTAKES):
-            _fail(str(error) or type(error).__name__, 1)
+            _fail(getattr(error, "strerror", None) or str(error) or type(error).__name__, 1)
         raise
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -1,7 +1,7 @@
 """The commands `pack` and `unpack`. Both work slab by slab, so a file may be larger than RAM."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,17 +29,8 @@ def pack(
     device: Annotated[str, Option(help="Where to reorder and convert, as in cuda:0.")] = "cpu",
 ) -> None:
     """Pack part of some .npy arrays into one message."""
-    representation, key = check_datarep(datarep), parse_select(select)
-    on_gpu = parse_device(device).gpu is not None
-    views = []
-    for path in fields:
-        array = map_array(path)
-        try:
-            views.append(array[key])
-        except (IndexError, ValueError) as error:
-            raise ValueError(
-                f"--select does not fit {path}, of shape {array.shape}: {error}"
-            ) from None
+    representation, on_gpu = check_datarep(datarep), parse_device(device).gpu is not None
+    views = selected(fields, select)
     sizes = [dtype_layout(view.dtype, representation).nbytes for view in views]
     total = sum(view.size * size for view, size in zip(views, sizes, strict=True))
     with whole_file(output) as file, byte_progress("Packing", total) as advance:
@@ -50,6 +41,20 @@ def pack(
                     _upload(slab, device) if on_gpu else slab, out=message, datarep=datarep
                 )
                 advance(file.write(message.data))
+
+
+def selected(fields: Iterable[Path], select: str) -> list[NDArray[Any]]:
+    """The part of each file's array that --select names."""
+    key, views = parse_select(select), []
+    for path in fields:
+        array = map_array(path)
+        try:
+            views.append(array[key])
+        except (IndexError, ValueError) as error:
+            raise ValueError(
+                f"--select does not fit {path}, of shape {array.shape}: {error}"
+            ) from None
+    return views
 
 
 def _slabs(view: NDArray[Any]) -> Iterator[NDArray[Any]]:

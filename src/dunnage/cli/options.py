@@ -14,6 +14,9 @@ _SLICE = re.compile(rf"({_INTEGER})?\s*:\s*({_INTEGER})?(?:\s*:\s*({_INTEGER})?)
 _FIELD = re.compile(
     r"(?:(\w+)\s*:)?\s*(?:\(([0-9, ]+)\)|([0-9]+))?\s*([<>=|]?[A-Za-z?][\w\[\]]*|\?)"
 )
+_RATE = re.compile(
+    r"(inf|[0-9]+\.?[0-9]*(?:[eE]\+?[0-9]{1,2})?)\s*(?:([kKMG])(i)?)?(B|bit|bps)?(?:/s)?"
+)
 # A comma that is inside no parentheses.
 _BETWEEN_FIELDS = re.compile(r",(?![^()]*\))")
 
@@ -57,6 +60,18 @@ def parse_shape(text: str) -> tuple[int, ...]:
             "and one may be -1"
         )
     return tuple(map(int, parts))
+
+
+def parse_rate(text: str) -> float:
+    """Bytes a second, from '5e7', '50MB/s', '400 Mbit' or 'inf'."""
+    match = _RATE.fullmatch(text.strip())
+    if match is None:
+        raise ValueError(
+            f"--rate cannot read {text!r}: it takes bytes a second, as in 50MB, or as in 2Gbit"
+        )
+    number, prefix, binary, unit = match.groups()
+    scale: int = (1024 if binary else 1000) ** ("KMG".index(prefix.upper()) + 1 if prefix else 0)
+    return float(number) * scale / (8 if unit in ("bit", "bps") else 1)
 
 
 def parse_dtype(text: str) -> tuple[Dtype, Datatype | None]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any
 
@@ -115,6 +115,14 @@ def host_function(function: KernelFunction, /, **structure: Hashable) -> int:
         return load(module, entry)
 
     return once(("function", definition), build)
+
+
+@cache
+def host_callable(function: KernelFunction, *, brief: bool = False) -> Callable[..., int]:
+    """`host_function`, for Python to call. Only a `brief` one keeps the GIL as it runs."""
+    prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+    words = [ctypes.c_int64] * (1 + len(Definition(function, ()).fixed))
+    return prototype(*words)(host_function(function))
 
 
 def host_blocks(definition: Definition) -> int:

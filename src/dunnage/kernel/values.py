@@ -164,6 +164,9 @@ class Value:
     def leading_zeros(self) -> "Value":
         return self._intrinsic("ctlz", boolean.llvm(0))
 
+    def count_ones(self) -> "Value":
+        return self._intrinsic("ctpop")
+
     def sqrt(self) -> "Value":
         return self._intrinsic("sqrt", floats=True)
 

@@ -7,11 +7,11 @@ from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
 from .dtypes import dtype_name, from_stored, is_native, named_dtype, to_stored
 from .errors import DeviceError, OutOfDeviceMemoryError
-from .files import map_array, map_bytes, npy_header, replacing, whole_file
+from .files import map_array, map_bytes, npy_dtype, npy_header, replacing, whole_file, write_npy
 from .foreign import fix_in_place, view_of
 from .gpu import LEGACY_STREAM, Gpu, Launch
 from .numpy_struct import NumpyStruct
-from .ordering import follow_demands, follow_libraries
+from .ordering import Lane, follow_demands, follow_libraries
 from .pools import Block
 from .sharing import SharedBytes
 from .sim import SimGpu
@@ -27,6 +27,7 @@ __all__ = [
     "DeviceError",
     "Dtype",
     "Gpu",
+    "Lane",
     "Launch",
     "Library",
     "NumpyStruct",
@@ -56,6 +57,7 @@ __all__ = [
     "map_bytes",
     "named_dtype",
     "new_bytes",
+    "npy_dtype",
     "npy_header",
     "parse_device",
     "pinning_gpu",
@@ -68,4 +70,5 @@ __all__ = [
     "view_of",
     "whole_file",
     "wrap",
+    "write_npy",
 ]

@@ -13,6 +13,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from .dtypes import to_stored
+from .views import Dtype
+
 _LONGEST_HEADER = 1 << 20
 _DESCRIPTOR = re.compile(r"-|/dev/stdout|/(?:dev|proc/self)/fd/([0-9]{1,9})")
 
@@ -46,7 +49,7 @@ def map_array(path: Path) -> NDArray[Any]:
         tokenize.TokenError,
     ) as error:
         if "Python objects" in str(error):
-            raise ValueError(f"{path} holds Python objects, which cannot be packed") from None
+            raise ValueError(f"{path} holds Python objects, which Dunnage does not read") from None
         if len(start) < 6 or any(sign in str(error) for sign in ("EOF: reading", "file size")):
             raise ValueError(f"{path} is cut off: it ends after {_size_of(path):,} bytes") from None
         raise ValueError(f"{path} has a damaged header: {error}") from None
@@ -105,6 +108,22 @@ def replacing(name: str) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             partial.unlink()
+
+
+def npy_dtype(dtype: Dtype) -> Dtype:
+    """`dtype`, with its fields put in order if they are not, which a .npy file cannot say."""
+    try:
+        dtype.descr  # noqa: B018
+    except ValueError:
+        return np.dtype([(n, npy_dtype(dtype[n].base), dtype[n].shape) for n in dtype.names or ()])
+    return dtype
+
+
+def write_npy(file: BinaryIO, array: NDArray[Any]) -> None:
+    array = array.astype(npy_dtype(array.dtype), "C", copy=False)
+    file.write(npy_header(array.shape, to_stored(array.dtype)))
+    if array.nbytes:
+        file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:

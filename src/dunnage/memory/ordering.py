@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from .gpu import LEGACY_STREAM, Gpu
-from .views import Library
+from .gpu import LEGACY_STREAM, Gpu, Launch
+from .streams import StreamLike, stream_handle
+from .views import Library, View, libraries_of
 
 
 def follow_libraries(libraries: Sequence[Library], gpu: Gpu | None) -> int:
@@ -40,3 +41,23 @@ def follow_demands(libraries: Sequence[Library], gpu: Gpu, stream: int) -> None:
                 gpu.order(stream, other)
             else:
                 owner.synchronize(other)
+
+
+class Lane:
+    """The stream on which a call of several steps runs on one GPU, behind its arrays' work."""
+
+    def __init__(self, gpu: Gpu, views: Sequence[View], stream: StreamLike) -> None:
+        self.gpu, self._views, self._libraries = gpu, views, libraries_of(views)
+        if stream is None:
+            self.handle = follow_libraries(self._libraries, gpu)
+        else:
+            self.handle = stream_handle(stream, gpu)
+            follow_demands(self._libraries, gpu, self.handle)
+
+    def queue(self, launches: Sequence[Launch], keep: object) -> None:
+        """Queue launches that use the arrays, and whatever `keep` holds."""
+        self.gpu.tickets.submit(launches, self.handle, object(), self._views, keep, self._libraries)
+
+    def wait(self) -> None:
+        self.gpu.synchronize(self.handle)
+        self.gpu.tickets.collect()

@@ -7,6 +7,7 @@ from .entry import unchanged_test
 from .functions import asarray, copy, in_place, pack, take, unpack
 from .plan import Plan
 from .recent import release_memory
+from .selections import contents
 from .transfers import Transfer, copy_bytes
 from .typed import absolute, address, typed
 
@@ -20,6 +21,7 @@ __all__ = [
     "absolute",
     "address",
     "asarray",
+    "contents",
     "copy",
     "copy_bytes",
     "copy_familiar",

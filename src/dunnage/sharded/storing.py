@@ -7,8 +7,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ..layout import value_type
-from ..memory import Dtype, npy_header, replacing, to_stored
+from ..memory import Dtype, npy_dtype, npy_header, replacing, to_stored
 from .keys import Key
 from .moving import Box, slabs
 from .spread import Spread
@@ -16,16 +15,8 @@ from .spread import Spread
 _SLAB_BYTES = 16 << 20
 
 
-def _file_dtype(dtype: Dtype) -> Dtype:
-    try:
-        dtype.descr  # noqa: B018
-    except ValueError:
-        return value_type(dtype)  # The format cannot say that fields are out of order.
-    return dtype
-
-
 def save(spread: Spread, path: str | os.PathLike[str]) -> None:
-    group, dtype = spread.group, _file_dtype(spread.dtype)
+    group, dtype = spread.group, npy_dtype(spread.dtype)
     with ExitStack() as on_first_rank:
         with group.together():
             name, header = os.fsdecode(path), npy_header(spread.shape, to_stored(dtype))

@@ -1,0 +1,170 @@
+"""Encoding and repairing a block, wherever it lies and wherever that is computed."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernel import host_kernel
+from ..memory import (
+    Gpu,
+    Lane,
+    StreamLike,
+    View,
+    bytes_in,
+    device_view,
+    empty,
+    follow_libraries,
+    host_view,
+    is_pinned,
+    libraries_of,
+    stream_gpu,
+    stream_handle,
+    view_of,
+    wrap,
+)
+from ..packing import Transfer, copy_bytes
+from . import gpu_xor
+from .matrix import Matrix
+from .solver import Schedule
+from .xor import LENGTH_BYTES, frame_payload, run_on_host
+
+_ALIGNMENT = 128
+
+
+def _aligned(address: int, nbytes: int) -> slice:
+    start = -(address + LENGTH_BYTES) % _ALIGNMENT
+    return slice(start, start + nbytes)
+
+
+def new_block(nbytes: int, device: str) -> Any:
+    """Room for a block, placed so that its payload is aligned."""
+    whole = empty(nbytes + _ALIGNMENT, np.uint8, device)
+    return whole[_aligned(view_of(whole).address, nbytes)]
+
+
+def _scratch(nbytes: int, gpu: Gpu | None, beside: View) -> View:
+    room = nbytes + _ALIGNMENT
+    whole = host_view(room, [beside]) if gpu is None else device_view(room, gpu, may_wait=True)
+    return bytes_in(whole, _aligned(whole.address, nbytes).start, nbytes)
+
+
+def _pack(frame: Transfer, block: View, stream: StreamLike) -> None:
+    length = frame.message.nbytes
+    payload, source = bytes_in(block, LENGTH_BYTES, length), frame.views[0]
+    if not (
+        frame.message.layouts[0].dense
+        and source.address + frame.message.bounds[0][0] == payload.address
+    ):
+        out = payload.as_numpy() if block.gpu is None else wrap(payload, block.gpu.name)
+        frame.pack(0, length, out, stream)
+
+
+def _wait_for(views: list[View], stream: StreamLike) -> None:
+    """Let the work queued on the arrays end, for a call that cannot stay on one stream."""
+    follow_libraries(libraries_of(views), None)
+    if stream is not None and (gpu := stream_gpu(stream, [v.gpu for v in views if v.gpu])):
+        gpu.synchronize(stream_handle(stream, gpu))
+
+
+def encode(
+    matrix: Matrix, frame: Transfer, block: View, gpu: Gpu | None, stream: StreamLike
+) -> None:
+    """Fill `block`, computing on `gpu` or on the host."""
+    length, nbytes = frame.message.nbytes, block.shape[0]
+    size = nbytes // (matrix.k + matrix.m)
+    if gpu is not None and block.gpu is gpu and frame.views[0].gpu in (gpu, None):
+        lane = Lane(gpu, [block, *frame.views], stream)
+        _pack(frame, block, lane.handle)
+        lane.queue(gpu_xor.encoding(matrix, gpu, block.address, size, length), matrix)
+        if stream is None:
+            lane.wait()
+        return
+    _wait_for([block, *frame.views], stream)
+    work = block if block.gpu is gpu else _scratch(nbytes, gpu, block)
+    if (
+        gpu is not None
+        and block.gpu is frame.views[0].gpu is None
+        and not frame.meets(block, nbytes)
+    ):
+        # Only the parity comes back over the link. Meanwhile the CPU packs the payload itself.
+        lane, parity = Lane(gpu, [work, *frame.views], None), (matrix.k * size, matrix.m * size)
+        try:
+            _pack(frame, work, lane.handle)
+            lane.queue(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
+            copy_bytes(bytes_in(block, *parity), bytes_in(work, *parity), lane.handle)
+            _pack(frame, block, None)
+            host_kernel(frame_payload).run(1, block.address, length, matrix.k * size)
+        finally:
+            lane.wait()
+        return
+    _pack(frame, work, None)
+    if gpu is None:
+        host_kernel(frame_payload).run(1, work.address, length, matrix.k * size)
+        run_on_host(work.address, size, matrix.spans, matrix.rows)
+    else:
+        lane = Lane(gpu, [work], None)
+        lane.queue(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
+        lane.wait()
+    if work is not block:
+        copy_bytes(block, work, None)
+
+
+def repair(
+    matrix: Matrix,
+    schedule: Schedule,
+    lost: NDArray[Any],
+    block: View,
+    gpu: Gpu | None,
+    stream: StreamLike,
+) -> int:
+    """Restore the source symbols in place, and return the length that the block then states."""
+    nbytes = block.shape[0]
+    size, needed = nbytes // (matrix.k + matrix.m), bool(schedule.spans.size)
+    if gpu is not None and block.gpu is gpu:
+        lane = Lane(gpu, [block], stream)
+        if gpu.capturing(lane.handle):
+            raise ValueError(
+                "a graph cannot capture decode, which must wait for the frame's length"
+            )
+        return _repair_on_gpu(schedule if needed else None, lane, block, size, None)
+    if stream is not None or block.library is not None:
+        _wait_for([block], stream)
+    work = block if block.gpu is gpu or not needed else _scratch(nbytes, gpu, block)
+    if work.gpu is not None and block.gpu is None and is_pinned(*block.bounds(), work.gpu):
+        pinned = (block.address, np.flatnonzero(lost[: matrix.k]))
+        _repair_on_gpu(schedule, Lane(work.gpu, [work], None), work, size, pinned)
+    elif needed:
+        if work is not block:
+            copy_bytes(work, block, None)
+        if gpu is None:
+            run_on_host(work.address, size, schedule.spans, schedule.items)
+        else:
+            _repair_on_gpu(schedule, Lane(gpu, [work], None), work, size, None)
+        if work is not block:
+            copy_bytes(
+                bytes_in(block, 0, matrix.k * size), bytes_in(work, 0, matrix.k * size), None
+            )
+    if block.gpu is not None:
+        return _repair_on_gpu(None, Lane(block.gpu, [block], None), block, size, None)
+    return ctypes.c_int32.from_address(block.address).value
+
+
+def _repair_on_gpu(
+    schedule: Schedule | None,
+    lane: Lane,
+    block: View,
+    size: int,
+    pinned: tuple[int, NDArray[Any]] | None,
+) -> int:
+    gpu, length = lane.gpu, lane.gpu.pinned_pool.take(LENGTH_BYTES)
+    launches, tables = (
+        ([], None)
+        if schedule is None
+        else gpu_xor.decoding(schedule, gpu, block.address, size, pinned)
+    )
+    launches.append(gpu.prepare_copy(length.address, block.address, LENGTH_BYTES))
+    lane.queue(launches, (tables, length))
+    lane.wait()
+    return ctypes.c_int32.from_address(length.address).value

@@ -1,0 +1,58 @@
+"""Addresses, as pairs or as text, and the sockets for them."""
+
+import re
+import socket
+from typing import Any
+
+from ..layout import integer
+
+LOOPBACK = "127.0.0.1"
+
+_TEXT = re.compile(r"(?:(?:\[([^\]\s]+)\]|([^:\s\[\]]*)):)?([0-9]{1,9})")
+
+
+def parse_address(address: Any) -> tuple[str, int]:
+    """(host, port) from such a pair, "host:port", "[::1]:port", or a port on loopback."""
+    if isinstance(address, str):
+        match = _TEXT.fullmatch(address.strip())
+        if match is None:
+            raise ValueError(
+                f"cannot read the address {address!r:.200}; write HOST:PORT, or for IPv6 [::1]:PORT"
+            )
+        address = (match[1] or match[2] or LOOPBACK, int(match[3]))
+    elif not isinstance(address, (tuple, list)):
+        address = (LOOPBACK, address)
+    if len(address) not in (2, 4) or not isinstance(address[0], str):
+        raise TypeError(f"an address is a (host, port) pair, not {address!r:.200}")
+    port = integer(address[1], "the port", 0)
+    if port > 65535:
+        raise ValueError(f"the port must be 65535 at most, not {port}")
+    return address[0] + (f"%{address[3]}" if len(address) == 4 and address[3] else ""), port
+
+
+def open_socket(address: Any, *, listening: bool) -> socket.socket:
+    """A socket that is bound to the address, or connected to it."""
+    host, port = parse_address(address)
+    if not port and not listening:
+        raise ValueError("frames cannot be sent to port 0")
+    try:
+        # A name with both kinds of address means IPv4, so that the two ends choose alike.
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_DGRAM)
+        family, kind, _, _, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        opened = socket.socket(family, kind)
+        try:
+            (opened.bind if listening else opened.connect)(place)
+        except OSError:
+            opened.close()
+            raise
+    except OSError as error:
+        doing = "listen on" if listening else "send to"
+        raise OSError(error.errno, f"cannot {doing} {host} port {port}: {error.strerror}") from None
+    return opened
+
+
+def from_sockaddr(raw: bytes) -> tuple[str, int]:
+    """The host and the port in Linux's own form of an address."""
+    family = memoryview(raw).cast("H")[0]
+    host = raw[4:8] if family == socket.AF_INET else raw[8:24]
+    return socket.inet_ntop(family, host), int.from_bytes(raw[2:4], "big")

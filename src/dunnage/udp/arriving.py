@@ -1,0 +1,142 @@
+"""A frame whose packets are arriving, and its repair."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..fec import LENGTH_BYTES, Unrecoverable, generated, new_block, run_on_host, solve
+from ..kernel import host_callable
+from .frames import MOST_HEADER_BYTES, Header, read_header
+from .packets import PACKET_COLUMNS, deposit
+
+MOST_INACTIVE = 2048
+
+# After this many vain tries at one block, solving gets only a share of the time.
+_FREE_TRIES, _REST = 16, 20
+_BOOKKEEPING = 2048
+
+Bytes = NDArray[np.uint8]
+
+
+class Shape(NamedTuple):
+    """What all packets of a frame say about it. A raw frame says that it has 0 blocks."""
+
+    blocks: int
+    block_bytes: int
+    code: int
+    seed: int
+
+    @property
+    def k(self) -> int:
+        return self.code >> 19
+
+    @property
+    def m(self) -> int:
+        return self.code >> 6 & 0x1FFF
+
+    @property
+    def symbol_bytes(self) -> int:
+        return self.block_bytes // (self.k + self.m)
+
+    def least_bytes(self) -> int:
+        """No frame in blocks of this size is smaller, whatever its header and padding."""
+        return max(self.blocks, 1) * self.k * (self.symbol_bytes - 8) * 15 // 16 - MOST_HEADER_BYTES
+
+    def memory(self) -> int:
+        return max(self.blocks, 1) * (
+            self.block_bytes * 9 // 8 + 5 * (self.k + self.m) + _BOOKKEEPING
+        )
+
+
+class _Block:
+    def __init__(self, shape: Shape) -> None:
+        self.data: Bytes = new_block(shape.block_bytes, "cpu")
+        self.lost = np.ones(shape.k + shape.m, bool)
+        self.counts = np.zeros(2 + shape.k + shape.m, np.uint32)
+        self.bits = np.zeros(shape.block_bytes // 64 + 1, np.uint64)
+        tables = (table.ctypes.data for table in (self.lost, self.counts, self.bits))
+        self.arguments = (self.data.ctypes.data, shape.symbol_bytes, shape.k, *tables)
+        self.enough, self.tries, self.rests_until = shape.k, 0, 0.0
+
+
+class Whole(NamedTuple):
+    """A frame's header, and its values in pieces."""
+
+    header: Header
+    pieces: list[Bytes]
+    sender: tuple[str, int]
+    memory: int
+
+
+class Arriving:
+    def __init__(self, shape: Shape, number: int, stamp: int) -> None:
+        self.shape, self.number, self.stamp = shape, number, stamp
+        self.heard, self.repaired = 0.0, False
+        self._open: dict[int, _Block] = {}
+        self._done: dict[int, Bytes] = {}
+
+    def deposit(self, number: int, rows: int, first: int, end: int) -> None:
+        """Take the packets of one block that are listed at an address."""
+        if number not in self._done:
+            block = self._open.get(number) or self._open.setdefault(number, _Block(self.shape))
+            first_row = rows + 8 * PACKET_COLUMNS * first
+            host_callable(deposit, brief=True)(*block.arguments, first_row, end - first)
+
+    def is_whole(self, last_chance: bool = False) -> bool:
+        """Repair the blocks that can be, and say whether that is all."""
+        for number, block in list(self._open.items()):
+            if block.counts[1] == self.shape.k or (
+                block.counts[0] >= block.enough and self._repair(block, last_chance)
+            ):
+                self._done[number] = self._open.pop(number).data
+        return len(self._done) == max(self.shape.blocks, 1)
+
+    def _repair(self, block: _Block, last_chance: bool) -> bool:
+        shape, start = self.shape, time.monotonic()
+        if start < block.rests_until and not last_chance:
+            return False
+        matrix = generated(shape.k, shape.m, shape.code & 63, shape.seed)
+        try:
+            with solve(matrix, block.lost, MOST_INACTIVE) as schedule:
+                run_on_host(block.arguments[0], shape.symbol_bytes, schedule.spans, schedule.items)
+        except Unrecoverable as error:
+            block.enough, block.tries = int(block.counts[0]) + error.missing, block.tries + 1
+            if block.tries > _FREE_TRIES:
+                block.rests_until = start + _REST * (time.monotonic() - start)
+            return False
+        self.repaired = True
+        return True
+
+    def opened(self, sender: tuple[str, int], most_bytes: int) -> Whole:
+        """The contents of a whole frame. Raises ValueError if they are unsound, or too large."""
+        payloads = []
+        for _, block in sorted(self._done.items()):
+            length = int(block[:LENGTH_BYTES].view(np.int32)[0])
+            if not 0 <= length <= self.shape.k * self.shape.symbol_bytes - LENGTH_BYTES:
+                raise ValueError("a block's length lies beyond it")
+            payloads.append(block[LENGTH_BYTES:][:length])
+        if self.shape.blocks:
+            header = read_header(
+                b"".join(part.data for part in _cut(payloads, 0, MOST_HEADER_BYTES))
+            )
+        else:
+            byte = np.dtype(np.uint8)
+            header = Header(self.number, self.stamp / 90_000, payloads[0].shape, byte, byte, 0)
+        if header.start + header.nbytes > sum(map(len, payloads)):
+            raise ValueError("the frame is shorter than its header says")
+        if max(header.nbytes, header.array_bytes) > most_bytes:
+            raise ValueError("the array is too large")
+        pieces = _cut(payloads, header.start, header.start + header.nbytes)
+        return Whole(header, pieces, sender, self.shape.memory())
+
+
+def _cut(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:
+    """The bytes [start, stop) of pieces that follow one another."""
+    parts = []
+    for piece in pieces:
+        if start < len(piece) and stop > max(start, 0):
+            parts.append(piece[max(start, 0) : stop])
+        start, stop = start - len(piece), stop - len(piece)
+    return parts

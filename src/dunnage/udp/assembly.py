@@ -1,0 +1,160 @@
+"""Sorting packets into frames within limits, and accounting for every frame."""
+
+import struct
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .addresses import from_sockaddr
+from .arriving import Arriving, Shape, Whole
+from .packets import NUMBERS
+
+MOST_SENDERS = 256
+
+# A frame may be this many frames late.
+_WINDOW = 1024
+
+
+@dataclass
+class Stats:
+    """Counts of frames (delivered, repaired, lost) and of packets (received, rejected)."""
+
+    __module__ = "dunnage.udp"
+
+    delivered: int = 0
+    repaired: int = 0
+    lost: int = 0
+    received: int = 0
+    rejected: int = 0
+
+
+class Limits(NamedTuple):
+    frame_bytes: int
+    in_flight: int
+    queued: int
+    memory: int
+    seconds: float
+
+
+class _Stream:
+    """One sender's frame numbers. Those from `low` to `high` are settled, unless still awaited."""
+
+    def __init__(self, number: int) -> None:
+        self.low, self.high = number, number - 1
+        # When each frame of which nothing has come was first missed.
+        self.awaited: dict[int, float] = {}
+
+
+class Assembly:
+    """One thread calls `take` and `expire`. `changed` guards the queue and the counts."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.stats = limits, Stats()
+        self.queue: deque[Whole] = deque()
+        self.changed = threading.Condition()
+        self._streams: dict[tuple[int, ...], _Stream] = {}
+        # The frame that was heard of longest ago comes first.
+        self._frames: dict[tuple[tuple[int, ...], int], Arriving] = {}
+
+    def take(self, runs: list[list[int]], rows: int) -> None:
+        now = time.monotonic()
+        for *sender, word, stamp, blocks, nbytes, code, seed, first, end, count in runs:
+            if not count:
+                continue
+            shape, (block, number) = Shape(blocks, nbytes, code, seed), divmod(word, NUMBERS)
+            # Raw packets number tiles where ours number blocks, and each tile is a frame.
+            name = ((*sender, 0 if blocks else block), number)
+            frame = self._frames.get(name)
+            sound = self._fits(shape) if frame is None else frame.shape == shape
+            if frame is None and self._is_due(*name, now, raw=not blocks):
+                if sound:
+                    self._make_room(shape.memory())
+                    frame = Arriving(shape, number, stamp)
+                else:
+                    self.stats.lost += 1
+            self.stats.received += count * sound
+            self.stats.rejected += count * (not sound)
+            if frame is not None and sound:
+                self._frames.pop(name, None)
+                self._frames[name], frame.heard = frame, now
+                frame.deposit(block if blocks else 0, rows, first, end)
+                if frame.is_whole():
+                    self._settle(name)
+
+    def _fits(self, shape: Shape) -> bool:
+        return (
+            shape.least_bytes() <= self.limits.frame_bytes and shape.memory() <= self.limits.memory
+        )
+
+    def _is_due(self, sender: tuple[int, ...], number: int, now: float, *, raw: bool) -> bool:
+        """Whether this is the first word of a frame. Any that it skips are awaited from now on."""
+        stream = self._streams.pop(sender, None) or _Stream(number)
+        ahead = (number - stream.high + NUMBERS // 2) % NUMBERS - NUMBERS // 2
+        if raw and abs(ahead) > _WINDOW:
+            # With no checksum this may be damage, which must not make all later frames late.
+            self.stats.lost += len(stream.awaited)
+            stream, ahead = _Stream(number), 1
+        self._streams[sender], number = stream, stream.high + ahead
+        if len(self._streams) > MOST_SENDERS:
+            self.stats.lost += len(self._streams.pop(next(iter(self._streams))).awaited)
+        if ahead > 0:
+            skipped, stream.high = range(stream.high + 1, number), number
+        elif ahead > -_WINDOW and number < stream.low:
+            skipped, stream.low = range(number + 1, stream.low), number
+        else:
+            return stream.awaited.pop(number, None) is not None
+        room = skipped[max(0, len(skipped) + len(stream.awaited) - _WINDOW) :]
+        stream.awaited.update(dict.fromkeys(room, now))
+        self.stats.lost += len(skipped) - len(room)
+        return True
+
+    def _make_room(self, memory: int) -> None:
+        if len(self._frames) >= self.limits.in_flight:
+            self._settle(next(iter(self._frames)))
+        while True:
+            with self.changed:
+                queued = sum(frame.memory for frame in self.queue)
+                arriving = sum(frame.shape.memory() for frame in self._frames.values())
+                if queued + arriving + memory <= self.limits.memory:
+                    return
+                if queued > arriving:
+                    self._drop_oldest()
+                    continue
+            self._settle(next(iter(self._frames)))
+
+    def _drop_oldest(self) -> None:
+        self.queue.popleft()
+        self.stats.delivered -= 1
+        self.stats.lost += 1
+
+    def _settle(self, name: tuple[tuple[int, ...], int]) -> None:
+        """Deliver a frame, or count it as lost."""
+        frame, whole = self._frames.pop(name), None
+        if frame.is_whole(last_chance=True):
+            sender = from_sockaddr(struct.pack("4q", *name[0][:4]))
+            with suppress(ValueError):
+                whole = frame.opened(sender, self.limits.frame_bytes)
+        with self.changed:
+            if whole is None:
+                self.stats.lost += 1
+                return
+            self.queue.append(whole)
+            self.stats.delivered += 1
+            self.stats.repaired += frame.repaired
+            if len(self.queue) > self.limits.queued:
+                self._drop_oldest()
+            self.changed.notify()
+
+    def expire(self, now: float) -> None:
+        """Give up on the frames of which nothing has been heard for too long."""
+        deadline = now - self.limits.seconds
+        for name, frame in list(self._frames.items()):
+            if frame.heard < deadline or frame.is_whole():
+                self._settle(name)
+        for stream in self._streams.values():
+            while stream.awaited and next(iter(stream.awaited.values())) < deadline:
+                del stream.awaited[next(iter(stream.awaited))]
+                self.stats.lost += 1

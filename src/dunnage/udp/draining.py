@@ -1,0 +1,184 @@
+"""Emptying a socket into a ring, on a thread that never needs the GIL, and parsing the ring."""
+
+import os
+import select
+import socket
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from ..kernel import Arrays, Bundle, Int, Kernel, Pointer, Value, host_callable, i32, i64, u8, u32
+from .checksums import CRC_TABLES, TAG_BYTES, Signer
+from .packets import ADDRESS, LENGTH, PACKET_COLUMNS, SHARED_COLUMNS, SLICE_BYTES, read_packet
+
+RING_BYTES = 16 << 20
+
+# A record in the ring has these words, then the data of one call: a packet, or several of one size.
+_NAME_WORDS = 4
+_DATA_BYTES, _SEGMENT, _RECORD_WORDS = range(_NAME_WORDS, _NAME_WORDS + 3)
+_MOST_DATA = 1 << 16
+_LARGEST_RECORD = 8 * _RECORD_WORDS + _MOST_DATA
+
+# The counts of bytes written and read have a cache line each.
+_HEAD, _TAIL, _STOP, _REJECTED, _STATE_WORDS = range(0, 40, 8)
+_UDP_GRO, _SO_RCVBUFFORCE = 104, 33
+
+# A run is packets in a row of one block: the sender's address, what they share, and their rows.
+_ALIKE = _NAME_WORDS + SHARED_COLUMNS
+_RUN_COLUMNS = _ALIKE + 2
+_MOST_PACKETS, _MOST_SEGMENTS = 8192, 256
+
+_RING = Bundle(ring=u8, state=i64, packets=i64, runs=i64, tables=u32)
+
+
+def _next_record(place: Value, nbytes: Value) -> Value:
+    """No record goes round the ring's end."""
+    end = place + 8 * _RECORD_WORDS + ((nbytes + 7) & -8)
+    left = RING_BYTES - end % RING_BYTES
+    return (left < _LARGEST_RECORD).select(end + left, end)
+
+
+def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
+    """Receive until `stop` can be read. A byte written to `bell` tells of new records."""
+    t, rung = _RING.open(k, table), k.variable(0)
+    message, vector, control, polled = (k.stack(i64, 8) for _ in range(4))
+    polled[0], polled[1] = source | (select.POLLIN << 32), stop | (select.POLLIN << 32)
+    with k.loop() as loop:
+        loop.leave_if((t.state + _STOP).atomic_load() != 0)
+        head, nbytes = t.state[_HEAD], k.variable(-1)
+        record = (t.ring + head % RING_BYTES).of(i64)
+        full = head + 2 * _LARGEST_RECORD > (t.state + _TAIL).atomic_load() + RING_BYTES
+        with k.when(~full):
+            for n in range(_NAME_WORDS):
+                record[n] = 0
+            vector[0], vector[1] = (record + _RECORD_WORDS).address, _MOST_DATA
+            words = (record.address, 8 * _NAME_WORDS, vector.address, 1, control.address, 64, 0)
+            for n, word in enumerate(words):
+                message[n] = word
+            nbytes.value = k.call("recvmsg", source, message, k.constant(socket.MSG_DONTWAIT))
+        with k.when(nbytes.value >= 0):
+            # The only control message that we ask for gives the size of packets that were joined.
+            segment = (message[5] > 0).select(control.of(i32)[4].to(i64), nbytes.value)
+            record[_DATA_BYTES], record[_SEGMENT] = nbytes.value, segment
+            (t.state + _HEAD).atomic_swap(_next_record(head, nbytes.value))
+        waiting = t.state[_HEAD] - rung.value
+        with k.when(waiting > (nbytes.value < 0).select(0, RING_BYTES // 64)):
+            k.call("write", bell, control, k.constant(1))
+            rung.value = t.state[_HEAD]
+        with k.when(nbytes.value < 0):
+            watched = (polled + full.to(i64), full.select(1, 2))
+            k.call("poll", *watched, full.select(1, -1), result=i32)
+
+
+def parse(k: Kernel, table: Pointer, raw: Int, tag_bytes: Int, end: Pointer) -> Value:
+    """List the sound packets of some records, and return their number of runs."""
+    t, runs, count = _RING.open(k, table), k.variable(0), k.variable(0)
+    place, head = k.variable(t.state[_TAIL]), (t.state + _HEAD).atomic_load()
+    with k.loop() as loop:
+        loop.leave_if((place.value == head) | (count.value > _MOST_PACKETS - _MOST_SEGMENTS))
+        record = (t.ring + place.value % RING_BYTES).of(i64)
+        nbytes = record[_DATA_BYTES]
+        segment = record[_SEGMENT].maximum(nbytes // _MOST_SEGMENTS + 1)
+        for at in k.range(0, nbytes.maximum(1), segment):
+            run = t.runs + runs.value * _RUN_COLUMNS
+            packet = ((record + _RECORD_WORDS).of(u8) + at, segment.minimum(nbytes - at))
+            rows = (t.packets + count.value * PACKET_COLUMNS, run + _NAME_WORDS)
+            for sound in k.cases(read_packet(k, *packet, raw, tag_bytes, t.tables, *rows)):
+                if not sound:
+                    t.state[_REJECTED] += 1
+                    continue
+                for n in range(_NAME_WORDS):
+                    run[n] = record[n]
+                new, last = runs.value == 0, run + (runs.value == 0).select(0, -_RUN_COLUMNS)
+                for n in range(_ALIKE):
+                    new |= run[n] != last[n]
+                run[_ALIKE] = count.value
+                count.value += 1
+                runs.value += new.to(i64)
+                t.runs[runs.value * _RUN_COLUMNS - 1] = count.value
+        place.value = _next_record(place.value, nbytes)
+    end.of(i64)[0] = place.value
+    return runs.value
+
+
+class Drain:
+    """Takes over a socket. Only `interrupt` may be called from a second thread."""
+
+    def __init__(self, opened: socket.socket, raw: bool, signer: Signer | None) -> None:
+        self._socket, self._raw, self._signer = opened, raw, signer
+        for option in (socket.SO_RCVBUF, _SO_RCVBUFFORCE):
+            with suppress(OSError):
+                opened.setsockopt(socket.SOL_SOCKET, option, 4 << 20)
+        with suppress(OSError):
+            opened.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
+        self._arrays = Arrays(
+            _RING,
+            ring=RING_BYTES,
+            state=_STATE_WORDS,
+            packets=np.zeros((_MOST_PACKETS + 1, PACKET_COLUMNS), np.int64),
+            runs=np.zeros((_MOST_PACKETS + 1, _RUN_COLUMNS), np.int64),
+            tables=CRC_TABLES,
+        )
+        self._end, self._parse, receive = (
+            np.zeros(1, np.int64),
+            host_callable(parse),
+            host_callable(drain),
+        )
+        self.rows: int = self._arrays.packets.ctypes.data
+        self._bell, self._stop = (os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) for _ in range(2))
+        self._poll = select.poll()
+        for descriptor in (self._bell[0], self._stop[0]):
+            self._poll.register(descriptor, select.POLLIN)
+        arguments = (self._arrays.address, opened.fileno(), self._bell[1], self._stop[0])
+        self._thread = threading.Thread(None, receive, "dunnage-drain", arguments, daemon=True)
+        self._thread.start()
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self._arrays.state[_STOP])
+
+    @property
+    def rejected(self) -> int:
+        return int(self._arrays.state[_REJECTED])
+
+    @property
+    def behind(self) -> bool:
+        """Whether packets are waiting beyond those of the last `take`."""
+        return bool(self._arrays.state[_HEAD] != self._end[0])
+
+    def take(self, seconds: float) -> list[list[int]]:
+        """The next runs, each with its count of sound packets. They hold until the next call."""
+        arrays = self._arrays
+        arrays.state[_TAIL] = self._end[0]
+        if not self.behind and self._poll.poll(1000 * seconds):
+            with suppress(BlockingIOError):
+                os.read(self._bell[0], 1 << 16)
+        tag_bytes = TAG_BYTES * bool(self._signer)
+        count = self._parse(arrays.address, self._raw, tag_bytes, self._end.ctypes.data)
+        runs: list[list[int]] = arrays.runs[:count].tolist()
+        for run in runs:
+            run.append(run[-1] - run[-2] - self._void_forgeries(*run[-2:]))
+        return runs
+
+    def _void_forgeries(self, first: int, end: int) -> int:
+        if self._signer is None:
+            return 0
+        rows, forged = self._arrays.packets, 0
+        ring, base = self._arrays.ring.data, self._arrays.ring.ctypes.data
+        for n, (address, length) in enumerate(rows[first:end, [ADDRESS, LENGTH]].tolist(), first):
+            if not self._signer.accepts(ring[address - base : address - base + length]):
+                rows[n, SLICE_BYTES], forged = 0, forged + 1
+        self._arrays.state[_REJECTED] += forged
+        return forged
+
+    def interrupt(self) -> None:
+        self._arrays.state[_STOP] = 1
+        os.write(self._stop[1], b"!")
+
+    def close(self) -> None:
+        """After `interrupt`, once nobody takes any more."""
+        self._thread.join()
+        self._socket.close()
+        for descriptor in (*self._bell, *self._stop):
+            os.close(descriptor)

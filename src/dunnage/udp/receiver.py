@@ -1,0 +1,213 @@
+"""The Receiver."""
+
+import dataclasses
+import math
+import numbers
+import os
+import threading
+import time
+import weakref
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+from ..kernel import host_callable
+from ..layout import integer, value_type
+from ..memory import StreamLike, empty, from_stored, is_native, parse_device
+from ..packing import Transfer, asarray, contents, copy
+from .addresses import LOOPBACK, open_socket
+from .arriving import Whole
+from .assembly import Assembly, Limits, Stats
+from .checksums import signer_for
+from .draining import Drain
+from .packets import deposit
+
+_TICK_SECONDS = 0.05
+
+
+class Frame(NamedTuple):
+    """An array, with its number and its time at the sender, and that sender's address."""
+
+    array: Any
+    sequence: int
+    timestamp: float
+    sender: tuple[str, int]
+
+
+Frame.__module__ = "dunnage.udp"
+
+
+class _Worker(threading.Thread):
+    """Assembles frames in the background. It does not keep its Receiver alive."""
+
+    def __init__(self, drain: Drain, assembly: Assembly) -> None:
+        super().__init__(name="dunnage-receiver", daemon=True)
+        self.drain, self.assembly, self.process = drain, assembly, os.getpid()
+        self.failure: BaseException | None = None
+        self.ended = False
+        self._stopping = threading.Lock()
+        self._stopping.acquire()
+
+    def run(self) -> None:
+        drain, assembly, ticked = self.drain, self.assembly, 0.0
+        try:
+            while not drain.stopped:
+                now = time.monotonic()
+                assembly.take(drain.take(_TICK_SECONDS), drain.rows)
+                if now > ticked + _TICK_SECONDS:
+                    assembly.expire(ticked := now)
+            assembly.expire(math.inf)
+        except Exception as error:
+            self.failure = error
+        with assembly.changed:
+            self.ended = True
+            assembly.changed.notify_all()
+        with self._stopping:
+            drain.close()
+
+    def stop(self) -> None:
+        if os.getpid() == self.process:
+            self.drain.interrupt()
+            self._stopping.release()
+
+
+class Receiver:
+    """Listens in the background, and queues the frames that arrive whole or can be repaired."""
+
+    __module__ = "dunnage.udp"
+
+    def __init__(
+        self,
+        address: Any = (LOOPBACK, 0),
+        *,
+        key: bytes | str | None = None,
+        raw: bool = False,
+        max_frame_bytes: int = 256 << 20,
+        max_in_flight: int = 64,
+        max_queued: int = 1024,
+        max_memory: int = 1 << 30,
+        frame_timeout: float = 2.0,
+    ) -> None:
+        signer = signer_for(key, raw)
+        limits = Limits(
+            integer(max_frame_bytes, "max_frame_bytes", 0),
+            integer(max_in_flight, "max_in_flight", 1),
+            integer(max_queued, "max_queued", 1),
+            integer(max_memory, "max_memory", 1),
+            _seconds(frame_timeout, "frame_timeout"),
+        )
+        host_callable(deposit, brief=True)
+        opened = open_socket(address, listening=True)
+        self._address: tuple[str, int] = opened.getsockname()[:2]
+        self._worker = _Worker(Drain(opened, bool(raw), signer), Assembly(limits))
+        self._worker.start()
+        self._stop = weakref.finalize(self, self._worker.stop)
+
+    @property
+    def address(self) -> tuple[str, int]:
+        """The host and the port on which it listens."""
+        return self._address
+
+    @property
+    def stats(self) -> Stats:
+        """The counts so far."""
+        with self._worker.assembly.changed:
+            stats = self._worker.assembly.stats
+            return dataclasses.replace(stats, rejected=stats.rejected + self._worker.drain.rejected)
+
+    def receive(
+        self, timeout: float | None = None, device: str = "cpu", stream: StreamLike = None
+    ) -> Any:
+        """The next frame's array, on a device. Raises TimeoutError if none comes in time."""
+        return self.receive_frame(timeout, device=device, stream=stream).array
+
+    def receive_frame(
+        self,
+        timeout: float | None = None,
+        out: Any = None,
+        *,
+        device: str = "cpu",
+        stream: StreamLike = None,
+    ) -> Frame:
+        """The next frame, in `out` or in a new array. One that does not fit `out` stays queued."""
+        device, worker = parse_device(device).name, self._worker
+        seconds = math.inf if timeout is None else _seconds(timeout, "timeout")
+        if os.getpid() != worker.process:
+            raise ValueError("a Receiver does not survive a fork; make one in this process")
+        queue, changed = worker.assembly.queue, worker.assembly.changed
+        with changed:
+            changed.wait_for(lambda: queue or worker.ended, min(seconds, threading.TIMEOUT_MAX))
+            if not self._stop.alive:
+                raise ValueError("this receiver has been closed")
+            if not queue:
+                if worker.failure is not None:
+                    raise worker.failure
+                raise TimeoutError(f"no frame came in {timeout} seconds")
+            whole = queue.popleft()
+        try:
+            array = _array(whole, out, device, stream)
+        except BaseException:
+            with changed:
+                queue.appendleft(whole)
+                changed.notify()
+            raise
+        return Frame(array, whole.header.sequence, whole.header.timestamp, whole.sender)
+
+    def close(self) -> None:
+        """Stop listening. The frames that were still arriving count as lost."""
+        self._stop()
+        if os.getpid() == self._worker.process:
+            self._worker.join()
+            with self._worker.assembly.changed:
+                self._worker.assembly.queue.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Receiver holds a socket, so it cannot be pickled or copied")
+
+
+def _seconds(value: Any, name: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} must be 0 seconds or more, not {value}")
+    return float(value)
+
+
+def _array(whole: Whole, out: Any, device: str, stream: StreamLike) -> Any:
+    header, dtype = whole.header, from_stored(whole.header.dtype)
+    if out is not None:
+        target = Transfer([out], "native")
+        shape, kind = contents(out, target.views[0])
+        if not isinstance(kind, np.dtype):
+            fits = target.message.nbytes == header.nbytes
+        else:
+            fits = shape == header.shape and value_type(kind) == value_type(dtype)
+        if not fits:
+            raise (TypeError if shape == header.shape else ValueError)(
+                f"out has shape {shape} and type {kind}, but the next frame has shape "
+                f"{header.shape} and type {dtype}"
+            )
+    elif header.packed == header.dtype and is_native(dtype):
+        # As plain bytes, so that no type of a stranger's makes us compile a kernel.
+        out = empty(header.shape, dtype, device)
+        target = Transfer([out.reshape(-1).view(np.uint8)] if header.nbytes else [], "native")
+    if out is not None and is_native(header.packed):
+        start = 0
+        for piece in whole.pieces:
+            target.unpack(start, piece, stream, whole=False)
+            start += len(piece)
+        return out
+    array = np.zeros(header.shape, header.dtype)
+    if header.nbytes:
+        array[...] = np.concatenate(whole.pieces).view(header.packed).reshape(header.shape)
+    array = array.view(dtype) if dtype != header.dtype else array
+    if out is None:
+        return array if device == "cpu" else asarray(array, device, stream)
+    copy(out, array, stream)
+    return out

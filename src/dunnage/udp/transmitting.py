@@ -1,0 +1,105 @@
+"""Putting a block's packets on the wire: in bursts of one system call each, at a steady pace."""
+
+import ctypes
+import errno
+import os
+import secrets
+import socket
+import struct
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernel import host_callable
+from .checksums import CRC_TABLES, TAG_BYTES, Signer
+from .packets import write_packets
+
+MOST_PACKET_BYTES = 65_507
+
+_UDP_SEGMENT = 103
+_MOST_PACKETS = 64
+# A burst has the bytes of this much time, and a sender that was held up catches up by no more.
+_BURST_SECONDS, _CATCH_UP_SECONDS = 0.0005, 0.002
+# Linux's mmsghdr in words, and where it points to its iovecs and counts them.
+_MESSAGE_WORDS, _VECTOR, _VECTORS = 8, 2, 3
+
+_sendmmsg = ctypes.CDLL(None, use_errno=True).sendmmsg
+
+
+class Transmitter:
+    def __init__(self, opened: socket.socket, rate: float, signer: Signer | None) -> None:
+        self._socket, self._rate, self._signer = opened, rate, signer
+        self._spare = TAG_BYTES * bool(signer)
+        # The headers of UDP and IP count on the wire too.
+        self._lower_bytes = 28 if opened.family == socket.AF_INET else 48
+        self._sequence, self._due = secrets.randbits(16), 0.0
+        self._buffer = np.zeros(MOST_PACKET_BYTES, np.uint8)
+        self._vectors = np.zeros((_MOST_PACKETS, 2), np.int64)
+        self._messages = np.zeros((_MOST_PACKETS, _MESSAGE_WORDS), np.int64)
+        self._messages[:, _VECTOR] = self._vectors.ctypes.data + 16 * np.arange(_MOST_PACKETS)
+        self._messages[:, _VECTORS] = 1
+        self._write = host_callable(write_packets, brief=True)
+        try:
+            opened.getsockopt(socket.IPPROTO_UDP, _UDP_SEGMENT)
+            self._segmenting = True
+        except OSError:
+            self._segmenting = False
+
+    def send(self, header: bytes, block: int, slices: NDArray[np.int64], last: bool) -> None:
+        """Send the block at an address. The `last` of a frame marks its final packet."""
+        sizes = np.diff(slices) + len(header) + self._spare
+        ends, size, total = np.cumsum([0, *sizes.tolist()]).tolist(), int(sizes[0]), len(sizes)
+        alike = bool((sizes[:-1] == size).all())
+        burst = max(
+            1, min(_MOST_PACKETS, int(min(MOST_PACKET_BYTES, self._rate * _BURST_SECONDS)) // size)
+        )
+        start = np.frombuffer(header, np.uint8)
+        fixed = (self._buffer.ctypes.data, start.ctypes.data, len(header), self._spare, block)
+        table, tables, data = slices.ctypes.data, CRC_TABLES.ctypes.data, self._buffer.data
+        for first in range(0, total, burst):
+            count, marked = min(burst, total - first), total - 1 - first if last else -1
+            self._write(*fixed, table + 8 * first, count, self._sequence, marked, tables)
+            self._sequence += count
+            nbytes = ends[first + count] - ends[first]
+            if self._signer is not None:
+                for n in range(first, first + count):
+                    low, high = ends[n] - ends[first], ends[n + 1] - ends[first] - TAG_BYTES
+                    data[high : high + TAG_BYTES] = self._signer.tag(data[low:high])
+            self._wait_turn(nbytes + count * self._lower_bytes)
+            if not (alike and self._segmenting and self._send_segments(data[:nbytes], size)):
+                self._send_each(sizes[first : first + count])
+
+    def _wait_turn(self, nbytes: int) -> None:
+        now = time.monotonic()
+        if self._due > now:
+            time.sleep(self._due - now)
+        self._due = max(self._due, now - _CATCH_UP_SECONDS) + nbytes / self._rate
+
+    def _send_segments(self, packets: memoryview, size: int) -> bool:
+        """Let the kernel, or the network card, cut one buffer into packets."""
+        option = (socket.IPPROTO_UDP, _UDP_SEGMENT, struct.pack("H", size))
+        try:
+            self._socket.sendmsg([packets], [option])
+        except OSError as error:
+            # It cannot where the packets are larger than the path's, for one.
+            self._segmenting = error.errno not in (errno.EINVAL, errno.EIO, errno.EMSGSIZE)
+            return False
+        return True
+
+    def _send_each(self, sizes: NDArray[np.int64]) -> None:
+        self._vectors[: len(sizes), 0] = self._buffer.ctypes.data + np.cumsum(sizes) - sizes
+        self._vectors[: len(sizes), 1] = sizes
+        done = retries = 0
+        while done < len(sizes):
+            address = ctypes.c_void_p(self._messages[done].ctypes.data)
+            sent = _sendmmsg(self._socket.fileno(), address, len(sizes) - done, 0)
+            if sent > 0:
+                done, retries = done + sent, 0
+                continue
+            # These tell of an earlier packet: that nobody listens yet, or that it was too large.
+            number, retries = ctypes.get_errno(), retries + 1
+            passing = number in (errno.ECONNREFUSED, errno.EINTR, errno.ENOBUFS)
+            if not passing and retries > 2:
+                raise OSError(number, f"cannot send: {os.strerror(number)}")
+            done += retries > 8

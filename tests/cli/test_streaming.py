@@ -1,0 +1,66 @@
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from dunnage.cli import main
+from dunnage.cli.options import parse_rate
+
+
+@contextmanager
+def receiving(folder, *options):
+    command = [sys.executable, "-m", "dunnage", "receive", "0", "-o", folder, *options]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            yield process, process.stderr.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+def status_of(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code
+
+
+def test_files_arrive_beside_those_of_an_earlier_run(tmp_path):
+    x, out = np.arange(60, dtype=">i2").reshape(6, 10), tmp_path / "out"
+    np.save(tmp_path / "x.npy", x)
+    out.mkdir()
+    (out / "frame-000004.npy").write_text("old")
+    (tmp_path / "unix").write_bytes(b"secret\n")
+    (tmp_path / "windows").write_bytes(b"\xef\xbb\xbfsecret\r\n")
+    with receiving(out, "--key-file", tmp_path / "unix") as (process, address):
+        assert address.startswith("127.0.0.1:")
+        options = ["--select", ":, 2:4", "--key-file", tmp_path / "windows", "--rate", "1Gbit"]
+        assert status_of("send", *[tmp_path / "x.npy"] * 2, address, *options) == 0
+        assert "frame 1" in process.stdout.readline() + process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 0
+        assert "2 frame(s) written, 0 repaired and 0 lost" in process.stderr.read()
+    assert (out / "frame-000004.npy").read_text() == "old"
+    for name in ("frame-000005.npy", "frame-000006.npy"):
+        np.testing.assert_array_equal(np.load(out / name), x[:, 2:4], strict=True)
+
+
+def test_mistakes_get_one_line(tmp_path, capsys):
+    for arguments, cause in [
+        (["send", "x.npy"], "and then HOST:PORT"),
+        (["send", "x.npy", "y.npy"], "cannot read the address"),
+        (["send", "x.npy", "127.0.0.1:9"], "x.npy: No such file"),
+        (["receive", "0", "-o", tmp_path, "--count", 1, "--timeout", 0], "only 0 of 1"),
+    ]:
+        assert status_of(*arguments) == 1
+        assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_rates():
+    rates = ["5e7", "50MB", "50 MB/s", "400Mbit", "0.4Gbps", "50000k"]
+    assert {parse_rate(text) for text in rates} == {50e6}
+    assert parse_rate("1MiB") == 2**20
+    with pytest.raises(ValueError, match="--rate"):
+        parse_rate("50Mb")
