@@ -39,17 +39,18 @@ def started(function, *arguments):
 
 def stream(nbytes, rate, key=None):
     count, out, times = min(TOTAL // nbytes, 5000), np.empty(nbytes, np.uint8), []
+    expected = frame_of(nbytes)
     with dn.udp.Receiver(key=key) as receiver:
         sender = started(send, receiver.address, nbytes, count, rate, key)
         try:
             while len(times) < count:
-                receiver.receive_frame(3 if times else 30, out)
-                assert times or np.array_equal(out, frame_of(nbytes))
-                times.append(time.perf_counter())
+                frame = receiver.receive_frame(3 if times else 30, out)
+                assert times or np.array_equal(out, expected)
+                times.append((frame.timestamp, time.time()))
         except TimeoutError:
             pass
         sender.join()
-    gigabits = 8e-9 * nbytes * (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0
+    gigabits = 8e-9 * nbytes * len(times) / (times[-1][1] - times[0][0]) if times else 0.0
     pace = "none" if rate == math.inf else 8e-9 * rate
     row(
         f"{nbytes:,}{', with a key' * bool(key)}",
@@ -80,7 +81,7 @@ def bare():
 if __name__ == "__main__":
     print(f"{processor()}; packets of 1,400 bytes, with parity for a loss of 5%")
     header("frame bytes", "pace, Gbit/s", "payload, Gbit/s", "frames", "repaired", "lost")
-    for nbytes, rate in [(64 << 10, 400e6), (1 << 20, 400e6), (64 << 20, 400e6)]:
+    for nbytes, rate in [(64 << 10, 500e6), (1 << 20, 500e6), (64 << 20, 300e6), (64 << 20, 500e6)]:
         stream(nbytes, rate)
     stream(8 << 20, math.inf)
     stream(8 << 20, 200e6, b"a key of some length")

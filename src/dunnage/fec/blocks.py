@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernel import host_kernel
+from ..kernel import get_num_threads, host_kernel
 from ..memory import (
     Gpu,
     Lane,
@@ -22,13 +22,14 @@ from ..memory import (
     stream_gpu,
     stream_handle,
     view_of,
-    wrap,
 )
 from ..packing import Transfer, copy_bytes
 from . import gpu_xor
 from .matrix import Matrix
 from .solver import Schedule
-from .xor import LENGTH_BYTES, frame_payload, run_on_host
+from .xor import LENGTH_BYTES, encode_on_host, frame_payload, run_on_host, symbol_bytes
+
+MOST_BLOCK_BYTES = (1 << 31) - 1
 
 _ALIGNMENT = 128
 
@@ -57,8 +58,7 @@ def _pack(frame: Transfer, block: View, stream: StreamLike) -> None:
         frame.message.layouts[0].dense
         and source.address + frame.message.bounds[0][0] == payload.address
     ):
-        out = payload.as_numpy() if block.gpu is None else wrap(payload, block.gpu.name)
-        frame.pack(0, length, out, stream)
+        frame.pack_into(payload, 0, length, stream)
 
 
 def _wait_for(views: list[View], stream: StreamLike) -> None:
@@ -66,6 +66,30 @@ def _wait_for(views: list[View], stream: StreamLike) -> None:
     follow_libraries(libraries_of(views), None)
     if stream is not None and (gpu := stream_gpu(stream, [v.gpu for v in views if v.gpu])):
         gpu.synchronize(stream_handle(stream, gpu))
+
+
+def encode_plain(matrix: Matrix, frame: object, out: object) -> bool:
+    """Encode, if both are plain NumPy arrays that fit and one thread will copy the payload.
+
+    Coding empties the caches, after which the general path's Python takes a sixth of the time.
+    """
+    if type(frame) is not np.ndarray or type(out) is not np.ndarray:
+        return False
+    length, size = frame.nbytes, symbol_bytes(frame.nbytes, matrix.k)
+    if not (
+        frame.dtype.kind in "biufc"
+        and frame.dtype.isnative
+        and frame.flags.c_contiguous
+        and out.dtype.kind == "u"
+        and out.flags.carray
+        and out.nbytes == size * (matrix.k + matrix.m) <= MOST_BLOCK_BYTES
+        and (length < 2 << 20 or get_num_threads() == 1)
+    ):
+        return False
+    address = view_of(out).address
+    ctypes.memmove(address + LENGTH_BYTES, view_of(frame).address, length)
+    encode_on_host(matrix, address, size, length)
+    return True
 
 
 def encode(
@@ -101,8 +125,7 @@ def encode(
         return
     _pack(frame, work, None)
     if gpu is None:
-        host_kernel(frame_payload).run(1, work.address, length, matrix.k * size)
-        run_on_host(work.address, size, matrix.spans, matrix.rows)
+        encode_on_host(matrix, work.address, size, length)
     else:
         lane = Lane(gpu, [work], None)
         lane.queue(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
@@ -139,7 +162,7 @@ def repair(
         if work is not block:
             copy_bytes(work, block, None)
         if gpu is None:
-            run_on_host(work.address, size, schedule.spans, schedule.items)
+            run_on_host(schedule, work.address, size)
         else:
             _repair_on_gpu(schedule, Lane(gpu, [work], None), work, size, None)
         if work is not block:

@@ -23,12 +23,11 @@ from ..memory import (
 from ..packing import Transfer, asarray, copy_bytes, in_place
 from . import blocks
 from .arrivals import lost_symbols
+from .blocks import MOST_BLOCK_BYTES
 from .choosing import checked_loss, choose, ultragrid_choice
 from .matrix import checked_parameters, generated, read_matrix
 from .solver import solve
 from .xor import LENGTH_BYTES, symbol_bytes
-
-MOST_BLOCK_BYTES = (1 << 31) - 1
 
 _BYTE = np.dtype(np.uint8)
 _FILE_NAME = re.compile(r"ldgm_matrix-([0-9]+)-([0-9]+)-([0-9]+)-([0-9]+)\.bin")
@@ -145,6 +144,12 @@ class LDGM:
 
     def encode(self, frame: object, out: Any = None, stream: StreamLike = None) -> Any:
         """The block of any selection's message: in `out`, or in new bytes on the frame's device."""
+        if (
+            stream is None
+            and self._device is None
+            and blocks.encode_plain(self._matrix, frame, out)
+        ):
+            return out
         source = Transfer([frame], "native")
         nbytes, gpu = self.block_bytes(source.message.nbytes), self._gpu(source.views[0])
         if out is None:

@@ -26,13 +26,13 @@ class Matrix:
     def __init__(self, k: int, m: int, checks: Integers, sources: Integers) -> None:
         self.k, self.m = k, m
         stairs = np.arange(m)
-        # A row starts with its own parity symbol, so that it reads as "this = XOR of the rest".
+        # A row has its own parity symbol, then its sources, and then the parity symbol before.
         checks = np.concatenate([stairs, checks, stairs[1:]]).astype(np.uint16)
         symbols = np.concatenate([k + stairs, sources, k + stairs[:-1]]).astype(np.uint16)
         self.row_starts, self.rows = _grouped(checks, symbols, m)
         self.column_starts, self.columns = _grouped(symbols, checks, k + m)
         self.width = int(np.diff(self.row_starts[1:]).max(initial=self.row_starts[1] + 1))
-        self.spans = np.stack([self.row_starts[:-1], self.row_starts[1:]], 1)
+        self.row_addresses = (self.row_starts.ctypes.data, self.rows.ctypes.data)
         self.uploaded: dict[Gpu, Block] = {}
         self.idle_workspaces: list[Arrays] = []
 

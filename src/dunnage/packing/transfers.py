@@ -114,22 +114,26 @@ class Transfer:
 
     def pack(self, start: int, stop: int, out: Any, stream: StreamLike, wait: bool = False) -> Any:
         """Pack the message bytes [start, stop). With `wait`, finish even on a stream."""
-        batch = self.message.part(start, stop, False)
         if out is None:
             out = self.new_buffer(stop - start, stream)
-            buffer = view_of(out)
-        else:
-            buffer = view_of(out)
-            self.check_buffer(buffer, stop - start, "out")
-            if self.meets(buffer, stop - start):
-                spare = scratch(stop - start, [buffer, *self.views], stream)
-                copy_bytes(buffer, view_of(self.pack(start, stop, spare, stream)), stream)
-                return out
+        buffer = view_of(out)
+        self.check_buffer(buffer, stop - start, "out")
+        self.pack_into(buffer, start, stop, stream, wait)
+        return out
+
+    def pack_into(
+        self, buffer: View, start: int, stop: int, stream: StreamLike, wait: bool = False
+    ) -> None:
+        """`pack`, into a buffer that is known to be fit for it."""
+        if self.meets(buffer, stop - start):
+            spare = scratch(stop - start, [buffer, *self.views], stream)
+            copy_bytes(buffer, view_of(self.pack(start, stop, spare, stream)), stream)
+            return
+        batch = self.message.part(start, stop, False)
         own = libraries_of([buffer]) if buffer.library else []
         if batch.range_check is not None:
             self._check_range(batch.range_check, stream)
         run(batch, [buffer, *self.views], own, self.libraries, stream, wait)
-        return out
 
     def unpack(self, start: int, piece: Any, stream: StreamLike, *, whole: bool) -> None:
         """Unpack message bytes from `start` on."""

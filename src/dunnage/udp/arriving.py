@@ -1,5 +1,6 @@
 """A frame whose packets are arriving, and its repair."""
 
+import threading
 import time
 from typing import NamedTuple
 
@@ -50,9 +51,33 @@ class Shape(NamedTuple):
         )
 
 
+class Spares:
+    """Blocks of the size last used, kept because fresh pages fill slower than packets come."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Bytes] = []
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> Bytes:
+        with self._lock:
+            fits = self._blocks and len(self._blocks[0]) == nbytes
+            return self._blocks.pop() if fits else new_block(nbytes, "cpu")
+
+    def give(self, blocks: list[Bytes]) -> None:
+        with self._lock:
+            if blocks and self._blocks and len(self._blocks[0]) != len(blocks[0]):
+                self._blocks.clear()
+            self._blocks += blocks
+
+    def shrink(self, nbytes: int) -> None:
+        with self._lock:
+            if self._blocks:
+                del self._blocks[nbytes // (len(self._blocks[0]) + _BOOKKEEPING) :]
+
+
 class _Block:
-    def __init__(self, shape: Shape) -> None:
-        self.data: Bytes = new_block(shape.block_bytes, "cpu")
+    def __init__(self, shape: Shape, data: Bytes) -> None:
+        self.data = data
         self.lost = np.ones(shape.k + shape.m, bool)
         self.counts = np.zeros(2 + shape.k + shape.m, np.uint32)
         self.bits = np.zeros(shape.block_bytes // 64 + 1, np.uint64)
@@ -68,10 +93,12 @@ class Whole(NamedTuple):
     pieces: list[Bytes]
     sender: tuple[str, int]
     memory: int
+    blocks: list[Bytes]
 
 
 class Arriving:
-    def __init__(self, shape: Shape, number: int, stamp: int) -> None:
+    def __init__(self, shape: Shape, number: int, stamp: int, spares: Spares) -> None:
+        self._spares = spares
         self.shape, self.number, self.stamp = shape, number, stamp
         self.heard, self.repaired = 0.0, False
         self._open: dict[int, _Block] = {}
@@ -80,7 +107,10 @@ class Arriving:
     def deposit(self, number: int, rows: int, first: int, end: int) -> None:
         """Take the packets of one block that are listed at an address."""
         if number not in self._done:
-            block = self._open.get(number) or self._open.setdefault(number, _Block(self.shape))
+            block = self._open.get(number)
+            if block is None:
+                data = self._spares.take(self.shape.block_bytes)
+                block = self._open[number] = _Block(self.shape, data)
             first_row = rows + 8 * PACKET_COLUMNS * first
             host_callable(deposit, brief=True)(*block.arguments, first_row, end - first)
 
@@ -100,7 +130,7 @@ class Arriving:
         matrix = generated(shape.k, shape.m, shape.code & 63, shape.seed)
         try:
             with solve(matrix, block.lost, MOST_INACTIVE) as schedule:
-                run_on_host(block.arguments[0], shape.symbol_bytes, schedule.spans, schedule.items)
+                run_on_host(schedule, block.arguments[0], shape.symbol_bytes)
         except Unrecoverable as error:
             block.enough, block.tries = int(block.counts[0]) + error.missing, block.tries + 1
             if block.tries > _FREE_TRIES:
@@ -108,6 +138,9 @@ class Arriving:
             return False
         self.repaired = True
         return True
+
+    def blocks(self) -> list[Bytes]:
+        return [*self._done.values(), *(block.data for block in self._open.values())]
 
     def opened(self, sender: tuple[str, int], most_bytes: int) -> Whole:
         """The contents of a whole frame. Raises ValueError if they are unsound, or too large."""
@@ -129,7 +162,7 @@ class Arriving:
         if max(header.nbytes, header.array_bytes) > most_bytes:
             raise ValueError("the array is too large")
         pieces = _cut(payloads, header.start, header.start + header.nbytes)
-        return Whole(header, pieces, sender, self.shape.memory())
+        return Whole(header, pieces, sender, self.shape.memory(), self.blocks())
 
 
 def _cut(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .addresses import from_sockaddr
-from .arriving import Arriving, Shape, Whole
+from .arriving import Arriving, Shape, Spares, Whole
 from .packets import NUMBERS
 
 MOST_SENDERS = 256
@@ -53,7 +53,9 @@ class Assembly:
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.stats = limits, Stats()
+        self.spares = Spares()
         self.queue: deque[Whole] = deque()
+        self._queued = 0
         self.changed = threading.Condition()
         self._streams: dict[tuple[int, ...], _Stream] = {}
         # The frame that was heard of longest ago comes first.
@@ -72,7 +74,7 @@ class Assembly:
             if frame is None and self._is_due(*name, now, raw=not blocks):
                 if sound:
                     self._make_room(shape.memory())
-                    frame = Arriving(shape, number, stamp)
+                    frame = Arriving(shape, number, stamp, self.spares)
                 else:
                     self.stats.lost += 1
             self.stats.received += count * sound
@@ -116,17 +118,30 @@ class Assembly:
             self._settle(next(iter(self._frames)))
         while True:
             with self.changed:
-                queued = sum(frame.memory for frame in self.queue)
+                queued = self._queued
                 arriving = sum(frame.shape.memory() for frame in self._frames.values())
                 if queued + arriving + memory <= self.limits.memory:
+                    self.spares.shrink(
+                        min(self.limits.memory - queued - arriving - memory, 2 * memory)
+                    )
                     return
                 if queued > arriving:
                     self._drop_oldest()
                     continue
             self._settle(next(iter(self._frames)))
 
+    def pop(self) -> Whole:
+        whole = self.queue.popleft()
+        self._queued -= whole.memory
+        return whole
+
+    def put_back(self, whole: Whole) -> None:
+        self.queue.appendleft(whole)
+        self._queued += whole.memory
+        self.changed.notify()
+
     def _drop_oldest(self) -> None:
-        self.queue.popleft()
+        self.spares.give(self.pop().blocks)
         self.stats.delivered -= 1
         self.stats.lost += 1
 
@@ -140,8 +155,10 @@ class Assembly:
         with self.changed:
             if whole is None:
                 self.stats.lost += 1
+                self.spares.give(frame.blocks())
                 return
             self.queue.append(whole)
+            self._queued += whole.memory
             self.stats.delivered += 1
             self.stats.repaired += frame.repaired
             if len(self.queue) > self.limits.queued:

@@ -12,11 +12,13 @@ from ..kernel import Arrays, Bundle, Int, Kernel, Pointer, Value, host_callable,
 from .checksums import CRC_TABLES, TAG_BYTES, Signer
 from .packets import ADDRESS, LENGTH, PACKET_COLUMNS, SHARED_COLUMNS, SLICE_BYTES, read_packet
 
-RING_BYTES = 16 << 20
+RING_BYTES = 64 << 20
+# While the reader keeps up, only this much of the ring is used.
+_WARM_BYTES = 4 << 20
 
 # A record in the ring has these words, then the data of one call: a packet, or several of one size.
 _NAME_WORDS = 4
-_DATA_BYTES, _SEGMENT, _RECORD_WORDS = range(_NAME_WORDS, _NAME_WORDS + 3)
+_DATA_BYTES, _SEGMENT, _NEXT, _RECORD_WORDS = range(_NAME_WORDS, _NAME_WORDS + 4)
 _MOST_DATA = 1 << 16
 _LARGEST_RECORD = 8 * _RECORD_WORDS + _MOST_DATA
 
@@ -32,11 +34,12 @@ _MOST_PACKETS, _MOST_SEGMENTS = 8192, 256
 _RING = Bundle(ring=u8, state=i64, packets=i64, runs=i64, tables=u32)
 
 
-def _next_record(place: Value, nbytes: Value) -> Value:
+def _next_record(place: Value, nbytes: Value, tail: Value) -> Value:
     """No record goes round the ring's end."""
     end = place + 8 * _RECORD_WORDS + ((nbytes + 7) & -8)
     left = RING_BYTES - end % RING_BYTES
-    return (left < _LARGEST_RECORD).select(end + left, end)
+    early = (end % RING_BYTES > _WARM_BYTES) & (end - tail < _WARM_BYTES // 8)
+    return (early | (left < _LARGEST_RECORD)).select(end + left, end)
 
 
 def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
@@ -48,7 +51,8 @@ def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
         loop.leave_if((t.state + _STOP).atomic_load() != 0)
         head, nbytes = t.state[_HEAD], k.variable(-1)
         record = (t.ring + head % RING_BYTES).of(i64)
-        full = head + 2 * _LARGEST_RECORD > (t.state + _TAIL).atomic_load() + RING_BYTES
+        tail = (t.state + _TAIL).atomic_load()
+        full = head + 2 * _LARGEST_RECORD > tail + RING_BYTES
         with k.when(~full):
             for n in range(_NAME_WORDS):
                 record[n] = 0
@@ -61,9 +65,10 @@ def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
             # The only control message that we ask for gives the size of packets that were joined.
             segment = (message[5] > 0).select(control.of(i32)[4].to(i64), nbytes.value)
             record[_DATA_BYTES], record[_SEGMENT] = nbytes.value, segment
-            (t.state + _HEAD).atomic_swap(_next_record(head, nbytes.value))
+            record[_NEXT] = _next_record(head, nbytes.value, tail)
+            (t.state + _HEAD).atomic_swap(record[_NEXT])
         waiting = t.state[_HEAD] - rung.value
-        with k.when(waiting > (nbytes.value < 0).select(0, RING_BYTES // 64)):
+        with k.when(waiting > (nbytes.value < 0).select(0, _WARM_BYTES // 32)):
             k.call("write", bell, control, k.constant(1))
             rung.value = t.state[_HEAD]
         with k.when(nbytes.value < 0):
@@ -97,7 +102,7 @@ def parse(k: Kernel, table: Pointer, raw: Int, tag_bytes: Int, end: Pointer) -> 
                 count.value += 1
                 runs.value += new.to(i64)
                 t.runs[runs.value * _RUN_COLUMNS - 1] = count.value
-        place.value = _next_record(place.value, nbytes)
+        place.value = record[_NEXT]
     end.of(i64)[0] = place.value
     return runs.value
 

@@ -143,14 +143,14 @@ class Receiver:
                 if worker.failure is not None:
                     raise worker.failure
                 raise TimeoutError(f"no frame came in {timeout} seconds")
-            whole = queue.popleft()
+            whole = worker.assembly.pop()
         try:
             array = _array(whole, out, device, stream)
         except BaseException:
             with changed:
-                queue.appendleft(whole)
-                changed.notify()
+                worker.assembly.put_back(whole)
             raise
+        worker.assembly.spares.give(whole.blocks)
         return Frame(array, whole.header.sequence, whole.header.timestamp, whole.sender)
 
     def close(self) -> None:
@@ -160,6 +160,7 @@ class Receiver:
             self._worker.join()
             with self._worker.assembly.changed:
                 self._worker.assembly.queue.clear()
+                self._worker.assembly.spares.shrink(0)
 
     def __enter__(self) -> Self:
         return self
