@@ -1,6 +1,6 @@
 """Move any part of an array between host, GPU and MPI ranks, at the speed of the hardware."""
 
-from . import fec, mpi, types, udp
+from . import fec, mpi, nbody, types, udp
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, empty
 from .mpi import Field, Halo
@@ -39,6 +39,7 @@ __all__ = [
     "fec",
     "get_num_threads",
     "mpi",
+    "nbody",
     "pack",
     "release_memory",
     "set_num_threads",

@@ -36,6 +36,7 @@ def test_files_arrive_beside_those_of_an_earlier_run(tmp_path):
     (tmp_path / "windows").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     with receiving(out, "--key-file", tmp_path / "unix") as (process, address):
         assert address.startswith("127.0.0.1:")
+        (out / "frame-000005.npy").write_text("another receiver's")
         options = ["--select", ":, 2:4", "--key-file", tmp_path / "windows", "--rate", "1Gbit"]
         assert status_of("send", *[tmp_path / "x.npy"] * 2, address, *options) == 0
         assert "frame 1" in process.stdout.readline() + process.stdout.readline()
@@ -43,7 +44,7 @@ def test_files_arrive_beside_those_of_an_earlier_run(tmp_path):
         assert process.wait(30) == 0
         assert "2 frame(s) written, 0 repaired and 0 lost" in process.stderr.read()
     assert (out / "frame-000004.npy").read_text() == "old"
-    for name in ("frame-000005.npy", "frame-000006.npy"):
+    for name in ("frame-000006.npy", "frame-000007.npy"):
         np.testing.assert_array_equal(np.load(out / name), x[:, 2:4], strict=True)
 
 

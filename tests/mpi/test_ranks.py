@@ -1,5 +1,6 @@
 """Runs the tests in ranks/ under a real mpiexec. A hang fails at the time limit."""
 
+import json
 import os
 import shutil
 import signal
@@ -70,3 +71,9 @@ def test_an_example_gives_one_answer_on_any_number_of_ranks(example, device):
     assert len(first) >= 2
     for ranks in (2, 3, 4) if device == "cpu" else (1, 2, 3, 4):
         assert answer(ranks, device) == pytest.approx(first, rel=1e-13)
+
+
+def test_the_nbody_command_gives_one_report_on_any_number_of_ranks():
+    arguments = ["-m", "dunnage", "nbody", "--plummer", 50, "--steps", 5, "--json"]
+    one, three = (json.loads(mpiexec(ranks, *arguments))["reports"][-1] for ranks in (1, 3))
+    assert three["energy"] == pytest.approx(one["energy"], rel=1e-13)

@@ -85,6 +85,7 @@ def test_a_bad_placement_is_refused(how, cause):
         ([0.5], 0, IndexError, "integers"),
         ([1, 9, -11], 0, ValueError, "index 1 is repeated"),
         (..., np.ones(4), ValueError, "broadcast"),
+        ((0, 0), np.ones(1), ValueError, "single element"),
         (..., "text", ValueError, "could not convert"),
         (..., np.ma.ones(5), TypeError, "mask"),
         (slice(2), ShardedArray.zeros((2, 5)), IndexError, "not supported"),
@@ -107,6 +108,8 @@ def test_values_are_cast_as_numpy_casts_them(gpu):
     np.testing.assert_array_equal(a, model)
     with pytest.raises(OverflowError):
         a[0] = 70_000
+    with pytest.raises(ValueError, match="NaN"):
+        a[0] = np.float64("nan")
 
 
 def test_a_value_that_lies_in_the_array_is_read_first(device):
@@ -158,7 +161,14 @@ def test_close_frees_the_shards_though_they_are_still_held():
 
 def test_nothing_gathers_the_array_unasked():
     a = ShardedArray.from_array(X)
-    for use in (lambda: X + a, lambda: np.sin(a), lambda: pickle.dumps(a), lambda: dn.pack(a)):
+    for use in (
+        lambda: a == X,
+        lambda: bool(a),
+        lambda: X + a,
+        lambda: np.sin(a),
+        lambda: pickle.dumps(a),
+        lambda: dn.pack(a),
+    ):
         with pytest.raises(TypeError):
             use()
 

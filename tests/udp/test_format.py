@@ -68,6 +68,16 @@ def test_a_raw_receiver_takes_any_slices_and_rtps_optional_parts():
     assert (bytes(frame.array), frame.sequence, rx.stats.repaired) == (x, 5, 1)
 
 
+def test_raw_numbers_may_be_damaged_very_late_or_far_ahead():
+    block = reference_block(ROWS, 8, b"x")
+    numbers = [2000, 900_000, 2001, 5, 2001, 4000, 4000, 4001]
+    with Receiver(raw=True, frame_timeout=0) as rx, plain_socket() as source:
+        for number in numbers:
+            play(rx, [raw_packet(block, 0, None, number)], source)
+        assert [frame.sequence for frame in all_frames(rx)] == [2000, 2001, 4000, 4001]
+    assert rx.stats.lost == 1998
+
+
 def test_packets_carry_zlibs_checksum_and_an_hmac():
     (packets,) = packets_of(random_bytes(5001), key=b"k")
     for packet in packets:

@@ -27,7 +27,19 @@ MANY = np.dtype([(f"field {n}\N{DEGREE SIGN}", "u1") for n in range(200)])
 
 
 @pytest.mark.parametrize(
-    "dtype", ["f8", ">f4", "?", "U3", "M8[5ms]", PADDED, NESTED, BACKWARDS, MANY]
+    "dtype",
+    [
+        "f8",
+        ">f4",
+        "?",
+        "U3",
+        "M8[5ms]",
+        PADDED,
+        NESTED,
+        BACKWARDS,
+        MANY,
+        [("a", "i4", (3, 2)), ("b", "S0")],
+    ],
 )
 def test_type_and_shape_are_restored(dtype):
     with Receiver() as rx, Sender(rx.address) as tx:
@@ -215,6 +227,43 @@ def test_the_ring_goes_round():
         for _ in range(12):
             tx.send(x)
             assert np.array_equal(rx.receive(10), x)
+
+
+def test_a_stalled_receiver_has_the_whole_ring_wherever_it_stalls():
+    x = random_bytes(400_000)
+    with Receiver() as rx, Sender(rx.address, rate=100e6) as tx:
+        for before in (7, 8, 9):
+            for _ in range(before):
+                tx.send(x)
+                rx.receive(10)
+            with rx._worker.assembly.changed:
+                for _ in range(25):
+                    tx.send(x)
+            assert all(np.array_equal(rx.receive(10), x) for _ in range(25))
+
+
+@pytest.mark.parametrize(("loss", "packet_bytes"), [(0.5, 1400), (0.2, 8972), (0.05, 65_507)])
+def test_small_frames_go_at_any_setting(loss, packet_bytes):
+    with Receiver() as rx, Sender(rx.address, loss, packet_bytes=packet_bytes) as tx:
+        for nbytes in (0, 1000, 30_000):
+            tx.send(random_bytes(nbytes))
+            assert np.array_equal(rx.receive(10), random_bytes(nbytes))
+
+
+def test_a_record_whose_fields_overlap_reaches_a_gpu(gpu):
+    x = np.arange(5, dtype="i4").view(
+        {"names": ["a", "b"], "formats": ["i4", "i2"], "offsets": [0, 0]}
+    )
+    with Receiver() as rx, Sender(rx.address) as tx:
+        tx.send(x)
+        assert download(rx.receive(10, gpu)) == x.tobytes()
+
+
+def test_a_sender_refuses_to_share_its_numbers_with_a_forked_child(monkeypatch):
+    with plain_socket() as target, Sender(target.getsockname()) as tx:
+        monkeypatch.setattr("os.getpid", lambda: 1)
+        with pytest.raises(ValueError, match="fork"):
+            tx.send(b"")
 
 
 def test_sending_to_nobody_is_no_error():

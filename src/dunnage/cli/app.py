@@ -11,9 +11,19 @@ from ..memory import DeviceError
 from .bench import bench
 from .info import info
 from .messages import pack, unpack
+from .nbody import nbody
 from .streaming import receive, send
 
-_MISTAKES = (ValueError, TypeError, IndexError, OverflowError, OSError, MemoryError, DeviceError)
+_MISTAKES = (
+    ValueError,
+    TypeError,
+    IndexError,
+    OverflowError,
+    OSError,
+    MemoryError,
+    DeviceError,
+    ImportError,
+)
 
 app = typer.Typer(
     help="Move any part of an array at the speed of the hardware.",
@@ -22,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (pack, unpack, send, receive, info, bench):
+for command in (pack, unpack, send, receive, nbody, info, bench):
     app.command()(command)
 
 

@@ -3,19 +3,25 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
-from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+from rich.progress import DownloadColumn, Progress, ProgressColumn, TransferSpeedColumn
 
 _QUIET_SECONDS = 0.5
 
 
+def byte_progress(label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+    return progress(label, total, DownloadColumn(), TransferSpeedColumn())
+
+
 @contextmanager
-def byte_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int, *more: ProgressColumn) -> Iterator[Callable[[int], None]]:
     """A function to call with each amount done. A bar shows on a terminal, once work drags."""
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    columns = (*Progress.get_default_columns(), *more)
+    bar = Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    )
     task, started = bar.add_task(label, total=total), time.monotonic()
 
     def advance(amount: int) -> None:

@@ -1,9 +1,12 @@
 """The commands `send` and `receive`."""
 
+import math
 import os
 import re
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +14,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import udp
-from ..memory import whole_file, write_npy
+from ..memory import write_anew, write_npy
 from .messages import selected
 from .options import parse_rate
 from .progress import byte_progress
+from .stopping import deferred_stop
 
 KeyFile = Annotated[
     Path | None, Option(metavar="FILE", help="A file with a secret that both ends share.")
@@ -35,6 +39,12 @@ def read_key(path: Path | None) -> bytes | None:
         raise ValueError(f"{path} is too long for a key, which has 4,096 bytes at most")
     # Editors differ in how they start and end a line.
     return key.removeprefix(b"\xef\xbb\xbf").strip()
+
+
+def _free_paths(folder: Path) -> Iterator[Path]:
+    matches = filter(None, map(_FRAME_FILE.fullmatch, os.listdir(folder)))
+    first = max((int(match[1]) + 1 for match in matches), default=0)
+    return (folder / f"frame-{number:06}.npy" for number in count(first))
 
 
 def send(
@@ -84,28 +94,29 @@ def receive(
     limits = {"max_frame_bytes": max_frame_bytes, "max_memory": max(4 * max_frame_bytes, 1 << 30)}
     with udp.Receiver(address, key=read_key(key_file), raw=raw, **limits) as receiver:
         output.mkdir(parents=True, exist_ok=True)
-        # Frames of an earlier run stay.
-        matches = filter(None, map(_FRAME_FILE.fullmatch, os.listdir(output)))
-        names = (
-            f"frame-{n:06}.npy" for n in count(max((int(m[1]) + 1 for m in matches), default=0))
-        )
+        paths = _free_paths(output)
         host, port = receiver.address
         print(
             f"Listening on {f'[{host}]' if ':' in host else host}:{port}",
             file=sys.stderr,
             flush=True,
         )
-        written = 0
-        with suppress(KeyboardInterrupt):
-            while written != frames:
+        written, idle = 0, time.monotonic()
+        # After Ctrl-C the frames that have arrived are still written.
+        with deferred_stop() as stopping:
+            last = math.inf
+            while written != frames and written < last:
+                if stopping() and last == math.inf:
+                    last = receiver.stats.delivered
                 try:
-                    frame = receiver.receive_frame(timeout)
+                    frame = receiver.receive_frame(0 if stopping() else 0.1)
                 except TimeoutError:
-                    break
-                path, array = output / next(names), frame.array
-                with whole_file(str(path)) as file:
-                    write_npy(file, array)
-                written += 1
+                    if stopping() or (timeout is not None and time.monotonic() - idle > timeout):
+                        break
+                    continue
+                array = frame.array
+                path = write_anew(output, paths, partial(write_npy, array=array))
+                written, idle = written + 1, time.monotonic()
                 print(f"{path}: frame {frame.sequence}, {array.dtype} {array.shape}", flush=True)
     stats = receiver.stats
     print(

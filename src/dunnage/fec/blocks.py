@@ -15,13 +15,10 @@ from ..memory import (
     bytes_in,
     device_view,
     empty,
-    follow_libraries,
     host_view,
     is_pinned,
-    libraries_of,
-    stream_gpu,
-    stream_handle,
     view_of,
+    wait_for,
 )
 from ..packing import Transfer, copy_bytes
 from . import gpu_xor
@@ -61,13 +58,6 @@ def _pack(frame: Transfer, block: View, stream: StreamLike) -> None:
         frame.pack_into(payload, 0, length, stream)
 
 
-def _wait_for(views: list[View], stream: StreamLike) -> None:
-    """Let the work queued on the arrays end, for a call that cannot stay on one stream."""
-    follow_libraries(libraries_of(views), None)
-    if stream is not None and (gpu := stream_gpu(stream, [v.gpu for v in views if v.gpu])):
-        gpu.synchronize(stream_handle(stream, gpu))
-
-
 def encode_plain(matrix: Matrix, frame: object, out: object) -> bool:
     """Encode, if both are plain NumPy arrays that fit and one thread will copy the payload.
 
@@ -105,7 +95,7 @@ def encode(
         if stream is None:
             lane.wait()
         return
-    _wait_for([block, *frame.views], stream)
+    wait_for([block, *frame.views], stream)
     work = block if block.gpu is gpu else _scratch(nbytes, gpu, block)
     if (
         gpu is not None
@@ -153,7 +143,7 @@ def repair(
             )
         return _repair_on_gpu(schedule if needed else None, lane, block, size, None)
     if stream is not None or block.library is not None:
-        _wait_for([block], stream)
+        wait_for([block], stream)
     work = block if block.gpu is gpu or not needed else _scratch(nbytes, gpu, block)
     if work.gpu is not None and block.gpu is None and is_pinned(*block.bounds(), work.gpu):
         pinned = (block.address, np.flatnonzero(lost[: matrix.k]))

@@ -98,9 +98,10 @@ def choose(loss: float, frame_bytes: int, rooms: tuple[int, ...], failures: floa
         # Where symbols share packets there are few patterns, and a single bad one would matter.
         if all(group == 1 or _survives(code, group, loss, risk) for group in groups):
             return code
+    advice = "use smaller packets" if sharing > 1 else "cut the frame into several blocks"
     raise ValueError(
         f"no one block of {frame_bytes:,} bytes survives a loss of {loss:.1%} of packets of "
-        f"{max(rooms):,} bytes; cut the frame into several blocks, as dunnage.udp.Sender does"
+        f"{max(rooms):,} bytes; {advice}, as dunnage.udp.Sender does"
     )
 
 

@@ -112,7 +112,7 @@ def deal(k: Kernel, table: Pointer, count: Int, m: Int, c: Int, seed: Int) -> Va
     return pairs.value
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=8)
 def generated(k: int, m: int, c: int, seed: int) -> Matrix:
     """The matrix for parameters that have been checked."""
     deck = np.arange(c * k, dtype=np.int32) % np.int32(m)

@@ -1,5 +1,6 @@
 """The kernel language, its targets, and the compile cache."""
 
+from . import elementary
 from .builtin import builtin
 from .bundles import Arrays, Bundle
 from .cache import cache_folder
@@ -36,6 +37,7 @@ __all__ = [
     "cache_bytes",
     "cache_folder",
     "counts",
+    "elementary",
     "f32",
     "f64",
     "get_num_threads",

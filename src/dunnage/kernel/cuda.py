@@ -54,6 +54,11 @@ class CudaKernel(GridKernel):
         tile.type = ir.PointerType(addrspace=_SHARED)
         return Pointer(self, tile, type)
 
+    def rsqrt_estimate(self, x: Value) -> tuple[Value, int]:
+        name = f"llvm.nvvm.rsqrt.approx.ftz.{'f' if x.type.bits == 32 else 'd'}"
+        estimate = call_named(self.builder, name, x.type.llvm, x.llvm)
+        return Value(self.builder, estimate, x.type), 22 if x.type.bits == 32 else 20
+
     def barrier(self) -> None:
         name = "llvm.nvvm.barrier.cta.sync.aligned.all"
         call_named(self.builder, name, ir.VoidType(), i32.llvm(0))

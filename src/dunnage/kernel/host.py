@@ -13,7 +13,7 @@ from .compiler import Machine, once, translate
 from .definition import Definition, KernelFunction
 from .language import POINTER, Kernel, Pointer
 from .types import Type, i64, u32
-from .values import Operand, TraceError, Value
+from .values import Operand, TraceError, Value, call_named
 
 # The x86-64 levels that DUNNAGE_CPU can name, with a feature that each needs, and their vectors.
 _LEVELS = {"x86-64-v2": ("sse4.2", 16), "x86-64-v3": ("avx2", 32), "x86-64-v4": ("avx512bw", 64)}
@@ -51,6 +51,18 @@ class HostKernel(Kernel):
         # Consecutive turns stay together, for the sake of the cache.
         count, block, blocks = self.constant(count), self.block.to(i64), self.blocks.to(i64)
         return self.range(count * block // blocks, count * (block + 1) // blocks)
+
+    def rsqrt_estimate(self, x: Value) -> tuple[Value, int]:
+        type, arguments = x.type, [x.llvm]
+        if type.size == self.vector_bytes == 64:
+            name, bits = f"avx512.rsqrt14.p{'s' if type.bits == 32 else 'd'}.512", 13
+            arguments += [x.llvm, ir.IntType(type.lanes)(-1)]
+        elif type.size == self.vector_bytes == 32 and type.bits == 32:
+            name, bits = "avx.rsqrt.ps.256", 11
+        else:
+            return super().rsqrt_estimate(x)
+        estimate = call_named(self.builder, f"llvm.x86.{name}", type.llvm, *arguments)
+        return Value(self.builder, estimate, type), bits
 
     def call(self, function: Value | str, *arguments: Pointer | Value, result: Type = i64) -> Value:
         values = [a.address.llvm if isinstance(a, Pointer) else a.llvm for a in arguments]

@@ -183,6 +183,15 @@ class Kernel:
         """Make this thread's earlier stores, streaming ones too, visible before later ones."""
         self.builder.fence("seq_cst")
 
+    def rsqrt_estimate(self, x: Value) -> tuple[Value, int]:
+        """The quickest 1 / sqrt(x) that this processor has, and how many of its bits are right."""
+        return 1.0 / x.sqrt(), x.type.bits
+
+    def lane_numbers(self, lanes: int) -> Value:
+        """The vector 0, 1, 2 and so on."""
+        type = i32.vector(lanes)
+        return Value(self.builder, ir.Constant(type.llvm, list(range(lanes))), type)
+
     def promised_alignment(self, pointer: Pointer, align: int) -> int:
         return align
 

@@ -57,6 +57,12 @@ class SimKernel(GridKernel):
     def shared(self, type: Type, count: int) -> Pointer:
         return (Pointer(self, self._shared) + self.reserve_shared(type.size * count)).of(type)
 
+    def rsqrt_estimate(self, x: Value) -> tuple[Value, int]:
+        if x.type.bits == 32:
+            return super().rsqrt_estimate(x)
+        # As coarse as the real one, which gives only a float64's upper half.
+        return ((1.0 / x.sqrt()).bits_as(i64) & -(1 << 32)).bits_as(x.type), 20
+
     def barrier(self) -> None:
         self._suspend(final=False)
 

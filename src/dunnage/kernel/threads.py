@@ -155,6 +155,8 @@ class HostLaunchable:
 
 
 @cache
-def host_kernel(function: KernelFunction, /, **structure: Hashable) -> HostLaunchable:
-    """A kernel compiled for this processor's vector units."""
-    return HostLaunchable(Definition(function, tuple(structure.items())))
+def host_kernel(
+    function: KernelFunction, /, words: int = 0, **structure: Hashable
+) -> HostLaunchable:
+    """A kernel compiled for this processor's vector units, with `words` integers in its Words."""
+    return HostLaunchable(Definition(function, tuple(structure.items()), 1, words))

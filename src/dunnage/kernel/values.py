@@ -125,6 +125,9 @@ class Value:
         element = self.builder.extract_element(self.llvm, i32.llvm(lane))
         return Value(self.builder, element, self.type.scalar)
 
+    def with_lane(self, lane: int, value: "Value") -> "Value":
+        return self._same(self.builder.insert_element(self.llvm, value.llvm, i32.llvm(lane)))
+
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """A vector of the given lanes. Those of `other` are numbered after this one's."""
         mask = _mask(tuple(lanes))
@@ -166,6 +169,21 @@ class Value:
 
     def count_ones(self) -> "Value":
         return self._intrinsic("ctpop")
+
+    def __abs__(self) -> "Value":
+        return self._intrinsic("fabs", floats=True)
+
+    def floor(self) -> "Value":
+        return self._intrinsic("floor", floats=True)
+
+    def rint(self) -> "Value":
+        return self._intrinsic("rint", floats=True)
+
+    def sum_lanes(self) -> "Value":
+        value = self
+        while (half := value.type.lanes // 2) > 1:
+            value = value.shuffle(range(half)) + value.shuffle(range(half, 2 * half))
+        return value.lane(0) + value.lane(1) if half else value
 
     def sqrt(self) -> "Value":
         return self._intrinsic("sqrt", floats=True)

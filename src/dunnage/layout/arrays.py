@@ -78,5 +78,6 @@ def value_type(dtype: Dtype) -> Dtype:
         types = [value_type(field) for field, _ in fields_of(dtype)]
         return np.dtype({"names": list(dtype.names), "formats": types})
     if dtype.subdtype is not None:
-        return np.dtype((value_type(dtype.subdtype[0]), dtype.subdtype[1]))
+        member = value_type(dtype.subdtype[0])
+        return np.dtype((member.base, dtype.subdtype[1] + member.shape))
     return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -7,11 +7,20 @@ from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
 from .dtypes import dtype_name, from_stored, is_native, named_dtype, to_stored
 from .errors import DeviceError, OutOfDeviceMemoryError
-from .files import map_array, map_bytes, npy_dtype, npy_header, replacing, whole_file, write_npy
+from .files import (
+    map_array,
+    map_bytes,
+    npy_dtype,
+    npy_header,
+    replacing,
+    whole_file,
+    write_anew,
+    write_npy,
+)
 from .foreign import fix_in_place, view_of
 from .gpu import LEGACY_STREAM, Gpu, Launch
 from .numpy_struct import NumpyStruct
-from .ordering import Lane, follow_demands, follow_libraries
+from .ordering import Lane, follow_demands, follow_libraries, wait_for
 from .pools import Block
 from .sharing import SharedBytes
 from .sim import SimGpu
@@ -68,7 +77,9 @@ __all__ = [
     "stream_handle",
     "to_stored",
     "view_of",
+    "wait_for",
     "whole_file",
     "wrap",
+    "write_anew",
     "write_npy",
 ]

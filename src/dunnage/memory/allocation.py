@@ -35,6 +35,8 @@ def empty_for(shape: tuple[int, ...], dtype: Dtype, device: str) -> Any:
 def checked_shape(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[tuple[int, ...], Dtype]:
     """The shape and the type of a new array."""
     dtype = value_dtype(dtype)
+    if not dtype.itemsize and dtype.kind in "SU":
+        raise TypeError(f"the type {dtype} lacks a length; give one, as in {dtype.kind}8")
     sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")

@@ -6,9 +6,9 @@ import re
 import secrets
 import stat
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,6 +110,30 @@ def replacing(name: str) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def write_anew(folder: Path, paths: Iterable[Path], write: Callable[[BinaryIO], object]) -> Path:
+    """Write a whole file under the first of these paths in a folder that nobody else has taken."""
+    partial = folder / f".{secrets.token_hex(8)}.partial"
+    try:
+        with partial.open("xb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        for path in paths:
+            try:
+                os.link(partial, path)
+            except FileExistsError:
+                continue
+            except OSError:
+                # Some file systems have no links.
+                if path.exists():
+                    continue
+                partial.replace(path)
+            return path
+        raise FileExistsError(f"no name is free in {folder}")
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def npy_dtype(dtype: Dtype) -> Dtype:
     """`dtype`, with its fields put in order if they are not, which a .npy file cannot say."""
     try:
@@ -119,7 +143,7 @@ def npy_dtype(dtype: Dtype) -> Dtype:
     return dtype
 
 
-def write_npy(file: BinaryIO, array: NDArray[Any]) -> None:
+def write_npy(file: IO[bytes], array: NDArray[Any]) -> None:
     array = array.astype(npy_dtype(array.dtype), "C", copy=False)
     file.write(npy_header(array.shape, to_stored(array.dtype)))
     if array.nbytes:

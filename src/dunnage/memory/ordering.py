@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .gpu import LEGACY_STREAM, Gpu, Launch
-from .streams import StreamLike, stream_handle
+from .streams import StreamLike, stream_gpu, stream_handle
 from .views import Library, View, libraries_of
 
 
@@ -41,6 +41,13 @@ def follow_demands(libraries: Sequence[Library], gpu: Gpu, stream: int) -> None:
                 gpu.order(stream, other)
             else:
                 owner.synchronize(other)
+
+
+def wait_for(views: Sequence[View], stream: StreamLike) -> None:
+    """Let the work queued on the arrays end, for a call that cannot stay on one stream."""
+    follow_libraries(libraries_of(views), None)
+    if stream is not None and (gpu := stream_gpu(stream, [v.gpu for v in views if v.gpu])):
+        gpu.synchronize(stream_handle(stream, gpu))
 
 
 class Lane:

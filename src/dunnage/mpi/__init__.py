@@ -6,6 +6,7 @@ from .datatypes import from_mpi, to_mpi
 from .fields import Field
 from .grids import as_flag, low_and_high
 from .halo import Halo
+from .library import launched_world
 from .messages import Request, irecv, isend, recv, send
 from .ranks import Ranks
 from .report import describe_mpi
@@ -23,6 +24,7 @@ __all__ = [
     "from_mpi",
     "irecv",
     "isend",
+    "launched_world",
     "low_and_high",
     "recv",
     "send",

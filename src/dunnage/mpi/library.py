@@ -23,6 +23,13 @@ def mpi() -> Any:
         ) from error
 
 
+def launched_world() -> Any:
+    """COMM_WORLD if a launcher has started several ranks, and else None, without starting MPI."""
+    sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+    several = any(os.environ.get(name, "1") != "1" for name in sizes)
+    return mpi().COMM_WORLD if several or "PMIX_RANK" in os.environ else None
+
+
 def check_comm(comm: Any) -> None:
     if not isinstance(comm, mpi().Comm):
         raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}")

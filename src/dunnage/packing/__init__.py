@@ -4,7 +4,7 @@ from .batch import Batch
 from .calls import BlockingCall
 from .copies import Copies, CopyPlan, copy_familiar
 from .entry import unchanged_test
-from .functions import asarray, copy, in_place, pack, take, unpack
+from .functions import asarray, copy, in_place, is_array, pack, take, unpack
 from .plan import Plan
 from .recent import release_memory
 from .selections import contents
@@ -26,6 +26,7 @@ __all__ = [
     "copy_bytes",
     "copy_familiar",
     "in_place",
+    "is_array",
     "pack",
     "release_memory",
     "take",

@@ -63,13 +63,23 @@ def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None)
     return Taken(a, integers(index, "an index", IndexError), axis)
 
 
+def is_array(x: object) -> bool:
+    return (
+        isinstance(x, np.ndarray)
+        or hasattr(type(x), "__dlpack__")
+        or hasattr(x, "__cuda_array_interface__")
+    )
+
+
 def in_place(x: object) -> Any:
-    """Any library's array as NumPy's or as a DeviceArray, however it is strided. It is not copied.
+    """Any array as NumPy's or as a DeviceArray, however it is strided. Only lists are copied.
 
     The result is for use now. On the host, nothing tells the library of a write to it.
     """
     if isinstance(x, DeviceArray) or type(x) is np.ndarray:
         return x
+    if not is_array(x):
+        return np.asarray(x)
     view = view_of(x)
     if view.gpu is not None:
         return wrap(view, view.gpu.name)

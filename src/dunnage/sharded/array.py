@@ -26,6 +26,7 @@ from ..mpi import Courier, Halo, as_flag, block_halo, low_and_high
 from . import storing
 from .keys import parse_key
 from .mapping import run_at_once
+from .moving import copy_within
 from .shards import Shard, address_table, clear
 from .shares import Wish, split
 from .spelling import device_tree
@@ -115,7 +116,7 @@ class ShardedArray:
             x = as_array(x)
         self = cls.empty(x.shape, x.dtype, devices, axis, weights, sizes, halo, periodic, comm)
         with self._filling(), self._spread.group.together():
-            self._spread.write_own(self._spread.whole(), lambda device: x)
+            self._spread.write_own(x)
         return self
 
     @classmethod
@@ -131,8 +132,10 @@ class ShardedArray:
         comm: Any = None,
     ) -> Self:
         """The array in a .npy file, of which each rank reads its own part."""
-        with Courier.of(comm).group.together():
+        group = Courier.of(comm).group
+        with group.together():
             x = map_array(Path(path))
+        group.agree(path=os.fsdecode(path))
         x = x.view(from_stored(x.dtype))
         return cls.from_array(x, devices, axis, weights, sizes, halo, periodic, comm)
 
@@ -171,6 +174,11 @@ class ShardedArray:
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
+
+    def _shared(self) -> Spread:
+        """`_live`, at the start of a collective call."""
+        with self._spread.group.together():
+            return self._live()
 
     def _live(self) -> Spread:
         if self._closed:
@@ -219,27 +227,31 @@ class ShardedArray:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:
-        spread = self._live()
+        spread = self._spread
         with spread.group.together():
+            self._live()
             parsed = parse_key(key, self.shape, self.axis)
             out = np.empty(parsed.shape, self.dtype)
         spread.read(parsed, out)
         return out[()] if parsed.scalar else out
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        spread, sharded = self._live(), isinstance(value, ShardedArray)
+        spread, sharded = self._spread, isinstance(value, ShardedArray)
         with spread.group.together():
+            self._live()
             if sharded:
                 self._check_copy(value, key)
             else:
                 parsed = parse_key(key, self.shape, self.axis)
                 parsed.check_no_repeats(self.axis)
-                value = Assigned(value, parsed, self.dtype)
+                assigned = Assigned(value, parsed, self.dtype, spread.group.size)
+                pairs = spread.own_pairs(parsed, assigned.part)
         if spread.group.size > 1:
-            spread.group.agree(**{"the index written": sharded or parsed.digest()})
+            source = (value._spread.split, value is self) if sharded else parsed.digest()
+            spread.group.agree(**{"the index written, or the array assigned,": source})
         if not sharded:
             with spread.group.together():
-                spread.write_own(parsed, value.on)
+                copy_within(pairs, spread.group.rank)
         elif value is not self:
             spread.fill_from(value._spread)
 
@@ -257,6 +269,12 @@ class ShardedArray:
         if value_type(other.dtype) != value_type(self.dtype):
             raise TypeError(f"cannot copy {other.dtype} to {self.dtype}: shards are never cast")
 
+    def _refuse(self, *other: object) -> NoReturn:
+        raise TypeError("a ShardedArray has no comparisons and no truth; gather it, or use map")
+
+    __eq__ = __ne__ = __bool__ = _refuse
+    __hash__ = object.__hash__
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a ShardedArray becomes a NumPy array only as a copy")
@@ -264,14 +282,17 @@ class ShardedArray:
 
     def gather(self, device: str = "cpu", *, root: int | None = None, out: Any = None) -> Any:
         """The whole array, new on `device` or in `out`. With `root`, other ranks get None."""
-        spread = self._live()
+        spread = self._spread
         with spread.group.together():
+            self._live()
             if root is not None and not 0 <= integer(root, "root") < spread.group.size:
                 raise ValueError(f"root {root} is not one of the {spread.group.size} rank(s)")
+            parse_device(device)
             wanted, target = root in (None, spread.group.rank), None
             if wanted:
                 out = empty_for(self.shape, self.dtype, device) if out is None else out
                 target = checked_out(out, self.shape, self.dtype)
+        spread.group.agree(root=root)
         spread.read(spread.whole() if wanted else None, target)
         return out if wanted else None
 
@@ -286,8 +307,9 @@ class ShardedArray:
         periodic: bool | None = None,
     ) -> Self:
         """A new array of the same values. What is not given stays as it is here."""
-        spread = self._live()
+        spread = self._spread
         with spread.group.together():
+            self._live()
             axis = self.axis if axis is None else integer(axis, "axis")
             wish = self._wish if axis % self.ndim == self.axis else self._wish.for_another_axis()
             if not (devices is None and weights is None and sizes is None):
@@ -308,8 +330,9 @@ class ShardedArray:
 
     def map(self, function: Callable[..., Any], *others: "ShardedArray") -> list[Any]:
         """`function(shard, *other_shards)` for all of this process's shards at once."""
-        spread = self._live()
+        spread = self._spread
         with spread.group.together():
+            self._live()
             for other in others:
                 if not isinstance(other, ShardedArray):
                     raise TypeError(f"map takes ShardedArrays, not {type(other).__name__}")
@@ -328,7 +351,7 @@ class ShardedArray:
 
     def balanced(self) -> Self:
         """A new array, with shares in proportion to the speeds that `map` last measured."""
-        speeds = [speed for theirs in self._live().group.gather(self._speeds) for speed in theirs]
+        speeds = [speed for theirs in self._shared().group.gather(self._speeds) for speed in theirs]
         if not any(speeds) and self.shape[self.axis]:
             raise ValueError("no speeds have been measured; call map on this array first")
         # A shard that has always been empty gets its chance.
@@ -350,7 +373,7 @@ class ShardedArray:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .npy file, of exactly that name. It replaces an old one whole or not at all."""
-        storing.save(self._live(), path)
+        storing.save(self._shared(), path)
 
     def close(self) -> None:
         """Free the shards."""

@@ -1,7 +1,7 @@
 """Global indices, read as NumPy reads them."""
 
+import hashlib
 import operator
-import zlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -45,7 +45,10 @@ class Key(NamedTuple):
 
     def digest(self) -> object:
         """Something small that two ranks can compare."""
-        listed = (p if isinstance(p, range) else (len(p), zlib.crc32(p.data)) for p in self.points)
+        listed = (
+            p if isinstance(p, range) else hashlib.sha256(p.data).hexdigest()[:32]
+            for p in self.points
+        )
         return (*listed, self.shape, self.order)
 
     def shares(self, axis: int, edges: Sequence[int]) -> Iterator[tuple[int, Any, Any]]:

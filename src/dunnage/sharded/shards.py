@@ -84,6 +84,8 @@ def new_shard(
 
 
 def clear(array: Any, device: str) -> None:
+    if not array.nbytes:
+        return
     zero = asarray(np.zeros((), array.dtype), device if isinstance(array, DeviceArray) else "cpu")
     copy(array, rearranged(zero, lambda one: np.broadcast_to(one, array.shape)))
 

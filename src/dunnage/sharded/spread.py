@@ -87,13 +87,17 @@ class Spread:
         if group.size > 1:
             self._copy_between(pairs, self.on_gpu)
 
-    def write_own(self, key: Key, value_for: Callable[[str], Any]) -> None:
-        """Write this rank's part, from a value of the key's plain shape. This is not collective."""
-        pairs = [
-            (part, Part(part.rank, value_for(self.split.devices[number]), places))
+    def own_pairs(self, key: Key, source: Callable[[str, Part], Part]) -> list[tuple[Part, Part]]:
+        """This rank's part of a write. `source` gets a device and the places wanted there."""
+        return [
+            (part, source(self.split.devices[number], Part(part.rank, None, places)))
             for number, part, places in self._parts(key)
             if number in self.numbers
         ]
+
+    def write_own(self, whole: Any) -> None:
+        """Take this rank's part of a whole array. This is not collective."""
+        pairs = self.own_pairs(self.whole(), lambda device, part: part._replace(array=whole))
         copy_within(pairs, self.group.rank)
 
     def read_own(self, key: Key, out: np.ndarray[Any, Any]) -> None:

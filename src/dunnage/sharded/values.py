@@ -8,20 +8,24 @@ from numpy.typing import NDArray
 
 from ..layout import value_type
 from ..memory import DeviceArray, Dtype, parse_device, rearranged
-from ..packing import Transfer, asarray, in_place
-from .keys import Key
-
-_ARRAY_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
+from ..packing import Transfer, asarray, in_place, is_array
+from .keys import Key, as_slice
+from .moving import Part
 
 
 def as_array(x: Any, dtype: Dtype | None = None) -> Any:
     """NumPy's array or a DeviceArray. It is copied only to cast it."""
-    if isinstance(x, np.ndarray) or any(hasattr(x, name) for name in _ARRAY_PROTOCOLS):
+    if is_array(x):
         x = in_place(x)
         if dtype is None or value_type(x.dtype) == value_type(dtype):
             return x
         if isinstance(x, DeviceArray):
             x = asarray(x, "cpu")
+    if isinstance(x, np.generic) and dtype is not None:
+        # Only an assignment refuses a NaN for an integer, as it does for Python's numbers.
+        one = np.empty((), dtype)
+        one[()] = x
+        return one
     return np.asarray(x, dtype)
 
 
@@ -43,10 +47,18 @@ def checked_out(out: Any, shape: tuple[int, ...], dtype: Dtype) -> Any:
 class Assigned:
     """A value that has been checked against a key."""
 
-    def __init__(self, value: Any, key: Key, dtype: Dtype) -> None:
-        self._key, self._copies = key, dict[str, Any]()
-        value = as_array(value, dtype)
+    def __init__(self, value: Any, key: Key, dtype: Dtype, ranks: int) -> None:
+        self._key, self._dtype, self._copies = key, dtype, dict[str, Any]()
+        # A value larger than a rank's share is cast part by part.
+        large = (
+            isinstance(value, np.ndarray)
+            and ranks > 1
+            and value.size * ranks > math.prod(key.shape)
+        )
+        value = as_array(value, None if large else dtype)
         shape = value.shape
+        if key.scalar and shape:
+            raise ValueError(f"cannot assign a value of shape {shape} to a single element")
         while len(shape) > len(key.shape) and shape[0] == 1:
             shape = shape[1:]
         if len(shape) > len(key.shape) or any(
@@ -67,7 +79,15 @@ class Assigned:
     def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         return self._key.plain(np.broadcast_to(array, self._key.shape))
 
-    def on(self, device: str) -> Any:
+    def part(self, device: str, places: Part) -> Part:
+        """The value at some places of the key's plain shape, for a shard on a device."""
+        if value_type(self._value.dtype) == value_type(self._dtype):
+            return places._replace(array=self._on(device))
+        box = tuple(as_slice(p) if isinstance(p, range) else p for p in places.points)
+        cast = self._plain[box].astype(self._dtype)
+        return Part(places.rank, cast, tuple(map(range, cast.shape)))
+
+    def _on(self, device: str) -> Any:
         """The value in the key's plain shape. A small one crosses to a GPU before it spreads."""
         gpu = parse_device(device).gpu
         if gpu is None or 16 * self._value.size > math.prod(self._key.shape):

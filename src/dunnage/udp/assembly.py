@@ -44,6 +44,7 @@ class _Stream:
 
     def __init__(self, number: int) -> None:
         self.low, self.high = number, number - 1
+        self.stray = -NUMBERS
         # When each frame of which nothing has come was first missed.
         self.awaited: dict[int, float] = {}
 
@@ -70,8 +71,12 @@ class Assembly:
             # Raw packets number tiles where ours number blocks, and each tile is a frame.
             name = ((*sender, 0 if blocks else block), number)
             frame = self._frames.get(name)
-            sound = self._fits(shape) if frame is None else frame.shape == shape
-            if frame is None and self._is_due(*name, now, raw=not blocks):
+            sound = (
+                self._fits(shape)
+                if frame is None
+                else frame.shape == shape and (not blocks or frame.stamp == stamp)
+            )
+            if frame is None and self._is_due(*name, now, count, raw=not blocks):
                 if sound:
                     self._make_room(shape.memory())
                     frame = Arriving(shape, number, stamp, self.spares)
@@ -91,15 +96,24 @@ class Assembly:
             shape.least_bytes() <= self.limits.frame_bytes and shape.memory() <= self.limits.memory
         )
 
-    def _is_due(self, sender: tuple[int, ...], number: int, now: float, *, raw: bool) -> bool:
+    def _is_due(
+        self, sender: tuple[int, ...], number: int, now: float, count: int, *, raw: bool
+    ) -> bool:
         """Whether this is the first word of a frame. Any that it skips are awaited from now on."""
         stream = self._streams.pop(sender, None) or _Stream(number)
         ahead = (number - stream.high + NUMBERS // 2) % NUMBERS - NUMBERS // 2
+        self._streams[sender] = stream
         if raw and abs(ahead) > _WINDOW:
-            # With no checksum this may be damage, which must not make all later frames late.
-            self.stats.lost += len(stream.awaited)
-            stream, ahead = _Stream(number), 1
-        self._streams[sender], number = stream, stream.high + ahead
+            # With no checksum this may be damage, so it takes a second packet to be believed.
+            # Going back takes a second frame, since the first may just be very late.
+            step, stream.stray = number - stream.stray, number
+            if not (step == 1 or (ahead > 0 and (step == 0 or count > 1))):
+                return False
+            if ahead < 0:
+                self.stats.lost += len(stream.awaited) + 1
+                self._streams[sender] = stream = _Stream(number)
+                ahead = 1
+        number = stream.high + ahead
         if len(self._streams) > MOST_SENDERS:
             self.stats.lost += len(self._streams.pop(next(iter(self._streams))).awaited)
         if ahead > 0:

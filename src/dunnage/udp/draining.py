@@ -18,12 +18,12 @@ _WARM_BYTES = 4 << 20
 
 # A record in the ring has these words, then the data of one call: a packet, or several of one size.
 _NAME_WORDS = 4
-_DATA_BYTES, _SEGMENT, _NEXT, _RECORD_WORDS = range(_NAME_WORDS, _NAME_WORDS + 4)
+_DATA_BYTES, _SEGMENT, _RECORD_WORDS = range(_NAME_WORDS, _NAME_WORDS + 3)
 _MOST_DATA = 1 << 16
 _LARGEST_RECORD = 8 * _RECORD_WORDS + _MOST_DATA
 
 # The counts of bytes written and read have a cache line each.
-_HEAD, _TAIL, _STOP, _REJECTED, _STATE_WORDS = range(0, 40, 8)
+_HEAD, _TAIL, _JUMP, _STOP, _REJECTED, _STATE_WORDS = range(0, 48, 8)
 _UDP_GRO, _SO_RCVBUFFORCE = 104, 33
 
 # A run is packets in a row of one block: the sender's address, what they share, and their rows.
@@ -34,12 +34,17 @@ _MOST_PACKETS, _MOST_SEGMENTS = 8192, 256
 _RING = Bundle(ring=u8, state=i64, packets=i64, runs=i64, tables=u32)
 
 
-def _next_record(place: Value, nbytes: Value, tail: Value) -> Value:
+def _next_record(place: Value, nbytes: Value) -> Value:
     """No record goes round the ring's end."""
     end = place + 8 * _RECORD_WORDS + ((nbytes + 7) & -8)
     left = RING_BYTES - end % RING_BYTES
-    early = (end % RING_BYTES > _WARM_BYTES) & (end - tail < _WARM_BYTES // 8)
-    return (early | (left < _LARGEST_RECORD)).select(end + left, end)
+    return (left < _LARGEST_RECORD).select(end + left, end)
+
+
+def _past_jump(state: Pointer, place: Value) -> Value:
+    """The writer jumps from where the ring was empty to the ring's start."""
+    jumped = (place > 0) & (place == (state + _JUMP).atomic_load())
+    return jumped.select(place + RING_BYTES - place % RING_BYTES, place)
 
 
 def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
@@ -49,10 +54,13 @@ def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
     polled[0], polled[1] = source | (select.POLLIN << 32), stop | (select.POLLIN << 32)
     with k.loop() as loop:
         loop.leave_if((t.state + _STOP).atomic_load() != 0)
+        tail = (t.state + _TAIL).atomic_load()
+        with k.when((tail == t.state[_HEAD]) & (tail % RING_BYTES > _WARM_BYTES)):
+            (t.state + _JUMP).atomic_swap(tail)
+            (t.state + _HEAD).atomic_swap(_past_jump(t.state, tail))
         head, nbytes = t.state[_HEAD], k.variable(-1)
         record = (t.ring + head % RING_BYTES).of(i64)
-        tail = (t.state + _TAIL).atomic_load()
-        full = head + 2 * _LARGEST_RECORD > tail + RING_BYTES
+        full = head + 2 * _LARGEST_RECORD > _past_jump(t.state, tail) + RING_BYTES
         with k.when(~full):
             for n in range(_NAME_WORDS):
                 record[n] = 0
@@ -65,8 +73,7 @@ def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
             # The only control message that we ask for gives the size of packets that were joined.
             segment = (message[5] > 0).select(control.of(i32)[4].to(i64), nbytes.value)
             record[_DATA_BYTES], record[_SEGMENT] = nbytes.value, segment
-            record[_NEXT] = _next_record(head, nbytes.value, tail)
-            (t.state + _HEAD).atomic_swap(record[_NEXT])
+            (t.state + _HEAD).atomic_swap(_next_record(head, nbytes.value))
         waiting = t.state[_HEAD] - rung.value
         with k.when(waiting > (nbytes.value < 0).select(0, _WARM_BYTES // 32)):
             k.call("write", bell, control, k.constant(1))
@@ -80,6 +87,8 @@ def parse(k: Kernel, table: Pointer, raw: Int, tag_bytes: Int, end: Pointer) -> 
     """List the sound packets of some records, and return their number of runs."""
     t, runs, count = _RING.open(k, table), k.variable(0), k.variable(0)
     place, head = k.variable(t.state[_TAIL]), (t.state + _HEAD).atomic_load()
+    with k.when(place.value != head):
+        place.value = _past_jump(t.state, place.value)
     with k.loop() as loop:
         loop.leave_if((place.value == head) | (count.value > _MOST_PACKETS - _MOST_SEGMENTS))
         record = (t.ring + place.value % RING_BYTES).of(i64)
@@ -102,7 +111,7 @@ def parse(k: Kernel, table: Pointer, raw: Int, tag_bytes: Int, end: Pointer) -> 
                 count.value += 1
                 runs.value += new.to(i64)
                 t.runs[runs.value * _RUN_COLUMNS - 1] = count.value
-        place.value = record[_NEXT]
+        place.value = _next_record(place.value, nbytes)
     end.of(i64)[0] = place.value
     return runs.value
 

@@ -56,10 +56,12 @@ def _described(dtype: Dtype, depth: int) -> object:
     if dtype.names is None:
         return dtype.str
     fields: Any = dtype.fields
-    members = [
-        [name, _described(dtype[name].base, depth + 1), dtype[name].shape, fields[name][1]]
-        for name in dtype.names
-    ]
+    members = []
+    for name in dtype.names:
+        member, shape = dtype[name], list[int]()
+        while member.subdtype is not None:
+            member, shape = member.base, [*shape, *member.shape]
+        members.append([name, _described(member, depth + 1), shape, fields[name][1]])
     return {"fields": members, "size": dtype.itemsize}
 
 
@@ -95,7 +97,8 @@ def _dtype(described: Any, depth: int) -> Dtype:
     record: Any = {"names": [], "formats": [], "offsets": [], "itemsize": described["size"]}
     for name, member, shape, offset in described["fields"]:
         record["names"].append(name)
-        record["formats"].append((_dtype(member, depth + 1), _shape(shape)))
+        member, sizes = _dtype(member, depth + 1), _shape(shape)
+        record["formats"].append((member, sizes) if sizes else member)
         record["offsets"].append(offset)
     dtype: Dtype = np.dtype(record)
     return dtype

@@ -14,7 +14,7 @@ import numpy as np
 from ..kernel import host_callable
 from ..layout import integer, value_type
 from ..memory import StreamLike, empty, from_stored, is_native, parse_device
-from ..packing import Transfer, asarray, contents, copy
+from ..packing import Transfer, contents, copy
 from .addresses import LOOPBACK, open_socket
 from .arriving import Whole
 from .assembly import Assembly, Limits, Stats
@@ -22,7 +22,7 @@ from .checksums import signer_for
 from .draining import Drain
 from .packets import deposit
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.05, 30
 
 
 class Frame(NamedTuple):
@@ -49,12 +49,13 @@ class _Worker(threading.Thread):
         self._stopping.acquire()
 
     def run(self) -> None:
-        drain, assembly, ticked = self.drain, self.assembly, 0.0
+        drain, assembly, ticked = self.drain, self.assembly, time.monotonic()
         try:
             while not drain.stopped:
                 now = time.monotonic()
                 assembly.take(drain.take(_TICK_SECONDS), drain.rows)
-                if now > ticked + _TICK_SECONDS:
+                # A frame that seems silent may have its packets among those that wait.
+                if now > ticked + (_BUSY_TICK_SECONDS if drain.behind else _TICK_SECONDS):
                     assembly.expire(ticked := now)
             assembly.expire(math.inf)
         except Exception as error:
@@ -209,6 +210,13 @@ def _array(whole: Whole, out: Any, device: str, stream: StreamLike) -> Any:
         array[...] = np.concatenate(whole.pieces).view(header.packed).reshape(header.shape)
     array = array.view(dtype) if dtype != header.dtype else array
     if out is None:
-        return array if device == "cpu" else asarray(array, device, stream)
+        if device == "cpu":
+            return array
+        if device != "pinned":
+            array = array.astype(dtype if is_native(dtype) else dtype.newbyteorder("="), copy=False)
+        out = empty(array.shape, array.dtype, device)
+        if array.nbytes:
+            copy(out.reshape(-1).view(np.uint8), array.reshape(-1).view(np.uint8), stream)
+        return out
     copy(out, array, stream)
     return out

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import secrets
 import threading
 import time
@@ -22,7 +23,7 @@ from .transmitting import MOST_PACKET_BYTES, Transmitter
 # Bytes a second: 400 Mbit/s, which leaves room on a gigabit link.
 DEFAULT_RATE = 50e6
 
-_LEAST_PACKET_BYTES = 192
+_LEAST_PACKET_BYTES, _LEAST_ROOM = 192, 128
 # More would need a little less parity, and much more solving.
 _BLOCK_SOURCES = 2048
 _RTP_CLOCK = 90_000
@@ -59,7 +60,7 @@ class Sender:
         # A new source, so that a receiver does not take a restarted sender's frames for old ones.
         self._source, self._sequence = secrets.randbits(32), 0
         self._blocks: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
         self._socket = open_socket(address, listening=False)
         self._transmitter = Transmitter(self._socket, rate, signer)
 
@@ -70,14 +71,19 @@ class Sender:
         shape, dtype = contents(frame, source.views[0])
         if isinstance(dtype, Datatype):
             shape, dtype = (nbytes,), np.dtype(np.uint8)
+        if os.getpid() != self._process:
+            raise ValueError("a Sender does not survive a fork; make one in this process")
         with self._lock:
             if self._socket.fileno() < 0:
                 raise ValueError("this sender has been closed")
             sequence, now = self._sequence, time.time()
             header = b"" if self._raw else write_header(sequence, now, shape, dtype)
-            code, count, share = self._cut(len(header) + nbytes)
+            # A small frame in a few full packets would need many times its size in parity.
+            room = min(self._room, _LEAST_ROOM * (1 + (len(header) + nbytes) // 1024))
+            room = self._room if self._code else room
+            code, count, share = self._cut(len(header) + nbytes, room)
             block = self._block(code.block_bytes(share), source.views[0].gpu is not None)
-            slices = packet_slices(code.k + code.m, code.symbol_bytes(share), self._room)
+            slices = packet_slices(code.k + code.m, code.symbol_bytes(share), room)
             payload, stamp = block[LENGTH_BYTES:][:share], int(now * _RTP_CLOCK) % (1 << 32)
             recipe = (code.k, code.m, code.c or 0, code.seed or 0)
             framing = None if self._raw else (count, self._signed)
@@ -91,7 +97,7 @@ class Sender:
                 self._transmitter.send(start, block.ctypes.data, slices, number == count - 1)
         return sequence
 
-    def _cut(self, nbytes: int) -> tuple[LDGM, int, int]:
+    def _cut(self, nbytes: int, room: int) -> tuple[LDGM, int, int]:
         """The code for a frame, its number of blocks, and the bytes of the frame in each."""
         count, share = 1, nbytes
         if not self._raw:
@@ -107,7 +113,7 @@ class Sender:
                 # Such codes are tried out before use, so frames of similar sizes share one.
                 step = 1 << max(share.bit_length() - 5, 0)
                 share = -(-share // step) * step
-        code = self._code or LDGM(*choose(self._loss, share, (self._room,), 1e-3 / count))
+        code = self._code or LDGM(*choose(self._loss, share, (room,), 1e-3 / count))
         return code, count, share
 
     def _block(self, nbytes: int, from_gpu: bool) -> Any:

@@ -75,6 +75,17 @@ def test_ranks_give_their_own_weights_or_everyones(comm):
     same(own.balanced(), X)
 
 
+def test_a_rank_casts_only_its_own_part(comm):
+    x, a = np.arange(1 << 18, dtype="f4"), ShardedArray.zeros(1 << 18, comm=comm)
+    a[::-1] = -x
+    tracemalloc.start()
+    a[::-1] = x
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < a.nbytes / comm.size + 200_000
+    same(a, x[::-1].astype(float))
+
+
 def test_a_file_restarts_on_another_number_of_ranks(comm, folder):
     ShardedArray.from_array(X, axis=1, comm=comm).save(folder / "a.npy")
     half = comm.Split(comm.rank % 2)
@@ -112,6 +123,15 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
     if comm.size > 1:
         with pytest.raises(ValueError, match="index written"):
             a[comm.rank] = 5
+        with pytest.raises(ValueError, match="array assigned"):
+            a[...] = [a, a.reshard()][last]
+        with pytest.raises(ValueError, match="root is"):
+            a.gather(root=comm.rank)
+        closed = a.reshard()
+        if last:
+            closed.close()
+        with pytest.raises(ValueError, match="closed"):
+            closed[0]
         with pytest.raises(ValueError, match="shape is"):
             ShardedArray.zeros(comm.rank, comm=comm)
     same(a, X)

@@ -1,0 +1,135 @@
+"""The command `nbody`: its options, and the simulation that they ask for."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from .. import nbody as gravity
+from ..mpi import Ranks, launched_world
+from .running import Outputs, Run
+from .streaming import KeyFile, Loss, Rate
+
+_PRECISIONS = {
+    **dict.fromkeys(("float64", "double", "f8", "64"), "float64"),
+    **dict.fromkeys(("float32", "single", "f4", "32"), "float32"),
+}
+_STEPS = 99
+
+
+def _option(text: str, *names: str, metavar: str | None = None, **more: Any) -> Any:
+    return Option(*names, help=text, metavar=metavar, **more)
+
+
+def nbody(
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="The bodies.")] = None,
+    plummer: Annotated[
+        int | None, _option("A Plummer sphere, in place of a file.", metavar="N", min=0)
+    ] = None,
+    restart: Annotated[Path | None, _option("Go on from a checkpoint.", metavar="FILE")] = None,
+    eps: Annotated[float | None, _option("The softening length.  [default: 0.02]")] = None,
+    dt: Annotated[float | None, _option("The time step.  [default: 0.01]")] = None,
+    steps: Annotated[int | None, _option("The step to stop at.  [default: 99]", min=0)] = None,
+    ni: Annotated[int | None, _option("Only so many bodies get forces.")] = None,
+    g: Annotated[float | None, _option("The constant of gravity.  [default: 1]", "--G")] = None,
+    precision: Annotated[str | None, _option("float64 or float32.  [default: float64]")] = None,
+    devices: Annotated[str | None, _option("Where to compute, as in cpu=1,cuda:0=50.")] = None,
+    format: Annotated[str | None, _option(f"The file's: {', '.join(gravity.FORMATS)}.")] = None,
+    seed: Annotated[int, _option("For --plummer.", min=0)] = 0,
+    every: Annotated[int | None, _option("Steps between reports.  [default: 10]", min=1)] = None,
+    json: Annotated[bool, _option("Report as one JSON object, at the end.", "--json")] = False,
+    output: Annotated[
+        Path | None, _option("Write the final bodies.", "--output", "-o", metavar="FILE")
+    ] = None,
+    snapshots: Annotated[
+        Path | None, _option("Write the bodies at each report.", metavar="FOLDER")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, _option("Write it here, and at the end too.", metavar="FILE")
+    ] = None,
+    plot: Annotated[
+        Path | None, _option("Draw the bodies and the energy error.", metavar="FILE")
+    ] = None,
+    send: Annotated[
+        str | None, _option("Stream the positions at each report.", metavar="HOST:PORT")
+    ] = None,
+    loss: Loss = 0.05,
+    rate: Rate = "50MB",
+    key_file: KeyFile = None,
+) -> None:
+    """Run bodies under their own gravity. Ctrl-C writes a checkpoint."""
+    comm = launched_world()
+    group = Ranks(comm)
+    try:
+        if [file, plummer, restart].count(None) != 2:
+            raise ValueError("nbody takes one of a FILE, --plummer N and --restart FILE")
+        if precision is not None and precision.lower() not in _PRECISIONS:
+            raise ValueError(f"--precision is float64 or float32, not {precision!r}")
+        given = {
+            "eps": eps,
+            "dt": dt,
+            "G": g,
+            "ni": ni,
+            "dtype": precision and _PRECISIONS[precision.lower()],
+        }
+        settings: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
+        outputs = Outputs(
+            json, output, snapshots, checkpoint, restart, plot, send, loss, rate, key_file
+        )
+        with group.together():
+            for path in filter(None, (output, checkpoint, plot) if group.rank == 0 else ()):
+                _check_place(path)
+            run = Run(group, outputs)
+        with run:
+            if restart is not None:
+                simulation = gravity.Simulation.load(restart, devices, comm)
+                _check_unchanged(simulation, settings)
+            else:
+                with group.together():
+                    bodies, notes = (
+                        gravity.read_with_notes(file, format)
+                        if file
+                        else (gravity.plummer(plummer or 0, seed), [])
+                    )
+                for note in notes if group.rank == 0 else ():
+                    print(f"Note on {file}: {note}.", file=sys.stderr)
+                simulation = gravity.Simulation(bodies, **settings, devices=devices, comm=comm)
+            with simulation:
+                goal = int(simulation.notes.get("goal", _STEPS)) if steps is None else steps
+                if goal < simulation.steps:
+                    raise ValueError(
+                        f"{restart} is at step {simulation.steps}, so --steps cannot be {goal}"
+                    )
+                signal = run.until(
+                    simulation, goal, every or int(simulation.notes.get("every", 10))
+                )
+    except Exception:
+        if group.rank:
+            raise Exit(1) from None  # Rank 0 has the same error, and says it once.
+        raise
+    if signal:
+        raise Exit(128 + signal)
+
+
+def _check_place(path: Path) -> None:
+    """A long run should not end in finding that it cannot write."""
+    folder = path.resolve().parent
+    fault = errno.EISDIR if path.is_dir() else errno.ENOENT if not folder.is_dir() else 0
+    if not fault and not path.exists() and not os.access(folder, os.W_OK):
+        fault = errno.EACCES
+    if fault:
+        raise OSError(fault, os.strerror(fault), str(path))
+
+
+def _check_unchanged(simulation: gravity.Simulation, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if getattr(simulation, name) != value:
+            raise ValueError(
+                f"the checkpoint's {name} is {getattr(simulation, name)}, not {value}; to change "
+                "it, give the checkpoint as the FILE of a new run"
+            )

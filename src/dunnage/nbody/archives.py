@@ -1,0 +1,122 @@
+"""Bodies in .npz files, and checkpoints, which are such files with a simulation's settings."""
+
+import math
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory import whole_file, write_npy
+from .bodies import Bodies, checked_bodies
+
+_VERSION = 1
+_ARRAYS = ("mass", "position", "velocity")
+_SETTINGS = {
+    "eps": "f",
+    "dt": "f",
+    "G": "f",
+    "ni": "i",
+    "dtype": "U",
+    "start_time": "f",
+    "steps": "i",
+}
+_NOTE = "note_"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+)
+# Deflate packs no tighter than this.
+_BEST_RATIO = 1100
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def _read_arrays(path: Path, wanted: Callable[[str], bool]) -> Arrays:
+    arrays, most = {}, _BEST_RATIO * path.stat().st_size
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                if wanted(name := member.filename.removesuffix(".npy")):
+                    with archive.open(member) as file:
+                        arrays[name] = _read_array(file, name, min(member.file_size, most))
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is no .npz file, or is cut off or damaged: {error}") from None
+    return arrays
+
+
+def _read_array(file: Any, name: str, nbytes: int) -> NDArray[Any]:
+    npy = np.lib.format
+    read = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    shape, _, dtype = read(file)
+    if math.prod(shape) * dtype.itemsize > nbytes:
+        raise ValueError(f"{name} claims the shape {shape}, but has only {nbytes:,} bytes")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+def _bodies_of(arrays: Arrays, path: Path) -> Bodies:
+    for name in _ARRAYS:
+        if name not in arrays:
+            raise ValueError(f"{path} has no array {name!r}; it needs {', '.join(_ARRAYS)}")
+    try:
+        return checked_bodies(SimpleNamespace(**arrays))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_npz(path: Path) -> Bodies:
+    return _bodies_of(_read_arrays(path, {*_ARRAYS, "time"}.__contains__), path)
+
+
+def write_npz(
+    path: str | os.PathLike[str], bodies: Bodies, more: Mapping[str, Any] | None = None
+) -> None:
+    arrays = {name: np.asarray(value) for name, value in {**vars(bodies), **(more or {})}.items()}
+    for name, array in arrays.items():
+        if array.dtype.hasobject:
+            raise TypeError(f"{name} must be a number or an array of them, not {array!r:.60}")
+    with whole_file(os.fsdecode(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write_npy(member, array)
+
+
+def write_checkpoint(
+    path: str | os.PathLike[str],
+    bodies: Bodies,
+    settings: Mapping[str, Any],
+    notes: Mapping[str, Any],
+) -> None:
+    named = {f"{_NOTE}{name}": value for name, value in notes.items()}
+    write_npz(path, bodies, {"checkpoint_version": _VERSION, **settings, **named})
+
+
+def read_checkpoint(path: Path) -> tuple[Bodies, dict[str, Any], Arrays]:
+    arrays = _read_arrays(path, lambda name: True)
+    if "checkpoint_version" not in arrays:
+        raise ValueError(f"{path} is no checkpoint: it has no settings of a simulation")
+    if (version := arrays["checkpoint_version"].tolist()) != _VERSION:
+        raise ValueError(
+            f"{path} is a checkpoint of version {version}, which needs a later Dunnage"
+        )
+    for name, kind in _SETTINGS.items():
+        if name not in arrays or arrays[name].ndim or arrays[name].dtype.kind != kind:
+            raise ValueError(f"{path} is a damaged checkpoint: it has no sound {name!r}")
+    notes = {
+        name.removeprefix(_NOTE): array for name, array in arrays.items() if name.startswith(_NOTE)
+    }
+    return _bodies_of(arrays, path), {name: arrays[name].item() for name in _SETTINGS}, notes

@@ -1,0 +1,96 @@
+"""Bodies, their checks, and a Plummer sphere of them."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..layout import integer
+from ..packing import asarray, in_place
+
+MOST_BODIES = (1 << 31) - 1
+
+
+@dataclass(eq=False)
+class Bodies:
+    """Masses of shape (n,), and positions and velocities of shape (n, 3), at one time."""
+
+    __module__ = "dunnage.nbody"
+
+    mass: NDArray[Any]
+    position: NDArray[Any]
+    velocity: NDArray[Any]
+    time: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.mass)
+
+
+def real_number(value: Any, name: str, least: float = -math.inf) -> float:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.60}")
+    if not math.isfinite(value) or float(value) < least:
+        raise ValueError(f"{name} must be finite{' and not negative' * (least == 0)}, not {value}")
+    return float(value)
+
+
+def check_values(**arrays: NDArray[Any]) -> None:
+    for name, array in arrays.items():
+        sound = np.isfinite(array) & ((array >= 0) if name == "mass" else True)
+        if not sound.all():
+            at = int(np.argwhere(~sound)[0][0])
+            fault = "negative" if np.isfinite(array[at]).all() else "not finite"
+            raise ValueError(f"{name}[{at}] is {array[at].tolist()}, which is {fault}")
+
+
+def checked_bodies(bodies: Any) -> Bodies:
+    """Sound bodies in float64 on the host, from anything with their attributes."""
+    arrays = {}
+    for name in ("mass", "position", "velocity"):
+        if not hasattr(bodies, name):
+            raise TypeError(f"bodies must have a {name}, which a {type(bodies).__name__} lacks")
+        array = in_place(getattr(bodies, name))
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+        array = asarray(array, "cpu").astype(np.float64, copy=False)
+        arrays[name] = array.reshape(0, 3) if name != "mass" and array.shape == (0,) else array
+    shapes = [array.shape for array in arrays.values()]
+    if len(shapes[0]) != 1 or not shapes[1] == shapes[2] == (*shapes[0], 3):
+        raise ValueError(
+            f"mass, position and velocity must be (n,), (n, 3) and (n, 3), not {shapes}"
+        )
+    check_values(**arrays)
+    return Bodies(**arrays, time=real_number(getattr(bodies, "time", 0.0), "time"))
+
+
+def plummer(n: int, seed: int = 0) -> Bodies:
+    """A Plummer sphere of equal masses at rest as a whole, with G = 1, M = 1 and E near -1/4."""
+    if integer(n, "n", 0) > MOST_BODIES:
+        raise ValueError(f"n may be {MOST_BODIES:,} at most, not {n:,}")
+    random = np.random.default_rng(integer(seed, "seed", 0))
+
+    def directions() -> NDArray[Any]:
+        z, angle = random.uniform(-1, 1, n), random.uniform(0, 2 * math.pi, n)
+        return np.stack(
+            [np.sqrt(1 - z * z) * np.cos(angle), np.sqrt(1 - z * z) * np.sin(angle), z], 1
+        )
+
+    # The outermost thousandth of the mass is left out, since it reaches to infinity.
+    inside = np.cbrt(random.uniform(0, 0.999, n))
+    radius = inside / np.sqrt(1 - inside**2)
+    # The square of the speed, as a fraction of that of escape, follows a beta distribution.
+    speed = np.sqrt(2 * random.beta(1.5, 4.5, n)) * (1 + radius**2) ** -0.25
+    scale = 3 * math.pi / 16
+    position, velocity = (
+        directions() * radius[:, None] * scale,
+        directions() * speed[:, None] / math.sqrt(scale),
+    )
+    mass = np.full(n, 1 / max(n, 1))
+    return Bodies(
+        mass, position - position.sum(0) / max(n, 1), velocity - velocity.sum(0) / max(n, 1)
+    )

@@ -1,0 +1,132 @@
+"""Kick, drift and kick, for the bodies of one shard on its own processor."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..kernel import Float, Int, Kernel, Pointer, Type, f64, i64
+from ..memory import empty, parse_device, view_of
+from ..packing import CopyPlan, asarray, copy
+from ..sharded import Shard
+from .newton import ROWS, TOTALS, summing_of
+from .processors import Processor, Step, real_type
+
+
+def advance(
+    k: Kernel,
+    position: Pointer,
+    velocity: Pointer,
+    count: Int,
+    totals: Pointer,
+    total_pitch: Int,
+    pulled: Int,
+    rows: Pointer,
+    pitch: Int,
+    kick: Float,
+    more: Float,
+    drift: Float,
+    alarm: Pointer,
+    *,
+    real: Type,
+    drifts: bool,
+) -> None:
+    """Half a kick for the first bodies, and then perhaps a drift for all, into `rows` too."""
+    position, velocity = position.of(real), velocity.of(real)
+    for at in k.parallel(count):
+        for axis in range(3):
+            place = 3 * at + axis
+            with k.when(at < pulled):
+                change = (totals.of(f64) + axis * total_pitch)[at] * kick * more
+                velocity[place] = (velocity[place].to(f64) + change).to(real)
+            if drifts:
+                position[place] = (position[place].to(f64) + velocity[place].to(f64) * drift).to(
+                    real
+                )
+                (rows.of(real) + axis * pitch)[at] = position[place]
+            with k.when(
+                (velocity[place] - velocity[place]) + (position[place] - position[place]) != 0
+            ):
+                alarm.of(i64)[0] = 1
+
+
+class Rules(NamedTuple):
+    """What all shards share, in the units of the state."""
+
+    ni: int
+    sources: range
+    eps: float
+    kick: tuple[float, float]
+    drift: float
+
+
+class Leapfrog:
+    """Beside its own bodies it has rows of everyone's places and masses."""
+
+    def __init__(self, position: Shard, velocity: Shard, mass: Any, rules: Rules) -> None:
+        self.device, self.start, self.stop = position.device, position.start, position.stop
+        self.position, self.velocity = state = position.array, velocity.array
+        self.processor = processor = Processor(parse_device(self.device).gpu)
+        self._rows = rows = processor.rows(ROWS, len(mass), mass.dtype)
+        copy(rows.band(3, 1).array()[0], mass)
+        pulled = range(min(self.start, rules.ni), min(self.stop, rules.ni))
+        self.totals = totals = processor.rows(TOTALS, len(pulled), np.float64)
+        self.alarm, alarm = processor.mailbox(1)
+        summing = summing_of(processor, rows, pulled, rules.sources, totals, rules.eps)
+        views, count, own = (
+            list(map(view_of, state)),
+            self.stop - self.start,
+            rows.cut(self.start, self.stop),
+        )
+        arguments: tuple[int, ...] = (
+            views[0].address,
+            views[1].address,
+            count,
+            totals.address,
+            totals.pitch,
+            len(pulled),
+        )
+        arguments += (own.address, own.pitch)
+
+        def advancing(drifts: bool) -> Step:
+            numbers = (*rules.kick, rules.drift, alarm)
+            return processor.loop(
+                advance,
+                count,
+                *arguments,
+                *numbers,
+                work=32,
+                real=real_type(mass.dtype),
+                drifts=drifts,
+            )
+
+        self.opening, self.forces, self.closing = (
+            [advancing(True)],
+            summing.steps,
+            [advancing(False)],
+        )
+        self._keep = (views, rows, summing, self.alarm)
+        copies = [(empty(array.shape, array.dtype, processor.device), array) for array in state]
+        self._back_up, self._restore = CopyPlan(*copies), CopyPlan(*(pair[::-1] for pair in copies))
+
+    def run(self, steps: list[Step]) -> None:
+        self.processor.run(steps, self._keep)
+
+    def see(self, everyone: Any) -> None:
+        """Take the positions of all bodies."""
+        copy(self._rows.band(0, 3).array(), everyone.T, self.processor.stream)
+
+    def back_up(self) -> None:
+        self._back_up.run(self.processor.stream)
+
+    def restore(self) -> None:
+        self._restore.run(self.processor.stream)
+        self.processor.wait()
+        self.alarm[0] = 0
+
+    def failures(self) -> list[int]:
+        """The first body whose force or state is not finite, if there is one."""
+        sound = np.isfinite(
+            np.hstack([asarray(a, "cpu") for a in (self.position, self.velocity)])
+        ).all(1)
+        sound[: self.totals.count] &= np.isfinite(asarray(self.totals.array(), "cpu")).all(0)
+        return [] if sound.all() else [self.start + int(sound.argmin())]

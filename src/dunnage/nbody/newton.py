@@ -1,0 +1,119 @@
+"""The law of gravity, the units in which it is summed, and what it means if a sum is not finite."""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory import Dtype
+from .math import dot, rsqrt
+from .processors import Processor, Rows
+from .programs import Program
+from .summing import Summing
+from .tracing import Fields, trace
+
+# A body's rows are x, y, z and its mass. Its totals are the pull's three components, and the depth.
+ROWS = TOTALS = 4
+
+
+def attraction(target: Any, source: Any, *, softening: float) -> tuple[Any, Any]:
+    d = source.position - target.position
+    inverse = rsqrt(dot(d, d) + softening)
+    return source.mass * inverse**3 * d, source.mass * inverse
+
+
+@cache
+def _program(mutual: bool) -> Program:
+    def fields() -> Fields:
+        made = Fields(("position", "mass"), {"position": 3, "mass": None}.get)
+        made.place("position")
+        return made
+
+    return trace(attraction, fields(), None if mutual else fields(), {"softening": 0.5}).program
+
+
+def summing_of(
+    processor: Processor, rows: Rows, targets: range, sources: range, totals: Rows, eps: float
+) -> Summing:
+    """The pull of the `sources` on the `targets`, which are ranges of bodies that may overlap."""
+    summing, one_way = Summing(processor, [eps * eps]), _program(False)
+    low = min(max(sources.start, targets.start), targets.stop)
+    high = max(min(sources.stop, targets.stop), low)
+
+    def pull(start: int, stop: int, by: Rows, fresh: bool) -> None:
+        own = totals.cut(start - targets.start, stop - targets.start)
+        summing.one_way(one_way, rows.cut(start, stop), by, own, fresh=fresh)
+
+    pull(targets.start, low, rows.cut(sources.start, sources.stop), True)
+    pull(high, targets.stop, rows.cut(sources.start, sources.stop), True)
+    if low < high:
+        summing.mutual(
+            _program(True),
+            rows.cut(low, high),
+            totals.cut(low - targets.start, high - targets.start),
+        )
+        pull(low, high, rows.cut(sources.start, low), False)
+        pull(low, high, rows.cut(high, sources.stop), False)
+    return summing
+
+
+def ordered(mass: NDArray[Any], ni: int) -> tuple[NDArray[Any], range]:
+    """An order in which the first `ni` bodies stay first, and the range of those that have mass."""
+    heavy, later = mass > 0, np.arange(len(mass)) >= ni
+    order = np.argsort((2 * later + (heavy != later)).astype(np.uint8), kind="stable")
+    first = ni - int(np.count_nonzero(heavy[:ni]))
+    return order, range(first, first + int(np.count_nonzero(heavy)))
+
+
+class Units(NamedTuple):
+    """The powers of two by which lengths and masses are multiplied. They change no result."""
+
+    length: int
+    mass: int
+
+    @classmethod
+    def fitting(cls, dtype: Dtype, extent: float, lightest: float, heaviest: float) -> "Units":
+        """Units in which mass over distance cubed has most room on both sides."""
+        reach = 20 if dtype.itemsize == 4 else 160
+        low, high = math.frexp(lightest)[1], math.frexp(heaviest)[1]
+        if high - low > 6 * reach:
+            raise OverflowError(
+                f"masses from {lightest:.3g} to {heaviest:.3g} lie too far apart for {dtype}; "
+                "set those that do not matter to 0"
+            )
+        powers = (reach - math.frexp(extent)[1], -(low + high) // 2)
+        return cls(*(min(max(power, -1000), 1000) for power in powers))
+
+    def factors(self, g: float, lengths: int, more: int = 0) -> tuple[float, float]:
+        """Two factors that make G * mass / length**lengths, times 2**more, of such a total."""
+        fraction, power = math.frexp(g)
+        power = min(max(power + lengths * self.length - self.mass + more, -2040), 2040)
+        return math.ldexp(fraction, power // 2), math.ldexp(1.0, power - power // 2)
+
+
+def explain(
+    name: str,
+    point: NDArray[Any],
+    position: NDArray[Any],
+    is_source: NDArray[Any],
+    eps: float,
+    dtype: Dtype,
+    when: str = "",
+) -> NoReturn:
+    """Raise the error for a body or a target at `point`, whose force is not finite."""
+    sources = np.flatnonzero(is_source)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(position[sources].astype(float) - point).max(1)
+    if len(gaps) and not gaps.min() and not eps:
+        raise ValueError(
+            f"{name} and body {sources[gaps.argmin()]} are both at {tuple(point.tolist())}{when}, "
+            "where their force is infinite; use a softening eps above 0"
+        )
+    nearest = (
+        f"; the nearest body is {sources[gaps.argmin()]}, {gaps.min():.3g} away"
+        if len(gaps)
+        else ""
+    )
+    raise OverflowError(f"the force on {name} or its motion overflows {dtype}{when}{nearest}")

@@ -1,0 +1,293 @@
+"""The kernels that sum over pairs.
+
+A set is rows of numbers, one row for each component of a field. Partial sums go into layers, each
+of which one task writes at a time, so all additions have a fixed order, and need no atomics.
+
+Within one set the bodies are cut into tiles, and in round r tile n meets tile n + r. A launch runs
+as many rounds as there are pairs of layers: one for each side of the meeting.
+"""
+
+from typing import NamedTuple
+
+from ..kernel import Int, Kernel, Pointer, Type, Value, Variable, Words, f64, i32, i64
+from .programs import Pair, Program
+
+WARP = 32
+
+
+class _Rows(NamedTuple):
+    """Rows of numbers, `pitch` apart."""
+
+    start: Pointer
+    pitch: Value
+    rows: int
+
+    def load(self, at: Value, type: Type) -> list[Value]:
+        return [
+            (self.start + row * self.pitch + at).load(type, type.bits // 8)
+            for row in range(self.rows)
+        ]
+
+    def store(self, at: Value, values: list[Value]) -> None:
+        for row, value in enumerate(values):
+            (self.start + row * self.pitch + at).store(value, value.type.bits // 8)
+
+    def add(self, at: Value, values: list[Value], fresh: Value | None = None) -> None:
+        """Add to what is there, or where `fresh` holds, replace it."""
+        before = self.load(at, values[0].type)
+        if fresh is not None:
+            before = [fresh.select(0, value) for value in before]
+        self.store(at, [a + b for a, b in zip(before, values, strict=True)])
+
+
+def _constants(words: Pointer, program: Program, real: Type) -> list[Value]:
+    count = sum(node[0] == "constant" for node in program.nodes)
+    return [words[n].bits_as(f64).to(real) for n in range(count)]
+
+
+def _zeros(k: Kernel, count: int, type: Type) -> list[Variable]:
+    return [k.variable(0, type) for _ in range(count)]
+
+
+def _layer(sums: Pointer, number: Value, pitch: Value, program: Program) -> _Rows:
+    return _Rows(sums + number * len(program.forward) * pitch, pitch, len(program.forward))
+
+
+def one_way(
+    k: Kernel,
+    targets: Pointer,
+    target_pitch: Int,
+    count: Int,
+    sources: Pointer,
+    source_pitch: Int,
+    start: Int,
+    stop: Int,
+    span: Int,
+    sums: Pointer,
+    pitch: Int,
+    tiles: Int,
+    tile: Int,
+    words: Words,
+    *,
+    program: Program,
+    type: Type,
+    held: int,
+) -> None:
+    """Each thread holds some targets, or vectors of them, while a span of sources passes by."""
+    real, layer = type.scalar, k.block.to(i64) // tiles
+    own = _Rows(targets.of(real), target_pitch, program.target_rows)
+    others = _Rows(sources.of(real), source_pitch, program.source_rows)
+    constants, out = _constants(words, program, real), _layer(sums.of(real), layer, pitch, program)
+    low, first, step = start + layer * span, k.block.to(i64) % tiles * tile, k.threads * type.lanes
+    for group in k.range(first, (first + tile).minimum(count), held * step):
+        places = [group + k.thread.to(i64) + n * step for n in range(held)]
+        mine = [own.load(place.minimum(count - 1), type) for place in places]
+        totals = [_zeros(k, out.rows, type) for _ in places]
+        for at in k.range(low, (low + span).minimum(stop)):
+            source = others.load(at, real)
+            for target, row in zip(mine, totals, strict=True):
+                pair = Pair(k, program, type, constants, target, source)
+                for total, term in zip(row, program.forward, strict=True):
+                    total.value = pair.added(total.value, term)
+        for place, row in zip(places, totals, strict=True):
+            out.add(place, [total.value for total in row], start == 0)
+
+
+class _Meeting:
+    """The two tiles of one task."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        count: Value,
+        sums: Pointer,
+        pitch: Value,
+        tiles: Value,
+        tile: Value,
+        first_round: Value,
+        program: Program,
+    ) -> None:
+        layer, number = k.block.to(i64) // tiles, k.block.to(i64) % tiles
+        turn = first_round + layer
+        self.near, self.far = number * tile, (number + turn) % tiles * tile
+        self.near_sums, self.far_sums = (
+            _layer(sums, 2 * layer + n, pitch, program) for n in (0, 1)
+        )
+        self.diagonal, self.fresh = turn == 0, first_round == 0
+        # Half way round, each pair of tiles comes up twice.
+        self.happens = (2 * turn < tiles) | ((2 * turn == tiles) & (number < turn))
+        self.ragged = self.diagonal | (self.near.maximum(self.far) + tile > count)
+
+
+def _meet(
+    pair: Pair, program: Program, near: list[Variable], far: list[Variable], only_if: Value | None
+) -> None:
+    for total, term in zip(near + far, program.forward + program.backward, strict=True):
+        total.value = pair.added(total.value, term, only_if)
+
+
+def mutual_on_cpu(
+    k: Kernel,
+    bodies: Pointer,
+    body_pitch: Int,
+    count: Int,
+    sums: Pointer,
+    pitch: Int,
+    tiles: Int,
+    tile: Int,
+    first_round: Int,
+    words: Words,
+    *,
+    program: Program,
+    type: Type,
+    held: int,
+) -> None:
+    """A few bodies of the near tile meet the far tile, a vector at a time."""
+    real = type.scalar
+    rows, constants = (
+        _Rows(bodies.of(real), body_pitch, program.target_rows),
+        _constants(words, program, real),
+    )
+    m = _Meeting(k, count, sums.of(real), pitch, tiles, tile, first_round, program)
+    with k.when(m.fresh):
+        for at in k.range(0, tile, type.lanes):
+            for layer, start in ((m.near_sums, m.near), (m.far_sums, m.far)):
+                layer.store(start + at, [k.constant(0, type)] * layer.rows)
+    k.leave_if(~m.happens)
+    far_count = (count - m.far).minimum(tile)
+    for ragged in k.cases(m.ragged):
+        for group in k.range(0, (count - m.near).minimum(tile), held):
+            near = [rows.load(m.near + group + n, real) for n in range(held)]
+            totals = [_zeros(k, m.near_sums.rows, type) for _ in near]
+            for at in k.range(m.diagonal.select(group & -type.lanes, 0), far_count, type.lanes):
+                far, numbers = rows.load(m.far + at, type), k.lane_numbers(type.lanes) + at.to(i32)
+                theirs = [k.variable(value) for value in m.far_sums.load(m.far + at, type)]
+                for n, (target, row) in enumerate(zip(near, totals, strict=True)):
+                    after = (m.near + group + n < count).select(
+                        m.diagonal.select(group + n, -1), tile
+                    )
+                    counts = (numbers > after.to(i32)) & (numbers < far_count.to(i32))
+                    pair = Pair(k, program, type, constants, target, far)
+                    _meet(pair, program, row, theirs, counts if ragged else None)
+                m.far_sums.store(m.far + at, [total.value for total in theirs])
+            for n, row in enumerate(totals):
+                m.near_sums.add(m.near + group + n, [total.value.sum_lanes() for total in row])
+
+
+class _Ring:
+    """Some numbers for each lane of a warp in shared memory, moved 16 bytes at a time."""
+
+    def __init__(self, k: Kernel, real: Type, rows: int) -> None:
+        self._k, self._word, self._rows = k, real.vector(16 // real.size), rows
+        self._words = -(-rows // self._word.lanes)
+        self._tile = k.shared(self._word, WARP * max(self._words, 1))
+
+    def load(self, lane: Value) -> list[Value]:
+        words = [(self._tile + n * WARP)[lane] for n in range(self._words)]
+        return [word.lane(n) for word in words for n in range(self._word.lanes)][: self._rows]
+
+    def store(self, lane: Value, values: list[Value]) -> None:
+        for n in range(self._words):
+            word = self._k.constant(0, self._word)
+            for at, value in enumerate(values[n * word.type.lanes :][: word.type.lanes]):
+                word = word.with_lane(at, value)
+            (self._tile + n * WARP)[lane] = word
+
+
+def mutual_on_gpu(
+    k: Kernel,
+    bodies: Pointer,
+    body_pitch: Int,
+    count: Int,
+    sums: Pointer,
+    pitch: Int,
+    tiles: Int,
+    tile: Int,
+    first_round: Int,
+    words: Words,
+    *,
+    program: Program,
+    type: Type,
+    held: int,
+) -> None:
+    """A warp holds the near tile in registers. The far one's bodies and sums go round its lanes."""
+    rows, constants = (
+        _Rows(bodies.of(type), body_pitch, program.target_rows),
+        _constants(words, program, type),
+    )
+    m = _Meeting(k, count, sums.of(type), pitch, tiles, tile, first_round, program)
+    k.leave_if(~m.happens & ~m.fresh)
+    lane, outputs = k.thread.to(i32), m.near_sums.rows
+    near_count, far_count = ((count - start).minimum(tile).to(i32) for start in (m.near, m.far))
+    places = [m.near + (lane + n * WARP).to(i64) for n in range(held)]
+    near = [rows.load(place.minimum(count - 1), type) for place in places]
+    totals = [_zeros(k, outputs, type) for _ in places]
+    far_ring, sum_ring = _Ring(k, type, rows.rows), _Ring(k, type, outputs)
+    for chunk in k.range(k.constant(0, i32), held * WARP, WARP):
+        place = m.far + (chunk + lane).to(i64)
+        far_ring.store(lane, rows.load(place.minimum(count - 1), type))
+        sum_ring.store(lane, [k.constant(0, type)] * outputs)
+        k.barrier()
+        steps = (m.happens & (chunk < far_count)).select(lane.like(WARP), 0)
+        for ragged in k.cases(m.ragged):
+            for step in k.range(0, steps):
+                slot = lane ^ step
+                far, theirs = far_ring.load(slot), list(map(k.variable, sum_ring.load(slot)))
+                for n, (target, row) in enumerate(zip(near, totals, strict=True)):
+                    if not ragged:
+                        _meet(
+                            Pair(k, program, type, constants, target, far),
+                            program,
+                            row,
+                            theirs,
+                            None,
+                        )
+                        continue
+                    with k.when(~m.diagonal | (chunk >= n * WARP)):
+                        mine, other = lane + n * WARP, chunk + slot
+                        counts = (
+                            (mine < near_count)
+                            & (other < far_count)
+                            & (~m.diagonal | (mine < other))
+                        )
+                        _meet(
+                            Pair(k, program, type, constants, target, far),
+                            program,
+                            row,
+                            theirs,
+                            counts,
+                        )
+                sum_ring.store(slot, [total.value for total in theirs])
+                k.barrier()
+        m.far_sums.add(place, sum_ring.load(lane), m.fresh)
+    for place, row in zip(places, totals, strict=True):
+        m.near_sums.add(place, [total.value for total in row], m.fresh)
+
+
+def collect(
+    k: Kernel,
+    totals: Pointer,
+    total_pitch: Int,
+    count: Int,
+    sums: Pointer,
+    pitch: Int,
+    layers: Int,
+    fresh: Int,
+    *,
+    type: Type,
+    outputs: int,
+) -> None:
+    """Add the layers up in float64, onto the totals or in their place."""
+    wide, ahead = f64.vector(type.lanes), 8 if type.lanes == 1 else 1
+    vectors = (count + type.lanes - 1) // type.lanes
+    for n in k.parallel(outputs * vectors):
+        row, at, total = n // vectors, n % vectors * type.lanes, k.variable(0, wide)
+        for layer in k.range(0, layers, ahead):
+            for more in range(ahead):
+                place = ((layer + more).minimum(layers - 1) * outputs + row) * pitch + at
+                term = (sums.of(type.scalar) + place).load(type, type.bits // 8).to(f64)
+                total.value += (layer + more < layers).select(term, 0)
+        out = totals.of(f64) + row * total_pitch + at
+        for lane in range(type.lanes):
+            with k.when(at + lane < count):
+                out[lane] = (fresh != 0).select(0, out[lane]) + total.value.lane(lane)

@@ -1,0 +1,103 @@
+"""A traced pair function, and its translation into the kernel language."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..kernel import Kernel, Type, Value, elementary
+from .expressions import Node, Signed
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "neg": operator.neg,
+    "/": operator.truediv,
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "~": operator.invert,
+    "abs": operator.abs,
+    "sqrt": Value.sqrt,
+    "floor": Value.floor,
+    "rint": Value.rint,
+    "where": Value.select,
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    # As in NumPy, a NaN on either side comes through.
+    "minimum": lambda a, b: ((a < b) | (a != a)).select(a, b),
+    "maximum": lambda a, b: ((a > b) | (a != a)).select(a, b),
+}
+_LONG = ("exp", "log", "sin", "cos")
+
+
+class Program(NamedTuple):
+    """The nodes, and those to add to the target's sums and, within one set, to the source's."""
+
+    nodes: tuple[Node, ...]
+    forward: tuple[Signed, ...]
+    backward: tuple[Signed, ...]
+    # How many numbers a target has, and a source.
+    target_rows: int
+    source_rows: int
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the instructions for one pair."""
+        return sum(25 if node[0] in _LONG else len(node) // 2 for node in self.nodes)
+
+
+class Pair:
+    """The code for one pair, or for a vector of them. It is written as it is asked for."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        program: Program,
+        type: Type,
+        constants: Sequence[Value],
+        target: Sequence[Value],
+        source: Sequence[Value],
+    ) -> None:
+        self._k, self._nodes, self._type = k, program.nodes, type
+        self._given = {"constant": constants, "target": target, "source": source}
+        # In order, so that no chain is too long for Python's stack. LLVM drops what is not used.
+        self._values: list[Value] = []
+        for node in program.nodes:
+            self._values.append(self._value(*node))
+
+    def _value(self, name: str, *operands: int) -> Value:
+        k, values = self._k, self._values
+        if name in self._given:
+            return k.constant(self._given[name][operands[0]], self._type)
+        if name == "dot":
+            return self._products(None, self._nodes[len(values)], False)
+        if name in ("+", "-"):
+            a, b = operands
+            if self._nodes[a][0] == "dot" and self._nodes[b][0] != "dot":
+                return self.added(-values[b] if name == "-" else values[b], Signed(a))
+            return self.added(values[a], Signed(b, name == "-"))
+        if name == "rsqrt":
+            return elementary.rsqrt(k, values[operands[0]])
+        if name == "count":
+            return values[operands[0]].to(self._type.scalar)
+        return _FUNCTIONS[name](*(values[operand] for operand in operands))
+
+    def _products(self, total: Value | None, node: Node, negated: bool) -> Value:
+        for a, b, minus in node[1:]:
+            x, y = -self._values[a] if minus != negated else self._values[a], self._values[b]
+            total = x * y if total is None else x.multiply_add(y, total)
+        assert total is not None
+        return total
+
+    def added(self, total: Value, term: Signed, only_if: Value | None = None) -> Value:
+        """total + term, with products fused into the sum."""
+        node, value = self._nodes[term.node], self._values[term.node]
+        if node[0] == "dot":
+            result = self._products(total, node, term.negated)
+        else:
+            result = total - value if term.negated else total + value
+        return result if only_if is None else only_if.select(result, total)

@@ -1,0 +1,134 @@
+"""Cutting a sum over pairs into tiles, layers and launches.
+
+The cut depends on the sizes and on the kind of processor alone, and not on the number of threads.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from ..kernel import Type, vector_bytes
+from . import pair_kernels
+from .pair_kernels import WARP
+from .processors import Processor, Rows, Step, real_type
+from .programs import Program
+
+# Tasks in a launch: enough to keep all cores, or all of a large GPU, evenly busy.
+_CPU_TASKS, _GPU_TASKS = 128, 8192
+_MOST_LAYERS = 256
+# No float32 sum is longer than this before it joins its layer.
+_LEAST_SPAN, _MOST_SPAN = 32, 2048
+_MOST_INSTRUCTIONS = 1000
+
+
+class Summing:
+    """The steps that add up pairs into rows of float64 totals. It holds their memory."""
+
+    def __init__(self, processor: Processor, constants: Sequence[float]) -> None:
+        self._processor, self._on_gpu = processor, processor.gpu is not None
+        self._words = struct.unpack(
+            f"{len(constants)}q", struct.pack(f"{len(constants)}d", *constants)
+        )
+        self._tasks = _GPU_TASKS if self._on_gpu else _CPU_TASKS
+        self.steps: list[Step] = []
+        self._kept: list[Rows] = []
+
+    def _shape(self, program: Program, targets: Rows, mutual: bool) -> tuple[Type, int]:
+        """What a thread computes at once, and how many targets it holds in its registers."""
+        real, numbers = real_type(targets.dtype), program.target_rows + len(program.forward)
+        if self._on_gpu:
+            room = 256 // (numbers * real.size)
+        else:
+            room = (32 if vector_bytes() == 64 else 16) // (numbers + 8 * mutual) + (not mutual)
+            real = real.vector(vector_bytes() // real.size)
+        held = max(1, min(room, 8, _MOST_INSTRUCTIONS // max(program.cost, 1)))
+        return real, 1 << (held.bit_length() - 1)
+
+    def _collect(self, totals: Rows, sums: Rows, type: Type, fresh: bool) -> None:
+        layers, turns = sums.rows // totals.rows, totals.rows * totals.count
+        arguments = (
+            totals.address,
+            totals.pitch,
+            totals.count,
+            sums.address,
+            sums.pitch,
+            layers,
+            fresh,
+        )
+        self.steps.append(
+            self._processor.loop(
+                pair_kernels.collect, turns, *arguments, work=layers, type=type, outputs=totals.rows
+            )
+        )
+        self._kept += [totals, sums]
+
+    def mutual(self, program: Program, bodies: Rows, totals: Rows) -> None:
+        """Set the totals to the sums over each pair within a set, which is visited once."""
+        (type, held), count = self._shape(program, bodies, True), bodies.count
+        if not count:
+            return
+        tile = WARP * held if self._on_gpu else 128 if count < 4096 else 512
+        tiles = -(-count // tile)
+        rounds = tiles // 2 + 1
+        launches = -(-rounds // max(1, self._tasks // tiles))
+        layers = -(-rounds // launches)
+        sums = self._processor.rows(2 * layers * totals.rows, tiles * tile, bodies.dtype)
+        kernel = pair_kernels.mutual_on_gpu if self._on_gpu else pair_kernels.mutual_on_cpu
+        fixed = (bodies.address, bodies.pitch, count, sums.address, sums.pitch, tiles, tile)
+        for first in range(0, rounds, layers):
+            tasks = tiles * min(layers, rounds - first)
+            self.steps.append(
+                self._processor.tasks(
+                    kernel,
+                    tasks,
+                    WARP,
+                    4 * count**2,
+                    (*fixed, first),
+                    self._words,
+                    program=program,
+                    type=type,
+                    held=held,
+                )
+            )
+        self._kept.append(bodies)
+        self._collect(totals, sums, type, True)
+
+    def one_way(
+        self, program: Program, targets: Rows, sources: Rows, totals: Rows, *, fresh: bool
+    ) -> None:
+        """Add the sums over some sources to the totals of other targets, or set `fresh` totals."""
+        (type, held), count = self._shape(program, targets, False), targets.count
+        if not count or not (sources.count or fresh):
+            return
+        tile = WARP * held if self._on_gpu else 256
+        tiles = -(-count // tile)
+        layers = max(1, min(self._tasks // tiles, _MOST_LAYERS, sources.count // _LEAST_SPAN))
+        launches = max(1, -(-sources.count // (layers * _MOST_SPAN)))
+        span = max(1, -(-sources.count // (layers * launches)))
+        sums = self._processor.rows(layers * totals.rows, tiles * tile, targets.dtype)
+        ends = (targets.address, targets.pitch, count, sources.address, sources.pitch)
+        for launch in range(launches):
+            arguments = (
+                *ends,
+                launch * layers * span,
+                sources.count,
+                span,
+                sums.address,
+                sums.pitch,
+                tiles,
+                tile,
+            )
+            self.steps.append(
+                self._processor.tasks(
+                    pair_kernels.one_way,
+                    tiles * layers,
+                    WARP,
+                    4 * count * sources.count,
+                    arguments,
+                    self._words,
+                    program=program,
+                    type=type,
+                    held=held,
+                )
+            )
+        self._kept += [targets, sources]
+        self._collect(totals, sums, type, fresh)

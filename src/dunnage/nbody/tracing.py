@@ -1,0 +1,134 @@
+"""Running a pair function once on stand-ins, to find out what it computes."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..kernel import TraceError
+from .expressions import Graph, Signed, Vector, components
+from .programs import Program
+
+# So that a warp's bodies and sums fit its shared memory, and the constants a launch.
+MOST_NUMBERS, MOST_CONSTANTS = 64, 256
+
+_LIBRARIES = tuple(str(path) for path in (Path(__file__).parents[1], Path(np.__file__).parent))
+
+
+class Fields:
+    """The fields of a set, and the rows that those in use get."""
+
+    def __init__(self, names: tuple[str, ...], width_of: Callable[[str], int | None]) -> None:
+        self.names, self._width_of = names, width_of
+        # Each field's first row, and its width, which is None for a scalar.
+        self.used: dict[str, tuple[int, int | None]] = {}
+        self.rows = 0
+
+    def place(self, name: str) -> tuple[int, int | None]:
+        if name not in self.used:
+            width = self._width_of(name)
+            self.used[name], self.rows = (self.rows, width), self.rows + (width or 1)
+            if self.rows > MOST_NUMBERS:
+                raise TraceError(
+                    f"a pair function may use {MOST_NUMBERS} numbers of a body at most"
+                )
+        return self.used[name]
+
+
+class _Body:
+    """A target or a source. Its fields are its attributes, and its items."""
+
+    def __init__(self, graph: Graph, side: str, fields: Fields) -> None:
+        self.__parts = (graph, side, fields)
+
+    def __getitem__(self, name: str) -> Any:
+        graph, side, fields = self.__parts
+        if name not in fields.names:
+            raise AttributeError(f"there is no field {name!r}, only {list(fields.names)}")
+        row, width = fields.place(name)
+        parts = [graph.add(side, row + n) for n in range(width or 1)]
+        return parts[0] if width is None else Vector(parts)
+
+    __getattr__ = __getitem__
+
+
+class Trace(NamedTuple):
+    program: Program
+    constants: list[float]
+    # How the results are held (dict, tuple, or None for one alone), and each one's key and width.
+    container: type | None
+    results: list[tuple[Any, int | None]]
+
+
+def trace(
+    function: Callable[..., Any],
+    targets: Fields,
+    sources: Fields | None,
+    constants: Mapping[str, Any],
+) -> Trace:
+    """With no `sources`, both directions of a pair within the targets are traced."""
+    graph = Graph()
+    target, source = _Body(graph, "target", targets), _Body(graph, "source", sources or targets)
+    try:
+        container, results, forward = _flattened(graph, function(target, source, **constants))
+        backward: tuple[Signed, ...] = ()
+        if sources is None:
+            _, again, backward = _flattened(graph, function(source, target, **constants))
+            if again != results:
+                raise TraceError("it returns other results each time that it is called")
+        if len(graph.constants) > MOST_CONSTANTS:
+            raise TraceError(
+                f"a pair function may use {MOST_CONSTANTS} different constants at most"
+            )
+    except Exception as error:
+        raise TypeError(f"cannot trace {_where(function, error)}") from error
+    program = Program(
+        tuple(graph.nodes), forward, backward, targets.rows, (sources or targets).rows
+    )
+    return Trace(program, graph.constants, container, results)
+
+
+def _flattened(
+    graph: Graph, returned: Any
+) -> tuple[type | None, list[tuple[Any, int | None]], tuple[Signed, ...]]:
+    container = (
+        dict if isinstance(returned, Mapping) else tuple if isinstance(returned, tuple) else None
+    )
+    named = (
+        returned.items() if container is dict else enumerate(returned if container else [returned])
+    )
+    results, terms = [], list[Signed]()
+    for key, value in named:
+        if value is None:
+            raise TraceError("it must return numbers or vectors, or a dict of them, and not None")
+        parts = components(value)
+        results.append((key, None if parts is None else len(parts)))
+        terms += (
+            graph.number(part).signed
+            for part in parts or [value[()] if isinstance(value, np.ndarray) else value]
+        )
+    if not 0 < len(terms) <= MOST_NUMBERS:
+        raise TraceError(f"it must return from 1 to {MOST_NUMBERS} numbers, not {len(terms)}")
+    return container, results, tuple(terms)
+
+
+def _where(function: Callable[..., Any], error: Exception) -> str:
+    """The function's name, the user's line that failed, and why."""
+    name = getattr(function, "__name__", "the pair function")
+    frames = [
+        f
+        for f in traceback.extract_tb(error.__traceback__)
+        if not f.filename.startswith(_LIBRARIES)
+    ]
+    cause = str(error) if isinstance(error, (TypeError, AttributeError)) else repr(error)
+    if frames:
+        line = f"\n    {frames[-1].line}" if frames[-1].line else ""
+        return f"{name}, at line {frames[-1].lineno} of {frames[-1].filename}: {cause}{line}"
+    code = getattr(function, "__code__", None)
+    return (
+        f"{name}, at line {code.co_firstlineno} of {code.co_filename}: {cause}"
+        if code
+        else f"{name}: {cause}"
+    )

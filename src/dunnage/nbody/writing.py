@@ -1,0 +1,52 @@
+"""Writing particle files, with all the digits that reading them back needs."""
+
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory import whole_file
+from .archives import write_npz
+from .bodies import checked_bodies
+
+_TABLES = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
+_ROWS_AT_ONCE = 1 << 16
+
+
+def _format_for(path: str | os.PathLike[str], format: str | None) -> str:
+    """The format to write: the one named, or else the one that goes with the file's ending."""
+    if format not in (None, "stoa", "table", "npz"):
+        raise ValueError(
+            f"the formats that can be written are 'stoa', 'table' and 'npz', not {format!r}"
+        )
+    ending = Path(path).suffix.lower()
+    return format or ("npz" if ending == ".npz" else "table" if ending in _TABLES else "stoa")
+
+
+def write(path: str | os.PathLike[str], bodies: Any, format: str | None = None) -> None:
+    """Write bodies as "npz" (.npz), "table" (.csv, .tsv, .txt, .dat) or "stoa" (any other name)."""
+    format, bodies = _format_for(path, format), checked_bodies(bodies)
+    if format == "npz":
+        write_npz(path, bodies)
+        return
+    columns = (bodies.mass[:, None], bodies.position, bodies.velocity)
+    with whole_file(os.fsdecode(path)) as file:
+        if format == "stoa":
+            file.write(f"{len(bodies)}\n3\n{bodies.time!r}\n".encode())
+            for block in columns:
+                _write_rows(file, block, " ")
+            return
+        between = _TABLES.get(Path(path).suffix.lower(), " ")
+        names = between.join(["mass", "x", "y", "z", "vx", "vy", "vz"])
+        time = f"# time = {bodies.time!r}\n" if bodies.time else ""
+        file.write(f"{time}{'# ' * (between == ' ')}{names}\n".encode())
+        _write_rows(file, np.hstack(columns), between)
+
+
+def _write_rows(file: BinaryIO, rows: NDArray[Any], between: str) -> None:
+    line = between.join(["%r"] * rows.shape[1]) + "\n"
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE]
+        file.write(((line * len(part)) % tuple(part.ravel().tolist())).encode())

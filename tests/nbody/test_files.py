@@ -1,0 +1,164 @@
+import io
+import zipfile
+
+import numpy as np
+import pytest
+
+from dunnage.memory import npy_header
+from dunnage.nbody import Bodies, plummer, read, write
+
+ROWS = np.array(
+    [
+        [0.5, -1.25, 2, 3e-5, 4, -5.5, 6],
+        [0.25, 7, 8.125, -9, 1e3, 11, 12.5],
+        [0, 1, 2, 3, 4, 5, 6.5],
+    ]
+)
+STOA = [3, 3, 1.5, *ROWS[:, 0], *ROWS[:, 1:4].ravel(), *ROWS[:, 4:].ravel()]
+
+
+def lines(rows, between=" ", before="", after="\n"):
+    return "".join(before + between.join(f"{value:g}" for value in row) + after for row in rows)
+
+
+def wrapped(values, width):
+    return lines([values[n : n + width] for n in range(0, len(values), width)])
+
+
+TABLE, NEMO = lines(ROWS), wrapped(STOA[:6], 1) + wrapped(STOA[6:], 3)
+SHUFFLED = ROWS[:, [1, 2, 3, 0, 6, 5, 4]]
+TEXTS = {
+    "stoa": NEMO,
+    "stoa on one line": wrapped(STOA, 99),
+    "stoa in fives": wrapped(STOA, 5),
+    "stoa with potentials and a second frame": (NEMO + "-1\n-2\n-3\n") * 2,
+    "stoa with accelerations": NEMO + lines(ROWS[:, :3]),
+    "table": TABLE,
+    "tabs and spaces": lines(ROWS, " \t", "  "),
+    "commas": lines(ROWS, ", "),
+    "no last line end": TABLE.strip(),
+    "comments and empty rows": "# run 5\n\n" + lines(ROWS, after=" ! a star\n\n% more\n"),
+    "title": "Cluster 7 of 2024\n\n" + TABLE,
+    "McLuster": "#Mass_[Msun] x_[pc] y_[pc] z_[pc] vx_[km/s] vy_[km/s] vz_[km/s]\n" + TABLE,
+    "McLuster, evolved": "#Mass_[Msun] x y z vx vy vz Mass_(t=0)"
+    + " w" * 13
+    + "\n"
+    + lines(np.tile(ROWS, 3)),
+    "named": "X,Y,Z,Mass (kg),V_z,vel y,VX\n" + lines(SHUFFLED, ","),
+    "named in a comment": "# columns: x y z m vz vy vx\n" + lines(SHUFFLED),
+    "named with tabs": "x\ty\tz\tmass [kg]\tvel z\tvel y\tvel x\n" + lines(SHUFFLED, "\t"),
+    "labels": "name,x,y,z,m,vz,vy,vx,note\n" + lines(SHUFFLED, ",", '"Sun, our",', ",\n"),
+    "spreadsheet": "My bodies;;;;\n;;;\n;m;x;y;z;vx;vy;vz;;\n"
+    + lines(ROWS, ";", ";", ";;\n").replace(".", ",")
+    + ";;;\n",
+    "decimal commas and tabs": lines(ROWS, "\t").replace(".", ","),
+    "quoted decimal commas": lines(ROWS, '"|"', '"', '"\n').replace(".", ",").replace("|", ","),
+    "Fortran": TABLE.replace("1000", "1.0D+03").replace("3e-05", "3.0-005").replace("11", "+.11q2"),
+    "nbabel": lines(ROWS, before="-1 ") + "\n",
+    "nbabel with ids": lines(np.column_stack([range(3), ROWS])),
+    "aarseth": "3 0.02 0.1 10 0.0004\n" + TABLE,
+    "aarseth as a list": "3, 2*0.02, 10, 0.0004\n" + lines(ROWS, ","),
+    "phi-gpu": "0000\n000003\n1.5\n" + lines(np.column_stack([range(3), ROWS])),
+}
+
+
+@pytest.fixture
+def reading(tmp_path):
+    def read_text(text, format=None):
+        (tmp_path / "bodies").write_bytes(text.encode() if isinstance(text, str) else text)
+        return read(tmp_path / "bodies", format)
+
+    return read_text
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_every_format_is_found_however_it_was_saved(reading, name):
+    text = TEXTS[name]
+    for data in (text, text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
+        bodies = reading(data)
+        assert (
+            np.column_stack([bodies.mass, bodies.position, bodies.velocity]).tolist()
+            == ROWS.tolist()
+        )
+        assert bodies.time == (1.5 if name.startswith(("stoa", "phi")) else 0)
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.csv", "a.tsv", "a.txt", "a"])
+@pytest.mark.parametrize("n", [0, 1, 3, 100])
+def test_what_is_written_reads_back_exactly(tmp_path, name, n):
+    bodies = plummer(n)
+    bodies.time = 0.1 * n
+    write(tmp_path / name, bodies)
+    np.testing.assert_equal(vars(read(tmp_path / name)), vars(bodies))
+
+
+def test_other_programs_read_what_is_written(tmp_path):
+    bodies = Bodies(ROWS[:, 0], ROWS[:, 1:4], ROWS[:, 4:])
+    for name in ("a.txt", "a.npz"):
+        write(tmp_path / name, bodies)
+    assert np.array_equal(np.loadtxt(tmp_path / "a.txt"), ROWS)
+    assert np.array_equal(np.load(tmp_path / "a.npz")["velocity"], ROWS[:, 4:])
+
+
+FIXED = "".join(" ".join(f"{value:.8e}" for value in row) + "\n" for row in ROWS)
+EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (NEMO[:-9], "line 11: the file ends after 21 numbers, but the 3 bodies.*take 24"),
+        (TABLE[:-7], "line 3: this row has 5 values, and should have 7; the file is cut off"),
+        (FIXED[:-6], "line 3: the file seems cut off in its last number"),
+        ("2" + NEMO[1:], "line 10: the 2 bodies of the header end here"),
+        (EIGHT, "Either the count is wrong"),
+        ("1000000000000" + NEMO[1:], "the 1,000,000,000,000 bodies of its header"),
+        ("4 0.02 0.1 10 0.0004\n" + TABLE, "the 4 bodies"),
+        (TEXTS["phi-gpu"].replace("000003", "4"), "the 4 bodies"),
+        ("3\n2\n" + NEMO[4:], "line 2: the dimension must be 3"),
+        (TABLE.replace("8.125", "eight"), "line 2: 'eight' is not a number"),
+        (TABLE.replace("-1.25", "1_2"), "line 1: '1_2' is not a number"),
+        (NEMO.replace("11", "NaN"), "line 11: NaN is not a finite number"),
+        (TABLE.replace("11", "1e999"), "line 2: 1e999 is not a finite"),
+        ("# c\n\n" + TABLE.replace("0.25", "-0.25"), "line 4: the mass -0.25 is negative"),
+        (lines(ROWS, ",").replace(",11,", ",,"), "line 2: value 6 is missing"),
+        (TABLE + "the end\n", "line 4: 'the' is not a number"),
+        ("x y z vx vy vz w\n" + TABLE, "line 1: no column is named mass"),
+        ("a b c d e f g\n" + TABLE, "line 1: this may name the columns.*format"),
+        (lines(ROWS, before="1 "), "format 'nbabel' if it is, or 'table'"),
+        ("1\t1,000\t0\t0\t0\t0\t0\n", "may group thousands"),
+        (lines(ROWS, ";").replace("0.5", "0,5"), "has a point, but other numbers"),
+        (lines(ROWS[:, :6]), "no known format"),
+        ("\n", "holds no numbers"),
+        (b"\x1f\x8b\0\0", "not a text file"),
+        (b"PK\3\4", "cut off or damaged"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(reading, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        reading(text)
+
+
+def test_a_table_may_start_as_stoa_does(reading):
+    assert len(reading("1 3 0 0 0 0 0\n1 4 0 0 0 0 0\n")) == 2
+
+
+def test_a_named_format_settles_what_is_ambiguous(reading):
+    text = wrapped([2, 3, 0, 1, 1] + [0.5] * 12 + [1, 3, 0, 1] + [2] * 7, 7)
+    with pytest.raises(ValueError, match=r"both as 'table' and as 'stoa'; give the format"):
+        reading(text)
+    assert [len(reading(text, format)) for format in ("table", "stoa")] == [4, 2]
+    assert reading("a b c d e f g\n" + TABLE, "table").mass.tolist() == [0.5, 0.25, 0]
+    with pytest.raises(ValueError, match="format must be one of"):
+        reading(TABLE, "gadget")
+
+
+def test_an_archive_that_claims_too_much_or_holds_objects_is_refused(reading):
+    for header, cause in [((10**12,), "claims the shape"), ((0,), "pickle")]:
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as archive:
+            archive.writestr(
+                "mass.npy", npy_header(header, np.dtype(float if header[0] else object))
+            )
+        with pytest.raises(ValueError, match=cause):
+            reading(data.getvalue())
