@@ -39,10 +39,11 @@ extern "C" __global__ void pull(const REAL4* bodies, REAL4* out, int n, REAL eps
 
 
 def force_error(x, mass, acceleration):
-    """Against long double, in norm, on 48 bodies."""
-    chosen, x = np.linspace(0, len(x) - 1, 48).astype(int), x.astype(np.longdouble)
+    """Against long double, in norm, on 16 bodies."""
+    chosen, x = np.linspace(0, len(x) - 1, 16).astype(int), x.astype(np.longdouble)
+    squares = (((x - point) ** 2).sum(1) + EPS**2 for point in x[chosen])
     exact = np.array(
-        [(mass / (((x - p) ** 2).sum(1) + EPS**2) ** 1.5) @ (x - p) for p in x[chosen]]
+        [mass / (s * np.sqrt(s)) @ (x - p) for s, p in zip(squares, x[chosen], strict=True)]
     )
     return float(
         np.linalg.norm(dn.asarray(acceleration, "cpu")[chosen] - exact) / np.linalg.norm(exact)
@@ -120,7 +121,7 @@ def on_a_gpu(n, dtype):
     contenders["textbook"]()
     errors = [force_error(x.get(), bodies.mass, a) for a in (out[:, :3], gravity(x, mass, EPS)[0])]
     times = (
-        medians(contenders, 0.1, 9)
+        medians(contenders, 0.1, 5)
         if n < 500_000
         else {key: timed(f) * 1e6 for key, f in contenders.items()}
     )

@@ -48,6 +48,7 @@ TEXTS = {
     "named in a comment": "# columns: x y z m vz vy vx\n" + lines(SHUFFLED),
     "named with tabs": "x\ty\tz\tmass [kg]\tvel z\tvel y\tvel x\n" + lines(SHUFFLED, "\t"),
     "labels": "name,x,y,z,m,vz,vy,vx,note\n" + lines(SHUFFLED, ",", '"Sun, our",', ",\n"),
+    "many labels": "m,x,y,z,vx,vy,vz" + ",note" * 9 + "\n" + lines(ROWS, ",", "", ",a" * 9 + "\n"),
     "spreadsheet": "My bodies;;;;\n;;;\n;m;x;y;z;vx;vy;vz;;\n"
     + lines(ROWS, ";", ";", ";;\n").replace(".", ",")
     + ";;;\n",
@@ -122,6 +123,10 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
         (TABLE.replace("11", "1e999"), "line 2: 1e999 is not a finite"),
         ("# c\n\n" + TABLE.replace("0.25", "-0.25"), "line 4: the mass -0.25 is negative"),
         (lines(ROWS, ",").replace(",11,", ",,"), "line 2: value 6 is missing"),
+        (lines(ROWS, ",").replace("0.25", "#DIV/0!"), "line 2: '#DIV/0!' is not a number"),
+        (lines(ROWS, ";").replace("0.25", "####"), "line 2: '####' is not a number"),
+        (TABLE.replace("12.5", "1.#INF"), "line 2: '1.#INF' is not a number"),
+        (TABLE.replace("12.5", "12%"), "line 2: '12%' is not a number"),
         (TABLE + "the end\n", "line 4: 'the' is not a number"),
         ("x y z vx vy vz w\n" + TABLE, "line 1: no column is named mass"),
         ("a b c d e f g\n" + TABLE, "line 1: this may name the columns.*format"),

@@ -1,74 +1,75 @@
 """The function `gravity`."""
 
 import math
-import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ..kernel import Int, Kernel, Pointer, Type, f64, i64
 from ..layout import integer
-from ..memory import StreamLike, empty, view_of
-from ..packing import Copies, asarray, in_place, take
+from ..memory import Dtype, Gpu, StreamLike, empty, view_of
+from ..packing import Copies, asarray, in_place, recall, remember, take
 from .bodies import check_values, real_number
 from .marshalling import check_real, converting, move_in, moving_out
 from .newton import ROWS, TOTALS, Units, explain, ordered, summing_of
-from .processors import Processor, Rows, real_type
+from .processors import Processor, Step
+from .surveying import Survey
 
-_FINDINGS, _MOST_BLOCKS, _THREADS = 4, 32, 128
-_INFINITY = 0x7FF << 52
+# Up to this many bodies, a call leaves its workspace for the next one.
+_KEPT_BODIES = 1 << 18
 
 
-def survey(
-    k: Kernel,
-    found: Pointer,
-    rows: Pointer,
-    pitch: Int,
-    masses: Pointer,
-    start: Int,
-    count: Int,
-    *,
-    real: Type,
-) -> None:
-    """For each block, as bits that compare as the numbers do: the largest coordinate, the largest
-    mass, minus the least positive one, and whether any is 0. The bodies start at `start`."""
-    best = [k.variable(value) for value in (0, 0, -_INFINITY, 0)]
-    for at in k.parallel(count):
-        for row in range(3):
-            best[0].value = best[0].value.maximum(
-                abs((rows.of(real) + row * pitch)[at].to(f64)).bits_as(i64)
+class _Workspace:
+    """The memory and the steps for one size of problem. Any targets come first, then the bodies."""
+
+    def __init__(self, processor: Processor, dtype: Dtype, start: int, count: int, ni: int) -> None:
+        self.size, self._start, self._wanted = (dtype, start, count, ni), start, start + ni
+        self._rows = rows = processor.rows(ROWS, start + count, dtype)
+        # Masses stay wide until they have been scaled.
+        masses = processor.rows(1, start + count, np.float64)
+        self._places, self._masses = rows.band(0, 3), masses.cut(start, start + count)
+        self.landings = [
+            self._places.cut(start, start + count),
+            self._masses,
+            self._places.cut(0, start),
+        ]
+        self.survey = Survey(processor, rows, masses, start)
+        self.totals = processor.rows(TOTALS, start + ni, np.float64)
+        self.alarm, self.alarm_address = processor.mailbox(1)
+        self._summed: tuple[object, list[Step], object] = (None, [], None)
+
+    def sum(self, processor: Processor, sources: range, units: Units, eps: float) -> None:
+        if self._summed[0] != (sources, units, eps):
+            self._summed = (None, [], None)
+            rows, shifted = (
+                self._rows,
+                range(self._start + sources.start, self._start + sources.stop),
             )
-        with k.when(at >= start):
-            mass = masses.of(f64)[at]
-            bits = (mass >= 0).select(abs(mass), math.inf).bits_as(i64)
-            news = (bits, (bits > 0).select(-bits, -_INFINITY), (bits == 0).to(i64))
-            for finding, new in zip(best[1:], news, strict=True):
-                finding.value = finding.value.maximum(new)
-    tile = k.shared(i64, _FINDINGS * k.threads)
-    for n, finding in enumerate(best):
-        tile[k.thread * _FINDINGS + n] = finding.value
-    k.barrier()
-    for which in k.range(k.thread.to(i64), _FINDINGS, k.threads):
-        most = k.variable(tile[which])
-        for thread in k.range(1, k.threads):
-            most.value = most.value.maximum(tile[thread * _FINDINGS + which])
-        found.of(i64)[k.block.to(i64) * _FINDINGS + which] = most.value
+            summing = summing_of(
+                processor,
+                rows,
+                range(self._wanted),
+                shifted,
+                self.totals,
+                math.ldexp(eps, units.length),
+            )
+            scaling = [
+                converting(processor, self._places, self._places, 2.0**units.length),
+                converting(
+                    processor,
+                    rows.band(3, 1).cut(self._start, rows.count),
+                    self._masses,
+                    2.0**units.mass,
+                ),
+            ]
+            self._summed = ((sources, units, eps), scaling + summing.steps, summing)
+        self.alarm[0] = 0
+        processor.run(self._summed[1], (self, self._summed))
 
 
-def _surveyed(
-    processor: Processor, rows: Rows, masses: Rows, start: int
-) -> tuple[float, float, float, bool]:
-    blocks = min(1 + rows.count // (4 * _THREADS), _MOST_BLOCKS)
-    found, address = processor.mailbox(_FINDINGS * blocks)
-    arguments = (address, rows.address, rows.pitch, masses.address, start, rows.count)
-    step = processor.tasks(
-        survey, blocks, _THREADS, 4 * rows.count, arguments, real=real_type(rows.dtype)
-    )
-    processor.run([step], (rows, masses, found))
-    processor.wait()
-    extent, heaviest, lightest, massless = found.reshape(blocks, -1).max(0).tolist()
-    extent, lightest, heaviest = struct.unpack("3d", struct.pack("3q", extent, -lightest, heaviest))
-    return extent, min(lightest, heaviest), heaviest, bool(massless)
+def _idle_workspaces(gpu: Gpu | None) -> list[_Workspace]:
+    idle: list[_Workspace] | None = recall((_Workspace, gpu))
+    return remember((_Workspace, gpu), [], ()) if idle is None else idle
 
 
 def _points(value: Any, name: str) -> Any:
@@ -112,14 +113,14 @@ def gravity(
     views = [view_of(array) for array in (position, mass, points)]
     processor = Processor(views[0].gpu, views, stream)
 
-    # Any targets come first, and then the bodies. Masses stay wide until they have been scaled.
-    rows, masses = (
-        processor.rows(n, start + count, t) for n, t in ((ROWS, dtype), (1, np.float64))
-    )
-    places, weights = rows.band(0, 3), masses.cut(start, start + count)
-    fields = [(places.cut(start, start + count), position), (weights, mass)]
-    move_in(processor, [*fields, (places.cut(0, start), points)] if start else fields)
-    extent, lightest, heaviest, massless = _surveyed(processor, rows, masses, start)
+    idle, work = _idle_workspaces(processor.gpu), None
+    with suppress(IndexError):
+        work = idle.pop()
+    if work is None or work.size != (dtype, start, count, ni):
+        work = _Workspace(processor, dtype, start, count, ni)
+    fields = list(zip(work.landings, (position, mass, points), strict=True))
+    move_in(processor, fields if start else fields[:2])
+    extent, lightest, heaviest, massless = work.survey.run(processor)
     if not math.isfinite(extent) or not math.isfinite(heaviest):
         given = {"mass": mass, "position": position, "targets": points}
         check_values(**{name: asarray(array, "cpu") for name, array in given.items()})
@@ -127,38 +128,24 @@ def gravity(
     order, sources = None, range(count)
     if massless:
         order, sources = ordered(asarray(mass, "cpu"), ni)
-        move_in(processor, fields, order)
+        move_in(processor, fields[:2], order)
+    units = Units.fitting(dtype, max(extent, eps), lightest, heaviest)
+    work.sum(processor, sources, units, eps)
 
-    units, wanted = Units.fitting(dtype, max(extent, eps), lightest, heaviest), start + ni
-    totals, (alarm, alarm_address) = (
-        processor.rows(TOTALS, wanted, np.float64),
-        processor.mailbox(1),
-    )
-    sources = range(start + sources.start, start + sources.stop)
-    summing = summing_of(
-        processor, rows, range(wanted), sources, totals, math.ldexp(eps, units.length)
-    )
-    acceleration, first = moving_out(
-        processor, totals.band(0, 3), True, dtype, alarm_address, units.factors(g, 2)
-    )
-    potential, second = moving_out(
-        processor, totals.band(3, 1), False, dtype, alarm_address, units.factors(-g, 1)
-    )
-    scaling = [
-        converting(processor, places, places, 2.0**units.length),
-        converting(processor, rows.band(3, 1).cut(start, start + count), weights, 2.0**units.mass),
-    ]
+    # A GPU is busy while these are prepared.
+    pulls, depths, alarm = work.totals.band(0, 3), work.totals.band(3, 1), work.alarm_address
+    acceleration, first = moving_out(processor, pulls, True, dtype, alarm, units.factors(g, 2))
+    potential, second = moving_out(processor, depths, False, dtype, alarm, units.factors(-g, 1))
     results = [acceleration, potential]
-    processor.run(
-        [*scaling, *summing.steps, first, second],
-        (summing, rows, masses, alarm, list(map(view_of, results))),
-    )
+    processor.run([first, second], (work, list(map(view_of, results))))
     processor.wait()
+    failed = bool(work.alarm[0])
+    idle[:] = [work] * (start + count <= _KEPT_BODIES)
     if order is not None and ni:
         unordered = [empty(result.shape, dtype, processor.device) for result in results]
         Copies([take(array, order[:ni]) for array in unordered], results).run(None)
         results = unordered
-    if alarm[0]:
+    if failed:
         _blame(results, position, mass, None if targets is None else points, eps)
     return results[0], results[1]
 

@@ -7,6 +7,7 @@ Within one set the bodies are cut into tiles, and in round r tile n meets tile n
 as many rounds as there are pairs of layers: one for each side of the meeting.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..kernel import Int, Kernel, Pointer, Type, Value, Variable, Words, f64, i32, i64
@@ -53,6 +54,23 @@ def _layer(sums: Pointer, number: Value, pitch: Value, program: Program) -> _Row
     return _Rows(sums + number * len(program.forward) * pitch, pitch, len(program.forward))
 
 
+def _passing(
+    k: Kernel, rows: _Rows, start: Value, stop: Value, real: Type
+) -> Iterator[list[Value]]:
+    """A loop over sources. A warp fetches them together, a tile at a time."""
+    if k.threads == 1:
+        for at in k.range(start, stop):
+            yield rows.load(at, real)
+        return
+    ring = _Ring(k, real, rows.rows)
+    for first in k.range(start, stop, WARP):
+        k.barrier()
+        ring.store(k.thread, rows.load((first + k.thread.to(i64)).minimum(stop - 1), real))
+        k.barrier()
+        for slot in k.range(0, (stop - first).minimum(WARP).to(i32)):
+            yield ring.load(slot)
+
+
 def one_way(
     k: Kernel,
     targets: Pointer,
@@ -83,8 +101,7 @@ def one_way(
         places = [group + k.thread.to(i64) + n * step for n in range(held)]
         mine = [own.load(place.minimum(count - 1), type) for place in places]
         totals = [_zeros(k, out.rows, type) for _ in places]
-        for at in k.range(low, (low + span).minimum(stop)):
-            source = others.load(at, real)
+        for source in _passing(k, others, low, (low + span).minimum(stop), real):
             for target, row in zip(mine, totals, strict=True):
                 pair = Pair(k, program, type, constants, target, source)
                 for total, term in zip(row, program.forward, strict=True):

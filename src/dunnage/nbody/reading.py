@@ -116,7 +116,7 @@ def _rows(
     wrong = np.flatnonzero((counts < least) | (counts > width))
     if len(wrong):
         row = first + int(wrong[0])
-        if not ragged:
+        if not ragged or width == len(columns):
             text.check(np.arange(text.starts[row] + text.counts[row]))
         cut = "; the file is cut off" if row == len(text.counts) - 1 and counts[-1] < least else ""
         text.refuse(

@@ -96,9 +96,9 @@ class Summing:
         self, program: Program, targets: Rows, sources: Rows, totals: Rows, *, fresh: bool
     ) -> None:
         """Add the sums over some sources to the totals of other targets, or set `fresh` totals."""
-        (type, held), count = self._shape(program, targets, False), targets.count
-        if not count or not (sources.count or fresh):
+        if not targets.count or not (sources.count or fresh):
             return
+        (type, held), count = self._shape(program, targets, False), targets.count
         tile = WARP * held if self._on_gpu else 256
         tiles = -(-count // tile)
         layers = max(1, min(self._tasks // tiles, _MOST_LAYERS, sources.count // _LEAST_SPAN))

@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 
 MOST_BYTES = 8 << 30
 
-_COMMENT = re.compile(r'(?:^\s*"\s*)?(?:[#%!]|//)')
+# A spreadsheet's #N/A or ####, an old C library's 1.#INF, and 12% are values, and no comments.
+_COMMENT = re.compile(
+    r"""(?:^\s*"\s*)?(?:(?<![.#])\#(?!N/A|[A-Z/0]+[!?]|\#*[,;\t][-+]?[0-9])|(?<![^\s,;"])[%!]|//)"""
+)
 _COMMENT_SIGNS = "#%!/"
 # Fortran writes D for E, and drops the letter from an exponent of three digits.
 _NUMBER = re.compile(
@@ -53,7 +56,7 @@ def _is_data(line: str) -> bool:
     """A row with a mistake or a label in it is data still, and a title with a year in it is not."""
     words = [word.rpartition("*")[2] for word in _SEPARATORS.split(line) if word]
     numbers = sum(number_in(word.replace("\N{MINUS SIGN}", "-")) is not None for word in words)
-    return 0 < numbers == len(words) or (numbers >= 4 and 2 * numbers > len(words))
+    return 0 < numbers == len(words) or (numbers >= 4 and 2 * numbers > len(words)) or numbers >= 7
 
 
 class Text:

@@ -6,7 +6,7 @@ from .copies import Copies, CopyPlan, copy_familiar
 from .entry import unchanged_test
 from .functions import asarray, copy, in_place, is_array, pack, take, unpack
 from .plan import Plan
-from .recent import release_memory
+from .recent import recall, release_memory, remember
 from .selections import contents
 from .transfers import Transfer, copy_bytes
 from .typed import absolute, address, typed
@@ -28,7 +28,9 @@ __all__ = [
     "in_place",
     "is_array",
     "pack",
+    "recall",
     "release_memory",
+    "remember",
     "take",
     "typed",
     "unchanged_test",
