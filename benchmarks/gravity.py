@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,7 @@ def cpu(n=16_384):
         "REBOUND": lambda: theirs.steps(1),
         "pytreegrav": lambda: pytreegrav.Accel(bodies.position, bodies.mass, method="bruteforce"),
     }
-    errors = {}
+    errors, pool = {}, ThreadPoolExecutor(2)
     for dtype in ("float64", "float32"):
         x = bodies.position.astype(dtype)
         errors[dtype] = force_error(x, bodies.mass, gravity(x, bodies.mass, EPS)[0])
@@ -75,6 +76,9 @@ def cpu(n=16_384):
             contenders[dtype, threads] = on_threads(
                 threads, lambda x=x: gravity(x, bodies.mass, EPS)
             )
+        contenders[dtype, "twice"] = on_threads(
+            1, lambda x=x: list(pool.map(gravity, [x, x], [bodies.mass] * 2, [EPS] * 2))
+        )
     rates = {name: n * n / time / 1e3 for name, time in medians(contenders, rounds=7).items()}
     print(f"{processor()}; N = {n:,}; G interactions/s. The peers compute no potential.")
     header(
@@ -85,6 +89,7 @@ def cpu(n=16_384):
         "2 threads",
         "1 thread / REBOUND",
         "2 / 1",
+        "two separate sums at once / 1",
         "force error",
     )
     for dtype, error in errors.items():
@@ -96,6 +101,7 @@ def cpu(n=16_384):
             two,
             one / peers[0],
             two / one,
+            2 * rates[dtype, "twice"] / one,
             f"{error:.0e}",
         )
 

@@ -1,4 +1,4 @@
-"""Move any part of an array between host, GPU and MPI ranks, at the speed of the hardware."""
+"""Move any part of an array between host, GPU, MPI ranks and lossy networks."""
 
 from . import fec, mpi, nbody, types, udp
 from .kernel import get_num_threads, set_num_threads

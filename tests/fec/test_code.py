@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from arrays import download, expected_message, random_array, random_bytes, twin_of, upload
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from ldgm import damaged, determined, draws, reference_block, reference_rows
 
 import dunnage as dn

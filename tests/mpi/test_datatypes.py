@@ -5,8 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from arrays import random_bytes
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 from processes import output_of
 from typemaps import build, descriptions, in_a_buffer, model_of
 

@@ -10,8 +10,7 @@ from gravitation import close
 
 import dunnage as dn
 from dunnage.kernel import counts
-from dunnage.nbody import math as m
-from dunnage.nbody import pairwise
+from dunnage.nbody import math as m, pairwise
 
 RNG = np.random.default_rng(0)
 RECORD = np.dtype([("name", "S5"), ("kind", "i2"), ("position", ">f8", 3), ("q", "f4")])

@@ -14,8 +14,7 @@ from arrays import (
     strided_views,
     upload,
 )
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 
 import dunnage as dn
 

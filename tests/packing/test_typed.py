@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from arrays import PADDED, Twin, download, random_array, random_bytes, twin_of, upload
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 from typemaps import build, descriptions, in_a_buffer, model_of
 
 import dunnage as dn

@@ -1,26 +1,11 @@
 """The LDGM code, byte for byte as UltraGrid writes it."""
 
-from .blocks import new_block
-from .choosing import Parameters, checked_loss, choose, packet_slices
+from .blocks import new_block as new_block
+from .choosing import checked_loss as checked_loss, choose as choose, packet_slices as packet_slices
 from .code import LDGM
-from .matrix import Matrix, checked_parameters, generated
-from .solver import Schedule, Unrecoverable, solve
-from .xor import LENGTH_BYTES, run_on_host, symbol_bytes
+from .matrix import generated as generated
+from .solver import Unrecoverable, solve as solve
+from .xor import LENGTH_BYTES as LENGTH_BYTES, run_on_host as run_on_host
 
-__all__ = [
-    "LDGM",
-    "LENGTH_BYTES",
-    "Matrix",
-    "Parameters",
-    "Schedule",
-    "Unrecoverable",
-    "checked_loss",
-    "checked_parameters",
-    "choose",
-    "generated",
-    "new_block",
-    "packet_slices",
-    "run_on_host",
-    "solve",
-    "symbol_bytes",
-]
+# Only these are public. The other names are for the packages above.
+__all__ = ["LDGM", "Unrecoverable"]

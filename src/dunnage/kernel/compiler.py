@@ -9,8 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
-from llvmlite import binding as llvm
-from llvmlite import ir
+from llvmlite import binding as llvm, ir
 
 from . import cache as disk
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any
 
-from llvmlite import binding as llvm
-from llvmlite import ir
+from llvmlite import binding as llvm, ir
 
 from .compiler import Machine, once, translate
 from .definition import Definition, KernelFunction

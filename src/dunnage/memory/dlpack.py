@@ -99,6 +99,8 @@ class _Consumed:
 class DlpackLibrary(Library):
     """A producer orders its work before a stream of ours each time that it exports."""
 
+    demanding = True
+
     def streams(self) -> Iterable[tuple[Gpu, int]]:
         for view in self.views:
             if view.gpu is not None:

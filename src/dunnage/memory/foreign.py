@@ -80,6 +80,8 @@ def _from_jax(array: Any) -> View:
 class InterfaceLibrary(Library):
     """The CUDA array interface names a stream to follow, and may name another one next time."""
 
+    demanding = True
+
     def demanded_streams(self, gpu: Gpu, stream: int) -> Iterable[tuple[Gpu, int]]:
         return self._named_streams()
 

@@ -61,14 +61,15 @@ def stream_handle(stream: StreamLike, gpu: Gpu | None = None) -> int:
         if gpu is not None and gpu is not stream._gpu:
             raise ValueError(f"the stream belongs to {stream.device}, but the arrays to {gpu.name}")
         return stream._handle
-    protocol = getattr(stream, "__cuda_stream__", None)
-    if protocol is not None:
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
-        handle = int(stream)
-    else:
-        handle = getattr(stream, "cuda_stream", None)
-        if handle is None:
+    # PyTorch's own attribute is quicker than its protocol.
+    handle: Any = getattr(stream, "cuda_stream", None)
+    if handle is None:
+        protocol = getattr(stream, "__cuda_stream__", None)
+        if protocol is not None:
+            handle = (protocol() if callable(protocol) else protocol)[1]
+        elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
+            handle = int(stream)
+        else:
             handle = getattr(stream, "ptr", stream)
     try:
         if isinstance(handle, bool):

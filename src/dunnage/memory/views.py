@@ -101,6 +101,8 @@ class Library:
 
     # Whether a call on a given stream needs any of the rules but `blocks` and `changed`.
     watchful = True
+    # Whether `demanded_streams` may give any.
+    demanding = False
 
     def __init__(self, views: list[View]) -> None:
         self.views = views

@@ -17,6 +17,8 @@ _unfinished: set["Request"] = set()
 class Request:
     """A send or a receive that is under way."""
 
+    __module__ = "dunnage.mpi"
+
     def __init__(
         self, request: Any, buffer: View, finish: Callable[[int | None], None] | None
     ) -> None:

@@ -4,19 +4,9 @@ from . import math
 from .bodies import Bodies, plummer
 from .forces import gravity
 from .pairs import pairwise
-from .reading import FORMATS, read, read_with_notes
+from .reading import FORMATS as FORMATS, read, read_with_notes as read_with_notes
 from .simulation import Simulation
 from .writing import write
 
-__all__ = [
-    "FORMATS",
-    "Bodies",
-    "Simulation",
-    "gravity",
-    "math",
-    "pairwise",
-    "plummer",
-    "read",
-    "read_with_notes",
-    "write",
-]
+# Only these are public. The other names are for the packages above.
+__all__ = ["Bodies", "Simulation", "gravity", "math", "pairwise", "plummer", "read", "write"]

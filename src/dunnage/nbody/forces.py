@@ -22,11 +22,12 @@ _KEPT_BODIES = 1 << 18
 class _Workspace:
     """The memory and the steps for one size of problem. Any targets come first, then the bodies."""
 
-    def __init__(self, processor: Processor, dtype: Dtype, start: int, count: int, ni: int) -> None:
-        self.size, self._start, self._wanted = (dtype, start, count, ni), start, start + ni
+    def __init__(self, processor: Processor, size: tuple[Dtype, Dtype, int, int, int]) -> None:
+        dtype, mass_dtype, start, count, ni = self.size = size
+        self._start, self._wanted = start, start + ni
         self._rows = rows = processor.rows(ROWS, start + count, dtype)
-        # Masses stay wide until they have been scaled.
-        masses = processor.rows(1, start + count, np.float64)
+        # Masses keep their own precision until they have been scaled.
+        masses = processor.rows(1, start + count, mass_dtype)
         self._places, self._masses = rows.band(0, 3), masses.cut(start, start + count)
         self.landings = [
             self._places.cut(start, start + count),
@@ -81,6 +82,11 @@ def _points(value: Any, name: str) -> Any:
     return array
 
 
+def _precision(array: Any) -> Dtype:
+    single = array.dtype.kind == "f" and array.dtype.itemsize == 4
+    return np.dtype(np.float32 if single else np.float64)
+
+
 def checked_ni(ni: Any, count: int) -> int:
     if ni is not None and integer(ni, "ni", 0) > count:
         raise ValueError(f"ni is {ni:,}, but there are only {count:,} bodies")
@@ -109,15 +115,16 @@ def gravity(
         raise ValueError("give ni or targets, not both")
     points = np.empty((0, 3)) if targets is None else _points(targets, "targets")
     ni, start = checked_ni(ni, count) if targets is None else 0, len(points)
-    dtype = np.dtype(np.float32 if position.dtype.str[1:] == "f4" else np.float64)
+    dtype = _precision(position)
+    size = (dtype, _precision(mass), start, count, ni)
     views = [view_of(array) for array in (position, mass, points)]
     processor = Processor(views[0].gpu, views, stream)
 
     idle, work = _idle_workspaces(processor.gpu), None
     with suppress(IndexError):
         work = idle.pop()
-    if work is None or work.size != (dtype, start, count, ni):
-        work = _Workspace(processor, dtype, start, count, ni)
+    if work is None or work.size != size:
+        work = _Workspace(processor, size)
     fields = list(zip(work.landings, (position, mass, points), strict=True))
     move_in(processor, fields if start else fields[:2])
     extent, lightest, heaviest, massless = work.survey.run(processor)

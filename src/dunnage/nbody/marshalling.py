@@ -5,7 +5,7 @@ from typing import Any
 
 from ..kernel import Float, Int, Kernel, Pointer, Type, f64, i64, signed, unsigned
 from ..memory import Dtype, empty, view_of
-from ..packing import Copies, take
+from ..packing import Copies, copy_familiar, take
 from .processors import Processor, Rows, Step, real_type
 
 
@@ -46,16 +46,27 @@ def converting(processor: Processor, dst: Rows, src: Rows, factor: float = 1.0) 
 
 def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any = None) -> None:
     """Fill rows from (n,) and (n, c) arrays, or from their entries in `order`, in one batch."""
-    dsts, srcs, casts = [], [], []
+    landings, casts = [], []
     for rows, array in fields:
         landing = rows
-        if array.dtype.newbyteorder("=") != rows.dtype:
+        if array.dtype != rows.dtype and array.dtype.newbyteorder("=") != rows.dtype:
             landing = processor.rows(rows.rows, rows.count, array.dtype.newbyteorder("="))
             casts.append((rows, landing))
-        dsts.append(landing.array())
-        turned = array.T if array.ndim == 2 else array[None]
-        srcs.append(turned if order is None else take(turned, order, 1))
-    if fields:
+        landings.append(landing)
+
+    def pairs() -> list[tuple[object, object]]:
+        turned = [array.T if array.ndim == 2 else array[None] for _, array in fields]
+        chosen = turned if order is None else [take(array, order, 1) for array in turned]
+        return [(landing.array(), source) for landing, source in zip(landings, chosen, strict=True)]
+
+    views = [view_of(array).bare() for _, array in fields]
+    if order is None and not casts and all(view.gpu is processor.gpu for view in views):
+        # The processor is already behind the arrays' work.
+        forms = ((view.shape, view.strides, view.dtype) for view in views)
+        key = (processor.gpu, *forms, *(landing[1:] for landing in landings))
+        copy_familiar(key, views, pairs, processor.stream)
+    else:
+        dsts, srcs = zip(*pairs(), strict=True)
         Copies(dsts, srcs).run(processor.stream)
     if casts:
         processor.run([converting(processor, *cast) for cast in casts], casts)

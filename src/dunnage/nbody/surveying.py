@@ -21,6 +21,7 @@ def survey(
     count: Int,
     *,
     real: Type,
+    weight: Type,
 ) -> None:
     """For each block, as bits that compare as the numbers do: the largest coordinate, the largest
     mass, minus the least positive one, and whether any is 0. The bodies start at `start`."""
@@ -31,7 +32,7 @@ def survey(
                 abs((rows.of(real) + row * pitch)[at].to(f64)).bits_as(i64)
             )
         with k.when(at >= start):
-            mass = masses.of(f64)[at]
+            mass = masses.of(weight)[at].to(f64)
             bits = (mass >= 0).select(abs(mass), math.inf).bits_as(i64)
             news = (bits, (bits > 0).select(-bits, -_INFINITY), (bits == 0).to(i64))
             for finding, new in zip(best[1:], news, strict=True):
@@ -62,7 +63,13 @@ class Survey:
         found, address = processor.mailbox(_FINDINGS * blocks)
         arguments = (address, rows.address, rows.pitch, masses.address, start, rows.count)
         self._step = processor.tasks(
-            survey, blocks, _THREADS, 4 * rows.count, arguments, real=real_type(rows.dtype)
+            survey,
+            blocks,
+            _THREADS,
+            4 * rows.count,
+            arguments,
+            real=real_type(rows.dtype),
+            weight=real_type(masses.dtype),
         )
         self._found = found.reshape(blocks, _FINDINGS)
 

@@ -51,11 +51,14 @@ class Copies:
 
 
 def copy_familiar(
-    key: Hashable, views: Sequence[View], pairs: Callable[[], Sequence[tuple[object, object]]]
+    key: Hashable,
+    views: Sequence[View],
+    pairs: Callable[[], Sequence[tuple[object, object]]],
+    stream: StreamLike = None,
 ) -> None:
     """Copy (dst, src) selections of some arrays, which `key` and the arrays' addresses determine.
 
-    They are worked out only the first time. The arrays must be Dunnage's own or NumPy's.
+    They are worked out only the first time. The arrays' libraries are taken to be written.
     """
     key = (key, *[view.address for view in views])
     call: BlockingCall | None = recall(key)
@@ -63,11 +66,11 @@ def copy_familiar(
         listed = pairs()
         copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
         if copies.batch is None or not listed:
-            copies.run(None)
+            copies.run(stream)
             return
         call = BlockingCall(copies.batch, [view.bare() for view in copies.views])
         remember(key, call, copies.batch.moves)
-    call.run(libraries_of(views), None)
+    call.run(libraries_of(views), stream)
 
 
 def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> None:

@@ -110,7 +110,7 @@ def _launch_loads(entries: list[Entry]) -> Iterator[tuple[list[Entry], dict[int,
     slots: dict[int, int] = {}
     blocks = 0
     for entry in entries:
-        if len(slots) + 2 > _MOST_SLOTS or blocks + entry.blocks > MOST_TURNS:
+        if len(slots) + 2 > _MOST_SLOTS or (load and blocks + entry.blocks > MOST_TURNS // 2):
             yield load, slots
             load, slots, blocks = [], {}, 0
         load.append(entry)

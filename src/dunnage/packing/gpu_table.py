@@ -12,8 +12,8 @@ import numpy as np
 from ..kernel import Kernel, Pointer, Value, Words, i32, i64, u32, u64
 from ..layout import Index, Move
 
-_FIRST_BLOCK, _END_BLOCK, _SRC_SLOT, _DST_SLOT, _SRC_OFFSET, _DST_OFFSET, _COUNT = range(7)
-_EXTRAS, _MOST_EXTRAS = 7, 6
+_BLOCKS, _SRC_SLOT, _DST_SLOT, _SRC_OFFSET, _DST_OFFSET, _COUNT, _EXTRAS = range(7)
+_MOST_EXTRAS = 6
 _HEADER = _EXTRAS + _MOST_EXTRAS
 _TURNS, _MAGIC, _SHIFT, _SRC_STRIDE, _DST_STRIDE, _SRC_INDEX, _DST_INDEX = range(7)
 _LEVEL_WORDS = 7
@@ -21,7 +21,7 @@ _LEVEL_WORDS = 7
 # Turns are counted in 32 bits, where a multiplication can stand for a division.
 MOST_TURNS = (1 << 31) - (1 << 16)
 
-_MOST_OWNERS = 4096
+_MOST_OWNERS = 8192
 
 # For each level from the innermost, the width of each side's index entries, or 0 for a stride.
 Pattern = tuple[tuple[int, int], ...]
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Records, and then the first record of every 2**shift blocks."""
+    """Records, and then for every 2**shift blocks their record and their first block in it."""
 
     words: np.typing.NDArray[np.int64]
     owners_offset: int
@@ -48,9 +48,8 @@ def build_table(
     entries: Sequence[Entry], depth: int, slots: dict[int, int], address_of: Callable[[Index], int]
 ) -> Table:
     words: list[int] = []
-    ends, blocks = [], 0
     for move, count, extras in entries:
-        words += [blocks, blocks + count, slots[move.src_slot], slots[move.dst_slot]]
+        words += [count, slots[move.src_slot], slots[move.dst_slot]]
         words += [move.src_offset, move.dst_offset, move.items]
         words += [*extras, *[0] * (_MOST_EXTRAS - len(extras))]
         for turns, src, dst in reversed(move.levels):
@@ -59,12 +58,19 @@ def build_table(
             )
             words += [turns, *_divider(turns), src.stride, dst.stride, *indices]
         words += [1, *_divider(1), 0, 0, 0, 0] * (depth - len(move.levels))
-        blocks += count
-        ends.append(blocks)
-    shift = 31 if len(entries) == 1 else ((blocks - 1) // _MOST_OWNERS).bit_length()
-    owners = np.searchsorted(ends, np.arange(0, blocks, 1 << shift), side="right")
+    counts = np.array([entry.blocks for entry in entries])
+    if len(entries) == 1:
+        return Table(np.array([*words, 0], np.int64), 8 * len(words), 31, entries[0].blocks)
+    shift = ((int(counts.sum()) - 1) // _MOST_OWNERS).bit_length()
+    groups = -(-counts >> shift)
+    record = np.repeat(np.arange(len(entries)), groups)
+    group = np.arange(len(record)) - np.repeat(np.cumsum(groups) - groups, groups)
+    # All moves advance together. Those that interleave in memory, as a halo's faces do, then
+    # meet each other's lines while those are cached.
+    order = np.argsort(group / groups[record], kind="stable")
+    owners = (record | group << (32 + shift))[order]
     table = np.concatenate([np.array(words, np.int64), owners])
-    return Table(table, 8 * len(words), shift, blocks)
+    return Table(table, 8 * len(words), shift, len(owners) << shift)
 
 
 def _divider(divisor: int) -> tuple[int, int]:
@@ -86,14 +92,12 @@ class Record:
         pattern: Pattern,
     ) -> None:
         size = _HEADER + len(pattern) * _LEVEL_WORDS
-        table = table.of(i64)
-        number = k.variable(owners.of(i64)[k.block >> shift.to(u32)])
-        with k.loop() as loop:
-            loop.leave_if(k.block < table[number.value * size + _END_BLOCK].to(u32))
-            number.value += 1
-        words = table + number.value * size
+        group = k.block >> shift.to(u32)
+        owner = owners.of(i64)[group]
+        words = table.of(i64) + (owner & 0xFFFF_FFFF) * size
         self._k, self._words, self._pattern = k, words, pattern
-        self.block = k.block - words[_FIRST_BLOCK].to(u32)
+        self.block = (owner >> 32).to(u32) + (k.block - (group << shift.to(u32)))
+        k.leave_if(self.block >= words[_BLOCKS].to(u32))
         self.count = words[_COUNT].to(u32)
         self.src = k.pointer(slots[words[_SRC_SLOT]] + words[_SRC_OFFSET])
         self.dst = k.pointer(slots[words[_DST_SLOT]] + words[_DST_OFFSET])

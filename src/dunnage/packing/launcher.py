@@ -26,7 +26,17 @@ class Overflow:
 class _Bound:
     """Calls with their arrays. It lives only while work that it queued is remembered."""
 
-    __slots__ = ("__weakref__", "calls", "keep", "own", "plain", "read", "written")
+    __slots__ = (
+        "__weakref__",
+        "calls",
+        "keep",
+        "libraries",
+        "own",
+        "plain",
+        "read",
+        "watched",
+        "written",
+    )
 
     def __init__(
         self,
@@ -38,7 +48,9 @@ class _Bound:
     ) -> None:
         self.calls, self.keep, self.own = calls, keep, own
         self.written, self.read = (others, own) if unpacking else (own, others)
-        self.plain = calls[-1].can_queue and not any(library.watchful for library in own + others)
+        self.libraries = own + others
+        self.plain = calls[-1].can_queue and not any(library.demanding for library in own + others)
+        self.watched = [library for library in self.written if library.watchful]
 
 
 class Launcher:
@@ -68,11 +80,16 @@ class Launcher:
                 if len(self._queued) >= _MOST_CALLS:
                     self._queued.clear()
                 self._queued[name] = weakref.ref(bound)
-        for call in bound.calls:
-            if bound.plain and stream is not None:
-                call.queue(bound, bound.written + bound.read, stream_handle(stream, call.gpu))
-            else:
+        if not bound.plain or stream is None:
+            for call in bound.calls:
                 call.run(bound, bound.written, bound.read, stream)
+            return True
+        for library in bound.watched:
+            library.check_writable()
+        for call in bound.calls:
+            call.queue(bound, bound.libraries, stream_handle(stream, call.gpu))
+        for library in bound.watched:
+            library.note_written()
         return True
 
     def _bind(

@@ -1,8 +1,9 @@
 """Arrays as frames over UDP, with error correction in place of resending."""
 
-from .addresses import parse_address
+from .addresses import parse_address as parse_address
 from .assembly import Stats
 from .receiver import Frame, Receiver
-from .sender import DEFAULT_RATE, Sender
+from .sender import Sender
 
-__all__ = ["DEFAULT_RATE", "Frame", "Receiver", "Sender", "Stats", "parse_address"]
+# Only these are public. The other names are for the packages above.
+__all__ = ["Frame", "Receiver", "Sender", "Stats"]
