@@ -58,7 +58,7 @@ def test_ctrl_c_writes_a_checkpoint_that_goes_on_bit_for_bit(monkeypatch, capsys
         if self.steps == 20:
             signal.raise_signal(signal.SIGINT)
 
-    options = ["--precision", "single", "--G", 2, "--steps", 33, "--json"]
+    options = ["--precision", "single", "--G", 2, "--devices", "cpu,sim:0", "--steps", 33, "--json"]
     assert status_of("b.csv", *options, "-o", "whole.npz") == 0
     whole = json.loads(capsys.readouterr().out)["reports"]
     write("checkpoint.npz", plummer(1))
@@ -82,6 +82,7 @@ def test_ctrl_c_writes_a_checkpoint_that_goes_on_bit_for_bit(monkeypatch, capsys
         (["b.csv", "--precision", "half"], "--precision"),
         (["b.csv", "--ni", 31], "only 30 bodies"),
         (["b.csv", "-o", "no/end"], "no/end: No such file"),
+        (["b.csv", "-o", "a.npz", "--checkpoint", "a.npz"], "a file of their own"),
         (["b.csv", "--send", "nowhere"], "cannot read the address"),
         (["--plummer", 10**12], "at most"),
     ],

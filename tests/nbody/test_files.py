@@ -17,8 +17,11 @@ ROWS = np.array(
 STOA = [3, 3, 1.5, *ROWS[:, 0], *ROWS[:, 1:4].ravel(), *ROWS[:, 4:].ravel()]
 
 
-def lines(rows, between=" ", before="", after="\n"):
-    return "".join(before + between.join(f"{value:g}" for value in row) + after for row in rows)
+def lines(rows, between=" ", before="", after="\n", exact=False):
+    return "".join(
+        before + between.join(f"{value:{'.17f' if exact else 'g'}}" for value in row) + after
+        for row in rows
+    )
 
 
 def wrapped(values, width):
@@ -48,6 +51,13 @@ TEXTS = {
     "named in a comment": "# columns: x y z m vz vy vx\n" + lines(SHUFFLED),
     "named with tabs": "x\ty\tz\tmass [kg]\tvel z\tvel y\tvel x\n" + lines(SHUFFLED, "\t"),
     "labels": "name,x,y,z,m,vz,vy,vx,note\n" + lines(SHUFFLED, ",", '"Sun, our",', ",\n"),
+    "names with blanks between tabs": "name\tm\tx\ty\tz\tvx\tvy\tvz\tr\tnote\n"
+    + lines(ROWS, "\t", "Voyager 1\t", "\t5\t\n"),
+    "names with signs": "2024,,,\nRun 3, 2024, 10, 12\nname,m,x,y,z,u,v,w,note\n"
+    + lines(ROWS, ",", "Star #1,", ',"big; red # 2"\n'),
+    "R's": '"m" "x" "y" "z" "vx" "vy" "vz"\n' + lines(ROWS, before='"Alpha Cen" '),
+    "numbered names": "# 1:x1 (2)x2 3:x3 4:m 5:v3 6:v2 7:v1\n" + lines(SHUFFLED),
+    "a sentence of names": "# columns are id m x y z vx vy vz\n" + lines(ROWS, before="7 "),
     "many labels": "m,x,y,z,vx,vy,vz" + ",note" * 9 + "\n" + lines(ROWS, ",", "", ",a" * 9 + "\n"),
     "spreadsheet": "My bodies;;;;\n;;;\n;m;x;y;z;vx;vy;vz;;\n"
     + lines(ROWS, ";", ";", ";;\n").replace(".", ",")
@@ -127,6 +137,13 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
         (lines(ROWS, ";").replace("0.25", "####"), "line 2: '####' is not a number"),
         (TABLE.replace("12.5", "1.#INF"), "line 2: '1.#INF' is not a number"),
         (TABLE.replace("12.5", "12%"), "line 2: '12%' is not a number"),
+        ("n,m,x,y,z,vx,vy,vz\nSun,9,,,,,,\n" + lines(ROWS, ",", "a,"), "line 2: this row has 2"),
+        ("n,m,x,y,z,vx,vy,vz\nSun,1,0,0,NA,NA,NA,NA\n" + lines(ROWS, ",", "a,"), "line 2: 'NA'"),
+        (" 1.00000-1.00000-2.00000-3.00000 0.1 0.1 0.1\n" + TABLE, "line 1: .* is not a number"),
+        ("m,x,y,z,vx,vy,vz,r\n" + lines(ROWS, ",", "", ",9\n")[:-5], "line 4: .*cut off"),
+        (lines(np.random.default_rng(0).random((3, 7)), exact=True)[:-9], "seems cut off"),
+        ("2e30 0 0 0 0 0 0 7e8\n6e24 1.5e11 0 0 0 3e4 0 6e6\n", "not clearly of ids"),
+        ("9 3 0 " + "99999999*1 " * 9, "repeats over"),
         (TABLE + "the end\n", "line 4: 'the' is not a number"),
         ("x y z vx vy vz w\n" + TABLE, "line 1: no column is named mass"),
         ("a b c d e f g\n" + TABLE, "line 1: this may name the columns.*format"),
@@ -142,6 +159,10 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
 def test_a_fault_is_named_with_its_line(reading, text, cause):
     with pytest.raises(ValueError, match=cause):
         reading(text)
+
+
+def test_fortran_may_repeat_a_mass(reading):
+    assert reading("100 3 0\n100*0.01\n600*0.5\n").mass.tolist() == [0.01] * 100
 
 
 def test_a_table_may_start_as_stoa_does(reading):

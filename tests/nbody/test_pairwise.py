@@ -90,6 +90,23 @@ def test_elementary_functions_are_numpys(device, real):
             )
 
 
+def test_exact_guards_hold(device):
+    @pairwise
+    def guarded(t, s):
+        squared = m.dot(s.x - t.x, s.x - t.x)
+        flags = m.where(t.flag, s.flag, ~s.flag) & t.flag
+        return m.sqrt(m.maximum(squared, 1e-9) - squared), m.minimum(1 / (s.k - t.k), 5), flags
+
+    fields = {"x": RNG.random((20, 3)), "k": np.ones(20), "flag": np.arange(20) < 3}
+    sums = guarded({name: dn.asarray(array, device) for name, array in fields.items()})
+    for actual, expected in zip(
+        sums, (np.zeros(20), np.full(20, 95), 2 * fields["flag"]), strict=True
+    ):
+        close(actual, expected, 0)
+    with pytest.raises(OverflowError, match="'id'"):
+        pairwise(lambda t, s: t.id == s.id)({"id": 2**60 + np.arange(3)})
+
+
 def test_the_two_directions_share_their_work():
     nodes = dn.nbody.newton._program(True).nodes
     assert [sum(node[0] == name for node in nodes) for name in ("rsqrt", "-")] == [1, 3]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gravitation import close, mixed_bodies, reference_run
+from gravitation import close, mixed_bodies, reference_gravity, reference_run
 
 import dunnage as dn
 from dunnage.nbody import Bodies, Simulation, gravity, plummer, read
@@ -100,7 +100,8 @@ def test_a_restart_goes_on_bit_for_bit(device, dtype, tmp_path):
     whole, first = (Simulation(bodies, ni=250, devices=devices, dtype=dtype) for _ in range(2))
     whole.step(9)
     first.step(4)
-    first.save(tmp_path / "c", {"mine": [1, 2]})
+    first.notes["mine"] = [1, 2]
+    first.save(tmp_path / "c")
     second = Simulation.load(tmp_path / "c", devices)
     second.step(5)
     np.testing.assert_equal(vars(second.bodies), vars(whole.bodies))
@@ -124,15 +125,33 @@ def test_a_collision_is_named_and_leaves_the_step_before(device, devices):
         Simulation(Bodies(np.ones(2), np.ones((2, 3)), np.ones((2, 3))), 0, devices=device)
 
 
+def test_the_units_follow_bodies_that_spread_out(device):
+    bodies = Bodies(np.array([2e30, 1]), np.zeros((2, 3)), np.array([[0, 0, 0], [1e5, 0, 0]]))
+    simulation = Simulation(bodies, dt=1e5, G=6.674e-11, devices=device, dtype="f4")
+    simulation.step(5)
+    bodies.mass *= 6.674e-11
+    close(simulation.bodies.velocity, reference_run(bodies, 5, dt=1e5)[1], 1e-5)
+
+
+@pytest.mark.parametrize("ni", [0, 7])
+def test_the_energy_with_and_without_coasting_bodies(ni):
+    bodies = mixed_bodies(40)
+    simulation = Simulation(bodies, ni=ni, devices="cpu,cpu,cpu")
+    close(simulation.energy(), reference_run(bodies, 0)[2], 1e-13)
+    depths = reference_gravity(bodies.position, bodies.mass, 0.02)[1]
+    expected = bodies.mass[:ni] @ np.column_stack([(bodies.velocity**2).sum(1), depths])[:ni] / 2
+    close(simulation.energy(coasting=False), expected, 1e-13)
+
+
 def test_ctrl_c_within_a_step_leaves_a_whole_one():
     def interrupt():
         raise KeyboardInterrupt
 
     simulation, other = Simulation(plummer(40)), Simulation(plummer(40))
-    simulation._parts[0].closing.append(interrupt)
+    simulation._state._parts[0].closing.append(interrupt)
     with pytest.raises(KeyboardInterrupt):
         simulation.step(3)
-    simulation._parts[0].closing.pop()
+    simulation._state._parts[0].closing.pop()
     for each in (simulation, other):
         each.step(3)
     np.testing.assert_equal(vars(simulation.bodies), vars(other.bodies))

@@ -10,14 +10,13 @@ from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
 from ..mpi import Ranks, launched_world
-from .running import Outputs, Run
+from .running import Course, Outputs, Run
 from .streaming import KeyFile, Loss, Rate
 
 _PRECISIONS = {
     **dict.fromkeys(("float64", "double", "f8", "64"), "float64"),
     **dict.fromkeys(("float32", "single", "f4", "32"), "float32"),
 }
-_STEPS = 99
 
 
 def _option(text: str, *names: str, metavar: str | None = None, **more: Any) -> Any:
@@ -34,6 +33,12 @@ def nbody(
     dt: Annotated[float | None, _option("The time step.  [default: 0.01]")] = None,
     steps: Annotated[int | None, _option("The step to stop at.  [default: 99]", min=0)] = None,
     ni: Annotated[int | None, _option("Only so many bodies get forces.")] = None,
+    coasting: Annotated[
+        bool | None,
+        _option(
+            "With --ni, whether the energies count the others, at N^2.", "--all-energy/--ni-energy"
+        ),
+    ] = None,
     g: Annotated[float | None, _option("The constant of gravity.  [default: 1]", "--G")] = None,
     precision: Annotated[str | None, _option("float64 or float32.  [default: float64]")] = None,
     devices: Annotated[str | None, _option("Where to compute, as in cpu=1,cuda:0=50.")] = None,
@@ -68,65 +73,88 @@ def nbody(
             raise ValueError("nbody takes one of a FILE, --plummer N and --restart FILE")
         if precision is not None and precision.lower() not in _PRECISIONS:
             raise ValueError(f"--precision is float64 or float32, not {precision!r}")
-        given = {
-            "eps": eps,
-            "dt": dt,
-            "G": g,
-            "ni": ni,
-            "dtype": precision and _PRECISIONS[precision.lower()],
-        }
-        settings: dict[str, Any] = {
-            name: value for name, value in given.items() if value is not None
-        }
+        dtype = precision and _PRECISIONS[precision.lower()]
+        given = {"eps": eps, "dt": dt, "G": g, "ni": ni, "dtype": dtype}
+        settings = {name: value for name, value in given.items() if value is not None}
         outputs = Outputs(
             json, output, snapshots, checkpoint, restart, plot, send, loss, rate, key_file
         )
         with group.together():
-            for path in filter(None, (output, checkpoint, plot) if group.rank == 0 else ()):
-                _check_place(path)
-            run = Run(group, outputs)
+            if group.rank == 0:
+                _check_places([*filter(None, (output, checkpoint, plot))])
+            # A restart keeps the first run's choices, unless they are made anew.
+            course = Course.kept_in(gravity.read_notes(restart) if restart else {}, group.size)
+            if (
+                restart
+                and group.rank == 0
+                and (course.ranks, devices or course.devices) != (group.size, course.devices)
+            ):
+                _note(
+                    restart,
+                    f"it ran on {course.ranks} rank(s) of {course.devices}, so bits will differ",
+                )
+            chosen: Any = {"goal": steps, "every": every, "devices": devices, "coasting": coasting}
+            course = course._replace(
+                **{k: v for k, v in chosen.items() if v is not None}, ranks=group.size
+            )
+            run = Run(group, outputs, course)
         with run:
             if restart is not None:
-                simulation = gravity.Simulation.load(restart, devices, comm)
-                _check_unchanged(simulation, settings)
+                simulation = gravity.Simulation.load(restart, course.devices, comm)
+                _check_unchanged(simulation, settings, course.goal)
             else:
-                with group.together():
-                    bodies, notes = (
-                        gravity.read_with_notes(file, format)
-                        if file
-                        else (gravity.plummer(plummer or 0, seed), [])
-                    )
-                for note in notes if group.rank == 0 else ():
-                    print(f"Note on {file}: {note}.", file=sys.stderr)
-                simulation = gravity.Simulation(bodies, **settings, devices=devices, comm=comm)
-            with simulation:
-                goal = int(simulation.notes.get("goal", _STEPS)) if steps is None else steps
-                if goal < simulation.steps:
-                    raise ValueError(
-                        f"{restart} is at step {simulation.steps}, so --steps cannot be {goal}"
-                    )
-                signal = run.until(
-                    simulation, goal, every or int(simulation.notes.get("every", 10))
+                simulation = _started(
+                    group, file or plummer or 0, format, seed, settings, course.devices
                 )
+            with simulation:
+                signal = run.go(simulation)
     except Exception:
         if group.rank:
             raise Exit(1) from None  # Rank 0 has the same error, and says it once.
+        raise
+    except (KeyboardInterrupt, SystemExit):
+        if group.size > 1:
+            comm.Abort(130)  # The other ranks would wait for this one for ever.
         raise
     if signal:
         raise Exit(128 + signal)
 
 
-def _check_place(path: Path) -> None:
+def _note(path: Path, text: str) -> None:
+    print(f"Note on {path}: {text}.", file=sys.stderr)
+
+
+def _started(
+    group: Ranks, source: Path | int, format: str | None, seed: int, settings: Any, devices: str
+) -> gravity.Simulation:
+    with group.together():
+        if isinstance(source, Path):
+            bodies, notes = gravity.read_with_notes(source, format)
+            for note in notes if group.rank == 0 else ():
+                _note(source, note)
+        else:
+            bodies = gravity.plummer(source, seed)
+    return gravity.Simulation(bodies, **settings, devices=devices, comm=group.comm)
+
+
+def _check_places(paths: list[Path]) -> None:
     """A long run should not end in finding that it cannot write."""
-    folder = path.resolve().parent
-    fault = errno.EISDIR if path.is_dir() else errno.ENOENT if not folder.is_dir() else 0
-    if not fault and not path.exists() and not os.access(folder, os.W_OK):
-        fault = errno.EACCES
-    if fault:
-        raise OSError(fault, os.strerror(fault), str(path))
+    if Path("-") in paths or len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("--output, --checkpoint and --plot each need a file of their own")
+    for path in paths:
+        folder = path.resolve().parent
+        fault = errno.EISDIR if path.is_dir() else errno.ENOENT if not folder.is_dir() else 0
+        if not fault and not path.exists() and not os.access(folder, os.W_OK):
+            fault = errno.EACCES
+        if fault:
+            raise OSError(fault, os.strerror(fault), str(path))
 
 
-def _check_unchanged(simulation: gravity.Simulation, settings: dict[str, Any]) -> None:
+def _check_unchanged(simulation: gravity.Simulation, settings: dict[str, Any], goal: int) -> None:
+    if goal < simulation.steps:
+        raise ValueError(
+            f"the checkpoint is at step {simulation.steps}, so --steps cannot be {goal}"
+        )
     for name, value in settings.items():
         if getattr(simulation, name) != value:
             raise ValueError(

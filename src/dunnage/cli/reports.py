@@ -33,9 +33,11 @@ class Report(NamedTuple):
     interactions_per_second: float
 
     @classmethod
-    def of(cls, simulation: Simulation, rate: float) -> "Report":
+    def of(cls, simulation: Simulation, rate: float, coasting: bool) -> "Report":
         x, y, z = simulation.centre_of_mass().tolist()
-        return cls(simulation.steps, simulation.time, *simulation.energy(), x, y, z, rate)
+        return cls(
+            simulation.steps, simulation.time, *simulation.energy(coasting=coasting), x, y, z, rate
+        )
 
     def fields(self, first: "Report") -> dict[str, Any]:
         """The change of the energy is relative to its size at the start, unless that is 0."""

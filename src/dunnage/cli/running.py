@@ -1,13 +1,14 @@
 """A simulation's run from the command line, with all that it writes. Only rank 0 writes."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from rich.progress import MofNCompleteColumn
@@ -38,8 +39,25 @@ class Outputs(NamedTuple):
     key_file: Path | None
 
 
+class Course(NamedTuple):
+    """What a checkpoint keeps of the command's own choices."""
+
+    goal: int
+    every: int
+    coasting: bool
+    devices: str
+    ranks: int
+
+    @classmethod
+    def kept_in(cls, notes: dict[str, Any], ranks: int) -> "Course":
+        usual = cls(99, 10, True, os.environ.get("DUNNAGE_DEVICES", "").strip() or "cpu", ranks)
+        return usual._replace(**{name: notes[name].item() for name in cls._fields if name in notes})
+
+
 class Run:
-    def __init__(self, group: Ranks, outputs: Outputs) -> None:
+    def __init__(self, group: Ranks, outputs: Outputs, course: Course) -> None:
+        self._course = course
+        self._stopping: Callable[[], int] = lambda: 0
         self._group, self._outputs, self._first = group, outputs, group.rank == 0
         self._reports: list[Report] = []
         self._figure = new_figure(outputs.plot) if outputs.plot and self._first else None
@@ -57,74 +75,76 @@ class Run:
         if self._sender is not None:
             self._sender.close()
 
-    def _say(self, text: str) -> None:
-        if self._first and not self._outputs.json:
-            print(text, flush=True)
+    def _say(self, text: str, *, as_json: bool = False) -> None:
+        if self._first and as_json == self._outputs.json:
+            try:
+                print(text, flush=True)
+            except BrokenPipeError:
+                # Ctrl-C ends the other programs of a pipeline too, and the checkpoint comes first.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                if not self._stopping():
+                    raise
 
-    def until(self, simulation: Simulation, goal: int, every: int) -> int:
-        """Run to a step. Returns the number of the signal that stopped it before, or 0."""
+    def go(self, simulation: Simulation) -> int:
+        """Run to the goal. Returns the number of the signal that stopped it before, or 0."""
         kept = simulation.notes.get("reports", np.empty(0)).reshape(-1, len(Report._fields))
         self._reports = [Report(*row) for row in kept.tolist()]
         settings = {name: getattr(simulation, name) for name in ("ni", "eps", "dt", "G")}
         settings = {"n": len(simulation), **settings, "precision": simulation.dtype.name}
-        self._say(", ".join(f"{name} {value}" for name, value in settings.items()) + f"\n{HEADING}")
-        bar = progress("Steps", goal - simulation.steps, MofNCompleteColumn())
-        with deferred_stop() as stopping, bar if self._first else nullcontext(bool) as advance:
-            if not self._reports:
-                self._report(simulation, 0.0)
-            signal = self._step(simulation, goal, every, stopping, advance)
-            simulation.notes = {
-                "goal": np.array(goal),
-                "every": np.array(every),
-                "reports": np.array(self._reports),
-            }
+        with self._group.together():
+            self._say(", ".join(f"{name} {value}" for name, value in settings.items()))
+            self._say(HEADING)
+        if not self._reports:
+            self._report(simulation, 0.0)
+        with deferred_stop() as self._stopping:
+            try:
+                signal = self._step(simulation)
+            except (ValueError, OverflowError, OSError):
+                # The state is that of the last whole step.
+                if self._outputs.checkpoint:
+                    self._save(simulation)
+                raise
             if signal or self._outputs.checkpoint:
-                path = self._outputs.checkpoint or self._outputs.restarted or _unused_name()
-                simulation.save(path)
-        if signal and self._first:
-            print(
-                f"Stopped at step {simulation.steps}. To go on: dunnage nbody --restart {path}",
-                file=sys.stderr,
-            )
-        if not signal:
-            self._finish(simulation)
-        if self._outputs.json and self._first:
+                path = self._save(simulation)
+            if not signal:
+                self._finish(simulation)
+            elif self._first:
+                hint = f"dunnage nbody --restart {path}, with any options for output"
+                print(f"Stopped at step {simulation.steps}. To go on: {hint}", file=sys.stderr)
             reports = [report.fields(self._reports[0]) for report in self._reports]
-            print(json.dumps({**settings, "steps": simulation.steps, "reports": reports}, indent=1))
+            summary = {**settings, "steps": simulation.steps, "reports": reports}
+            self._say(json.dumps(summary, indent=1), as_json=True)
         return signal
 
-    def _step(
-        self,
-        simulation: Simulation,
-        goal: int,
-        every: int,
-        stopping: Callable[[], int],
-        advance: Callable[[int], object],
-    ) -> int:
+    def _save(self, simulation: Simulation) -> Path:
+        simulation.notes.update(self._course._asdict(), reports=np.array(self._reports))
+        path = self._outputs.checkpoint or self._outputs.restarted or _unused_name()
+        simulation.save(path)
+        return path
+
+    def _step(self, simulation: Simulation) -> int:
+        goal, every = self._course.goal, self._course.every
         batch, seconds, done = 1, 0.0, 0
-        while simulation.steps < goal:
-            signals, batches = zip(*self._group.gather((stopping(), batch)), strict=True)
-            if any(signals):
-                return int(max(signals))
-            steps, start = (
-                min(*batches, goal - simulation.steps, every - simulation.steps % every),
-                time.perf_counter(),
-            )
-            simulation.step(steps)
-            took = time.perf_counter() - start
-            batch, seconds, done = (
-                max(1, int(steps * _SECONDS_AT_ONCE / took)),
-                seconds + took,
-                done + steps,
-            )
-            advance(steps)
-            if simulation.steps == goal or not simulation.steps % every:
-                self._report(simulation, simulation.ni * len(simulation) * done / seconds)
-                seconds, done = 0.0, 0
+        bar = progress("Steps", goal - simulation.steps, MofNCompleteColumn())
+        with bar if self._first else nullcontext(bool) as advance:
+            while simulation.steps < goal:
+                signals, batches = zip(*self._group.gather((self._stopping(), batch)), strict=True)
+                if any(signals):
+                    return int(max(signals))
+                steps = min(*batches, goal - simulation.steps, every - simulation.steps % every)
+                start = time.perf_counter()
+                simulation.step(steps)
+                took = time.perf_counter() - start
+                batch = max(1, int(steps * _SECONDS_AT_ONCE / took))
+                seconds, done = seconds + took, done + steps
+                advance(steps)
+                if simulation.steps == goal or not simulation.steps % every:
+                    self._report(simulation, simulation.ni * len(simulation) * done / seconds)
+                    seconds, done = 0.0, 0
         return 0
 
     def _report(self, simulation: Simulation, rate: float) -> None:
-        self._reports.append(Report.of(simulation, rate))
+        self._reports.append(Report.of(simulation, rate, self._course.coasting))
         folder = self._outputs.snapshots
         bodies = simulation.bodies if folder or self._outputs.send else None
         with self._group.together():

@@ -1,6 +1,7 @@
 """Sums over pairs, direct gravity, its integrator, and particle files."""
 
 from . import math
+from .archives import read_notes as read_notes
 from .bodies import Bodies, plummer
 from .forces import gravity
 from .pairs import pairwise

@@ -105,8 +105,14 @@ def write_checkpoint(
     write_npz(path, bodies, {"checkpoint_version": _VERSION, **settings, **named})
 
 
+def read_notes(path: Path) -> Arrays:
+    """A checkpoint's notes alone."""
+    arrays = _read_arrays(path, lambda name: name.startswith(_NOTE))
+    return {name.removeprefix(_NOTE): array for name, array in arrays.items()}
+
+
 def read_checkpoint(path: Path) -> tuple[Bodies, dict[str, Any], Arrays]:
-    arrays = _read_arrays(path, lambda name: True)
+    arrays = _read_arrays(path, lambda name: not name.startswith(_NOTE))
     if "checkpoint_version" not in arrays:
         raise ValueError(f"{path} is no checkpoint: it has no settings of a simulation")
     if (version := arrays["checkpoint_version"].tolist()) != _VERSION:
@@ -116,7 +122,8 @@ def read_checkpoint(path: Path) -> tuple[Bodies, dict[str, Any], Arrays]:
     for name, kind in _SETTINGS.items():
         if name not in arrays or arrays[name].ndim or arrays[name].dtype.kind != kind:
             raise ValueError(f"{path} is a damaged checkpoint: it has no sound {name!r}")
-    notes = {
-        name.removeprefix(_NOTE): array for name, array in arrays.items() if name.startswith(_NOTE)
-    }
-    return _bodies_of(arrays, path), {name: arrays[name].item() for name in _SETTINGS}, notes
+    return (
+        _bodies_of(arrays, path),
+        {name: arrays[name].item() for name in _SETTINGS},
+        read_notes(path),
+    )

@@ -99,8 +99,9 @@ class Graph:
     def quotient(self, x: Any, y: Any) -> "Scalar":
         if isinstance(y, (int, float)) and abs(math.frexp(y)[0]) == 0.5 and 1e-30 < abs(y) < 1e30:
             return self.product(x, 1 / y)
-        a, b = self.number(x), self.number(y)
-        return self.add("/", a.node, b.node, negated=a.negated != b.negated)
+        # The divisor keeps its sign, which matters where it is 0.
+        a = self.number(x)
+        return self.add("/", a.node, self.plain(y), negated=a.negated)
 
     def power(self, x: Any, y: Any) -> "Scalar":
         if isinstance(y, Scalar) or (2 * y) % 1 or abs(y) > _LARGEST_POWER:
@@ -140,6 +141,10 @@ class Graph:
         return self.add(name, *sorted((self.plain(x), self.plain(y))))
 
     def where(self, condition: Any, x: Any, y: Any) -> "Scalar":
+        if all(isinstance(v, Scalar) and v.is_condition for v in (x, y)):
+            chosen = Scalar(self, self.condition(condition), False)
+            either = (self.logical("&", chosen, x), self.logical("&", self.logical("~", chosen), y))
+            return self.logical("|", *either)
         negated = all(v.negated if isinstance(v, Scalar) else v == 0 for v in (x, y))
         choices = (self.negative(v) if negated and isinstance(v, Scalar) else v for v in (x, y))
         return self.add(

@@ -1,5 +1,6 @@
 """Kick, drift and kick, for the bodies of one shard on its own processor."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from ..memory import empty, parse_device, view_of
 from ..packing import CopyPlan, asarray, copy
 from ..sharded import Shard
 from .newton import ROWS, TOTALS, summing_of
-from .processors import Processor, Step, real_type
+from .processors import Processor, Rows, Step, real_type
+from .summing import Summing
 
 
 def advance(
@@ -25,6 +27,7 @@ def advance(
     kick: Float,
     more: Float,
     drift: Float,
+    farthest: Float,
     alarm: Pointer,
     *,
     real: Type,
@@ -39,13 +42,11 @@ def advance(
                 change = (totals.of(f64) + axis * total_pitch)[at] * kick * more
                 velocity[place] = (velocity[place].to(f64) + change).to(real)
             if drifts:
-                position[place] = (position[place].to(f64) + velocity[place].to(f64) * drift).to(
-                    real
-                )
+                moved = position[place].to(f64) + velocity[place].to(f64) * drift
+                position[place] = moved.to(real)
                 (rows.of(real) + axis * pitch)[at] = position[place]
-            with k.when(
-                (velocity[place] - velocity[place]) + (position[place] - position[place]) != 0
-            ):
+            near = abs(position[place]).to(f64) < farthest
+            with k.when(~near | (velocity[place] - velocity[place] != 0)):
                 alarm.of(i64)[0] = 1
 
 
@@ -57,6 +58,7 @@ class Rules(NamedTuple):
     eps: float
     kick: tuple[float, float]
     drift: float
+    farthest: float
 
 
 class Leapfrog:
@@ -66,47 +68,34 @@ class Leapfrog:
         self.device, self.start, self.stop = position.device, position.start, position.stop
         self.position, self.velocity = state = position.array, velocity.array
         self.processor = processor = Processor(parse_device(self.device).gpu)
-        self._rows = rows = processor.rows(ROWS, len(mass), mass.dtype)
-        copy(rows.band(3, 1).array()[0], mass)
+        self._rules, self._rows = rules, processor.rows(ROWS, len(mass), mass.dtype)
+        copy(self._rows.band(3, 1).array()[0], mass)
         pulled = range(min(self.start, rules.ni), min(self.stop, rules.ni))
-        self.totals = totals = processor.rows(TOTALS, len(pulled), np.float64)
+        self.totals, summing = self._summing(pulled)
         self.alarm, alarm = processor.mailbox(1)
-        summing = summing_of(processor, rows, pulled, rules.sources, totals, rules.eps)
-        views, count, own = (
-            list(map(view_of, state)),
-            self.stop - self.start,
-            rows.cut(self.start, self.stop),
-        )
-        arguments: tuple[int, ...] = (
-            views[0].address,
-            views[1].address,
-            count,
-            totals.address,
-            totals.pitch,
-            len(pulled),
-        )
-        arguments += (own.address, own.pitch)
-
-        def advancing(drifts: bool) -> Step:
-            numbers = (*rules.kick, rules.drift, alarm)
-            return processor.loop(
-                advance,
-                count,
-                *arguments,
-                *numbers,
-                work=32,
-                real=real_type(mass.dtype),
-                drifts=drifts,
-            )
-
-        self.opening, self.forces, self.closing = (
-            [advancing(True)],
-            summing.steps,
-            [advancing(False)],
-        )
-        self._keep = (views, rows, summing, self.alarm)
+        views, own = list(map(view_of, state)), self._rows.cut(self.start, self.stop)
+        arguments = [views[0].address, views[1].address, own.count]
+        arguments += [self.totals.address, self.totals.pitch, len(pulled), own.address, own.pitch]
+        numbers = (*rules.kick, rules.drift, rules.farthest, alarm)
+        advancing = partial(processor.loop, advance, own.count, *arguments, *numbers, work=32)
+        self.opening = [advancing(real=real_type(mass.dtype), drifts=True)]
+        self.forces = summing.steps
+        self.closing = [advancing(real=real_type(mass.dtype), drifts=False)]
+        self._keep = (views, self._rows, summing, self.alarm)
         copies = [(empty(array.shape, array.dtype, processor.device), array) for array in state]
         self._back_up, self._restore = CopyPlan(*copies), CopyPlan(*(pair[::-1] for pair in copies))
+
+    def _summing(self, targets: range) -> tuple[Rows, Summing]:
+        totals, rules = self.processor.rows(TOTALS, len(targets), np.float64), self._rules
+        return totals, summing_of(
+            self.processor, self._rows, targets, rules.sources, totals, rules.eps
+        )
+
+    def depths(self, targets: range) -> Any:
+        """The depth of the potential at any bodies, where they were last seen."""
+        totals, summing = self._summing(targets)
+        self.processor.run(summing.steps, summing)
+        return totals.array()[3]
 
     def run(self, steps: list[Step]) -> None:
         self.processor.run(steps, self._keep)

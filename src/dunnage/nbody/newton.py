@@ -17,6 +17,9 @@ from .tracing import Fields, trace
 # A body's rows are x, y, z and its mass. Its totals are the pull's three components, and the depth.
 ROWS = TOTALS = 4
 
+# By the size of a float: the power of two that the largest coordinate is scaled to.
+_REACH = {4: 20, 8: 160}
+
 
 def attraction(target: Any, source: Any, *, softening: float) -> tuple[Any, Any]:
     d = source.position - target.position
@@ -76,15 +79,20 @@ class Units(NamedTuple):
     @classmethod
     def fitting(cls, dtype: Dtype, extent: float, lightest: float, heaviest: float) -> "Units":
         """Units in which mass over distance cubed has most room on both sides."""
-        reach = 20 if dtype.itemsize == 4 else 160
+        reach = _REACH[dtype.itemsize]
         low, high = math.frexp(lightest)[1], math.frexp(heaviest)[1]
         if high - low > 6 * reach:
             raise OverflowError(
                 f"masses from {lightest:.3g} to {heaviest:.3g} lie too far apart for {dtype}; "
                 "set those that do not matter to 0"
             )
-        powers = (reach - math.frexp(extent)[1], -(low + high) // 2)
+        powers = (reach - math.frexp(extent)[1], (reach - low - high) // 2)
         return cls(*(min(max(power, -1000), 1000) for power in powers))
+
+    @staticmethod
+    def farthest(dtype: Dtype) -> float:
+        """Beyond this coordinate, the weakest pull in such units might underflow."""
+        return 2.0 ** (_REACH[dtype.itemsize] + 3)
 
     def factors(self, g: float, lengths: int, more: int = 0) -> tuple[float, float]:
         """Two factors that make G * mass / length**lengths, times 2**more, of such a total."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..memory import Dtype, StreamLike, view_of
-from ..packing import in_place
+from ..packing import asarray, in_place
 from .marshalling import check_real, move_in, moving_out
 from .processors import Processor, Rows
 from .summing import Summing
@@ -38,7 +38,8 @@ class _Set:
                 f"{name} must have fields of one length, but their lengths are {lengths}"
             )
         self.count = next(iter(self.arrays.values())).shape[0]
-        self.fields = Fields(tuple(self.arrays), self._width)
+        flags = [key for key, array in self.arrays.items() if array.dtype == bool]
+        self.fields = Fields(tuple(self.arrays), self._width, flags)
 
     def _width(self, key: str) -> int | None:
         array = self.arrays[key]
@@ -51,6 +52,12 @@ class _Set:
         return [self.arrays[key] for key in self.fields.used]
 
     def marshalled(self, processor: Processor, dtype: Dtype) -> Rows:
+        for key in self.fields.used:
+            array = self.arrays[key]
+            if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and array.size:
+                values = asarray(array, "cpu", processor.stream)
+                if max(int(values.max()), -int(values.min())) > 1 << 53:
+                    raise OverflowError(f"the field {key!r} holds integers that a float64 cannot")
         rows = processor.rows(self.fields.rows, self.count, dtype)
         places = self.fields.used.items()
         move_in(

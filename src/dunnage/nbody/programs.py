@@ -1,6 +1,7 @@
 """A traced pair function, and its translation into the kernel language."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from ..kernel import Kernel, Type, Value, elementary
 from .expressions import Node, Signed
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "neg": operator.neg,
+    # Not a plain negation: a - b with its sign outside must be +0 where the two are equal.
+    "neg": lambda x: 0 - x,
     "/": operator.truediv,
     "<": operator.lt,
     "<=": operator.le,
@@ -49,6 +51,16 @@ class Program(NamedTuple):
         """Roughly, the instructions for one pair."""
         return sum(25 if node[0] in _LONG else len(node) // 2 for node in self.nodes)
 
+    def fusable(self) -> set[int]:
+        """The products that one node alone uses. Fusing any other would give it two values."""
+        uses = Counter[int]()
+        for name, *operands in self.nodes:
+            if name == "dot":
+                uses.update(factor for term in operands for factor in term[:2])
+            elif name not in ("constant", "target", "source"):
+                uses.update(operands)
+        return {n for n, node in enumerate(self.nodes) if node[0] == "dot" and uses[n] == 1}
+
 
 class Pair:
     """The code for one pair, or for a vector of them. It is written as it is asked for."""
@@ -64,6 +76,7 @@ class Pair:
     ) -> None:
         self._k, self._nodes, self._type = k, program.nodes, type
         self._given = {"constant": constants, "target": target, "source": source}
+        self._fusable = program.fusable()
         # In order, so that no chain is too long for Python's stack. LLVM drops what is not used.
         self._values: list[Value] = []
         for node in program.nodes:
@@ -77,9 +90,11 @@ class Pair:
             return self._products(None, self._nodes[len(values)], False)
         if name in ("+", "-"):
             a, b = operands
-            if self._nodes[a][0] == "dot" and self._nodes[b][0] != "dot":
+            if b in self._fusable:
+                return self.added(values[a], Signed(b, name == "-"))
+            if a in self._fusable:
                 return self.added(-values[b] if name == "-" else values[b], Signed(a))
-            return self.added(values[a], Signed(b, name == "-"))
+            return values[a] - values[b] if name == "-" else values[a] + values[b]
         if name == "rsqrt":
             return elementary.rsqrt(k, values[operands[0]])
         if name == "count":

@@ -1,5 +1,6 @@
 """Reading particle files, and telling their formats apart."""
 
+import math
 import os
 import re
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from numpy.typing import NDArray
 from .archives import read_npz
 from .bodies import Bodies
 from .columns import named_columns
-from .text import Text, number_in
+from .spelling import names_all_columns, number_in
+from .text import Text
 
 FORMATS = ("stoa", "table", "nbabel", "aarseth", "phi-gpu", "npz")
 
-_TIME = re.compile(r'[\s"]*#\s*time\s*=\s*([^\s,;"]+)')
+_TIME = re.compile(r'[\s"]*#\s*time\s*=\s*([^\s,;"]+(?:,[0-9][^\s,;"]*)?)')
 # McLuster's table, with stellar evolution.
 _LONG_ROW = 21
 
@@ -37,10 +39,13 @@ def read_with_notes(path: str | os.PathLike[str], format: str | None) -> tuple[B
     if format == "npz":
         return read_npz(path), []
     text, notes = Text(path), []
-    front = text.drop_empty_margins()
     # Only a table starts with a whole row, so only there do names above the data mean columns.
-    is_table = format in (None, "table", "nbabel") and (not len(text.counts) or text.counts[0] >= 4)
-    named = named_columns(text, front, format is not None) if is_table else None
+    is_table = format in (None, "table", "nbabel") and (
+        not len(text.counts)
+        or text.written_counts[0] >= 4
+        or any(names_all_columns(line) and not comment for _, line, comment in text.preamble)
+    )
+    named = named_columns(text, format) if is_table else None
     if named is not None and (format or len(text.counts) < 2 or not _looks(text, "aarseth")):
         format, bodies = "table", _rows(text, 0, named[0], named[1], ragged=True)
     elif not len(text.values):
@@ -49,7 +54,8 @@ def read_with_notes(path: str | os.PathLike[str], format: str | None) -> tuple[B
         format, bodies = (format, _READERS[format](text, True)) if format else _recognised(text)
     for _, line, _ in text.preamble:
         if format in ("table", "nbabel") and (match := _TIME.match(line)):
-            bodies.time = number_in(match[1]) or 0.0
+            time = number_in(match[1].replace(",", "."))
+            bodies.time = time if time is not None and math.isfinite(time) else 0.0
     if any(re.search("msun.*pc.*km/?s", line.lower()) for _, line, _ in text.preamble):
         notes.append("its units are Msun, pc and km/s, in which G is 0.00430092")
     if format == "aarseth" and text.values[4] >= 0:
@@ -66,6 +72,8 @@ def _count(text: Text, place: int) -> int:
             text.line_of(place),
             f"the number of bodies must be whole and not negative, not {value:g}",
         )
+    if value > 1e18:
+        text.refuse(text.line_of(place), f"no file holds {value:g} bodies")
     return int(value)
 
 
@@ -113,12 +121,14 @@ def _rows(
     least = max(columns) + 1 if ragged and text.dialect.delimiter else width
     if ragged and len(counts) and columns == list(range(7)) and counts.min() == counts.max() >= 7:
         least = 7
-    wrong = np.flatnonzero((counts < least) | (counts > width))
+    written = text.written_counts[first:]
+    short = written < written.max(initial=0) if least < width else False
+    wrong = np.flatnonzero((counts < least) | (counts > width) | short)
     if len(wrong):
         row = first + int(wrong[0])
         if not ragged or width == len(columns):
             text.check(np.arange(text.starts[row] + text.counts[row]))
-        cut = "; the file is cut off" if row == len(text.counts) - 1 and counts[-1] < least else ""
+        cut = "; the file is cut off" if row == len(text.counts) - 1 and counts[-1] < width else ""
         text.refuse(
             text.lines[row], f"this row has {text.counts[row]} values, and should have {width}{cut}"
         )
@@ -135,8 +145,11 @@ def _table(text: Text, named: bool) -> Bodies:
 
 def _nbabel(text: Text, named: bool) -> Bodies:
     ids = text.values[text.starts]
+    # Masses in physical units are whole numbers too.
+    small = np.abs(ids) < 1 << 31
     if not named and not (
-        (ids == -1).all() or (len(np.unique(ids)) == len(ids) and not (ids % 1).any())
+        (ids == -1).all()
+        or (len(np.unique(ids)) == len(ids) and small.all() and not (ids % 1).any())
     ):
         text.check(text.starts)
         text.refuse(

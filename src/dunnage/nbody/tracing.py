@@ -1,7 +1,7 @@
 """Running a pair function once on stand-ins, to find out what it computes."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,13 @@ _LIBRARIES = tuple(str(path) for path in (Path(__file__).parents[1], Path(np.__f
 class Fields:
     """The fields of a set, and the rows that those in use get."""
 
-    def __init__(self, names: tuple[str, ...], width_of: Callable[[str], int | None]) -> None:
-        self.names, self._width_of = names, width_of
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        width_of: Callable[[str], int | None],
+        flags: Container[str] = (),
+    ) -> None:
+        self.names, self._width_of, self.flags = names, width_of, flags
         # Each field's first row, and its width, which is None for a scalar.
         self.used: dict[str, tuple[int, int | None]] = {}
         self.rows = 0
@@ -49,6 +54,8 @@ class _Body:
             raise AttributeError(f"there is no field {name!r}, only {list(fields.names)}")
         row, width = fields.place(name)
         parts = [graph.add(side, row + n) for n in range(width or 1)]
+        if name in fields.flags:
+            parts = [graph.compare("!=", part, 0) for part in parts]
         return parts[0] if width is None else Vector(parts)
 
     __getattr__ = __getitem__

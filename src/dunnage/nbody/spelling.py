@@ -1,0 +1,133 @@
+"""How text files spell numbers, comments, cells and the names of columns."""
+
+import csv
+import re
+from typing import NamedTuple
+
+NAMES = ("mass", "x", "y", "z", "vx", "vy", "vz")
+NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
+BLANKS = ' \t\f\xa0",;|'
+
+# Fortran writes D for E, and drops the letter from an exponent of three digits.
+_NUMBER = re.compile(
+    r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[eEdDqQ]([+-]?[0-9]+)|([+-][0-9]{3}))?"
+)
+# A spreadsheet's #N/A or ####, an old C library's 1.#INF, 12% and "Star #1" are no comments.
+_SIGN = r"(?:\#(?!N/A|[A-Z/0]+[!?]|\#*[,;\t][-+]?[0-9])|[%!]|//)"
+_WHOLE_COMMENT = re.compile(rf'[\s"]*{_SIGN}')
+_LATE_COMMENT = re.compile(rf'"[^"]*"|((?<=[0-9])\#|(?<=[0-9.,;])\s+{_SIGN}|\s{_SIGN}\s)')
+_QUOTED = re.compile(r'"[^"]*"')
+_WORD = re.compile(r'"([^"]*)"|([^\s"]+)')
+_SEPARATORS = re.compile(r'[\s,;|"]+')
+_NUMERALS = re.compile(r"[-+0-9.eEdD*\s,;]{24,}")
+_LONGEST_QUOTED_LINE = 100_000
+
+_DECORATION = re.compile(r"[\s_]*\[[^\]]*\]|[\s_]*\([^)0-9][^)]*\)|\([0-9]+\)|\b[0-9]+:")
+_UNITS = ("kg", "g", "msun", "m", "cm", "km", "au", "pc", "kpc", "kms")
+_MEANINGS = {
+    **dict.fromkeys(("m", "mass", "masses"), "mass"),
+    **{
+        f"{kind}{n}": f"{'v' * (kind == 'v')}{axis}"
+        for n, axis in enumerate("xyz", 1)
+        for kind in "xv"
+    },
+    **{
+        form.format(a): a
+        for a in "xyz"
+        for form in ("{}", "r{}", "pos{}", "{}pos", "position{}", "{}position")
+    },
+    **{
+        form.format(a): f"v{a}"
+        for a in "xyz"
+        for form in ("v{}", "vel{}", "{}vel", "velocity{}", "{}velocity")
+    },
+}
+_GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}
+
+
+def number_in(cell: str) -> float | None:
+    if match := _NUMBER.fullmatch(cell):
+        return float(f"{match[1]}e{match[2] or match[3] or 0}")
+    return float(cell) if NOT_FINITE.fullmatch(cell) else None
+
+
+def without_comment(line: str) -> str:
+    if _WHOLE_COMMENT.match(line):
+        return ""
+    return next((line[: match.start()] for match in _LATE_COMMENT.finditer(line) if match[1]), line)
+
+
+def numbers_in(line: str) -> tuple[int, int]:
+    """How many of a line's words are numbers, and how many words it has."""
+    words = [word.rpartition("*")[2] for word in _SEPARATORS.split(line) if word]
+    return sum(number_in(word) is not None for word in words), len(words)
+
+
+def is_data(line: str) -> bool:
+    """A row with a mistake or a label in it is data still, and a title with a year in it is not."""
+    numbers, words = numbers_in(line)
+    mostly = numbers >= 7 or (numbers >= 4 and 2 * numbers > words)
+    return 0 < numbers == words or mostly or bool(_NUMERALS.fullmatch(line) and "." in line)
+
+
+def bare_names(line: str) -> str:
+    """A row of names without its comment sign, its units and its numbering."""
+    return re.sub(r'^([\s"]*)(?:[#%!]+|//)(?:[A-Za-z ]*:)?', r"\1", _DECORATION.sub("", line))
+
+
+def meanings(words: list[str]) -> list[str | None]:
+    """For each column's name, which of NAMES it stands for."""
+    found = []
+    for word in words:
+        # A unit may follow a name, as in mass_kg.
+        name, unit, *_ = [*re.split("[_ /]", word.lower().strip()), ""]
+        plain = re.sub("[^a-z0-9]", "", word.lower())
+        found.append(_MEANINGS.get(plain) or (_MEANINGS.get(name) if unit in _UNITS else None))
+    if not set(found) & set(_GALACTIC.values()):
+        return [
+            m or _GALACTIC.get(word.lower().strip()) for m, word in zip(found, words, strict=True)
+        ]
+    return found
+
+
+def names_all_columns(line: str) -> bool:
+    ways = (
+        re.split(between, bare_names(line).replace('"', ""))
+        for between in (r"[,;|\t]", r"[\s,;|]+")
+    )
+    return any(set(meanings(words)) >= set(NAMES) for words in ways)
+
+
+class Dialect(NamedTuple):
+    # None is any white space.
+    delimiter: str | None = None
+    decimal_comma: bool = False
+
+    def cells(self, line: str) -> list[str]:
+        if '"' not in line or len(line) > _LONGEST_QUOTED_LINE:
+            return [cell.strip() for cell in line.split(self.delimiter)]
+        if self.delimiter is None:
+            return [quoted or plain for quoted, plain in _WORD.findall(line)]
+        rows = csv.reader([line], delimiter=self.delimiter, skipinitialspace=True)
+        return [cell.strip() for cell in next(rows)]
+
+
+def delimiter_of(rows: list[str], above: list[str]) -> str | None:
+    """From some rows of data, and the lines above them."""
+    text = _QUOTED.sub('""', "\n".join(rows or above[-1:]))
+    if sign := next((sign for sign in ";|" if sign in text), None):
+        return sign
+    # Between tabs, a cell may be empty or hold a name of several words.
+    tabs = {row.count("\t") for row in rows}
+    if (
+        any(line.count("\t") >= max(6, *tabs) and names_all_columns(line) for line in above if tabs)
+        and min(tabs) >= 6
+    ):
+        return "\t"
+    words = text.split()
+    with_commas = [word for word in words if "," in word]
+    decimal = all(
+        number_in(w.replace(",", ".")) is not None and "," not in (w[0], w[-1]) for w in with_commas
+    )
+    points = any("." in word and number_in(word) is not None for word in words)
+    return "," if with_commas and (points or not decimal) else None

@@ -1,0 +1,193 @@
+"""A simulation's bodies on their devices, in units that suit its precision."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory import Dtype, empty
+from ..mpi import Courier
+from ..packing import asarray
+from ..sharded import ShardedArray, run_at_once
+from .bodies import Bodies
+from .leapfrog import Leapfrog, Rules
+from .newton import Units, explain, ordered
+
+
+class Settings(NamedTuple):
+    eps: float
+    dt: float
+    G: float
+    ni: int
+    dtype: Dtype
+
+
+class State:
+    """All methods are collective. The units also suit coordinates as large as `extent`."""
+
+    def __init__(
+        self, bodies: Bodies, settings: Settings, devices: Any, comm: Any, extent: float = 0
+    ) -> None:
+        self._group = group = Courier.of(comm).group
+        self._settings, self.mass, count = settings, bodies.mass, len(bodies)
+        eps, dt, g, ni, dtype = settings
+        self._order, self.sources = ordered(bodies.mass, ni)
+        extent, heavy = (
+            float(np.abs(bodies.position).max(initial=max(eps, extent))),
+            bodies.mass[bodies.mass > 0],
+        )
+        masses = (float(heavy.min()), float(heavy.max())) if len(heavy) else (0.0, 0.0)
+        self._units = units = Units.fitting(dtype, extent, *masses)
+        # In these units a time step is about 1.
+        drift, duration = math.frexp(dt)
+        self._speed = units.length + duration
+        arrays = (
+            self._scaled(bodies.position, units.length),
+            self._scaled(bodies.velocity, self._speed),
+        )
+        # The shares are those of the bodies that cost work. Any that coast join the last shard.
+        with ShardedArray.empty((ni, 0), devices=devices, comm=comm) as shares:
+            sizes = [*shares.sizes[:-1], shares.sizes[-1] + count - ni]
+        self._position, self._velocity = (
+            ShardedArray.from_array(array, devices, sizes=sizes, comm=comm) for array in arrays
+        )
+        kick = units.factors(g * drift / 2, 2, self._speed + duration)
+        self._rules = Rules(
+            ni, self.sources, math.ldexp(eps, units.length), kick, drift, Units.farthest(dtype)
+        )
+        with group.together():
+            mass = self._scaled(bodies.mass, units.mass)
+            shards = zip(self._position.shards, self._velocity.shards, strict=True)
+            self._parts = [Leapfrog(*pair, mass, self._rules) for pair in shards]
+            on_gpu = any(part.processor.gpu for part in self._parts)
+            self._everyone = (
+                empty((count, 3), dtype, "pinned" if on_gpu else "cpu") if len(sizes) > 1 else None
+            )
+        self.on_gpu = any(group.gather(on_gpu))
+        self._find_forces()
+
+    def _scaled(self, values: NDArray[Any], power: int) -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            scaled: NDArray[Any] = np.ldexp(values[self._order], power).astype(self._settings.dtype)
+        if not np.isfinite(scaled).all():
+            raise OverflowError(f"the bodies move too far in one step for {self._settings.dtype}")
+        return scaled
+
+    def _unscaled(self, array: ShardedArray, power: int) -> NDArray[Any]:
+        values = np.empty(array.shape)
+        with np.errstate(over="ignore"):
+            values[self._order] = np.ldexp(_wide(array.gather()), -power)
+        return values
+
+    def position(self) -> NDArray[Any]:
+        return self._unscaled(self._position, self._units.length)
+
+    def velocity(self) -> NDArray[Any]:
+        return self._unscaled(self._velocity, self._speed)
+
+    def _at_once(self, work: Callable[[Leapfrog], Any]) -> list[Any]:
+        with self._group.together():
+            tasks = [partial(work, part) for part in self._parts]
+            outcomes = run_at_once(tasks, [part.device for part in self._parts])
+        return [result for result, _ in outcomes]
+
+    def _find_forces(self, *, closing: bool = False) -> None:
+        alone = self._everyone is None
+        everyone = self._parts[0].position if alone else self._position.gather(out=self._everyone)
+
+        def work(part: Leapfrog) -> None:
+            part.see(everyone)
+            part.run(part.forces + part.closing * closing)
+
+        self._at_once(work)
+
+    def check(self, step: int) -> None:
+        """Raise the error for the first body whose force or motion is not finite, if any is not."""
+        failures = self._group.gather([body for part in self._parts for body in part.failures()])
+        if any(failures):
+            bad = int(self._order[min(body for theirs in failures for body in theirs)])
+            position, is_source = self.position(), self.mass > 0
+            is_source[bad], when = False, f" at step {step}" if step else ""
+            eps, *_, dtype = self._settings
+            explain(f"body {bad}", position[bad], position, is_source, eps, dtype, when)
+
+    def back_up(self) -> None:
+        for part in self._parts:
+            part.back_up()
+
+    def restore(self) -> None:
+        for part in self._parts:
+            part.restore()
+        self._find_forces()
+
+    def advance(self, steps: int) -> bool:
+        """Whether all stayed finite, and within the reach of the units."""
+        if self._everyone is None:
+            (part,) = self._parts
+            part.run((part.opening + part.forces + part.closing) * steps)
+            part.processor.wait()
+        else:
+            for _ in range(steps):
+                self._at_once(lambda part: part.run(part.opening))
+                self._find_forces(closing=True)
+        return not any(self._group.gather(any(part.alarm[0] for part in self._parts)))
+
+    def _total(self, rows: list[tuple[int, NDArray[Any]]], stop: int | None = None) -> Any:
+        """The sum over ranks of scaled masses times values, which are given from some body on."""
+        sums = []
+        for start, values in rows:
+            mass = np.ldexp(self.mass[self._order[:stop][start:][: len(values)]], self._units.mass)
+            sums.append(np.multiply(values[: len(mass)].T, mass, order="C").sum(-1))
+        return sum(total for theirs in self._group.gather(sums) for total in theirs)
+
+    def energy(self, coasting: bool) -> tuple[float, float]:
+        ni, units = self._settings.ni, self._units
+        squares = [(part.start, (_wide(part.velocity) ** 2).sum(1)) for part in self._parts]
+        depths = [(part.start, _wide(part.totals.array()[3])) for part in self._parts]
+        if coasting and self.sources.stop > ni:
+            depths += self._at_once(self._coasting_depths)
+        kinetic = self._total(squares, None if coasting else ni) / 2
+        fraction, power = math.frexp(self._settings.G)
+        potential = -fraction * self._total(depths) / 2
+        return (
+            float(_times(kinetic, -units.mass - 2 * self._speed, "kinetic energy")),
+            float(_times(potential, power + units.length - 2 * units.mass, "potential energy"))
+            + 0.0,
+        )
+
+    def _coasting_depths(self, part: Leapfrog) -> tuple[int, NDArray[Any]]:
+        """A shard takes the share of the coasting bodies that it has of the others."""
+        ni, count = self._settings.ni, self.sources.stop - self._settings.ni
+        ends = (min(part.start, ni), min(part.stop, ni)) if ni else (part.start, min(part.stop, 1))
+        start, stop = (ni + count * end // (ni or 1) for end in ends)
+        return start, _wide(part.depths(range(start, stop)))
+
+    def momentum(self) -> NDArray[Any]:
+        total = self._total([(part.start, _wide(part.velocity)) for part in self._parts])
+        return _times(total, -self._units.mass - self._speed, "momentum")
+
+    def centre_of_mass(self) -> NDArray[Any]:
+        total = self._total([(part.start, _wide(part.position)) for part in self._parts])
+        mass = np.ldexp(self.mass, self._units.mass).sum() or 1.0
+        return _times(total / mass, -self._units.length, "centre of mass")
+
+    def close(self) -> None:
+        self._parts, self._everyone = [], None
+        self._position.close()
+        self._velocity.close()
+
+
+def _wide(array: Any) -> NDArray[Any]:
+    values: NDArray[Any] = asarray(array, "cpu").astype(np.float64, copy=False)
+    return values
+
+
+def _times(value: Any, power: int, name: str) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        result: NDArray[Any] = np.ldexp(value, power)
+    if not np.isfinite(result).all():
+        raise OverflowError(f"the {name} is too large for a float64")
+    return result

@@ -1,0 +1,81 @@
+"""The public API as the page docs/api.md. After adding to it: python tests/public.py"""
+
+import inspect
+from pathlib import Path
+
+import typer.main
+
+import dunnage as dn
+from dunnage.cli.app import app
+
+PAGE = Path(__file__).parents[1] / "docs/api.md"
+MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
+SPECIAL = ("__len__", "__getitem__", "__setitem__", "__enter__", "__array__", "__dlpack__")
+INTRODUCTION = """# API reference
+
+These names, arguments and flags are the public API, and keep working in later releases. Anything
+else that can be imported is private. The other pages say how they work together.
+"""
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
+    return str(inspect.Signature(bare)).replace("<class 'float'>", "float")
+
+
+def entry(text, thing, indent=""):
+    summary = " ".join((thing.__doc__ or "").split("\n\n")[0].split())
+    return f"{indent}- `{text}`" + (f": {summary}" if summary else "")
+
+
+def class_lines(name, kind):
+    """A class that users do not make themselves is listed without arguments."""
+    fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
+    made = not issubclass(kind, Exception) and name not in ("Datatype", "Request")
+    yield entry(name + (signature(kind).removeprefix("()") if made else ""), kind)
+    plain = [f"`{special}`" for special in SPECIAL if special in vars(kind)]
+    for member, value in vars(kind).items():
+        if member.startswith("_") or member in fields:
+            continue
+        if callable(getattr(kind, member)):
+            yield entry(member + signature(getattr(kind, member)), getattr(kind, member), "  ")
+        elif isinstance(value, property) and value.__doc__:
+            yield entry(member, value, "  ")
+        else:
+            plain.append(f"`{member}`")
+    if plain:
+        yield f"  - {', '.join(sorted(plain))}"
+
+
+def module_lines(module):
+    constants = []
+    for name in sorted(module.__all__, key=str.lower):
+        value = getattr(module, name)
+        if inspect.isclass(value):
+            yield from class_lines(name, value)
+        elif callable(value):
+            yield entry(name + signature(value), value)
+        elif not inspect.ismodule(value):
+            constants.append(f"`{name}`")
+    if constants:
+        yield f"- {', '.join(constants)}"
+
+
+def page():
+    parts = [INTRODUCTION]
+    for module in MODULES:
+        parts += [f"## {module.__name__}\n", "\n".join(module_lines(module)) + "\n"]
+    parts.append("## Commands\n")
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = [
+            flag for p in command.params for flag in p.opts + p.secondary_opts if flag[0] == "-"
+        ]
+        parts.append(
+            f"- `dunnage {name}`" + ": " * bool(flags) + ", ".join(f"`{f}`" for f in flags)
+        )
+    return "\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
