@@ -26,13 +26,14 @@ def relay(target, spoil):
 
     def forward():
         while True:
+            stopping = stop.is_set()
             try:
                 packet = opened.recv(65536)
             except TimeoutError:
                 packet = None
             for spoiled in spoil(packet):
                 opened.sendto(spoiled, target)
-            if packet is None and stop.is_set():
+            if packet is None and stopping:
                 return
 
     with plain_socket() as opened:

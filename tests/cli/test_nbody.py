@@ -42,6 +42,7 @@ def test_snapshots_a_picture_and_a_stream_show_the_same_run():
         assert status_of("b.csv", "--steps", 5, "--every", 4, "--ni", 9, "-o", "end", *options) == 0
         frames = [rx.receive(10) for _ in range(3)]
     assert sorted(os.listdir("s")) == ["step-000000.npz", "step-000004.npz", "step-000005.npz"]
+    assert status_of("b.csv", "--snapshots", "s") == 1
     close(frames[1], reference_run(plummer(30), 4, 9)[0], 1e-13)
     assert (
         frames[2].tolist()
@@ -64,13 +65,15 @@ def test_ctrl_c_writes_a_checkpoint_that_goes_on_bit_for_bit(monkeypatch, capsys
     write("checkpoint.npz", plummer(1))
     monkeypatch.setattr(Simulation, "step", step)
     assert status_of("b.csv", *options) == 130
-    assert "dunnage nbody --restart checkpoint-2.npz" in capsys.readouterr().err
+    assert "dunnage nbody --restart checkpoint-2.npz --json\n" in capsys.readouterr().err
     assert status_of("--restart", "checkpoint-2.npz", "--G", 3) == 1
     assert status_of("--restart", "checkpoint-2.npz", "--json", "-o", "again.npz") == 0
     again = json.loads(capsys.readouterr().out)["reports"]
     np.testing.assert_equal(vars(read("again.npz")), vars(read("whole.npz")))
     assert [r["energy_change"] for r in again] == [r["energy_change"] for r in whole]
     assert len(read("checkpoint.npz")) == 1
+    assert status_of("checkpoint-2.npz", "--steps", 0) == 0
+    assert "G 2.0, ni 30, dtype float32) do not carry over" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -176,3 +176,21 @@ def test_jax_arrays_are_read_and_never_written():
     values.delete()
     with pytest.raises(TypeError, match="deleted"):
         dn.pack(values)
+
+
+def test_dlpack_copies_a_device_array_when_it_is_asked_to(gpu):
+    x = np.arange(12.0).reshape(3, 4)
+    view = dn.asarray(x, gpu)[::-1, 1::2]
+    np.testing.assert_array_equal(np.from_dlpack(view, device="cpu"), x[::-1, 1::2])
+    with pytest.raises(BufferError):
+        np.from_dlpack(view, device="cpu", copy=False)
+
+    class Copy:
+        capsule = view.__dlpack__(copy=True, max_version=(1, 0))
+        __dlpack_device__ = view.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return self.capsule
+
+    dn.copy(view, np.zeros((3, 2)))
+    assert dn.pack(Copy(), out=np.empty(6)).tolist() == x[::-1, 1::2].ravel().tolist()

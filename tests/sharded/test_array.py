@@ -1,6 +1,7 @@
 import errno
 import os
 import pickle
+import signal
 import threading
 import time
 import tracemalloc
@@ -246,6 +247,31 @@ def test_types_that_numpy_lacks_survive_a_file(tmp_path):
     assert (again.dtype, again.tobytes()) == (x.dtype, x.tobytes())
 
 
+def test_the_bits_of_a_type_that_numpy_lacks_are_never_cast(monkeypatch):
+    bits = np.ones(4, [("bfloat16", "u2")])
+    monkeypatch.setattr("dunnage.memory.dtypes.named_dtype", lambda name: bits.dtype)
+    halves, singles = ShardedArray.from_array(bits), ShardedArray.zeros(4, "f4")
+    halves[...] = bits
+    for array, value in ((singles, bits), (halves, 1.5), (halves, np.ones(4))):
+        with pytest.raises(TypeError, match="ml_dtypes"):
+            array[...] = value
+
+
+def test_ctrl_c_reaches_the_tasks_of_other_threads():
+    def work(shard):
+        if shard.start:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        for _ in range(3000):
+            time.sleep(0.01)
+            dn.sharded.heed_interrupt()
+        finished.append(shard)
+
+    finished = []
+    with pytest.raises(KeyboardInterrupt):
+        ShardedArray.from_array(X, "cpu,cpu").map(lambda shard: (time.sleep(0.2), work(shard)))
+    assert not finished
+
+
 def test_a_file_of_many_slabs_and_one_in_fortran_order(tmp_path, monkeypatch):
     monkeypatch.setattr("dunnage.sharded.storing._SLAB_BYTES", 24)
     np.save(tmp_path / "f.npy", np.asfortranarray(X))
@@ -270,6 +296,7 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
 def test_host_tensors_go_in_and_shards_come_out_without_a_copy():
     torch = pytest.importorskip("torch")
     a = ShardedArray.from_array(torch.tensor(X).T, "cpu,pinned")
+    assert ShardedArray.zeros(3, torch.int16).dtype == "i2"
     a.map(lambda shard: torch.from_dlpack(shard.array).mul_(2))
     a[torch.tensor([4, 0])] = torch.ones(12)
     np.testing.assert_array_equal(a, np.vstack([np.ones(12), 2 * X.T[1:4], np.ones(12)]))

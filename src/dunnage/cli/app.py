@@ -38,6 +38,9 @@ for command in (pack, unpack, send, receive, nbody, info, bench):
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments) == ["--version"]:
+        print("dunnage", sys.modules["dunnage"].__version__)
+        sys.exit(0)
     # As an exception, a batch system's kill lets half-written files be removed.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -47,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         # Typer's usage errors have no public class in common across its versions.
         if hasattr(error, "format_message"):
-            _fail(f"{error.format_message()} See 'dunnage --help'.", 2)
+            _fail(f"{error.format_message().rstrip('.')}. See 'dunnage --help'.", 2)
         if isinstance(error, OSError) and error.filename is not None:
             _fail(f"{error.filename}: {error.strerror}", 1)
         if isinstance(error, _MISTAKES):

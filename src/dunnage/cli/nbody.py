@@ -139,7 +139,9 @@ def _started(
 
 def _check_places(paths: list[Path]) -> None:
     """A long run should not end in finding that it cannot write."""
-    if Path("-") in paths or len({path.resolve() for path in paths}) < len(paths):
+    if Path("-") in paths:
+        raise ValueError("nbody reports on standard output, so it cannot write a file to -")
+    if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("--output, --checkpoint and --plot each need a file of their own")
     for path in paths:
         folder = path.resolve().parent
@@ -159,5 +161,5 @@ def _check_unchanged(simulation: gravity.Simulation, settings: dict[str, Any], g
         if getattr(simulation, name) != value:
             raise ValueError(
                 f"the checkpoint's {name} is {getattr(simulation, name)}, not {value}; to change "
-                "it, give the checkpoint as the FILE of a new run"
+                "it, start a new run with the checkpoint as its FILE, and all its settings"
             )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -38,6 +39,15 @@ class Outputs(NamedTuple):
     rate: str
     key_file: Path | None
 
+    def command(self, checkpoint: Path, ranks: int) -> str:
+        """The command that goes on from a checkpoint, and writes what this run would have."""
+        options = {"--restart": checkpoint, "--checkpoint": self.checkpoint, "-o": self.final}
+        options |= {"--snapshots": self.snapshots, "--plot": self.plot, "--key-file": self.key_file}
+        words: list[object] = ["mpiexec", "-n", ranks] * (ranks > 1) + ["dunnage", "nbody"]
+        words += [word for pair in options.items() if pair[1] for word in pair]
+        words += ["--send", self.send, "--loss", self.loss, "--rate", self.rate] * bool(self.send)
+        return shlex.join(map(str, words + ["--json"] * self.json))
+
 
 class Course(NamedTuple):
     """What a checkpoint keeps of the command's own choices."""
@@ -64,6 +74,10 @@ class Run:
         self._sender = None
         if outputs.snapshots and self._first:
             outputs.snapshots.mkdir(parents=True, exist_ok=True)
+            if outputs.restarted is None and any(outputs.snapshots.glob("step-*.npz")):
+                raise ValueError(
+                    f"{outputs.snapshots} holds another run's snapshots; name a new folder"
+                )
         if outputs.send is not None and self._first:
             rate, key = parse_rate(outputs.rate), read_key(outputs.key_file)
             self._sender = udp.Sender(outputs.send, outputs.loss, rate, key=key)
@@ -109,7 +123,7 @@ class Run:
             if not signal:
                 self._finish(simulation)
             elif self._first:
-                hint = f"dunnage nbody --restart {path}, with any options for output"
+                hint = self._outputs.command(path, self._group.size)
                 print(f"Stopped at step {simulation.steps}. To go on: {hint}", file=sys.stderr)
             reports = [report.fields(self._reports[0]) for report in self._reports]
             summary = {**settings, "steps": simulation.steps, "reports": reports}

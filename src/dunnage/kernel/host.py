@@ -89,6 +89,8 @@ def expose(name: str) -> None:
 
 @cache
 def _engine() -> Any:
+    # Where the system forbids running compiled code, this raises and the code itself would crash.
+    llvm.check_jit_execution()
     # The engine takes its target machine over, so it gets one of its own.
     machine = host_machine()
     return llvm.create_mcjit_compiler(llvm.parse_assembly(str(machine.module())), machine.llvm())

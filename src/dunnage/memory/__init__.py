@@ -5,7 +5,7 @@ from .arrays import DeviceArray, exported_view, rearranged, wrap
 from .buffers import bytes_in, device_view, host_view, new_bytes
 from .cuda import CudaGpu
 from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
-from .dtypes import dtype_name, from_stored, is_native, named_dtype, to_stored
+from .dtypes import check_castable, dtype_name, from_stored, is_native, named_dtype, to_stored
 from .errors import DeviceError, OutOfDeviceMemoryError
 from .files import (
     map_array,
@@ -47,6 +47,7 @@ __all__ = [
     "StreamLike",
     "View",
     "bytes_in",
+    "check_castable",
     "checked_shape",
     "clear_pools",
     "device_view",

@@ -217,8 +217,15 @@ class DeviceArray:
     ) -> object:
         view, device = self._view(), self.__dlpack_device__()
         assert view.gpu is not None
-        if copy or (dl_device is not None and tuple(dl_device) != device):
-            raise BufferError("a DeviceArray exports only itself; dunnage.asarray makes copies")
+        wanted = device if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+        if wanted not in (device, (dlpack.CPU, 0)) or (wanted != device and copy is False):
+            raise BufferError(
+                f"an array on {self.device} can be exported there, or copied to the host"
+            )
+        if copy or wanted != device:
+            return dlpack.to_dlpack(
+                _copied(view, wanted != device), wanted, max_version, copied=True
+            )
         capsule = dlpack.to_dlpack(mark_exported(view), device, max_version)
         if stream != -1:
             consumer = stream_handle(stream or LEGACY_STREAM, view.gpu)
@@ -227,6 +234,22 @@ class DeviceArray:
 
 
 readers[DeviceArray] = DeviceArray._view
+
+
+def _copied(view: View, to_host: bool) -> View:
+    """A finished copy of the bytes that a view on a GPU spans, with the same strides."""
+    gpu, (low, high) = view.gpu, view.bounds()
+    assert gpu is not None
+    keep: Any = np.empty(high - low, np.uint8) if to_host else gpu.pool.take(high - low)
+    start, stream = (
+        keep.ctypes.data if to_host else keep.address,
+        follow_libraries(libraries_of([view]), gpu),
+    )
+    gpu.submit([gpu.prepare_copy(start, low, high - low)] if low < high else [], stream)
+    gpu.synchronize(stream)
+    return mark_exported(
+        View(None, start + view.address - low, view.shape, view.strides, view.dtype, keep=keep)
+    )
 
 
 def mark_exported(view: View) -> View:
@@ -259,6 +282,8 @@ def _basic_index(part: Any) -> Any:
 
 
 def value_dtype(dtype: DTypeLike) -> Dtype:
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     result = named_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
     if result.hasobject or result.kind == "T":
         raise TypeError(f"{result} holds references to Python objects or strings, not values")

@@ -168,7 +168,13 @@ def from_dlpack(array: Any, *, ready: bool = False) -> View:
     return View(array, address, shape, strides, dtype, readonly, gpu, library, consumed)
 
 
-def to_dlpack(view: View, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+def to_dlpack(
+    view: View,
+    device: tuple[int, int],
+    max_version: tuple[int, int] | None,
+    *,
+    copied: bool = False,
+) -> object:
     """A capsule that keeps the view's memory alive."""
     code = _TYPES.get(dtype_name(view.dtype))
     if code is None or not is_native(view.dtype):
@@ -176,7 +182,10 @@ def to_dlpack(view: View, device: tuple[int, int], max_version: tuple[int, int] 
     # NumPy's capsules have a deleter in C, which is safe on any thread and at exit.
     carrier = np.dtype(np.complex128 if code[1] == 128 else f"u{code[1] // 8}")
     capsule = view.as_numpy().view(carrier).__dlpack__(max_version=max_version)
-    tensor = _contents(capsule).tensor
+    managed = _contents(capsule)
+    if copied and isinstance(managed, _Versioned):
+        managed.flags |= _COPIED
+    tensor = managed.tensor
     tensor.device_type, tensor.device_id = device
     tensor.code, tensor.bits = code
     if 0 in view.shape:

@@ -66,6 +66,13 @@ def dtype_name(dtype: Dtype) -> str:
     return dtype.name
 
 
+def check_castable(*dtypes: Dtype) -> None:
+    """NumPy would cast the record that stands in for a type as if its bits were an integer."""
+    for dtype in dtypes:
+        if dtype.names and dtype_name(dtype) in EXTRA_TYPES:
+            raise TypeError(f"casting to or from {dtype_name(dtype)} needs the package ml_dtypes")
+
+
 def is_native(dtype: Dtype) -> bool:
     """Whether every value is in this machine's byte order. NumPy's own test skips subarrays."""
     if dtype.names is not None:

@@ -78,6 +78,8 @@ class View:
         interface = {
             "version": 3,
             "typestr": f"|V{self.dtype.itemsize}",
+            # NumPy 2.1.0 crashes without this.
+            "descr": [("", f"|V{self.dtype.itemsize}")],
             # NumPy takes address 0, which empty arrays may have, for no address at all.
             "data": (self.address or 1, self.readonly),
             "shape": self.shape,

@@ -78,8 +78,14 @@ def _bodies_of(arrays: Arrays, path: Path) -> Bodies:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_npz(path: Path) -> Bodies:
-    return _bodies_of(_read_arrays(path, {*_ARRAYS, "time"}.__contains__), path)
+def read_npz(path: Path) -> tuple[Bodies, list[str]]:
+    """The bodies, and a note if the file is a checkpoint."""
+    settings = ("eps", "dt", "G", "ni", "dtype")
+    arrays = _read_arrays(path, {*_ARRAYS, "time", *settings}.__contains__)
+    kept = ", ".join(f"{name} {arrays[name]!s:.30}" for name in settings if name in arrays)
+    return _bodies_of(arrays, path), [
+        f"its own settings ({kept}) do not carry over"
+    ] if kept else []
 
 
 def write_npz(
@@ -114,7 +120,7 @@ def read_notes(path: Path) -> Arrays:
 def read_checkpoint(path: Path) -> tuple[Bodies, dict[str, Any], Arrays]:
     arrays = _read_arrays(path, lambda name: not name.startswith(_NOTE))
     if "checkpoint_version" not in arrays:
-        raise ValueError(f"{path} is no checkpoint: it has no settings of a simulation")
+        raise ValueError(f"{path} is no checkpoint: its bodies can only start a new run")
     if (version := arrays["checkpoint_version"].tolist()) != _VERSION:
         raise ValueError(
             f"{path} is a checkpoint of version {version}, which needs a later Dunnage"

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..memory import Dtype, StreamLike, view_of
 from ..packing import asarray, in_place
+from .bodies import Bodies
 from .marshalling import check_real, move_in, moving_out
 from .processors import Processor, Rows
 from .summing import Summing
@@ -20,6 +21,8 @@ class _Set:
 
     def __init__(self, given: Any, name: str) -> None:
         self._name = name
+        if isinstance(given, Bodies):
+            given = {name: getattr(given, name) for name in ("mass", "position", "velocity")}
         if isinstance(given, Mapping):
             self.arrays = {key: in_place(value) for key, value in given.items()}
         else:

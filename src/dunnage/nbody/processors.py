@@ -8,6 +8,7 @@ import numpy as np
 
 from ..kernel import KernelFunction, Type, f32, f64, gpu_kernel, host_kernel
 from ..memory import Dtype, Gpu, Lane, StreamLike, View, device_view, host_view, wait_for, wrap
+from ..sharded import heed_interrupt
 
 Step = Callable[..., Any]
 
@@ -117,6 +118,7 @@ class Processor:
             self._lane.queue(steps, keep)
         else:
             for step in steps:
+                heed_interrupt()
                 step()
 
     def wait(self) -> None:

@@ -37,7 +37,7 @@ def read_with_notes(path: str | os.PathLike[str], format: str | None) -> tuple[B
         with path.open("rb") as file:
             format = "npz" if file.read(4) in (b"PK\3\4", b"PK\5\6") else None
     if format == "npz":
-        return read_npz(path), []
+        return read_npz(path)
     text, notes = Text(path), []
     # Only a table starts with a whole row, so only there do names above the data mean columns.
     is_table = format in (None, "table", "nbabel") and (

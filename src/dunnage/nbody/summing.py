@@ -14,7 +14,7 @@ from .programs import Program
 
 # Tasks in a launch: enough to keep all cores, or all of a large GPU, evenly busy.
 _CPU_TASKS, _GPU_TASKS = 128, 8192
-_MOST_LAYERS = 256
+_MOST_LAYERS, _CPU_PAIRS = 256, 1 << 29
 # No float32 sum is longer than this before it joins its layer.
 _LEAST_SPAN, _MOST_SPAN = 32, 2048
 _MOST_INSTRUCTIONS = 1000
@@ -102,7 +102,9 @@ class Summing:
         tile = WARP * held if self._on_gpu else 256
         tiles = -(-count // tile)
         layers = max(1, min(self._tasks // tiles, _MOST_LAYERS, sources.count // _LEAST_SPAN))
-        launches = max(1, -(-sources.count // (layers * _MOST_SPAN)))
+        # Ctrl-C comes between launches, so the CPU's are short.
+        brief = _MOST_SPAN if self._on_gpu else max(_LEAST_SPAN, _CPU_PAIRS // (count * layers))
+        launches = max(1, -(-sources.count // (layers * min(brief, _MOST_SPAN))))
         span = max(1, -(-sources.count // (layers * launches)))
         sums = self._processor.rows(layers * totals.rows, tiles * tile, targets.dtype)
         ends = (targets.address, targets.pitch, count, sources.address, sources.pitch)

@@ -113,6 +113,8 @@ class ShardedArray:
         with Courier.of(comm).group.together():
             if isinstance(x, ShardedArray):
                 raise TypeError("x is a ShardedArray already; its reshard() makes another")
+            if x is None:
+                raise TypeError("x is None, but every rank must pass the whole array")
             x = as_array(x)
         self = cls.empty(x.shape, x.dtype, devices, axis, weights, sizes, halo, periodic, comm)
         with self._filling(), self._spread.group.together():
@@ -278,7 +280,9 @@ class ShardedArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a ShardedArray becomes a NumPy array only as a copy")
-        return np.asarray(self.gather(), dtype)
+        return np.asarray(
+            as_array(self.gather(), None if dtype is None else np.dtype(dtype)), dtype
+        )
 
     def gather(self, device: str = "cpu", *, root: int | None = None, out: Any = None) -> Any:
         """The whole array, new on `device` or in `out`. With `root`, other ranks get None."""

@@ -2,6 +2,7 @@
 
 import contextvars
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,6 +14,16 @@ from ..memory import Gpu, parse_device
 # A thread keeps to its device, since libraries make handles and streams for each thread.
 _idle: defaultdict[str, list[ThreadPoolExecutor]] = defaultdict(list)
 os.register_at_fork(after_in_child=_idle.clear)
+
+
+_interrupted: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("interrupted")
+
+
+def heed_interrupt() -> None:
+    """Within a long task: pass on a Ctrl-C, which Python gives to the main thread alone."""
+    event = _interrupted.get(None)
+    if event is not None and event.is_set():
+        raise KeyboardInterrupt
 
 
 def _timed(task: Callable[[], Any], gpu: Gpu | None) -> tuple[Any, float]:
@@ -45,14 +56,17 @@ def run_at_once(
     if len(tasks) == 1:
         return [_timed(tasks[0], gpus[0])]
     workers = list(map(_worker, devices))
+    context, interrupted = contextvars.copy_context(), threading.Event()
+    context.run(_interrupted.set, interrupted)
     futures = [
-        worker.submit(contextvars.copy_context().run, _timed, task, gpu)
+        worker.submit(context.copy().run, _timed, task, gpu)
         for worker, task, gpu in zip(workers, tasks, gpus, strict=True)
     ]
     try:
         wait(futures)
     except KeyboardInterrupt:
         # The tasks are still using the shards, which the caller may be about to free.
+        interrupted.set()
         wait(futures)
         raise
     for device, worker in zip(devices, workers, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import value_type
-from ..memory import DeviceArray, Dtype, parse_device, rearranged
+from ..memory import DeviceArray, Dtype, check_castable, parse_device, rearranged
 from ..packing import Transfer, asarray, in_place, is_array
 from .keys import Key, as_slice
 from .moving import Part
@@ -19,8 +19,11 @@ def as_array(x: Any, dtype: Dtype | None = None) -> Any:
         x = in_place(x)
         if dtype is None or value_type(x.dtype) == value_type(dtype):
             return x
+        check_castable(x.dtype)
         if isinstance(x, DeviceArray):
             x = asarray(x, "cpu")
+    if dtype is not None and getattr(x, "dtype", None) != dtype:
+        check_castable(dtype)
     if isinstance(x, np.generic) and dtype is not None:
         # Only an assignment refuses a NaN for an integer, as it does for Python's numbers.
         one = np.empty((), dtype)
@@ -83,6 +86,7 @@ class Assigned:
         """The value at some places of the key's plain shape, for a shard on a device."""
         if value_type(self._value.dtype) == value_type(self._dtype):
             return places._replace(array=self._on(device))
+        check_castable(self._value.dtype, self._dtype)
         box = tuple(as_slice(p) if isinstance(p, range) else p for p in places.points)
         cast = self._plain[box].astype(self._dtype)
         return Part(places.rank, cast, tuple(map(range, cast.shape)))
