@@ -202,6 +202,7 @@ def test_a_cartesian_communicator_brings_its_grid_and_periods(comm):
 
 
 def test_dropped_halos_do_not_use_up_communicators(comm):
+    gc.collect()  # What earlier tests dropped.
     for _ in range(5):
         ring(comm).exchange(values(comm, 0)[0])
     assert len(dn.mpi.connections._dropped) <= 1
