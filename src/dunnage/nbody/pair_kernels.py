@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..kernel import Int, Kernel, Pointer, Type, Value, Variable, Words, f64, i32, i64
 from .programs import Pair, Program
 
-WARP = 32
+WARP, CPU_TILE = 32, 512
 
 
 class _Rows(NamedTuple):
@@ -172,13 +172,18 @@ def mutual_on_cpu(
                 layer.store(start + at, [k.constant(0, type)] * layer.rows)
     k.leave_if(~m.happens)
     far_count = (count - m.far).minimum(tile)
+    # In the layer, the prefetcher would fight over the next tile with the core that has that one.
+    span = CPU_TILE + type.lanes
+    private = _Rows(k.shared(real, m.far_sums.rows * span), k.constant(span), m.far_sums.rows)
+    for at in k.range(0, tile, type.lanes):
+        private.store(at, m.far_sums.load(m.far + at, type))
     for ragged in k.cases(m.ragged):
         for group in k.range(0, (count - m.near).minimum(tile), held):
             near = [rows.load(m.near + group + n, real) for n in range(held)]
             totals = [_zeros(k, m.near_sums.rows, type) for _ in near]
             for at in k.range(m.diagonal.select(group & -type.lanes, 0), far_count, type.lanes):
                 far, numbers = rows.load(m.far + at, type), k.lane_numbers(type.lanes) + at.to(i32)
-                theirs = [k.variable(value) for value in m.far_sums.load(m.far + at, type)]
+                theirs = [k.variable(value) for value in private.load(at, type)]
                 for n, (target, row) in enumerate(zip(near, totals, strict=True)):
                     after = (m.near + group + n < count).select(
                         m.diagonal.select(group + n, -1), tile
@@ -186,9 +191,11 @@ def mutual_on_cpu(
                     counts = (numbers > after.to(i32)) & (numbers < far_count.to(i32))
                     pair = Pair(k, program, type, constants, target, far)
                     _meet(pair, program, row, theirs, counts if ragged else None)
-                m.far_sums.store(m.far + at, [total.value for total in theirs])
+                private.store(at, [total.value for total in theirs])
             for n, row in enumerate(totals):
                 m.near_sums.add(m.near + group + n, [total.value.sum_lanes() for total in row])
+    for at in k.range(0, tile, type.lanes):
+        m.far_sums.store(m.far + at, private.load(at, type))
 
 
 class _Ring:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..kernel import Type, vector_bytes
 from . import pair_kernels
-from .pair_kernels import WARP
+from .pair_kernels import CPU_TILE, WARP
 from .processors import Processor, Rows, Step, real_type
 from .programs import Program
 
@@ -66,7 +66,7 @@ class Summing:
         (type, held), count = self._shape(program, bodies, True), bodies.count
         if not count:
             return
-        tile = WARP * held if self._on_gpu else 128 if count < 4096 else 512
+        tile = WARP * held if self._on_gpu else 128 if count < 4096 else CPU_TILE
         tiles = -(-count // tile)
         rounds = tiles // 2 + 1
         launches = -(-rounds // max(1, self._tasks // tiles))
