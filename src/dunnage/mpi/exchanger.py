@@ -73,6 +73,27 @@ class Exchanger:
         self._post(messages, flight.requests)
         return flight
 
+    def repeat(self, fields: Sequence[Any], axis: int) -> bool:
+        """Do a whole exchange of familiar host fields, if nothing in it is new or can fail here."""
+        known = self._familiar.get((EXCHANGE, axis, *map(id, fields)))
+        if known is None or not known[1](None):
+            return False
+        departure = known[0].departures.get(self._parity ^ 1)
+        if departure is None:
+            return False
+        self._parity ^= 1
+        pack, messages, requests = departure
+        pack([], None)
+        for message in messages:
+            message.front[:] = message.header
+        if requests:
+            self._start_all(requests)
+            self._wait_all(requests)
+        steps = known[0].arrivals.get(b"".join(self._arrived))
+        for step in self._arrive(known[0]) if steps is None else steps:
+            step([], None)
+        return True
+
     def _post(self, messages: list[Outgoing], requests: list[Any]) -> None:
         for message in messages:
             message.seal()

@@ -93,7 +93,8 @@ class Halo:
     def exchange(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> None:
         """Fill the fields' ghosts from their owners. The mesh axes start at `axis`."""
         exchanger = self._ready()
-        exchanger.finish(exchanger.start(fields, axis, EXCHANGE, stream))
+        if stream is not None or type(axis) is not int or not exchanger.repeat(fields, axis):
+            exchanger.finish(exchanger.start(fields, axis, EXCHANGE, stream))
 
     def start(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> Pending:
         """Begin an exchange. The owned values are read now, and may change before `wait`."""
