@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..kernel import Int, Kernel, Pointer, host_callable, i64
 from ..layout import integers
-from ..packing import asarray
+from ..packing import on_host
 
 
 def mark_arrived(k: Kernel, lost: Pointer, size: Int, intervals: Pointer, count: Int) -> None:
@@ -25,16 +25,11 @@ def mark_arrived(k: Kernel, lost: Pointer, size: Int, intervals: Pointer, count:
             symbol.value += 1
 
 
-def _on_host(values: Any) -> Any:
-    foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
-    return asarray(values, "cpu") if foreign else values
-
-
 def lost_symbols(received: Any, lost: Any, symbols: int, size: int) -> NDArray[np.bool_]:
     if (received is None) == (lost is None):
         raise TypeError("decode takes exactly one of received and lost")
     if lost is not None:
-        mask = np.asarray(_on_host(lost))
+        mask = np.asarray(on_host(lost))
         if mask.dtype != bool:
             raise TypeError(f"lost must be a mask of booleans, not of {mask.dtype}")
         if mask.shape != (symbols,):
@@ -43,7 +38,7 @@ def lost_symbols(received: Any, lost: Any, symbols: int, size: int) -> NDArray[n
     if isinstance(received, (Mapping, Set, Iterator)):
         received = list(received.items() if isinstance(received, Mapping) else received)
     try:
-        intervals = integers(_on_host(received), "received").astype(np.int64, order="C")
+        intervals = integers(on_host(received), "received").astype(np.int64, order="C")
     except ValueError as error:
         raise ValueError(f"received must be a list of (offset, length) pairs: {error}") from None
     mask = np.ones(symbols, bool)

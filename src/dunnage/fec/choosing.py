@@ -1,7 +1,6 @@
 """Choosing a code for a packet loss: by a model that is tried out, or from UltraGrid's table."""
 
 import math
-import numbers
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..layout import real
 from .matrix import MOST_CHECKS_A_SYMBOL, MOST_SYMBOLS, generated
 from .solver import Unrecoverable, solve
 from .xor import LENGTH_BYTES, symbol_bytes
@@ -29,11 +29,7 @@ class Parameters(NamedTuple):
 
 
 def checked_loss(loss: Any) -> float:
-    if not isinstance(loss, numbers.Real):
-        raise TypeError(f"loss must be a number, not {loss!r}")
-    if not 0 <= float(loss) <= MOST_LOSS:
-        raise ValueError(f"loss is a fraction of packets, from 0 to {MOST_LOSS}, and not {loss}")
-    return float(loss)
+    return real(loss, "loss, a fraction of packets,", 0, MOST_LOSS)
 
 
 def packet_slices(symbols: int, size: int, room: int) -> NDArray[np.int64]:

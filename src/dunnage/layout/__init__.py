@@ -29,7 +29,7 @@ from .datatype import (
 )
 from .dtypes import from_numpy
 from .index import Index, IndexTable, Integers, Step, listed
-from .integers import integer, integer_list, integers
+from .integers import integer, integer_list, integers, real
 from .layouts import Layout
 from .lazy import lazy
 from .moves import Item, Level, Move, Run
@@ -82,6 +82,7 @@ __all__ = [
     "numpy_code",
     "pair",
     "pieces",
+    "real",
     "recipe_of",
     "repeats_a_byte",
     "resized",

@@ -1,6 +1,9 @@
-"""Checking the integers, and lists of integers, that users pass."""
+"""Checking the numbers, and lists of integers, that users pass."""
 
+import math
+import numbers
 import operator
+import sys
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
@@ -25,6 +28,23 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return within_63_bits(number, name)
+
+
+def real(
+    value: Any, name: str, least: float = -sys.float_info.max, most: float = sys.float_info.max
+) -> float:
+    """A number within bounds. By default it must be finite."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.60}")
+    number = float(value)
+    if not least <= number <= most:
+        wanted = f"at least {least:g}" if number < least else f"at most {most:g}"
+        raise ValueError(
+            f"{name} must be {wanted if math.isfinite(number) else 'finite'}, not {value}"
+        )
+    return number
 
 
 def integers(values: Any, name: str, too_large: type[Exception] = ValueError) -> Integers:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..layout import Integers, integer, integer_list
-from ..packing import asarray
+from ..packing import on_host
 from .patterns import Contribution, Pattern, Points, Regions
 from .ranks import Ranks
 
@@ -70,9 +70,7 @@ class Listed(Pattern):
 
 
 def _host_list(values: Any, name: str, least: int | None = None) -> Integers:
-    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
-        values = asarray(values, "cpu")
-    return integer_list(values, name, least)
+    return integer_list(on_host(values), name, least)
 
 
 def _grouped(groups: Integers, size: int) -> tuple[Integers, Integers]:

@@ -1,14 +1,13 @@
 """Bodies, their checks, and a Plummer sphere of them."""
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layout import integer
+from ..layout import integer, real
 from ..packing import asarray, in_place
 
 MOST_BODIES = (1 << 31) - 1
@@ -27,16 +26,6 @@ class Bodies:
 
     def __len__(self) -> int:
         return len(self.mass)
-
-
-def real_number(value: Any, name: str, least: float = -math.inf) -> float:
-    if isinstance(value, np.ndarray) and not value.ndim:
-        value = value[()]
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r:.60}")
-    if not math.isfinite(value) or float(value) < least:
-        raise ValueError(f"{name} must be finite{' and not negative' * (least == 0)}, not {value}")
-    return float(value)
 
 
 def check_values(**arrays: NDArray[Any]) -> None:
@@ -65,7 +54,7 @@ def checked_bodies(bodies: Any) -> Bodies:
             f"mass, position and velocity must be (n,), (n, 3) and (n, 3), not {shapes}"
         )
     check_values(**arrays)
-    return Bodies(**arrays, time=real_number(getattr(bodies, "time", 0.0), "time"))
+    return Bodies(**arrays, time=real(getattr(bodies, "time", 0.0), "time"))
 
 
 def plummer(n: int, seed: int = 0) -> Bodies:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..layout import integer
+from ..layout import integer, real
 from ..memory import Dtype, Gpu, StreamLike, empty, view_of
 from ..packing import Copies, asarray, in_place, recall, remember, take
-from .bodies import check_values, real_number
+from .bodies import check_values
 from .marshalling import check_real, converting, move_in, moving_out
 from .newton import ROWS, TOTALS, Units, explain, ordered, summing_of
 from .processors import Processor, Step
@@ -107,7 +107,7 @@ def gravity(
     They are computed on the device and in the precision of `position`, with Plummer softening.
     """
     position, mass = _points(position, "position"), in_place(mass)
-    eps, g, count = real_number(eps, "eps", 0), real_number(G, "G"), len(position)
+    eps, g, count = real(eps, "eps", 0), real(G, "G"), len(position)
     check_real(mass.dtype, "mass")
     if mass.shape != (count,):
         raise ValueError(f"mass has the shape {mass.shape}, but there are {count:,} positions")

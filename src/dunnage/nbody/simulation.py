@@ -8,10 +8,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..layout import integer
+from ..layout import integer, real
 from ..mpi import Courier
 from .archives import read_checkpoint, write_checkpoint
-from .bodies import Bodies, checked_bodies, real_number
+from .bodies import Bodies, checked_bodies
 from .forces import checked_ni
 from .state import Settings, State
 
@@ -40,11 +40,11 @@ class Simulation:
     ) -> None:
         self._group = group = Courier.of(comm).group
         with group.together():
-            given, real = checked_bodies(bodies), np.dtype(dtype)
-            if real not in (np.float32, np.float64):
-                raise ValueError(f"dtype must be float32 or float64, not {real}")
-            numbers = real_number(eps, "eps", 0), real_number(dt, "dt"), real_number(G, "G")
-            self._settings = Settings(*numbers, checked_ni(ni, len(given)), real)
+            given, precision = checked_bodies(bodies), np.dtype(dtype)
+            if precision not in (np.float32, np.float64):
+                raise ValueError(f"dtype must be float32 or float64, not {precision}")
+            numbers = real(eps, "eps", 0), real(dt, "dt"), real(G, "G")
+            self._settings = Settings(*numbers, checked_ni(ni, len(given)), precision)
         if group.size > 1:
             values = np.column_stack([given.mass, given.position, given.velocity]).tobytes()
             checksum = {"the bodies' checksum": hashlib.sha256(values).hexdigest()[:16]}

@@ -4,7 +4,7 @@ from .batch import Batch
 from .calls import BlockingCall
 from .copies import Copies, CopyPlan, copy_familiar
 from .entry import unchanged_test
-from .functions import asarray, copy, in_place, is_array, pack, take, unpack
+from .functions import asarray, copy, in_place, is_array, on_host, pack, take, unpack
 from .plan import Plan
 from .recent import recall, release_memory, remember
 from .selections import contents
@@ -27,6 +27,7 @@ __all__ = [
     "copy_familiar",
     "in_place",
     "is_array",
+    "on_host",
     "pack",
     "recall",
     "release_memory",

@@ -71,6 +71,15 @@ def is_array(x: object) -> bool:
     )
 
 
+def on_host(values: Any) -> Any:
+    """An index or a mask where NumPy can read it. Only other libraries' arrays change."""
+    return (
+        asarray(values, "cpu")
+        if is_array(values) and not isinstance(values, np.ndarray)
+        else values
+    )
+
+
 def in_place(x: object) -> Any:
     """Any array as NumPy's or as a DeviceArray, however it is strided. Only lists are copied.
 

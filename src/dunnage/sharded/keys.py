@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import Integers, integers
-from ..packing import asarray
+from ..packing import on_host
 
 
 def along(axis: int, part: slice) -> tuple[slice, ...]:
@@ -124,8 +124,7 @@ def parse_key(key: Any, shape: tuple[int, ...], split_axis: int) -> Key:
 def _part(part: Any) -> Any:
     if part is None or part is Ellipsis or isinstance(part, slice):
         return part
-    if not isinstance(part, (np.ndarray, list, tuple, range)) and hasattr(part, "__dlpack__"):
-        part = asarray(part, "cpu")
+    part = on_host(part)
     if isinstance(part, (np.ndarray, list, tuple, range)):
         array = part if isinstance(part, np.ndarray) else np.asarray(part)
         if array.dtype == bool and not isinstance(array, np.ma.MaskedArray):

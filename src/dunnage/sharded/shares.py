@@ -1,7 +1,5 @@
 """Cutting an axis into shares, over the devices of all ranks."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layout import integer
+from ..layout import integer, real
 from ..mpi import Ranks
 from .spelling import Tree, leaves
 
@@ -63,11 +61,7 @@ def _listed(values: Any, name: str) -> list[Any]:
 
 
 def _weight(value: Any) -> Fraction:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"each of weights must be a number, not {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"each of weights must be finite and not negative, but one is {value}")
-    return Fraction(int(value) if isinstance(value, numbers.Integral) else float(value))
+    return Fraction(real(value, "each of weights", 0))
 
 
 def split(group: Ranks, length: int, axis: int, wish: Wish) -> tuple[Split, Wish]:

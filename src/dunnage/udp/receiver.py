@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 import os
 import threading
 import time
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from ..kernel import host_callable
-from ..layout import integer, value_type
+from ..layout import integer, real, value_type
 from ..memory import StreamLike, empty, from_stored, is_native, parse_device
 from ..packing import Transfer, contents, copy
 from .addresses import LOOPBACK, open_socket
@@ -95,7 +94,7 @@ class Receiver:
             integer(max_in_flight, "max_in_flight", 1),
             integer(max_queued, "max_queued", 1),
             integer(max_memory, "max_memory", 1),
-            _seconds(frame_timeout, "frame_timeout"),
+            real(frame_timeout, "frame_timeout", 0, math.inf),
         )
         host_callable(deposit, brief=True)
         opened = open_socket(address, listening=True)
@@ -132,7 +131,7 @@ class Receiver:
     ) -> Frame:
         """The next frame, in `out` or in a new array. One that does not fit `out` stays queued."""
         device, worker = parse_device(device).name, self._worker
-        seconds = math.inf if timeout is None else _seconds(timeout, "timeout")
+        seconds = math.inf if timeout is None else real(timeout, "timeout", 0, math.inf)
         if os.getpid() != worker.process:
             raise ValueError("a Receiver does not survive a fork; make one in this process")
         queue, changed = worker.assembly.queue, worker.assembly.changed
@@ -171,14 +170,6 @@ class Receiver:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Receiver holds a socket, so it cannot be pickled or copied")
-
-
-def _seconds(value: Any, name: str) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not float(value) >= 0:
-        raise ValueError(f"{name} must be 0 seconds or more, not {value}")
-    return float(value)
 
 
 def _array(whole: Whole, out: Any, device: str, stream: StreamLike) -> Any:

@@ -1,7 +1,6 @@
 """The Sender."""
 
 import math
-import numbers
 import os
 import secrets
 import threading
@@ -11,7 +10,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from ..fec import LDGM, LENGTH_BYTES, checked_loss, choose, new_block, packet_slices
-from ..layout import Datatype, integer
+from ..layout import Datatype, integer, real
 from ..memory import StreamLike
 from ..packing import Transfer, contents
 from . import packets
@@ -46,7 +45,7 @@ class Sender:
         code: LDGM | None = None,
     ) -> None:
         self._loss, signer = checked_loss(loss), signer_for(key, raw)
-        rate = _checked_rate(DEFAULT_RATE if rate is None else rate)
+        rate = real(DEFAULT_RATE if rate is None else rate, "rate", 1, math.inf)
         if not _LEAST_PACKET_BYTES <= integer(packet_bytes, "packet_bytes") <= MOST_PACKET_BYTES:
             raise ValueError(
                 f"packet_bytes must be from {_LEAST_PACKET_BYTES} to {MOST_PACKET_BYTES:,}, "
@@ -135,14 +134,6 @@ class Sender:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sender holds a socket, so it cannot be pickled or copied")
-
-
-def _checked_rate(rate: Any) -> float:
-    if not isinstance(rate, numbers.Real):
-        raise TypeError(f"rate must be a number of bytes a second, not {rate!r}")
-    if not float(rate) >= 1:
-        raise ValueError(f"rate must be 1 byte a second or more, not {rate}")
-    return float(rate)
 
 
 def _check_code(code: LDGM, raw: bool) -> None:
