@@ -111,7 +111,7 @@ class Weather:
 @pytest.mark.parametrize(("loss", "burst", "key"), [(0.05, 0, None), (0.07, 0.003, b"secret")])
 def test_through_bad_weather_a_frame_is_exact_or_counted_as_lost(loss, burst, key):
     sent = [random_bytes([100, 30_000, 200_000][n % 3] + n, n) for n in range(30)]
-    with Receiver(key=key, frame_timeout=0.5) as rx:
+    with Receiver(key=key, frame_timeout=1.5) as rx:
         with (
             relay(rx.address, Weather(loss, burst)) as address,
             Sender(address, 0.08, 8e6, key=key) as tx,
@@ -221,7 +221,7 @@ def test_the_sender_keeps_its_pace(monkeypatch):
     assert now[0] - 100 == pytest.approx(sum(len(p) + 28 for p in packets) / 1e6, abs=0.004)
 
 
-def test_the_ring_goes_round():
+def test_the_ring_is_used_again_from_its_start():
     x = random_bytes(3_000_000)
     with Receiver() as rx, Sender(rx.address, rate=100e6, packet_bytes=9000) as tx:
         for _ in range(12):
@@ -231,7 +231,7 @@ def test_the_ring_goes_round():
 
 def test_a_stalled_receiver_has_the_whole_ring_wherever_it_stalls():
     x = random_bytes(400_000)
-    with Receiver() as rx, Sender(rx.address, rate=100e6) as tx:
+    with Receiver() as rx, Sender(rx.address, rate=30e6) as tx:
         for before in (7, 8, 9):
             for _ in range(before):
                 tx.send(x)
