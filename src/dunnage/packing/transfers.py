@@ -116,8 +116,10 @@ class Transfer:
         """Pack the message bytes [start, stop). With `wait`, finish even on a stream."""
         if out is None:
             out = self.new_buffer(stop - start, stream)
-        buffer = view_of(out)
-        self.check_buffer(buffer, stop - start, "out")
+            buffer = view_of(out)
+        else:
+            buffer = view_of(out)
+            self.check_buffer(buffer, stop - start, "out")
         self.pack_into(buffer, start, stop, stream, wait)
         return out
 
