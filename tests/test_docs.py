@@ -1,9 +1,14 @@
-"""Every Python example in the manual runs. The examples of a page share their names."""
+"""Every example in the manual runs. The Python examples of a page share their names."""
 
 import re
+import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import dunnage as dn
+from dunnage.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,3 +27,25 @@ def test_the_examples_run(page, gpu):
         if "import cupy" in example and gpu.startswith("sim"):
             continue
         exec(compile(example.replace("cuda:0", gpu), page.name, "exec"), names)
+
+
+def test_the_commands_run(tmp_path, monkeypatch):
+    """In one process, briefly, and on ports of our own."""
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    for name in ("u.npy", "v.npy"):
+        np.save(name, np.ones((5, 4)))
+    Path("restart.dat").write_bytes(bytes(128 + 28))
+    dn.nbody.write("bodies.csv", dn.nbody.plummer(20))
+    text = "".join(page.read_text() for page in PAGES)
+    lines = re.findall(r"^(?:mpiexec -n 2 )?dunnage (.*)", text, re.MULTILINE)
+    brief = {"receive": ["--timeout", "0"], "nbody": ["--steps", "1"]}
+    with dn.udp.Receiver() as rx:
+        for line in lines:
+            words = shlex.split(line.replace(":5004", f":{rx.address[1]}").replace(" 5004", " 0"))
+            with pytest.raises(SystemExit) as stop:
+                main(words + brief.get(words[0], []))
+            assert stop.value.code == 0, line
+        shapes = [rx.receive(10).shape for _ in range(4)]
+    # The example of unpack has replaced u.npy by then.
+    assert shapes == [(5, 2), (3, 4), (16384, 3), (16384, 3)]
