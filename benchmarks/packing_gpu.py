@@ -1,4 +1,4 @@
-"""Packing on a GPU, beside CuPy and PyTorch. Times are wall time, with the wait included.
+"""Packing on a GPU, beside CuPy, PyTorch and JAX. Times are wall time, with the wait included.
 
 Usage: python benchmarks/packing_gpu.py [kernels] [links] [launches]
 """
@@ -7,34 +7,21 @@ import itertools
 import statistics
 import sys
 import time
+from functools import partial
 
 import cupy as cp
+import jax.numpy as jnp
 import numpy as np
 import torch
 from cuda.bindings import driver
+from gpu_peers import CUPY_STREAM, STREAM, compiled, graphed, jitted, waited
 from timing import header, medians, row
 
 import dunnage as dn
 from dunnage.memory import real_gpus
 
-STREAM = torch.cuda.Stream()
-CUPY_STREAM = cp.cuda.Stream.from_external(STREAM)
-
-
-def waited(function):
-    def run():
-        function()
-        STREAM.synchronize()
-
-    return run
-
-
-def graphed(function):
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=STREAM):
-        function()
-    return graph.replay
+OWNED = {-1: slice(2, 4), 0: slice(2, -2), 1: slice(-4, -2)}
+GHOSTS = {1: slice(0, 2), 0: slice(2, -2), -1: slice(-2, None)}
 
 
 def random(*shape, dtype=torch.float64):
@@ -56,61 +43,105 @@ def copies(pairs):
     )
 
 
-def report(name, nbytes, ours, with_cupy, with_torch):
-    src, dst = (torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(2))
-    functions = {
-        "Dunnage": ours,
-        "CuPy": with_cupy,
-        "PyTorch": with_torch,
-        "graph": graphed(with_torch),
-        "copy": lambda: dst.copy_(src),
+def peers(eager, with_compile, with_jax):
+    return {
+        "CuPy": eager[0],
+        "PyTorch": eager[1],
+        "graph": graphed(eager[1]),
+        "torch.compile": with_compile,
+        "jax.jit": with_jax,
     }
-    t = medians({key: waited(function) for key, function in functions.items()}, seconds=0.1)
-    ratios = (t["PyTorch"] / t["Dunnage"], t["graph"] / t["Dunnage"])
-    row(name, *t.values(), *ratios, f"{t['copy'] / t['Dunnage']:.0%}")
 
 
-def views_case(name, views, unpack=True):
-    """Time both directions. The plan takes the views as CuPy arrays."""
+def report(name, nbytes, ours, theirs):
+    src, dst = (torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(2))
+    functions = {"Dunnage": ours, **theirs, "copy": lambda: dst.copy_(src)}
+    t = medians({key: f if key == "jax.jit" else waited(f) for key, f in functions.items()}, 0.1)
+    fastest = min(t[key] for key in theirs)
+    row(name, *t.values(), fastest / t["Dunnage"], f"{t['copy'] / t['Dunnage']:.0%}")
+
+
+def gathering(select, arrays, expected):
+    """The compilers' way to make one message of the parts that `select(*arrays)` lists."""
+
+    def with_torch(*arrays):
+        return torch.cat([part.reshape(-1) for part in select(*arrays)])
+
+    def with_jax(*arrays):
+        return jnp.concatenate([part.reshape(-1) for part in select(*arrays)])
+
+    return compiled(with_torch, arrays, expected), jitted(with_jax, arrays, expected)
+
+
+def views_case(name, arrays, select, put=None):
+    """Time packing, and unpacking if JAX has a way to `put` the values. Plans get CuPy arrays."""
+    views = select(*arrays)
     plan = dn.Plan(*map(cp.asarray, views))
     message = torch.zeros(plan.nbytes, dtype=torch.uint8, device="cuda")
     buffer, parts = cp.asarray(message), parts_of(message, views)
     plan.pack(buffer, STREAM)
     assert all(map(torch.equal, parts, views))
     pairs = list(zip(parts, views, strict=True))
-    report(name, plan.nbytes, lambda: plan.pack(buffer, STREAM), *copies(pairs))
-    if unpack:
-        message.view(views[0].dtype).uniform_()
+    theirs = peers(copies(pairs), *gathering(select, arrays, message.view(views[0].dtype)))
+    report(name, plan.nbytes, lambda: plan.pack(buffer, STREAM), theirs)
+    if put:
+        parts[0].uniform_()
         plan.unpack(buffer, STREAM)
         assert all(map(torch.equal, parts, views))
-        back = copies([(view, part) for part, view in pairs])
-        report(f"{name}, unpack", plan.nbytes, lambda: plan.unpack(buffer, STREAM), *back)
+        back = peers(
+            copies([(view, part) for part, view in pairs]),
+            compiled(
+                lambda array, part: (select(array)[0].copy_(part), None)[1], [*arrays, *parts]
+            ),
+            jitted(put, [*arrays, *parts], arrays[0], in_place=True),
+        )
+        report(f"{name}, unpack", plan.nbytes, lambda: plan.unpack(buffer, STREAM), back)
+    return theirs
 
 
-def halo_regions(fields, cuts):
+def halo_regions(*fields, cuts=OWNED):
     directions = [d for d in itertools.product((-1, 0, 1), repeat=3) if any(d)]
     return [field[tuple(cuts[side] for side in d)] for d in directions for field in fields]
 
 
+def wrap_tensors(fields):
+    # One axis after another, which takes 30 copies where the regions would take 130.
+    for field, axis in itertools.product(fields, range(3)):
+        field.narrow(axis, 0, 2).copy_(field.narrow(axis, 256, 2))
+        field.narrow(axis, 258, 2).copy_(field.narrow(axis, 2, 2))
+
+
+def wrap_arrays(fields):
+    def wrapped(field):
+        for before in ((slice(None),) * axis for axis in range(3)):
+            for side in (-1, 1):
+                field = field.at[(*before, GHOSTS[side])].set(field[(*before, OWNED[side])])
+        return field
+
+    return list(map(wrapped, fields))
+
+
 def halos():
     fields = [random(260, 260, 260) for _ in range(5)]
-    owned = halo_regions(fields, {-1: slice(2, 4), 0: slice(2, -2), 1: slice(-4, -2)})
-    ghosts = halo_regions(fields, {1: slice(0, 2), 0: slice(2, -2), -1: slice(-2, None)})
-    views_case("halo pack", owned, unpack=False)
+    owned, ghosts = halo_regions(*fields), halo_regions(*fields, cuts=GHOSTS)
+    theirs = views_case("halo pack", fields, halo_regions)
 
     plan = dn.Plan(*owned)
     message = plan.pack()
-    pairs = list(zip(parts_of(torch.from_dlpack(message), owned), owned, strict=True))
-    assert all(torch.equal(part, region) for part, region in pairs)
-    report(
-        "halo pack, from tensors", plan.nbytes, lambda: plan.pack(message, STREAM), *copies(pairs)
-    )
+    assert all(map(torch.equal, parts_of(torch.from_dlpack(message), owned), owned))
+    report("halo pack, from tensors", plan.nbytes, lambda: plan.pack(message, STREAM), theirs)
 
     pairs = list(zip(ghosts, owned, strict=True))
     periodic = dn.CopyPlan(*((cp.asarray(dst), cp.asarray(src)) for dst, src in pairs))
     periodic.run(STREAM)
     assert all(map(torch.equal, ghosts, owned))
-    report("periodic halo, in place", plan.nbytes, lambda: periodic.run(STREAM), *copies(pairs))
+    tensors = partial(wrap_tensors, fields)
+    theirs = peers(
+        (copies(pairs)[0], tensors),
+        compiled(wrap_tensors, [fields]),
+        jitted(wrap_arrays, [fields], fields, in_place=True),
+    )
+    report("periodic halo, in place", plan.nbytes, lambda: periodic.run(STREAM), theirs)
 
 
 def gather():
@@ -124,27 +155,34 @@ def gather():
     assert torch.equal(torch.cat(parts), torch.cat([field[index] for index, field in work]))
     tensors = [(field, index, part) for (index, field), part in zip(work, parts, strict=True)]
     arrays = [tuple(map(cp.asarray, three)) for three in tensors]
-    report(
-        "gather",
-        plan.nbytes,
-        lambda: plan.pack(buffer, STREAM),
+    eager = (
         lambda: [cp.take(field, index, out=part) for field, index, part in arrays],
         lambda: [torch.index_select(field, 0, index, out=part) for field, index, part in tensors],
     )
+    compilers = gathering(
+        lambda indices, fields: [field[index] for index in indices for field in fields],
+        [indices, fields],
+        message.view(torch.float64),
+    )
+    report("gather", plan.nbytes, lambda: plan.pack(buffer, STREAM), peers(eager, *compilers))
 
 
-def bytes_case(name, selection, datarep, source, arrange):
+def bytes_case(name, selection, datarep, source, arrange, functions):
     """A case that the peers spell as moves of bytes, which `arrange(message, source)` pairs up."""
     plan = dn.Plan(selection, datarep=datarep)
     message, theirs = (torch.zeros(plan.nbytes, dtype=torch.uint8, device="cuda") for _ in range(2))
-    buffer = cp.asarray(message)
-    with_cupy, with_torch = arrange(theirs, source)
+    buffer, eager = cp.asarray(message), arrange(theirs, source)
     plan.pack(buffer, STREAM)
-    for peer in (with_cupy, with_torch):
+    for peer in eager:
         theirs.zero_()
         peer()
         assert torch.equal(message, theirs)
-    report(name, plan.nbytes, lambda: plan.pack(buffer, STREAM), with_cupy, with_torch)
+    expected = message.view(source.dtype)
+    compilers = (
+        compiled(functions[0], [source], expected),
+        jitted(functions[1], [source], expected),
+    )
+    report(name, plan.nbytes, lambda: plan.pack(buffer, STREAM), peers(eager, *compilers))
 
 
 def swap():
@@ -155,8 +193,12 @@ def swap():
             src, [1], out=dst
         )
 
+    def shifted(words):
+        return sum(((words >> 8 * n) & 255) << 8 * (7 - n) for n in range(8))
+
     values = random(1 << 26)
-    bytes_case("byte swap", cp.asarray(values), "external32", values, arrange)
+    words = values.view(torch.int64)
+    bytes_case("byte swap", cp.asarray(values), "external32", words, arrange, (shifted, shifted))
 
 
 def records():
@@ -166,17 +208,23 @@ def records():
 
     raw = torch.randint(256, (8_000_000, 40), dtype=torch.uint8, device="cuda")
     dtype = np.dtype([("id", "i4"), ("x", "f8", 3), ("flag", "u1")], align=True)
-    bytes_case("records", dn.asarray(raw, "cuda:0").view(dtype), "native", raw, arrange)
+    functions = [
+        lambda rows, join=join: join([rows[:, :4], rows[:, 8:33]], 1).reshape(-1)
+        for join in (torch.cat, jnp.concatenate)
+    ]
+    bytes_case("records", dn.asarray(raw, "cuda:0").view(dtype), "native", raw, arrange, functions)
 
 
 def kernels():
-    names = ("Dunnage", "CuPy", "PyTorch", "PyTorch graph", "device copy")
-    header("case", *names, "PyTorch / Dunnage", "graph / Dunnage", "of copy rate")
+    names = ("CuPy", "PyTorch", "PyTorch graph", "torch.compile", "jax.jit", "device copy")
+    header("case", "Dunnage", *names, "fastest peer / Dunnage", "of copy rate")
     halos()
     gather()
-    views_case("transpose", [random(8192, 8192).T])
-    views_case("interior", [random(512, 512, 512, dtype=torch.float32)[4:-4, 4:-4, 4:-4]])
-    views_case("AoS to SoA", [random(1 << 24, 3).T])
+    inside = (slice(4, -4),) * 3
+    views_case("transpose", [random(8192, 8192)], lambda a: [a.T], lambda a, b: b.T)
+    cube = random(512, 512, 512, dtype=torch.float32)
+    views_case("interior", [cube], lambda a: [a[inside]], lambda a, b: a.at[inside].set(b))
+    views_case("AoS to SoA", [random(1 << 24, 3)], lambda a: [a.T], lambda a, b: b.T)
     swap()
     records()
 

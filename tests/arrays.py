@@ -25,7 +25,7 @@ def random_bytes(count, seed=0):
 
 def random_array(shape, dtype="f8", seed=0):
     dtype = np.dtype(dtype)
-    return random_bytes(math.prod(shape) * dtype.itemsize, seed).view(dtype).reshape(shape)
+    return random_bytes(int(np.prod(shape)) * dtype.itemsize, seed).view(dtype).reshape(shape)
 
 
 def message_type(dtype, order):

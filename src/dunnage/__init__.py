@@ -1,8 +1,12 @@
 """Move any part of an array between host, GPU, MPI ranks and lossy networks."""
 
-from . import fec, mpi, nbody, types, udp
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import mpi, types
 from .kernel import get_num_threads, set_num_threads
-from .memory import DeviceArray, DeviceError, Stream, empty
+from .memory import DeviceArray, DeviceError, Stream, empty, publish as _publish
 from .mpi import Field, Halo
 from .packing import (
     CopyPlan,
@@ -18,6 +22,9 @@ from .packing import (
     unpack,
 )
 from .sharded import Shard, ShardedArray
+
+if TYPE_CHECKING:
+    from . import fec, nbody, udp
 
 __version__ = "0.1.0"
 
@@ -49,3 +56,16 @@ __all__ = [
     "udp",
     "unpack",
 ]
+
+_publish(__name__)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Load the packages that most programs never use only when they are asked for."""
+        if name not in ("fec", "nbody", "udp"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

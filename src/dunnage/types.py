@@ -92,6 +92,7 @@ from .layout.named import (
     UNSIGNED_SHORT,
     WCHAR,
 )
+from .memory import publish
 from .mpi import from_mpi, to_mpi
 
 __all__ = [
@@ -186,3 +187,5 @@ __all__ = [
     "to_mpi",
     "vector",
 ]
+
+publish(__name__)

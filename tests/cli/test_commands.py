@@ -203,3 +203,17 @@ def test_an_output_that_cannot_be_a_file(capsys, name):
     assert status_of("pack", "u.npy", "-o", name) == 1
     assert len(capsys.readouterr().err.splitlines()) == 1
     assert sorted(os.listdir()) == ["loop", "u.npy"]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_kill_that_comes_twice_leaves_no_part_behind(folder, name):
+    code = f"""if True:
+        import os, pathlib, signal, dunnage.cli
+        unlink = pathlib.Path.unlink
+        os.fsync = lambda descriptor: signal.raise_signal(signal.{name})
+        pathlib.Path.unlink = lambda path: (os.fsync(0), unlink(path))
+        signal.signal(signal.{name}, signal.SIG_DFL)
+        dunnage.cli.main(["pack", "u.npy", "-o", "out"])
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode > 128
+    assert os.listdir() == ["u.npy"]

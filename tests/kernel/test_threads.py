@@ -78,3 +78,25 @@ def test_the_environment_sets_the_thread_count():
 def test_a_bad_thread_count_is_refused(n, error):
     with pytest.raises(error, match="number of threads"):
         dn.set_num_threads(n)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores_allowed"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        ("0::/a/b", {"cpu.max": "800000 100000", "a/b/cpu.max": "50000 100000"}, 1),
+        ("3:cpu,cpuacct:/job\n2:memory:/", {"cpu,cpuacct/job/quota": "400000"}, 4),
+        ("3:cpuacct,cpu:/docker/1f", {"cpu/quota": "100000"}, 1),
+        ("3:cpu:/", {"cpu/quota": "-1"}, cores.MOST_THREADS),
+    ],
+)
+def test_a_quota_is_found_in_any_control_group(tmp_path, groups, files, cores_allowed):
+    contents = {"proc/self/cgroup": groups}
+    for name, text in files.items():
+        contents[f"sys/fs/cgroup/{name}".replace("quota", "cpu.cfs_period_us")] = "100000"
+        contents[f"sys/fs/cgroup/{name}".replace("quota", "cpu.cfs_quota_us")] = text
+    for name, text in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores._container_cores(tmp_path) == cores_allowed

@@ -204,3 +204,41 @@ def test_a_move_of_more_than_2_to_the_31_words(torch):
 def test_managed_memory():
     host = random_array((40, 30))
     assert download(dn.pack(dn.asarray(host, "managed:0").T)) == host.T.tobytes()
+
+
+def test_jax_takes_a_misaligned_slice_and_is_told_of_gaps():
+    jnp = pytest.importorskip("jax.numpy")
+    a = dn.asarray(np.arange(12, dtype="f4"), "cuda:0")
+    for start in (0, 1, 4):
+        assert jnp.from_dlpack(a[start:]).tolist() == list(range(start, 12))
+    assert jnp.from_dlpack(a.reshape(3, 4).T)[1].tolist() == [1, 5, 9]
+    with pytest.raises(BufferError, match="contiguous copy"):
+        jnp.from_dlpack(a[::2])
+
+
+def test_a_blocking_write_comes_after_the_work_that_jax_has_queued():
+    jax = pytest.importorskip("jax")
+    a, twos = (dn.asarray(np.full(1024, n, "f4"), "cuda:0") for n in (1, 2))
+    square = jax.numpy.zeros((8192, 8192))
+
+    @jax.jit
+    def late(x, square):
+        for _ in range(8):
+            square = square @ square
+        return x + square[0, :1024]
+
+    late(x := jax.numpy.from_dlpack(a), square).block_until_ready()
+    dn.copy(twos, twos[::-1])
+    dn.copy(dn.empty(1024, "f4", "cuda:0"), twos)
+    result = late(x, square)
+    dn.copy(a, twos)
+    assert result.tolist() == [1] * 1024
+
+
+@pytest.mark.parametrize("library", ["torch", "jax.numpy", "cupy"])
+def test_a_managed_array_is_exported_as_each_library_takes_it(library):
+    # Ordinary device memory under the name of managed memory shows what consumers are told.
+    ordinary = dn.asarray(np.arange(4, dtype="f4"), "cuda:0")
+    managed = dn.memory.wrap(dn.memory.view_of(ordinary), "managed:0")
+    assert pytest.importorskip(library).from_dlpack(managed).tolist() == [0, 1, 2, 3]
+    assert np.from_dlpack(managed).ctypes.data == dn.address(ordinary)

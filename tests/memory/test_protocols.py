@@ -194,3 +194,21 @@ def test_dlpack_copies_a_device_array_when_it_is_asked_to(gpu):
 
     dn.copy(view, np.zeros((3, 2)))
     assert dn.pack(Copy(), out=np.empty(6)).tolist() == x[::-1, 1::2].ravel().tolist()
+
+
+def test_a_jax_array_can_be_donated_once_its_plan_has_gone():
+    jax = pytest.importorskip("jax")
+    x, step = jax.numpy.arange(4.0), jax.jit(lambda x: x + 1, donate_argnums=0)
+    plan = dn.Plan(x)
+    assert download(plan.pack()) == np.arange(4, dtype="f4").tobytes()
+    del plan
+    step(x)
+    assert x.is_deleted()
+
+
+def test_a_plan_follows_an_interface_whose_strides_change():
+    a = dn.asarray(np.arange(4, dtype="u1").reshape(2, 2), "sim:0")
+    other = type("Other", (), {"__cuda_array_interface__": a.__cuda_array_interface__})()
+    plan = dn.Plan(other)
+    other.__cuda_array_interface__["strides"] = (1, 2)
+    assert list(download(plan.pack())) == [0, 2, 1, 3]

@@ -200,3 +200,18 @@ def test_mpi_io_reads_what_pack_wrote(tmp_path):
     file.Read(back)
     file.Close()
     assert np.array_equal(back, field[:, 2:4])
+
+
+def test_a_part_that_is_used_at_every_level_is_read_once(monkeypatch):
+    theirs, made = MPI.INT, []
+    for _ in range(12):
+        other = theirs.Create_resized(0, theirs.extent)
+        theirs = MPI.Datatype.Create_struct([1, 1], [0, theirs.extent + 4], [theirs, other])
+        made += [other, theirs]
+    calls, struct = [], dn.layout.struct
+    monkeypatch.setattr(dn.layout, "struct", lambda *a: calls.append(a) or struct(*a))
+    ours, memory = t.from_mpi(theirs.Commit()), random_bytes(theirs.true_extent)
+    assert len(calls) == 12
+    assert dn.pack(dn.typed(memory, ours)).tobytes() == bytes(mpi_pack(memory, theirs, 1, 0))
+    for each in made:
+        each.free()

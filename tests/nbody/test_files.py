@@ -58,6 +58,15 @@ TEXTS = {
     "R's": '"m" "x" "y" "z" "vx" "vy" "vz"\n' + lines(ROWS, before='"Alpha Cen" '),
     "numbered names": "# 1:x1 (2)x2 3:x3 4:m 5:v3 6:v2 7:v1\n" + lines(SHUFFLED),
     "a sentence of names": "# columns are id m x y z vx vy vz\n" + lines(ROWS, before="7 "),
+    "vectors": "# position velocity mass\n" + lines(np.roll(ROWS, -1, 1)),
+    "short vectors": "% id, x(3), v(3), m\n" + lines(np.roll(ROWS, -1, 1), before="7 "),
+    "numbered vectors": "pos_0,pos_1,pos_2,vel_0,vel_1,vel_2,mass\n"
+    + lines(np.roll(ROWS, -1, 1), ","),
+    "one vector": "# x y z velocity mass\n" + lines(np.roll(ROWS, -1, 1)),
+    "vectors in order": "# the mass, position and velocity of each star\n" + TABLE,
+    "a semicolon in a label": "name,m,x,y,z,vx,vy,vz\n" + lines(ROWS, ",", "Sun; G2,"),
+    "a bar in a label": "name;m;x;y;z;vx;vy;vz\n" + lines(ROWS, ";", "A|B;"),
+    "signs in a label between blanks": "name m x y z vx vy vz\n" + lines(ROWS, " ", "a;b|c,d "),
     "many labels": "m,x,y,z,vx,vy,vz" + ",note" * 9 + "\n" + lines(ROWS, ",", "", ",a" * 9 + "\n"),
     "spreadsheet": "My bodies;;;;\n;;;\n;m;x;y;z;vx;vy;vz;;\n"
     + lines(ROWS, ";", ";", ";;\n").replace(".", ",")
@@ -144,6 +153,7 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
         (lines(np.random.default_rng(0).random((3, 7)), exact=True)[:-9], "seems cut off"),
         ("2e30 0 0 0 0 0 0 7e8\n6e24 1.5e11 0 0 0 3e4 0 6e6\n", "not clearly of ids"),
         ("9 3 0 " + "99999999*1 " * 9, "repeats over"),
+        ("# the positions, velocities and masses\n" + TABLE, "line 1: .*in the order x, y, z, vx"),
         (TABLE + "the end\n", "line 4: 'the' is not a number"),
         ("x y z vx vy vz w\n" + TABLE, "line 1: no column is named mass"),
         ("a b c d e f g\n" + TABLE, "line 1: this may name the columns.*format"),

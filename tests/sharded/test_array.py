@@ -228,6 +228,28 @@ def test_balanced_follows_the_measured_speeds(monkeypatch):
     np.testing.assert_array_equal(b, X)
 
 
+def test_one_slow_call_moves_no_share(monkeypatch):
+    clock = threading.local()
+    monkeypatch.setattr("dunnage.sharded.mapping.perf_counter", lambda: vars(clock).get("now", 0))
+
+    def work(shard, delay):
+        clock.now = vars(clock).get("now", 0) + (delay if shard.start == 0 else 1)
+
+    a, sizes = ShardedArray.empty(1000, devices="cpu,cpu"), []
+    for delay in (1, 124, 1, 1, 3, 3):
+        a.map(lambda shard, delay=delay: work(shard, delay))
+        sizes.append(a.balanced().sizes)
+    assert sizes == [(500, 500)] * 5 + [(250, 750)]
+
+
+def test_reshaping_a_shards_array_in_place_leaves_the_shard_alone():
+    a, b = (ShardedArray.from_array(x, "cpu,cpu") for x in (X, 0 * X))
+    a.shards[0].array.shape = (-1,)
+    b[...] = a
+    np.testing.assert_array_equal(b, X)
+    np.testing.assert_array_equal(a, X)
+
+
 def test_the_table_leads_to_every_element():
     a = ShardedArray.from_array(X, "pinned,sim:0,sim-managed:1,cpu=0", axis=1, halo=1)
     rebuilt = np.empty_like(X)

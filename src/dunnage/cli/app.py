@@ -25,6 +25,8 @@ _MISTAKES = (
     ImportError,
 )
 
+_KILLS = (signal.SIGTERM, signal.SIGHUP)
+
 app = typer.Typer(
     help="Move any part of an array at the speed of the hardware.",
     add_completion=False,
@@ -41,8 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if list(arguments) == ["--version"]:
         print("dunnage", sys.modules["dunnage"].__version__)
         sys.exit(0)
-    # As an exception, a batch system's kill lets half-written files be removed.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    before = {number: signal.getsignal(number) for number in _KILLS}
+    for number, handler in before.items():
+        if handler is not signal.SIG_IGN:
+            signal.signal(number, _leave)
     try:
         status = app(list(arguments) or ["--help"], prog_name="dunnage", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
@@ -57,8 +61,17 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             _fail(getattr(error, "strerror", None) or str(error) or type(error).__name__, 1)
         raise
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     sys.exit(status or 0)
+
+
+def _leave(number: int, frame: object) -> NoReturn:
+    """As an exception, a batch system's kill or a hang-up lets half-written files be removed."""
+    # `timeout` and some launchers send their signal twice, which must not cut the removal short.
+    for each in _KILLS:
+        signal.signal(each, lambda number, frame: None)
+    sys.exit(128 + number)
 
 
 def _fail(message: str, status: int) -> NoReturn:

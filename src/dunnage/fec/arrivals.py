@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..kernel import Int, Kernel, Pointer, host_callable, i64
 from ..layout import integers
-from ..packing import on_host
+from ..packing import in_place, on_host
 
 
 def mark_arrived(k: Kernel, lost: Pointer, size: Int, intervals: Pointer, count: Int) -> None:
@@ -29,7 +29,7 @@ def lost_symbols(received: Any, lost: Any, symbols: int, size: int) -> NDArray[n
     if (received is None) == (lost is None):
         raise TypeError("decode takes exactly one of received and lost")
     if lost is not None:
-        mask = np.asarray(on_host(lost))
+        mask = np.asarray(in_place(on_host(lost)))
         if mask.dtype != bool:
             raise TypeError(f"lost must be a mask of booleans, not of {mask.dtype}")
         if mask.shape != (symbols,):

@@ -15,6 +15,7 @@ from ..memory import (
     Gpu,
     StreamLike,
     View,
+    begin_write,
     libraries_of,
     parse_device,
     view_of,
@@ -163,7 +164,7 @@ class LDGM:
             )
         if block.readonly:
             raise ValueError("out is read-only")
-        _announce_write(block)
+        begin_write(libraries_of([block]))
         blocks.encode(self._matrix, source, block, gpu, stream)
         return out
 
@@ -187,7 +188,7 @@ class LDGM:
                 original, block = view, blocks.new_block(nbytes, device)
                 view = view_of(block)
                 copy_bytes(view, original, stream)
-            _announce_write(view)
+            begin_write(libraries_of([view]))
             length = blocks.repair(self._matrix, schedule, mask, view, self._gpu(view), stream)
         room = nbytes // symbols * self.k - LENGTH_BYTES
         if not 0 <= length <= room:
@@ -218,9 +219,3 @@ def _as_bytes(array: object, name: str) -> View:
         raise TypeError(f"{name} must hold bytes or numbers, not {view.dtype}")
     place = (view.address, (nbytes,), (1,), _BYTE)
     return View(view.array, *place, view.readonly, view.gpu, view.library, view.keep)
-
-
-def _announce_write(view: View) -> None:
-    for library in libraries_of([view]):
-        library.check_writable()
-        library.note_written()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import llvmlite
 from llvmlite import binding as llvm, ir
 
+from ..memory import uninterrupted
 from . import cache as disk
 
 T = TypeVar("T")
@@ -39,7 +40,8 @@ def once(key: Hashable, build: Callable[[], T]) -> T:
     """What `build` gives, built once in a process, and by one thread at a time."""
     result: T | None = _built.get(key)
     if result is None:
-        with _lock:
+        # llvmlite's own locks and objects do not survive a KeyboardInterrupt.
+        with _lock, uninterrupted():
             result = _built.get(key)
             if result is None:
                 result = _built[key] = build()

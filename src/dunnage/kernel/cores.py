@@ -5,6 +5,7 @@ import ctypes
 import math
 import operator
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -60,11 +61,30 @@ def _local_ranks() -> int:
     return 1
 
 
-def _container_cores() -> int:
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return MOST_THREADS
+def _container_cores(root: Path = Path("/")) -> int:
+    """The least CPU quota of this process's control groups and of those above them."""
+    quotas = [MOST_THREADS]
+    for folder in _control_groups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            # No quota is "max" in version 2, and -1 in version 1.
+            with contextlib.suppress(OSError, ValueError, ZeroDivisionError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quota for quota in quotas if quota > 0)
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        lines = ["0::/"]
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            # A container may see only its own group, mounted as the top one.
+            for mount in {controllers, controllers and "cpu"}:
+                for part in (Path(group), *Path(group).parents):
+                    yield root / "sys/fs/cgroup" / mount / part.relative_to("/")
 
 
 @cache

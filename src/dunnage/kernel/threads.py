@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 
+from ..memory import uninterrupted
 from .cores import get_num_threads
 from .definition import Definition, Int, KernelFunction
 from .host import host_blocks, host_function
@@ -116,7 +117,7 @@ class _Pool:
         if self.words[_WORKERS] >= workers or not self._usable:
             return
         life = _callable(serve, ctypes.c_void_p)
-        with self._lock:
+        with uninterrupted(), self._lock:
             while self.words[_WORKERS] < workers:
                 try:
                     threading.Thread(None, life, "dunnage", [self.address], daemon=True).start()

@@ -35,7 +35,7 @@ from .lazy import lazy
 from .moves import Item, Level, Move, Run
 from .named import NAMED, numpy_code
 from .normal import enclose, normalise
-from .overlap import repeats_a_byte, share_a_byte
+from .overlap import first_meeting, repeats_a_byte, sets_meet, share_a_byte
 from .pairing import pair
 from .scalars import BYTE, Datarep, Scalar, check_datarep
 
@@ -66,6 +66,7 @@ __all__ = [
     "data_span",
     "dtype_layout",
     "enclose",
+    "first_meeting",
     "from_numpy",
     "hindexed",
     "hindexed_block",
@@ -86,6 +87,7 @@ __all__ = [
     "recipe_of",
     "repeats_a_byte",
     "resized",
+    "sets_meet",
     "share_a_byte",
     "signature_of",
     "split_among",

@@ -1,89 +1,45 @@
 """Exact tests of whether layouts name a byte twice."""
 
-import math
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .index import Integers, Step
+from .index import Integers
 from .layouts import Layout
+from .regions import Region, clusters, regions_of, suspects
 
 # Past these, two layouts are taken to overlap, which costs a temporary but is never wrong.
 _SOLVER_WORK: Any = 100_000
 _LISTED_RUNS = 1 << 24
 _PAIRS = 4096
+# Listing this many runs takes as long as solving for one pair of regions.
+_RUNS_A_PAIR = 256
+
+# A layout, and the address of its array.
+Placed = tuple[Layout, int]
 
 
-class _Region(NamedTuple):
-    """A run of bytes under some loops."""
-
-    offset: int
-    size: int
-    loops: tuple[tuple[int, Step], ...]
-
-    @property
-    def runs(self) -> int:
-        return math.prod(turns for turns, _ in self.loops)
-
-    def bounds(self) -> tuple[int, int]:
-        spans = [step.bounds(turns) for turns, step in self.loops]
-        return (
-            self.offset + sum(low for low, _ in spans),
-            self.offset + self.size + sum(high for _, high in spans),
-        )
-
-    def without(self, loop: tuple[int, Step]) -> "_Region":
-        at = self.loops.index(loop)
-        return self._replace(loops=self.loops[:at] + self.loops[at + 1 :])
-
-    def starts(self) -> Integers:
-        starts = np.array([self.offset])
-        for turns, step in self.loops:
-            starts = np.add.outer(starts, step.offsets(turns)).ravel()
-        return starts
-
-
-def _regions(layout: Layout, offset: int = 0) -> list[_Region]:
-    return [
-        _Region(
-            offset + move.src_offset + run.src_offset,
-            run.src_size,
-            tuple((level.turns, level.src) for level in move.levels),
-        )
-        for move in layout.moves
-        for run in move.item
-    ]
-
-
-def _span(regions: list[_Region]) -> int:
+def _span(regions: list[Region]) -> int:
     bounds = [region.bounds() for region in regions]
     return max(high for _, high in bounds) - min(low for low, _ in bounds)
 
 
-def _clusters(regions: list[_Region]) -> list[list[_Region]]:
-    """The regions, in groups whose address bounds do not meet."""
-    clusters: list[list[_Region]] = []
-    end = 0
-    for (low, high), region in sorted(((r.bounds(), r) for r in regions), key=lambda p: p[0]):
-        if not clusters or low >= end:
-            clusters.append([])
-            end = high
-        clusters[-1].append(region)
-        end = max(end, high)
-    return clusters
-
-
-def _edges(regions: list[_Region]) -> tuple[Integers, Integers]:
+def _edges(regions: list[Region]) -> tuple[Integers, Integers]:
     """Where the runs start, and where they end, each in rising order."""
     starts = [region.starts() for region in regions]
     ends = [start + region.size for start, region in zip(starts, regions, strict=True)]
     return np.sort(np.concatenate(starts)), np.sort(np.concatenate(ends))
 
 
+def _are_strided(regions: list[Region]) -> bool:
+    return all(step.indices is None for region in regions for _, step in region.loops)
+
+
 def repeats_a_byte(layout: Layout) -> bool:
     """Whether the layout names some byte twice."""
-    pending = _clusters(_regions(layout))
+    pending = clusters(regions_of(layout), Region.bounds)
     while pending:
         regions = pending.pop()
         if len(regions) == 1 and not regions[0].loops:
@@ -93,11 +49,20 @@ def repeats_a_byte(layout: Layout) -> bool:
             if all(loop in region.loops for region in regions):
                 inner = [region.without(loop) for region in regions]
                 if loop[1].gap() >= _span(inner):
-                    pending += _clusters(inner)
+                    pending += clusters(inner, Region.bounds)
                     break
         else:
             if sum(region.runs * region.size for region in regions) > _span(regions):
                 return True
+            long = sum(region.runs for region in regions) > _RUNS_A_PAIR * len(regions)
+            if long and len(regions) > 1 and _are_strided(regions):
+                halves = regions[: len(regions) // 2], regions[len(regions) // 2 :]
+                meet = _regions_meet(*halves)
+                if meet:
+                    return True
+                if meet is not None:
+                    pending += (group for half in halves for group in clusters(half, Region.bounds))
+                    continue
             starts, ends = _edges(regions)
             if np.any(starts[1:] < ends[:-1]):
                 return True
@@ -106,14 +71,52 @@ def repeats_a_byte(layout: Layout) -> bool:
 
 def share_a_byte(first: Layout, second: Layout, distance: int) -> bool:
     """Whether two layouts meet, when the second one's array starts `distance` bytes later."""
-    ours, theirs = _regions(first), _regions(second, distance)
-    if not ours or not theirs:
-        return False
-    strided = all(step.indices is None for r in ours + theirs for _, step in r.loops)
-    if strided and len(ours) * len(theirs) <= _PAIRS:
-        return any(_strided_regions_meet(one, other) for one in ours for other in theirs)
-    if sum(region.runs for region in ours + theirs) > _LISTED_RUNS:
-        return True
+    return sets_meet([(first, 0)], [(second, distance)])
+
+
+def sets_meet(first: Sequence[Placed], second: Sequence[Placed]) -> bool:
+    """Whether any layout of the first set meets any of the second."""
+    ours, theirs = ([r for placed in side for r in regions_of(*placed)] for side in (first, second))
+    return _regions_meet(ours, theirs) is not False
+
+
+def first_meeting(layouts: Sequence[Placed]) -> tuple[int, int] | None:
+    """The numbers of two layouts that meet, if any do."""
+
+    def bounds(number: int) -> tuple[int, int]:
+        (low, high), address = layouts[number][0].bounds, layouts[number][1]
+        return address + low, address + high
+
+    pending = clusters(range(len(layouts)), bounds)
+    while pending:
+        numbers = pending.pop()
+        if len(numbers) > 1:
+            ours, theirs = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+            if sets_meet([layouts[n] for n in ours], others := [layouts[n] for n in theirs]):
+                for m in (m for m in ours if sets_meet([layouts[m]], others)):
+                    for n in (n for n in theirs if sets_meet([layouts[m]], [layouts[n]])):
+                        return min(m, n), max(m, n)
+            pending += (ours, theirs)
+    return None
+
+
+def _regions_meet(ours: list[Region], theirs: list[Region]) -> bool | None:
+    """None means that finding out would take too long."""
+    answer: bool | None = False
+    for first, second in suspects(ours, theirs):
+        pairs, runs = len(first) * len(second), sum(region.runs for region in first + second)
+        meets: list[bool | None] = [None]
+        if _are_strided(first + second) and pairs <= max(_PAIRS, len(first), len(second)):
+            meets = [_strided_regions_meet(one, other) for one in first for other in second]
+        elif runs <= _LISTED_RUNS:
+            meets = [_listed_regions_meet(first, second)]
+        if any(meets):
+            return True
+        answer = None if None in meets else answer
+    return answer
+
+
+def _listed_regions_meet(ours: list[Region], theirs: list[Region]) -> bool:
     other_starts, other_ends = _edges(theirs)
     # Of the runs that start before one of ours ends, some must not have ended when it starts.
     for region in ours:
@@ -124,7 +127,7 @@ def share_a_byte(first: Layout, second: Layout, distance: int) -> bool:
     return False
 
 
-def _strided_regions_meet(first: _Region, second: _Region) -> bool:
+def _strided_regions_meet(first: Region, second: Region) -> bool | None:
     origin = 1 - min(first.bounds()[0], second.bounds()[0])
     arrays = []
     for region in (first, second):
@@ -140,4 +143,4 @@ def _strided_regions_meet(first: _Region, second: _Region) -> bool:
     try:
         return bool(np.shares_memory(arrays[0], arrays[1], max_work=_SOLVER_WORK))
     except np.exceptions.TooHardError:
-        return True
+        return None

@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import dlpack
+from .current_streams import LEGACY_STREAM, current_streams
 from .dtypes import is_native, named_dtype
-from .foreign import cupy_stream, readers, view_of
-from .gpu import LEGACY_STREAM, Gpu
+from .foreign import readers, view_of
+from .gpu import Gpu
+from .interrupts import uninterrupted
 from .ordering import follow_libraries
 from .pools import Block
-from .pytorch import current_stream
 from .streams import stream_handle
 from .views import Dtype, Library, View, libraries_of
+
+_JAX_ALIGNMENT = 16
 
 
 class PooledLibrary(Library):
@@ -31,16 +34,15 @@ class PooledLibrary(Library):
     def changed(self, array: Any) -> bool:
         return array._memory.whole is None
 
-    def streams(self) -> Iterable[tuple[Gpu, int]]:
+    def streams(self) -> Iterable[tuple[Gpu, int | None]]:
         for block in self.blocks():
             gpu = block.pool.gpu
             yield gpu, LEGACY_STREAM
-            if block.exported and not gpu.simulated:
+            if block.in_jax:
+                yield gpu, None
+            elif block.exported and not gpu.simulated:
                 # Another library has this memory too, and may have queued work on it.
-                if "cupy" in sys.modules:
-                    yield gpu, cupy_stream(gpu)
-                if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-                    yield gpu, current_stream(gpu)
+                yield from ((gpu, stream) for stream in current_streams(gpu.ordinal))
 
 
 class _Memory:
@@ -79,7 +81,7 @@ class DeviceArray:
         if whole is None:
             raise ValueError("this DeviceArray has been closed")
         library = whole.library
-        if library is not PooledLibrary and library is not None and library([whole]).moved():
+        if library is not PooledLibrary and library is not None and library([whole]).left_memory():
             raise ValueError("the array under this DeviceArray has been resized or moved")
         return View(whole.array, *self._geometry, whole.readonly, whole.gpu, library, whole.keep)
 
@@ -187,7 +189,7 @@ class DeviceArray:
         if not is_native(view.dtype):
             raise TypeError(f"GPU libraries misread {view.dtype}; copy it to native byte order")
         # PyTorch ignores the interface's stream, so the work is finished before we answer.
-        follow_libraries(libraries_of([view]), None)
+        follow_libraries(libraries_of([view]), None, lending=True)
         # The consumer holds only this object, which must then outlast close().
         self._exported = mark_exported(view)
         return {
@@ -205,7 +207,8 @@ class DeviceArray:
         assert gpu is not None
         if gpu.simulated:
             return dlpack.EXTENSION, gpu.ordinal
-        return dlpack.CUDA_MANAGED if "managed" in self.device else dlpack.CUDA, gpu.ordinal
+        # Managed memory too: it serves as a GPU's own, and PyTorch and JAX take no other kind.
+        return dlpack.CUDA, gpu.ordinal
 
     def __dlpack__(
         self,
@@ -218,22 +221,51 @@ class DeviceArray:
         view, device = self._view(), self.__dlpack_device__()
         assert view.gpu is not None
         wanted = device if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+        if self.device.startswith("managed"):
+            managed = (dlpack.CUDA_MANAGED, device[1])
+            # A consumer that names no stream, such as NumPy, may want to read it on the host.
+            if wanted == managed or (stream is None and dl_device is None):
+                wanted = device = managed
         if wanted not in (device, (dlpack.CPU, 0)) or (wanted != device and copy is False):
             raise BufferError(
                 f"an array on {self.device} can be exported there, or copied to the host"
             )
-        if copy or wanted != device:
+        # The protocol has no way for a consumer to say what it needs.
+        to_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
+        if copy or wanted != device or (to_jax and _jax_needs_a_copy(view, copy)):
             return dlpack.to_dlpack(
                 _copied(view, wanted != device), wanted, max_version, copied=True
             )
         capsule = dlpack.to_dlpack(mark_exported(view), device, max_version)
-        if stream != -1:
+        libraries = libraries_of([view])
+        if device[0] == dlpack.CUDA_MANAGED and stream is None:
+            follow_libraries(libraries, None, lending=True)
+        elif stream != -1:
             consumer = stream_handle(stream or LEGACY_STREAM, view.gpu)
-            view.gpu.order(consumer, follow_libraries(libraries_of([view]), view.gpu))
+            behind = follow_libraries(libraries, view.gpu, lending=True)
+            if not view.gpu.capturing(behind):
+                view.gpu.order(consumer, behind)
+        if to_jax and isinstance(view.keep, Block):
+            view.keep.in_jax = True
         return capsule
 
 
 readers[DeviceArray] = DeviceArray._view
+
+
+def _jax_needs_a_copy(view: View, copy: bool | None) -> bool:
+    """JAX takes only arrays without gaps, at an aligned address."""
+    order = sorted(zip(view.strides, view.shape, strict=True), reverse=True)
+    strides, shape = (tuple(axis[n] for axis in order) for n in (0, 1))
+    if View(None, 0, shape, strides, view.dtype).contiguous_bytes() is None:
+        raise BufferError(
+            f"JAX cannot take an array of shape {view.shape} with the strides {view.strides}; "
+            "dunnage.asarray(x, x.device) makes a contiguous copy"
+        )
+    misaligned = bool(view.address % _JAX_ALIGNMENT) and 0 not in view.shape
+    if misaligned and copy is False:
+        raise BufferError(f"JAX needs a copy of an array not aligned to {_JAX_ALIGNMENT} bytes")
+    return misaligned
 
 
 def _copied(view: View, to_host: bool) -> View:
@@ -245,8 +277,9 @@ def _copied(view: View, to_host: bool) -> View:
         keep.ctypes.data if to_host else keep.address,
         follow_libraries(libraries_of([view]), gpu),
     )
-    gpu.submit([gpu.prepare_copy(start, low, high - low)] if low < high else [], stream)
-    gpu.synchronize(stream)
+    with uninterrupted():
+        gpu.submit([gpu.prepare_copy(start, low, high - low)] if low < high else [], stream)
+        gpu.synchronize(stream)
     return mark_exported(
         View(None, start + view.address - low, view.shape, view.strides, view.dtype, keep=keep)
     )

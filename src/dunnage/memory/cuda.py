@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
+from .current_streams import current_streams
 from .errors import DeviceError, OutOfDeviceMemoryError
-from .gpu import Event, Gpu, Launch
+from .gpu import Event, Gpu, Launch, capture_error
+from .interrupts import uninterrupted
 
 _HOST_MEMORY = 1
 _IPC_HANDLE_BYTES = 64
 _API_VERSION = 12000
+_CAPTURE_IMPLICIT = 906
 
 
 @cache
@@ -110,6 +113,8 @@ class CudaGpu(Gpu):
         self.capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR")
         self.capability += self._attribute("COMPUTE_CAPABILITY_MINOR")
         self._events: list[Event] = []
+        self._streams: set[int] = set()
+        self._relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._upload_stream = self.new_stream()
 
     def _attribute(self, name: str) -> int:
@@ -124,11 +129,8 @@ class CudaGpu(Gpu):
         if int(cu.cuCtxGetCurrent()[1] or 0) == self._context_id:
             result = function(*args)
         else:
-            _checked(cu.cuCtxPushCurrent(self._context), f"use {self.name}")
-            try:
+            with uninterrupted(), self.current():
                 result = function(*args)
-            finally:
-                cu.cuCtxPopCurrent()
         if result[0]:
             _checked(result, f"{doing} on {self.name}")
         return result[-1]
@@ -146,8 +148,7 @@ class CudaGpu(Gpu):
     def _beside_capture(self) -> Iterator[None]:
         """Allow calls that the driver would take for mistakes while some graph is captured."""
         exchange = self._cu.cuThreadExchangeStreamCaptureMode
-        relaxed = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        before = self._call("relax capture", exchange, relaxed)
+        before = self._call("relax capture", exchange, self._relaxed)
         try:
             yield
         finally:
@@ -180,7 +181,7 @@ class CudaGpu(Gpu):
         return int(self._call("measure free memory", lambda: self._cu.cuMemGetInfo()[:2]))
 
     def upload(self, dst: int, src: int, size: int) -> None:
-        with self._beside_capture():
+        with uninterrupted(), self._beside_capture():
             self._call("copy", self._cu.cuMemcpyHtoDAsync, dst, src, size, self._upload_stream)
             self.synchronize(self._upload_stream)
 
@@ -215,9 +216,12 @@ class CudaGpu(Gpu):
     def new_stream(self) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         with self._beside_capture():
-            return int(self._call("create a stream", self._cu.cuStreamCreate, flags))
+            stream = int(self._call("create a stream", self._cu.cuStreamCreate, flags))
+        self._streams.add(stream)
+        return stream
 
     def free_stream(self, stream: int) -> None:
+        self._streams.discard(stream)
         self._call("destroy a stream", self._cu.cuStreamDestroy, stream)
 
     def new_event(self) -> Event:
@@ -239,19 +243,49 @@ class CudaGpu(Gpu):
             return bool(self._call("finish the queued work", query))
 
     def wait(self, event: Event) -> None:
-        self._call("finish the queued work", self._cu.cuEventSynchronize, event)
+        with self._beside_capture():
+            self._call("finish the queued work", self._cu.cuEventSynchronize, event)
 
     def follow(self, stream: int, event: Event) -> None:
         self._call("order two streams", self._cu.cuStreamWaitEvent, stream, event, 0)
 
+    def link(self, stream: int, after: int) -> None:
+        event = self.new_event()
+        self._call("order two streams", self._cu.cuEventRecord, event, after)
+        self.follow(stream, event)
+        self.release(event)
+
     def synchronize(self, stream: int | None) -> None:
-        if stream is None:
-            self._call("finish the queued work", self._cu.cuCtxSynchronize)
+        if stream is not None:
+            self._call("finish the queued work", self._synchronize, stream)
+        elif self.under_capture(anywhere=True):
+            raise capture_error()
         else:
-            self._call("finish the queued work", self._cu.cuStreamSynchronize, stream)
+            self._call("finish the queued work", self._cu.cuCtxSynchronize)
+
+    def _synchronize(self, stream: int) -> Any:
+        cu = self._cu
+        status, capturing = cu.cuStreamIsCapturing(stream)
+        if capturing or status == _CAPTURE_IMPLICIT:
+            raise capture_error()
+        # Some other stream may be being captured, which this wait must not spoil.
+        _, before = cu.cuThreadExchangeStreamCaptureMode(self._relaxed)
+        try:
+            return cu.cuStreamSynchronize(stream)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(before)
 
     def capturing(self, stream: int) -> bool:
-        return bool(self._call("use the stream", self._cu.cuStreamIsCapturing, stream))
+        return bool(self._call("use the stream", self._capturing, stream))
+
+    def _capturing(self, stream: int) -> Any:
+        answer = self._cu.cuStreamIsCapturing(stream)
+        # The default stream is tied to each blocking one, and so to its capture.
+        return (0, True) if answer[0] == _CAPTURE_IMPLICIT else answer
+
+    def under_capture(self, *, anywhere: bool = False) -> bool:
+        streams = current_streams(self.ordinal)
+        return any(map(self.capturing, streams | self._streams if anywhere else streams))
 
     def uuid(self) -> bytes:
         return bytes(_checked(self._cu.cuDeviceGetUuid(self._device), "ask the GPU").bytes)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from . import sim
+from .current_streams import LEGACY_STREAM
 from .devices import open_gpu
 from .dtypes import EXTRA_TYPES, dtype_name, is_native, named_dtype
-from .gpu import LEGACY_STREAM, Gpu
+from .gpu import Gpu
 from .views import Library, View, c_strides
 
 CPU, CUDA, CUDA_HOST, EXTENSION, CUDA_MANAGED = 1, 2, 3, 12, 13

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from .current_streams import LEGACY_STREAM, cupy_stream
 from .devices import gpu_at, open_gpu
 from .dlpack import from_dlpack
-from .gpu import LEGACY_STREAM, Gpu
-from .numpy_struct import NumpyStruct
+from .gpu import Gpu
 from .pytorch import from_torch
+from .structs import NumpyStruct
 from .views import Library, View, c_strides
 
 _word_at, _DATA = ctypes.c_size_t.from_address, NumpyStruct.DATA
 
 
 def _from_numpy(array: Any) -> View:
-    address = _word_at(id(array) + _DATA).value
+    address = _word_at(id(array) + _DATA).value if NumpyStruct.known else array.ctypes.data
     return View(array, address, array.shape, array.strides, array.dtype, not array.flags.writeable)
 
 
@@ -50,15 +51,11 @@ class CupyLibrary(Library):
         self._gpus = {view.gpu for view in views if view.gpu is not None}
 
     def streams(self) -> Iterable[tuple[Gpu, int]]:
-        return [(gpu, cupy_stream(gpu)) for gpu in self._gpus]
+        return [(gpu, cupy_stream(gpu.ordinal)) for gpu in self._gpus]
 
     def changed(self, array: Any) -> bool:
         # Its shape can be set, but a CuPy array never gets other bytes.
         return False
-
-
-def cupy_stream(gpu: Gpu) -> int:
-    return int(sys.modules["cupy"].cuda.get_current_stream(gpu.ordinal).ptr) or LEGACY_STREAM
 
 
 def _from_cupy(array: Any) -> View:
@@ -98,6 +95,9 @@ class InterfaceLibrary(Library):
             if view.array.__cuda_array_interface__.get("version", 0) < 3 and view.gpu is not None:
                 yield view.gpu, LEGACY_STREAM
 
+    def watch(self) -> tuple[list[int], Callable[[], object] | None]:
+        return [], self.moved
+
     def moved(self) -> bool:
         return any(
             _geometry(view.array.__cuda_array_interface__) != view.keep for view in self.views
@@ -112,7 +112,8 @@ def _interface_stream(interface: dict[str, Any]) -> int | None:
 
 
 def _geometry(interface: dict[str, Any]) -> object:
-    return tuple(interface["data"]), tuple(interface["shape"]), interface["typestr"]
+    strides = tuple(interface.get("strides") or ())
+    return tuple(interface["data"]), tuple(interface["shape"]), strides, interface["typestr"]
 
 
 def _from_cuda_interface(array: Any) -> View:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from .current_streams import LEGACY_STREAM
 from .errors import DeviceError
 from .pools import Pool
+from .public_calls import current_call
 from .tickets import Tickets
-
-# CUDA's handle for its legacy default stream, which is also spelled 0.
-LEGACY_STREAM = 1
 
 Event = Any
 # Prepared work. Only `Gpu.submit` calls it, with the stream.
@@ -103,6 +102,10 @@ class Gpu(ABC):
     def capturing(self, stream: int) -> bool:
         """Whether the stream's work is being recorded into a graph, and not run."""
 
+    @abstractmethod
+    def under_capture(self, *, anywhere: bool = False) -> bool:
+        """Whether a graph is being captured on a current stream, or `anywhere` that we know of."""
+
     def record(self, stream: int, launches: Sequence[Launch] = ()) -> Event:
         """An event that happens once the stream's work so far, and these launches, are done."""
         event = self.new_event()
@@ -111,8 +114,24 @@ class Gpu(ABC):
 
     def order(self, stream: int, after: int) -> None:
         """Hold one stream's later work back until another's work so far is done."""
-        if stream != after:
-            event = self.new_event()
-            if self.submit((), after, event):
-                self.follow(stream, event)
-            self.release(event)
+        if stream == after:
+            return
+        captured = (self.capturing(stream), self.capturing(after))
+        if captured == (True, False):
+            # A graph cannot depend on work outside it, so that work ends now.
+            self.synchronize(after)
+        elif captured == (False, True):
+            raise capture_error()
+        elif not all(captured) or LEGACY_STREAM not in (stream, after):
+            self.link(stream, after)
+
+    @abstractmethod
+    def link(self, stream: int, after: int) -> None:
+        """`order`, for two streams that are both being captured, or neither."""
+
+
+def capture_error() -> ValueError:
+    return ValueError(
+        f"{current_call()} would have to wait for the GPU, but a CUDA graph is being captured; "
+        "pass the capturing stream as stream=, or make the call before the capture"
+    )

@@ -2,20 +2,28 @@
 
 from collections.abc import Sequence
 
-from .gpu import LEGACY_STREAM, Gpu, Launch
+from .current_streams import LEGACY_STREAM
+from .gpu import Gpu, Launch, capture_error
 from .streams import StreamLike, stream_gpu, stream_handle
 from .views import Library, View, libraries_of
 
 
-def follow_libraries(libraries: Sequence[Library], gpu: Gpu | None) -> int:
+def follow_libraries(
+    libraries: Sequence[Library], gpu: Gpu | None, *, lending: bool = False
+) -> int:
     """A stream of `gpu` that is behind the work that each library has queued on its arrays.
 
-    With no `gpu`, and for the work on other GPUs, this waits.
+    With no `gpu`, and for the work on other GPUs, this waits. A call that is `lending` the arrays
+    out runs nothing itself, so it may be made while a graph is captured.
     """
+    if gpu is not None and not lending and gpu.under_capture():
+        raise capture_error()
     chosen = 0
     for library in libraries:
         for owner, stream in library.streams():
-            if owner is not gpu:
+            if lending and (stream is None or owner.capturing(stream)):
+                continue
+            if owner is not gpu or stream is None:
                 owner.synchronize(stream)
             elif not chosen:
                 chosen = stream
@@ -25,11 +33,10 @@ def follow_libraries(libraries: Sequence[Library], gpu: Gpu | None) -> int:
     for library in libraries:
         for block in library.blocks():
             for ticket in list(block.pending):
-                if ticket.gpu is gpu:
+                if ticket.gpu is gpu and not (lending and ticket.gpu.capturing(chosen)):
                     ticket.gpu.tickets.follow(chosen, ticket)
                 else:
-                    ticket.gpu.tickets.follow(LEGACY_STREAM, ticket)
-                    ticket.gpu.synchronize(LEGACY_STREAM)
+                    ticket.gpu.tickets.wait(ticket)
     return chosen
 
 

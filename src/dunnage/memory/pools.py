@@ -2,11 +2,15 @@
 
 A block returns to its pool when the last reference to it goes. Queued work holds such a
 reference through its ticket, so a block is reused only after that work has finished.
+
+Python raises KeyboardInterrupt only at calls and loops, so neither comes within one change of a
+pool's books. Ctrl-C can lose a block, but never lists one twice.
 """
 
 import sys
 import threading
-from collections import deque
+from collections import defaultdict, deque
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .errors import DeviceError, OutOfDeviceMemoryError
@@ -23,7 +27,7 @@ _MOST_PARKED_BLOCKS = 64
 class Block:
     """One allocation."""
 
-    __slots__ = ("__weakref__", "address", "exported", "pending", "pool", "size")
+    __slots__ = ("__weakref__", "address", "exported", "in_jax", "pending", "pool", "size")
 
     def __init__(self, pool: "Pool", address: int, size: int) -> None:
         self.pool = pool
@@ -31,6 +35,8 @@ class Block:
         self.size = size
         # Another library may queue work on an exported block, and no ticket tells of that.
         self.exported = False
+        # JAX has streams of its own, which it tells nobody of.
+        self.in_jax = False
         self.pending: set[Ticket] = set()
 
     def __del__(self, finalizing=sys.is_finalizing) -> None:  # type: ignore[no-untyped-def]
@@ -49,7 +55,7 @@ class Pool:
         self.live_bytes = 0
         self._lock = threading.Lock()
         self._returned: deque[tuple[int, int, bool]] = deque()
-        self._idle: dict[int, list[int]] = {}
+        self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._idle_blocks = 0
         self._parked: list[tuple[int, int]] = []
 
@@ -76,6 +82,8 @@ class Pool:
         try:
             return self.gpu.allocate(self.kind, size)
         except OutOfDeviceMemoryError:
+            if self.gpu.under_capture(anywhere=True):
+                raise
             self.gpu.synchronize(None)
             self.gpu.tickets.collect()
             self.clear()
@@ -86,13 +94,10 @@ class Pool:
             return
         self._returned.append((address, size, exported))
         # The garbage collector may bring us here while this very thread holds the lock.
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():
+            # A failed GPU says so at the next call, where it can be caught.
+            with suppress(DeviceError), self._lock:
                 self._settle()
-            except DeviceError:
-                pass  # A failed GPU says so at the next call, where it can be caught.
-            finally:
-                self._lock.release()
 
     def clear(self) -> None:
         """Hand all idle memory back to the driver."""
@@ -111,15 +116,16 @@ class Pool:
             self.idle_bytes += size
             self._idle_blocks += 1
             if exported:
-                self._parked.append((address, size))
+                self._parked += [(address, size)]
             else:
-                self._idle.setdefault(size, []).append(address)
+                self._idle[size] += [address]
         self._shrink(self.limit)
 
     def _shrink(self, limit: int) -> None:
         while self.idle_bytes > limit or self._idle_blocks > _MOST_IDLE_BLOCKS:
             if self._parked:
-                address, size = self._parked.pop(0)
+                address, size = self._parked[0]
+                del self._parked[0]
                 self.idle_bytes -= size
                 self._idle_blocks -= 1
             else:
@@ -127,7 +133,8 @@ class Pool:
             self.gpu.free(self.kind, address)
 
     def _pop(self, size: int) -> int:
-        address = self._idle[size].pop()
+        address = self._idle[size][-1]
+        del self._idle[size][-1]
         if not self._idle[size]:
             del self._idle[size]
         self.idle_bytes -= size
@@ -136,14 +143,16 @@ class Pool:
 
     def _should_unpark(self) -> bool:
         parked = sum(size for _, size in self._parked)
-        return len(self._parked) >= _MOST_PARKED_BLOCKS or parked > self.limit // 4
+        many = len(self._parked) >= _MOST_PARKED_BLOCKS or parked > self.limit // 4
+        return many and not self.gpu.under_capture(anywhere=True)
 
     def _unpark(self) -> None:
         # Only an idle GPU is known to be done with exported blocks.
         self.gpu.synchronize(None)
-        for address, size in self._parked:
-            self._idle.setdefault(size, []).append(address)
-        self._parked.clear()
+        while self._parked:
+            address, size = self._parked[-1]
+            del self._parked[-1]
+            self._idle[size] += [address]
 
 
 def _size_class(nbytes: int) -> int:

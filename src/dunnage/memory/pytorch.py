@@ -1,13 +1,16 @@
 """PyTorch tensors, with the care that autograd and movable storage need."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from .autograd import check_write, record_write, refuse_tracing
+from .current_streams import torch_stream
 from .devices import open_gpu
 from .dtypes import named_dtype
-from .gpu import LEGACY_STREAM, Gpu
+from .gpu import Gpu
+from .structs import torch_words
 from .views import Dtype, Library, View
 
 
@@ -16,70 +19,67 @@ class TorchLibrary(Library):
         super().__init__(views)
         self._torch = sys.modules["torch"]
         self._tensors = [view.array for view in views]
-        self._addresses = [view.keep[1] for view in views]
-        # Views of one tensor share their storage, and their version counter.
-        self._storages = list({id(view.keep[0]): view.keep[0] for view in views}.values())
-        self._sizes = [storage.nbytes() for storage in self._storages]
+        # Views of one tensor share its version counter, and its history.
         bases = (t if t._base is None else t._base for t in self._tensors)
         self._bases = list({id(base): base for base in bases}.values())
-        self._versioned = [base for base in self._bases if not base.is_inference()]
-        self._data_ptr, self._nbytes = (
-            self._torch.Tensor.data_ptr,
-            self._torch.UntypedStorage.nbytes,
-        )
-        # Asking each of a halo's many slices for its shape too would take longer than the move.
-        self._wholes = [(t, t.shape, t.stride()) for t in self._tensors if t._base is None]
         self._gpus = {view.gpu for view in views}
 
     def streams(self) -> Iterable[tuple[Gpu, int]]:
         for gpu in self._gpus:
             if gpu is not None:
-                yield gpu, current_stream(gpu)
+                yield gpu, torch_stream(gpu.ordinal)
             elif self._torch.cuda.is_initialized() and any(t.is_pinned() for t in self._bases):
                 # A non-blocking copy may still be using a pinned tensor.
                 gpu = open_gpu(self._torch.cuda.current_device())
-                yield gpu, current_stream(gpu)
+                yield gpu, torch_stream(gpu.ordinal)
 
     def moved(self) -> bool:
-        for tensor, shape, strides in self._wholes:
-            if tensor.shape != shape or tensor.stride() != strides:
-                return True
-        return (
-            list(map(self._data_ptr, self._tensors)) != self._addresses
-            or list(map(self._nbytes, self._storages)) != self._sizes
+        refuse_tracing()
+        return any(_state(view.array, view.keep.storage) != view.keep for view in self.views)
+
+    def left_memory(self) -> bool:
+        return any(
+            _state(view.array, view.keep.storage)[:3] != view.keep[:3] for view in self.views
         )
 
+    def watch(self) -> tuple[list[int], Callable[[], object] | None]:
+        words = [torch_words(view.array, view.keep.storage) for view in self.views]
+        if None in words:
+            return [], self.moved
+        return [word for own in words for word in own or ()], refuse_tracing
+
     def changed(self, array: Any) -> bool:
-        view = self.views[0]
-        if array is not view.array or array.shape != view.shape or not array.is_contiguous():
-            return True
-        return bool(array.data_ptr() != view.address or view.keep[0].nbytes() != self._sizes[0])
+        return array is not self.views[0].array or self.moved()
 
     def lend(self) -> None:
+        torch = self._torch
         for view in self.views:
             # As after the tensor's own numpy(), PyTorch then refuses to resize the storage.
-            self._torch.empty(0, dtype=self._torch.uint8).set_(view.keep[0]).numpy()
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(view.keep.storage).numpy()
             view.readonly = view.array.requires_grad
 
-    def check_writable(self) -> None:
-        for base in self._bases:
-            if base.requires_grad and base.is_leaf:
-                raise ValueError(
-                    "cannot write into a leaf tensor that requires grad, or a view of one; "
-                    "pass tensor.detach() if autograd should not see the change"
-                )
+    def _check_write(self) -> None:
+        check_write(self._tensors, self._bases)
 
-    def note_written(self) -> None:
-        if self._versioned:
-            self._torch.autograd.graph.increment_version(self._versioned)
+    def _record_write(self) -> None:
+        record_write(self._tensors, self._bases)
 
 
-def current_stream(gpu: Gpu) -> int:
-    torch = sys.modules["torch"]
-    # The public call builds a Stream object, which takes longer than a launch.
-    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    handle = raw(gpu.ordinal) if raw else torch.cuda.current_stream(gpu.ordinal).cuda_stream
-    return int(handle) or LEGACY_STREAM
+class _State(NamedTuple):
+    """All that can change in place about a tensor."""
+
+    storage: Any
+    nbytes: int
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: object
+
+
+def _state(tensor: Any, storage: Any) -> _State:
+    return _State(
+        storage, storage.nbytes(), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    )
 
 
 @cache
@@ -92,6 +92,7 @@ def _dtype(torch_dtype: object) -> Dtype:
 
 def from_torch(tensor: Any) -> View:
     torch = sys.modules["torch"]
+    refuse_tracing()
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("sparse, nested and quantized tensors are not strided arrays")
     if tensor.is_conj() or tensor.is_neg():
@@ -103,19 +104,17 @@ def from_torch(tensor: Any) -> View:
         raise TypeError(f"a tensor on {tensor.device} is neither on the host nor an NVIDIA GPU")
     dtype = _dtype(tensor.dtype)
     try:
-        storage, address = tensor.untyped_storage(), tensor.data_ptr()
-        start = storage.data_ptr()
+        state = _state(tensor, tensor.untyped_storage())
+        start = state.storage.data_ptr()
     except (RuntimeError, NotImplementedError) as error:
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own") from error
     size = dtype.itemsize
-    shape, strides = tuple(tensor.shape), tuple([stride * size for stride in tensor.stride()])
+    shape, strides = tuple(state.shape), tuple([stride * size for stride in state.strides])
     gpu = open_gpu(tensor.get_device()) if tensor.is_cuda else None
-    view = View(
-        tensor, address, shape, strides, dtype, False, gpu, TorchLibrary, (storage, address)
-    )
-    if 0 not in shape and (not start or view.bounds()[1] > start + storage.nbytes()):
+    view = View(tensor, state.address, shape, strides, dtype, False, gpu, TorchLibrary, state)
+    if 0 not in shape and (not start or view.bounds()[1] > start + state.nbytes):
         raise ValueError(
-            f"this tensor of shape {shape} reaches outside its storage of {storage.nbytes():,} "
+            f"this tensor of shape {shape} reaches outside its storage of {state.nbytes:,} "
             "bytes; was the storage resized or freed?"
         )
     return view

@@ -15,8 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .errors import DeviceError, OutOfDeviceMemoryError
-from .gpu import LEGACY_STREAM, Event, Gpu, Launch
+from .current_streams import LEGACY_STREAM
+from .errors import OutOfDeviceMemoryError
+from .gpu import Event, Gpu, Launch, capture_error
+from .interrupts import uninterrupted
 
 Work = Callable[[], object]
 
@@ -57,7 +59,7 @@ class _Queue:
     graph: list[Work] | None = None
 
     def run(self, until: int) -> None:
-        with _lock:
+        with uninterrupted(), _lock:
             while self.done < until:
                 self.done += 1
                 self.work.popleft()()
@@ -87,7 +89,7 @@ class SimGpu(Gpu):
 
     def allocate(self, kind: str, size: int) -> int:
         self.check_process()
-        with _lock:
+        with uninterrupted(), _lock:
             refusal = f"could not allocate {size:,} bytes of {kind} memory on {self.name}"
             if kind != "pinned" and size > self.free_bytes():
                 raise OutOfDeviceMemoryError(f"{refusal}: {self.free_bytes():,} are free")
@@ -103,7 +105,7 @@ class SimGpu(Gpu):
         return address
 
     def free(self, kind: str, address: int) -> None:
-        with _lock:
+        with uninterrupted(), _lock:
             for queue in list(self._queues.values()):
                 queue.run(queue.queued)
             _starts.remove(address)
@@ -115,7 +117,7 @@ class SimGpu(Gpu):
 
     def enqueue(self, stream: int, work: Work) -> None:
         self.check_process()
-        with _lock:
+        with uninterrupted(), _lock:
             queue = self._queues[stream]
             if queue.graph is not None:
                 queue.graph.append(work)
@@ -173,11 +175,19 @@ class SimGpu(Gpu):
         self.check_process()
         for queue in list(self._queues.values()) if stream is None else [self._queues[stream]]:
             if queue.graph is not None:
-                raise DeviceError(f"{self.name} cannot wait for a stream that is being captured")
+                raise capture_error()
             queue.run(queue.queued)
 
     def capturing(self, stream: int) -> bool:
         return self._queues[stream].graph is not None
+
+    def under_capture(self, *, anywhere: bool = False) -> bool:
+        return any(queue.graph is not None for queue in list(self._queues.values()))
+
+    def link(self, stream: int, after: int) -> None:
+        event = self.new_event()
+        if self.submit((), after, event):
+            self.follow(stream, event)
 
     @contextmanager
     def capture(self, stream: int) -> Iterator[list[Work]]:

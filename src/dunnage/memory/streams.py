@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import cuda
+from .current_streams import LEGACY_STREAM
 from .devices import open_gpu, open_gpus, parse_device
 from .errors import DeviceError
-from .gpu import LEGACY_STREAM, Gpu
+from .gpu import Gpu
 from .sim import SimGpu
 
 StreamLike = Any

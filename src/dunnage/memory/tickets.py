@@ -20,9 +20,9 @@ class Ticket:
 
     __slots__ = ("blocks", "event", "gpu", "keep", "key")
 
-    def __init__(self, gpu: "Gpu", event: Any, key: object, keep: object) -> None:
+    def __init__(self, gpu: "Gpu", key: object, keep: Any) -> None:
         self.gpu = gpu
-        self.event = event
+        self.event: Any = gpu.new_event()
         self.key = key
         self.keep = keep
         self.blocks: list[Block] = []
@@ -57,22 +57,38 @@ class Tickets:
             gpu.check_process()
         with self._lock:
             queue = self._queues.get(name)
-            if queue and queue[-1].key is key:
-                if not gpu.submit(launches, stream, queue[-1].event):
-                    self._keep_for_graph(tables, libraries)
-                return
-            ticket = Ticket(gpu, gpu.new_event(), key, (keep, tables))
-            # Filed first, so that Ctrl-C cannot come between the launch and its ticket.
-            self._queues.setdefault(name, deque()).append(ticket)
-            if not gpu.submit(launches, stream, ticket.event):
-                self._keep_for_graph(tables, libraries)
-                gpu.release(self._queues[name].pop().event)
-                return
-            for block in (block for library in libraries for block in library.blocks()):
-                block.pending.add(ticket)
-                ticket.blocks.append(block)
+            try:
+                if queue and queue[-1].key is key:
+                    if not gpu.submit(launches, stream, queue[-1].event):
+                        self._keep_for_graph(tables, libraries)
+                    return
+                self._submit_anew(
+                    launches, stream, name, Ticket(gpu, key, (keep, tables)), libraries
+                )
+            except KeyboardInterrupt:
+                # A launch may have been queued with no event after it.
+                if not gpu.capturing(stream):
+                    gpu.synchronize(stream)
+                raise
         if time.monotonic() - self._collected > _COLLECT_SECONDS:
             self.collect()
+
+    def _submit_anew(
+        self,
+        launches: Sequence["Launch"],
+        stream: int,
+        name: Hashable,
+        ticket: Ticket,
+        libraries: Sequence["Library"],
+    ) -> None:
+        if not self._gpu.submit(launches, stream, ticket.event):
+            self._keep_for_graph(ticket.keep[1], libraries)
+            self._gpu.release(ticket.event)
+            return
+        ticket.blocks = [block for library in libraries for block in library.blocks()]
+        for block in ticket.blocks:
+            block.pending.add(ticket)
+        self._queues.setdefault(name, deque()).append(ticket)
 
     def _keep_for_graph(self, tables: object, libraries: Sequence["Library"]) -> None:
         # Nothing says when a graph is replayed for the last time, so these stay for good.
@@ -89,8 +105,8 @@ class Tickets:
             for name, queue in list(self._queues.items()):
                 while queue and self._gpu.happened(queue[0].event):
                     ticket = queue.popleft()
-                    self._gpu.release(ticket.event)
-                    ticket.event = None
+                    event, ticket.event = ticket.event, None
+                    self._gpu.release(event)
                     finished.append(ticket)
                 if not queue:
                     del self._queues[name]
@@ -99,6 +115,13 @@ class Tickets:
             for block in ticket.blocks:
                 block.pending.discard(ticket)
             ticket.blocks, ticket.keep, ticket.key = [], None, None
+
+    def wait(self, ticket: Ticket) -> None:
+        """Block until the ticket's work is done."""
+        # If the event is used again meanwhile, that work was done, and we only wait for more.
+        event = ticket.event
+        if event is not None:
+            self._gpu.wait(event)
 
     def follow(self, stream: int, ticket: Ticket) -> None:
         """Hold the stream's later work back until the ticket's work is done."""

@@ -1,6 +1,6 @@
 """A view: all that Dunnage knows about an array of any library."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -109,8 +109,8 @@ class Library:
     def __init__(self, views: list[View]) -> None:
         self.views = views
 
-    def streams(self) -> Iterable[tuple[Gpu, int]]:
-        """The streams whose queued work a call without a stream must follow."""
+    def streams(self) -> Iterable[tuple[Gpu, int | None]]:
+        """The streams whose queued work a call without a stream must follow. None is all."""
         return ()
 
     def demanded_streams(self, gpu: Gpu, stream: int) -> Iterable[tuple[Gpu, int]]:
@@ -122,8 +122,16 @@ class Library:
         return ()
 
     def moved(self) -> bool:
-        """Whether an array has left the memory that its view describes."""
+        """Whether an array is no longer as its view describes it."""
         return False
+
+    def left_memory(self) -> bool:
+        """Whether the memory that a view describes is no longer its array's."""
+        return self.moved()
+
+    def watch(self) -> tuple[list[int], Callable[[], object] | None]:
+        """Addresses of words, and a question, that between them tell if an array has moved."""
+        return [], None
 
     def changed(self, array: Any) -> bool:
         """Whether `array`, of which this has the one view, might now give another view."""
@@ -132,11 +140,28 @@ class Library:
     def lend(self) -> None:
         """Make the views fit to be handed out as NumPy arrays, which nothing checks again."""
 
-    def check_writable(self) -> None:
+    def _check_write(self) -> None:
         """Raise ValueError if the library forbids writing now."""
 
-    def note_written(self) -> None:
-        """Tell the library that the arrays have changed."""
+    def _record_write(self) -> None:
+        """Tell the library that the arrays change."""
+
+
+def check_write(libraries: Iterable[Library]) -> None:
+    """Refuse early what `begin_write` would, for a call that has more to do before it writes."""
+    for library in libraries:
+        library._check_write()
+
+
+def begin_write(libraries: Sequence[Library]) -> None:
+    """The one way to write into a library's arrays: call this, and then write.
+
+    The library hears first, so that neither an error nor Ctrl-C can hide a write from it.
+    """
+    for library in libraries:
+        library._check_write()
+    for library in libraries:
+        library._record_write()
 
 
 def libraries_of(views: Iterable[View]) -> list[Library]:

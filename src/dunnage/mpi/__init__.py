@@ -1,5 +1,6 @@
 """Messages and halos between MPI ranks. Importing this does not start MPI."""
 
+from ..memory import publish
 from .blocks import block_halo as block_halo
 from .courier import Courier as Courier, Load as Load
 from .datatypes import from_mpi as from_mpi, to_mpi as to_mpi
@@ -13,3 +14,5 @@ from .report import describe_mpi as describe_mpi
 
 # Only these are public. The other names are for the packages above.
 __all__ = ["Request", "irecv", "isend", "recv", "send"]
+
+publish(__name__)

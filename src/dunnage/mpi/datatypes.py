@@ -12,9 +12,11 @@ import numpy as np
 
 from .. import layout
 from ..layout import MOST_NESTING, NAMED, Datatype, check_type, recipe_of, resized
+from ..memory import word_at
 from .library import mpi
 
 _DISTRIBUTIONS = ("block", "cyclic", "none")
+_OPEN_MPI_TYPE_BYTES = 256
 # Names to try where mpi4py or the library lacks ours.
 _STAND_INS = {"LONG_LONG_INT": "LONG_LONG", "FLOAT16_T": "REAL2", "REAL2": "FLOAT16_T"}
 
@@ -40,31 +42,69 @@ def from_mpi(datatype: Any) -> Datatype:
         raise TypeError(f"from_mpi takes an mpi4py Datatype, not {datatype!r}")
     if not datatype:
         raise ValueError("this datatype is DATATYPE_NULL: it was freed, or this MPI lacks it")
-    return _read(datatype, 0)
+    # Until the end no part is freed, so that no handle comes to stand for another type.
+    with ExitStack() as decoded:
+        return _Reader(decoded).read(datatype, 0)
 
 
-def _read(theirs: Any, depth: int) -> Datatype:
-    if depth > MOST_NESTING:
-        raise ValueError(f"a type may be nested {MOST_NESTING} deep, and this one is deeper")
-    if not theirs.size:
-        # The libraries allow empty types that the standard does not, such as an empty subarray.
-        return resized(layout.contiguous(0, NAMED["BYTE"]), theirs.lb, theirs.extent)
-    base, combiner, given = theirs.decode()
-    if combiner == "NAMED" or combiner.startswith("F90_"):
-        ours = _read_named(theirs, combiner, given)
-    else:
+class _Reader:
+    """Reads each part of a type once, however often it is used."""
+
+    def __init__(self, decoded: ExitStack) -> None:
+        self._decoded = decoded
+        self._known: dict[object, Datatype] = {}
+
+    def read(self, theirs: Any, depth: int) -> Datatype:
+        bounds = (theirs.lb, theirs.extent)
+        key = (_identity(theirs), theirs.size, bounds)
+        if key not in self._known:
+            ours = self._read_anew(theirs, depth)
+            self._known[key] = ours if (ours.lb, ours.extent) == bounds else resized(ours, *bounds)
+        return self._known[key]
+
+    def _read_anew(self, theirs: Any, depth: int) -> Datatype:
+        if depth > MOST_NESTING:
+            raise ValueError(f"a type may be nested {MOST_NESTING} deep, and this one is deeper")
+        if not theirs.size:
+            # The libraries allow empty types that the standard does not, such as an empty subarray.
+            return resized(layout.contiguous(0, NAMED["BYTE"]), theirs.lb, theirs.extent)
+        base, combiner, given = theirs.decode()
+        if combiner == "NAMED" or combiner.startswith("F90_"):
+            return _read_named(theirs, combiner, given)
         parts = given["datatypes"] if combiner == "STRUCT" else [base]
-        try:
-            known: dict[int, Datatype] = {}
-            for part in parts:
-                if part.handle not in known:
-                    known[part.handle] = _read(part, depth + 1)
-            ours = _rebuild(combiner, given, [known[part.handle] for part in parts])
-        finally:
-            for part in parts:
-                part.free()  # Decoding hands out new references.
-    bounds = (theirs.lb, theirs.extent)
-    return ours if (ours.lb, ours.extent) == bounds else resized(ours, *bounds)
+        for part in parts:
+            self._decoded.callback(part.free)
+        return _rebuild(combiner, given, [self.read(part, depth + 1) for part in parts])
+
+
+def _identity(theirs: Any) -> int:
+    """What all references to one type have in common."""
+    offset = None if theirs.is_predefined else _arguments_offset()
+    return (offset and word_at(theirs.handle + offset)) or int(theirs.handle)
+
+
+@cache
+def _arguments_offset() -> int | None:
+    """Open MPI decodes into new copies, which share only the record of their arguments.
+
+    This finds the pointer to it: the word in which copies agree, and equal types do not.
+    """
+    library = mpi()
+    if library.get_vendor()[0] != "Open MPI":
+        return None
+    with ExitStack() as made:
+        twins = [library.INT.Create_vector(2, 1, 3) for _ in range(2)]
+        outer = twins[0].Create_contiguous(2)
+        copies = [outer.decode()[0] for _ in range(2)]
+        for each in (*twins, outer, *copies):
+            made.callback(each.free)
+        if copies[0].handle == twins[0].handle:
+            return None
+        for offset in range(0, _OPEN_MPI_TYPE_BYTES, 8):
+            own, twin, *copied = (word_at(t.handle + offset) for t in (*twins, *copies))
+            if own and twin and own != twin and copied == [own, own]:
+                return offset
+    return None
 
 
 def _read_named(theirs: Any, combiner: str, given: dict[str, Any]) -> Datatype:

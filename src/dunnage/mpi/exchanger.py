@@ -2,15 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from ..layout import share_a_byte
-from ..memory import Library, StreamLike, View, libraries_of
-from ..packing import BlockingCall, copy_bytes, unchanged_test
+from ..layout import first_meeting
+from ..memory import Library, StreamLike, View, libraries_of, uninterrupted
+from ..packing import BlockingCall, Watch, copy_bytes
 from . import lingering
 from .binding import Binding, Step
 from .connections import Connections
@@ -20,14 +20,16 @@ from .links import FAILED, FOLLOWS, MPI, TRANSPORTS, Outgoing
 from .schedule import EXCHANGE, Schedule, Scheduler
 
 _MOST_REMEMBERED = 64
+_ONE_STEP = nullcontext()
 
 
 class Flight:
     """An exchange that has started. It keeps the fields alive."""
 
-    __slots__ = ("binding", "keep", "libraries", "requests", "stream")
+    __slots__ = ("binding", "interrupted", "keep", "libraries", "requests", "stream")
 
     binding: Binding | None
+    interrupted: bool
     keep: object
     libraries: list[Library]
     requests: list[Any]
@@ -41,7 +43,7 @@ class Exchanger:
         self.links = links = list(connections.links.values())
         self._schedules: dict[object, Schedule] = {}
         self._bindings: dict[object, Binding] = {}
-        self._familiar: dict[object, tuple[Binding, Callable[[None], object], object]] = {}
+        self._familiar: dict[object, tuple[Binding, Callable[[], object], object]] = {}
         self._parity, self._changes = 0, -1
         self._arrived: list[memoryview] = []
         if links:
@@ -53,7 +55,7 @@ class Exchanger:
         self._parity ^= 1
         try:
             known = self._familiar.get((operation, axis, *map(id, fields)))
-            if known is not None and known[1](None):
+            if known is not None and not known[1]():
                 binding = known[0]
             else:
                 binding, flight.keep, flight.libraries = self._bind(fields, axis, operation)
@@ -76,7 +78,7 @@ class Exchanger:
     def repeat(self, fields: Sequence[Any], axis: int) -> bool:
         """Do a whole exchange of familiar host fields, if nothing in it is new or can fail here."""
         known = self._familiar.get((EXCHANGE, axis, *map(id, fields)))
-        if known is None or not known[1](None):
+        if known is None or known[1]():
             return False
         departure = known[0].departures.get(self._parity ^ 1)
         if departure is None:
@@ -111,8 +113,10 @@ class Exchanger:
             steps = self._arrive(binding)
         if libraries and any(library.moved() for library in libraries):
             raise ValueError("a field was resized or moved between start() and wait()")
-        for step in steps:
-            step(libraries, flight.stream)
+        # Sums take several rounds, and half of them would be neither the old values nor the new.
+        with uninterrupted() if len(steps) > 1 else _ONE_STEP:
+            for step in steps:
+                step(libraries, flight.stream)
 
     def _bind(
         self, fields: Sequence[Any], axis: int, operation: str
@@ -135,7 +139,7 @@ class Exchanger:
             name = (operation, axis, *map(id, fields))
             forget = partial(self._familiar.pop, name)
             watches = [weakref.ref(field, forget) for field in fields]
-            _keep(self._familiar, name, (binding, unchanged_test(fields), watches))
+            _keep(self._familiar, name, (binding, Watch(views).changed, watches))
         return binding, views, libraries_of(views)
 
     def _requests(self, messages: list[Outgoing]) -> list[Any]:
@@ -226,11 +230,11 @@ def _keep(remembered: dict[object, Any], key: object, value: Any) -> Any:
 
 
 def _check_apart(views: list[View], forms: Sequence[Form], operation: str) -> None:
-    for (m, first), (n, second) in combinations(enumerate(views), 2):
-        (low, high), (other_low, other_high) = first.bounds(), second.bounds()
-        distance = second.address - first.address
+    numbers: dict[object, int] = {}
+    for number, (view, form) in enumerate(zip(views, forms, strict=True)):
         # Filling the same ghosts twice does no harm.
-        harmless = operation == EXCHANGE and not distance and forms[m] == forms[n]
-        suspect = low < other_high and other_low < high and not harmless
-        if suspect and share_a_byte(forms[m].whole(), forms[n].whole(), distance):
-            raise ValueError(f"fields {m} and {n} share memory")
+        numbers.setdefault((view.address, form) if operation == EXCHANGE else number, number)
+    distinct = list(numbers.values())
+    meeting = first_meeting([(forms[n].whole(), views[n].address) for n in distinct])
+    if meeting is not None:
+        raise ValueError(f"fields {distinct[meeting[0]]} and {distinct[meeting[1]]} share memory")

@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from ..layout import COMBINATIONS
-from ..memory import StreamLike
+from ..memory import StreamLike, public
 from . import lists
 from .connections import Connections
 from .exchanger import Exchanger, Flight
@@ -17,6 +17,7 @@ from .schedule import EXCHANGE, Scheduler, schedule_of
 _UNSET = Unset()
 
 
+@public
 class Pending:
     """An exchange that has been started. The ghosts are valid after `wait`."""
 
@@ -27,6 +28,8 @@ class Pending:
         """Block until the ghosts have been filled."""
         if self._halo._flight is self._flight:
             self._halo._finish()
+        elif self._flight.interrupted:
+            raise ValueError("this exchange was interrupted, so its ghosts are not valid")
 
 
 class Halo:
@@ -113,6 +116,7 @@ class Halo:
         exchanger.finish(exchanger.start(fields, axis, name, stream))
 
     @property
+    @public
     def transports(self) -> dict[int, str]:
         """For each neighbouring rank, the transport that was last chosen for sending to it."""
         return self._ready().transports()
@@ -125,12 +129,18 @@ class Halo:
         return self._exchanger
 
     def _finish(self) -> None:
-        flight, self._flight = self._flight, None
+        flight = self._flight
         assert flight is not None
         assert self._exchanger is not None
+        self._flight, flight.interrupted = None, True
         _in_flight.discard(self)
         self._connections.busy = False
-        self._exchanger.finish(flight)
+        try:
+            self._exchanger.finish(flight)
+        except Exception:
+            flight.interrupted = False
+            raise
+        flight.interrupted = False
 
     def close(self) -> None:
         """Finish any exchange under way, and free the buffers and the communicator."""

@@ -39,6 +39,8 @@ class Request:
     def _complete(self, function: Any) -> bool:
         library = mpi()
         if self._buffer is None:
+            if self._finish is not None:
+                raise ValueError("this receive was interrupted, and its message is lost")
             return True
         try:
             if function(self._status) is False:
@@ -48,10 +50,15 @@ class Request:
             if error.Get_error_class() != library.ERR_TRUNCATE:
                 raise
             size = None
-        finish, self._finish, self._buffer = self._finish, None, None
+        finish, self._buffer = self._finish, None
         _unfinished.discard(self)
         if finish is not None:
-            finish(size)
+            try:
+                finish(size)
+            except Exception:
+                self._finish = None
+                raise
+            self._finish = None
         return True
 
 
@@ -119,8 +126,6 @@ def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) 
     """The selections, checked before a message is taken that could not be delivered."""
     transfer = Transfer(selections, check_datarep(datarep))
     transfer.check_writable()
-    for library in transfer.libraries:
-        library.check_writable()
     if stream is not None:
         stream_handle(stream)
     return transfer

@@ -1,5 +1,6 @@
 """Sums over pairs, direct gravity, its integrator, and particle files."""
 
+from ..memory import publish
 from . import math
 from .archives import read_notes as read_notes
 from .bodies import Bodies, plummer
@@ -11,3 +12,5 @@ from .writing import write
 
 # Only these are public. The other names are for the packages above.
 __all__ = ["Bodies", "Simulation", "gravity", "math", "pairwise", "plummer", "read", "write"]
+
+publish(__name__)

@@ -2,7 +2,7 @@
 
 import re
 
-from .spelling import NAMES, bare_names, meanings
+from .spelling import NAMES, bare_names, meanings, spelled_out
 from .text import Text
 
 
@@ -52,6 +52,18 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
                 f"no column is named {missing}; name them {', '.join(NAMES)}, or give format "
                 "'table' if they come in that order",
             )
+    for number, line, _ in reversed(text.preamble if not format else []):
+        names = spelled_out(line)
+        found = list(dict.fromkeys(filter(None, names)))
+        if len(found) < 7 or found == list(NAMES):
+            continue
+        if len(names) == width and sum(map(bool, names)) == 7:
+            return [names.index(name) for name in NAMES], width
+        text.refuse(
+            number,
+            f"this speaks of the columns in the order {', '.join(found)}; put a row above the data "
+            f"that names each column, or give format 'table' if they are {', '.join(NAMES)}",
+        )
     for number, line, is_comment in text.preamble[-1:]:
         if not (is_comment or format) and len(_words(text, line)) == width >= 7:
             text.refuse(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..memory import Dtype, StreamLike, view_of
+from ..memory import Dtype, StreamLike, public, view_of
 from ..packing import asarray, in_place
 from .bodies import Bodies
 from .marshalling import check_real, move_in, moving_out
@@ -70,6 +70,7 @@ class _Set:
         return rows
 
 
+@public
 class PairFunction:
     """A sum over pairs. Call it with the targets, any sources, and the function's constants."""
 

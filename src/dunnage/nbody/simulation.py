@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..layout import integer, real
+from ..memory import public
 from ..mpi import Courier
 from .archives import read_checkpoint, write_checkpoint
 from .bodies import Bodies, checked_bodies
@@ -133,6 +134,7 @@ class Simulation:
         return self._notes
 
     @property
+    @public
     def bodies(self) -> Bodies:
         """A copy of the state, in float64 on the host."""
         state = self._settled()

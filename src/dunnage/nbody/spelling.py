@@ -2,6 +2,7 @@
 
 import csv
 import re
+from itertools import groupby
 from typing import NamedTuple
 
 NAMES = ("mass", "x", "y", "z", "vx", "vy", "vz")
@@ -41,6 +42,11 @@ _MEANINGS = {
         for a in "xyz"
         for form in ("v{}", "vel{}", "{}vel", "velocity{}", "{}velocity")
     },
+}
+# Words that stand for three columns.
+_VECTORS = {
+    **dict.fromkeys(("position", "positions", "pos", "r", "xyz", "coordinates", "coords"), "x y z"),
+    **dict.fromkeys(("velocity", "velocities", "vel", "v", "vxyz"), "vx vy vz"),
 }
 _GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}
 
@@ -90,6 +96,20 @@ def meanings(words: list[str]) -> list[str | None]:
     return found
 
 
+def spelled_out(line: str) -> list[str | None]:
+    """The meanings of a line's words, where "position" or "pos_0 pos_1 pos_2" is x, y and z."""
+    words = [word for word in _SEPARATORS.split(bare_names(line).lower()) if word]
+    stems = [re.sub("[^a-z]", "", word) for word in words]
+    found: list[str | None] = []
+    for stem, group in groupby(zip(stems, meanings(words), strict=True), lambda pair: pair[0]):
+        own = [meaning for _, meaning in group]
+        vector = _VECTORS.get(stem) if len(own) in (1, 3) else None
+        if stem == "x" and "y" not in stems and len(own) in (1, 3):
+            vector = "x y z"
+        found += vector.split() if vector and (len(own) == 1 or not all(own)) else own
+    return found
+
+
 def names_all_columns(line: str) -> bool:
     ways = (
         re.split(between, bare_names(line).replace('"', ""))
@@ -115,8 +135,11 @@ class Dialect(NamedTuple):
 def delimiter_of(rows: list[str], above: list[str]) -> str | None:
     """From some rows of data, and the lines above them."""
     text = _QUOTED.sub('""', "\n".join(rows or above[-1:]))
-    if sign := next((sign for sign in ";|" if sign in text), None):
-        return sign
+    # A sign that parts only some cells of a row, or none of the names above it, is in a label.
+    names = [line for line in above if names_all_columns(line)]
+    for sign in (sign for sign in ";|" if sign in text):
+        if not names or sign in names[-1] or all(r.count(sign) >= 6 for r in text.split("\n")):
+            return sign
     # Between tabs, a cell may be empty or hold a name of several words.
     tabs = {row.count("\t") for row in rows}
     if (
@@ -126,6 +149,8 @@ def delimiter_of(rows: list[str], above: list[str]) -> str | None:
         return "\t"
     words = text.split()
     with_commas = [word for word in words if "," in word]
+    if names and "," not in names[-1] and not any(numbers_in(w)[0] for w in with_commas):
+        return None
     decimal = all(
         number_in(w.replace(",", ".")) is not None and "," not in (w[0], w[-1]) for w in with_commas
     )

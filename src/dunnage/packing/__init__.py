@@ -3,13 +3,13 @@
 from .batch import Batch
 from .calls import BlockingCall
 from .copies import Copies, CopyPlan, copy_familiar
-from .entry import unchanged_test
 from .functions import asarray, copy, in_place, is_array, on_host, pack, take, unpack
 from .plan import Plan
 from .recent import recall, release_memory, remember
 from .selections import contents
 from .transfers import Transfer, copy_bytes
 from .typed import absolute, address, typed
+from .watching import Watch
 
 __all__ = [
     "Batch",
@@ -18,6 +18,7 @@ __all__ = [
     "CopyPlan",
     "Plan",
     "Transfer",
+    "Watch",
     "absolute",
     "address",
     "asarray",
@@ -34,6 +35,5 @@ __all__ = [
     "remember",
     "take",
     "typed",
-    "unchanged_test",
     "unpack",
 ]

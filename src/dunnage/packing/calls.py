@@ -9,11 +9,13 @@ from ..memory import (
     Library,
     StreamLike,
     View,
+    begin_write,
     follow_demands,
     follow_libraries,
     is_pinned,
     stream_gpu,
     stream_handle,
+    uninterrupted,
 )
 from .batch import Batch
 from .entry import bound_entry
@@ -59,14 +61,15 @@ class Call:
     ) -> None:
         """Run the batch. `keep` is what must stay alive while it is queued."""
         gpu, libraries = self.gpu, written + read
-        for library in written:
-            library.check_writable()
         if stream is None:
-            self._run_to_end(follow_libraries(libraries, gpu))
+            handle = follow_libraries(libraries, gpu)
+            begin_write(written)
+            self._run_to_end(handle)
         else:
             handle = stream_handle(stream, gpu)
             follow_demands(libraries, gpu, handle)
             if self.can_queue and not wait:
+                begin_write(written)
                 self.queue(keep, libraries, handle)
             elif gpu.capturing(handle):
                 raise ValueError(
@@ -74,9 +77,8 @@ class Call:
                     "ordinary host memory or a second GPU, or checks ranges without a Plan"
                 )
             else:
+                begin_write(written)
                 self._run_to_end(handle)
-        for library in written:
-            library.note_written()
 
     def queue(self, keep: object, libraries: list[Library], stream: int) -> None:
         """Queue a call that `can_queue`, with no regard to the libraries' rules."""
@@ -88,16 +90,17 @@ class Call:
         streams = {**dict.fromkeys(route.gpus, LEGACY_STREAM), gpu: stream}
         if not self.can_queue:
             gpu.synchronize(stream)
-        try:
-            for owner, launches in self._launches.items():
-                owner.submit(launches, streams[owner])
-            if route.host:
-                route.host.run(self._addresses)
-            for pipeline in route.pipelines:
-                pipeline.run(self._addresses, streams)
-        finally:
-            for owner, handle in streams.items():
-                owner.synchronize(handle)
+        with uninterrupted():
+            try:
+                for owner, launches in self._launches.items():
+                    owner.submit(launches, streams[owner])
+                if route.host:
+                    route.host.run(self._addresses)
+                for pipeline in route.pipelines:
+                    pipeline.run(self._addresses, streams)
+            finally:
+                for owner, handle in streams.items():
+                    owner.synchronize(handle)
         gpu.tickets.collect()
 
 
@@ -123,12 +126,9 @@ class BlockingCall:
 
 
 def _run_on_host(work: Callable[[], object], written: list[Library], read: list[Library]) -> None:
-    for library in written:
-        library.check_writable()
     follow_libraries(written + read, None)
+    begin_write(written)
     work()
-    for library in written:
-        library.note_written()
 
 
 def run(

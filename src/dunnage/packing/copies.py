@@ -1,18 +1,17 @@
 """Copies from selection to selection, with no message in between."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
 from typing import NoReturn
 
-from ..layout import Datatype, Move, from_numpy, pair, share_a_byte, signature_of, value_type
-from ..memory import StreamLike, View, fix_in_place, libraries_of
+from ..layout import Datatype, Move, from_numpy, pair, sets_meet, signature_of, value_type
+from ..memory import StreamLike, View, fix_in_place, libraries_of, uninterrupted
 from .batch import Batch
 from .calls import BlockingCall, Call, run
 from .recent import recall, remember
 from .selections import contents
 from .transfers import Transfer, scratch
+from .watching import Watch
 
 # Selections whose loops do not line up go through a buffer of this size, on a host or a GPU.
 _HOST_RELAY, _GPU_RELAY = 1 << 20, 32 << 20
@@ -38,16 +37,15 @@ class Copies:
         if self.batch is not None:
             run(self.batch, self.views, target.libraries, source.libraries, stream)
             return
-        for library in target.libraries:
-            library.check_writable()
         size = nbytes = source.message.nbytes
         if not self.overlap:
             size = min(size, _GPU_RELAY if any(view.gpu for view in self.views) else _HOST_RELAY)
         relay = scratch(size, self.views, stream)
-        for start in range(0, nbytes, size):
-            piece = relay[: min(size, nbytes - start)]
-            source.pack(start, start + len(piece), piece, stream)
-            target.unpack(start, piece, stream, whole=False)
+        with uninterrupted():
+            for start in range(0, nbytes, size):
+                piece = relay[: min(size, nbytes - start)]
+                source.pack(start, start + len(piece), piece, stream)
+                target.unpack(start, piece, stream, whole=False)
 
 
 def copy_familiar(
@@ -97,27 +95,21 @@ def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> No
 
 def _overlap(target: Transfer, source: Transfer) -> bool:
     """Whether any destination shares a byte with any source."""
-    spans = sorted(
-        (view.address + read.bounds[0], view.address + read.bounds[1])
-        for view, read in zip(source.views, source.message.layouts)  # noqa: B905
+    writes, reads = (
+        [(layout, view.address) for layout, view in zip(side.message.layouts, side.views)]  # noqa: B905
+        for side in (target, source)
     )
-    reach = list(accumulate((high for _, high in spans), max, initial=0))
-    suspects = set()
-    for view, written in zip(target.views, target.message.layouts):  # noqa: B905
-        low, high = written.bounds
-        # This spares a reshard, with its many pairs, from comparing each with each.
-        if reach[bisect_left(spans, (view.address + high,))] <= view.address + low:
-            continue
-        for other, read in zip(source.views, source.message.layouts):  # noqa: B905
-            distance = other.address - view.address
-            if read.bounds[0] + distance < high and low < read.bounds[1] + distance:
-                suspects.add((written, read, distance))
-    if not suspects:
-        return False
-    key = frozenset(suspects)
+    if len(writes) == 1:
+        (written, at), (read, other) = writes[0], reads[0]
+        if written.bounds[1] + at <= read.bounds[0] + other:
+            return False
+        if read.bounds[1] + other <= written.bounds[0] + at:
+            return False
+    origin = writes[0][1] if writes else 0
+    key = (target.message, source.message, *[at - origin for _, at in writes + reads])
     overlap: bool | None = recall(key)
     if overlap is None:
-        overlap = any(share_a_byte(*suspect) for suspect in suspects)
+        overlap = sets_meet(writes, reads)
         remember(key, overlap, target.message.moves + source.message.moves)
     return overlap
 
@@ -157,8 +149,12 @@ class CopyPlan:
         gpus = {view.gpu for view in copies.views}
         gpu = gpus.pop() if len(gpus) == 1 else None
         call = Call(copies.batch, copies.views, gpu, True) if gpu and copies.batch else None
-        libraries = copies.target.libraries + copies.source.libraries
-        self._state = (copies, call, libraries, [fix_in_place(view) for view in copies.views])
+        self._state = (
+            copies,
+            call,
+            Watch(copies.views),
+            [fix_in_place(view) for view in copies.views],
+        )
 
     @property
     def nbytes(self) -> int:
@@ -167,12 +163,11 @@ class CopyPlan:
 
     def run(self, stream: StreamLike = None) -> None:
         """Run all the copies."""
-        copies, call, libraries, _ = self._state
-        if any(library.moved() for library in libraries):
+        copies, call, watch, _ = self._state
+        if watch.changed():
             self._bind(copies.target.selections, copies.source.selections)
-            copies, call, libraries, _ = self._state
+            copies, call, _, _ = self._state
         if call is None:
-            copies.target.check_writable()
             copies.run(stream)
         else:
             call.run(copies, copies.target.libraries, copies.source.libraries, stream)

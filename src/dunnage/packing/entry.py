@@ -2,19 +2,20 @@
 
 import array
 import ctypes
+import mmap
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..kernel import Int, Kernel, Pointer, Type, Value, boolean, builtin, i32, i64, thread_count, u8
 from ..memory import NumpyStruct, View
 from .host_program import THREAD_WORK, HostProgram
+from .watching import State, Watch, words_differ
 
 # The words of an entry's state.
-_KERNEL, _TABLE, _SLOTS, _NBYTES, _REQUEST, _SPANS, _SPAN_COUNT, _FLAGS, _FLAG_COUNT = range(9)
+_KERNEL, _TABLE, _SLOTS, _NBYTES, _REQUEST, _SPANS, _SPAN_COUNT, _WATCHED, _TYPES = range(9)
 _THREADS, _UNLOCK, _ARRAY_TYPE, _BYTE_TYPE, _ARRAY_FLAGS, _ROUNDS, _WORDS = range(9, 16)
 
 # Py_buffer's words, and what PyObject_GetBuffer is asked for.
@@ -24,6 +25,10 @@ _CONTIGUOUS_WITH_FORMAT, _WRITABLE = 0x3C, 0x1
 # Below this much work, handing the GIL over would cost more than it frees.
 _UNLOCK_WORK = 1 << 18
 
+_PLAIN_TYPES = (np.ndarray, bytes, bytearray, memoryview, mmap.mmap, array.array)
+_NUMBER_CODES = b"Bbc?hHiIlLqQefdg"
+
+_plain_types = array.array("q", map(id, _PLAIN_TYPES))
 _one = ctypes.c_int64(1)
 
 
@@ -32,15 +37,20 @@ def enter(k: Kernel, bound: Int, message: Pointer) -> Value:
     state = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64)
     buffer, exported = k.stack(i64, _BUFFER_WORDS), k.variable(0, boolean)
     usable = k.variable(_read_bytes_array(k, state, message, buffer))
-    with k.when(~usable.value):
+    # A subclass may mean more than its bytes, as a masked array does.
+    kind, types = message.of(i64)[NumpyStruct.TYPE // 8], k.pointer(state[_TYPES], i64)
+    plain = reduce(operator.or_, (kind == types[n] for n in range(len(_PLAIN_TYPES))))
+    with k.when(~usable.value & plain):
         status = k.call("PyObject_GetBuffer", message, buffer, state[_REQUEST].to(i32), result=i32)
         exported.value = usable.value = status == 0
         with k.when(status != 0):
             k.call("PyErr_Clear")
         with k.when(status == 0), k.when(buffer[_FORMAT] != 0):
-            # Objects, and records that might hold them, are no message.
-            code = k.pointer(buffer[_FORMAT], u8)[0]
-            usable.value = (code != ord("O")) & (code != ord("T"))
+            text = k.pointer(buffer[_FORMAT], u8)
+            text += (text[0] == ord("Z")).to(i64)
+            usable.value = reduce(operator.or_, (text[0] == code for code in _NUMBER_CODES))
+            with k.when(usable.value):
+                usable.value = text[1] == 0
     with k.when(usable.value):
         usable.value = _all_is_well(k, state, buffer)
     with k.when(usable.value):
@@ -78,23 +88,16 @@ def _all_is_well(k: Kernel, state: Pointer, buffer: Pointer) -> Value:
     start, stop = buffer[_DATA], buffer[_DATA] + buffer[_LENGTH]
     alone = k.pointer(state[_THREADS], i64)[0] == 1
     well = k.variable((buffer[_LENGTH] == state[_NBYTES]) & alone)
-    spans, flags = k.pointer(state[_SPANS], i64), k.pointer(state[_FLAGS], i64)
+    spans = k.pointer(state[_SPANS], i64)
     for n in k.range(0, state[_SPAN_COUNT]):
         well.value &= (stop <= spans[2 * n]) | (spans[2 * n + 1] <= start)
-    for n in k.range(0, state[_FLAG_COUNT]):
-        well.value &= k.pointer(flags[n], i32)[0] & NumpyStruct.WRITEABLE != 0
-    return well.value
-
-
-class _State(int):
-    """The address of an entry's state. The compiled function holds this, and so all it uses."""
-
-    keep: object
+    return well.value & ~words_differ(k, k.pointer(state[_WATCHED], i64))
 
 
 def host_entry(
     program: HostProgram,
     views: Sequence[View],
+    watch: Watch,
     bounds: Sequence[tuple[int, int]],
     nbytes: int,
     unpacking: bool,
@@ -104,8 +107,6 @@ def host_entry(
     spans = array.array("q")
     for view, (low, high) in zip(views, bounds, strict=True):
         spans.extend((view.address + low, view.address + high))
-    written = [view.array for view in views if unpacking and isinstance(view.array, np.ndarray)]
-    flags = array.array("q", [id(target) + NumpyStruct.FLAGS for target in written])
 
     words = array.array("q", [0] * _WORDS)
     words[_KERNEL], words[_TABLE] = program.kernel.address, program.table_address
@@ -114,12 +115,12 @@ def host_entry(
     words[_ARRAY_TYPE], words[_BYTE_TYPE] = id(np.ndarray), id(np.dtype(np.uint8))
     words[_ARRAY_FLAGS] = NumpyStruct.CONTIGUOUS | (0 if unpacking else NumpyStruct.WRITEABLE)
     words[_SPANS], words[_SPAN_COUNT] = spans.buffer_info()[0], len(views)
-    words[_FLAGS], words[_FLAG_COUNT] = flags.buffer_info()
+    words[_WATCHED], words[_TYPES] = watch.words, _plain_types.buffer_info()[0]
     # Work that threads could share comes this way only while there is one thread.
     words[_THREADS] = ctypes.addressof(_one if program.work < THREAD_WORK else thread_count)
     words[_UNLOCK], words[_ROUNDS] = program.work >= _UNLOCK_WORK, program.rounds
-    state = _State(words.buffer_info()[0])
-    state.keep = (words, slots, spans, flags, program, views)
+    state = State(words.buffer_info()[0])
+    state.keep = (words, slots, spans, watch, program, views)
     return builtin(enter, state)
 
 
@@ -136,31 +137,6 @@ def bound_entry(program: HostProgram, addresses: Sequence[int]) -> Callable[[], 
     slots = array.array("q", [*addresses, 0])
     arguments = (program.table_address, slots[0], slots.buffer_info()[0] + 8)
     words = array.array("q", [program.kernel.address, *arguments])
-    state = _State(words.buffer_info()[0])
+    state = State(words.buffer_info()[0])
     state.keep = (words, slots, program)
     return partial(builtin(run_bound, state), None)
-
-
-def compare_words(k: Kernel, bound: Int, unused: Int) -> Value:
-    words, same = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64), k.variable(1)
-    for n in k.range(1, words[0], 2):
-        # A word may lie in memory that is valid only if the words before it are unchanged.
-        with k.when(same.value != 0):
-            same.value = (k.pointer(words[n], i64)[0] == words[n + 1]).to(i64)
-    return k.call("PyBool_FromLong", same.value)
-
-
-def unchanged_test(arrays: Sequence[NDArray[Any]]) -> Callable[[None], object]:
-    """A test that NumPy arrays still have their flags, types and shapes. They must be alive."""
-    fields = (NumpyStruct.FLAGS, NumpyStruct.DTYPE, NumpyStruct.NDIM, NumpyStruct.SHAPE)
-    words = array.array("q", [0])
-    for each in arrays:
-        for offset in fields:
-            words.extend((id(each) + offset, ctypes.c_int64.from_address(id(each) + offset).value))
-        shape = words[-1]
-        for axis, size in enumerate(each.shape):
-            words.extend((shape + 8 * axis, size))
-    words[0] = len(words)
-    state = _State(words.buffer_info()[0])
-    state.keep = (words, [each.dtype for each in arrays])
-    return builtin(compare_words, state)

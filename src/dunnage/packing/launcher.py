@@ -3,9 +3,20 @@
 import weakref
 from typing import Any
 
-from ..memory import Gpu, Library, StreamLike, View, host_view, is_pinned, stream_handle, view_of
+from ..memory import (
+    Gpu,
+    Library,
+    StreamLike,
+    View,
+    begin_write,
+    host_view,
+    is_pinned,
+    stream_handle,
+    view_of,
+)
 from .calls import Call, main_gpu
 from .transfers import OVERFLOW, Transfer
+from .watching import Watch
 
 _MOST_CALLS = 16
 
@@ -19,8 +30,11 @@ class Overflow:
 
     def check(self) -> None:
         if self.view is not None and self.view.as_numpy()[0]:
+            error = OverflowError(
+                f"{OVERFLOW}; a message packed on a stream by this plan is invalid"
+            )
             self.view.as_numpy()[0] = 0
-            raise OverflowError(f"{OVERFLOW}; a message packed on a stream by this plan is invalid")
+            raise error
 
 
 class _Bound:
@@ -59,7 +73,7 @@ class Launcher:
     def __init__(self, transfer: Transfer, overflow: Overflow) -> None:
         self.transfer = transfer
         self.gpu: Gpu | None = main_gpu(transfer.views, None)
-        self.watchful = [library for library in transfer.libraries if library.watchful]
+        self.watch = Watch(transfer.views)
         self._overflow = overflow
         self._calls: dict[object, list[Call]] = {}
         self._queued: dict[object, weakref.ref[_Bound]] = {}
@@ -84,12 +98,10 @@ class Launcher:
             for call in bound.calls:
                 call.run(bound, bound.written, bound.read, stream)
             return True
-        for library in bound.watched:
-            library.check_writable()
+        if bound.watched:
+            begin_write(bound.watched)
         for call in bound.calls:
             call.queue(bound, bound.libraries, stream_handle(stream, call.gpu))
-        for library in bound.watched:
-            library.note_written()
         return True
 
     def _bind(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..layout import Datarep, check_datarep
-from ..memory import Gpu, StreamLike, fix_in_place, view_of
+from ..memory import Gpu, NumpyStruct, StreamLike, fix_in_place, view_of
 from .entry import host_entry
 from .gpu_program import Place
 from .launcher import Launcher, Overflow
@@ -49,9 +49,10 @@ class Plan:
         transfer, message = self._transfer, self._transfer.message
         batch = message.unpacking if unpacking else message.packing
         program = batch.on_host
-        if transfer.libraries or batch.range_check is not None:
+        watch = self._launcher.watch
+        if transfer.libraries or batch.range_check is not None or not NumpyStruct.known:
             return _no_entry
-        return host_entry(program, transfer.views, message.bounds, message.nbytes, unpacking)
+        return host_entry(program, transfer.views, watch, message.bounds, message.nbytes, unpacking)
 
     def _compile_for(self, gpu: Gpu) -> None:
         """Load the kernels for an aligned message now, since loading one may wait for the GPU."""
@@ -127,6 +128,7 @@ class Plan:
             old.over(array) if isinstance(old, Selection) else array
             for old, array in zip(transfer.selections, arrays, strict=True)
         )
+        self._check_alike(selections)
         return self._like(selections, Overflow())
 
     def check(self) -> None:
@@ -140,7 +142,7 @@ class Plan:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Plan holds addresses, so it cannot be pickled or copied; make a new one")
 
-    def _like(self, selections: Sequence[object], overflow: Overflow) -> "Plan":
+    def _check_alike(self, selections: Sequence[object]) -> None:
         for number, (old, selection) in enumerate(
             zip(self._transfer.views, selections, strict=True)
         ):
@@ -155,22 +157,27 @@ class Plan:
                     f"array {number} has shape {new.shape} and type {new.dtype}, "
                     f"but the plan was made for shape {old.shape} and type {old.dtype}"
                 )
+
+    def _like(self, selections: Sequence[object], overflow: Overflow) -> "Plan":
         plan = object.__new__(Plan)
         plan._overflow = overflow
         plan._bind(selections, self._transfer.message.datarep, self._transfer.message)
         return plan
 
     def _current(self) -> Launcher:
-        """The launcher for the arrays as they are now. PyTorch can move a tensor under a plan."""
+        """The launcher for the arrays as they are now. They can be moved or reshaped in place."""
         if self._overflow.view is not None:
             self.check()
         launcher = self._launcher
-        for library in launcher.watchful:
-            if library.moved():
-                plan = self._like(launcher.transfer.selections, self._overflow)
-                vars(self).update(vars(plan))
-                return plan._launcher
-        return launcher
+        if not launcher.watch.changed():
+            return launcher
+        selections, message = launcher.transfer.selections, launcher.transfer.message
+        # Another shape for the same bytes in the same order is no change to a plan.
+        if Transfer(selections, message.datarep, message).message is not message:
+            self._check_alike(selections)
+        plan = self._like(selections, self._overflow)
+        vars(self).update(vars(plan))
+        return plan._launcher
 
     def _check_range(self, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= self._nbytes:

@@ -10,6 +10,7 @@ from ..layout import Datarep, Layout, array_layout, share_a_byte
 from ..memory import (
     StreamLike,
     View,
+    check_write,
     host_view,
     libraries_of,
     new_bytes,
@@ -84,6 +85,7 @@ class Transfer:
         return text
 
     def check_writable(self) -> None:
+        check_write(self.libraries)
         for number, view in enumerate(self.views):
             if view.readonly or (
                 isinstance(view.array, np.ndarray) and not view.array.flags.writeable

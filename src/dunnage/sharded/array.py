@@ -21,14 +21,16 @@ from ..memory import (
     from_stored,
     map_array,
     parse_device,
+    public,
 )
 from ..mpi import Courier, Halo, as_flag, block_halo, low_and_high
 from . import storing
 from .keys import parse_key
 from .mapping import run_at_once
 from .moving import copy_within
-from .shards import Shard, address_table, clear
+from .shards import Shard, address_table, clear, own_padded
 from .shares import Wish, split
+from .speeds import Speeds
 from .spelling import device_tree
 from .spread import Spread
 from .values import Assigned, as_array, checked_out
@@ -51,8 +53,7 @@ class ShardedArray:
     _periodic: bool
     _halo: Halo | None
     _closed: bool
-    # For each of this rank's shards, the rows a second that `map` last measured.
-    _speeds: list[float | None]
+    _speeds: Speeds
 
     def __init__(self) -> None:
         raise TypeError("a ShardedArray comes from ShardedArray.from_array, empty, zeros or load")
@@ -165,7 +166,7 @@ class ShardedArray:
         if any(halo):
             self._halo = block_halo(group, cut.edges, cut.owners, halo, periodic)
         self._spread = Spread(courier, shape, dtype, cut, halo)
-        self._speeds = [None] * len(self._spread.shards)
+        self._speeds = Speeds()
         return self
 
     @contextmanager
@@ -221,6 +222,7 @@ class ShardedArray:
         return self._spread.split.sizes
 
     @property
+    @public
     def shards(self) -> list[Shard]:
         """This process's shards."""
         return list(self._live().shards)
@@ -330,7 +332,7 @@ class ShardedArray:
         """Fill each shard's halo from the owners. Beyond a non-periodic edge it is left alone."""
         spread = self._live()
         if self._halo is not None:
-            self._halo.exchange(*[shard.padded for shard in spread.shards], axis=self.axis)
+            self._halo.exchange(*[own_padded(shard) for shard in spread.shards], axis=self.axis)
 
     def map(self, function: Callable[..., Any], *others: "ShardedArray") -> list[Any]:
         """`function(shard, *other_shards)` for all of this process's shards at once."""
@@ -347,21 +349,24 @@ class ShardedArray:
                     )
             rows = zip(spread.shards, *(other._spread.shards for other in others), strict=True)
             tasks = [partial(function, *row) for row in rows]
-            outcomes = run_at_once(tasks, [shard.device for shard in spread.shards])
-        for n, (shard, (_, seconds)) in enumerate(zip(spread.shards, outcomes, strict=True)):
-            if shard.stop > shard.start:
-                self._speeds[n] = (shard.stop - shard.start) / max(seconds, 1e-9)
+            outcomes = run_at_once(tasks, [shard.device for shard in spread.shards], impatient=True)
+        speeds = [
+            (shard.stop - shard.start) / max(seconds, 1e-9) or None
+            for shard, (_, seconds) in zip(spread.shards, outcomes, strict=True)
+        ]
+        self._speeds = self._speeds.after(function, speeds)
         return [result for result, _ in outcomes]
 
     def balanced(self) -> Self:
-        """A new array, with shares in proportion to the speeds that `map` last measured."""
-        speeds = [speed for theirs in self._shared().group.gather(self._speeds) for speed in theirs]
+        """A new array, with shares in proportion to the speeds that `map` has lately measured."""
+        own = self._speeds.usual(len(self._spread.shards))
+        speeds = [speed for theirs in self._shared().group.gather(own) for speed in theirs]
         if not any(speeds) and self.shape[self.axis]:
             raise ValueError("no speeds have been measured; call map on this array first")
         # A shard that has always been empty gets its chance.
         slowest = min(filter(None, speeds), default=1.0)
         other = self.reshard(weights=[speed or slowest for speed in speeds])
-        other._speeds = list(self._speeds)
+        other._speeds = self._speeds
         return other
 
     def table(self, device: str) -> DeviceArray:

@@ -2,8 +2,8 @@
 
 import hashlib
 import operator
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,9 @@ class Key(NamedTuple):
         """For each shard that is touched: its number, the points in it, and their places here."""
         points = self.points[axis]
         if isinstance(points, range):
-            for number, (start, stop) in enumerate(pairwise(edges)):
+            low, high = sorted((points[0], points[-1])) if points else (0, -1)
+            for number in range(bisect_right(edges, low) - 1, bisect_right(edges, high)):
+                start, stop = edges[number : number + 2]
                 step, ends = (
                     points.step,
                     (start, stop) if points.step > 0 else (stop - 1, start - 1),

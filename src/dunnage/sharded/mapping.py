@@ -2,27 +2,26 @@
 
 import contextvars
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any
 
-from ..memory import Gpu, parse_device
+from ..memory import Gpu, parse_device, uninterrupted
 
 # A thread keeps to its device, since libraries make handles and streams for each thread.
 _idle: defaultdict[str, list[ThreadPoolExecutor]] = defaultdict(list)
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-_interrupted: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("interrupted")
+_interrupts: contextvars.ContextVar[uninterrupted] = contextvars.ContextVar("interrupts")
 
 
 def heed_interrupt() -> None:
     """Within a long task: pass on a Ctrl-C, which Python gives to the main thread alone."""
-    event = _interrupted.get(None)
-    if event is not None and event.is_set():
+    interrupts = _interrupts.get(None)
+    if interrupts is not None and interrupts.held is not None:
         raise KeyboardInterrupt
 
 
@@ -46,29 +45,27 @@ def _worker(device: str) -> ThreadPoolExecutor:
 
 
 def run_at_once(
-    tasks: Sequence[Callable[[], Any]], devices: Sequence[str]
+    tasks: Sequence[Callable[[], Any]], devices: Sequence[str], *, impatient: bool = False
 ) -> list[tuple[Any, float]]:
-    """Each task's result and seconds. All have ended, on their GPUs too, before any is raised."""
+    """Each task's result and seconds. All have ended, on their GPUs too, before any is raised.
+
+    Tasks that may never end are run by an `impatient` caller, whom a second Ctrl-C lets go.
+    """
     gpus = [parse_device(device).gpu for device in devices]
     for gpu in filter(None, set(gpus)):
         # The tasks' threads know nothing of this one's streams.
         gpu.synchronize(None)
     if len(tasks) == 1:
         return [_timed(tasks[0], gpus[0])]
-    workers = list(map(_worker, devices))
-    context, interrupted = contextvars.copy_context(), threading.Event()
-    context.run(_interrupted.set, interrupted)
-    futures = [
-        worker.submit(context.copy().run, _timed, task, gpu)
-        for worker, task, gpu in zip(workers, tasks, gpus, strict=True)
-    ]
-    try:
+    # The tasks are using the shards, which the caller may free or restore as soon as we raise.
+    with uninterrupted(impatient=impatient) as interrupts:
+        workers, context = list(map(_worker, devices)), contextvars.copy_context()
+        context.run(_interrupts.set, interrupts)
+        futures = [
+            worker.submit(context.copy().run, _timed, task, gpu)
+            for worker, task, gpu in zip(workers, tasks, gpus, strict=True)
+        ]
         wait(futures)
-    except KeyboardInterrupt:
-        # The tasks are still using the shards, which the caller may be about to free.
-        interrupted.set()
-        wait(futures)
-        raise
-    for device, worker in zip(devices, workers, strict=True):
-        _idle[device].append(worker)
-    return [future.result() for future in futures]
+        for device, worker in zip(devices, workers, strict=True):
+            _idle[device].append(worker)
+        return [future.result() for future in futures]

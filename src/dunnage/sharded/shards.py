@@ -46,12 +46,12 @@ class Shard:
     @property
     def array(self) -> Any:
         """The owned values: a NumPy array on the host, and a DeviceArray on a GPU."""
-        return self._live()[0]
+        return _handed_out(self._live()[0])
 
     @property
     def padded(self) -> Any:
         """The same memory, with the halo on both sides of the split axis."""
-        return self._live()[1]
+        return _handed_out(self._live()[1])
 
     def _live(self) -> tuple[Any, Any]:
         if self._arrays is None:
@@ -60,6 +60,16 @@ class Shard:
 
     def __repr__(self) -> str:
         return f"<Shard {self.start}:{self.stop} on {self.device}>"
+
+
+def _handed_out(array: Any) -> Any:
+    """A view of its own, so that reshaping it in place does not reshape the shard."""
+    return array[...] if isinstance(array, np.ndarray) else array
+
+
+def own_padded(shard: Shard) -> Any:
+    """The padded array itself, which a halo knows again."""
+    return shard._live()[1]
 
 
 def new_shard(

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import value_type
-from ..memory import DeviceArray, Dtype, check_castable, parse_device, rearranged
+from ..memory import DeviceArray, Dtype, begin_write, check_castable, parse_device, rearranged
 from ..packing import Transfer, asarray, in_place, is_array
 from .keys import Key, as_slice
 from .moving import Part
@@ -41,9 +41,7 @@ def checked_out(out: Any, shape: tuple[int, ...], dtype: Dtype) -> Any:
     if value_type(view.dtype) != value_type(dtype):
         raise TypeError(f"out holds {view.dtype}, but the array holds {dtype}")
     transfer.check_writable()
-    for library in transfer.libraries:
-        library.check_writable()
-        library.note_written()
+    begin_write(transfer.libraries)
     return in_place(out)
 
 

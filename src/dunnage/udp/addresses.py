@@ -41,6 +41,8 @@ def open_socket(address: Any, *, listening: bool) -> socket.socket:
         family, kind, _, _, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         opened = socket.socket(family, kind)
         try:
+            # A default timeout would make it non-blocking, and a full buffer an error.
+            opened.setblocking(True)
             (opened.bind if listening else opened.connect)(place)
         except OSError:
             opened.close()
@@ -53,6 +55,9 @@ def open_socket(address: Any, *, listening: bool) -> socket.socket:
 
 def from_sockaddr(raw: bytes) -> tuple[str, int]:
     """The host and the port in Linux's own form of an address."""
-    family = memoryview(raw).cast("H")[0]
-    host = raw[4:8] if family == socket.AF_INET else raw[8:24]
-    return socket.inet_ntop(family, host), int.from_bytes(raw[2:4], "big")
+    port = int.from_bytes(raw[2:4], "big")
+    if memoryview(raw).cast("H")[0] == socket.AF_INET:
+        return socket.inet_ntop(socket.AF_INET, raw[4:8]), port
+    host, scope = socket.inet_ntop(socket.AF_INET6, raw[8:24]), memoryview(raw).cast("I")[6]
+    # A link-local address means nothing without its interface.
+    return host + (f"%{scope}" if scope else ""), port

@@ -83,6 +83,18 @@ def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
             k.call("poll", *watched, full.select(1, -1), result=i32)
 
 
+def release(k: Kernel, table: Pointer, end: Int) -> Value:
+    """Hand the ring back up to `end`, once all reads of it are done. Says if more is waiting."""
+    state = _RING.open(k, table).state
+    (state + _TAIL).atomic_swap(end)
+    waiting: Value = (state + _HEAD).atomic_load() != end
+    return waiting.to(i64)
+
+
+def halt(k: Kernel, table: Pointer) -> None:
+    (_RING.open(k, table).state + _STOP).atomic_swap(1)
+
+
 def parse(k: Kernel, table: Pointer, raw: Int, tag_bytes: Int, end: Pointer) -> Value:
     """List the sound packets of some records, and return their number of runs."""
     t, runs, count = _RING.open(k, table), k.variable(0), k.variable(0)
@@ -139,6 +151,10 @@ class Drain:
             host_callable(parse),
             host_callable(drain),
         )
+        self._release, self._halt = (host_callable(f, brief=True) for f in (release, halt))
+        # A plain store would not be ordered with the other thread's accesses on every processor.
+        self._arrays.state.flags.writeable = False
+        self._forged = 0
         self.rows: int = self._arrays.packets.ctypes.data
         self._bell, self._stop = (os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) for _ in range(2))
         self._poll = select.poll()
@@ -154,7 +170,7 @@ class Drain:
 
     @property
     def rejected(self) -> int:
-        return int(self._arrays.state[_REJECTED])
+        return int(self._arrays.state[_REJECTED]) + self._forged
 
     @property
     def behind(self) -> bool:
@@ -164,8 +180,8 @@ class Drain:
     def take(self, seconds: float) -> list[list[int]]:
         """The next runs, each with its count of sound packets. They hold until the next call."""
         arrays = self._arrays
-        arrays.state[_TAIL] = self._end[0]
-        if not self.behind and self._poll.poll(1000 * seconds):
+        waiting = self._release(arrays.address, int(self._end[0]))
+        if not waiting and self._poll.poll(1000 * seconds):
             with suppress(BlockingIOError):
                 os.read(self._bell[0], 1 << 16)
         tag_bytes = TAG_BYTES * bool(self._signer)
@@ -183,11 +199,11 @@ class Drain:
         for n, (address, length) in enumerate(rows[first:end, [ADDRESS, LENGTH]].tolist(), first):
             if not self._signer.accepts(ring[address - base : address - base + length]):
                 rows[n, SLICE_BYTES], forged = 0, forged + 1
-        self._arrays.state[_REJECTED] += forged
+        self._forged += forged
         return forged
 
     def interrupt(self) -> None:
-        self._arrays.state[_STOP] = 1
+        self._halt(self._arrays.address)
         os.write(self._stop[1], b"!")
 
     def close(self) -> None:

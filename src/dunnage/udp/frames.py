@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..layout import value_type
-from ..memory import Dtype, to_stored
+from ..memory import Dtype, checked_shape, to_stored
 
 # The magic, the version, the message's byte order, the text's bytes, the sequence and the time.
 _FIXED = struct.Struct(">4sBcHQd")
@@ -41,6 +41,7 @@ class Header(NamedTuple):
 
 
 def write_header(sequence: int, timestamp: float, shape: tuple[int, ...], dtype: Dtype) -> bytes:
+    checked_shape(shape, dtype)
     fields = {"dtype": _described(to_stored(dtype), 0), "shape": shape}
     text = json.dumps(fields, separators=(",", ":")).encode()
     # With the block's length before it, the values then start at a multiple of 16.
@@ -75,6 +76,8 @@ def read_header(data: bytes) -> Header:
         dtype, shape = _dtype(fields["dtype"], 0), _shape(fields["shape"])
         if math.prod(size or 1 for size in shape) * max(dtype.itemsize, 1) >= 1 << 62:
             raise ValueError("its shape is too large")
+        # A frame whose array cannot be made would stay at the head of the queue for good.
+        checked_shape(shape, dtype)
         packed = value_type(dtype) if order == _NATIVE else value_type(dtype).newbyteorder()
     except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"this is no frame's header: {error}") from None

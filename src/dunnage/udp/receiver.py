@@ -12,9 +12,9 @@ import numpy as np
 
 from ..kernel import host_callable
 from ..layout import integer, real, value_type
-from ..memory import StreamLike, empty, from_stored, is_native, parse_device
+from ..memory import StreamLike, empty, from_stored, is_native, parse_device, public, uninterrupted
 from ..packing import Transfer, contents, copy
-from .addresses import LOOPBACK, open_socket
+from .addresses import LOOPBACK, open_socket, parse_address
 from .arriving import Whole
 from .assembly import Assembly, Limits, Stats
 from .checksums import signer_for
@@ -97,11 +97,12 @@ class Receiver:
             real(frame_timeout, "frame_timeout", 0, math.inf),
         )
         host_callable(deposit, brief=True)
-        opened = open_socket(address, listening=True)
-        self._address: tuple[str, int] = opened.getsockname()[:2]
-        self._worker = _Worker(Drain(opened, bool(raw), signer), Assembly(limits))
-        self._worker.start()
-        self._stop = weakref.finalize(self, self._worker.stop)
+        with uninterrupted():
+            opened = open_socket(address, listening=True)
+            self._address = parse_address(opened.getsockname())
+            self._worker = _Worker(Drain(opened, bool(raw), signer), Assembly(limits))
+            self._worker.start()
+            self._stop = weakref.finalize(self, self._worker.stop)
 
     @property
     def address(self) -> tuple[str, int]:
@@ -109,9 +110,10 @@ class Receiver:
         return self._address
 
     @property
+    @public
     def stats(self) -> Stats:
         """The counts so far."""
-        with self._worker.assembly.changed:
+        with uninterrupted(), self._worker.assembly.changed:
             stats = self._worker.assembly.stats
             return dataclasses.replace(stats, rejected=stats.rejected + self._worker.drain.rejected)
 
@@ -134,33 +136,46 @@ class Receiver:
         seconds = math.inf if timeout is None else real(timeout, "timeout", 0, math.inf)
         if os.getpid() != worker.process:
             raise ValueError("a Receiver does not survive a fork; make one in this process")
+        assembly, deadline = worker.assembly, time.monotonic() + seconds
+        while True:
+            # Ctrl-C must neither leave the lock held, nor take a frame away with it.
+            with uninterrupted() as interrupts:
+                whole = self._next(min(deadline - time.monotonic(), _TICK_SECONDS))
+                if whole is not None:
+                    frame = None
+                    try:
+                        array, header = _array(whole, out, device, stream), whole.header
+                        if interrupts.held is None:
+                            frame = Frame(array, header.sequence, header.timestamp, whole.sender)
+                            assembly.spares.give(whole.blocks)
+                            return frame
+                    finally:
+                        if frame is None:
+                            with assembly.changed:
+                                assembly.put_back(whole)
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"no frame came in {timeout} seconds")
+
+    def _next(self, seconds: float) -> Whole | None:
+        worker = self._worker
         queue, changed = worker.assembly.queue, worker.assembly.changed
         with changed:
-            changed.wait_for(lambda: queue or worker.ended, min(seconds, threading.TIMEOUT_MAX))
+            changed.wait_for(lambda: queue or worker.ended, seconds)
             if not self._stop.alive:
                 raise ValueError("this receiver has been closed")
-            if not queue:
-                if worker.failure is not None:
-                    raise worker.failure
-                raise TimeoutError(f"no frame came in {timeout} seconds")
-            whole = worker.assembly.pop()
-        try:
-            array = _array(whole, out, device, stream)
-        except BaseException:
-            with changed:
-                worker.assembly.put_back(whole)
-            raise
-        worker.assembly.spares.give(whole.blocks)
-        return Frame(array, whole.header.sequence, whole.header.timestamp, whole.sender)
+            if not queue and worker.failure is not None:
+                raise worker.failure
+            return worker.assembly.pop() if queue else None
 
     def close(self) -> None:
         """Stop listening. The frames that were still arriving count as lost."""
-        self._stop()
-        if os.getpid() == self._worker.process:
-            self._worker.join()
-            with self._worker.assembly.changed:
-                self._worker.assembly.queue.clear()
-                self._worker.assembly.spares.shrink(0)
+        with uninterrupted():
+            self._stop()
+            if os.getpid() == self._worker.process:
+                self._worker.join()
+                with self._worker.assembly.changed:
+                    self._worker.assembly.queue.clear()
+                    self._worker.assembly.spares.shrink(0)
 
     def __enter__(self) -> Self:
         return self

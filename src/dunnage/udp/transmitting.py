@@ -24,7 +24,14 @@ _BURST_SECONDS, _CATCH_UP_SECONDS = 0.0005, 0.002
 # Linux's mmsghdr in words, and where it points to its iovecs and counts them.
 _MESSAGE_WORDS, _VECTOR, _VECTORS = 8, 2, 3
 
-_sendmmsg = ctypes.CDLL(None, use_errno=True).sendmmsg
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _send_some(descriptor: int, messages: ctypes.c_void_p, count: int) -> int:
+    """How many of the messages were sent, or -1."""
+    if hasattr(_libc, "sendmmsg"):
+        return int(_libc.sendmmsg(descriptor, messages, count, 0))
+    return -1 if _libc.sendmsg(descriptor, messages, 0) < 0 else 1
 
 
 class Transmitter:
@@ -93,7 +100,7 @@ class Transmitter:
         done = retries = 0
         while done < len(sizes):
             address = ctypes.c_void_p(self._messages[done].ctypes.data)
-            sent = _sendmmsg(self._socket.fileno(), address, len(sizes) - done, 0)
+            sent = _send_some(self._socket.fileno(), address, len(sizes) - done)
             if sent > 0:
                 done, retries = done + sent, 0
                 continue

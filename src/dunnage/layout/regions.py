@@ -1,0 +1,123 @@
+"""Regions: the bytes that a layout names, in no order, and groups of them that might meet."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from .index import Integers, Step
+from .layouts import Layout
+
+T = TypeVar("T")
+
+# So few pairs are quicker to test than to sort out.
+_FEW_PAIRS = 4
+
+
+class Region(NamedTuple):
+    """A run of bytes under some loops."""
+
+    offset: int
+    size: int
+    loops: tuple[tuple[int, Step], ...]
+
+    @property
+    def runs(self) -> int:
+        return math.prod(turns for turns, _ in self.loops)
+
+    def bounds(self) -> tuple[int, int]:
+        spans = [step.bounds(turns) for turns, step in self.loops]
+        return (
+            self.offset + sum(low for low, _ in spans),
+            self.offset + self.size + sum(high for _, high in spans),
+        )
+
+    def without(self, loop: tuple[int, Step]) -> "Region":
+        at = self.loops.index(loop)
+        return self._replace(loops=self.loops[:at] + self.loops[at + 1 :])
+
+    def starts(self) -> Integers:
+        starts = np.array([self.offset])
+        for turns, step in self.loops:
+            starts = np.add.outer(starts, step.offsets(turns)).ravel()
+        return starts
+
+
+def regions_of(layout: Layout, offset: int = 0) -> list[Region]:
+    return [
+        Region(
+            offset + move.src_offset + run.src_offset,
+            run.src_size,
+            tuple((level.turns, level.src) for level in move.levels),
+        )
+        for move in layout.moves
+        for run in move.item
+    ]
+
+
+def clusters(things: Iterable[T], bounds: Callable[[T], tuple[int, int]]) -> list[list[T]]:
+    """The things, in groups whose address bounds do not meet."""
+    groups: list[list[T]] = []
+    end = 0
+    for (low, high), thing in sorted(((bounds(t), t) for t in things), key=lambda pair: pair[0]):
+        if not groups or low >= end:
+            groups.append([])
+            end = high
+        groups[-1].append(thing)
+        end = max(end, high)
+    return groups
+
+
+class _Shadow(NamedTuple):
+    """What is left of a region modulo some strides. Regions meet only if shadows of theirs do."""
+
+    shape: Region
+    region: Region
+    side: int
+
+    def bounds(self) -> tuple[int, int]:
+        return self.shape.bounds()
+
+    def modulo(self, period: int) -> list["_Shadow"]:
+        """One shadow, two where it goes round the period's end, or none if it is wider."""
+        loops = tuple(loop for loop in self.shape.loops if loop[1].stride % period)
+        shape = self.shape._replace(loops=loops)
+        low, high = shape.bounds()
+        starts = range(low // period * period, high, period) if high - low <= period else ()
+        return [self._replace(shape=shape._replace(offset=shape.offset - at)) for at in starts]
+
+
+def suspects(
+    ours: Iterable[Region], theirs: Iterable[Region]
+) -> Iterator[tuple[list[Region], list[Region]]]:
+    """Parts of both sides, such that any two regions that meet come up together.
+
+    The columns of an array all span the same addresses, but modulo the row they lie apart.
+    """
+    both = [_Shadow(r, r, side) for side, own in enumerate((ours, theirs)) for r in set(own)]
+    pending = clusters(both, _Shadow.bounds)
+    while pending:
+        group = pending.pop()
+        first, second = _sides(group)
+        if not (first and second):
+            continue
+        strides = Counter(
+            max(abs(step.stride) for _, step in s.shape.loops) for s in group if s.shape.loops
+        )
+        period = strides.most_common(1)[0][0] if strides else 0
+        if not period or len(first) * len(second) <= _FEW_PAIRS:
+            yield first, second
+            continue
+        folded = [(shadow, shadow.modulo(period)) for shadow in group]
+        wide = _sides(shadow for shadow, parts in folded if not parts)
+        yield from (pair for pair in ((wide[0], second), (first, wide[1])) if all(pair))
+        pending += clusters((part for _, parts in folded for part in parts), _Shadow.bounds)
+
+
+def _sides(shadows: Iterable[_Shadow]) -> tuple[list[Region], list[Region]]:
+    sides: tuple[set[Region], set[Region]] = (set(), set())
+    for shadow in shadows:
+        sides[shadow.side].add(shadow.region)
+    return list(sides[0]), list(sides[1])

@@ -1,0 +1,34 @@
+"""How fast a rank's shards have lately run the functions that were mapped over them."""
+
+from collections.abc import Callable, Sequence
+from statistics import median_high
+from typing import Any, NamedTuple
+
+_CALLS, _FUNCTIONS = 5, 16
+
+# For each shard, the rows a second of its last few calls.
+History = tuple[tuple[float, ...], ...]
+
+
+class Speeds(NamedTuple):
+    """A history for each function, since their speeds do not compare. The latest comes last."""
+
+    histories: tuple[tuple[object, History], ...] = ()
+
+    def after(self, function: Callable[..., Any], speeds: Sequence[float | None]) -> "Speeds":
+        """With one more call. A shard that was empty has no speed."""
+        # A lambda, a closure or a partial is a new object at each call, but has the same code.
+        function = getattr(function, "func", function)
+        name = getattr(function, "__code__", type(function))
+        others = dict(self.histories)
+        before = others.pop(name, ((),) * len(speeds))
+        history = tuple(
+            own if speed is None else (*own, speed)[-_CALLS:]
+            for own, speed in zip(before, speeds, strict=True)
+        )
+        return Speeds((*others.items(), (name, history))[-_FUNCTIONS:])
+
+    def usual(self, shards: int) -> list[float | None]:
+        """Each shard's median for the latest function. Mishaps only ever slow a call down."""
+        history = self.histories[-1][1] if self.histories else ((),) * shards
+        return [median_high(own) if own else None for own in history]
