@@ -52,3 +52,36 @@ NARROW = [
     Case("five short axes", (4096, 7, 5, 6, 9, 8), (0, 5, 3, 1, 4, 2)),
     Case("uint8, misaligned by one", (1 << 28,), (0,), "uint8", skew=1),
 ]
+
+CASTS = [
+    Case(f"{name}, {way}", shape, axes or tuple(range(len(shape))), dtype, cast)
+    for name, shape, turned, dtype, cast in [
+        ("float64 to float32", (6000, 6016), (1, 0), "float64", "float32"),
+        ("float32 to float16", (8000, 8000), (1, 0), "float32", "float16"),
+        ("float32 to bfloat16", (8000, 8000), (1, 0), "float32", "bfloat16"),
+        ("uint8 HWC to float32", (12, 1080, 1920, 3), (0, 3, 1, 2), "uint8", "float32"),
+    ]
+    for way, axes in (("contiguous", None), ("transposed", turned))
+]
+
+
+def _resized(case: Case, dtype: str, size: int) -> Case:
+    """The case with other items, and about as many bytes. A long axis makes up for them."""
+    shape = list(case.shape)
+    axis = max(range(len(shape) - 1), key=shape.__getitem__)
+    shape[axis] = max(2, shape[axis] * 4 // size)
+    return case._replace(name=f"{tuple(shape)} by {case.axes}", shape=tuple(shape), dtype=dtype)
+
+
+# Every third standard case, with other items or with odd lengths.
+VARIED = {
+    **{
+        dtype: [_resized(case, dtype, size) for case in STANDARD[1::3]]
+        for dtype, size in (("uint8", 1), ("int16", 2), ("float64", 8), ("complex128", 16))
+    },
+    "odd": [
+        case._replace(name=f"{shape} by {case.axes}", shape=shape)
+        for case in STANDARD[1::3]
+        for shape in [tuple(n - 1 + n % 2 for n in case.shape)]
+    ],
+}

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 
 import numpy as np
 from hypothesis import strategies as st
@@ -81,6 +82,19 @@ def upload(data, device):
     elif data.size:
         view.gpu.upload(view.address, data.ctypes.data, data.size)
     return array
+
+
+def guarded(data, at_end):
+    """A copy of some bytes, next to one of two unreadable pages."""
+    room = -(-len(data) // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (whole.ctypes.data, whole.ctypes.data + mmap.PAGESIZE + room):
+        assert not ctypes.CDLL(None).mprotect(
+            ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0
+        )
+    copy = whole[mmap.PAGESIZE + (room - len(data)) * at_end :][: len(data)]
+    copy[:] = data
+    return copy
 
 
 class Twin:

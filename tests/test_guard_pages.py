@@ -1,28 +1,12 @@
 """Buffers next to an unreadable page. A wide load or store past them ends the process."""
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
-from arrays import expected_message, random_bytes, strided_views
+from arrays import expected_message, guarded, random_bytes, strided_views
 from hypothesis import given, strategies as st
 from ldgm import damaged
 
 import dunnage as dn
-
-PAGE = mmap.PAGESIZE
-
-
-def guarded(data, at_end):
-    """A copy of some bytes, next to one of two unreadable pages."""
-    room = -(-len(data) // PAGE) * PAGE
-    whole = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), np.uint8)
-    for page in (whole.ctypes.data, whole.ctypes.data + PAGE + room):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), ctypes.c_size_t(PAGE), 0)
-    copy = whole[PAGE + (room - len(data)) * at_end :][: len(data)]
-    copy[:] = data
-    return copy
 
 
 def tight(base, view, at_end):

@@ -15,8 +15,8 @@ PACK = """
 
 
 def test_a_second_process_compiles_nothing(tmp_path):
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "2 0"
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "0 2"
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "4 0"
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "0 4"
     folder = tmp_path / "kernels"
     assert not any(path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()])
 
@@ -24,30 +24,30 @@ def test_a_second_process_compiles_nothing(tmp_path):
 def test_many_ranks_fill_one_cache_at_once(tmp_path):
     for rank in [start(PACK, DUNNAGE_CACHE_DIR=tmp_path / "new") for _ in range(6)]:
         finish(rank)
-    assert len(os.listdir(tmp_path / "new" / "kernels")) == 2
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path / "new") == "0 2"
+    assert len(os.listdir(tmp_path / "new" / "kernels")) == 4
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path / "new") == "0 4"
 
 
 def test_damaged_entries_are_compiled_again(tmp_path):
     output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path)
-    flipped, cut = (tmp_path / "kernels").iterdir()
+    flipped, cut, *_ = (tmp_path / "kernels").iterdir()
     entry = bytearray(flipped.read_bytes())
     entry[200] ^= 4
     flipped.write_bytes(entry)
     cut.write_bytes(cut.read_bytes()[:10])
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "2 0"
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "0 2"
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "4 0"
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "0 4"
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="DUNNAGE_CPU names x86 levels")
 def test_another_processor_gets_other_entries(tmp_path):
     output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path, DUNNAGE_CPU="")
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path, DUNNAGE_CPU="x86-64-v2") == "2 0"
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path, DUNNAGE_CPU="x86-64-v2") == "4 0"
 
 
 def test_a_home_that_cannot_be_written_only_costs_time():
     code = "import os; del os.environ['DUNNAGE_CACHE_DIR']\n" + PACK.replace("\n    ", "\n")
-    assert output_of(code, HOME="/proc/self", XDG_CACHE_HOME="") == "2 0"
+    assert output_of(code, HOME="/proc/self", XDG_CACHE_HOME="") == "4 0"
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import pytest
 from processes import output_of
 
 import dunnage as dn
-from dunnage.kernel import Pointer, cores, host_kernel, i32, i64
+from dunnage.kernel import Pointer, host_kernel, i32, i64
+from dunnage.kernel.launching import cores
 
 
 def count_visits(k, visits: Pointer):

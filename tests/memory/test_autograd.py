@@ -62,6 +62,29 @@ def test_gradients_that_avoid_the_write_are_right(on):
     assert x.grad.tolist() == [2, 2, 8, 8]
 
 
+def test_a_write_through_views_that_a_compiled_graph_hands_out():
+    halo = dn.Halo.grid((4,), 1, periodic=True)
+
+    @torch.compile(backend="aot_eager")
+    def padded(x):
+        p = torch.nn.functional.pad(x, (1, 1))
+        halo.exchange(*p.unbind(0))
+        return p * 1
+
+    loss = padded(torch.ones(2, 4, requires_grad=True)).sum()
+    with pytest.raises(RuntimeError, match=r"through Dunnage's Halo\.exchange"):
+        loss.backward()
+
+
+def test_sparse_gradients_and_functional_transforms_get_past_a_write():
+    x = torch.ones(3, 2, requires_grad=True)
+    y = x * 2
+    plan = dn.Plan(y[0])
+    assert torch.func.grad(lambda t: (plan.unpack(bytes(8)), t * 3)[1])(torch.tensor(1.0)) == 3
+    torch.nn.functional.embedding(torch.tensor([2]), y, sparse=True).sum().backward()
+    assert x.grad.to_dense().tolist() == [[0, 0], [0, 0], [2, 2]]
+
+
 def test_a_loop_of_writes_does_not_grow_the_graph():
     y, halo = torch.ones(6, requires_grad=True) * 2, dn.Halo.grid((4,), 1, periodic=True)
     for _ in range(3):
@@ -173,4 +196,4 @@ def test_a_plan_notices_a_view_reshaped_in_place(on):
 
 
 def test_this_pytorchs_struct_is_known():
-    assert dn.memory.structs.torch_struct() is not None
+    assert dn.memory.arrays.structs.torch_struct() is not None

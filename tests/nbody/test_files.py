@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from dunnage.memory import npy_header
+from dunnage.files import npy_header
 from dunnage.nbody import Bodies, plummer, read, write
 
 ROWS = np.array(
@@ -62,6 +62,11 @@ TEXTS = {
     "short vectors": "% id, x(3), v(3), m\n" + lines(np.roll(ROWS, -1, 1), before="7 "),
     "numbered vectors": "pos_0,pos_1,pos_2,vel_0,vel_1,vel_2,mass\n"
     + lines(np.roll(ROWS, -1, 1), ","),
+    "names in brackets": "# [x, y, z, vx, vy, vz, m]\n" + lines(np.roll(ROWS, -1, 1)),
+    "vectors in brackets": "# (position, velocity, mass)\n" + lines(np.roll(ROWS, -1, 1)),
+    "prose above names": "# positions and velocities of masses\n# mass position velocity\n" + TABLE,
+    "a semicolon in a name too": "name,m,x,y,z,vx,vy,vz,note (a;b)\n"
+    + lines(ROWS, ",", "a;b,", ",c\n"),
     "one vector": "# x y z velocity mass\n" + lines(np.roll(ROWS, -1, 1)),
     "vectors in order": "# the mass, position and velocity of each star\n" + TABLE,
     "a semicolon in a label": "name,m,x,y,z,vx,vy,vz\n" + lines(ROWS, ",", "Sun; G2,"),
@@ -153,7 +158,16 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
         (lines(np.random.default_rng(0).random((3, 7)), exact=True)[:-9], "seems cut off"),
         ("2e30 0 0 0 0 0 0 7e8\n6e24 1.5e11 0 0 0 3e4 0 6e6\n", "not clearly of ids"),
         ("9 3 0 " + "99999999*1 " * 9, "repeats over"),
-        ("# the positions, velocities and masses\n" + TABLE, "line 1: .*in the order x, y, z, vx"),
+        (
+            "# the positions, velocities and masses\n" + TABLE,
+            "line 1: .*position, velocity, mass, in",
+        ),
+        ("# 1-3: position\n# 4-6: velocity\n# 7: mass\n" + TABLE, "line 3: .*in that order"),
+        ("# position_au velocity_kms GM\n" + TABLE, "in that order"),
+        (
+            "n,m,x,y,z,vx,vy,vz\n" + lines(ROWS, ",", "a,") + "Total,1,2,3,4,5,6,7\n",
+            "line 5: .*sum up",
+        ),
         (TABLE + "the end\n", "line 4: 'the' is not a number"),
         ("x y z vx vy vz w\n" + TABLE, "line 1: no column is named mass"),
         ("a b c d e f g\n" + TABLE, "line 1: this may name the columns.*format"),
@@ -169,6 +183,11 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
 def test_a_fault_is_named_with_its_line(reading, text, cause):
     with pytest.raises(ValueError, match=cause):
         reading(text)
+
+
+def test_prose_is_no_list_of_columns_where_the_numbers_say_so(reading):
+    bodies = reading("# Positions in AU, velocities in km/s, masses in Msun\n1 2 3 4 5 6 -7\n")
+    assert bodies.mass.tolist() == [1]
 
 
 def test_fortran_may_repeat_a_mass(reading):

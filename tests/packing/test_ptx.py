@@ -9,7 +9,7 @@ from arrays import NESTED, PADDED
 import dunnage as dn
 from dunnage.kernel import ptx
 from dunnage.memory import parse_device
-from dunnage.packing import gpu_kernels
+from dunnage.packing.gpu import kernels as gpu_kernels, tiles
 
 
 def on_gpu(shape, dtype):
@@ -25,8 +25,15 @@ KINDS = {
     "records": (gpu_kernels.copy_records, lambda: on_gpu(99, PADDED)),
     "nested records": (gpu_kernels.copy_records, lambda: on_gpu(99, NESTED)[::2]),
     "conversions": (gpu_kernels.copy_records, lambda: on_gpu(99, "g,?,U3")),
-    "transpose": (gpu_kernels.transpose_tiles, lambda: on_gpu((99, 99), "f8").T),
-    "AoS to SoA": (gpu_kernels.transpose_tiles, lambda: on_gpu((9999, 3), "f4").T),
+    "transpose": (tiles.permute_tiles, lambda: on_gpu((99, 99), "f8").T),
+    "bytes transposed": (tiles.permute_tiles, lambda: on_gpu((256, 256), "u1").T),
+    "odd bytes transposed": (tiles.permute_tiles, lambda: on_gpu((255, 257), "u1").T),
+    "a cast": (gpu_kernels.copy_words, lambda: dn.cast(on_gpu(4096, "f8"), "f2")),
+    "a transposed cast": (
+        tiles.permute_tiles,
+        lambda: dn.cast(on_gpu((96, 96), "f4").T, "bfloat16"),
+    ),
+    "AoS to SoA": (tiles.permute_tiles, lambda: on_gpu((9999, 3), "f4").T),
 }
 
 
@@ -35,13 +42,13 @@ KINDS = {
 def test_the_kernel_assembles_and_stays_in_registers(tmp_path, kind):
     function, selection = KINDS[kind]
     message = dn.Plan(selection(), datarep="external32")._transfer.message
-    batches = filter(None, (message.packing, message.unpacking, message.packing.range_check))
+    batches = message.batches()
     definitions = {
-        launch.kernel.definition
+        grid.kernel.definition
         for batch in batches
-        for route in batch._routes.values()
-        for program in route.direct
-        for launch in program.launches
+        for call in batch._calls.values()
+        for program in call.programs.values()
+        for grid in program.grids
         if program.gpu is parse_device("sim:0").gpu
     }
     assert function in {definition.function for definition in definitions}

@@ -20,7 +20,9 @@ from arrays import (
 
 import dunnage as dn
 from dunnage.memory import parse_device
-from dunnage.packing import gpu_choice, host_program, recent, staging
+from dunnage.packing.calls import recent, staging
+from dunnage.packing.cpu import program as host_program
+from dunnage.packing.gpu import choice as gpu_choice
 
 
 def round_trip(base, view, device, datarep="native", skew=0, message_on=None):
@@ -240,7 +242,7 @@ def test_no_kernel_touches_a_byte_beyond_its_arrays():
 def test_moves_that_interleave_run_in_rounds(monkeypatch):
     monkeypatch.setattr(host_program, "_ROUND_WORK", 20_000)
     base = random_array((2000,), WIDE)
-    assert dn.Plan(base)._transfer.message.packing.on_host.rounds > 10
+    assert dn.Plan(base)._transfer.message.packing.on_host.program.rounds > 10
     round_trip(base, base, "cpu")
     round_trip(base, base[::-1], "cpu", "external32")
     assert dn.pack(base).tobytes() == expected_message(base)

@@ -240,6 +240,8 @@ def test_one_slow_call_moves_no_share(monkeypatch):
         a.map(lambda shard, delay=delay: work(shard, delay))
         sizes.append(a.balanced().sizes)
     assert sizes == [(500, 500)] * 5 + [(250, 750)]
+    a.map(lambda shard: work(shard, 124))
+    assert a.balanced().sizes == (250, 750)
 
 
 def test_reshaping_a_shards_array_in_place_leaves_the_shard_alone():
@@ -271,7 +273,7 @@ def test_types_that_numpy_lacks_survive_a_file(tmp_path):
 
 def test_the_bits_of_a_type_that_numpy_lacks_are_never_cast(monkeypatch):
     bits = np.ones(4, [("bfloat16", "u2")])
-    monkeypatch.setattr("dunnage.memory.dtypes.named_dtype", lambda name: bits.dtype)
+    monkeypatch.setattr("dunnage.memory.arrays.dtypes.named_dtype", lambda name: bits.dtype)
     halves, singles = ShardedArray.from_array(bits), ShardedArray.zeros(4, "f4")
     halves[...] = bits
     for array, value in ((singles, bits), (halves, 1.5), (halves, np.ones(4))):

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from typer import Argument, Option
 
 from .. import packing
+from ..files import map_array, map_bytes, npy_header, whole_file
 from ..layout import check_datarep, dtype_layout
-from ..memory import map_array, map_bytes, npy_header, parse_device, whole_file
+from ..memory import Dtype, from_stored, named_dtype, parse_device
 from .options import parse_dtype, parse_select, parse_shape
 from .progress import byte_progress
 
@@ -27,20 +28,37 @@ def pack(
     select: Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")] = "...",
     datarep: DatarepOption = "native",
     device: Annotated[str, Option(help="Where to reorder and convert, as in cuda:0.")] = "cpu",
+    cast: Annotated[
+        str | None, Option(metavar="TYPE", help="The message's type, as in f2 or bfloat16.")
+    ] = None,
 ) -> None:
     """Pack part of some .npy arrays into one message."""
     representation, on_gpu = check_datarep(datarep), parse_device(device).gpu is not None
     views = selected(fields, select)
-    sizes = [dtype_layout(view.dtype, representation).nbytes for view in views]
+    views = [view.view(from_stored(view.dtype)) if cast else view for view in views]
+
+    def seen(array: Any) -> Any:
+        return array if cast is None else packing.cast(array, _cast_type(cast))
+
+    sizes = [dtype_layout(seen(view).dtype, representation).nbytes for view in views]
     total = sum(view.size * size for view, size in zip(views, sizes, strict=True))
     with whole_file(output) as file, byte_progress("Packing", total) as advance:
         for view, size in zip(views, sizes, strict=True):
             for slab in _slabs(view):
                 message = np.empty(slab.size * size, np.uint8)
                 packing.pack(
-                    _upload(slab, device) if on_gpu else slab, out=message, datarep=datarep
+                    seen(_upload(slab, device) if on_gpu else slab), out=message, datarep=datarep
                 )
                 advance(file.write(message.data))
+
+
+def _cast_type(name: str) -> Dtype:
+    try:
+        return named_dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        raise ValueError(
+            f"--cast {name!r:.60} is no type; write f2, float32 or bfloat16, say"
+        ) from None
 
 
 def selected(fields: Iterable[Path], select: str) -> list[NDArray[Any]]:

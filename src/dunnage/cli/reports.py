@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..memory import whole_file
+from ..files import whole_file
 from ..nbody import Bodies, Simulation
 
 _FLOPS_A_PAIR = 38

@@ -14,7 +14,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import udp
-from ..memory import write_anew, write_npy
+from ..files import write_anew, write_npy
+from ..memory import to_stored
 from .messages import selected
 from .options import parse_rate
 from .progress import byte_progress
@@ -115,7 +116,9 @@ def receive(
                         break
                     continue
                 array = frame.array
-                path = write_anew(output, paths, partial(write_npy, array=array))
+                path = write_anew(
+                    output, paths, partial(write_npy, array=array, stored=to_stored(array.dtype))
+                )
                 written, idle = written + 1, time.monotonic()
                 print(f"{path}: frame {frame.sequence}, {array.dtype} {array.shape}", flush=True)
     stats = receiver.stats

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernel import get_num_threads, host_kernel
+from ..kernel import Processor, get_num_threads, host_kernel
 from ..memory import (
     Gpu,
-    Lane,
     StreamLike,
     View,
     bytes_in,
@@ -89,11 +88,11 @@ def encode(
     length, nbytes = frame.message.nbytes, block.shape[0]
     size = nbytes // (matrix.k + matrix.m)
     if gpu is not None and block.gpu is gpu and frame.views[0].gpu in (gpu, None):
-        lane = Lane(gpu, [block, *frame.views], stream)
-        _pack(frame, block, lane.handle)
-        lane.queue(gpu_xor.encoding(matrix, gpu, block.address, size, length), matrix)
+        processor = Processor(gpu, [block, *frame.views], stream)
+        _pack(frame, block, processor.stream)
+        processor.run(gpu_xor.encoding(matrix, gpu, block.address, size, length), matrix)
         if stream is None:
-            lane.wait()
+            processor.wait()
         return
     wait_for([block, *frame.views], stream)
     work = block if block.gpu is gpu else _scratch(nbytes, gpu, block)
@@ -103,23 +102,26 @@ def encode(
         and not frame.meets(block, nbytes)
     ):
         # Only the parity comes back over the link. Meanwhile the CPU packs the payload itself.
-        lane, parity = Lane(gpu, [work, *frame.views], None), (matrix.k * size, matrix.m * size)
+        processor, parity = (
+            Processor(gpu, [work, *frame.views], None),
+            (matrix.k * size, matrix.m * size),
+        )
         try:
-            _pack(frame, work, lane.handle)
-            lane.queue(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
-            copy_bytes(bytes_in(block, *parity), bytes_in(work, *parity), lane.handle)
+            _pack(frame, work, processor.stream)
+            processor.run(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
+            copy_bytes(bytes_in(block, *parity), bytes_in(work, *parity), processor.stream)
             _pack(frame, block, None)
             host_kernel(frame_payload).run(1, block.address, length, matrix.k * size)
         finally:
-            lane.wait()
+            processor.wait()
         return
     _pack(frame, work, None)
     if gpu is None:
         encode_on_host(matrix, work.address, size, length)
     else:
-        lane = Lane(gpu, [work], None)
-        lane.queue(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
-        lane.wait()
+        processor = Processor(gpu, [work], None)
+        processor.run(gpu_xor.encoding(matrix, gpu, work.address, size, length), matrix)
+        processor.wait()
     if work is not block:
         copy_bytes(block, work, None)
 
@@ -136,48 +138,47 @@ def repair(
     nbytes = block.shape[0]
     size, needed = nbytes // (matrix.k + matrix.m), bool(schedule.spans.size)
     if gpu is not None and block.gpu is gpu:
-        lane = Lane(gpu, [block], stream)
-        if gpu.capturing(lane.handle):
-            raise ValueError(
-                "a graph cannot capture decode, which must wait for the frame's length"
-            )
-        return _repair_on_gpu(schedule if needed else None, lane, block, size, None)
+        processor = Processor(gpu, [block], stream)
+        processor.refuse_capture("decode, which must wait for the frame's length")
+        return _repair_on_gpu(schedule if needed else None, processor, block, size, None)
     if stream is not None or block.library is not None:
         wait_for([block], stream)
     work = block if block.gpu is gpu or not needed else _scratch(nbytes, gpu, block)
     if work.gpu is not None and block.gpu is None and is_pinned(*block.bounds(), work.gpu):
         pinned = (block.address, np.flatnonzero(lost[: matrix.k]))
-        _repair_on_gpu(schedule, Lane(work.gpu, [work], None), work, size, pinned)
+        _repair_on_gpu(schedule, Processor(work.gpu, [work], None), work, size, pinned)
     elif needed:
         if work is not block:
             copy_bytes(work, block, None)
         if gpu is None:
             run_on_host(schedule, work.address, size)
         else:
-            _repair_on_gpu(schedule, Lane(gpu, [work], None), work, size, None)
+            _repair_on_gpu(schedule, Processor(gpu, [work], None), work, size, None)
         if work is not block:
             copy_bytes(
                 bytes_in(block, 0, matrix.k * size), bytes_in(work, 0, matrix.k * size), None
             )
     if block.gpu is not None:
-        return _repair_on_gpu(None, Lane(block.gpu, [block], None), block, size, None)
+        return _repair_on_gpu(None, Processor(block.gpu, [block], None), block, size, None)
     return ctypes.c_int32.from_address(block.address).value
 
 
 def _repair_on_gpu(
     schedule: Schedule | None,
-    lane: Lane,
+    processor: Processor,
     block: View,
     size: int,
     pinned: tuple[int, NDArray[Any]] | None,
 ) -> int:
-    gpu, length = lane.gpu, lane.gpu.pinned_pool.take(LENGTH_BYTES)
+    gpu = processor.gpu
+    assert gpu is not None
+    length = gpu.pinned_pool.take(LENGTH_BYTES)
     launches, tables = (
         ([], None)
         if schedule is None
         else gpu_xor.decoding(schedule, gpu, block.address, size, pinned)
     )
     launches.append(gpu.prepare_copy(length.address, block.address, LENGTH_BYTES))
-    lane.queue(launches, (tables, length))
-    lane.wait()
+    processor.run(launches, (tables, length))
+    processor.wait()
     return ctypes.c_int32.from_address(length.address).value

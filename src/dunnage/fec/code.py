@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..files import whole_file
 from ..layout import integer
 from ..memory import (
     DeviceArray,
@@ -19,7 +20,6 @@ from ..memory import (
     libraries_of,
     parse_device,
     view_of,
-    whole_file,
 )
 from ..packing import Transfer, asarray, copy_bytes, in_place
 from . import blocks

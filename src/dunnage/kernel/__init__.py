@@ -1,19 +1,37 @@
 """The kernel language, its targets, and the compile cache."""
 
-from . import elementary
-from .builtin import builtin
-from .bundles import Arrays, Bundle
 from .cache import cache_folder
 from .compiler import counts
-from .cores import cache_bytes, get_num_threads, set_num_threads, thread_count
-from .cuda import ptx
-from .definition import Definition, Float, Int, KernelFunction
-from .grids import MOST_WORDS, GpuLaunchable, gpu_kernel
-from .host import host_callable, host_function, host_machine, vector_bytes
-from .language import Kernel, Pointer, Variable, Words
-from .threads import host_kernel
-from .types import Type, boolean, f32, f64, i32, i64, signed, u8, u16, u32, u64, u128, unsigned
-from .values import Operand, TraceError, Value
+from .language import elementary
+from .language.bundles import Arrays, Bundle
+from .language.definition import Definition, Float, Int, KernelFunction
+from .language.kernels import Kernel, Pointer, Variable, Words
+from .language.types import (
+    Type,
+    bf16,
+    boolean,
+    f16,
+    f32,
+    f64,
+    i32,
+    i64,
+    signed,
+    u8,
+    u16,
+    u32,
+    u64,
+    u128,
+    unsigned,
+)
+from .language.values import Operand, TraceError, Value
+from .launching.builtin import State, builtin
+from .launching.cores import cache_bytes, get_num_threads, set_num_threads, thread_count
+from .launching.grids import Grid, bind_grids, gpu_kernel
+from .launching.processors import Processor, Task
+from .launching.submit import MOST_WORDS
+from .launching.threads import host_kernel
+from .targets.cuda import ptx
+from .targets.host import host_callable, host_function, host_machine, vector_bytes
 
 __all__ = [
     "MOST_WORDS",
@@ -21,23 +39,29 @@ __all__ = [
     "Bundle",
     "Definition",
     "Float",
-    "GpuLaunchable",
+    "Grid",
     "Int",
     "Kernel",
     "KernelFunction",
     "Operand",
     "Pointer",
+    "Processor",
+    "State",
+    "Task",
     "TraceError",
     "Type",
     "Value",
     "Variable",
     "Words",
+    "bf16",
+    "bind_grids",
     "boolean",
     "builtin",
     "cache_bytes",
     "cache_folder",
     "counts",
     "elementary",
+    "f16",
     "f32",
     "f64",
     "get_num_threads",

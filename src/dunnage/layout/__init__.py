@@ -3,6 +3,7 @@
 from . import named
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
+from .casts import cast_layout, drops_imaginary, number
 from .combining import COMBINATIONS, combining
 from .constructors import (
     contiguous,
@@ -37,13 +38,17 @@ from .named import NAMED, numpy_code
 from .normal import enclose, normalise
 from .overlap import first_meeting, repeats_a_byte, sets_meet, share_a_byte
 from .pairing import pair
+from .regions import clusters
 from .scalars import BYTE, Datarep, Scalar, check_datarep
+from .tiling import DST, SRC, Tile, grown, one_item
 
 __all__ = [
     "BYTE",
     "COMBINATIONS",
+    "DST",
     "MOST_NESTING",
     "NAMED",
+    "SRC",
     "Datarep",
     "Datatype",
     "Index",
@@ -56,18 +61,23 @@ __all__ = [
     "Run",
     "Scalar",
     "Step",
+    "Tile",
     "array_layout",
     "axes_layout",
+    "cast_layout",
     "check_datarep",
     "check_type",
+    "clusters",
     "combining",
     "contiguous",
     "darray",
     "data_span",
+    "drops_imaginary",
     "dtype_layout",
     "enclose",
     "first_meeting",
     "from_numpy",
+    "grown",
     "hindexed",
     "hindexed_block",
     "hvector",
@@ -80,7 +90,9 @@ __all__ = [
     "listed",
     "named",
     "normalise",
+    "number",
     "numpy_code",
+    "one_item",
     "pair",
     "pieces",
     "real",

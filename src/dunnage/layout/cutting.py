@@ -42,11 +42,11 @@ def _run_within(move: Move, run: Run, start: int, stop: int, split_values: bool)
         low, high = max(start - value * size, 0), min(stop - value * size, size)
         if low >= high:
             continue
-        if not split_values:
+        if not split_values or run.casts:
             begins = origin + value * size
             raise ValueError(
-                f"an external32 range cannot split a value, and this one splits the value in "
-                f"message bytes [{begins:,}, {begins + size:,})"
+                f"external32 and casts need whole values, but this range splits the value "
+                f"in message bytes [{begins:,}, {begins + size:,})"
             )
         # A native value is its bytes, forwards or backwards.
         whole = run.cut(value, value + 1)

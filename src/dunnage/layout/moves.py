@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .index import IndexTable, Step
-from .scalars import BYTE, Scalar
+from .scalars import BYTE, NUMBERS, Scalar
 
 
 class Run(NamedTuple):
@@ -27,7 +27,11 @@ class Run(NamedTuple):
     @property
     def converts(self) -> bool:
         """Whether values need more than a byte swap."""
-        return self.src[:2] != self.dst[:2]
+        return self.src[:2] != self.dst[:2] or self.src.kind in NUMBERS
+
+    @property
+    def casts(self) -> bool:
+        return self.src.kind in NUMBERS
 
     @property
     def combines(self) -> bool:

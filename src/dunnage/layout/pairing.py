@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from .casts import joined
 from .index import Step
 from .layouts import Layout
 from .moves import Item, Level, Move, Run
@@ -25,6 +26,10 @@ def pair(src: Layout, dst: Layout) -> list[Move] | None:
     if levels is None:
         return None
     item = tuple(_pair_runs(reader.item, writer.item))
+    if reader.item[0].casts or writer.item[0].casts:
+        if len(reader.item + writer.item) > 2:
+            return None
+        item = (joined(reader.item[0], writer.item[0]),)
     return [Move(reader.src_offset, writer.src_offset, levels, item)]
 
 
@@ -35,7 +40,7 @@ def _with_item_size(move: Move, size: int) -> Move | None:
     run = move.item[0]
     if len(move.item) > 1 or size % run.dst.size:
         return None
-    level = Level(total // size, Step(size), Step(size))
+    level = Level(total // size, Step(size // run.dst.size * run.src.size), Step(size))
     return move._replace(levels=(*move.levels, level), item=(run.cut(0, size // run.dst.size),))
 
 

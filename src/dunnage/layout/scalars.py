@@ -7,7 +7,7 @@ import numpy as np
 
 Datarep = Literal["native", "external32"]
 
-_BIG_ENDIAN_IS_SWAPPED = sys.byteorder == "little"
+BIG_ENDIAN_IS_SWAPPED = sys.byteorder == "little"
 
 
 class Scalar(NamedTuple):
@@ -16,13 +16,27 @@ class Scalar(NamedTuple):
     Kinds: "bits" (never interpreted), "int", "uint", "bool" (any non-zero is true), "truth"
     (0 or 1), the long doubles "x87", "quad" and "double", and "overflow2" and "overflow4" (of
     size 0: a flag that any value too large for that many bytes sets). A kind such as
-    "sum float" combines each value with the one that is there.
+    "sum float" combines each value with the one that is there. Casts have the kinds of NUMBERS.
     """
 
     kind: str
     size: int
     swapped: bool = False
+    # In a cast, a kind that the value is rounded to on its way.
+    via: str = ""
 
+
+# The kinds that a cast converts between, and their sizes.
+NUMBERS = {
+    "boolean": 1,
+    **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex64": 8,
+    "complex128": 16,
+}
 
 BYTE = Scalar("bits", 1)
 
@@ -46,7 +60,7 @@ class Basic(NamedTuple):
 
 
 def _portable(kind: str, size: int) -> Scalar:
-    return Scalar(kind, size, _BIG_ENDIAN_IS_SWAPPED and size > 1)
+    return Scalar(kind, size, BIG_ENDIAN_IS_SWAPPED and size > 1)
 
 
 def plain(size: int) -> Basic:

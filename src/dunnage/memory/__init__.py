@@ -1,37 +1,44 @@
-"""Devices, streams, pools, files, and the arrays of other libraries."""
+"""Devices, streams, pools, and the arrays of other libraries."""
 
-from .allocation import checked_shape, empty, empty_for
-from .arrays import DeviceArray, exported_view, rearranged, wrap
-from .buffers import bytes_in, device_view, host_view, new_bytes
-from .cuda import CudaGpu
-from .current_streams import LEGACY_STREAM
-from .devices import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
-from .dtypes import check_castable, dtype_name, from_stored, is_native, named_dtype, to_stored
-from .errors import DeviceError, OutOfDeviceMemoryError
-from .files import (
-    map_array,
-    map_bytes,
-    npy_dtype,
-    npy_header,
-    replacing,
-    whole_file,
-    write_anew,
-    write_npy,
+from .arrays.allocation import checked_shape, empty, empty_for
+from .arrays.buffers import bytes_in, device_view, host_view, new_bytes
+from .arrays.device_array import (
+    DeviceArray,
+    PooledLibrary,
+    exported_view,
+    rearranged,
+    value_dtype,
+    wrap,
 )
-from .foreign import fix_in_place, view_of
-from .gpu import Gpu, Launch
-from .interrupts import uninterrupted
-from .ordering import Lane, follow_demands, follow_libraries, wait_for
-from .pools import Block
+from .arrays.dtypes import (
+    check_castable,
+    dtype_name,
+    from_stored,
+    is_native,
+    named_dtype,
+    to_stored,
+)
+from .arrays.foreign import fix_in_place, readers, view_of
+from .arrays.ordering import follow_demands, follow_libraries, wait_for
+from .arrays.pytorch import TorchLibrary
+from .arrays.sharing import SharedBytes
+from .arrays.structs import INLINE_AXES, NumpyStruct, numpy_words, torch_struct, word_at
+from .arrays.views import Dtype, Library, View, begin_write, check_write, libraries_of
+from .devices.cuda import CudaGpu
+from .devices.current_streams import LEGACY_STREAM
+from .devices.errors import DeviceError, OutOfDeviceMemoryError
+from .devices.gpu import WAIT, Gpu, Launch
+from .devices.pools import Block
+from .devices.registry import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
+from .devices.sim import SimGpu
+from .devices.streams import Stream, StreamLike, stream_gpu, stream_handle
+from .interrupts import heed_interrupt, uninterrupted
 from .public_calls import public, publish
-from .sharing import SharedBytes
-from .sim import SimGpu
-from .streams import Stream, StreamLike, stream_gpu, stream_handle
-from .structs import NumpyStruct, numpy_words, word_at
-from .views import Dtype, Library, View, begin_write, check_write, libraries_of
 
 __all__ = [
+    "INLINE_AXES",
     "LEGACY_STREAM",
+    "WAIT",
     "Block",
     "CudaGpu",
     "Device",
@@ -39,15 +46,16 @@ __all__ = [
     "DeviceError",
     "Dtype",
     "Gpu",
-    "Lane",
     "Launch",
     "Library",
     "NumpyStruct",
     "OutOfDeviceMemoryError",
+    "PooledLibrary",
     "SharedBytes",
     "SimGpu",
     "Stream",
     "StreamLike",
+    "TorchLibrary",
     "View",
     "begin_write",
     "bytes_in",
@@ -64,33 +72,29 @@ __all__ = [
     "follow_demands",
     "follow_libraries",
     "from_stored",
+    "heed_interrupt",
     "host_view",
     "is_native",
     "is_pinned",
     "libraries_of",
-    "map_array",
-    "map_bytes",
     "named_dtype",
     "new_bytes",
-    "npy_dtype",
-    "npy_header",
     "numpy_words",
     "parse_device",
     "pinning_gpu",
     "public",
     "publish",
+    "readers",
     "real_gpus",
     "rearranged",
-    "replacing",
     "stream_gpu",
     "stream_handle",
     "to_stored",
+    "torch_struct",
     "uninterrupted",
+    "value_dtype",
     "view_of",
     "wait_for",
-    "whole_file",
     "word_at",
     "wrap",
-    "write_anew",
-    "write_npy",
 ]

@@ -2,6 +2,7 @@
 
 # The module `signal` wraps these in enums, which takes longer than the system call.
 import _signal  # type: ignore[import-not-found]
+import contextvars
 import threading
 from types import FrameType
 from typing import Any, Self
@@ -41,3 +42,19 @@ class uninterrupted:
             _signal.signal(_signal.SIGINT, self._handler)
         if self.held is not None:
             raise self.held
+
+    def context_for_tasks(self) -> contextvars.Context:
+        """A copy of the current context, in which `heed_interrupt` hears of what is held here."""
+        context = contextvars.copy_context()
+        context.run(_holder.set, self)
+        return context
+
+
+_holder: contextvars.ContextVar[uninterrupted] = contextvars.ContextVar("holder")
+
+
+def heed_interrupt() -> None:
+    """Within a long task: pass on a Ctrl-C, which Python gives to the main thread alone."""
+    holder = _holder.get(None)
+    if holder is not None and holder.held is not None:
+        raise KeyboardInterrupt

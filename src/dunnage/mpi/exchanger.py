@@ -1,18 +1,16 @@
 """Running a halo's schedules over its links."""
 
-import weakref
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ..layout import first_meeting
-from ..memory import Library, StreamLike, View, libraries_of, uninterrupted
-from ..packing import BlockingCall, Watch, copy_bytes
+from ..memory import StreamLike, View, libraries_of, uninterrupted
+from ..packing import Found, copy_bytes, identify, structure_of
 from . import lingering
-from .binding import Binding, Step
+from .binding import BoundSchedule, Step
 from .connections import Connections
 from .fields import Form, describe
 from .library import mpi
@@ -26,12 +24,12 @@ _ONE_STEP = nullcontext()
 class Flight:
     """An exchange that has started. It keeps the fields alive."""
 
-    __slots__ = ("binding", "interrupted", "keep", "libraries", "requests", "stream")
+    __slots__ = ("binding", "fields", "found", "interrupted", "requests", "stream")
 
-    binding: Binding | None
+    binding: BoundSchedule | None
+    fields: tuple[Any, ...]
+    found: Found
     interrupted: bool
-    keep: object
-    libraries: list[Library]
     requests: list[Any]
     stream: StreamLike
 
@@ -42,27 +40,34 @@ class Exchanger:
         self._rank = connections.rank
         self.links = links = list(connections.links.values())
         self._schedules: dict[object, Schedule] = {}
-        self._bindings: dict[object, Binding] = {}
-        self._familiar: dict[object, tuple[Binding, Callable[[], object], object]] = {}
+        self._bindings: dict[object, BoundSchedule] = {}
+        self._dtypes: dict[object, object] = {}
         self._parity, self._changes = 0, -1
         self._arrived: list[memoryview] = []
         if links:
             self._start_all, self._wait_all = mpi().Prequest.Startall, mpi().Request.Waitall
 
-    def start(self, fields: Sequence[Any], axis: int, operation: str, stream: StreamLike) -> Flight:
+    def start(
+        self, fields: tuple[Any, ...], axis: int, operation: str, stream: StreamLike
+    ) -> Flight:
         flight = Flight()
-        flight.keep, flight.libraries, flight.stream = fields, [], stream
+        flight.stream = stream
         self._parity ^= 1
         try:
-            known = self._familiar.get((operation, axis, *map(id, fields)))
-            if known is not None and not known[1]():
-                binding = known[0]
-            else:
-                binding, flight.keep, flight.libraries = self._bind(fields, axis, operation)
+            found = identify(fields)
+            binding = (
+                self._bindings.get((operation, operator.index(axis), found[0]))
+                if found[0]
+                else None
+            )
+            if binding is None:
+                binding, fields = self._bind(fields, axis, operation)
+                found = identify(fields)
+            flight.fields, flight.found = fields, found
             pack, messages, flight.requests = binding.departures.get(self._parity) or self._depart(
                 binding
             )
-            pack(flight.libraries, stream)
+            pack(fields, found, stream, True)
         except Exception:
             # The neighbours are waiting for a message, so they get one that says we failed.
             flight.binding = None
@@ -75,25 +80,27 @@ class Exchanger:
         self._post(messages, flight.requests)
         return flight
 
-    def repeat(self, fields: Sequence[Any], axis: int) -> bool:
-        """Do a whole exchange of familiar host fields, if nothing in it is new or can fail here."""
-        known = self._familiar.get((EXCHANGE, axis, *map(id, fields)))
-        if known is None or known[1]():
+    def repeat(self, fields: tuple[Any, ...], axis: int) -> bool:
+        """Do a whole exchange of familiar fields, if nothing in it is new or can fail here."""
+        try:
+            found = identify(fields)
+        except Exception:
+            return False  # The general path tells the neighbours.
+        binding = self._bindings.get((EXCHANGE, axis, found[0]))
+        departure = binding.departures.get(self._parity ^ 1) if binding else None
+        if binding is None or departure is None or (self.links and not binding.plain):
             return False
-        departure = known[0].departures.get(self._parity ^ 1)
-        if departure is None:
-            return False
-        self._parity ^= 1
         pack, messages, requests = departure
-        pack([], None)
-        for message in messages:
-            message.front[:] = message.header
+        pack(fields, found, None, True)
+        self._parity ^= 1
         if requests:
+            for message in messages:
+                message.front[:] = message.header
             self._start_all(requests)
             self._wait_all(requests)
-        steps = known[0].arrivals.get(b"".join(self._arrived))
-        for step in self._arrive(known[0]) if steps is None else steps:
-            step([], None)
+        steps = binding.arrivals.get(b"".join(self._arrived))
+        for step in self._arrive(binding) if steps is None else steps:
+            step(fields, found, None, True)
         return True
 
     def _post(self, messages: list[Outgoing], requests: list[Any]) -> None:
@@ -103,7 +110,7 @@ class Exchanger:
             self._start_all(requests)
 
     def finish(self, flight: Flight) -> None:
-        binding, libraries = flight.binding, flight.libraries
+        binding = flight.binding
         if flight.requests:
             self._wait_all(flight.requests)
         steps = None
@@ -111,19 +118,19 @@ class Exchanger:
             steps = binding.arrivals.get(b"".join(self._arrived))
         if steps is None:
             steps = self._arrive(binding)
-        if libraries and any(library.moved() for library in libraries):
+        if steps and _moved(flight):
             raise ValueError("a field was resized or moved between start() and wait()")
         # Sums take several rounds, and half of them would be neither the old values nor the new.
         with uninterrupted() if len(steps) > 1 else _ONE_STEP:
             for step in steps:
-                step(libraries, flight.stream)
+                step(flight.fields, flight.found, flight.stream, True)
 
     def _bind(
-        self, fields: Sequence[Any], axis: int, operation: str
-    ) -> tuple[Binding, object, list[Library]]:
+        self, fields: tuple[Any, ...], axis: int, operation: str
+    ) -> tuple[BoundSchedule, tuple[View, ...]]:
         described = [describe(field, axis, self._axes, n) for n, field in enumerate(fields)]
-        views, forms = [view for view, _ in described], tuple(form for _, form in described)
-        key = (operation, forms, *((view.address, view.gpu) for view in views))
+        views, forms = tuple(view for view, _ in described), tuple(form for _, form in described)
+        key = (operation, forms, identify(views)[0])
         binding = self._bindings.get(key)
         if binding is None:
             schedule = self._schedules.get((operation, forms))
@@ -131,16 +138,16 @@ class Exchanger:
                 schedule = self._scheduler(forms, operation)
                 _keep(self._schedules, (operation, forms), schedule)
             _check_apart(views, forms, operation)
-            if len(self._bindings) >= _MOST_REMEMBERED:
-                self._familiar.clear()
-            binding = _keep(self._bindings, key, Binding(schedule, views, self._rank))
-        if all(type(field) is np.ndarray for field in fields):
-            # A weak reference stops an array from being resized, and tells us when its id is free.
-            name = (operation, axis, *map(id, fields))
-            forget = partial(self._familiar.pop, name)
-            watches = [weakref.ref(field, forget) for field in fields]
-            _keep(self._familiar, name, (binding, Watch(views).changed, watches))
-        return binding, views, libraries_of(views)
+            binding = _keep(self._bindings, key, BoundSchedule(schedule, views, self._rank))
+        if (structure := structure_of(fields, views)) is not None:
+            name = (operation, operator.index(axis), structure)
+            _keep(self._bindings, name, binding)
+            # The structure may name the types by their addresses.
+            self._dtypes = {
+                key: kept for key, kept in self._dtypes.items() if key in self._bindings
+            }
+            self._dtypes[name] = [view.dtype for view in views]
+        return binding, views
 
     def _requests(self, messages: list[Outgoing]) -> list[Any]:
         self._note_changes()
@@ -154,7 +161,7 @@ class Exchanger:
                 binding.departures.clear()
                 binding.arrivals.clear()
 
-    def _depart(self, binding: Binding) -> tuple[Step, list[Outgoing], list[Any]]:
+    def _depart(self, binding: BoundSchedule) -> tuple[Step, list[Outgoing], list[Any]]:
         lingering.collect()
         schedule = binding.schedule
         transport = self._connections.transport_for(binding.gpu) if binding.one_place else MPI
@@ -172,7 +179,7 @@ class Exchanger:
             binding.departures[self._parity] = departure
         return departure
 
-    def _arrive(self, binding: Binding | None) -> list[Step]:
+    def _arrive(self, binding: BoundSchedule | None) -> list[Step]:
         """Fetch payloads that follow, check the headers, and bind the moves out of the messages."""
         key, headers = b"".join(self._arrived), [link.header() for link in self.links]
         gpu, requests = binding.gpu if binding else None, list[Any]()
@@ -204,8 +211,7 @@ class Exchanger:
             if not binding.reaches(payload):
                 payloads[number] = binding.new_buffer(payload.shape[0])
                 steps.append(partial(_land, payloads[number], payload))
-        views = [*binding.views, *payloads, binding.local]
-        steps += [BlockingCall(batch, views).run for batch in schedule.then]
+        steps += [binding.step(batch, payloads) for batch in schedule.then]
         if not any(header.state == FOLLOWS for header in headers):
             binding.arrivals[key] = steps
         return steps
@@ -214,12 +220,19 @@ class Exchanger:
         return {link.peer: TRANSPORTS[link.transport] for link in self.links}
 
     def forget(self) -> None:
-        for remembered in (self._familiar, self._bindings, self._schedules, self.links):
+        for remembered in (self._bindings, self._schedules, self.links):
             remembered.clear()
 
 
-def _land(dst: View, src: View, libraries: list[Library], stream: StreamLike) -> None:
+def _land(dst: View, src: View, *unused: object) -> None:
     copy_bytes(dst, src, None)
+
+
+def _moved(flight: Flight) -> bool:
+    views = flight.found[2]
+    if views is None:
+        return identify(flight.fields) != flight.found
+    return any(library.moved() for library in libraries_of(views))
 
 
 def _keep(remembered: dict[object, Any], key: object, value: Any) -> Any:
@@ -229,7 +242,7 @@ def _keep(remembered: dict[object, Any], key: object, value: Any) -> Any:
     return value
 
 
-def _check_apart(views: list[View], forms: Sequence[Form], operation: str) -> None:
+def _check_apart(views: Sequence[View], forms: Sequence[Form], operation: str) -> None:
     numbers: dict[object, int] = {}
     for number, (view, form) in enumerate(zip(views, forms, strict=True)):
         # Filling the same ghosts twice does no harm.

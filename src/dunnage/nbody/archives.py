@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..memory import whole_file, write_npy
+from ..files import whole_file, write_npy
+from ..memory import to_stored
 from .bodies import Bodies, checked_bodies
 
 _VERSION = 1
@@ -98,7 +99,7 @@ def write_npz(
     with whole_file(os.fsdecode(path)) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                write_npy(member, array)
+                write_npy(member, array, to_stored(array.dtype))
 
 
 def write_checkpoint(

@@ -2,7 +2,7 @@
 
 import re
 
-from .spelling import NAMES, bare_names, meanings, spelled_out
+from .spelling import NAMES, bare_names, meanings, mentions, spelled_out
 from .text import Text
 
 
@@ -52,23 +52,35 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
                 f"no column is named {missing}; name them {', '.join(NAMES)}, or give format "
                 "'table' if they come in that order",
             )
-    for number, line, _ in reversed(text.preamble if not format else []):
-        names = spelled_out(line)
-        found = list(dict.fromkeys(filter(None, names)))
-        if len(found) < 7 or found == list(NAMES):
-            continue
-        if len(names) == width and sum(map(bool, names)) == 7:
-            return [names.index(name) for name in NAMES], width
-        text.refuse(
-            number,
-            f"this speaks of the columns in the order {', '.join(found)}; put a row above the data "
-            f"that names each column, or give format 'table' if they are {', '.join(NAMES)}",
-        )
+    if not format and (spoken := _spoken_columns(text, width)) is not None:
+        return spoken
     for number, line, is_comment in text.preamble[-1:]:
         if not (is_comment or format) and len(_words(text, line)) == width >= 7:
             text.refuse(
                 number,
                 f"this may name the columns, but not as {', '.join(NAMES)}; rename them, or give "
                 "format 'table' if they come in that order, or 'nbabel' if an id comes first",
+            )
+    return None
+
+
+def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
+    """The columns, if a line lists them with words such as "position". Prose only raises doubt."""
+    for _, line, _ in reversed(text.preamble):
+        for spelling in (line, re.sub(r"[][()/:]", " ", line)):
+            names = spelled_out(spelling)
+            if sorted(filter(None, names)) == sorted(NAMES):
+                if list(filter(None, names)) == list(NAMES):
+                    return None
+                if len(names) == width:
+                    return [names.index(name) for name in NAMES], width
+    order = mentions(" ".join(line for _, line, _ in text.preamble))
+    if len(order) == 3 and order[0] != "mass" and width >= 7:
+        masses = text.values[(text.starts + text.counts - 7 + 3 * order.index("mass")).clip(0)]
+        if (masses >= 0).all() and masses.any():
+            text.refuse(
+                text.preamble[-1][0],
+                f"the text above the data speaks of {', '.join(order)}, in that order; name each "
+                f"column in a row, or give format 'table' if they are {', '.join(NAMES)}",
             )
     return None

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ..kernel import Processor, Task
 from ..layout import integer, real
 from ..memory import Dtype, Gpu, StreamLike, empty, view_of
 from ..packing import Copies, asarray, in_place, recall, remember, take
 from .bodies import check_values
 from .marshalling import check_real, converting, move_in, moving_out
 from .newton import ROWS, TOTALS, Units, explain, ordered, summing_of
-from .processors import Processor, Step
+from .rows import WAITING, new_rows
 from .surveying import Survey
 
 # Up to this many bodies, a call leaves its workspace for the next one.
@@ -25,9 +26,9 @@ class _Workspace:
     def __init__(self, processor: Processor, size: tuple[Dtype, Dtype, int, int, int]) -> None:
         dtype, mass_dtype, start, count, ni = self.size = size
         self._start, self._wanted = start, start + ni
-        self._rows = rows = processor.rows(ROWS, start + count, dtype)
+        self._rows = rows = new_rows(processor, ROWS, start + count, dtype)
         # Masses keep their own precision until they have been scaled.
-        masses = processor.rows(1, start + count, mass_dtype)
+        masses = new_rows(processor, 1, start + count, mass_dtype)
         self._places, self._masses = rows.band(0, 3), masses.cut(start, start + count)
         self.landings = [
             self._places.cut(start, start + count),
@@ -35,9 +36,9 @@ class _Workspace:
             self._places.cut(0, start),
         ]
         self.survey = Survey(processor, rows, masses, start)
-        self.totals = processor.rows(TOTALS, start + ni, np.float64)
+        self.totals = new_rows(processor, TOTALS, start + ni, np.float64)
         self.alarm, self.alarm_address = processor.mailbox(1)
-        self._summed: tuple[object, list[Step], object] = (None, [], None)
+        self._summed: tuple[object, list[Task], object] = (None, [], None)
 
     def sum(self, processor: Processor, sources: range, units: Units, eps: float) -> None:
         if self._summed[0] != (sources, units, eps):
@@ -119,6 +120,7 @@ def gravity(
     size = (dtype, _precision(mass), start, count, ni)
     views = [view_of(array) for array in (position, mass, points)]
     processor = Processor(views[0].gpu, views, stream)
+    processor.refuse_capture(WAITING)
 
     idle, work = _idle_workspaces(processor.gpu), None
     with suppress(IndexError):

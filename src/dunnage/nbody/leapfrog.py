@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernel import Float, Int, Kernel, Pointer, Type, f64, i64
+from ..kernel import Float, Int, Kernel, Pointer, Processor, Task, Type, f64, i64
 from ..memory import empty, parse_device, view_of
 from ..packing import CopyPlan, asarray, copy
 from ..sharded import Shard
 from .newton import ROWS, TOTALS, summing_of
-from .processors import Processor, Rows, Step, real_type
+from .rows import Rows, new_rows, real_type
 from .summing import Summing
 
 
@@ -68,7 +68,7 @@ class Leapfrog:
         self.device, self.start, self.stop = position.device, position.start, position.stop
         self.position, self.velocity = state = position.array, velocity.array
         self.processor = processor = Processor(parse_device(self.device).gpu)
-        self._rules, self._rows = rules, processor.rows(ROWS, len(mass), mass.dtype)
+        self._rules, self._rows = rules, new_rows(processor, ROWS, len(mass), mass.dtype)
         copy(self._rows.band(3, 1).array()[0], mass)
         pulled = range(min(self.start, rules.ni), min(self.stop, rules.ni))
         self.totals, summing = self._summing(pulled)
@@ -86,7 +86,7 @@ class Leapfrog:
         self._back_up, self._restore = CopyPlan(*copies), CopyPlan(*(pair[::-1] for pair in copies))
 
     def _summing(self, targets: range) -> tuple[Rows, Summing]:
-        totals, rules = self.processor.rows(TOTALS, len(targets), np.float64), self._rules
+        totals, rules = new_rows(self.processor, TOTALS, len(targets), np.float64), self._rules
         return totals, summing_of(
             self.processor, self._rows, targets, rules.sources, totals, rules.eps
         )
@@ -97,7 +97,7 @@ class Leapfrog:
         self.processor.run(summing.steps, summing)
         return totals.array()[3]
 
-    def run(self, steps: list[Step]) -> None:
+    def run(self, steps: list[Task]) -> None:
         self.processor.run(steps, self._keep)
 
     def see(self, everyone: Any) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..kernel import Float, Int, Kernel, Pointer, Type, f64, i64, signed, unsigned
+from ..kernel import Float, Int, Kernel, Pointer, Processor, Task, Type, f64, i64, signed, unsigned
 from ..memory import Dtype, empty, view_of
-from ..packing import Copies, copy_familiar, take
-from .processors import Processor, Rows, Step, real_type
+from ..packing import Copies, copy_parts, take
+from .rows import Rows, new_rows, real_type
 
 
 def check_real(dtype: Dtype, name: str) -> None:
@@ -35,7 +35,7 @@ def convert(
             (dst.of(new) + row * dst_pitch)[at] = value.to(new)
 
 
-def converting(processor: Processor, dst: Rows, src: Rows, factor: float = 1.0) -> Step:
+def converting(processor: Processor, dst: Rows, src: Rows, factor: float = 1.0) -> Task:
     size, kind = src.dtype.itemsize, src.dtype.kind
     old = real_type(src.dtype) if kind == "f" else (signed if kind == "i" else unsigned)(size)
     arguments = (dst.address, dst.pitch, src.address, src.pitch, src.count, factor)
@@ -50,7 +50,7 @@ def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any
     for rows, array in fields:
         landing = rows
         if array.dtype != rows.dtype and array.dtype.newbyteorder("=") != rows.dtype:
-            landing = processor.rows(rows.rows, rows.count, array.dtype.newbyteorder("="))
+            landing = new_rows(processor, rows.rows, rows.count, array.dtype.newbyteorder("="))
             casts.append((rows, landing))
         landings.append(landing)
 
@@ -62,9 +62,9 @@ def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any
     views = [view_of(array).bare() for _, array in fields]
     if order is None and not casts and all(view.gpu is processor.gpu for view in views):
         # The processor is already behind the arrays' work.
-        forms = ((view.shape, view.strides, view.dtype) for view in views)
-        key = (processor.gpu, *forms, *(landing[1:] for landing in landings))
-        copy_familiar(key, views, pairs, processor.stream)
+        copy_parts(
+            move_in, [rows.view().bare() for rows in landings], views, pairs, processor.stream
+        )
     else:
         dsts, srcs = zip(*pairs(), strict=True)
         Copies(dsts, srcs).run(processor.stream)
@@ -101,7 +101,7 @@ def moving_out(
     dtype: Dtype,
     alarm: int,
     factors: tuple[float, float] = (1, 1),
-) -> tuple[Any, Step]:
+) -> tuple[Any, Task]:
     """A new (n,) or (n, c) array, and the step that fills it from some totals."""
     out = empty((totals.count, totals.rows) if vector else totals.count, dtype, processor.device)
     arguments = (view_of(out).address, totals.address, totals.pitch, totals.count, *factors, alarm)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernel import Processor
 from ..memory import Dtype
 from .math import dot, rsqrt
-from .processors import Processor, Rows
 from .programs import Program
+from .rows import Rows
 from .summing import Summing
 from .tracing import Fields, trace
 

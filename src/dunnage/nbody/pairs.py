@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ..kernel import Processor
 from ..memory import Dtype, StreamLike, public, view_of
 from ..packing import asarray, in_place
 from .bodies import Bodies
 from .marshalling import check_real, move_in, moving_out
-from .processors import Processor, Rows
+from .rows import WAITING, Rows, new_rows
 from .summing import Summing
 from .tracing import Fields, trace
 
@@ -61,7 +62,7 @@ class _Set:
                 values = asarray(array, "cpu", processor.stream)
                 if max(int(values.max()), -int(values.min())) > 1 << 53:
                     raise OverflowError(f"the field {key!r} holds integers that a float64 cannot")
-        rows = processor.rows(self.fields.rows, self.count, dtype)
+        rows = new_rows(processor, self.fields.rows, self.count, dtype)
         places = self.fields.used.items()
         move_in(
             processor,
@@ -91,8 +92,9 @@ class PairFunction:
         dtype = _precision(used, traced.constants)
         views = [view_of(array) for array in used or own.arrays.values()]
         processor = Processor(next((view.gpu for view in views if view.gpu), None), views, stream)
+        processor.refuse_capture(WAITING)
         summing, rows = Summing(processor, traced.constants), own.marshalled(processor, dtype)
-        totals = processor.rows(len(traced.program.forward), own.count, np.float64)
+        totals = new_rows(processor, len(traced.program.forward), own.count, np.float64)
         if other is None:
             summing.mutual(traced.program, rows, totals)
         else:

@@ -48,6 +48,11 @@ _VECTORS = {
     **dict.fromkeys(("position", "positions", "pos", "r", "xyz", "coordinates", "coords"), "x y z"),
     **dict.fromkeys(("velocity", "velocities", "vel", "v", "vxyz"), "vx vy vz"),
 }
+_MENTIONS = {
+    "mass": "mass|masses|m(?!/)|gm|weights?",
+    "position": "positions?|pos|coordinates|coords|xyz|x",
+    "velocity": "velocity|velocities|vel|momentum|momenta|vx|v",
+}
 _GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}
 
 
@@ -110,6 +115,17 @@ def spelled_out(line: str) -> list[str | None]:
     return found
 
 
+def mentions(text: str) -> list[str]:
+    """Which of the mass, the position and the velocity some text mentions, in its order."""
+    found = {
+        kind: re.search(rf"(?<![a-z])(?:{words})(?![a-z])", text.lower())
+        for kind, words in _MENTIONS.items()
+    }
+    return [
+        kind for _, kind in sorted((match.start(), kind) for kind, match in found.items() if match)
+    ]
+
+
 def names_all_columns(line: str) -> bool:
     ways = (
         re.split(between, bare_names(line).replace('"', ""))
@@ -137,8 +153,17 @@ def delimiter_of(rows: list[str], above: list[str]) -> str | None:
     text = _QUOTED.sub('""', "\n".join(rows or above[-1:]))
     # A sign that parts only some cells of a row, or none of the names above it, is in a label.
     names = [line for line in above if names_all_columns(line)]
+    for sign in ";|,":
+        if names and all(line.count(sign) >= 6 for line in (names[-1], *text.split("\n"))):
+            if sign != ",":
+                return sign
+            # Names between commas may stand in a comment above rows with decimal commas.
+            if all(line.count(";") < 6 for line in text.split("\n")) or re.search(
+                "[0-9][.][0-9]", text
+            ):
+                text = text.replace(";", "").replace("|", "")
     for sign in (sign for sign in ";|" if sign in text):
-        if not names or sign in names[-1] or all(r.count(sign) >= 6 for r in text.split("\n")):
+        if not names or names[-1].count(sign) >= 6 or all(r.count(sign) >= 6 for r in rows):
             return sign
     # Between tabs, a cell may be empty or hold a name of several words.
     tabs = {row.count("\t") for row in rows}
@@ -149,7 +174,7 @@ def delimiter_of(rows: list[str], above: list[str]) -> str | None:
         return "\t"
     words = text.split()
     with_commas = [word for word in words if "," in word]
-    if names and "," not in names[-1] and not any(numbers_in(w)[0] for w in with_commas):
+    if names and "," not in names[-1] and not any(map(is_data, with_commas)):
         return None
     decimal = all(
         number_in(w.replace(",", ".")) is not None and "," not in (w[0], w[-1]) for w in with_commas

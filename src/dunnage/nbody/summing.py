@@ -6,11 +6,11 @@ The cut depends on the sizes and on the kind of processor alone, and not on the 
 import struct
 from collections.abc import Sequence
 
-from ..kernel import Type, vector_bytes
+from ..kernel import Processor, Task, Type, vector_bytes
 from . import pair_kernels
 from .pair_kernels import CPU_TILE, WARP
-from .processors import Processor, Rows, Step, real_type
 from .programs import Program
+from .rows import Rows, new_rows, real_type
 
 # Tasks in a launch: enough to keep all cores, or all of a large GPU, evenly busy.
 _CPU_TASKS, _GPU_TASKS = 128, 8192
@@ -29,7 +29,7 @@ class Summing:
             f"{len(constants)}q", struct.pack(f"{len(constants)}d", *constants)
         )
         self._tasks = _GPU_TASKS if self._on_gpu else _CPU_TASKS
-        self.steps: list[Step] = []
+        self.steps: list[Task] = []
         self._kept: list[Rows] = []
 
     def _shape(self, program: Program, targets: Rows, mutual: bool) -> tuple[Type, int]:
@@ -71,7 +71,7 @@ class Summing:
         rounds = tiles // 2 + 1
         launches = -(-rounds // max(1, self._tasks // tiles))
         layers = -(-rounds // launches)
-        sums = self._processor.rows(2 * layers * totals.rows, tiles * tile, bodies.dtype)
+        sums = new_rows(self._processor, 2 * layers * totals.rows, tiles * tile, bodies.dtype)
         kernel = pair_kernels.mutual_on_gpu if self._on_gpu else pair_kernels.mutual_on_cpu
         fixed = (bodies.address, bodies.pitch, count, sums.address, sums.pitch, tiles, tile)
         for first in range(0, rounds, layers):
@@ -106,7 +106,7 @@ class Summing:
         brief = _MOST_SPAN if self._on_gpu else max(_LEAST_SPAN, _CPU_PAIRS // (count * layers))
         launches = max(1, -(-sources.count // (layers * min(brief, _MOST_SPAN))))
         span = max(1, -(-sources.count // (layers * launches)))
-        sums = self._processor.rows(layers * totals.rows, tiles * tile, targets.dtype)
+        sums = new_rows(self._processor, layers * totals.rows, tiles * tile, targets.dtype)
         ends = (targets.address, targets.pitch, count, sources.address, sources.pitch)
         for launch in range(launches):
             arguments = (

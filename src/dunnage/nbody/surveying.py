@@ -4,8 +4,8 @@ import math
 import struct
 from typing import NamedTuple
 
-from ..kernel import Int, Kernel, Pointer, Type, f64, i64
-from .processors import Processor, Rows, real_type
+from ..kernel import Int, Kernel, Pointer, Processor, Type, f64, i64
+from .rows import Rows, real_type
 
 _FINDINGS, _MOST_BLOCKS, _THREADS = 4, 32, 128
 _INFINITY = 0x7FF << 52

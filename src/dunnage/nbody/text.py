@@ -28,6 +28,7 @@ _REPEATED = re.compile(r"([1-9][0-9]{0,7})\*(.+)")
 _MOST_REPEATS = 1 << 25
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _WITH_COMMA = re.compile(r"[-+0-9.eEdD]*,[-+0-9.,eEdD]*")
+_SUMMARY = re.compile(r'[\s",;|]*(?:grand )?(?:totals?|sum|mean|average)\b', re.IGNORECASE)
 _COMMENT_SIGN = re.compile("[#%!/]")
 _ODD_CHARACTERS = {"\N{MINUS SIGN}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": "", "\x1a": ""}
 _CHUNK_LINES, _SAMPLE_LINES, _MOST_TITLES = 1 << 14, 1000, 8
@@ -63,6 +64,10 @@ class Text:
         ]
         kept = [n for n in range(first, len(bare)) if bare[n].strip(BLANKS)]
         self.lines, self._rows = np.array(kept, np.int64) + 1, [bare[n] for n in kept]
+        if len(kept) > 1 and _SUMMARY.match(self._rows[-1]):
+            self.refuse(
+                self.lines[-1], "this row seems to sum up the others; remove it, or rename it"
+            )
         self.front = self._repeats = 0
         # R puts a quoted name before each row, and none above those.
         self.has_row_names = bool(kept) and bare[kept[0]].startswith('"')

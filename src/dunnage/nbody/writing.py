@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ..memory import whole_file
+from ..files import whole_file
 from .archives import write_npz
 from .bodies import checked_bodies
 

@@ -1,31 +1,33 @@
 """Selections, moves, plans and conversions."""
 
-from .batch import Batch
-from .calls import BlockingCall
-from .copies import Copies, CopyPlan, copy_familiar
-from .functions import asarray, copy, in_place, is_array, on_host, pack, take, unpack
+from .calls.batch import Batch
+from .calls.binding import Binding, structure_of
+from .calls.recent import recall, release_memory, remember
+from .calls.structure import Found, identify
+from .copies import Copies, CopyPlan, copy_parts
+from .functions import asarray, cast, copy, in_place, is_array, on_host, pack, take, unpack
 from .plan import Plan
-from .recent import recall, release_memory, remember
-from .selections import contents
+from .selections.base import contents
+from .selections.typed import absolute, address, typed
 from .transfers import Transfer, copy_bytes
-from .typed import absolute, address, typed
-from .watching import Watch
 
 __all__ = [
     "Batch",
-    "BlockingCall",
+    "Binding",
     "Copies",
     "CopyPlan",
+    "Found",
     "Plan",
     "Transfer",
-    "Watch",
     "absolute",
     "address",
     "asarray",
+    "cast",
     "contents",
     "copy",
     "copy_bytes",
-    "copy_familiar",
+    "copy_parts",
+    "identify",
     "in_place",
     "is_array",
     "on_host",
@@ -33,6 +35,7 @@ __all__ = [
     "recall",
     "release_memory",
     "remember",
+    "structure_of",
     "take",
     "typed",
     "unpack",

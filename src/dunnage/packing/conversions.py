@@ -1,6 +1,21 @@
 """Kernel code that converts values on their way, for every target."""
 
-from ..kernel import Kernel, Pointer, Type, Value, i64, signed, u8, u64, u128, unsigned
+from ..kernel import (
+    Kernel,
+    Pointer,
+    Type,
+    Value,
+    bf16,
+    f16,
+    f32,
+    f64,
+    i64,
+    signed,
+    u8,
+    u64,
+    u128,
+    unsigned,
+)
 from ..layout import Run, Scalar
 
 _QUAD_FRACTION = 112
@@ -8,26 +23,66 @@ _QUAD_INFINITY = 0x7FFF << _QUAD_FRACTION
 _DOUBLE_INFINITY = 0x7FF << 52
 _DOUBLE_TO_QUAD_BIAS = 16383 - 1023
 
+# The language's type for each kind that can be cast. A complex number is two of its parts.
+_PARTS = {
+    **{repr(kind(size)): kind(size) for kind in (signed, unsigned) for size in (1, 2, 4, 8)},
+    **{repr(real): real for real in (f16, bf16, f32, f64)},
+    "boolean": u8,
+    "complex64": f32,
+    "complex128": f64,
+}
+
 
 def most_lanes(run: Run, vector_bytes: int) -> int:
     """How many of the run's values one step can convert."""
     widest = max(run.src.size, run.dst.size)
-    return 1 if run.converts and widest == 16 else vector_bytes // widest
+    return 1 if run.converts and widest == 16 and not run.casts else vector_bytes // widest
+
+
+def word(size: int) -> Type:
+    """Bytes that are not looked at. Wide lanes keep a GPU from taking them apart."""
+    return unsigned(size) if size <= 8 else u64.vector(size // 8)
 
 
 def load_values(run: Run, src: Pointer, lanes: int, align: int = 1) -> Value:
     """`lanes` values of a run, as the bytes that its destination gets."""
+    return converted(run, src.load(word(lanes * run.src.size), align))
+
+
+def converted(run: Run, raw: Value) -> Value:
+    """From the bytes of some of a run's values, those that its destination gets."""
+    lanes = raw.type.size // run.src.size
     if not run.converts:
-        size = lanes * run.src.size
-        # Wide lanes keep a GPU from taking the word apart into bytes.
-        word = unsigned(size) if size <= 8 else u64.vector(size // 8)
-        return src.load(word, align).swap_bytes(run.src.size)
+        return raw.swap_bytes(run.src.size)
+    if run.casts:
+        return _cast(raw, run.src, run.dst).bits_as(word(lanes * run.dst.size))
     if run.combines:
-        return src.load(Type(run.dst.kind.split()[1], 8 * run.dst.size, lanes), align)
+        return raw.bits_as(Type(run.dst.kind.split()[1], 8 * run.dst.size, lanes))
     scalar = signed(run.src.size) if run.src.kind == "int" else unsigned(run.src.size)
-    value = src.load(scalar.vector(lanes), align)
+    value = raw.bits_as(scalar.vector(lanes))
     value = _convert(value.swap_bytes(run.src.size) if run.src.swapped else value, run.src, run.dst)
     return value.swap_bytes(run.dst.size) if run.dst.swapped else value
+
+
+def _cast(raw: Value, src: Scalar, dst: Scalar) -> Value:
+    kind, part = src.kind, _PARTS[src.kind]
+    value = raw.swap_bytes(part.size if src.swapped else 1)
+    value = value.bits_as(part.vector(raw.type.size // part.size))
+    value = (value != 0).to(u8) if kind == "boolean" else value
+    for target in filter(None, (src.via, dst.via, dst.kind)):
+        part, is_float = _PARTS[target], value.type.kind in ("float", "bfloat")
+        if target == "boolean":
+            value = (value != 0).to(u8)
+        elif is_float and part.kind in ("int", "uint"):
+            value = value.saturated(part)
+        else:
+            value = value.to(part)
+        if target.startswith("complex") and not kind.startswith("complex"):
+            # As bits, each number is followed by zeros in a word of twice its size.
+            wide = value.bits_as(unsigned(part.size).vector(value.type.lanes))
+            value = wide.to(unsigned(2 * part.size)).bits_as(part.vector(2 * value.type.lanes))
+        kind = target
+    return value.swap_bytes(part.size if dst.swapped else 1)
 
 
 def store_values(k: Kernel, run: Run, dst: Pointer, value: Value, align: int = 1) -> None:

@@ -1,17 +1,18 @@
 """Copies from selection to selection, with no message in between."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn
 
 from ..layout import Datatype, Move, from_numpy, pair, sets_meet, signature_of, value_type
-from ..memory import StreamLike, View, fix_in_place, libraries_of, uninterrupted
-from .batch import Batch
-from .calls import BlockingCall, Call, run
-from .recent import recall, remember
-from .selections import contents
+from ..memory import StreamLike, View, fix_in_place, uninterrupted
+from .calls.batch import Batch
+from .calls.binding import Binding, run_batch, run_familiar
+from .calls.recent import recall, remember
+from .calls.watching import Watch
+from .selections.base import contents
 from .transfers import Transfer, scratch
-from .watching import Watch
 
 # Selections whose loops do not line up go through a buffer of this size, on a host or a GPU.
 _HOST_RELAY, _GPU_RELAY = 1 << 20, 32 << 20
@@ -20,22 +21,32 @@ _HOST_RELAY, _GPU_RELAY = 1 << 20, 32 << 20
 class Copies:
     """Some copies, checked. All sources are read as they were before any copy."""
 
-    def __init__(self, dsts: Sequence[object], srcs: Sequence[object]) -> None:
-        self.target, self.source = target, source = (
-            Transfer(dsts, "native"),
-            Transfer(srcs, "native"),
-        )
-        for dst, dst_view, src, src_view in zip(dsts, target.views, srcs, source.views):  # noqa: B905
-            _check_alike(dst, dst_view, src, src_view)
+    target: Transfer
+    source: Transfer
+
+    def __init__(
+        self, dsts: Sequence[object], srcs: Sequence[object], before: "Copies | None" = None
+    ) -> None:
+        self.target = target = Transfer(dsts, "native", before.target.message if before else None)
+        self.source = source = Transfer(srcs, "native", before.source.message if before else None)
+        # Other shapes for the same bytes in the same order are no change to a plan.
+        messages = (target.message, source.message)
+        if before is None or messages != (before.target.message, before.source.message):
+            for dst, dst_view, src, src_view in zip(dsts, target.views, srcs, source.views):  # noqa: B905
+                _check_alike(dst, dst_view, src, src_view)
+        source.message.check(unpacking=False)
         target.check_writable()
         self.views = target.views + source.views
         self.overlap = _overlap(target, source)
         self.batch = None if self.overlap else _direct_batch(target, source)
 
-    def run(self, stream: StreamLike) -> None:
+    def run(self, stream: StreamLike, name: Hashable = None) -> None:
+        """With a `name`, `run_familiar` can do the same again."""
         target, source = self.target, self.source
         if self.batch is not None:
-            run(self.batch, self.views, target.libraries, source.libraries, stream)
+            familiar = None if name is None else (name, (*target.selections, *source.selections))
+            written = range(len(target.views))
+            run_batch(self.batch, self.views, written, stream, familiar=familiar)
             return
         size = nbytes = source.message.nbytes
         if not self.overlap:
@@ -48,27 +59,46 @@ class Copies:
                 target.unpack(start, piece, stream, whole=False)
 
 
-def copy_familiar(
-    key: Hashable,
-    views: Sequence[View],
+def copy_parts(
+    name: Hashable,
+    dsts: Sequence[View],
+    srcs: Sequence[View],
     pairs: Callable[[], Sequence[tuple[object, object]]],
     stream: StreamLike = None,
 ) -> None:
-    """Copy (dst, src) selections of some arrays, which `key` and the arrays' addresses determine.
+    """Copy (dst, src) parts of some arrays, which `name` and the arrays' structure determine.
 
-    They are worked out only the first time. The arrays' libraries are taken to be written.
+    They are worked out only the first time.
     """
-    key = (key, *[view.address for view in views])
-    call: BlockingCall | None = recall(key)
-    if call is None:
-        listed = pairs()
-        copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
-        if copies.batch is None or not listed:
-            copies.run(stream)
-            return
-        call = BlockingCall(copies.batch, [view.bare() for view in copies.views])
-        remember(key, call, copies.batch.moves)
-    call.run(libraries_of(views), stream)
+    wholes = [*dsts, *srcs]
+    if run_familiar(name, tuple(wholes), stream):
+        return
+    listed = pairs()
+    copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
+    if copies.batch is None:
+        copies.run(stream)
+        return
+    homes = _homes(copies.target.views, dsts, 0) + _homes(copies.source.views, srcs, len(dsts))
+    moves = []
+    for move in copies.batch.moves:
+        (src, src_offset), (dst, dst_offset) = homes[move.src_slot], homes[move.dst_slot]
+        moves.append(move.shifted(src_offset, dst_offset).between(src, dst))
+    run_batch(Batch(moves), wholes, range(len(dsts)), stream, familiar=(name, tuple(wholes)))
+
+
+def _homes(parts: Sequence[View], wholes: Sequence[View], first: int) -> list[tuple[int, int]]:
+    """For each part, the slot of the last array to start at or before it, and its offset there.
+
+    That is the part's own array, or one that meets it and so keeps its distance.
+    """
+    starts = sorted(
+        (whole.bounds()[0], n) for n, whole in enumerate(wholes) if 0 not in whole.shape
+    )
+    numbers = [
+        starts[bisect_right(starts, (part.address, len(wholes))) - 1][1] if starts else 0
+        for part in parts
+    ]
+    return [(first + n, p.address - wholes[n].address) for n, p in zip(numbers, parts, strict=True)]
 
 
 def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> None:
@@ -90,7 +120,9 @@ def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> No
     elif dst_shape != src_shape:
         raise ValueError(f"cannot copy shape {src_shape} to shape {dst_shape}")
     elif dst_type != src_type and value_type(dst_type) != value_type(src_type):
-        raise TypeError(f"cannot copy {src_type} to {dst_type}: a copy never casts")
+        raise TypeError(
+            f"cannot copy {src_type} to {dst_type}: a copy never casts unless dunnage.cast asks it to"
+        )
 
 
 def _overlap(target: Transfer, source: Transfer) -> bool:
@@ -142,19 +174,13 @@ class CopyPlan:
         for entry in pairs:
             if not isinstance(entry, (tuple, list)) or len(entry) != 2:
                 raise TypeError(f"a CopyPlan takes (dst, src) pairs, not {type(entry).__name__}")
-        self._bind([dst for dst, _ in pairs], [src for _, src in pairs])
+        self._bind(Copies([dst for dst, _ in pairs], [src for _, src in pairs]))
 
-    def _bind(self, dsts: Sequence[object], srcs: Sequence[object]) -> None:
-        copies = Copies(dsts, srcs)
-        gpus = {view.gpu for view in copies.views}
-        gpu = gpus.pop() if len(gpus) == 1 else None
-        call = Call(copies.batch, copies.views, gpu, True) if gpu and copies.batch else None
-        self._state = (
-            copies,
-            call,
-            Watch(copies.views),
-            [fix_in_place(view) for view in copies.views],
-        )
+    def _bind(self, copies: Copies) -> None:
+        written = range(len(copies.target.views))
+        binding = Binding(copies.batch, [], written, copies.views) if copies.batch else None
+        fixed = [fix_in_place(view) for view in copies.views]
+        self._state = (copies, binding, Watch(copies.views), fixed)
 
     @property
     def nbytes(self) -> int:
@@ -163,14 +189,14 @@ class CopyPlan:
 
     def run(self, stream: StreamLike = None) -> None:
         """Run all the copies."""
-        copies, call, watch, _ = self._state
+        copies, binding, watch, _ = self._state
         if watch.changed():
-            self._bind(copies.target.selections, copies.source.selections)
-            copies, call, _, _ = self._state
-        if call is None:
+            self._bind(Copies(copies.target.selections, copies.source.selections, copies))
+            copies, binding, _, _ = self._state
+        if binding is None:
             copies.run(stream)
         else:
-            call.run(copies, copies.target.libraries, copies.source.libraries, stream)
+            binding.run((), (None, b"", None), stream)
 
     def __repr__(self) -> str:
         return f"<CopyPlan of {len(self._state[0].views) // 2} pair(s), {self.nbytes:,} bytes>"

@@ -3,16 +3,19 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..layout import Datatype, check_datarep, dtype_layout, integers
 from ..memory import (
     DeviceArray,
+    Gpu,
     StreamLike,
     empty_for,
     follow_libraries,
     is_native,
     is_pinned,
     libraries_of,
+    new_bytes,
     parse_device,
     pinning_gpu,
     stream_gpu,
@@ -20,29 +23,71 @@ from ..memory import (
     view_of,
     wrap,
 )
+from .calls.binding import main_gpu, run_familiar, structure_of
+from .calls.recent import recall, remember
+from .calls.structure import identify
 from .copies import Copies
-from .selections import Selection, Taken, contents
+from .selections.base import Selection, Taken, contents
+from .selections.casts import Cast
 from .transfers import Transfer
+
+# The names under which these calls are remembered.
+_PACK, _UNPACK, _COPY, _SIZE, _NATIVE = "pack", "unpack", "copy", "size", "native"
 
 
 def pack(
     *selections: object, out: Any = None, datarep: str = "native", stream: StreamLike = None
 ) -> Any:
     """The selections' values as one message: in `out`, or in a new array of bytes."""
+    name = _PACK if datarep is _NATIVE else (_PACK, check_datarep(datarep))
+    if out is None:
+        size: tuple[int, Gpu | None, object] | None = recall((name, _SIZE, identify(selections)[0]))
+        if size is not None:
+            out = new_bytes(size[0], size[1], may_wait=stream is None)
+    if out is not None and run_familiar(name, (out, *selections), stream):
+        return out
     transfer = Transfer(selections, check_datarep(datarep))
-    return transfer.pack(0, transfer.message.nbytes, out, stream)
+    nbytes, views = transfer.message.nbytes, transfer.views
+    if out is None and (structure := structure_of(selections, views)) is not None:
+        size = (nbytes, main_gpu(views, None), [view.dtype for view in views])
+        remember((name, _SIZE, structure), size, ())
+    return transfer.pack(0, nbytes, out, stream, name=name)
 
 
 def unpack(
     message: Any, *selections: object, datarep: str = "native", stream: StreamLike = None
 ) -> None:
     """Write a message's values into the selections."""
-    Transfer(selections, check_datarep(datarep)).unpack(0, message, stream, whole=True)
+    name = _UNPACK if datarep is _NATIVE else (_UNPACK, check_datarep(datarep))
+    if not run_familiar(name, (message, *selections), stream):
+        transfer = Transfer(selections, check_datarep(datarep))
+        transfer.unpack(0, message, stream, whole=True, name=name)
 
 
 def copy(dst: object, src: object, stream: StreamLike = None) -> None:
     """Copy one selection to another of the same shape and type, between any two devices."""
-    Copies((dst,), (src,)).run(stream)
+    if not run_familiar(_COPY, (dst, src), stream):
+        Copies((dst,), (src,)).run(stream, _COPY)
+
+
+def cast(selection: object, dtype: DTypeLike) -> Selection:
+    """A strided array or a `take`, seen in another type. Values are converted as they move.
+
+    Reading it gives `dtype`, and writing it turns `dtype` into the array's own. The values are
+    those of NumPy's `astype`, rounded once to nearest even. A float beyond an integer type's range
+    saturates, and NaN gives 0.
+
+    Args:
+        selection: an array of any library and device, or what `take` returns.
+        dtype: bool, an integer type, float16, bfloat16, float32, float64, complex64 or complex128.
+
+    Raises:
+        TypeError: for any other type or selection, and in a move from a complex type to a real one.
+
+    >>> pack(cast(np.array([1.5, 1e6]), "f2")).view("f2").tolist()
+    [1.5, inf]
+    """
+    return Cast(selection, dtype)
 
 
 def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None) -> Selection:

@@ -3,9 +3,9 @@
 from bisect import bisect_right
 from itertools import accumulate
 
-from ..layout import Datarep, Layout, Move, lazy, repeats_a_byte, within
-from .batch import Batch
-from .recent import recall, remember
+from ..layout import Datarep, Layout, Move, drops_imaginary, lazy, repeats_a_byte, within
+from .calls.batch import Batch
+from .calls.recent import recall, remember
 
 
 class Message:
@@ -28,11 +28,34 @@ class Message:
         ]
 
     @lazy
+    def casts(self) -> bool:
+        return any(run.casts for move in self.moves for run in move.item)
+
+    def can(self, unpacking: bool) -> bool:
+        """Whether no cast would drop an imaginary part in this direction."""
+        runs = (run for move in self.moves for run in move.item) if self.casts else ()
+        return not any(drops_imaginary(run.reversed() if unpacking else run) for run in runs)
+
+    def check(self, *, unpacking: bool) -> None:
+        if not self.can(unpacking):
+            raise TypeError(
+                "a cast from a complex type to a real one would drop the imaginary part; select "
+                "the array's real part instead"
+            )
+
+    def batches(self) -> list[Batch]:
+        """Those that a plan may come to run on the whole message."""
+        whole = [self.part(0, self.nbytes, way) for way in (False, True) if self.can(way)]
+        return whole + [batch.range_check for batch in whole if batch.range_check]
+
+    @lazy
     def packing(self) -> Batch:
+        self.check(unpacking=False)
         return Batch(self.moves)
 
     @lazy
     def unpacking(self) -> Batch:
+        self.check(unpacking=True)
         return Batch(move.reversed() for move in self.moves)
 
     @lazy
@@ -56,6 +79,7 @@ class Message:
         key = (self, start, stop, unpacking)
         batch: Batch | None = recall(key)
         if batch is None:
+            self.check(unpacking=unpacking)
             moves = []
             split_values = self.datarep == "native"
             for number in range(bisect_right(self._starts, start) - 1, len(self.layouts)):

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..layout import Datarep, check_datarep
-from ..memory import Gpu, NumpyStruct, StreamLike, fix_in_place, view_of
-from .entry import host_entry
-from .gpu_program import Place
-from .launcher import Launcher, Overflow
+from ..memory import StreamLike, view_of
+from .bound import Bound, Overflow
 from .messages import Message
-from .selections import Selection
+from .selections.base import Selection
+from .selections.typed import Typed
 from .transfers import Transfer
-from .typed import Typed
 
 Entry = Callable[[object], object]
 
@@ -36,35 +34,9 @@ class Plan:
     def _bind(self, selections: Sequence[object], datarep: Datarep, like: Message | None) -> None:
         self._transfer = transfer = Transfer(selections, datarep, like)
         self._nbytes = transfer.message.nbytes
-        self._fixed = [fix_in_place(view) for view in transfer.views]
-        self._launcher = Launcher(transfer, self._overflow)
-        self._pack_entry: Entry = _no_entry
+        self._bound = Bound(transfer, self._overflow)
+        self._pack_entry: Entry = self._bound.entry(unpacking=False) or _no_entry
         self._unpack_entry: Entry = _no_entry
-        if self._launcher.gpu is None:
-            self._pack_entry = self._entry(unpacking=False)
-        else:
-            self._compile_for(self._launcher.gpu)
-
-    def _entry(self, *, unpacking: bool) -> Entry:
-        transfer, message = self._transfer, self._transfer.message
-        batch = message.unpacking if unpacking else message.packing
-        program = batch.on_host
-        watch = self._launcher.watch
-        if transfer.libraries or batch.range_check is not None or not NumpyStruct.known:
-            return _no_entry
-        return host_entry(program, transfer.views, watch, message.bounds, message.nbytes, unpacking)
-
-    def _compile_for(self, gpu: Gpu) -> None:
-        """Load the kernels for an aligned message now, since loading one may wait for the GPU."""
-        transfer, message = self._transfer, self._transfer.message
-        if all(view.gpu is gpu for view in transfer.views):
-            places = (
-                Place(gpu, False, 0),
-                *(Place(gpu, False, v.address & 15) for v in transfer.views),
-            )
-            for batch in (message.packing, message.unpacking, message.packing.range_check):
-                if batch is not None:
-                    batch.route(places, None)
 
     @property
     def nbytes(self) -> int:
@@ -79,35 +51,35 @@ class Plan:
         """Pack the selections into `out`, or into a new array, and return that."""
         if stream is None and out is not None and self._pack_entry(out):
             return out
-        launcher = self._current()
+        bound = self._current()
         if out is None:
-            out = launcher.transfer.new_buffer(self._nbytes, stream)
+            out = bound.transfer.new_buffer(self._nbytes, stream)
             if stream is None and self._pack_entry(out):
                 return out
-        if not launcher.launch(out, False, stream, None):
-            launcher.transfer.pack(0, self._nbytes, out, stream)
+        if not bound.move(out, False, stream, (0, self._nbytes)):
+            bound.transfer.pack(0, self._nbytes, out, stream)
         return out
 
     def unpack(self, message: Any, stream: StreamLike = None) -> None:
         """Write a message's values into the selections."""
         if stream is None and self._unpack_entry(message):
             return
-        launcher = self._current()
-        if not launcher.launch(message, True, stream, None):
-            launcher.transfer.unpack(0, message, stream, whole=True)
-            # The first write has now shown that the selections can be written.
-            if self._unpack_entry is _no_entry and self._pack_entry is not _no_entry:
-                self._unpack_entry = self._entry(unpacking=True)
+        bound = self._current()
+        if not bound.move(message, True, stream, (0, self._nbytes)):
+            bound.transfer.unpack(0, message, stream, whole=True)
+        # The first write has now shown that the selections can be written.
+        if self._unpack_entry is _no_entry and self._pack_entry is not _no_entry:
+            self._unpack_entry = bound.entry(unpacking=True) or _no_entry
 
     def pack_range(self, start: int, stop: int, out: Any = None, stream: StreamLike = None) -> Any:
         """Pack only the bytes [start, stop) of the message."""
         start, stop = operator.index(start), operator.index(stop)
         self._check_range(start, stop)
-        launcher = self._current()
+        bound = self._current()
         if out is None:
-            out = launcher.transfer.new_buffer(stop - start, stream)
-        if not launcher.launch(out, False, stream, (start, stop)):
-            launcher.transfer.pack(start, stop, out, stream)
+            out = bound.transfer.new_buffer(stop - start, stream)
+        if not bound.move(out, False, stream, (start, stop)):
+            bound.transfer.pack(start, stop, out, stream)
         return out
 
     def unpack_range(self, piece: Any, start: int, stream: StreamLike = None) -> None:
@@ -164,20 +136,20 @@ class Plan:
         plan._bind(selections, self._transfer.message.datarep, self._transfer.message)
         return plan
 
-    def _current(self) -> Launcher:
-        """The launcher for the arrays as they are now. They can be moved or reshaped in place."""
+    def _current(self) -> Bound:
+        """The arrays as they are now. They can be moved or reshaped in place."""
         if self._overflow.view is not None:
             self.check()
-        launcher = self._launcher
-        if not launcher.watch.changed():
-            return launcher
-        selections, message = launcher.transfer.selections, launcher.transfer.message
+        bound = self._bound
+        if not bound.watch.changed():
+            return bound
+        selections, message = bound.transfer.selections, bound.transfer.message
         # Another shape for the same bytes in the same order is no change to a plan.
         if Transfer(selections, message.datarep, message).message is not message:
             self._check_alike(selections)
         plan = self._like(selections, self._overflow)
         vars(self).update(vars(plan))
-        return plan._launcher
+        return plan._bound
 
     def _check_range(self, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= self._nbytes:

@@ -1,7 +1,7 @@
 """The selections of one call, checked, and moved to or from their message."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,11 @@ from ..memory import (
     new_bytes,
     view_of,
 )
-from .batch import Batch
-from .calls import main_gpu, run
+from .calls.batch import Batch
+from .calls.binding import main_gpu, run_batch
+from .calls.recent import recall, remember
 from .messages import Message, message_of
-from .recent import recall, remember
-from .selections import contents, resolve
+from .selections.base import contents, resolve
 
 _BYTE = np.dtype(np.uint8)
 _OTHER_SIZES = {"f": (2, 4, 8), "c": (8, 16), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}
@@ -49,6 +49,10 @@ class Transfer:
             like if like is not None and like.layouts == key else message_of(key, datarep)
         )
         self.libraries = libraries_of(self.views) if foreign else []
+
+    @property
+    def _slots(self) -> range:
+        return range(1, 1 + len(self.views))
 
     def new_buffer(self, nbytes: int, stream: StreamLike) -> Any:
         """Room for message bytes, on the first GPU among the selections or else on the host."""
@@ -86,6 +90,7 @@ class Transfer:
 
     def check_writable(self) -> None:
         check_write(self.libraries)
+        self.message.check(unpacking=True)
         for number, view in enumerate(self.views):
             if view.readonly or (
                 isinstance(view.array, np.ndarray) and not view.array.flags.writeable
@@ -114,19 +119,36 @@ class Transfer:
                     return True
         return False
 
-    def pack(self, start: int, stop: int, out: Any, stream: StreamLike, wait: bool = False) -> Any:
-        """Pack the message bytes [start, stop). With `wait`, finish even on a stream."""
+    def pack(
+        self,
+        start: int,
+        stop: int,
+        out: Any,
+        stream: StreamLike,
+        wait: bool = False,
+        name: Hashable = None,
+    ) -> Any:
+        """Pack the message bytes [start, stop). With `wait`, finish even on a stream.
+
+        With a `name`, `run_familiar` can do the same again.
+        """
         if out is None:
             out = self.new_buffer(stop - start, stream)
             buffer = view_of(out)
         else:
             buffer = view_of(out)
             self.check_buffer(buffer, stop - start, "out")
-        self.pack_into(buffer, start, stop, stream, wait)
+        self.pack_into(buffer, start, stop, stream, wait, name and (name, (out, *self.selections)))
         return out
 
     def pack_into(
-        self, buffer: View, start: int, stop: int, stream: StreamLike, wait: bool = False
+        self,
+        buffer: View,
+        start: int,
+        stop: int,
+        stream: StreamLike,
+        wait: bool = False,
+        familiar: Any = None,
     ) -> None:
         """`pack`, into a buffer that is known to be fit for it."""
         if self.meets(buffer, stop - start):
@@ -134,12 +156,14 @@ class Transfer:
             copy_bytes(buffer, view_of(self.pack(start, stop, spare, stream)), stream)
             return
         batch = self.message.part(start, stop, False)
-        own = libraries_of([buffer]) if buffer.library else []
         if batch.range_check is not None:
             self._check_range(batch.range_check, stream)
-        run(batch, [buffer, *self.views], own, self.libraries, stream, wait)
+            familiar = None
+        run_batch(batch, [buffer, *self.views], [0], stream, wait, familiar)
 
-    def unpack(self, start: int, piece: Any, stream: StreamLike, *, whole: bool) -> None:
+    def unpack(
+        self, start: int, piece: Any, stream: StreamLike, *, whole: bool, name: Hashable = None
+    ) -> None:
         """Unpack message bytes from `start` on."""
         buffer = view_of(piece)
         total = self.message.nbytes
@@ -155,8 +179,9 @@ class Transfer:
         if self.meets(buffer, nbytes):
             overlapping, buffer = buffer, view_of(scratch(nbytes, [buffer, *self.views], stream))
             copy_bytes(buffer, overlapping, stream)
-        own = libraries_of([buffer]) if buffer.library else []
-        run(batch, [buffer, *self.views], self.libraries, own, stream)
+            name = None
+        familiar = None if name is None else (name, (piece, *self.selections))
+        run_batch(batch, [buffer, *self.views], self._slots, stream, familiar=familiar)
 
     def relay(self, buffer: View, *, unpacking: bool) -> None:
         """Pack or unpack one slab of a long move, through a buffer that no selection overlaps.
@@ -167,15 +192,15 @@ class Transfer:
         views = [buffer, *self.views]
         if unpacking:
             self.check_writable()
-            run(self.message.streamed_unpacking, views, self.libraries, [], None)
+            run_batch(self.message.streamed_unpacking, views, self._slots, None)
         else:
-            run(self.message.streamed_packing, views, [], self.libraries, None)
+            run_batch(self.message.streamed_packing, views, [], None)
 
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)
         flag = host_view(1, self.views, gpu)
         flag.as_numpy()[0] = 0
-        run(check, [flag, *self.views], [], self.libraries, stream, wait=True)
+        run_batch(check, [flag, *self.views], [], stream, wait=True)
         if flag.as_numpy()[0]:
             raise OverflowError(OVERFLOW)
 
@@ -192,4 +217,4 @@ def _bytes_layout(nbytes: int | None) -> Layout:
 def copy_bytes(dst: View, src: View, stream: StreamLike) -> None:
     """Copy one contiguous buffer to another that does not overlap it."""
     batch = message_of((_bytes_layout(src.contiguous_bytes()),), "native").packing
-    run(batch, [dst, src], libraries_of([dst]), libraries_of([src]), stream)
+    run_batch(batch, [dst, src], [0], stream)

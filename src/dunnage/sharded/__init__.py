@@ -1,7 +1,7 @@
 """One array over many devices and ranks."""
 
 from .array import ShardedArray
-from .mapping import heed_interrupt, run_at_once
+from .mapping import run_at_once
 from .shards import Shard
 
-__all__ = ["Shard", "ShardedArray", "heed_interrupt", "run_at_once"]
+__all__ = ["Shard", "ShardedArray", "run_at_once"]

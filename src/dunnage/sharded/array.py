@@ -12,23 +12,15 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..files import map_array
 from ..layout import integer, value_type
-from ..memory import (
-    DeviceArray,
-    Dtype,
-    checked_shape,
-    empty_for,
-    from_stored,
-    map_array,
-    parse_device,
-    public,
-)
+from ..memory import DeviceArray, Dtype, checked_shape, empty_for, from_stored, parse_device, public
 from ..mpi import Courier, Halo, as_flag, block_halo, low_and_high
 from . import storing
 from .keys import parse_key
 from .mapping import run_at_once
 from .moving import copy_within
-from .shards import Shard, address_table, clear, own_padded
+from .shards import Shard, address_table, clear
 from .shares import Wish, split
 from .speeds import Speeds
 from .spelling import device_tree
@@ -332,7 +324,7 @@ class ShardedArray:
         """Fill each shard's halo from the owners. Beyond a non-periodic edge it is left alone."""
         spread = self._live()
         if self._halo is not None:
-            self._halo.exchange(*[own_padded(shard) for shard in spread.shards], axis=self.axis)
+            self._halo.exchange(*[shard.padded for shard in spread.shards], axis=self.axis)
 
     def map(self, function: Callable[..., Any], *others: "ShardedArray") -> list[Any]:
         """`function(shard, *other_shards)` for all of this process's shards at once."""

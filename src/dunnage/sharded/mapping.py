@@ -1,6 +1,5 @@
 """Running one task on each device at once, and timing it."""
 
-import contextvars
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,16 +12,6 @@ from ..memory import Gpu, parse_device, uninterrupted
 # A thread keeps to its device, since libraries make handles and streams for each thread.
 _idle: defaultdict[str, list[ThreadPoolExecutor]] = defaultdict(list)
 os.register_at_fork(after_in_child=_idle.clear)
-
-
-_interrupts: contextvars.ContextVar[uninterrupted] = contextvars.ContextVar("interrupts")
-
-
-def heed_interrupt() -> None:
-    """Within a long task: pass on a Ctrl-C, which Python gives to the main thread alone."""
-    interrupts = _interrupts.get(None)
-    if interrupts is not None and interrupts.held is not None:
-        raise KeyboardInterrupt
 
 
 def _timed(task: Callable[[], Any], gpu: Gpu | None) -> tuple[Any, float]:
@@ -59,8 +48,7 @@ def run_at_once(
         return [_timed(tasks[0], gpus[0])]
     # The tasks are using the shards, which the caller may free or restore as soon as we raise.
     with uninterrupted(impatient=impatient) as interrupts:
-        workers, context = list(map(_worker, devices)), contextvars.copy_context()
-        context.run(_interrupts.set, interrupts)
+        workers, context = list(map(_worker, devices)), interrupts.context_for_tasks()
         futures = [
             worker.submit(context.copy().run, _timed, task, gpu)
             for worker, task, gpu in zip(workers, tasks, gpus, strict=True)

@@ -14,6 +14,7 @@ from ..memory import (
     is_native,
     is_pinned,
     parse_device,
+    public,
     rearranged,
 )
 from ..packing import asarray, copy
@@ -44,11 +45,13 @@ class Shard:
         return self._place[2]
 
     @property
+    @public
     def array(self) -> Any:
         """The owned values: a NumPy array on the host, and a DeviceArray on a GPU."""
         return _handed_out(self._live()[0])
 
     @property
+    @public
     def padded(self) -> Any:
         """The same memory, with the halo on both sides of the split axis."""
         return _handed_out(self._live()[1])
@@ -65,11 +68,6 @@ class Shard:
 def _handed_out(array: Any) -> Any:
     """A view of its own, so that reshaping it in place does not reshape the shard."""
     return array[...] if isinstance(array, np.ndarray) else array
-
-
-def own_padded(shard: Shard) -> Any:
-    """The padded array itself, which a halo knows again."""
-    return shard._live()[1]
 
 
 def new_shard(

@@ -29,6 +29,8 @@ class Speeds(NamedTuple):
         return Speeds((*others.items(), (name, history))[-_FUNCTIONS:])
 
     def usual(self, shards: int) -> list[float | None]:
-        """Each shard's median for the latest function. Mishaps only ever slow a call down."""
-        history = self.histories[-1][1] if self.histories else ((),) * shards
+        """Each shard's median for the latest function that has run twice, or else the latest."""
+        histories = [((),) * shards, *(history for _, history in self.histories)]
+        history = ([h for h in histories if max(map(len, h)) > 1] or histories)[-1]
+        # Mishaps only ever slow a call down.
         return [median_high(own) if own else None for own in history]

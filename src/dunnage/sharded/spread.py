@@ -8,7 +8,7 @@ import numpy as np
 from ..layout import dtype_layout
 from ..memory import Dtype, Gpu, rearranged, view_of
 from ..mpi import Courier
-from ..packing import copy_familiar
+from ..packing import copy_parts
 from .keys import Key
 from .moving import Part, copy_between, copy_within, selections
 from .shards import Shard, free_shard, new_shard
@@ -112,8 +112,8 @@ class Spread:
         rank = self.group.rank
         key = (rank, self.shape, *((s.dtype, s.split, s.halo) for s in (self, other)))
         with self.group.together():
-            views = [view_of(shard.padded) for shard in self.shards + other.shards]
-            copy_familiar(key, views, lambda: selections(self._intersections(other), rank))
+            dsts, srcs = ([view_of(shard.padded) for shard in s.shards] for s in (self, other))
+            copy_parts(key, dsts, srcs, lambda: selections(self._intersections(other), rank))
         if self.group.size > 1:
             self._copy_between(self._intersections(other), self.on_gpu or other.on_gpu)
 

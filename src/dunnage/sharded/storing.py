@@ -7,7 +7,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ..memory import Dtype, npy_dtype, npy_header, replacing, to_stored
+from ..files import npy_dtype, npy_header, replacing
+from ..memory import Dtype, to_stored
 from .keys import Key
 from .moving import Box, slabs
 from .spread import Spread

@@ -207,7 +207,8 @@ def _array(whole: Whole, out: Any, device: str, stream: StreamLike) -> Any:
         target = Transfer([out.reshape(-1).view(np.uint8)] if header.nbytes else [], "native")
     if out is not None and is_native(header.packed):
         start = 0
-        for piece in whole.pieces:
+        # Blocks are cut at any byte, and a value cannot be cast in parts.
+        for piece in [np.concatenate(whole.pieces)] if target.message.casts else whole.pieces:
             target.unpack(start, piece, stream, whole=False)
             start += len(piece)
         return out

@@ -70,6 +70,9 @@ class Sender:
         shape, dtype = contents(frame, source.views[0])
         if isinstance(dtype, Datatype):
             shape, dtype = (nbytes,), np.dtype(np.uint8)
+        if source.message.casts:
+            # Blocks are cut at any byte, and a value cannot be cast in parts.
+            source = Transfer([source.pack(0, nbytes, None, stream)], "native")
         if os.getpid() != self._process:
             raise ValueError("a Sender does not survive a fork; make one in this process")
         with self._lock:

@@ -1,0 +1,1 @@
+"""Binding a kernel to its arguments, and running it."""

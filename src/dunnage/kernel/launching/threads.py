@@ -1,0 +1,163 @@
+"""The thread pool that runs a kernel's blocks on the CPU.
+
+Workers live in compiled code, and never take the GIL. The caller starts on the blocks at once
+and workers join in as they wake, so a slow or busy one delays nothing.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+
+from ...memory import uninterrupted
+from ..language.definition import Definition, Int, KernelFunction
+from ..language.kernels import Kernel, Pointer
+from ..language.types import i32, i64
+from ..targets.host import host_blocks, host_function
+from .cores import get_num_threads
+
+# The pool's words. It runs one job at a time, and the job's words change only between jobs.
+_BUSY, _FUNCTION, _ARGUMENTS, _BLOCKS, _HELPERS, _WORKERS = range(6)
+# These change all the time, so each has a cache line of its own.
+_LEFT, _DONE, _SEATS, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
+
+# A worker stays awake for this many yields, a fraction of a millisecond, in case more work comes.
+_PATIENCE = 1000
+
+
+def _wake_two(k: Kernel, pool: Pointer) -> None:
+    # Each one woken wakes two more, so that nobody makes all the system calls.
+    for _ in range(2):
+        with k.when((pool + _AWAKE).atomic_load() < pool[_HELPERS]):
+            (pool + _AWAKE).atomic_add(1)
+            k.call("sem_post", pool + _SEMAPHORE, result=i32)
+
+
+def _work(k: Kernel, pool: Pointer) -> None:
+    with k.loop() as loop:
+        left = (pool + _LEFT).atomic_add(-1)
+        loop.leave_if(left <= 0)
+        k.call(pool[_FUNCTION], pool[_ARGUMENTS], pool[_BLOCKS] - left, pool[_BLOCKS])
+        (pool + _DONE).atomic_add(1)
+
+
+def serve(k: Kernel, pool: Pointer) -> None:
+    """A worker's whole life."""
+    pool = pool.of(i64)
+    with k.loop():
+        with k.loop() as asleep:  # A signal ends the wait too.
+            asleep.leave_if(k.call("sem_wait", pool + _SEMAPHORE, result=i32) == 0)
+        patience = k.variable(_PATIENCE)
+        with k.loop() as awake:
+            with (
+                k.when((pool + _SEATS).atomic_load() > 0),
+                k.when((pool + _SEATS).atomic_add(-1) > 0),
+            ):
+                _wake_two(k, pool)
+                _work(k, pool)
+                patience.value = _PATIENCE
+            patience.value -= 1
+            awake.leave_if(patience.value == 0)
+            k.call("sched_yield", result=i32)
+        (pool + _AWAKE).atomic_add(-1)
+
+
+def share(
+    k: Kernel, pool: Pointer, function: Int, arguments: Int, blocks: Int, threads: Int
+) -> None:
+    """Run all blocks of a kernel, with the workers' help if no other caller has it."""
+    pool = pool.of(i64)
+    for alone in k.cases((pool + _BUSY).atomic_swap(1) != 0):
+        if alone:
+            for block in k.range(0, blocks):
+                k.call(function, arguments, block, blocks)
+            continue
+        pool[_FUNCTION], pool[_ARGUMENTS], pool[_BLOCKS], pool[_DONE] = (
+            function,
+            arguments,
+            blocks,
+            0,
+        )
+        pool[_HELPERS] = (threads - 1).minimum(pool[_WORKERS])
+        (pool + _LEFT).atomic_swap(blocks)
+        (pool + _SEATS).atomic_swap(pool[_HELPERS])
+        _wake_two(k, pool)
+        _work(k, pool)
+        (pool + _SEATS).atomic_swap(0)
+        with k.loop() as loop:
+            loop.leave_if((pool + _DONE).atomic_load() == blocks)
+            k.call("sched_yield", result=i32)
+        (pool + _BUSY).atomic_swap(0)
+
+
+def _callable(function: KernelFunction, *types: type) -> Callable[..., int]:
+    # ctypes releases the GIL for the call.
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *types)(host_function(function))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        # Never freed, since workers use it until the process ends.
+        self.address: int = libc.malloc(8 * _WORDS)
+        self.words = (ctypes.c_int64 * _WORDS).from_address(self.address)
+        self._init_semaphore = libc.sem_init
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self.words[:] = [0] * _WORDS
+        self._usable = not self._init_semaphore(
+            ctypes.c_void_p(self.address + 8 * _SEMAPHORE), 0, 0
+        )
+
+    def hire(self, workers: int) -> None:
+        if self.words[_WORKERS] >= workers or not self._usable:
+            return
+        life = _callable(serve, ctypes.c_void_p)
+        with uninterrupted(), self._lock:
+            while self.words[_WORKERS] < workers:
+                try:
+                    threading.Thread(None, life, "dunnage", [self.address], daemon=True).start()
+                except RuntimeError:
+                    return  # Out of threads, or at exit: the caller does the work.
+                self.words[_WORKERS] += 1
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.reset)
+
+
+@cache
+def _share() -> Callable[..., int]:
+    word = ctypes.c_int64
+    return _callable(share, word, word, ctypes.c_char_p, word, word)
+
+
+class HostLaunchable:
+    """A kernel compiled for the CPU."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.address = host_blocks(definition)
+        self._pack = definition.format().pack
+        word = ctypes.c_int64
+        self._run = ctypes.CFUNCTYPE(word, ctypes.c_char_p, word, word)(self.address)
+
+    def run(self, blocks: int, *arguments: float, threads: int | None = None) -> None:
+        """Run all blocks, on at most `threads` threads, with the GIL released."""
+        if blocks == 1:
+            self._run(self._pack(*arguments), 0, 1)
+        elif blocks:
+            threads = min(blocks, threads or get_num_threads())
+            _pool.hire(threads - 1)
+            _share()(_pool.address, self.address, self._pack(*arguments), blocks, threads)
+
+
+@cache
+def host_kernel(
+    function: KernelFunction, /, words: int = 0, **structure: Hashable
+) -> HostLaunchable:
+    """A kernel compiled for this processor's vector units, with `words` integers in its Words."""
+    return HostLaunchable(Definition(function, tuple(structure.items()), 1, words))

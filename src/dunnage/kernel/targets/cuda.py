@@ -1,0 +1,86 @@
+"""The CUDA target: PTX, which the driver assembles and loads."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from ...memory import DeviceError
+from ..compiler import Machine, translate
+from ..language.definition import Definition
+from ..language.kernels import Kernel, Pointer
+from ..language.types import Type, i32, i64, u32
+from ..language.values import TraceError, Value, call_named
+
+SHARED_BYTES = 48 << 10
+
+_GLOBAL, _SHARED = 1, 3
+
+# The driver compiles PTX for any later GPU, and our kernels need nothing newer than these.
+_CAPABILITIES = (90, 80, 70, 60, 50)
+
+
+class GridKernel(Kernel):
+    """What the real and the simulated GPU have in common."""
+
+    shared_bytes = 0
+
+    def reserve_shared(self, size: int) -> int:
+        """The offset of `size` more bytes of shared memory."""
+        offset = self.shared_bytes
+        self.shared_bytes += -(-size // 16) * 16
+        if self.shared_bytes > SHARED_BYTES:
+            raise TraceError(
+                f"a block has {SHARED_BYTES:,} shared bytes, not {self.shared_bytes:,}"
+            )
+        return offset
+
+
+class CudaKernel(GridKernel):
+    address_space = _GLOBAL
+    converts_float16 = True
+
+    def __init__(self, function: Any, threads: int) -> None:
+        super().__init__(function)
+        self.threads = threads
+        self.block, self.blocks, self.thread = map(self._register, ("ctaid", "nctaid", "tid"))
+
+    def _register(self, name: str) -> Value:
+        read = call_named(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}.x", u32.llvm)
+        return Value(self.builder, read, u32)
+
+    def shared(self, type: Type, count: int) -> Pointer:
+        name = f"tile{self.reserve_shared(type.size * count)}"
+        tile = ir.GlobalVariable(self.builder.module, ir.ArrayType(type.llvm, count), name, _SHARED)
+        tile.linkage, tile.align = "internal", 16
+        tile.type = ir.PointerType(addrspace=_SHARED)
+        return Pointer(self, tile, type)
+
+    def rsqrt_estimate(self, x: Value) -> tuple[Value, int]:
+        name = f"llvm.nvvm.rsqrt.approx.ftz.{'f' if x.type.bits == 32 else 'd'}"
+        estimate = call_named(self.builder, name, x.type.llvm, x.llvm)
+        return Value(self.builder, estimate, x.type), 22 if x.type.bits == 32 else 20
+
+    def barrier(self) -> None:
+        name = "llvm.nvvm.barrier.cta.sync.aligned.all"
+        call_named(self.builder, name, ir.VoidType(), i32.llvm(0))
+
+
+def ptx(definition: Definition, capability: int) -> tuple[str, bytes]:
+    """A kernel's name and PTX, for a GPU of a compute capability such as 90."""
+    chosen = next((known for known in _CAPABILITIES if known <= capability), None)
+    if chosen is None:
+        raise DeviceError(f"compute capability {capability / 10} is too old; 5.0 is the least")
+    machine = Machine("nvptx64-nvidia-cuda", f"sm_{chosen}")
+    module = machine.module()
+    arguments = ir.ArrayType(i64.llvm, max(1, len(definition.fixed) + definition.words))
+    signature = ir.FunctionType(ir.VoidType(), [arguments.as_pointer()])
+    entry = ir.Function(module, signature, definition.name)
+    entry.calling_convention = "ptx_kernel"
+    entry.args[0].add_attribute("byval")
+    entry.args[0].attributes.align = 8
+    # llvmlite's list of attributes lacks this one, which tells the assembler the block's size.
+    set.add(entry.attributes, f'"nvvm.reqntid"="{definition.threads}"')
+    k = CudaKernel(entry, definition.threads)
+    definition.trace_packed(k, entry.args[0])
+    k.builder.ret_void()
+    return translate(module, entry, machine)

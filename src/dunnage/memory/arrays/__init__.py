@@ -1,0 +1,1 @@
+"""Views of any library's arrays, and Dunnage's own arrays."""

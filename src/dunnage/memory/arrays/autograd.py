@@ -1,0 +1,105 @@
+"""What PyTorch's autograd and tracers must be told of memory that we use behind their backs."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from ..public_calls import current_call
+
+
+def refuse_tracing() -> None:
+    """A tracer records PyTorch's own operations only, and would leave our call out in silence."""
+    core = sys.modules["torch"]._C
+    if core._get_tracing_state() or (
+        core._len_torch_dispatch_stack()
+        and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY)
+    ):
+        raise RuntimeError(
+            f"{current_call()} cannot be recorded by torch.jit.trace or make_fx, whose graph "
+            "would leave it out; call it outside the traced function, or use torch.compile"
+        )
+
+
+def check_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
+    for base in bases:
+        if base.requires_grad and base.is_leaf:
+            raise ValueError(
+                "cannot write into a leaf tensor that requires grad, or a view of one; "
+                "pass tensor.detach() if autograd should not see the change"
+            )
+    forward = sys.modules["torch"].autograd.forward_ad
+    if forward._current_level >= 0 and any(
+        forward.unpack_dual(tensor).tangent is not None for tensor in (*tensors, *bases)
+    ):
+        raise ValueError(f"{current_call()} cannot write a dual tensor, whose tangent would stay")
+
+
+def record_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
+    """Spoil the saved values of these tensors, and bar gradients from passing through them."""
+    torch = sys.modules["torch"]
+    torch._C._increment_version(bases)
+    for base in bases:
+        # Without grad mode the caller answers for the gradient, as in a Function's own forward.
+        if base.requires_grad and torch.is_grad_enabled():
+            call = current_call()
+            _bar_hidden_aliases(base, call)
+            # A loop of writes shares one node.
+            if not hasattr(base.grad_fn, "dunnage_writes"):
+                with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+                    _overwritten().apply(base)
+            for tensor in tensors:
+                if tensor is base or tensor._base is base:
+                    base.grad_fn.dunnage_writes.setdefault(_region(tensor, base), call)
+
+
+def _bar_hidden_aliases(base: Any, call: str) -> None:
+    """A compiled graph hands out the views from split or unbind with no link to their base."""
+    partial = base.nbytes < base.untyped_storage().nbytes()
+    if partial and base.grad_fn.name() == "CompiledFunctionBackward":
+
+        def refuse(gradients: object) -> None:
+            raise _refusal(call)
+
+        base.grad_fn.register_prehook(refuse)
+
+
+def _refusal(call: str) -> RuntimeError:
+    return RuntimeError(
+        f"cannot differentiate through {call}, which wrote into a tensor that autograd tracks. "
+        "Make the call in a torch.autograd.Function that has a backward of its own, or write "
+        "into tensor.detach() to hide it"
+    )
+
+
+def _region(tensor: Any, base: Any) -> tuple[Any, ...]:
+    part = tensor if tensor.dtype == base.dtype else base
+    return part.shape, part.stride(), part.storage_offset() - base.storage_offset()
+
+
+@cache
+def _overwritten() -> Any:
+    torch = sys.modules["torch"]
+
+    class WrittenByDunnage(torch.autograd.Function):  # type: ignore[name-defined,misc]
+        @staticmethod
+        def forward(context: Any, base: Any) -> Any:
+            context.mark_dirty(base)
+            context.dunnage_writes, context.strides = {}, base.stride()
+            return base
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> Any:
+            for region, call in context.dunnage_writes.items():
+                # A gradient that is zero wherever we wrote is right as it is.
+                try:
+                    dense = gradient.to_dense()
+                    laid_out = dense.new_empty_strided(dense.shape, context.strides).copy_(dense)
+                    harmless = not (gradient.requires_grad or laid_out.as_strided(*region).any())
+                except RuntimeError:
+                    harmless = False
+                if not harmless:
+                    raise _refusal(call)
+            return gradient
+
+    return WrittenByDunnage

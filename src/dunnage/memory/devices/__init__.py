@@ -1,0 +1,1 @@
+"""GPUs, real and simulated, with their streams and pools."""

@@ -1,0 +1,200 @@
+"""The simulated GPU's memory and streams.
+
+Work waits in its stream until something needs it done, and fresh memory holds junk. So a
+missing wait gives wrong bytes on every run, where a real GPU would give them on some.
+"""
+
+import ctypes
+import itertools
+import mmap
+import os
+import threading
+from bisect import bisect_right, insort
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ..interrupts import uninterrupted
+from .current_streams import LEGACY_STREAM
+from .errors import OutOfDeviceMemoryError
+from .gpu import Event, Gpu, Launch, capture_error
+
+Work = Callable[[], object]
+
+_CAPACITY = 16 << 30
+_JUNK, _JUNK_BYTES = 0xA5, 1 << 24
+
+_handles = itertools.count(0x5150_0000)
+_lock = threading.RLock()
+_starts: list[int] = []
+_mappings: dict[int, tuple[mmap.mmap, str, "SimGpu"]] = {}
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+def locate(address: int) -> "tuple[str, SimGpu] | None":
+    """The kind and the GPU of the simulated memory at an address."""
+    if not _starts:
+        return None
+    with _lock:
+        at = bisect_right(_starts, address)
+        if not at:
+            return None
+        memory, kind, gpu = _mappings[_starts[at - 1]]
+        return (kind, gpu) if address < _starts[at - 1] + len(memory) else None
+
+
+@dataclass
+class _Queue:
+    work: deque[Work] = field(default_factory=deque)
+    queued: int = 0
+    done: int = 0
+    graph: list[Work] | None = None
+
+    def run(self, until: int) -> None:
+        with uninterrupted(), _lock:
+            while self.done < until:
+                self.done += 1
+                self.work.popleft()()
+
+
+@dataclass
+class _Event:
+    queue: _Queue
+    position: int
+
+
+class SimGpu(Gpu):
+    """A GPU made of host memory. Any integer is a stream, and none waits for another."""
+
+    simulated = True
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__()
+        self.name, self.ordinal = f"sim:{ordinal}", ordinal
+        self.capacity = _CAPACITY
+        self.used = 0
+        self.launches = 0
+        self._queues: defaultdict[int, _Queue] = defaultdict(_Queue)
+
+    def describe(self) -> str:
+        return "simulated GPU"
+
+    def allocate(self, kind: str, size: int) -> int:
+        self.check_process()
+        with uninterrupted(), _lock:
+            refusal = f"could not allocate {size:,} bytes of {kind} memory on {self.name}"
+            if kind != "pinned" and size > self.free_bytes():
+                raise OutOfDeviceMemoryError(f"{refusal}: {self.free_bytes():,} are free")
+            try:
+                memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            except (OSError, OverflowError) as error:
+                raise OutOfDeviceMemoryError(f"{refusal}: {error}") from None
+            address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            ctypes.memset(address, _JUNK, min(size, _JUNK_BYTES))
+            _mappings[address] = (memory, kind, self)
+            insort(_starts, address)
+            self.used += size if kind != "pinned" else 0
+        return address
+
+    def free(self, kind: str, address: int) -> None:
+        with uninterrupted(), _lock:
+            for queue in list(self._queues.values()):
+                queue.run(queue.queued)
+            _starts.remove(address)
+            memory, _, _ = _mappings.pop(address)
+            self.used -= len(memory) if kind != "pinned" else 0
+
+    def free_bytes(self) -> int:
+        return self.capacity - self.used
+
+    def enqueue(self, stream: int, work: Work) -> None:
+        self.check_process()
+        with uninterrupted(), _lock:
+            queue = self._queues[stream]
+            if queue.graph is not None:
+                queue.graph.append(work)
+            else:
+                queue.work.append(work)
+                queue.queued += 1
+
+    def upload(self, dst: int, src: int, size: int) -> None:
+        ctypes.memmove(dst, src, size)
+
+    def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
+        return lambda stream, event: self.enqueue(stream, lambda: ctypes.memmove(dst, src, size))
+
+    def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
+        self.check_process()
+        for launch in launches:
+            launch(stream, 0)
+        queue = self._queues[stream]
+        if event is None or queue.graph is not None:
+            return False
+        event.queue, event.position = queue, queue.queued
+        return True
+
+    def new_stream(self) -> int:
+        stream = next(_handles)
+        self._queues[stream] = _Queue()
+        return stream
+
+    def made(self, stream: int) -> bool:
+        return stream != LEGACY_STREAM and stream in self._queues
+
+    def free_stream(self, stream: int) -> None:
+        queue = self._queues.get(stream)
+        if queue is not None and not queue.work:
+            del self._queues[stream]
+
+    def new_event(self) -> Event:
+        return _Event(_Queue(), 0)
+
+    def release(self, event: Event) -> None:
+        pass
+
+    def happened(self, event: Event) -> bool:
+        with _lock:
+            return bool(event.queue.done >= event.position)
+
+    def wait(self, event: Event) -> None:
+        event.queue.run(event.position)
+
+    def follow(self, stream: int, event: Event) -> None:
+        queue, position = event.queue, event.position
+        self.enqueue(stream, lambda: queue.run(position))
+
+    def synchronize(self, stream: int | None) -> None:
+        self.check_process()
+        for queue in list(self._queues.values()) if stream is None else [self._queues[stream]]:
+            if queue.graph is not None:
+                raise capture_error()
+            queue.run(queue.queued)
+
+    def capturing(self, stream: int) -> bool:
+        return self._queues[stream].graph is not None
+
+    def under_capture(self, *, anywhere: bool = False) -> bool:
+        return any(queue.graph is not None for queue in list(self._queues.values()))
+
+    def link(self, stream: int, after: int) -> None:
+        event = self.new_event()
+        if self.submit((), after, event):
+            self.follow(stream, event)
+
+    @contextmanager
+    def capture(self, stream: int) -> Iterator[list[Work]]:
+        """Collect the stream's work in a list, as a graph does. `enqueue` replays it."""
+        graph: list[Work] = []
+        self._queues[stream].graph = graph
+        try:
+            yield graph
+        finally:
+            self._queues[stream].graph = None

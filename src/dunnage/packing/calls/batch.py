@@ -1,0 +1,54 @@
+"""Batches of moves."""
+
+from collections.abc import Container, Iterable
+
+from ...layout import Level, Move, Run, Scalar, Step, lazy, normalise
+from ...memory import Gpu
+from ..cpu.program import HostProgram
+from ..gpu.program import Place
+from .call import GpuCall, HostCall
+
+_MOST_CALLS = 16
+
+
+class Batch:
+    """Moves that run together, on whatever arrays are put in their slots.
+
+    The arrays read must not overlap the arrays written. The CPU writes long runs into the
+    `streamed` slots past its cache, which suits bytes that another core will read.
+    """
+
+    def __init__(self, moves: Iterable[Move], streamed: Container[int] = ()) -> None:
+        self._streamed = streamed
+        self.moves = [normalise(move) for move in moves]
+        self._calls: dict[object, GpuCall] = {}
+
+    @lazy
+    def on_host(self) -> HostCall:
+        return HostCall(HostProgram(self.moves, streamed=self._streamed))
+
+    def on_gpu(self, places: tuple[Place, ...], gpu: Gpu, on_stream: bool) -> GpuCall:
+        """On a stream, the GPU also runs the moves that lie within pinned memory."""
+        pinned = [place.pinned for place in places]
+        pinning = on_stream and any(pinned[m.src_slot] and pinned[m.dst_slot] for m in self.moves)
+        call = self._calls.get((places, gpu, pinning))
+        if call is None:
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            call = self._calls[places, gpu, pinning] = GpuCall(self.moves, places, gpu, pinning)
+        return call
+
+    @lazy
+    def range_check(self) -> "Batch | None":
+        """Moves that write only the first byte of a slot, and only if a value would not fit it."""
+        checks = []
+        for move in self.moves:
+            levels = tuple(Level(level.turns, level.src, Step(0)) for level in move.levels)
+            item = tuple(
+                Run(run.src_offset, 0, run.length, run.src, Scalar(f"overflow{run.dst.size}", 0))
+                for run in move.item
+                if run.src.kind in ("int", "uint") and run.dst.size < run.src.size
+            )
+            if item:
+                checks.append(move._replace(dst_offset=0, levels=levels, item=item))
+        return Batch(checks) if checks else None

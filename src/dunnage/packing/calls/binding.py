@@ -1,0 +1,165 @@
+"""The one way to run a batch: bind it to the structure of its arrays, and give it addresses."""
+
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
+
+from ...memory import (
+    Gpu,
+    Library,
+    StreamLike,
+    TorchLibrary,
+    View,
+    is_pinned,
+    libraries_of,
+    stream_gpu,
+    view_of,
+)
+from ..gpu.program import Place
+from .batch import Batch
+from .call import Call
+from .recent import recall, remember
+from .structure import Found, addresses_of, identify, meet_tensor
+
+_MOST_CALLS = 16
+
+
+def main_gpu(views: Sequence[View], stream: StreamLike) -> Gpu | None:
+    """The GPU that a call's stream belongs to: the first array's, unless the stream knows."""
+    gpus = [view.gpu for view in views if view.gpu is not None]
+    if stream is None or len(set(gpus)) == 1:
+        return gpus[0] if gpus else None
+    return stream_gpu(stream, gpus)
+
+
+class Binding:
+    """A batch for any arrays like `views` in its first slots, and for the `fixed` ones after them.
+
+    It keeps only the fixed ones alive. The caller has checked that the batch suits such arrays,
+    and names the slots that are `written`.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        views: Sequence[View],
+        written: Container[int],
+        fixed: Sequence[View] = (),
+    ) -> None:
+        self._batch, self._fixed, self._tail = batch, fixed, addresses_of(fixed)
+        # A structure may name these by their addresses.
+        self._dtypes = [view.dtype for view in views]
+        self._all_gpus = list(dict.fromkeys(v.gpu for v in (*views, *fixed) if v.gpu is not None))
+        self._gpus = {view.gpu for view in views if view.library is TorchLibrary}
+        self._calls: dict[Hashable, Call] = {}
+        # Each of these has what is written, and then what is read.
+        self._ruled: tuple[list[int], list[int]] = ([], [])
+        own: tuple[list[View], list[View]] = ([], [])
+        for slot, view in enumerate((*views, *fixed)):
+            if view.library is not None and slot < len(views):
+                self._ruled[slot not in written].append(slot)
+            elif view.library is not None:
+                own[slot not in written].append(view)
+        self._own = (libraries_of(own[0]), libraries_of(own[1]))
+        self._idle_on_stream = all(
+            view.library is None or view.library.idle_on_stream for view in (*views, *fixed)
+        )
+        # Where a host array meets a GPU, whether it is pinned must be asked each time.
+        self._usual: Call | None = None
+        self._settled = len(self._all_gpus) == 1 and all(view.gpu for view in views)
+        if self._settled and not all(view.gpu for view in fixed):
+            # So must who runs a move within host memory, which depends on the stream.
+            ends = [view.gpu for view in (*views, *fixed)]
+            self._settled = all(ends[m.src_slot] or ends[m.dst_slot] for m in batch.moves)
+        if self._settled or not self._all_gpus:
+            self._usual = self.call(views, None)
+        plain = not self._all_gpus and not any(self._ruled + self._own)
+        self._plain = batch.on_host.program.run if plain else None
+
+    def call(self, views: Sequence[View], stream: StreamLike) -> Call:
+        """The batch for the places of these arrays."""
+        gpus = self._all_gpus
+        gpu = (gpus[0] if gpus else None) if stream is None or len(gpus) == 1 else None
+        if gpu is None and (stream is None or (gpu := stream_gpu(stream, gpus)) is None):
+            return self._batch.on_host
+        gpu.check_process()
+        # Memory that a real GPU takes for pinned will do for a simulated one too.
+        judge = next((other for other in gpus if not other.simulated), gpu)
+        places = tuple([_place(view, judge) for view in views])
+        key = (gpu, stream is None, places)
+        call = self._calls.get(key)
+        if call is None:
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            places += tuple([_place(view, judge) for view in self._fixed])
+            call = self._calls[key] = self._batch.on_gpu(places, gpu, stream is not None)
+        return call
+
+    def run(
+        self, arrays: Sequence[Any], found: Found, stream: StreamLike, wait: bool = False
+    ) -> None:
+        """Run on arrays that `identify` has found to be of the structure that was bound."""
+        _, addresses, views = found
+        if stream is None and self._plain:
+            self._plain(addresses + self._tail)
+            return
+        call = self._usual
+        if call is None or not (stream is None or self._settled):
+            views = views or list(map(view_of, arrays))
+            call = self.call(views, stream)
+        written, read = self._own
+        if self._idle_on_stream and stream is not None and call.can_queue:
+            written = read = []
+        else:
+            if self._ruled[0]:
+                written = self._libraries(self._ruled[0], arrays, views) + written
+            if self._ruled[1]:
+                read = self._libraries(self._ruled[1], arrays, views) + read
+        call.run(addresses + self._tail, written, read, stream, (self, arrays, views), wait)
+
+    def _libraries(
+        self, slots: list[int], arrays: Sequence[Any], views: list[View] | None
+    ) -> list[Library]:
+        if views is None:
+            return [TorchLibrary.of_tensors([arrays[slot] for slot in slots], self._gpus)]
+        return libraries_of([views[slot] for slot in slots])
+
+    def run_on(self, views: list[View], stream: StreamLike, wait: bool = False) -> None:
+        self.run(views, (None, addresses_of(views), views), stream, wait)
+
+
+def _place(view: View, gpu: Gpu) -> Place:
+    pinned = view.gpu is None and is_pinned(*view.bounds(), gpu)
+    return Place(view.gpu, pinned, view.address & 15)
+
+
+def run_familiar(name: Hashable, arrays: tuple[object, ...], stream: StreamLike) -> bool:
+    """Do again what `name` did on arrays of this structure, if that is remembered."""
+    found = identify(arrays)
+    binding: Binding | None = recall((name, found[0]))
+    if binding is None:
+        return False
+    binding.run(arrays, found, stream)
+    return True
+
+
+def structure_of(arrays: tuple[object, ...], views: Sequence[View]) -> Hashable | None:
+    """The structure under which arrays that have passed their checks will next be found."""
+    for view in views:
+        if view.library is TorchLibrary:
+            meet_tensor(view.array)
+    return identify(arrays)[0]
+
+
+def run_batch(
+    batch: Batch,
+    views: list[View],
+    written: Container[int],
+    stream: StreamLike,
+    wait: bool = False,
+    familiar: tuple[Hashable, tuple[object, ...]] | None = None,
+) -> None:
+    """Bind and run. `familiar` has the name and the arrays for `run_familiar` to know again."""
+    binding = Binding(batch, views, written)
+    binding.run_on(views, stream, wait)
+    if familiar is not None and (structure := structure_of(familiar[1], views)) is not None:
+        remember((familiar[0], structure), binding, batch.moves)

@@ -1,0 +1,132 @@
+"""A batch for arrays in given places: which processor runs each move, and in what order."""
+
+from collections.abc import Sequence
+
+from ...layout import Move
+from ...memory import (
+    LEGACY_STREAM,
+    Gpu,
+    Launch,
+    Library,
+    StreamLike,
+    begin_write,
+    follow_demands,
+    follow_libraries,
+    stream_handle,
+    uninterrupted,
+)
+from ..cpu.program import HostProgram
+from ..gpu.program import GpuProgram, Place
+from .staging import Pipeline
+
+
+class HostCall:
+    """Moves that involve no GPU."""
+
+    gpu, can_queue = None, False
+
+    def __init__(self, program: HostProgram) -> None:
+        self.program = program
+
+    def run(
+        self,
+        addresses: bytes,
+        written: list[Library],
+        read: list[Library],
+        stream: StreamLike,
+        keep: object,
+        wait: bool,
+    ) -> None:
+        follow_libraries(written + read, None)
+        begin_write(written)
+        self.program.run(addresses)
+
+
+class GpuCall:
+    """Moves in order with a stream of `gpu`. That runs those within pinned memory, if `pinning`."""
+
+    def __init__(
+        self, moves: Sequence[Move], places: Sequence[Place], gpu: Gpu, pinning: bool
+    ) -> None:
+        groups: dict[tuple[Gpu | None, Gpu | None], list[Move]] = {}
+        pinned_gpu = gpu if pinning else None
+        for move in moves:
+            src, dst = places[move.src_slot], places[move.dst_slot]
+            # Kernels read and write pinned memory in place.
+            reader = src.gpu or ((dst.gpu or pinned_gpu) if src.pinned else None)
+            writer = dst.gpu or ((src.gpu or pinned_gpu) if dst.pinned else None)
+            if not (src.gpu or dst.gpu or reader is writer):
+                reader = writer = None
+            groups.setdefault((reader, writer), []).append(move)
+        self.gpu, self._host = gpu, None
+        self.programs: dict[Gpu, GpuProgram] = {}
+        self._pipelines: list[Pipeline] = []
+        for (reader, writer), group in groups.items():
+            if reader is not writer:
+                self._pipelines.append(Pipeline(group, reader, writer, places))
+            elif reader is not None:
+                self.programs[reader] = GpuProgram(group, reader, places)
+            else:
+                self._host = HostProgram(group)
+        self._gpus = {each for ends in groups for each in ends if each is not None}
+        self.can_queue = not self._host and not self._pipelines and self._gpus <= {gpu}
+        own = self.programs.get(gpu)
+        self._launches = _nothing if own is None else own.launches_at
+
+    def run(
+        self,
+        addresses: bytes,
+        written: list[Library],
+        read: list[Library],
+        stream: StreamLike,
+        keep: object,
+        wait: bool,
+    ) -> None:
+        """Run with slot i at the i-th of `addresses`. `keep` must stay alive while it is queued."""
+        gpu, libraries = self.gpu, written + read
+        if stream is None:
+            handle = follow_libraries(libraries, gpu)
+        else:
+            handle = stream_handle(stream, gpu)
+            for library in libraries:
+                if library.demanding:
+                    follow_demands([library], gpu, handle)
+            if self.can_queue and not wait:
+                if written:
+                    begin_write(written)
+                launches = self._launches(addresses)
+                gpu.tickets.submit(launches, handle, (self, addresses), keep, self, libraries)
+                return
+            if gpu.capturing(handle):
+                raise ValueError(
+                    "a graph cannot capture this move, which must wait for the stream: it uses "
+                    "ordinary host memory or a second GPU, or checks ranges without a Plan"
+                )
+        begin_write(written)
+        if self.can_queue:
+            gpu.finish(self._launches(addresses), handle)
+        else:
+            self._run_in_steps(addresses, handle)
+        gpu.tickets.collect()
+
+    def _run_in_steps(self, addresses: bytes, stream: int) -> None:
+        streams = {**dict.fromkeys(self._gpus, LEGACY_STREAM), self.gpu: stream}
+        self.gpu.synchronize(stream)
+        with uninterrupted():
+            try:
+                for owner, program in self.programs.items():
+                    owner.submit(program.launches_at(addresses), streams[owner])
+                if self._host:
+                    self._host.run(addresses)
+                for pipeline in self._pipelines:
+                    pipeline.run(memoryview(addresses).cast("q"), streams)
+            finally:
+                for owner, handle in streams.items():
+                    owner.synchronize(handle)
+
+
+def _nothing(addresses: bytes) -> list[Launch]:
+    return []
+
+
+Call = HostCall | GpuCall

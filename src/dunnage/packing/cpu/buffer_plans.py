@@ -1,0 +1,213 @@
+"""Plans for tiles of any shape, which go through a buffer unless they fit the cache as they are."""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from ...kernel import host_function, vector_bytes
+from ...layout import DST, SRC, Integers, Run, Tile, grown
+from . import tiles
+from .kernels import LINE
+from .shuffles import MOST_FIELDS, field_count, fill_joined, fill_split, fill_transposed
+from .tile_tables import Words, crowded, row_bytes, rows_and_columns
+
+_TILE_BYTES, _LARGE_TILE_BYTES = 32 << 10, 128 << 10
+# The proportions of the source's runs and the destination's that are tried.
+_SHAPES = ((4, 1), (1, 1), (1, 4))
+_LINES_AHEAD, _LEAST_RUN = 128, 16
+
+
+class _Fill(NamedTuple):
+    kernel: int
+    rows: list[int]
+    columns: list[int]
+    # Its steps in one plane, and the rows that it reads side by side.
+    steps: int
+    height: int
+
+
+def plan_buffers(item: Tile, unit: Run, streaming: bool) -> Words | None:
+    budgets = (_TILE_BYTES, _LARGE_TILE_BYTES) if streaming else (_TILE_BYTES,)
+    shapes = product(budgets, _SHAPES)
+    tile = min(
+        (grown(item, n // item.sizes[SRC], shape, LINE) for n, shape in shapes), key=_traffic
+    )
+    streams = unit if streaming and tile.run_bytes(DST) >= LINE else None
+    buffered = streams is not None or unit != Run(0, 0, 1)
+    if buffered and tile.run_bytes(DST) < _LEAST_RUN:
+        return None
+    words = _plan(tile, buffered, streams)
+    if 2 * words.numbers[tiles.BUFFER] + words.numbers[tiles.CARRY] > tiles.BUFFER_BYTES:
+        return plan_buffers(item, unit, False) if streaming else None
+    if buffered:
+        drain = tiles.drain_rest if streams else tiles.drain_cached
+        words.numbers[tiles.DRAIN] = host_function(drain, run=unit)
+    return words
+
+
+def _traffic(tile: Tile) -> float:
+    """Roughly, a tile's time beside a plain copy's. Short runs cost, and so does a large buffer."""
+    ends = [
+        (256 if crowded(tile, tile.others(DST, tile.chain(side)), side) else usual)
+        / tile.run_bytes(side)
+        for side, usual in ((SRC, 48), (DST, 24))
+    ]
+    cost = sum(ends) + 160 / row_bytes(tile, tile.chain(DST)) + 4 * (tile.run_bytes(DST) < LINE)
+    return tile.overlap * (1 + cost + tile.items * tile.sizes[SRC] / 400_000)
+
+
+def _ways(tile: Tile) -> list[tuple[list[int], list[int]]]:
+    """The ways to deal the axes of both runs into rows and columns."""
+    chains = (tile.chain(SRC), tile.chain(DST))
+    return [
+        (chains[DST][:m], chains[SRC][:n])
+        for m, n in product(range(1, len(chains[DST]) + 1), range(1, len(chains[SRC]) + 1))
+        if not set(chains[DST][:m]) & set(chains[SRC][:n])
+    ]
+
+
+def _plan(tile: Tile, buffered: bool, streams: Run | None) -> Words:
+    size, chain, sources = tile.sizes[SRC], tile.chain(DST), tile.strides(SRC)
+    runs, carry = tile.run_starts(DST), tiles.carry_bytes(streams) if streams else 0
+    pitch = tile.length(chain) * size + carry
+    # An odd number of lines, so that the runs do not share the sets of a cache.
+    pitch = (-(-pitch // LINE) | 1) * LINE if pitch >= LINE else pitch
+    targets, stride = tile.strides(DST), size
+    for group in (chain, tile.others(DST, chain)) if buffered else ():
+        for number in group:
+            targets[number], stride = stride, stride * tile.axes[number].extent
+        stride = pitch
+    fill = _choose_fill(tile, targets, streams)
+    planes = tile.others(SRC, fill.rows, fill.columns)
+    starts = np.column_stack([tile.offsets(planes, strides) for strides in (sources, targets)])
+    words = rows_and_columns(tile, fill.rows, fill.columns, targets)
+    _, numbers, tables = words
+    tables |= {tiles.PLANES: starts, tiles.RUNS: np.pad(runs, (0, tiles.RUNS_AHEAD), "edge")}
+    numbers |= {
+        tiles.FILL: fill.kernel,
+        tiles.CARRY: carry,
+        tiles.BUFFER: buffered * -(-pitch * len(runs) // LINE) * LINE,
+        tiles.PLANE_COUNT: len(starts),
+        tiles.RUN_COUNT: len(runs),
+        tiles.RUN_BYTES: tile.run_bytes(DST),
+        tiles.PITCH: pitch,
+    }
+    if streams:
+        lines = _lines(
+            starts[:, SRC], tables[tiles.ROWS], tables[tiles.COLUMN_SOURCES], size, fill.height
+        )
+        errands, onward = _errands(lines, runs, tile.run_bytes(DST), pitch, streams)
+        tables[tiles.ERRANDS], start = errands, errands.ctypes.data
+        numbers[tiles.ERRANDS_END] = start + errands.nbytes
+        numbers[tiles.ERRANDS_ONWARD] = start + errands[:onward].nbytes
+        numbers[tiles.ERRAND_PACE] = (errands.nbytes << tiles.PACE_BITS) // (
+            fill.steps * len(starts)
+        )
+    return words
+
+
+def _lines(planes: Integers, rows: Integers, columns: Integers, size: int, height: int) -> Integers:
+    """An offset in each line of a tile's source, however that is aligned, in the order of use.
+
+    Memory is also quickest that way, when it is asked for a line of each of several rows in turn.
+    """
+    ends = np.add.outer(columns, [*range(0, size, LINE), size - 1]).ravel()
+    within = np.append(ends[np.unique(ends // LINE, return_index=True)[1]], ends[-1])
+    # Rows that share the cache's sets are better asked for several lines at a time.
+    step = 8 if len(np.unique(rows[:16] // LINE % 64)) < min(4, len(rows) // 4) else 1
+    row, line = np.indices((len(rows), len(within))).reshape(2, -1)
+    turns = np.lexsort((line, row, line // step, row // height))
+    used = np.add.outer(planes, (rows[row] + within[line])[turns]).ravel()
+    # Keep the first offset in each line, as it lies if the tile is aligned, and each run's end.
+    firsts = np.unique(used // LINE, return_index=True)[1]
+    order = np.argsort(used)
+    lasts = order[np.append(np.diff(used[order]) > LINE, True)]
+    kept: Integers = used[np.union1d(firsts, lasts)]
+    return kept
+
+
+def _errands(
+    lines: Integers, runs: Integers, size: int, pitch: int, run: Run
+) -> tuple[Integers, int]:
+    """The errands of a tile, and the first of them that prefetches from the next one."""
+    places = np.arange(0, size, LINE)
+    count = max(len(lines), len(runs) * len(places))
+    ahead = min(_LINES_AHEAD, len(lines))
+    errands = np.zeros((count, 2), np.int64)
+    errands[:, 0] = np.roll(lines, -ahead)[np.arange(count) * len(lines) // count] << tiles.LOW_BITS
+    # An errand with no line to write has a place beyond any run.
+    errands[:, 1] = (1 << tiles.LOW_BITS) - 1
+    writing = np.arange(len(runs) * len(places)) * count // (len(runs) * len(places))
+    buffered = places // run.dst.size * run.src.size
+    errands[writing, 0] |= np.add.outer(np.arange(len(runs)) * pitch, buffered).ravel()
+    errands[writing, 1] = ((np.add.outer(runs, places) << tiles.LOW_BITS) | places).ravel()
+    return errands, (len(lines) - ahead) * count // len(lines)
+
+
+def _choose_fill(tile: Tile, targets: list[int], streams: Run | None) -> _Fill:
+    """The quickest way to deal the axes that both runs could have, and the kernel for it."""
+    size, ways = tile.sizes[SRC], _ways(tile)
+    if size in (1, 2, 4, 8) and ways:
+        for rows, columns in reversed(ways):
+            if (fill := _fields(tile, targets, rows, columns, streams)) is not None:
+                return fill
+        rows, columns = min(ways, key=lambda way: _cost(size, *map(tile.length, way)))
+        height, width = _block(size, tile.length(rows), tile.length(columns))
+        if min(height, width) > 1:
+            length, line = tile.length(columns), LINE // size
+            staged = (
+                (height > 8 or crowded(tile, rows, SRC))
+                and -length % line <= length // 8
+                and length >= line
+            )
+            structure = {
+                "size": size,
+                "block": (height, width),
+                "staged": staged,
+                "streams": streams,
+            }
+            blocks = -(-length // line) * line // width if staged else -(-length // width)
+            steps = -(-tile.length(rows) // height) * blocks
+            return _Fill(
+                host_function(fill_transposed, **structure), rows, columns, steps, max(height, 16)
+            )
+    rows = tile.chain(DST)[:1]
+    columns, width = tile.others(SRC, rows), min(1 << (size.bit_length() - 1), 32)
+    while len(columns) > 1 and tile.length(columns[:-1]) >= 16:
+        columns.pop()
+    kernel = host_function(tiles.fill_items, width=width, exact=width == size, streams=streams)
+    group = 2 * LINE // width if width < 32 else 1
+    return _Fill(kernel, rows, columns, tile.length(rows) * -(-tile.length(columns) // group), 4)
+
+
+def _block(size: int, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns that are transposed in registers at once."""
+    height, width = min(rows, min(vector_bytes(), 32) // size), min(columns, 16 // size)
+    return 1 << (height.bit_length() - 1), 1 << (width.bit_length() - 1)
+
+
+def _cost(size: int, rows: int, columns: int) -> float:
+    """Loads and stores an item, with a little for starting each loop."""
+    height, width = _block(size, rows, columns)
+    strips, blocks = -(-rows // height), -(-columns // width)
+    return (strips * (blocks * (height + 2 * width) + height + 4) + 16) / (rows * columns)
+
+
+def _fields(
+    tile: Tile, targets: list[int], rows: list[int], columns: list[int], streams: Run | None
+) -> _Fill | None:
+    """Where one side is a run of records of a few fields, whole vectors can be shuffled."""
+    size, count = tile.sizes[SRC], field_count(tile.sizes[SRC], vector_bytes())
+    for function, fields, records, strides in (
+        (fill_split, columns, rows, tile.strides(SRC)),
+        (fill_joined, rows, columns, targets),
+    ):
+        width, length = tile.length(fields), tile.length(records)
+        if 1 < width <= MOST_FIELDS and width * size <= 40 and length >= count:
+            rising = all(tile.strides(SRC)[number] > 0 for number in records)
+            dense = np.array_equal(tile.offsets(records, strides), np.arange(length) * width * size)
+            if rising and dense:
+                kernel = host_function(function, size=size, fields=width, streams=streams)
+                return _Fill(kernel, rows, columns, -(-length // count), 16)
+    return None

@@ -1,0 +1,86 @@
+"""Plans for tiles that go from the source to whole lines of the destination, with no buffer."""
+
+import math
+from collections.abc import Iterator
+from itertools import product, takewhile
+
+import numpy as np
+
+from ...kernel import host_function
+from ...layout import DST, SRC, Run, Tile
+from . import tiles
+from .kernels import LINE
+from .lines import MOST_ROWS, fill_lines, fill_runs
+from .shuffles import LANE
+from .tile_tables import Words, crowded, row_bytes, rows_and_columns
+
+# The lengths that are wanted of a tile's runs, in the source and in the destination.
+_ROW_BYTES, _COLUMN_BYTES = 4096, (256, 512)
+_RUN_ROW_BYTES, _RUN_COLUMN_BYTES = 16 << 10, 1024
+# Past this, the ends of the runs cost more than a buffer does.
+_MOST_COST = 2.2
+
+_Shape = tuple[Tile, list[int], list[int]]
+
+
+def _shape(item: Tile, source_axes: int, lengths: tuple[int, int], grain: int) -> _Shape:
+    """A tile, its rows and its columns, which have so many of the source's closest axes at most."""
+    order = item.order(SRC)
+    tile = item.lengthened(DST, lengths[DST], grain, order[:source_axes])
+    rows = [number for number in tile.chain(DST) if tile.axes[number].extent > 1]
+    tile = tile.lengthened(SRC, lengths[SRC], grain, rows + order[source_axes:])
+    columns = takewhile(lambda n: n not in rows and tile.axes[n].extent > 1, tile.chain(SRC))
+    return tile, rows, list(columns)
+
+
+def _joins(tile: Tile, rows: list[int], columns: list[int]) -> bool:
+    """Whether each column ends where the next starts, and can reach back to the one before."""
+    rising = all(tile.axes[number].strides[SRC] > 0 for number in rows + columns)
+    return rising and tile.axes[columns[0]].strides[DST] == tile.length(rows) * tile.sizes[DST]
+
+
+def _costs(item: Tile) -> Iterator[tuple[float, _Shape]]:
+    """The tiles whose columns are all aligned alike, with their times beside a plain copy's."""
+    height = LINE // item.sizes[DST]
+    for source_axes, length in product(range(1, len(item.axes)), _COLUMN_BYTES):
+        tile, rows, columns = shape = _shape(item, source_axes, (_ROW_BYTES, length), LINE)
+        run = tile.length(columns) * tile.sizes[SRC]
+        alike = not math.gcd(*(tile.axes[number].strides[DST] for number in columns)) % LINE
+        if alike and run >= LINE and height <= tile.length(rows) <= MOST_ROWS:
+            row = row_bytes(tile, rows) * (tile.axes[columns[0]].extent if _joins(*shape) else 1)
+            ends = 2 * LINE / run + 32 * height / row + height / (4 * tile.length(rows))
+            yield tile.overlap * (1 + ends), shape
+
+
+def plan_lines(item: Tile, unit: Run) -> Words | None:
+    if not set(item.sizes) <= {1, 2, 4, 8, 16}:
+        return None
+    cost, (tile, rows, columns) = min(_costs(item), default=(math.inf, (item, [], [])))
+    if cost > _MOST_COST or crowded(tile, columns, DST):
+        return None
+    words, (size, out) = rows_and_columns(tile, rows, columns, tile.strides(DST)), tile.sizes
+    follows = np.diff(words.tables[tiles.COLUMNS]) == tile.length(rows) * out
+    words.tables[tiles.JOINED] = np.pad(follows & _joins(tile, rows, columns), 1).astype(np.int64)
+    # Memory likes few rows to be read side by side. But where the columns' lines would fall to few
+    # of its channels, each column must get several at a time.
+    lines = {64: 1, 512: 4}.get(math.gcd(tile.axes[columns[0]].strides[DST], 512), 2)
+    words.numbers[tiles.BAND] = max(LINE, lines * LINE * min(out, 4) // 4) // out
+    staged = size < 4 or crowded(tile, rows, SRC)
+    words.numbers[tiles.FILL] = host_function(fill_lines, run=unit, size=size, staged=staged)
+    return words
+
+
+def plan_runs(item: Tile, unit: Run) -> Words | None:
+    size = item.sizes[SRC]
+    if unit.converts or size < 2 * LANE or math.gcd(size, *item.strides(DST)) % LANE:
+        return None
+    lengths = (_RUN_ROW_BYTES, max(_RUN_COLUMN_BYTES, 2 * size))
+    tile, rows, columns = _shape(item, len(item.axes), lengths, LANE)
+    for source_axes in range(len(item.axes) - 1, 0, -1):
+        if 2 * tile.length(rows) * size < lengths[DST]:
+            tile, rows, columns = _shape(item, source_axes, lengths, LANE)
+    if not columns or tile.length(rows) * size < 8 * LINE:
+        return None
+    words = rows_and_columns(tile, rows, columns, tile.strides(DST))
+    words.numbers[tiles.FILL] = host_function(fill_runs, run=unit)
+    return words

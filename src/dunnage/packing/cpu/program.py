@@ -1,0 +1,138 @@
+"""A batch as one call on the CPU, shared among threads if it is large."""
+
+import array
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+from typing import Any
+
+from ...kernel import (
+    Int,
+    Kernel,
+    Pointer,
+    State,
+    Value,
+    builtin,
+    cache_bytes,
+    get_num_threads,
+    host_kernel,
+    i64,
+)
+from ...layout import Move
+from . import table
+from .choice import ONCE, Choice, choose, fused_rows
+from .kernels import LINE
+
+# Work is counted in bytes moved, with a cache line for each item that is smaller.
+# A sleeping thread wakes in about the time that this much of it takes.
+THREAD_WORK = 2 << 20
+_WORK_A_THREAD = 1 << 19
+_SHARED_WORK = 1 << 17
+# Below this much work, handing the GIL over would cost more than it frees.
+_UNLOCK_WORK = 1 << 18
+_BLOCKS_A_THREAD = 4
+_ROUND_WORK, _SHARE_WORK = 1 << 20, 1 << 13
+
+
+class HostProgram:
+    """Normalised moves, ready to run on any arrays in host memory."""
+
+    def __init__(
+        self, moves: Sequence[Move], total_bytes: int = 0, streamed: Container[int] = ()
+    ) -> None:
+        # What does not fit the cache beside its source would only push other things out.
+        streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 4
+        choices = [
+            choice
+            for move in fused_rows(moves)
+            for choice in choose(move, streaming or move.dst_slot in streamed)
+        ]
+        self.work = sum(map(_work, moves))
+        self.rounds = _rounds(moves, self.work)
+        self._table = array.array("q", [len(choices)])
+        for choice in choices:
+            self._table.extend(_record(choice))
+        self._table.append(any(choice.streams for choice in choices))
+        self.table_address = self._table.buffer_info()[0]
+        self.kernel = host_kernel(table.run_moves)
+        self._words = array.array("q", [self.kernel.address, self.table_address, self.rounds])
+        self._words.append(self.work >= _UNLOCK_WORK)
+        self.state = State(self._words.buffer_info()[0])
+        # The moves and the choices own what the table points to.
+        self.state.keep = (self._words, self._table, moves, choices)
+        # Runs the moves, with slot i at the i-th of some 64-bit addresses.
+        self.run: Callable[[bytes], object] = builtin(run_at, self.state)
+        if self.work >= THREAD_WORK:
+            self.run = partial(
+                _share, self.kernel, self.state, self.table_address, self.work, self.rounds
+            )
+
+
+def _share(kernel: Any, keep: State, table: int, work: int, rounds: int, addresses: bytes) -> None:
+    slots = array.array("q", addresses)
+    slots.append(0)
+    threads = min(get_num_threads(), work // _WORK_A_THREAD)
+    blocks = rounds if threads == 1 else max(rounds, threads * _BLOCKS_A_THREAD)
+    kernel.run(blocks, table, slots[0], slots.buffer_info()[0] + 8, threads=threads)
+
+
+def run_alone(k: Kernel, state: Pointer, first: Value, others: Value) -> None:
+    """Run a program on this thread, for compiled code that Python has called."""
+    kernel, moves, rounds, unlock = (state[n] for n in range(4))
+    arguments, saved = k.stack(i64, 3), k.variable(0)
+    arguments[0], arguments[1], arguments[2] = moves, first, others
+    with k.when(unlock != 0):
+        saved.value = k.call("PyEval_SaveThread")
+    for turn in k.range(0, rounds):
+        k.call(kernel, arguments, turn, rounds)
+    with k.when(unlock != 0):
+        k.call("PyEval_RestoreThread", saved.value)
+
+
+def run_at(k: Kernel, bound: Int, addresses: Int) -> Value:
+    # Even empty bytes end in a zero, and have room for a word.
+    words = k.pointer(k.call("PyBytes_AsString", addresses), i64)
+    run_alone(k, k.pointer(k.call("PyLong_AsVoidPtr", bound), i64), words[0], (words + 1).address)
+    return k.call("PyBool_FromLong", k.constant(1))
+
+
+def _rounds(moves: Sequence[Move], work: int) -> int:
+    """In how many rounds to run the moves, each round doing a share of every move.
+
+    Where moves interleave in memory, they then meet each other's cache lines while those are near.
+    """
+    rounds = work // max(_ROUND_WORK, len(moves) * _SHARE_WORK)
+    if rounds < 2 or len(moves) < 2:
+        return 1
+    apart = [move for move in moves if move.src_slot != move.dst_slot]
+    interleaved = _sources_meet(apart) and _sources_meet([move.reversed() for move in apart])
+    return min(rounds, 1 << 20) if interleaved else 1
+
+
+def _sources_meet(moves: Sequence[Move]) -> bool:
+    ends: dict[int, int] = {}
+    for slot, (low, high) in sorted((move.src_slot, move.src_bounds()) for move in moves):
+        if low < ends.get(slot, low):
+            return True
+        ends[slot] = high
+    return False
+
+
+def _work(move: Move) -> int:
+    size = sum(run.src_size for run in move.item)
+    pace = max(move.levels[-1].src.pace(), move.levels[-1].dst.pace()) if move.levels else 0
+    return move.items * max(size, int(min(pace, LINE)))
+
+
+def _record(choice: Choice) -> list[int]:
+    move = choice.move
+    levels = [*move.levels[::-1], *[ONCE] * (table.LEAST_DEPTH - len(move.levels))]
+    split, grain = -1, 1
+    if max(_work(move), choice.tiles.nbytes if choice.tiles else 0) >= _SHARED_WORK:
+        grains = [*choice.grains, *[1] * (len(levels) - 2)]
+        # The outermost level with enough turns for many threads, or else the one with most.
+        split = max(range(len(levels)), key=lambda n: (min(levels[n].turns // grains[n], 64), n))
+        grain = grains[split]
+    words = [word for level in levels for word in table.level_words(level)]
+    header = [table.HEADER + len(words), choice.kernel, move.src_slot, move.dst_slot]
+    header += [move.src_offset, move.dst_offset, len(levels), split, grain, move.item[0].src_size]
+    return [*header, 0, choice.tiles.address if choice.tiles else 0, *words]

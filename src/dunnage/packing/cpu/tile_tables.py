@@ -1,0 +1,53 @@
+"""What all plans of tiles for the CPU are made of."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...layout import DST, SRC, Integers, Tile
+from . import tiles
+from .kernels import LINE
+
+Tables = dict[int, Integers]
+
+
+class Words(NamedTuple):
+    """A tile and the words of its plan, by their places: numbers, and tables to point to."""
+
+    tile: Tile
+    numbers: dict[int, int]
+    tables: Tables
+
+
+def rows_and_columns(tile: Tile, rows: list[int], columns: list[int], targets: list[int]) -> Words:
+    """The words for these axes. The columns are put in the source's rising order."""
+    sources = tile.offsets(columns, tile.strides(SRC))
+    rising = np.argsort(sources, kind="stable")
+    numbers = {
+        tiles.ITEM_BYTES: tile.sizes[SRC],
+        tiles.ROW_COUNT: tile.length(rows),
+        tiles.COLUMN_COUNT: tile.length(columns),
+    }
+    tables = {
+        tiles.ROWS: tile.offsets(rows, tile.strides(SRC)) + sources[rising[0]],
+        tiles.COLUMNS: tile.offsets(columns, targets)[rising],
+        tiles.COLUMN_SOURCES: sources[rising] - sources[rising[0]],
+    }
+    return Words(tile, numbers, tables)
+
+
+def row_bytes(tile: Tile, chain: list[int]) -> int:
+    """How far tile after tile continues a run: up to an axis of which each has several turns."""
+    row = tile.sizes[DST]
+    for number in tile.order(DST):
+        axis = tile.axes[number]
+        if axis.strides[DST] != row or (number not in chain and axis.extent > 1):
+            break
+        row *= axis.turns
+    return row
+
+
+def crowded(tile: Tile, numbers: list[int], side: int) -> bool:
+    """Whether neighbours along these axes fall into the same few sets of the first cache."""
+    offsets = tile.offsets(numbers, tile.strides(side))[:16]
+    return len(offsets) > 4 * len(np.unique(offsets // LINE % 64))

@@ -1,0 +1,219 @@
+"""The CPU's kernels for permutations, which go tile by tile.
+
+A fill reorders a tile, straight into its destination or into a buffer that stays in the cache. Where
+the move outgrows the cache, memory must be kept busy both ways. So between its own steps a fill runs
+errands: each prefetches a line of the source, and streams out a line of the tile before.
+"""
+
+from collections.abc import Iterator
+
+from ...kernel import Int, Kernel, Pointer, Value, i64, u8, u64
+from ...layout import Run
+from ..conversions import word
+from .kernels import LINE, write_bytes, write_cached, write_part
+from .table import FIRST, PLAN, read_level
+
+BUFFER_BYTES = 384 << 10
+MOST_AXES = 64
+# Part of a line must be read before it is written, so it is prefetched this many runs before.
+RUNS_AHEAD = 8
+
+# A tile's plan is these words. The fill has some planes of rows by columns: the columns of a row
+# are next to each other in the source, and the rows of a column in the buffer.
+FILL, DRAIN, AXES, AXIS_COUNT, ITEM_BYTES, CARRY, BUFFER = range(7)
+ROWS, ROW_COUNT, COLUMNS, COLUMN_SOURCES, COLUMN_COUNT, PLANES, PLANE_COUNT = range(7, 14)
+RUNS, RUN_COUNT, RUN_BYTES, PITCH, JOINED, BAND = range(14, 20)
+# The errands, their end, the first that prefetches from the next tile, and their bytes a step.
+ERRANDS, ERRANDS_END, ERRANDS_ONWARD, ERRAND_PACE, PLAN_WORDS = range(20, 25)
+# An axis is its number of tiles, its extent, its last start, and its two strides.
+AXIS_WORDS = 5
+
+# An errand is two words, each an offset above LOW_BITS that hold another: the source's and the
+# buffer's, and then the destination's and its run's.
+LOW_BITS, PACE_BITS = 20, 12
+
+# What a fill and a drain are told: the neighbouring tiles, and the steps in the destination that
+# lead to the tile before, to this one and to the next.
+NEXT_SOURCE, LAST_SOURCE, _DONE_BUFFER, _DONE_TARGET, _ERRAND = range(5)
+_BEFORE, BEFORE_THIS, AFTER_THIS, _TOLD_WORDS = range(5, 9)
+
+
+def walk_tiles(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> None:
+    """The inner level counts tiles."""
+    plan, first = k.pointer(record.of(i64)[PLAN], i64), record.of(i64)[FIRST]
+    axes, buffers = k.pointer(plan[AXES], i64), k.shared(u8, BUFFER_BYTES)
+    turns, rest, told = k.stack(i64, MOST_AXES), k.variable(first), k.stack(i64, _TOLD_WORDS)
+    for n in k.range(0, plan[AXIS_COUNT]):
+        turns[n] = rest.value % axes[n * AXIS_WORDS]
+        rest.value //= axes[n * AXIS_WORDS]
+
+    def locate(advance: bool) -> list[Value]:
+        ends, carry = [k.variable(src.address), k.variable(dst.address)], k.variable(int(advance))
+        for n in k.range(0, plan[AXIS_COUNT]):
+            axis, turn = axes + n * AXIS_WORDS, turns[n] + carry.value
+            carry.value = (turn == axis[0]).to(i64)
+            turns[n] = turn = (turn == axis[0]).select(0, turn)
+            for side, end in enumerate(ends):
+                end.value += (turn * axis[1]).minimum(axis[2]) * axis[3 + side]
+        return [end.value for end in ends]
+
+    source, target = map(k.variable, locate(False))
+    count = read_level(k, record, 0).turns
+    for place in range(_TOLD_WORDS):
+        told[place] = 0
+    for tile in k.range(0, count + 1):
+        following, buffer = locate(True), buffers + (plan[CARRY] + (tile & 1) * plan[BUFFER])
+        told[NEXT_SOURCE], told[_ERRAND] = following[0], plan[ERRANDS]
+        told[AFTER_THIS] = (tile + 1 < count).select(following[1] - target.value, 0)
+        with k.when(tile < count):
+            out = (plan[DRAIN] == 0).select(target.value, buffer.address)
+            k.call(plan[FILL], plan, source.value, out, told)
+        with k.when((plan[DRAIN] != 0) & (tile > 0)):
+            k.call(plan[DRAIN], plan, buffer, told)
+        told[_DONE_BUFFER], told[_DONE_TARGET], told[_BEFORE] = (
+            buffer.address,
+            target.value,
+            told[BEFORE_THIS],
+        )
+        told[BEFORE_THIS], told[LAST_SOURCE] = told[AFTER_THIS], source.value
+        source.value, target.value = following
+
+
+def carry_bytes(run: Run) -> int:
+    """The room before each run in the buffer, for the values that make up a line."""
+    return max(LINE, LINE * run.src.size // run.dst.size)
+
+
+class _Errands:
+    """Whole lines go past the cache. Part of a line would cost many times as much that way.
+
+    Where the next tile continues the runs, the end of each waits in the buffer for its line's rest.
+    """
+
+    def __init__(self, k: Kernel, plan: Pointer, src: Value, told: Pointer, run: Run) -> None:
+        self._k, self._run, self._sources = k, run, (src, told[NEXT_SOURCE])
+        self.buffer, self.target = k.pointer(told[_DONE_BUFFER]), k.pointer(told[_DONE_TARGET])
+        self.size, self.cursor, self._onward = (
+            plan[RUN_BYTES],
+            k.variable(told[_ERRAND]),
+            plan[ERRANDS_ONWARD],
+        )
+        self.continued, self.continuing = (
+            (told[step] >= LINE) & (told[step] <= self.size) for step in (_BEFORE, BEFORE_THIS)
+        )
+        # Lines that would cut a value in two cannot be streamed.
+        self.streams = (told[_DONE_TARGET] & (run.dst.size - 1) == 0) & (told[_DONE_BUFFER] != 0)
+        self._lowest = self.continued.select(1 - LINE, 0)
+        self._starts = self.streams.select(self.size - LINE + 1 - self._lowest, 0).to(u64)
+
+    def run_until(self, end: Value) -> None:
+        k, low, run = self._k, (1 << LOW_BITS) - 1, self._run
+        source = k.pointer((self.cursor.value < self._onward).select(*self._sources))
+        with k.loop() as loop:
+            loop.leave_if(self.cursor.value >= end)
+            errand = k.pointer(self.cursor.value, i64)
+            self.cursor.value += 16
+            first, second = errand[0], errand[1]
+            (source + (first >> LOW_BITS)).prefetch()
+            target = self.target + (second >> LOW_BITS)
+            back = target.address & (LINE - 1)
+            with k.when(((second & low) - back - self._lowest).to(u64) < self._starts):
+                write_bytes(k, run, self.buffer + (first & low), target, -back, LINE, True)
+
+
+class Fill:
+    """What every fill knows. With the run that it `streams`, it has errands between its steps."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        plan: Pointer,
+        src: Pointer,
+        out: Pointer,
+        told: Pointer,
+        streams: Run | None,
+    ) -> None:
+        self._k, self._src, self._out, self._told = k, src, out, told.of(i64)
+        self.plan = plan = plan.of(i64)
+        self.rows, self.columns = k.pointer(plan[ROWS], i64), k.pointer(plan[COLUMNS], i64)
+        self.row_count, self.column_count = plan[ROW_COUNT], plan[COLUMN_COUNT]
+        self._errands = streams and _Errands(k, plan, src.address, self._told, streams)
+        self._due, self._pace = k.variable(plan[ERRANDS] << PACE_BITS), plan[ERRAND_PACE]
+
+    def planes(self) -> Iterator[tuple[Pointer, Pointer]]:
+        planes = self._k.pointer(self.plan[PLANES], i64)
+        for n in self._k.range(0, self.plan[PLANE_COUNT]):
+            yield self._src + planes[2 * n], self._out + planes[2 * n + 1]
+        if self._errands:
+            self._told[_ERRAND] = self._errands.cursor.value
+
+    def step(self) -> None:
+        if self._errands:
+            self._due.value += self._pace
+            self._errands.run_until(self._due.value >> PACE_BITS)
+
+
+def fill_items(
+    k: Kernel,
+    plan: Pointer,
+    src: Pointer,
+    out: Pointer,
+    told: Pointer,
+    *,
+    width: int,
+    exact: bool,
+    streams: Run | None,
+) -> None:
+    """Item by item, in words of `width` bytes. The columns need not be next to each other."""
+    fill = Fill(k, plan, src, out, told, streams)
+    sources = k.pointer(fill.plan[COLUMN_SOURCES], i64)
+    size = k.constant(width) if exact else fill.plan[ITEM_BYTES]
+    group = max(1, 2 * LINE // width) if width < 32 else 1
+    for source, target in fill.planes():
+        for first in k.range(0, fill.row_count, 4):
+            for start in k.range(0, fill.column_count, group):
+                for row in k.range(first, (first + 4).minimum(fill.row_count)):
+                    fill.step()
+                    origin, end = source + fill.rows[row], target + row * size
+                    for column in k.range(start, (start + group).minimum(fill.column_count)):
+                        here, there = origin + sources[column], end + fill.columns[column]
+                        for at in [] if exact else k.range(0, size - width, width):
+                            (there + at).store((here + at).load(word(width)))
+                        (there + (size - width)).store((here + (size - width)).load(word(width)))
+
+
+def drain_cached(k: Kernel, plan: Pointer, filled: Int, told: Pointer, *, run: Run) -> None:
+    """Write out the tile before, with ordinary stores."""
+    plan, told = plan.of(i64), told.of(i64)
+    runs, size, pitch = k.pointer(plan[RUNS], i64), plan[RUN_BYTES], plan[PITCH]
+    buffer, target = k.pointer(told[_DONE_BUFFER]), k.pointer(told[_DONE_TARGET])
+    for n in k.range(0, plan[RUN_COUNT]):
+        write_cached(k, run, buffer + n * pitch, target + runs[n], size)
+
+
+def drain_rest(k: Kernel, plan: Pointer, filled: Pointer, told: Pointer, *, run: Run) -> None:
+    """What the errands have left of the tile before: the ends of its runs, most of all."""
+    plan, told = plan.of(i64), told.of(i64)
+    errands = _Errands(k, plan, told[NEXT_SOURCE], told, run)
+    errands.run_until(plan[ERRANDS_END])
+    runs, size, pitch = k.pointer(plan[RUNS], i64), errands.size, plan[PITCH]
+    count, carried = plan[RUN_COUNT], range(-carry_bytes(run), 0, 32)
+    with k.when(errands.continuing):
+        ends = errands.buffer + told[BEFORE_THIS] // run.dst.size * run.src.size
+        for n in k.range(0, count * pitch, pitch):
+            for at in carried:
+                (filled + (n + at)).store((ends + (n + at)).load(word(32)))
+    k.leave_if(errands.streams & errands.continued & errands.continuing)
+    for n in k.range(0, count):
+        target, later = errands.target + runs[n], errands.target + runs[n + RUNS_AHEAD]
+        head = errands.streams.select(
+            errands.continued.select(0, -target.address & (LINE - 1)), size
+        )
+        tail = (errands.streams & ~errands.continuing).select(
+            (target.address + size) & (LINE - 1), 0
+        )
+        for side in k.range(0, 2):
+            start, stop = (side == 0).select(0, size - tail), (side == 0).select(head, size)
+            with k.when(start < stop):
+                (later + start).prefetch()
+            write_part(k, run, errands.buffer + n * pitch, target, start, stop)

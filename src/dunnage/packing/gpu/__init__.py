@@ -1,0 +1,1 @@
+"""Moves as kernels for a GPU."""

@@ -1,0 +1,99 @@
+"""GPU kernels. One launch runs many moves, and each block looks up the one that it is part of."""
+
+from itertools import pairwise
+
+from ...kernel import Int, Kernel, Pointer, Value, Words, i64, u8, u32, u64, unsigned
+from ...layout import Item, Run
+from ..conversions import converted, word as word_type
+from ..items import alignment, move_item
+from .table import Pattern, Record
+
+THREADS = 256
+
+
+def load_anywhere(k: Kernel, src: Pointer, size: int, align: int) -> Value:
+    """Bytes at any address, from the aligned 32-bit words that they touch."""
+    if align >= min(size, 4) or size < 4:
+        return src.load(word_type(size), min(align, size))
+    first, last = (k.pointer(end.address & -4, u32) for end in (src, src + (size - 1)))
+    parts, bits = [*(first[n] for n in range(size // 4)), last[0]], (src.address.to(u64) & 3) * 8
+    shifted = [
+        (((high.to(u64) << 32) | low.to(u64)) >> bits).to(u32) for low, high in pairwise(parts)
+    ]
+    value = shifted[0].repeated(len(shifted))
+    for n, part in enumerate(shifted[1:], 1):
+        value = value.with_lane(n, part)
+    return value.bits_as(word_type(size))
+
+
+def copy_words(
+    k: Kernel,
+    table: Pointer,
+    owners: Pointer,
+    shift: Int,
+    slots: Words,
+    *,
+    pattern: Pattern,
+    word: Run,
+    aligns: tuple[int, int],
+    unroll: int,
+) -> None:
+    """Neighbouring threads move neighbouring words, and each has `unroll` loads in flight."""
+    record = Record(k, table, owners, shift, slots, pattern)
+    numbers = [(record.block * unroll + n) * k.threads + k.thread for n in range(unroll)]
+    # Threads past the end read the last word again, which keeps branches from between the loads.
+    ends = [record.locate(record.turns(n.minimum(record.count - 1))) for n in numbers]
+    values = [converted(word, load_anywhere(k, src, word.src_size, aligns[0])) for src, _ in ends]
+    for number, (_, dst), value in zip(numbers, ends, values, strict=True):
+        with k.when(number < record.count):
+            dst.store(value, aligns[1])
+
+
+def copy_records(
+    k: Kernel,
+    table: Pointer,
+    owners: Pointer,
+    shift: Int,
+    slots: Words,
+    *,
+    pattern: Pattern,
+    item: Item,
+    aligns: tuple[int, int],
+    dense: tuple[bool, bool],
+    unroll: int,
+) -> None:
+    """Each thread moves whole items.
+
+    A `dense` side is one run of items. It goes through shared memory, so that it is moved in
+    wide words however the items' fields are aligned.
+    """
+    record = Record(k, table, owners, shift, slots, pattern)
+    per_block = unroll * k.threads
+    first = record.block * per_block
+    count = (record.count - first).minimum(per_block)
+    sizes = (sum(run.src_size for run in item), sum(run.dst_size for run in item))
+    tiles = [
+        k.shared(u8, per_block * size) if d else None for size, d in zip(sizes, dense, strict=True)
+    ]
+    if tiles[0] is not None:
+        source = record.src + first.to(i64) * sizes[0]
+        _copy_together(k, source, tiles[0], count * sizes[0], aligns[0])
+        k.barrier()
+    for n in k.range(k.thread, count, k.threads):
+        ends, end_aligns = list(record.locate(record.turns(first + n))), list(aligns)
+        for side, tile in enumerate(tiles):
+            if tile is not None:
+                ends[side], end_aligns[side] = tile + n * sizes[side], alignment(sizes[side])
+        move_item(k, item, ends[0], ends[1], (end_aligns[0], end_aligns[1]))
+    if tiles[1] is not None:
+        k.barrier()
+        target = record.dst + first.to(i64) * sizes[1]
+        _copy_together(k, tiles[1], target, count * sizes[1], aligns[1])
+
+
+def _copy_together(k: Kernel, src: Pointer, dst: Pointer, size: Value, align: int) -> None:
+    word = u64.vector(2) if align == 16 else unsigned(align)
+    for n in k.range(k.thread, size // align, k.threads):
+        dst.of(word)[n] = src.of(word)[n]
+    for n in k.range((size & -align) + k.thread, size, k.threads):
+        dst[n] = src[n]

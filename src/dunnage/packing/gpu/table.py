@@ -1,0 +1,136 @@
+"""The table that describes one launch to a GPU, and the kernel code that reads it.
+
+Each move is a record of 64-bit words: the header below, then its levels from the innermost.
+Records hold offsets only. The arrays' addresses go with each launch, so a table never changes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...kernel import Kernel, Pointer, Value, Words, i32, i64, u32, u64
+from ...layout import Index, Move
+
+_BLOCKS, _SRC_SLOT, _DST_SLOT, _SRC_OFFSET, _DST_OFFSET, _COUNT, _EXTRA, _HEADER = range(8)
+_TURNS, _MAGIC, _SHIFT, _SRC_STRIDE, _DST_STRIDE, _SRC_INDEX, _DST_INDEX = range(7)
+_LEVEL_WORDS = 7
+
+# Turns are counted in 32 bits, where a multiplication can stand for a division.
+MOST_TURNS = (1 << 31) - (1 << 16)
+
+_MOST_OWNERS = 8192
+
+# For each level from the innermost, the width of each side's index entries, or 0 for a stride.
+Pattern = tuple[tuple[int, int], ...]
+
+
+class Entry(NamedTuple):
+    """A move in a table, with its number of blocks and any further tables of its kernel's."""
+
+    move: Move
+    blocks: int
+    extra: bytes = b""
+
+
+class Table(NamedTuple):
+    """Records, and then for every 2**shift blocks their record and their first block in it."""
+
+    words: np.typing.NDArray[np.int64]
+    owners_offset: int
+    shift: int
+    blocks: int
+
+
+def build_table(
+    entries: Sequence[Entry],
+    depth: int,
+    slots: dict[int, int],
+    address_of: Callable[[Index | bytes], int],
+) -> Table:
+    words: list[int] = []
+    for move, count, extra in entries:
+        words += [count, slots[move.src_slot], slots[move.dst_slot]]
+        words += [move.src_offset, move.dst_offset, move.items, address_of(extra) if extra else 0]
+        for turns, src, dst in reversed(move.levels):
+            indices = (
+                0 if step.indices is None else address_of(step.indices) for step in (src, dst)
+            )
+            words += [turns, *divider(turns), src.stride, dst.stride, *indices]
+        words += [1, *divider(1), 0, 0, 0, 0] * (depth - len(move.levels))
+    counts = np.array([entry.blocks for entry in entries])
+    if len(entries) == 1:
+        return Table(np.array([*words, 0], np.int64), 8 * len(words), 31, entries[0].blocks)
+    shift = ((int(counts.sum()) - 1) // _MOST_OWNERS).bit_length()
+    groups = -(-counts >> shift)
+    record = np.repeat(np.arange(len(entries)), groups)
+    group = np.arange(len(record)) - np.repeat(np.cumsum(groups) - groups, groups)
+    # All moves advance together. Those that interleave in memory, as a halo's faces do, then
+    # meet each other's lines while those are cached.
+    order = np.argsort(group / groups[record], kind="stable")
+    owners = (record | group << (32 + shift))[order]
+    table = np.concatenate([np.array(words, np.int64), owners])
+    return Table(table, 8 * len(words), shift, len(owners) << shift)
+
+
+def divider(divisor: int) -> tuple[int, int]:
+    """Numbers for which n * magic >> shift is n // divisor, for every n below 2**31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return -(-(1 << shift) // divisor), shift
+
+
+def quotient(number: Value, magic: Value, shift: Value) -> Value:
+    return ((number.to(u64) * magic.to(u64)) >> shift.to(u64)).to(u32)
+
+
+class Record:
+    """The move that this block works on."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        table: Pointer,
+        owners: Pointer,
+        shift: Value,
+        slots: Words,
+        pattern: Pattern,
+    ) -> None:
+        size = _HEADER + len(pattern) * _LEVEL_WORDS
+        group = k.block >> shift.to(u32)
+        owner = owners.of(i64)[group]
+        words = table.of(i64) + (owner & 0xFFFF_FFFF) * size
+        self._k, self._words, self._pattern = k, words, pattern
+        self.block = (owner >> 32).to(u32) + (k.block - (group << shift.to(u32)))
+        k.leave_if(self.block >= words[_BLOCKS].to(u32))
+        self.count = words[_COUNT].to(u32)
+        self.src = k.pointer(slots[words[_SRC_SLOT]] + words[_SRC_OFFSET])
+        self.dst = k.pointer(slots[words[_DST_SLOT]] + words[_DST_OFFSET])
+        self._levels = [
+            [words[_HEADER + n * _LEVEL_WORDS + field] for field in range(_LEVEL_WORDS)]
+            for n in range(len(pattern))
+        ]
+
+    def extra(self) -> Value:
+        return self._words[_EXTRA]
+
+    def turns(self, item: Value) -> list[Value]:
+        """The turn of each level, from the innermost, at the move's item of this number."""
+        turns = []
+        for level in self._levels[:-1]:
+            outer = quotient(item, level[_MAGIC].to(u32), level[_SHIFT].to(u32))
+            turns.append(item - outer * level[_TURNS].to(u32))
+            item = outer
+        return [*turns, item]
+
+    def locate(self, turns: Sequence[Value]) -> tuple[Pointer, Pointer]:
+        """Where the item at these turns is read, and where it is written."""
+        ends = [self.src, self.dst]
+        for turn, level, widths in zip(turns, self._levels, self._pattern, strict=True):
+            for side, width in enumerate(widths):
+                entry = turn
+                if width:
+                    entry = self._k.pointer(level[_SRC_INDEX + side], i32 if width == 4 else i64)[
+                        turn
+                    ]
+                ends[side] += entry.to(i64) * level[_SRC_STRIDE + side]
+        return ends[0], ends[1]

@@ -1,0 +1,1 @@
+"""The ways to name part of an array."""
