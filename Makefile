@@ -25,6 +25,7 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	$(BOTH_MPIS) benchmarks/datatypes.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
 	$(VENV)/bin/python benchmarks/overheads.py
 	$(VENV)/bin/python benchmarks/growth.py
+	$(VENV)/bin/python benchmarks/permutations_cpu.py
 	$(VENV)/bin/python -m pip install -q raptorq zfec rebound pytreegrav
 	for script in ldgm streaming gravity; do $(VENV)/bin/python benchmarks/$$script.py || exit; done
 	for env in $(VENV) $(OPEN_MPI); do \

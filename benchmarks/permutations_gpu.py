@@ -1,6 +1,6 @@
-"""Permutations on a GPU, as shares of a plain copy's rate, beside the compilers.
+"""Permutations and casts on a GPU, as shares of a plain copy's rate, beside the compilers.
 
-Usage: python benchmarks/permutations_gpu.py [standard] [narrow] [alone]
+Usage: python benchmarks/permutations_gpu.py [TABLE ...] [alone]
 """
 
 import math
@@ -9,7 +9,7 @@ import sys
 
 import torch
 from gpu_peers import STREAM, compiled, graphed, jitted, same_bytes, waited
-from permutation_cases import NARROW, STANDARD
+from permutation_cases import CASTS, NARROW, STANDARD, VARIED
 from timing import header, medians, row
 
 import dunnage as dn
@@ -24,20 +24,22 @@ def array_of(case):
     nbytes = math.prod(case.shape) * dtype.itemsize
     whole = torch.empty(nbytes + case.skew, dtype=torch.uint8, device="cuda")
     array = whole[case.skew :].view(dtype).view(case.shape)
-    return array.uniform_(-99, 99) if dtype.is_floating_point else array.random_()
+    return (
+        array.uniform_(-99, 99) if dtype.is_floating_point or dtype.is_complex else array.random_()
+    )
 
 
 def shares(case):
     """Dunnage's pack and unpack, eager PyTorch and the peers. All but JAX replay a graph."""
     array = array_of(case)
     view = array.permute(case.axes)
-    out = torch.zeros(view.shape, dtype=array.dtype, device="cuda")
-    plan = dn.Plan(view)
+    out = torch.zeros(view.shape, dtype=getattr(torch, case.cast or case.dtype), device="cuda")
+    plan = dn.Plan(dn.cast(view, case.cast) if case.cast else view)
     plan.pack(out, STREAM)
-    assert same_bytes(out, view)
+    assert same_bytes(out, view.to(out.dtype))
     array.zero_()
     plan.unpack(out, STREAM)
-    assert same_bytes(out, view)
+    assert same_bytes(out.to(view.dtype), view)
     src = torch.randint(256, ((array.nbytes + out.nbytes) // 2,), dtype=torch.uint8, device="cuda")
     dst = torch.empty_like(src)
     functions = {
@@ -55,7 +57,9 @@ def shares(case):
         )
     functions = {name: waited(function) for name, function in functions.items()}
     if PEERS:
-        functions["jax.jit"] = jitted(lambda a: a.transpose(case.axes).copy(), [array], out)
+        functions["jax.jit"] = jitted(
+            lambda a: a.transpose(case.axes).astype(case.cast or case.dtype).copy(), [array], out
+        )
     times = medians(functions, seconds=0.02, rounds=11)
     return [times["copy"] / times[name] for name in ("pack", "unpack", "eager", *PEERS)]
 
@@ -77,7 +81,7 @@ def table(title, cases):
 
 if __name__ == "__main__":
     print(f"{real_gpus()[0].describe()}; PyTorch {torch.__version__}")
-    tables = {"standard": STANDARD, "narrow": NARROW}
+    tables = {"standard": STANDARD, "narrow": NARROW, "casts": CASTS, **VARIED}
     with torch.cuda.stream(STREAM):
         for title in [name for name in tables if name in sys.argv] or tables:
             table(title, tables[title])

@@ -35,7 +35,7 @@ def test_damaged_entries_are_compiled_again(tmp_path):
     entry[200] ^= 4
     flipped.write_bytes(entry)
     cut.write_bytes(cut.read_bytes()[:10])
-    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "4 0"
+    assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "2 2"
     assert output_of(PACK, DUNNAGE_CACHE_DIR=tmp_path) == "0 4"
 
 

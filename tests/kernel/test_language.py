@@ -9,6 +9,8 @@ from dunnage.kernel import (
     Pointer,
     TraceError,
     Words,
+    bf16,
+    f16,
     f32,
     f64,
     gpu_kernel,
@@ -199,3 +201,19 @@ def test_a_tile_larger_than_shared_memory_is_refused(gpu):
 
     with pytest.raises(TraceError, match="shared bytes"):
         gpu_kernel(greedy, parse_device(gpu).gpu, 32)
+
+
+def in_halves(k, out: Pointer, a: Pointer, b: Pointer, count: Int, *, half):
+    for n in k.parallel(count):
+        x, y = a.of(half)[n], b.of(half)[n]
+        out.of(half)[n] = (x < y).select(-x * y + 0.1, abs(x) / y)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_half_types_round_after_each_operation(name):
+    pytest.importorskip("ml_dtypes")
+    a, b = np.random.default_rng(0).normal(0, 9, (2, 1000)).astype(name)
+    out, half = np.zeros_like(a), f16 if name == "float16" else bf16
+    host_kernel(in_halves, half=half).run(1, *(each.ctypes.data for each in (out, a, b)), len(a))
+    expected = np.where(a < b, -a * b + np.array(0.1, name), abs(a) / b)
+    assert out.tobytes() == expected.tobytes()

@@ -132,7 +132,7 @@ def test_bfloat16_needs_no_other_package():
         import sys
         sys.modules["ml_dtypes"] = None
         import dunnage as dn
-        from dunnage.memory.dlpack import from_dlpack
+        from dunnage.memory.arrays.dlpack import from_dlpack
         there = dn.empty(1, "bfloat16", "sim:0")
         dn.unpack(b"\\x3f\\x80", there, datarep="external32")
         print(from_dlpack(there).dtype.names, dn.asarray(there, "cpu").view("u2"))

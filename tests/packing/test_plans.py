@@ -198,7 +198,7 @@ def test_narrower_vectors_give_the_same_bytes(level):
         pytest.skip(f"this processor does not run {level}")
     code = """
         import numpy as np, dunnage as dn
-        dn.packing.host_program.cache_bytes = lambda: 100_000
+        dn.packing.cpu.program.cache_bytes = lambda: 100_000
         for dtype in ("u1", "f4", "f8", "c16"):
             a = np.random.default_rng(0).integers(0, 99, (176, 208)).astype(dtype)
             for view in (a.T, a[1:, 3:].T, a[:, 1:], a.reshape(-1, 4).T, a[:3].T, a[:, ::-2]):

@@ -45,7 +45,7 @@ def _run_within(move: Move, run: Run, start: int, stop: int, split_values: bool)
         if not split_values or run.casts:
             begins = origin + value * size
             raise ValueError(
-                f"external32 and casts need whole values, but this range splits the value "
+                f"external32 and casts cannot split a value, but this range splits the value "
                 f"in message bytes [{begins:,}, {begins + size:,})"
             )
         # A native value is its bytes, forwards or backwards.

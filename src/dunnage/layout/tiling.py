@@ -98,7 +98,7 @@ class Tile(NamedTuple):
         return self.offsets(self.others(side, chain), strides) + lowest
 
     def lengthened(self, side: int, nbytes: int, grain: int, fixed: Container[int]) -> "Tile":
-        """With about so many bytes in a run on one side, as far as the axes that are not `fixed` go."""
+        """With about so many bytes in one side's runs, short of the `fixed` axes."""
         tile, size = self, self.sizes[side]
         for number in self.order(side):
             axis = self.axes[number]

@@ -1,6 +1,7 @@
 """Devices, streams, pools, and the arrays of other libraries."""
 
 from .arrays.allocation import checked_shape, empty, empty_for
+from .arrays.autograd import refuse_tracing, torch_parts, use_tensors
 from .arrays.buffers import bytes_in, device_view, host_view, new_bytes
 from .arrays.device_array import (
     DeviceArray,
@@ -87,11 +88,14 @@ __all__ = [
     "readers",
     "real_gpus",
     "rearranged",
+    "refuse_tracing",
     "stream_gpu",
     "stream_handle",
     "to_stored",
+    "torch_parts",
     "torch_struct",
     "uninterrupted",
+    "use_tensors",
     "value_dtype",
     "view_of",
     "wait_for",

@@ -13,7 +13,7 @@ from .schedule import CACHED_BYTES, Schedule
 _STREAMED = 2048
 
 # Takes the fields, what `identify` found of them, a stream, and whether to wait for that.
-Step = Callable[[Sequence[Any], Found, StreamLike, bool], None]
+Step = Callable[[Sequence[Any], Found, StreamLike, bool], object]
 
 
 class BoundSchedule:

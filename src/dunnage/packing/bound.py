@@ -1,7 +1,9 @@
 """A plan's arrays as they are now, and their bindings for each kind of message buffer."""
 
+import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import accumulate
 from sys import byteorder
 from typing import Any
@@ -16,11 +18,14 @@ from ..memory import (
     View,
     fix_in_place,
     host_view,
+    refuse_tracing,
+    stream_handle,
     view_of,
 )
 from .calls.binding import Binding, main_gpu, structure_of
+from .calls.call import Queued
 from .calls.entry import host_entry
-from .calls.structure import identify
+from .calls.structure import Found, identify
 from .calls.watching import Watch
 from .gpu.program import Place
 from .transfers import OVERFLOW, Transfer
@@ -57,6 +62,11 @@ class Overflow:
             raise error
 
 
+def _is_same_tensor(found: Found, tensor: object) -> bool:
+    refuse_tracing()
+    return identify((tensor,)) == found
+
+
 class Bound:
     """Runs a transfer wherever the general path would have nothing to add."""
 
@@ -65,14 +75,17 @@ class Bound:
         self._fixed = [fix_in_place(view) for view in transfer.views]
         # For each kind of buffer, the move and any range check before it.
         self._bindings: dict[Hashable, tuple[Binding, Binding | None]] = {}
+        self._queued: dict[Hashable, tuple[weakref.ref[Queued], Callable[[Any], object]]] = {}
         message, self._gpu = transfer.message, main_gpu(transfer.views, None)
+        one_gpu = self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views)
+        self._repeats = one_gpu and not any(library.demanding for library in transfer.libraries)
         spans = sorted(
             (view.address + low, view.address + high)
             for view, (low, high) in zip(transfer.views, message.bounds, strict=True)
         )
         self._lows = [low for low, _ in spans]
         self._reach = list(accumulate((high for _, high in spans), max, initial=0))
-        if self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views):
+        if self._gpu is not None and one_gpu:
             # Load the kernels for an aligned message now, since loading may wait for the GPU.
             low_bits = (0, *(view.address & 15 for view in transfer.views))
             places = tuple(Place(self._gpu, False, bits) for bits in low_bits)
@@ -94,6 +107,12 @@ class Bound:
     def move(self, message: Any, unpacking: bool, stream: StreamLike, span: Span) -> bool:
         """Move a span of the message. False means that nothing was done."""
         arrays = (message,)
+        if stream is not None and (repeat := self._queued.get((id(message), unpacking, span))):
+            # While that work is remembered it holds the message, so the id is no other object's.
+            queued = repeat[0]()
+            if queued is not None and repeat[1](message):
+                queued.on(stream_handle(stream, queued.gpu))
+                return True
         found = identify(arrays)
         if found[0] is None:
             found = identify(arrays := (view_of(message),))
@@ -114,8 +133,25 @@ class Bound:
                 return False
             # The check cannot be waited for, so it leaves a flag for a later call to find.
             check.run_on([self._overflow.flag(self.transfer.views, call.gpu)], stream)
-        binding.run(arrays, found, stream)
+        queued = binding.run(arrays, found, stream)
+        if queued is not None and check is None and arrays[0] is message and self._repeats:
+            self._remember(message, found, (id(message), unpacking, span), queued)
         return True
+
+    def _remember(self, message: Any, found: Found, name: Hashable, queued: Queued) -> None:
+        """Keep a way to queue the same again, for a message whose changes are quick to see."""
+        library = found[2] and found[2][0].library
+        if found[2] is None and not isinstance(message, np.ndarray):
+            unchanged: Callable[[Any], object] = partial(_is_same_tensor, found)
+        elif library and library.idle_on_stream:
+            unchanged = id
+        elif library is PooledLibrary:
+            unchanged = view_of  # This raises if it has been closed.
+        else:
+            return
+        if len(self._queued) >= _MOST_BINDINGS:
+            self._queued.clear()
+        self._queued[name] = (weakref.ref(queued), unchanged)
 
     def _bind(self, buffer: View, unpacking: bool, span: Span) -> tuple[Binding, Binding | None]:
         transfer = self.transfer

@@ -121,7 +121,7 @@ def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> No
         raise ValueError(f"cannot copy shape {src_shape} to shape {dst_shape}")
     elif dst_type != src_type and value_type(dst_type) != value_type(src_type):
         raise TypeError(
-            f"cannot copy {src_type} to {dst_type}: a copy never casts unless dunnage.cast asks it to"
+            f"cannot copy {src_type} to {dst_type}: a copy never casts without dunnage.cast"
         )
 
 

@@ -23,7 +23,7 @@ from ..memory import (
     view_of,
     wrap,
 )
-from .calls.binding import main_gpu, run_familiar, structure_of
+from .calls.binding import Binding, main_gpu, run_familiar
 from .calls.recent import recall, remember
 from .calls.structure import identify
 from .copies import Copies
@@ -32,7 +32,8 @@ from .selections.casts import Cast
 from .transfers import Transfer
 
 # The names under which these calls are remembered.
-_PACK, _UNPACK, _COPY, _SIZE, _NATIVE = "pack", "unpack", "copy", "size", "native"
+_PACK, _UNPACK, _COPY, _FRESH, _NATIVE = "pack", "unpack", "copy", "fresh", "native"
+_BYTE = np.dtype(np.uint8)
 
 
 def pack(
@@ -40,18 +41,26 @@ def pack(
 ) -> Any:
     """The selections' values as one message: in `out`, or in a new array of bytes."""
     name = _PACK if datarep is _NATIVE else (_PACK, check_datarep(datarep))
-    if out is None:
-        size: tuple[int, Gpu | None, object] | None = recall((name, _SIZE, identify(selections)[0]))
-        if size is not None:
-            out = new_bytes(size[0], size[1], may_wait=stream is None)
+    fresh = out is None
+    if fresh:
+        found = identify(selections)
+        known: tuple[Binding, int, Gpu | None] | None = recall((name, _FRESH, found[0]))
+        if known is not None:
+            binding, nbytes, gpu = known
+            if binding.plain and stream is None:
+                out = np.empty(nbytes, _BYTE)
+                binding.plain(identify((out,))[1] + found[1])
+                return out
+            out = new_bytes(nbytes, gpu, may_wait=stream is None)
     if out is not None and run_familiar(name, (out, *selections), stream):
         return out
     transfer = Transfer(selections, check_datarep(datarep))
-    nbytes, views = transfer.message.nbytes, transfer.views
-    if out is None and (structure := structure_of(selections, views)) is not None:
-        size = (nbytes, main_gpu(views, None), [view.dtype for view in views])
-        remember((name, _SIZE, structure), size, ())
-    return transfer.pack(0, nbytes, out, stream, name=name)
+    out = transfer.pack(0, transfer.message.nbytes, out, stream, name=name)
+    if fresh and (learnt := recall((name, identify((out, *selections))[0]))) is not None:
+        # A new message is always alike, so the selections' structure alone tells the binding.
+        known = (learnt, transfer.message.nbytes, main_gpu(transfer.views, None))
+        remember((name, _FRESH, identify(selections)[0]), known, ())
+    return out
 
 
 def unpack(

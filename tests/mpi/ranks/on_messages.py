@@ -100,3 +100,12 @@ def test_a_message_over_2_gib(comm):
         array[places] = 1, 2, 3, 4
         dn.mpi.send(comm, 1, array)
     assert array[places].tolist() == [1, 2, 3, 4]
+
+
+def test_values_travel_in_another_type(comm, sides, device):
+    (right, left), values = sides, np.arange(90.0).reshape(9, 10) / 7
+    landed = twin_of(np.zeros((10, 9), "f4"), device)
+    receiving = dn.mpi.irecv(comm, left, dn.cast(landed, "f2"), tag=8)
+    dn.mpi.send(comm, right, dn.cast(twin_of(values + comm.rank, device).T, "f2"), tag=8)
+    assert receiving.wait().Get_count(MPI.BYTE) == 180
+    assert download(landed) == (values + left).T.astype("f2").astype("f4").tobytes()

@@ -3,22 +3,54 @@
 import sys
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 from ..public_calls import current_call
 
 
+@cache
+def torch_parts() -> Any:
+    """What every call needs of PyTorch. Looking these up takes longer than using them."""
+    torch = sys.modules["torch"]
+    return SimpleNamespace(
+        cuda=torch.cuda,
+        forward_mode=torch.autograd.forward_ad,
+        tracer=torch._C._get_tracing_state,
+        modes=torch._C._len_torch_dispatch_stack,
+        increment_version=torch._C._increment_version,
+    )
+
+
 def refuse_tracing() -> None:
     """A tracer records PyTorch's own operations only, and would leave our call out in silence."""
-    core = sys.modules["torch"]._C
-    if core._get_tracing_state() or (
-        core._len_torch_dispatch_stack()
-        and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY)
-    ):
+    parts = torch_parts()
+    if parts.tracer() or (parts.modes() and _is_making_a_graph()):
         raise RuntimeError(
             f"{current_call()} cannot be recorded by torch.jit.trace or make_fx, whose graph "
             "would leave it out; call it outside the traced function, or use torch.compile"
         )
+
+
+def _is_making_a_graph() -> bool:
+    core = sys.modules["torch"]._C
+    return core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
+
+
+def bases_of(tensors: Sequence[Any]) -> list[Any]:
+    """Views of one tensor share its version counter, and its history."""
+    bases = {}
+    for tensor in tensors:
+        base = tensor._base
+        base = tensor if base is None else base
+        bases[id(base)] = base
+    return [*bases.values()]
+
+
+def use_tensors(written: Sequence[Any]) -> None:
+    """All the rules of a call on tensors of a known kind, of which it writes these."""
+    refuse_tracing()
+    begin_write(written, bases_of(written))
 
 
 def check_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
@@ -28,17 +60,28 @@ def check_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
                 "cannot write into a leaf tensor that requires grad, or a view of one; "
                 "pass tensor.detach() if autograd should not see the change"
             )
-    forward = sys.modules["torch"].autograd.forward_ad
+    forward = torch_parts().forward_mode
     if forward._current_level >= 0 and any(
         forward.unpack_dual(tensor).tangent is not None for tensor in (*tensors, *bases)
     ):
         raise ValueError(f"{current_call()} cannot write a dual tensor, whose tangent would stay")
 
 
-def record_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
+def begin_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
     """Spoil the saved values of these tensors, and bar gradients from passing through them."""
+    parts = torch_parts()
+    tracked = parts.forward_mode._current_level >= 0
+    for base in bases:
+        tracked |= base.requires_grad
+    if tracked:
+        check_write(tensors, bases)
+    parts.increment_version(bases)
+    if tracked:
+        _bar_gradients(tensors, bases)
+
+
+def _bar_gradients(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
     torch = sys.modules["torch"]
-    torch._C._increment_version(bases)
     for base in bases:
         # Without grad mode the caller answers for the gradient, as in a Function's own forward.
         if base.requires_grad and torch.is_grad_enabled():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from ..devices.current_streams import torch_stream
 from ..devices.gpu import Gpu
 from ..devices.registry import open_gpu
-from .autograd import check_write, record_write, refuse_tracing
+from .autograd import bases_of, begin_write, check_write, refuse_tracing
 from .dtypes import named_dtype
 from .structs import torch_words
 from .views import Dtype, Library, View
@@ -29,13 +29,7 @@ class TorchLibrary(Library):
 
     def _take(self, tensors: list[Any], gpus: set[Gpu | None]) -> None:
         self._torch, self._tensors, self._gpus = sys.modules["torch"], tensors, gpus
-        # Views of one tensor share its version counter, and its history.
-        bases = {}
-        for tensor in tensors:
-            base = tensor._base
-            base = tensor if base is None else base
-            bases[id(base)] = base
-        self._bases = [*bases.values()]
+        self._bases = bases_of(tensors)
 
     def streams(self) -> Iterable[tuple[Gpu, int]]:
         for gpu in self._gpus:
@@ -71,8 +65,8 @@ class TorchLibrary(Library):
     def _check_write(self) -> None:
         check_write(self._tensors, self._bases)
 
-    def _record_write(self) -> None:
-        record_write(self._tensors, self._bases)
+    def _begin_write(self) -> None:
+        begin_write(self._tensors, self._bases)
 
 
 class _State(NamedTuple):

@@ -140,8 +140,8 @@ class Library:
     def _check_write(self) -> None:
         """Raise ValueError if the library forbids writing now."""
 
-    def _record_write(self) -> None:
-        """Tell the library that the arrays change."""
+    def _begin_write(self) -> None:
+        """`_check_write`, and then tell the library that the arrays change."""
 
 
 def check_write(libraries: Iterable[Library]) -> None:
@@ -155,10 +155,10 @@ def begin_write(libraries: Sequence[Library]) -> None:
 
     The library hears first, so that neither an error nor Ctrl-C can hide a write from it.
     """
+    if len(libraries) > 1:
+        check_write(libraries)
     for library in libraries:
-        library._check_write()
-    for library in libraries:
-        library._record_write()
+        library._begin_write()
 
 
 def libraries_of(views: Iterable[View]) -> list[Library]:

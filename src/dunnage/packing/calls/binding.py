@@ -12,11 +12,13 @@ from ...memory import (
     is_pinned,
     libraries_of,
     stream_gpu,
+    torch_parts,
+    use_tensors,
     view_of,
 )
 from ..gpu.program import Place
 from .batch import Batch
-from .call import Call
+from .call import Call, Queued
 from .recent import recall, remember
 from .structure import Found, addresses_of, identify, meet_tensor
 
@@ -73,7 +75,9 @@ class Binding:
         if self._settled or not self._all_gpus:
             self._usual = self.call(views, None)
         plain = not self._all_gpus and not any(self._ruled + self._own)
-        self._plain = batch.on_host.program.run if plain else None
+        # Where all is on the host and has no rules, this runs the batch on all slots' addresses.
+        self.plain = batch.on_host.program.run if plain else None
+        self._on_tensors = None if self._all_gpus or any(self._own) else batch.on_host.program.run
 
     def call(self, views: Sequence[View], stream: StreamLike) -> Call:
         """The batch for the places of these arrays."""
@@ -96,12 +100,22 @@ class Binding:
 
     def run(
         self, arrays: Sequence[Any], found: Found, stream: StreamLike, wait: bool = False
-    ) -> None:
+    ) -> Queued | None:
         """Run on arrays that `identify` has found to be of the structure that was bound."""
         _, addresses, views = found
-        if stream is None and self._plain:
-            self._plain(addresses + self._tail)
-            return
+        if stream is None and self.plain:
+            self.plain(addresses + self._tail)
+            return None
+        # Host tensors have rules, but no streams to follow while PyTorch uses no GPU.
+        if (
+            views is None
+            and stream is None
+            and self._on_tensors
+            and not torch_parts().cuda._initialized
+        ):
+            use_tensors([arrays[slot] for slot in self._ruled[0]])
+            self._on_tensors(addresses + self._tail)
+            return None
         call = self._usual
         if call is None or not (stream is None or self._settled):
             views = views or list(map(view_of, arrays))
@@ -114,7 +128,7 @@ class Binding:
                 written = self._libraries(self._ruled[0], arrays, views) + written
             if self._ruled[1]:
                 read = self._libraries(self._ruled[1], arrays, views) + read
-        call.run(addresses + self._tail, written, read, stream, (self, arrays, views), wait)
+        return call.run(addresses + self._tail, written, read, stream, (self, arrays, views), wait)
 
     def _libraries(
         self, slots: list[int], arrays: Sequence[Any], views: list[View] | None

@@ -81,7 +81,7 @@ class GpuCall:
         stream: StreamLike,
         keep: object,
         wait: bool,
-    ) -> None:
+    ) -> "Queued | None":
         """Run with slot i at the i-th of `addresses`. `keep` must stay alive while it is queued."""
         gpu, libraries = self.gpu, written + read
         if stream is None:
@@ -92,11 +92,11 @@ class GpuCall:
                 if library.demanding:
                     follow_demands([library], gpu, handle)
             if self.can_queue and not wait:
-                if written:
-                    begin_write(written)
-                launches = self._launches(addresses)
-                gpu.tickets.submit(launches, handle, (self, addresses), keep, self, libraries)
-                return
+                queued = Queued(
+                    self, addresses, self._launches(addresses), written, libraries, keep
+                )
+                queued.on(handle)
+                return queued
             if gpu.capturing(handle):
                 raise ValueError(
                     "a graph cannot capture this move, which must wait for the stream: it uses "
@@ -108,6 +108,7 @@ class GpuCall:
         else:
             self._run_in_steps(addresses, handle)
         gpu.tickets.collect()
+        return None
 
     def _run_in_steps(self, addresses: bytes, stream: int) -> None:
         streams = {**dict.fromkeys(self._gpus, LEGACY_STREAM), self.gpu: stream}
@@ -123,6 +124,46 @@ class GpuCall:
             finally:
                 for owner, handle in streams.items():
                     owner.synchronize(handle)
+
+
+class Queued:
+    """A call at its addresses. It lives until the work that it has queued is known to be done."""
+
+    __slots__ = (
+        "__weakref__",
+        "_call",
+        "_keep",
+        "_key",
+        "_launches",
+        "_libraries",
+        "_written",
+        "gpu",
+    )
+
+    def __init__(
+        self,
+        call: GpuCall,
+        addresses: bytes,
+        launches: list[Launch],
+        written: list[Library],
+        libraries: list[Library],
+        keep: object,
+    ) -> None:
+        self.gpu, self._call, self._key, self._launches = (
+            call.gpu,
+            call,
+            (call, addresses),
+            launches,
+        )
+        self._written, self._libraries, self._keep = written, libraries, keep
+
+    def on(self, stream: int) -> None:
+        """Queue it, or queue it again while its arrays are unchanged and demand no other stream."""
+        if self._written:
+            begin_write(self._written)
+        self.gpu.tickets.submit(
+            self._launches, stream, self._key, self, self._call, self._libraries
+        )
 
 
 def _nothing(addresses: bytes) -> list[Launch]:

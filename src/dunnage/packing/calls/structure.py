@@ -7,8 +7,7 @@ meet, their distance is part of it too. Compiled code reads it from NumPy's and 
 import array
 import struct
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,14 +134,15 @@ def read_structure(k: Kernel, bound: Int, arrays: Int) -> Value:
     return result.value
 
 
-@cache
-def _compiled() -> Callable[[object], Any]:
-    return builtin(read_structure, _state.buffer_info()[0])
+def _read_structure(arrays: object) -> Any:
+    """The first call puts the compiled function in this one's place."""
+    globals()["_read_structure"] = builtin(read_structure, _state.buffer_info()[0])
+    return _read_structure(arrays)
 
 
 def identify(arrays: tuple[object, ...]) -> Found:
     """The structure and the addresses of some arrays, or of views. It is unknown for selections."""
-    found: Found | None = _compiled()(arrays)
+    found: Found | None = _read_structure(arrays)
     if found is not None:
         return found
     views = []

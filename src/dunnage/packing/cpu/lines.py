@@ -1,7 +1,7 @@
 """The CPU's quickest permutation: whole lines go from the registers past the cache, with no buffer.
 
-All columns of a tile must be aligned alike. A column's first line starts with rows that come before
-it in the destination: the last of the tile before, or of the column before, where either ends there.
+All columns of a tile must be aligned alike. A column's first line starts with the rows before it in
+the destination: the last of the tile before, or of the column before, where either ends there.
 """
 
 from functools import partial
@@ -27,7 +27,7 @@ def fill_lines(
     size: int,
     staged: bool,
 ) -> None:
-    """Bands of rows go side by side, a line of each at a time. `size` is an item's in the source."""
+    """A band's rows go side by side, a line of each at a time. `size` is a source item's."""
     plan, told = plan.of(i64), told.of(i64)
     out, width = size // run.src.size * run.dst.size, LANE // size
     height = LINE // out
@@ -104,7 +104,7 @@ def fill_lines(
 def fill_runs(
     k: Kernel, plan: Pointer, src: Pointer, dst: Pointer, told: Pointer, *, run: Run
 ) -> None:
-    """Items of whole lanes need no shuffling. Each column is streamed out in order, but its ends."""
+    """Items of whole lanes need no shuffling. Each column but its ends is streamed in order."""
     plan, later = plan.of(i64), k.pointer(told.of(i64)[tiles.NEXT_SOURCE])
     rows, columns = (k.pointer(plan[table], i64) for table in (tiles.ROWS, tiles.COLUMNS))
     size, count, length = (plan[n] for n in (tiles.ITEM_BYTES, tiles.ROW_COUNT, tiles.COLUMN_COUNT))

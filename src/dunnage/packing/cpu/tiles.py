@@ -1,8 +1,8 @@
 """The CPU's kernels for permutations, which go tile by tile.
 
-A fill reorders a tile, straight into its destination or into a buffer that stays in the cache. Where
-the move outgrows the cache, memory must be kept busy both ways. So between its own steps a fill runs
-errands: each prefetches a line of the source, and streams out a line of the tile before.
+A fill reorders a tile, straight into its destination or into a buffer that stays in the cache.
+Where the move outgrows the cache, memory must be kept busy both ways. So between its own steps a
+fill runs errands: each prefetches a line of the source, and streams out a line of the tile before.
 """
 
 from collections.abc import Iterator

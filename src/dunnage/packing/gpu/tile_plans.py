@@ -3,20 +3,25 @@
 import math
 from collections.abc import Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...kernel import i32, i64
 from ...layout import DST, SRC, Integers, Level, Run, Step, Tile, grown, one_item
 from ..items import alignment
 from . import tiles
+from .kernels import THREADS
 from .table import MOST_TURNS, divider
 
 TILE_BYTES = 16 << 10
 WANTED = (1, 1)
 ORDER = 1
-LOOSE = (4, 4)
-GRAIN = 128
+LOOSE = 4
+GRAIN = 32
+MOST_ROUNDS = 16
+TILES_A_BLOCK = 4
+LEAST_BLOCKS = 2048
 _BANKS = 32
 
 
@@ -43,26 +48,46 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     item, budget = one_item(levels, (unit.src_size, unit.dst_size)), TILE_BYTES
     while True:
         tile = grown(item, budget // unit.src_size, WANTED, GRAIN)
-        load = _load(tile, starts[SRC])
-        words = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])
-        if words * load[0] <= TILE_BYTES:
+        load, (lanes, loose) = _load(tile, starts[SRC]), _store(tile, starts[DST])
+        reads = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])
+        # What a thread reads and writes must fit its registers.
+        most = [
+            min(MOST_ROUNDS, TILE_BYTES // THREADS // n) for n in (load[0], lanes * unit.src_size)
+        ]
+        if reads <= most[0] * THREADS and (loose or tile.items <= most[1] * THREADS * lanes):
             break
-        budget = budget * 3 // 4
+        budget = (
+            min(budget * 7 // 8, 1 << (budget - 1).bit_length() - 1)
+            if budget > 4096
+            else budget * 3 // 4
+        )
     if tile.tiles > MOST_TURNS:
         return None
-    aligned, size = _aligned(tile, DST, starts[DST]), tile.run_bytes(DST)
-    loose = aligned < LOOSE[0] and size >= 4 * LOOSE[1] and unit.dst_size < LOOSE[1]
-    lanes = min((LOOSE[1] if loose else aligned) // unit.dst_size, 64 // unit.src_size)
+    counts = (reads, 0 if loose else tile.items // lanes)
+    rounds = tuple(
+        n // 2 if n > 1 and 2 * count <= n * THREADS else n
+        for n, count in zip(most, counts, strict=True)
+    )
+    reach = max(sum(a.extent * abs(a.strides[side]) for a in tile.axes) for side in (SRC, DST))
+    offset = i32 if reach < 1 << 31 else i64
     structure = {
         "unit": unit,
         "load": load,
         "lanes": lanes,
+        "rounds": rounds,
         "loose": loose,
-        "tile_bytes": TILE_BYTES,
+        "offset": offset,
     }
-    return TilePlan(
-        tuple(structure.items()), tile.tiles, _tables(tile, unit, load[0], lanes, loose)
-    )
+    blocks = -(-tile.tiles // min(max(tile.tiles // LEAST_BLOCKS, 1), TILES_A_BLOCK))
+    tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)), blocks)
+    return TilePlan(tuple(structure.items()), blocks, tables)
+
+
+def _store(tile: Tile, start: int) -> tuple[int, bool]:
+    """The units in a word of the destination, and whether it is loose: aligned only at run time."""
+    aligned, (unit, width) = _aligned(tile, DST, start), tile.sizes
+    loose = aligned < LOOSE and tile.run_bytes(DST) >= 16
+    return min((4 if loose else aligned) // width, 64 // unit), loose
 
 
 def _aligned(tile: Tile, side: int, start: int) -> int:
@@ -74,7 +99,7 @@ def _aligned(tile: Tile, side: int, start: int) -> int:
 
 
 def _load(tile: Tile, start: int) -> tuple[int, int]:
-    """The bytes of a source word, and its alignment. Narrow words are put together from wide ones."""
+    """The bytes of a source word, and its alignment. Odd ones come from aligned words."""
     aligned, unit = _aligned(tile, SRC, start), tile.sizes[SRC]
     if aligned >= max(4, unit):
         return aligned, aligned
@@ -82,11 +107,13 @@ def _load(tile: Tile, start: int) -> tuple[int, int]:
     return (size, aligned) if size >= 4 else (max(unit, aligned), aligned)
 
 
-def _tables(tile: Tile, unit: Run, size: int, lanes: int, loose: bool) -> bytes:
-    runs = [tile.run_starts(side) for side in (SRC, DST)]
-    reads, units = -(-tile.run_bytes(SRC) // size), tile.length(tile.chain(DST))
-    writes = (units + (lanes - 1) * (1 + loose)) // lanes
+def _tables(
+    tile: Tile, unit: Run, size: int, lanes: int, loose: bool, offset: np.dtype[Any], blocks: int
+) -> bytes:
+    runs, units = [tile.run_starts(side) for side in (SRC, DST)], tile.length(tile.chain(DST))
     last_word, piece = tile.run_bytes(SRC) - size, tiles.piece_bytes(unit, size)
+    words = np.minimum(np.arange(0, tile.run_bytes(SRC), size), last_word)
+    reads, writes = len(words), np.arange(0, units + (lanes - 1) * loose, lanes)
 
     # For each unit in the destination's order: its source run, and its place in that run.
     chain, order = tile.chain(SRC), tile.chain(DST) + tile.others(DST, tile.chain(DST))
@@ -115,23 +142,23 @@ def _tables(tile: Tile, unit: Run, size: int, lanes: int, loose: bool) -> bytes:
         + np.array(a.strides, "i8").tobytes()
         for a in cut
     )
-    # A loose word may look up a few units before the first, and after the last.
+    sources, targets = (
+        np.add.outer(runs[SRC], words),
+        np.add.outer(runs[DST], writes * unit.dst_size),
+    )
+    firsts = np.add.outer(np.arange(len(runs[DST])) * units, writes) | writes << 16
     tables = [
         axes,
-        runs[SRC].tobytes(),
-        runs[DST].tobytes(),
-        bytes(32),
-        cells.astype("u2").tobytes(),
+        sources.astype(offset).tobytes(),
+        targets.astype(offset).tobytes(),
+        # A loose word may look up a few cells before the first, and after the last.
+        firsts.astype("u4").tobytes() * loose + bytes(32),
+        cells.astype("u2").tobytes() + bytes(32),
     ]
-    tables = [table + bytes(-len(table) % 32) for table in tables]
-    places = 16 * tiles.HEADER_GROUPS + np.cumsum(list(map(len, tables)))
-    header = [
-        *(len(runs[SRC]) * reads, reads, *divider(reads)),
-        *(len(runs[DST]) * writes, writes, *divider(writes)),
-        *(last_word, units, pad, pitch),
-        *(len(cut), places[0], places[1], places[3]),
-    ]
-    return b"".join([np.array(header, "u4").tobytes(), *tables, bytes(64)])
+    tables = [table + bytes(-len(table) % 16) for table in tables]
+    places = 16 * tiles.HEADER_GROUPS + np.cumsum(list(map(len, tables[:-1])))
+    header = [sources.size, targets.size, tile.tiles, blocks, pad, pitch, units, len(cut), *places]
+    return b"".join([np.array(header, "u4").tobytes(), *tables])
 
 
 def _padding(
