@@ -289,6 +289,14 @@ def launches():
     }.items():
         row(name, host_time(function))
 
+    header("the halo pack, as a blocking call", "microseconds")
+    owned = halo_regions(*(random(260, 260, 260) for _ in range(5)))
+    plans = {"CuPy arrays": dn.Plan(*map(cp.asarray, owned)), "PyTorch tensors": dn.Plan(*owned)}
+    out = torch.empty(plans["CuPy arrays"].nbytes, dtype=torch.uint8, device="cuda")
+    pairs = zip(plans.items(), (cp.asarray(out), out), strict=True)
+    for name, elapsed in medians({name: partial(p.pack, o) for (name, p), o in pairs}).items():
+        row(name, elapsed)
+
 
 if __name__ == "__main__":
     print(f"{real_gpus()[0].describe()}; CuPy {cp.__version__}; PyTorch {torch.__version__}")

@@ -39,13 +39,17 @@ def with_compile(array, axes, out, threads):
     return partial(function, target.view(out.shape), torch.from_numpy(array))
 
 
-def shares(case, options):
+def array_of(case):
     count, dtype = math.prod(case.shape), np.dtype(case.dtype)
     array = np.empty(count * dtype.itemsize + case.skew, np.uint8)[case.skew :].view(dtype)
     array[...] = np.resize(NOISE.astype(dtype), count)
-    array = array.reshape(case.shape)
+    return array.reshape(case.shape)
+
+
+def shares(case, options):
+    array = array_of(case)
     view = array.transpose(case.axes)
-    expected = view.astype(case.cast or dtype, "C")
+    expected = view.astype(case.cast or case.dtype, "C")
     out, plan = np.zeros_like(expected), dn.Plan(dn.cast(view, case.cast) if case.cast else view)
     message = out.reshape(-1).view(np.uint8)
     functions = {
@@ -86,6 +90,30 @@ def table(title, options):
         row(name, *(f"{summary(column):.0%}" if column else None for column in columns), None)
 
 
+def with_threads(threads, function, *arguments):
+    dn.set_num_threads(threads)
+    function(*arguments)
+
+
+def scaling(most):
+    """Every third standard case and a plain copy, as threads are added."""
+    counts, rows = [1 << n for n in range(most.bit_length())], []
+    for case in STANDARD[1::3]:
+        array = array_of(case)
+        plans = {"pack": dn.Plan(array.transpose(case.axes)), "copy": dn.Plan(array)}
+        out = np.empty(array.nbytes, np.uint8)
+        functions = {
+            (name, n): partial(with_threads, n, plan.pack, out)
+            for name, plan in plans.items()
+            for n in counts
+        }
+        times = medians(functions, seconds=0, rounds=3)
+        rows.append({key: array.nbytes / time / 1e3 for key, time in times.items()})
+    header("GB/s, by threads", *counts)
+    for name in ("pack", "copy"):
+        row(name, *(statistics.geometric_mean(own[name, n] for own in rows) for n in counts))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
@@ -93,8 +121,11 @@ if __name__ == "__main__":
     parser.add_argument("--compile", action="store_true", help="add torch.compile")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scaling", action="store_true", help="only compare up to --threads")
     options = parser.parse_args()
     dn.set_num_threads(options.threads)
     print(f"{processor()}; {options.threads} thread(s); NumPy {np.__version__}")
-    for title in options.tables:
+    if options.scaling:
+        scaling(options.threads)
+    for title in [] if options.scaling else options.tables:
         table(title, options)

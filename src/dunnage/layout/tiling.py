@@ -13,6 +13,7 @@ SRC, DST = 0, 1
 
 # The last tile along an axis steps back to fit, and so moves this share of the axis again at most.
 _MOST_OVERLAP = 0.04
+_WORD = 16
 
 
 class Axis(NamedTuple):
@@ -144,7 +145,10 @@ def grown(tile: Tile, most_items: int, wanted: tuple[int, int], grain: int) -> T
             axis = tile.axes[number]
             step = grain // math.gcd(grain, axis.strides[side])
             room = most_items // (tile.items // axis.extent)
-            extent = _next_extent(axis, step, room) or _next_extent(axis, 1, room)
+            # No cut may cost the runs an alignment that the whole axis has.
+            least = max(_aligning_step(tile, each, number) for each in (SRC, DST))
+            steps = (max(step, least), least)
+            extent = next(filter(None, (_next_extent(axis, n, room) for n in steps)), None)
             if extent:
                 # Items with gaps between them still share lines, so they count as a run.
                 near = number in tile.chain(side) or abs(axis.strides[side]) < grain
@@ -153,6 +157,11 @@ def grown(tile: Tile, most_items: int, wanted: tuple[int, int], grain: int) -> T
         if not options:
             return tile
         tile = tile.with_extent(*min(options)[2:])
+
+
+def _aligning_step(tile: Tile, side: int, number: int) -> int:
+    turns, _, strides = tile.axes[number]
+    return math.gcd(_WORD, turns * strides[side]) // math.gcd(_WORD, strides[side])
 
 
 def _next_extent(axis: Axis, step: int, room: int) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..layout import lazy
 from ..memory import (
     Gpu,
     NumpyStruct,
@@ -62,8 +63,9 @@ class Overflow:
             raise error
 
 
-def _is_same_tensor(found: Found, tensor: object) -> bool:
-    refuse_tracing()
+def _is_same_tensor(found: Found, asked: bool, tensor: object) -> bool:
+    if not asked:
+        refuse_tracing()
     return identify((tensor,)) == found
 
 
@@ -79,18 +81,19 @@ class Bound:
         message, self._gpu = transfer.message, main_gpu(transfer.views, None)
         one_gpu = self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views)
         self._repeats = one_gpu and not any(library.demanding for library in transfer.libraries)
-        spans = sorted(
-            (view.address + low, view.address + high)
-            for view, (low, high) in zip(transfer.views, message.bounds, strict=True)
-        )
-        self._lows = [low for low, _ in spans]
-        self._reach = list(accumulate((high for _, high in spans), max, initial=0))
         if self._gpu is not None and one_gpu:
             # Load the kernels for an aligned message now, since loading may wait for the GPU.
             low_bits = (0, *(view.address & 15 for view in transfer.views))
             places = tuple(Place(self._gpu, False, bits) for bits in low_bits)
             for batch in message.batches():
                 batch.on_gpu(places, self._gpu, False)
+
+    @lazy
+    def _spans(self) -> tuple[list[int], list[int]]:
+        """The arrays' starts in order, and how far all before each one reach."""
+        views = zip(self.transfer.views, self.transfer.message.bounds, strict=True)
+        spans = sorted((view.address + low, view.address + high) for view, (low, high) in views)
+        return [low for low, _ in spans], [*accumulate((high for _, high in spans), max, initial=0)]
 
     def entry(self, *, unpacking: bool) -> Callable[[object], object] | None:
         """A compiled function of the message, where all is on the host and needs no rules."""
@@ -124,7 +127,8 @@ class Bound:
                 self._bindings.clear()
             self._bindings[structure_of(arrays, [buffer]), unpacking, span] = known
         address, nbytes = int.from_bytes(found[1], byteorder), span[1] - span[0]
-        near = self._reach[bisect_left(self._lows, address + nbytes)] > address
+        lows, reach = self._spans
+        near = reach[bisect_left(lows, address + nbytes)] > address
         if near and self.transfer.meets(view_of(arrays[0]), nbytes):
             return False
         binding, check = known
@@ -142,7 +146,8 @@ class Bound:
         """Keep a way to queue the same again, for a message whose changes are quick to see."""
         library = found[2] and found[2][0].library
         if found[2] is None and not isinstance(message, np.ndarray):
-            unchanged: Callable[[Any], object] = partial(_is_same_tensor, found)
+            asked = refuse_tracing in self.watch.questions
+            unchanged: Callable[[Any], object] = partial(_is_same_tensor, found, asked)
         elif library and library.idle_on_stream:
             unchanged = id
         elif library is PooledLibrary:

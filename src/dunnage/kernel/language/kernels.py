@@ -136,6 +136,8 @@ class Kernel:
     address_space = 0
     # Whether an instruction converts between float16 and float32.
     converts_float16 = False
+    # Whether `start_copy` works here. It needs no register for the bytes that are on their way.
+    copies_to_shared = False
 
     def __init__(self, function: Any) -> None:
         self._allocations = ir.IRBuilder(function.append_basic_block())
@@ -178,6 +180,10 @@ class Kernel:
         tile = self.stack(type, count)
         tile.llvm.align = 64
         return tile
+
+    def start_copy(self, shared: Pointer, src: Pointer, size: int) -> None:
+        """Copy an aligned word of 4, 8 or 16 bytes into shared memory, by the next barrier."""
+        raise TraceError("this processor cannot copy straight to shared memory")
 
     def barrier(self) -> None:
         """Wait until all threads of the block are here."""

@@ -39,9 +39,9 @@ class CudaKernel(GridKernel):
     address_space = _GLOBAL
     converts_float16 = True
 
-    def __init__(self, function: Any, threads: int) -> None:
+    def __init__(self, function: Any, threads: int, capability: int) -> None:
         super().__init__(function)
-        self.threads = threads
+        self.threads, self.copies_to_shared, self._copying = threads, capability >= 80, False
         self.block, self.blocks, self.thread = map(self._register, ("ctaid", "nctaid", "tid"))
 
     def _register(self, name: str) -> Value:
@@ -60,7 +60,15 @@ class CudaKernel(GridKernel):
         estimate = call_named(self.builder, name, x.type.llvm, x.llvm)
         return Value(self.builder, estimate, x.type), 22 if x.type.bits == 32 else 20
 
+    def start_copy(self, shared: Pointer, src: Pointer, size: int) -> None:
+        # Only the widest words can pass the first cache by.
+        name = f"llvm.nvvm.cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}"
+        call_named(self.builder, name, ir.VoidType(), shared.llvm, src.llvm)
+        self._copying = True
+
     def barrier(self) -> None:
+        if self._copying:
+            call_named(self.builder, "llvm.nvvm.cp.async.wait.all", ir.VoidType())
         name = "llvm.nvvm.barrier.cta.sync.aligned.all"
         call_named(self.builder, name, ir.VoidType(), i32.llvm(0))
 
@@ -80,7 +88,7 @@ def ptx(definition: Definition, capability: int) -> tuple[str, bytes]:
     entry.args[0].attributes.align = 8
     # llvmlite's list of attributes lacks this one, which tells the assembler the block's size.
     set.add(entry.attributes, f'"nvvm.reqntid"="{definition.threads}"')
-    k = CudaKernel(entry, definition.threads)
+    k = CudaKernel(entry, definition.threads, chosen)
     definition.trace_packed(k, entry.args[0])
     k.builder.ret_void()
     return translate(module, entry, machine)

@@ -34,6 +34,8 @@ _NO_TOKEN = ir.Constant(_TOKEN, None)
 class SimKernel(GridKernel):
     """One thread: (arguments, shared memory, faults, block, blocks, thread)."""
 
+    copies_to_shared = True
+
     def __init__(self, function: Any, threads: int) -> None:
         super().__init__(function)
         self.threads = threads
@@ -62,6 +64,9 @@ class SimKernel(GridKernel):
             return super().rsqrt_estimate(x)
         # As coarse as the real one, which gives only a float64's upper half.
         return ((1.0 / x.sqrt()).bits_as(i64) & -(1 << 32)).bits_as(x.type), 20
+
+    def start_copy(self, shared: Pointer, src: Pointer, size: int) -> None:
+        shared.store(src.load(u32.vector(size // 4), size), size)
 
     def barrier(self) -> None:
         self._suspend(final=False)

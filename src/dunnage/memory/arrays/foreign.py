@@ -1,6 +1,5 @@
 """Taking any library's array as a view, without copying it."""
 
-import ctypes
 import operator
 import sys
 import weakref
@@ -14,14 +13,14 @@ from ..devices.gpu import Gpu
 from ..devices.registry import gpu_at, open_gpu
 from .dlpack import from_dlpack
 from .pytorch import from_torch
-from .structs import NumpyStruct
+from .structs import NumpyStruct, word_at
 from .views import Library, View, c_strides
 
-_word_at, _DATA = ctypes.c_size_t.from_address, NumpyStruct.DATA
+_DATA = NumpyStruct.DATA
 
 
 def _from_numpy(array: Any) -> View:
-    address = _word_at(id(array) + _DATA).value if NumpyStruct.known else array.ctypes.data
+    address = word_at(id(array) + _DATA) if NumpyStruct.known else array.ctypes.data
     return View(array, address, array.shape, array.strides, array.dtype, not array.flags.writeable)
 
 

@@ -6,14 +6,19 @@ Each layout is checked against real arrays first. Where it is unknown, callers a
 import ctypes
 import sys
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+# All of memory as words, which is quicker to index than ctypes is to call.
+_memory = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(0x8)).cast("B").cast("q")
+
 
 def word_at(address: int) -> int:
-    return ctypes.c_int64.from_address(address).value
+    """The word at an address that is a multiple of 8."""
+    return _memory[(address >> 3) - 1]
 
 
 class NumpyStruct:
@@ -37,19 +42,17 @@ def _numpy_is_known() -> bool:
 
 
 NumpyStruct.known = _numpy_is_known()
+_GEOMETRY = attrgetter("DATA", "FLAGS", "DTYPE", "NDIM", "SHAPE", "STRIDES")(NumpyStruct)
 
 
 def numpy_words(array: NDArray[Any]) -> list[int] | None:
     """Where an array's geometry is kept. A word is safe to read if those before are unchanged."""
-    struct, start = NumpyStruct, id(array)
-    if not struct.known:
+    start, length = id(array), 8 * array.ndim
+    if not NumpyStruct.known:
         return None
-    fields = (struct.DATA, struct.FLAGS, struct.DTYPE, struct.NDIM, struct.SHAPE, struct.STRIDES)
-    words = [start + field for field in fields]
-    for field in (struct.SHAPE, struct.STRIDES):
-        first = word_at(start + field)
-        words += range(first, first + 8 * array.ndim, 8)
-    return words
+    words = [start + field for field in _GEOMETRY]
+    shape, strides = word_at(words[-2]), word_at(words[-1])
+    return [*words, *range(shape, shape + length, 8), *range(strides, strides + length, 8)]
 
 
 # A TensorImpl has room for the sizes and the strides of this many axes, and points to any more.

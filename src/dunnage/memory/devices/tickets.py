@@ -26,13 +26,15 @@ class _Library(Protocol):
 class Ticket:
     """Some queued work, and what it must keep alive."""
 
-    __slots__ = ("blocks", "event", "gpu", "keep", "key")
+    __slots__ = ("blocks", "event", "gpu", "keep", "key", "latest")
 
     def __init__(self, gpu: Any, key: object, keep: Any) -> None:
         self.gpu = gpu
         self.event: Any = gpu.new_event()
         self.key = key
         self.keep = keep
+        # What the last repeat of the work keeps alive.
+        self.latest: object = None
         self.blocks: list[_Block] = []
 
 
@@ -67,6 +69,7 @@ class Tickets:
             queue = self._queues.get(name)
             try:
                 if queue and queue[-1].key == key:
+                    queue[-1].latest = keep
                     if not gpu.submit(launches, stream, queue[-1].event):
                         self._keep_for_graph(tables, libraries)
                     return
@@ -122,7 +125,7 @@ class Tickets:
         for ticket in finished:
             for block in ticket.blocks:
                 block.pending.discard(ticket)
-            ticket.blocks, ticket.keep, ticket.key = [], None, None
+            ticket.blocks, ticket.keep, ticket.key, ticket.latest = [], None, None, None
 
     def wait(self, ticket: Ticket) -> None:
         """Block until the ticket's work is done."""

@@ -28,8 +28,8 @@ from ..cpu.program import THREAD_WORK, HostProgram, run_alone
 from .watching import Watch, words_differ
 
 # The words of an entry's state.
-_PROGRAM, _SLOTS, _NBYTES, _REQUEST, _SPANS, _SPAN_COUNT, _WATCHED, _TYPES = range(8)
-_THREADS, _ARRAY_TYPE, _BYTE_TYPE, _ARRAY_FLAGS, _WORDS = range(8, 13)
+_PROGRAM, _SLOTS, _NBYTES, _SPANS, _SPAN_COUNT, _WATCHED, _THREADS = range(7)
+_TYPES, _ARRAY_TYPE, _BYTE_TYPE, _REQUEST, _ARRAY_FLAGS = range(7, 12)
 
 # Py_buffer's words, and what PyObject_GetBuffer is asked for.
 _BUFFER_WORDS, _DATA, _LENGTH, _FORMAT = 10, 0, 2, 5
@@ -40,6 +40,12 @@ _NUMBER_CODES = b"Bbc?hHiIlLqQefdg"
 
 _plain_types = array.array("q", map(id, _PLAIN_TYPES))
 _one = ctypes.c_int64(1)
+_KINDS = (_plain_types.buffer_info()[0], id(np.ndarray), id(np.dtype(np.uint8)))
+# The last words, for packing and for unpacking.
+_CONSTANTS = (
+    (*_KINDS, _CONTIGUOUS_WITH_FORMAT | _WRITABLE, NumpyStruct.CONTIGUOUS | NumpyStruct.WRITEABLE),
+    (*_KINDS, _CONTIGUOUS_WITH_FORMAT, NumpyStruct.CONTIGUOUS),
+)
 
 
 def enter(k: Kernel, bound: Int, message: Pointer) -> Value:
@@ -106,21 +112,13 @@ def host_entry(
     unpacking: bool,
 ) -> Callable[[object], object]:
     """A function of the message that runs `program` on these views, if nothing is amiss."""
-    slots = array.array("q", [*(view.address for view in views), 0])
-    spans = array.array("q")
+    slots, spans = array.array("q", [view.address for view in views] + [0]), array.array("q")
     for view, (low, high) in zip(views, bounds, strict=True):
         spans.extend((view.address + low, view.address + high))
-
-    words = array.array("q", [0] * _WORDS)
-    words[_PROGRAM] = program.state
-    words[_SLOTS], words[_NBYTES] = slots.buffer_info()[0], nbytes
-    words[_REQUEST] = _CONTIGUOUS_WITH_FORMAT | (0 if unpacking else _WRITABLE)
-    words[_ARRAY_TYPE], words[_BYTE_TYPE] = id(np.ndarray), id(np.dtype(np.uint8))
-    words[_ARRAY_FLAGS] = NumpyStruct.CONTIGUOUS | (0 if unpacking else NumpyStruct.WRITEABLE)
-    words[_SPANS], words[_SPAN_COUNT] = spans.buffer_info()[0], len(views)
-    words[_WATCHED], words[_TYPES] = watch.words, _plain_types.buffer_info()[0]
     # Work that threads could share comes this way only while there is one thread.
-    words[_THREADS] = ctypes.addressof(_one if program.work < THREAD_WORK else thread_count)
+    threads = ctypes.addressof(_one if program.work < THREAD_WORK else thread_count)
+    own = (program.state, slots.buffer_info()[0], nbytes, spans.buffer_info()[0], len(views))
+    words = array.array("q", (*own, watch.words, threads, *_CONSTANTS[unpacking]))
     state = State(words.buffer_info()[0])
     state.keep = (words, slots, spans, watch, program, views)
     return builtin(enter, state)

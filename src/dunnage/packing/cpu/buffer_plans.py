@@ -9,7 +9,7 @@ from ...kernel import host_function, vector_bytes
 from ...layout import DST, SRC, Integers, Run, Tile, grown
 from . import tiles
 from .kernels import LINE
-from .shuffles import MOST_FIELDS, field_count, fill_joined, fill_split, fill_transposed
+from .shuffles import LANE, MOST_FIELDS, field_count, fill_joined, fill_split, fill_transposed
 from .tile_tables import Words, crowded, row_bytes, rows_and_columns
 
 _TILE_BYTES, _LARGE_TILE_BYTES = 32 << 10, 128 << 10
@@ -148,13 +148,13 @@ def _errands(
 def _choose_fill(tile: Tile, targets: list[int], streams: Run | None) -> _Fill:
     """The quickest way to deal the axes that both runs could have, and the kernel for it."""
     size, ways = tile.sizes[SRC], _ways(tile)
-    if size in (1, 2, 4, 8) and ways:
-        for rows, columns in reversed(ways):
+    if size in (1, 2, 4, 8, LANE) and ways:
+        for rows, columns in reversed(ways) if size < LANE else ():
             if (fill := _fields(tile, targets, rows, columns, streams)) is not None:
                 return fill
         rows, columns = min(ways, key=lambda way: _cost(size, *map(tile.length, way)))
         height, width = _block(size, tile.length(rows), tile.length(columns))
-        if min(height, width) > 1:
+        if height > 1 and (width > 1 or size == LANE):
             length, line = tile.length(columns), LINE // size
             staged = (
                 (height > 8 or crowded(tile, rows, SRC))
@@ -183,7 +183,8 @@ def _choose_fill(tile: Tile, targets: list[int], streams: Run | None) -> _Fill:
 
 def _block(size: int, rows: int, columns: int) -> tuple[int, int]:
     """The rows and columns that are transposed in registers at once."""
-    height, width = min(rows, min(vector_bytes(), 32) // size), min(columns, 16 // size)
+    column = LINE if size == LANE else min(vector_bytes(), 2 * LANE)
+    height, width = min(rows, column // size), min(columns, LANE // size)
     return 1 << (height.bit_length() - 1), 1 << (width.bit_length() - 1)
 
 

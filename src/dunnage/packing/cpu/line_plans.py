@@ -52,11 +52,11 @@ def _costs(item: Tile) -> Iterator[tuple[float, _Shape]]:
             yield tile.overlap * (1 + ends), shape
 
 
-def plan_lines(item: Tile, unit: Run) -> Words | None:
+def plan_lines(item: Tile, unit: Run, streaming: bool) -> Words | None:
     if not set(item.sizes) <= {1, 2, 4, 8, 16}:
         return None
     cost, (tile, rows, columns) = min(_costs(item), default=(math.inf, (item, [], [])))
-    if cost > _MOST_COST or crowded(tile, columns, DST):
+    if cost > _MOST_COST or (streaming and crowded(tile, columns, DST)):
         return None
     words, (size, out) = rows_and_columns(tile, rows, columns, tile.strides(DST)), tile.sizes
     follows = np.diff(words.tables[tiles.COLUMNS]) == tile.length(rows) * out
@@ -65,8 +65,10 @@ def plan_lines(item: Tile, unit: Run) -> Words | None:
     # of its channels, each column must get several at a time.
     lines = {64: 1, 512: 4}.get(math.gcd(tile.axes[columns[0]].strides[DST], 512), 2)
     words.numbers[tiles.BAND] = max(LINE, lines * LINE * min(out, 4) // 4) // out
-    staged = size < 4 or crowded(tile, rows, SRC)
-    words.numbers[tiles.FILL] = host_function(fill_lines, run=unit, size=size, staged=staged)
+    staged = size < 4 or (streaming and crowded(tile, rows, SRC))
+    words.numbers[tiles.FILL] = host_function(
+        fill_lines, run=unit, size=size, staged=staged, streams=streaming
+    )
     return words
 
 

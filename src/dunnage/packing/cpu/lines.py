@@ -1,4 +1,4 @@
-"""The CPU's quickest permutation: whole lines go from the registers past the cache, with no buffer.
+"""The CPU's quickest permutation: whole lines go from the registers to memory, with no buffer.
 
 All columns of a tile must be aligned alike. A column's first line starts with the rows before it in
 the destination: the last of the tile before, or of the column before, where either ends there.
@@ -26,8 +26,12 @@ def fill_lines(
     run: Run,
     size: int,
     staged: bool,
+    streams: bool,
 ) -> None:
-    """A band's rows go side by side, a line of each at a time. `size` is a source item's."""
+    """A band's rows go side by side, a line of each at a time. `size` is a source item's.
+
+    A kernel that `streams` prefetches its source, and writes past the cache.
+    """
     plan, told = plan.of(i64), told.of(i64)
     out, width = size // run.src.size * run.dst.size, LANE // size
     height = LINE // out
@@ -64,7 +68,7 @@ def fill_lines(
 
     edge(k.constant(0), continued.select(0, -skew & (height - 1)), 0)
     stage, band = k.shared(word(32), 2 * height).of(u8), plan[tiles.BAND]
-    aligned = dst.address & (out - 1) == 0
+    aligned = (dst.address & (out - 1) == 0) | (not streams)
     for top in k.range(first, last, band):
         # A row that is not aligned has one more line, which comes first.
         for n in k.range(top + band, top + 2 * band):
@@ -77,7 +81,7 @@ def fill_lines(
                 for n in k.range(0, height) if staged else []:
                     (stage + n * LINE).store(k.pointer(strip[n] + group * size).load(word(LINE)))
                 for quarter in k.range(0, 4):
-                    for m in range(height // 4):
+                    for m in range(height // 4 if streams else 0):
                         k.pointer(later[row + quarter * (height // 4) + m] + ahead).prefetch()
                     column = group + quarter * width
                     places = [
@@ -93,10 +97,10 @@ def fill_lines(
                         for m, parts in enumerate(lines):
                             line = target + columns[column + m]
                             if usual:
-                                _store(line, parts, True)
+                                _store(line, parts, streams)
                                 continue
                             with k.when(whole | (joined[column + m] != 0)):
-                                for streaming in k.cases(aligned):
+                                for streaming in k.cases(aligned) if streams else [False]:
                                     _store(line, parts, streaming)
     edge(last, continuing.select(last, count), 1)
 

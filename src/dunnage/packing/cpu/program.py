@@ -17,7 +17,7 @@ from ...kernel import (
     host_kernel,
     i64,
 )
-from ...layout import Move
+from ...layout import Move, lazy
 from . import table
 from .choice import ONCE, Choice, choose, fused_rows
 from .kernels import LINE
@@ -59,12 +59,13 @@ class HostProgram:
         self.state = State(self._words.buffer_info()[0])
         # The moves and the choices own what the table points to.
         self.state.keep = (self._words, self._table, moves, choices)
-        # Runs the moves, with slot i at the i-th of some 64-bit addresses.
-        self.run: Callable[[bytes], object] = builtin(run_at, self.state)
-        if self.work >= THREAD_WORK:
-            self.run = partial(
-                _share, self.kernel, self.state, self.table_address, self.work, self.rounds
-            )
+
+    @lazy
+    def run(self) -> Callable[[bytes], object]:
+        """Runs the moves, with slot i at the i-th of some 64-bit addresses."""
+        if self.work < THREAD_WORK:
+            return builtin(run_at, self.state)
+        return partial(_share, self.kernel, self.state, self.table_address, self.work, self.rounds)
 
 
 def _share(kernel: Any, keep: State, table: int, work: int, rounds: int, addresses: bytes) -> None:

@@ -70,9 +70,7 @@ def fill_transposed(
                     lines = [stage + n * LINE for n in range(height)]
                 for column in k.range(0, group, width) if staged else [k.constant(0)]:
                     fill.step()
-                    rows = [
-                        (line + column * size).load(unsigned(size).vector(width)) for line in lines
-                    ]
+                    rows = [(line + column * size).load(items_type(size, width)) for line in lines]
                     for m, value in enumerate(transposed(rows, size)):
                         (end + fill.columns[first + column + m]).store(value)
 

@@ -43,14 +43,15 @@ def plan_tiles(move: Move, streaming: bool) -> TilePlan | None:
         or math.prod(level.turns for level in strided) * max(1, sizes[SRC] // 16) < _LEAST_ITEMS
     ):
         return None
-    item, unit, words = one_item(strided, sizes), run._replace(length=1), None
+    item, unit = one_item(strided, sizes), run._replace(length=1)
     # An errand has room for offsets within a terabyte.
     reach = max(
         sum(axis.turns * abs(axis.strides[side]) for axis in item.axes) for side in (SRC, DST)
     )
     streaming = streaming and not math.gcd(*item.strides(DST)) % run.dst.size and reach < 1 << 40
+    words = plan_lines(item, unit, streaming)
     if streaming:
-        words = plan_lines(item, unit) or plan_runs(item, unit)
+        words = words or plan_runs(item, unit)
     words = words or plan_buffers(item, unit, streaming)
     if words is None:
         return None

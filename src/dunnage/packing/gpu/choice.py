@@ -17,9 +17,7 @@ _OWN_LAUNCH_WORDS = 1 << 19
 _LARGE_LAUNCH = 16 << 20
 _LONG_RUN = 1 << 16
 _TILED_VALUES = 1 << 12
-TILED_ITEM = 256
-CAST_UNROLL = 4
-DEEP = 2
+_LONGEST_TILED_ITEM = 1024
 _SHARED_BYTES = 32 << 10
 
 
@@ -124,7 +122,7 @@ def _countable(move: Move) -> Iterator[Move]:
 def _words(move: Move, word: Run, aligns: tuple[int, int], most: int) -> list[tuple[Kind, Entry]]:
     chosen = []
     for part in _countable(_in_units(move, word)):
-        unroll = min(most, DEEP) if len(part.levels) > 4 else most
+        unroll = min(most, 4) if len(part.levels) > 4 else most
         structure = (("word", word), ("aligns", aligns), ("unroll", unroll))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
         chosen.append((Kind(copy_words, _pattern(part), structure), entry))
@@ -179,8 +177,8 @@ def _tiles(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
     if not levels or values < _TILED_VALUES or not all(level.strided for level in levels):
         return []
     closest = min(levels, key=lambda level: level.src.pace() or math.inf)
-    permuted = closest is not levels[-1] and levels[-1].src.stride and run.src_size <= TILED_ITEM
-    permuted = permuted and closest.src.pace() <= max(run.src_size, 31)
+    permuted = closest is not levels[-1] and levels[-1].src.stride != 0
+    permuted &= run.src_size <= _LONGEST_TILED_ITEM and closest.src.pace() <= max(run.src_size, 31)
     narrow = alignment(run.dst_size, _aligns(move, low_bits)[1]) < 4
     narrow &= move.nbytes >= _OWN_LAUNCH_WORDS and (
         run.dst_size >= 16
@@ -200,4 +198,4 @@ def _casts(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
         return _records(move, low_bits)
     lanes = math.gcd(run.length, 16 // max(run.src.size, run.dst.size), dst // run.dst.size)
     word = run._replace(length=lanes)
-    return _words(move, word, (min(src, word.src_size), word.dst_size), CAST_UNROLL)
+    return _words(move, word, (min(src, word.src_size), word.dst_size), 4)

@@ -11,18 +11,10 @@ from ...kernel import i32, i64
 from ...layout import DST, SRC, Integers, Level, Run, Step, Tile, grown, one_item
 from ..items import alignment
 from . import tiles
-from .kernels import THREADS
 from .table import MOST_TURNS, divider
 
-TILE_BYTES = 16 << 10
-WANTED = (1, 1)
-ORDER = 1
-LOOSE = 4
-GRAIN = 32
-MOST_ROUNDS = 16
-TILES_A_BLOCK = 4
-LEAST_BLOCKS = 2048
-_BANKS = 32
+# A warp writes this much at once, and memory moves whole sectors.
+_WARP_BYTES, _SECTOR = 128, 32
 
 
 class TilePlan(NamedTuple):
@@ -45,48 +37,27 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     levels = (*levels, inner) if inner.turns > 1 else levels
     if max(level.turns for level in levels) > MOST_TURNS:
         return None
-    item, budget = one_item(levels, (unit.src_size, unit.dst_size)), TILE_BYTES
+    item, budget = one_item(levels, (unit.src_size, unit.dst_size)), tiles.TILE_BYTES
     while True:
-        tile = grown(item, budget // unit.src_size, WANTED, GRAIN)
+        tile = grown(item, budget // unit.src_size, (1, 1), _SECTOR)
         load, (lanes, loose) = _load(tile, starts[SRC]), _store(tile, starts[DST])
         reads = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])
-        # What a thread reads and writes must fit its registers.
-        most = [
-            min(MOST_ROUNDS, TILE_BYTES // THREADS // n) for n in (load[0], lanes * unit.src_size)
-        ]
-        if reads <= most[0] * THREADS and (loose or tile.items <= most[1] * THREADS * lanes):
+        if reads * load[0] * 9 // 8 <= tiles.SHARED_BYTES:
             break
-        budget = (
-            min(budget * 7 // 8, 1 << (budget - 1).bit_length() - 1)
-            if budget > 4096
-            else budget * 3 // 4
-        )
+        budget = budget * 3 // 4
     if tile.tiles > MOST_TURNS:
         return None
-    counts = (reads, 0 if loose else tile.items // lanes)
-    rounds = tuple(
-        n // 2 if n > 1 and 2 * count <= n * THREADS else n
-        for n, count in zip(most, counts, strict=True)
-    )
     reach = max(sum(a.extent * abs(a.strides[side]) for a in tile.axes) for side in (SRC, DST))
     offset = i32 if reach < 1 << 31 else i64
-    structure = {
-        "unit": unit,
-        "load": load,
-        "lanes": lanes,
-        "rounds": rounds,
-        "loose": loose,
-        "offset": offset,
-    }
-    blocks = -(-tile.tiles // min(max(tile.tiles // LEAST_BLOCKS, 1), TILES_A_BLOCK))
-    tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)), blocks)
-    return TilePlan(tuple(structure.items()), blocks, tables)
+    structure = {"unit": unit, "load": load, "lanes": lanes, "loose": loose, "offset": offset}
+    tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)))
+    return TilePlan(tuple(structure.items()), tile.tiles, tables)
 
 
 def _store(tile: Tile, start: int) -> tuple[int, bool]:
     """The units in a word of the destination, and whether it is loose: aligned only at run time."""
     aligned, (unit, width) = _aligned(tile, DST, start), tile.sizes
-    loose = aligned < LOOSE and tile.run_bytes(DST) >= 16
+    loose = aligned < 4 and tile.run_bytes(DST) >= 16
     return min((4 if loose else aligned) // width, 64 // unit), loose
 
 
@@ -108,10 +79,10 @@ def _load(tile: Tile, start: int) -> tuple[int, int]:
 
 
 def _tables(
-    tile: Tile, unit: Run, size: int, lanes: int, loose: bool, offset: np.dtype[Any], blocks: int
+    tile: Tile, unit: Run, size: int, lanes: int, loose: bool, offset: np.dtype[Any]
 ) -> bytes:
     runs, units = [tile.run_starts(side) for side in (SRC, DST)], tile.length(tile.chain(DST))
-    last_word, piece = tile.run_bytes(SRC) - size, tiles.piece_bytes(unit, size)
+    last_word = tile.run_bytes(SRC) - size
     words = np.minimum(np.arange(0, tile.run_bytes(SRC), size), last_word)
     reads, writes = len(words), np.arange(0, units + (lanes - 1) * loose, lanes)
 
@@ -125,16 +96,18 @@ def _tables(
     word = within // size
     byte = within - np.minimum(word * size, last_word)
     word += tile.offsets(order, counts) * reads
-    pad, pitch = _padding(word, byte // piece, len(runs[SRC]) * reads, piece, lanes)
-    cells = (word + (word >> pad) + pitch * (byte // piece)) * piece + byte % piece
+    targets = np.add.outer(runs[DST], writes * unit.dst_size).ravel()
+    word, byte = (each.reshape(-1, 1 if loose else lanes) for each in (word, byte))
+    if not loose and lanes > 1:
+        group = _WARP_BYTES // (lanes * unit.dst_size)
+        turns = _neighbours_together(word[:, 0] * size + byte[:, 0], len(writes), group)
+        targets, word, byte = targets[turns], word[turns], byte[turns]
+    step = lanes if loose else 1
+    pad = _padding(word[::step, 0], byte[::step, 0], size, unit.src_size)
+    cells = (word + (word >> pad)) * size + byte
 
     cut = [axis for axis in tile.axes if axis.tiles > 1]
-    cut.sort(
-        key=lambda a: (
-            a.extent
-            * (min(abs(a.strides[0]), a.strides[1]) if ORDER == 2 else abs(a.strides[ORDER]))
-        )
-    )
+    cut.sort(key=lambda axis: axis.extent * abs(axis.strides[DST]))
     axes = b"".join(
         np.array(
             [a.tiles, *divider(a.tiles), a.extent, a.turns - a.extent, 0, 0, 0], "u4"
@@ -142,10 +115,7 @@ def _tables(
         + np.array(a.strides, "i8").tobytes()
         for a in cut
     )
-    sources, targets = (
-        np.add.outer(runs[SRC], words),
-        np.add.outer(runs[DST], writes * unit.dst_size),
-    )
+    sources = np.add.outer(runs[SRC], words)
     firsts = np.add.outer(np.arange(len(runs[DST])) * units, writes) | writes << 16
     tables = [
         axes,
@@ -157,27 +127,29 @@ def _tables(
     ]
     tables = [table + bytes(-len(table) % 16) for table in tables]
     places = 16 * tiles.HEADER_GROUPS + np.cumsum(list(map(len, tables[:-1])))
-    header = [sources.size, targets.size, tile.tiles, blocks, pad, pitch, units, len(cut), *places]
+    header = [sources.size, targets.size, pad, len(cut), *places, units, 0, 0, 0]
     return b"".join([np.array(header, "u4").tobytes(), *tables])
 
 
-def _padding(
-    words: Integers, pieces: Integers, count: int, size: int, lanes: int
-) -> tuple[int, int]:
-    """The padding of shared memory with which the first warps meet the fewest bank conflicts.
+def _neighbours_together(places: Integers, length: int, group: int) -> Integers:
+    """An order for the words of all runs, of which `places` has each one's first unit.
 
-    One spare piece follows every 2**pad, and the arrays of pieces are `pitch` apart.
+    A `group` of them stays together, and is followed by the one that lies next in the source.
+    Those share the words of shared memory, where a long run's would share its banks.
     """
-    banks = _BANKS * 4 // max(size, 4)
-    firsts = slice(0, min(len(words) // (banks * lanes), 8) * banks * lanes, lanes)
-    words, pieces = (each[firsts].reshape(-1, banks) for each in (words, pieces))
-    pads = np.array([31, 5, 6, 7, 8, 9, 10]).repeat(7)
-    least = -(-(count + (count >> pads)) // banks) * banks
-    pitches = least + np.tile([0, 1, 2, 4, 8, 16, 11], 7) % banks
-    cells = words + (words >> pads[:, None, None]) + pitches[:, None, None] * pieces
-    cells = np.sort(cells * size // max(size, 4), axis=-1)
+    numbers = np.arange(len(places))
+    return np.argsort(places[numbers - numbers % length % group], kind="stable")
+
+
+def _padding(words: Integers, offsets: Integers, size: int, unit: int) -> int:
+    """A spare word follows every 2**pad. This pad gives the first warps fewest conflicts."""
+    bank = max(unit, 4)
+    banks, pads = 128 // bank, np.array([31, *range(10, 2, -1)])[:, None, None]
+    words, offsets = (
+        each[: min(len(each) // banks, 16) * banks].reshape(-1, banks) for each in (words, offsets)
+    )
+    cells = np.sort(((words + (words >> pads)) * size + offsets) // bank, axis=-1)
     # Threads that read one word do not conflict.
     distinct = np.diff(cells, axis=-1, prepend=-1) != 0
     hits = ((cells % banks)[..., None] == np.arange(banks)) & distinct[..., None]
-    best = int(hits.sum(axis=2).max(axis=2, initial=0).sum(axis=1).argmin())
-    return int(pads[best]), int(pitches[best])
+    return int(pads.flat[hits.sum(axis=2).max(axis=2, initial=0).sum(axis=1).argmin()])

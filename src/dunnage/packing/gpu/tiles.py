@@ -1,11 +1,12 @@
 """The GPU's kernel for permutations, in tiles over any number of axes.
 
 A block reads a tile's source runs into shared memory in full words. Each thread then puts words of
-the destination together from units, and converts them on their way out. Tables say where all these
-lie. A thread keeps its entries in registers for several tiles, and loads one as it writes the last.
+the destination together from units, and converts them on their way out. Tables, which all blocks
+share in the first cache, say where all these lie. So a thread needs few registers, and the memory
+is kept busy by the many blocks that fit a multiprocessor.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 
@@ -16,18 +17,16 @@ from .kernels import load_anywhere
 from .table import Pattern, Record, quotient
 
 # A plan is groups of four 32-bit numbers: these three, and then three for each axis of tiles.
-#   counts:   words read and written in a tile, tiles, and blocks
-#   padding:  its shift and its pitch, the units in a run of the destination, and the axes
-#   places:   of the tables of the source's offsets, the destination's, its units, and their cells
+#   the words read and written in a tile, the shift that pads shared memory, and the axes
+#   the places of the tables of the source's offsets, the destination's, its units, and their cells
+#   the units in a run of the destination
 # An axis has its tiles, their magic and shift, and its extent; its last start; and two strides.
 HEADER_GROUPS, AXIS_GROUPS = 3, 3
 
-MOST_TILES_A_BLOCK = 16
-
-
-def piece_bytes(unit: Run, load: int) -> int:
-    """A loaded word is kept in pieces of a bank's width, each kind in an array of its own."""
-    return min(load, max(4, unit.src_size))
+# Larger tiles leave room for too few blocks, and smaller ones have short runs.
+TILE_BYTES = 16 << 10
+SHARED_BYTES = TILE_BYTES * 9 // 8 + 1024
+_READS_AT_ONCE, _WRITES_AT_ONCE = 8, 4
 
 
 def permute_tiles(
@@ -41,70 +40,60 @@ def permute_tiles(
     unit: Run,
     load: tuple[int, int],
     lanes: int,
-    rounds: tuple[int, int],
     loose: bool,
     offset: Type,
 ) -> None:
     """`load` has a source word's bytes and alignment, and `lanes` the units in a word written.
 
-    Each thread reads and writes so many `rounds` of words. A `loose` destination is not aligned.
+    A `loose` destination is not aligned.
     """
     record = Record(k, table, owners, shift, slots, pattern)
     plan = k.pointer(record.extra())
-    (reads, writes, tiles, blocks), (pad, pitch, run_units, axes) = (
-        _group(plan, n) for n in (0, 1)
-    )
-    sources, targets, units, cells = (plan + place for place in _group(plan, 2))
-    count = (tiles - record.block + blocks - 1) // blocks
-    ends = k.shared(i64, 2 * MOST_TILES_A_BLOCK)
-    with k.when(k.thread < count):
-        number = record.block + k.thread * blocks
-        for side, end in enumerate(_locate(k, plan, axes, number, (record.src, record.dst))):
-            ends[2 * k.thread + side] = end
+    reads, writes, pad, axes = _group(plan, 0)
+    sources, targets, units, cells = (plan + place for place in _group(plan, 1))
+    src, dst = _locate(k, plan, axes, record.block, (record.src, record.dst))
+    (size, align), width, tile = load, unit.dst_size, k.shared(u8, SHARED_BYTES)
 
-    (size, align), piece, width = load, piece_bytes(unit, load[0]), unit.dst_size
-    tile = k.shared(u8, rounds[0] * k.threads * size * 33 // 32 + 1280)
-    # Threads past the end read the last word again, which keeps branches from between the loads.
-    reading, writing = ([k.thread + n * k.threads for n in range(each)] for each in rounds)
-    starts = [sources.of(offset)[number.minimum(reads - 1)] for number in reading]
-    places = [number.minimum(writes - 1) for number in writing if not loose]
-    held = [(targets.of(offset)[at], _cells(cells.of(u16) + at * lanes, lanes)) for at in places]
+    direct = k.copies_to_shared and size == align >= 4
+    for numbers in _rounds(k, reads, _READS_AT_ONCE):
+        # Threads past the end look up the last word, which keeps branches from between the loads.
+        starts = [src + sources.of(offset)[n.minimum(reads - 1)] for n in numbers]
+        values = [] if direct else [load_anywhere(k, start, size, align) for start in starts]
+        for n, number in enumerate(numbers):
+            with k.when(number < reads):
+                place = tile + (number + (number >> pad)) * size
+                if direct:
+                    k.start_copy(place, starts[n], size)
+                else:
+                    place.store(values[n], size)
     k.barrier()
-
-    def loads(turn: Value) -> list[Value]:
-        src = k.pointer(ends[2 * turn])
-        return [load_anywhere(k, src + start, size, align) for start in starts]
 
     def gathered(places: Sequence[Value]) -> Value:
         parts = [(tile + place).load(word(unit.src_size), unit.src_size) for place in places]
         return converted(unit, _word_of(parts))
 
-    values = [k.variable(value) for value in loads(k.constant(0, u32))]
-    for turn in k.range(k.constant(0, u32), count):
-        for number, value in zip(reading, values, strict=True):
-            with k.when(number < reads):
-                for n, part in enumerate(_pieces(value.value, piece)):
-                    (tile + (number + (number >> pad) + pitch * n) * piece).store(part, piece)
-        k.barrier()
-        with k.when(turn + 1 < count):
-            for value, loaded in zip(values, loads(turn + 1), strict=True):
-                value.value = loaded
-        dst = k.pointer(ends[2 * turn + 1])
-        for number, (start, pairs) in zip(writing, held, strict=False):
+    unroll = max(1, _WRITES_AT_ONCE // max(1, lanes // 4))
+    for numbers in [] if loose else _rounds(k, writes, unroll):
+        entries = [number.minimum(writes - 1) for number in numbers]
+        ends = [dst + targets.of(offset)[entry] for entry in entries]
+        values = [gathered(_cells(cells.of(u16) + entry * lanes, lanes)) for entry in entries]
+        for number, end, value in zip(numbers, ends, values, strict=True):
             with k.when(number < writes):
-                halves = [half for pair in pairs for half in (pair & 0xFFFF, pair >> 16)]
-                (dst + start).store(gathered(halves[:lanes]), lanes * width)
-        for number in k.range(k.thread, writes, k.threads) if loose else []:
-            # The word starts at the aligned address before its place, and may stick out of its run.
-            target, entry = dst + targets.of(offset)[number], units.of(u32)[number]
-            back = (target.address.to(u32) // width & (lanes - 1)).to(i32)
-            at, first = (
-                (entry >> 16).to(i32) - back,
-                cells.of(u16) + ((entry & 0xFFFF).to(i32) - back),
-            )
-            whole = gathered([first[n].to(u32) for n in range(lanes)])
-            _store_within(k, whole, target + -back * width, at, run_units, width)
-        k.barrier()
+                end.store(value, lanes * width)
+    for number in k.range(k.thread, writes, k.threads) if loose else []:
+        # The word starts at the aligned address before its place, and may stick out of its run.
+        target, entry = dst + targets.of(offset)[number], units.of(u32)[number]
+        back = (target.address.to(u32) // width & (lanes - 1)).to(i32)
+        first = cells.of(u16) + ((entry & 0xFFFF).to(i32) - back)
+        whole = gathered([first[n].to(u32) for n in range(lanes)])
+        at = (entry >> 16).to(i32) - back
+        _store_within(k, whole, target + -back * width, at, _group(plan, 2)[0], width)
+
+
+def _rounds(k: Kernel, count: Value, unroll: int) -> Iterator[list[Value]]:
+    """This thread's numbers below `count`, several at a time. The last few may lie beyond."""
+    for first in k.range(k.thread, count, unroll * k.threads):
+        yield [first + n * k.threads for n in range(unroll)]
 
 
 def _group(plan: Pointer, number: Value | int) -> list[Value]:
@@ -114,7 +103,7 @@ def _group(plan: Pointer, number: Value | int) -> list[Value]:
 
 def _locate(
     k: Kernel, plan: Pointer, axes: Value, number: Value, origins: Sequence[Pointer]
-) -> list[Value]:
+) -> list[Pointer]:
     """Where a tile starts on both sides."""
     rest, ends = k.variable(number), [k.variable(origin.address) for origin in origins]
     for axis in k.range(k.constant(0, u32), axes):
@@ -125,7 +114,7 @@ def _locate(
         strides, rest.value = plan.of(i64.vector(2))[at + 2], outer
         for side, end in enumerate(ends):
             end.value += start * strides.lane(side)
-    return [end.value for end in ends]
+    return [k.pointer(end.value) for end in ends]
 
 
 def _store_within(
@@ -151,10 +140,13 @@ def _pieces(value: Value, size: int) -> list[Value]:
 
 
 def _cells(cells: Pointer, count: int) -> list[Value]:
-    """Places in shared memory, two to a register."""
+    """Some places in shared memory, in the fewest loads."""
     size = min(2 * count, 16)
     loaded = [(cells + n).load(word(size), size) for n in range(0, count, size // 2)]
-    return [loaded[0].to(u32)] if count == 1 else [p for value in loaded for p in _pieces(value, 4)]
+    if count == 1:
+        return [loaded[0].to(u32)]
+    pairs = [pair for value in loaded for pair in _pieces(value, 4)]
+    return [half for pair in pairs for half in (pair & 0xFFFF, pair >> 16)]
 
 
 def _word_of(parts: list[Value]) -> Value:
