@@ -268,3 +268,15 @@ def test_the_command_casts(tmp_path, device, name):
             ]
         )
     assert (stop.value.code, paths[1].read_bytes()) == (0, a[:, 1:].astype(name).tobytes())
+
+
+@pytest.mark.parametrize("skew", [1, 2, 4])
+@pytest.mark.parametrize("seen", [*REALS, "complex64"])
+@pytest.mark.parametrize("stored", ["uint8", "int32", "float32", "float64"])
+def test_floats_that_are_stored_in_pieces_keep_their_low_bytes(device, stored, seen, skew):
+    values = np.arange(1, 128).astype(stored)
+    base = np.zeros(skew + 2 * len(values) * np.dtype(seen).itemsize, "u1")
+    target, dst = Twin(base, device), base[skew:].view(seen)[::2]
+    dn.copy(target.of(dst), dn.cast(twin_of(values, device), seen))
+    dst[...] = values
+    target.check()

@@ -1,5 +1,6 @@
 """Each kind of GPU kernel must pass NVIDIA's assembler, even where no GPU can run it."""
 
+import re
 import shutil
 import subprocess
 
@@ -37,20 +38,36 @@ KINDS = {
 }
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas, from the CUDA toolkit")
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_kernel_assembles_and_stays_in_registers(tmp_path, kind):
-    function, selection = KINDS[kind]
-    message = dn.Plan(selection(), datarep="external32")._transfer.message
-    batches = message.batches()
-    definitions = {
+def definitions_of(message):
+    return {
         grid.kernel.definition
-        for batch in batches
+        for batch in message.batches()
         for call in batch._calls.values()
         for program in call.programs.values()
         for grid in program.grids
         if program.gpu is parse_device("sim:0").gpu
     }
+
+
+@pytest.mark.parametrize("stored", ["f2", "f4", "f8"])
+def test_no_store_takes_the_low_bytes_of_a_float(stored):
+    """Some versions of the assembler would convert the float."""
+    misaligned = on_gpu(161, "u1")[1:].view(stored)[::2]
+    message = dn.Plan(dn.cast(misaligned, "u1"))._transfer.message
+    text = "".join(ptx(definition, 90)[1].decode() for definition in definitions_of(message))
+    found = 0
+    for kernel in text.split(".entry"):
+        floats = re.findall(r"cvt\.rn\.f\d+\.u\d+\s+(%\w+)", kernel)
+        assert not set(floats) & set(re.findall(r"st\.\w+\.b8\s+\[.*\], (%\w+)", kernel))
+        found += len(floats)
+    assert found
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas, from the CUDA toolkit")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kernel_assembles_and_stays_in_registers(tmp_path, kind):
+    function, selection = KINDS[kind]
+    definitions = definitions_of(dn.Plan(selection(), datarep="external32")._transfer.message)
     assert function in {definition.function for definition in definitions}
     for definition in definitions:
         for capability in (80, 90):

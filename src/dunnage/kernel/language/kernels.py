@@ -55,7 +55,7 @@ class Pointer:
 
     def store(self, value: Value, align: int = 1, *, streaming: bool = False) -> None:
         """Write here. A streaming store bypasses the cache, and needs `k.fence()` after it."""
-        builder = self.k.builder
+        builder, value = self.k.builder, self.k.for_storing(value, align)
         store = builder.store(value.llvm, self.llvm, self.k.promised_alignment(self, align))
         if streaming:
             store.set_metadata("nontemporal", builder.module.add_metadata([i32.llvm(1)]))
@@ -203,6 +203,10 @@ class Kernel:
 
     def promised_alignment(self, pointer: Pointer, align: int) -> int:
         return align
+
+    def for_storing(self, value: Value, align: int) -> Value:
+        """The value's bits, in a form that the target stores rightly at this alignment."""
+        return value
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

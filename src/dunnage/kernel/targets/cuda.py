@@ -1,5 +1,6 @@
 """The CUDA target: PTX, which the driver assembles and loads."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -8,7 +9,7 @@ from ...memory import DeviceError
 from ..compiler import Machine, translate
 from ..language.definition import Definition
 from ..language.kernels import Kernel, Pointer
-from ..language.types import Type, i32, i64, u32
+from ..language.types import Type, i32, i64, u32, u64, unsigned
 from ..language.values import TraceError, Value, call_named
 
 SHARED_BYTES = 48 << 10
@@ -44,9 +45,18 @@ class CudaKernel(GridKernel):
         self.threads, self.copies_to_shared, self._copying = threads, capability >= 80, False
         self.block, self.blocks, self.thread = map(self._register, ("ctaid", "nctaid", "tid"))
 
-    def _register(self, name: str) -> Value:
-        read = call_named(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}.x", u32.llvm)
+    def _register(self, name: str, axis: str = "x") -> Value:
+        read = call_named(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}.{axis}", u32.llvm)
         return Value(self.builder, read, u32)
+
+    def for_storing(self, value: Value, align: int) -> Value:
+        size = math.gcd(value.type.size, 8)
+        if align >= size:
+            return value
+        # CUDA 13.0's assembler converts a float to an integer where its low bytes alone are stored.
+        # After an XOR with a zero that no compiler knows of, it no longer sees a float.
+        zero = (0 - self._register("ctaid", "y").to(u64)).to(unsigned(size))
+        return value.bits_as(unsigned(size).vector(value.type.size // size)) ^ zero
 
     def shared(self, type: Type, count: int) -> Pointer:
         name = f"tile{self.reserve_shared(type.size * count)}"
