@@ -131,10 +131,12 @@ def one_item(levels: Sequence[Level], sizes: tuple[int, int]) -> Tile:
     return Tile(tuple(axes), sizes)
 
 
-def grown(tile: Tile, most_items: int, wanted: tuple[int, int], grain: int) -> Tile:
+def grown(
+    tile: Tile, most_items: int, wanted: tuple[int, int], grain: int, strict: bool = False
+) -> Tile:
     """The tile with up to so many items, and runs in proportion to the `wanted` lengths.
 
-    Where it can, it cuts an axis at multiples of `grain` bytes.
+    It cuts an axis at multiples of `grain` bytes: where it can, or if it is `strict`, always.
     """
     while True:
         options = []
@@ -147,7 +149,9 @@ def grown(tile: Tile, most_items: int, wanted: tuple[int, int], grain: int) -> T
             room = most_items // (tile.items // axis.extent)
             # No cut may cost the runs an alignment that the whole axis has.
             least = max(_aligning_step(tile, each, number) for each in (SRC, DST))
-            steps = (max(step, least), least)
+            steps = [max(step, least)] + [least] * (not strict)
+            # A short extent may stop between steps on its way to the first.
+            steps = [next(n for n in (s, least, 1) if n <= 2 * axis.extent) for s in steps]
             extent = next(filter(None, (_next_extent(axis, n, room) for n in steps)), None)
             if extent:
                 # Items with gaps between them still share lines, so they count as a run.
@@ -167,7 +171,6 @@ def _aligning_step(tile: Tile, side: int, number: int) -> int:
 def _next_extent(axis: Axis, step: int, room: int) -> int | None:
     """About twice the axis's extent, or less for want of room, with little overlap."""
     turns, extent, _ = axis
-    step = step if 2 * extent >= step else 1
     double = min(-(-2 * extent // step) * step, turns)
     larger = range(double, min(room, turns, 4 * double) + 1, step)
     smaller = range(min(double, room) // step * step, extent + extent // 8, -step)

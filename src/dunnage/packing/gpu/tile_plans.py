@@ -13,8 +13,8 @@ from ..items import alignment
 from . import tiles
 from .table import MOST_TURNS, divider
 
-# A warp writes this much at once, and memory moves whole sectors.
-_WARP_BYTES, _SECTOR = 128, 32
+# A warp writes a line at once, and memory moves whole sectors.
+_LINE, _SECTOR = 128, 32
 
 
 class TilePlan(NamedTuple):
@@ -39,7 +39,10 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
         return None
     item, budget = one_item(levels, (unit.src_size, unit.dst_size)), tiles.TILE_BYTES
     while True:
-        tile = grown(item, budget // unit.src_size, (1, 1), _SECTOR)
+        most = budget // unit.src_size
+        tile = min(
+            grown(item, most, (1, 1), _SECTOR), grown(item, most, (1, 1), _LINE, True), key=_cost
+        )
         load, (lanes, loose) = _load(tile, starts[SRC]), _store(tile, starts[DST])
         reads = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])
         if reads * load[0] * 9 // 8 <= tiles.SHARED_BYTES:
@@ -52,6 +55,16 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     structure = {"unit": unit, "load": load, "lanes": lanes, "loose": loose, "offset": offset}
     tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)))
     return TilePlan(tuple(structure.items()), tile.tiles, tables)
+
+
+def _cost(tile: Tile) -> float:
+    """Roughly, a tile's time beside a copy's. Short runs cost, and more so if they cut lines."""
+    ends = 0.0
+    for side in (SRC, DST):
+        steps = [axis.extent * axis.strides[side] for axis in tile.axes if axis.tiles > 1]
+        aligned = math.gcd(_LINE, int(np.gcd.reduce(tile.run_starts(side))), *steps)
+        ends += (8 + (_LINE - aligned) / 8) / tile.run_bytes(side)
+    return tile.overlap * (1 + ends + 1024 / (tile.items * tile.sizes[SRC]))
 
 
 def _store(tile: Tile, start: int) -> tuple[int, bool]:
@@ -99,7 +112,7 @@ def _tables(
     targets = np.add.outer(runs[DST], writes * unit.dst_size).ravel()
     word, byte = (each.reshape(-1, 1 if loose else lanes) for each in (word, byte))
     if not loose and lanes > 1:
-        group = _WARP_BYTES // (lanes * unit.dst_size)
+        group = _LINE // (lanes * unit.dst_size)
         turns = _neighbours_together(word[:, 0] * size + byte[:, 0], len(writes), group)
         targets, word, byte = targets[turns], word[turns], byte[turns]
     step = lanes if loose else 1
