@@ -189,3 +189,46 @@ def mesh_petsc(fields, wanted_there, owned):
             forest.bcastEnd(*part)
 
     return exchange
+
+
+def ids_petsc(owned, ghosts, total):
+    """A star forest from global ids, by PETSc's own way through a directory in a dense layout."""
+    from petsc4py import PETSc
+
+    share = total // comm.size
+
+    def forest(ids):
+        star = PETSc.SF().create(comm)
+        star.setGraph(share, None, np.column_stack(np.divmod(ids, share)).astype(PETSc.IntType))
+        return star
+
+    def run():
+        homes, unit = np.empty((share, 2), PETSc.IntType), MPI.INT.Create_contiguous(2).Commit()
+        places = np.column_stack([np.full(len(owned), comm.rank), np.arange(len(owned))])
+        places, found = places.astype(PETSc.IntType), np.empty((len(ghosts), 2), PETSc.IntType)
+        told, asked, result = forest(owned), forest(ghosts), PETSc.SF().create(comm)
+        told.reduceBegin(unit, places, homes, MPI.REPLACE)
+        told.reduceEnd(unit, places, homes, MPI.REPLACE)
+        asked.bcastBegin(unit, homes, found, MPI.REPLACE)
+        asked.bcastEnd(unit, homes, found, MPI.REPLACE)
+        result.setGraph(len(owned), None, found)
+        result.setUp()
+        for star in (told, asked, result):
+            star.destroy()
+        unit.Free()
+        return found
+
+    assert np.array_equal(run(), np.column_stack([np.full(len(ghosts), other), range(len(ghosts))]))
+    return run
+
+
+def migrate_numpy(ranks, fields):
+    order = np.argsort(ranks.astype(np.uint16), kind="stable")
+    counts = np.bincount(ranks, minlength=comm.size)
+    comm.Alltoall(counts, coming := np.empty_like(counts))
+    results = []
+    for field in fields:
+        results.append(np.empty((coming.sum(), *field.shape[1:]), field.dtype))
+        width = field[0].size
+        comm.Alltoallv([np.take(field, order, 0), counts * width], [results[-1], coming * width])
+    return results

@@ -6,9 +6,9 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-# The tests neither read nor fill the user's own cache.
+# The tests neither read nor fill the user's own cache. Those that they start share theirs.
 _cache = tempfile.TemporaryDirectory(prefix="dunnage-tests-")
-os.environ["DUNNAGE_CACHE_DIR"] = _cache.name
+os.environ["DUNNAGE_CACHE_DIR"] = os.environ.setdefault("DUNNAGE_TEST_CACHE", _cache.name)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(

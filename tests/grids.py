@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from arrays import PADDED, WIDE, assign_values, random_array
+from launching import world
 
 import dunnage as dn
 
@@ -21,7 +22,7 @@ class Blocks(NamedTuple):
         return tuple(map(len, self.cells))
 
     def halo(self, comm, **options):
-        place = np.unravel_index(comm.rank if comm else 0, self.grid)
+        place = np.unravel_index(world.rank, self.grid)
         shape = [cells[at] for cells, at in zip(self.cells, place, strict=True)]
         return dn.Halo.grid(
             shape, self.widths, comm, self.grid, self.periodic, self.corners, **options

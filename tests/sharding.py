@@ -2,6 +2,7 @@
 
 import numpy as np
 from arrays import BACKWARDS, PADDED, assign_values, expected_message, random_array
+from launching import world
 
 import dunnage as dn
 
@@ -19,7 +20,7 @@ class Model:
 
     def __init__(self, rng, devices, comm=None):
         self.pool, self.comm = devices, comm
-        self.rank, self.size = (comm.rank, comm.size) if comm else (0, 1)
+        self.rank, self.size = (world.rank, world.size) if comm else (0, 1)
         shape = [rng.choice([0, 1, 2, 3, 5, 7, 11, 11]) for _ in range(rng.randint(1, 3))]
         self.values = random_array(shape, rng.choice(DTYPES), rng.randrange(99))
         self.array = dn.ShardedArray.from_array(self.values, comm=comm, **self.placement(rng))

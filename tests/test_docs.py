@@ -1,5 +1,6 @@
 """Every example in the manual runs. The Python examples of a page share their names."""
 
+import doctest
 import re
 import shlex
 from pathlib import Path
@@ -49,3 +50,13 @@ def test_the_commands_run(tmp_path, monkeypatch):
         shapes = [rx.receive(10).shape for _ in range(4)]
     # The example of unpack has replaced u.npy by then.
     assert shapes == [(5, 2), (3, 4), (16384, 3), (16384, 3)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("function", [dn.cast, dn.Halo, dn.Route])
+def test_the_examples_in_docstrings_run(function):
+    names = {**vars(dn), "np": np}
+    runner = doctest.DocTestRunner()
+    for example in doctest.DocTestFinder().find(function, module=False, globs=names):
+        runner.run(example)
+    assert (runner.failures, bool(runner.tries)) == (0, True)

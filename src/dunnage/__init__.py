@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from . import mpi, types
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, empty, publish as _publish
-from .mpi import Field, Halo
 from .packing import (
     CopyPlan,
     Plan,
@@ -22,6 +21,7 @@ from .packing import (
     typed,
     unpack,
 )
+from .routes import ExchangePlan, Field, Halo, Pending, Route
 from .sharded import Shard, ShardedArray
 
 if TYPE_CHECKING:
@@ -33,9 +33,12 @@ __all__ = [
     "CopyPlan",
     "DeviceArray",
     "DeviceError",
+    "ExchangePlan",
     "Field",
     "Halo",
+    "Pending",
     "Plan",
+    "Route",
     "Shard",
     "ShardedArray",
     "Stream",

@@ -6,7 +6,7 @@ from importlib import metadata
 from .. import __version__
 from ..kernel import cache_folder, get_num_threads, host_machine, vector_bytes
 from ..memory import DeviceError, real_gpus
-from ..mpi import describe_mpi
+from .peers import describe_ranks
 
 
 def info() -> None:
@@ -22,9 +22,10 @@ def info() -> None:
         rows += [(gpu.name, gpu.describe()) for gpu in real_gpus()]
     except DeviceError as error:
         rows.append(("gpu", f"none: {error}"))
-    rows += describe_mpi()
+    first, about_ranks = describe_ranks()
+    rows += about_ranks
     rows.append(("kernel cache", str(folder or "off, or its folder is not this user's alone")))
-    for name, value in rows:
+    for name, value in rows if first else ():
         print(f"{name:14} {value}")
 
 

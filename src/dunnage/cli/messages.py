@@ -54,11 +54,14 @@ def pack(
 
 def _cast_type(name: str) -> Dtype:
     try:
-        return named_dtype(name)
+        dtype = named_dtype(name)
     except (TypeError, ValueError, SyntaxError):
         raise ValueError(
             f"--cast {name!r:.60} is no type; write f2, float32 or bfloat16, say"
         ) from None
+    if not dtype.isnative:
+        raise ValueError(f"--cast {name} names a byte order, but that is for --datarep to choose")
+    return dtype
 
 
 def selected(fields: Iterable[Path], select: str) -> list[NDArray[Any]]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
-from ..mpi import Ranks, launched_world
+from ..comm import Comm, Group, abort_all, launched_comm, open_group
 from .running import Course, Outputs, Run
 from .streaming import KeyFile, Loss, Rate
 
@@ -66,8 +66,8 @@ def nbody(
     key_file: KeyFile = None,
 ) -> None:
     """Run bodies under their own gravity. Ctrl-C writes a checkpoint."""
-    comm = launched_world()
-    group = Ranks(comm)
+    comm = launched_comm()
+    group = open_group(comm, "dunnage nbody")
     try:
         if [file, plummer, restart].count(None) != 2:
             raise ValueError("nbody takes one of a FILE, --plummer N and --restart FILE")
@@ -104,7 +104,7 @@ def nbody(
                 _check_unchanged(simulation, settings, course.goal)
             else:
                 simulation = _started(
-                    group, file or plummer or 0, format, seed, settings, course.devices
+                    group, comm, file or plummer or 0, format, seed, settings, course.devices
                 )
             with simulation:
                 signal = run.go(simulation)
@@ -114,7 +114,7 @@ def nbody(
         raise
     except (KeyboardInterrupt, SystemExit):
         if group.size > 1:
-            comm.Abort(130)  # The other ranks would wait for this one for ever.
+            abort_all(comm, 130)  # The other ranks would wait for this one for ever.
         raise
     if signal:
         raise Exit(128 + signal)
@@ -125,7 +125,13 @@ def _note(path: Path, text: str) -> None:
 
 
 def _started(
-    group: Ranks, source: Path | int, format: str | None, seed: int, settings: Any, devices: str
+    group: Group,
+    comm: Comm,
+    source: Path | int,
+    format: str | None,
+    seed: int,
+    settings: Any,
+    devices: str,
 ) -> gravity.Simulation:
     with group.together():
         if isinstance(source, Path):
@@ -134,7 +140,7 @@ def _started(
                 _note(source, note)
         else:
             bodies = gravity.plummer(source, seed)
-    return gravity.Simulation(bodies, **settings, devices=devices, comm=group.comm)
+    return gravity.Simulation(bodies, **settings, devices=devices, comm=comm)
 
 
 def _check_places(paths: list[Path]) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from rich.progress import MofNCompleteColumn
 
 from .. import udp
-from ..mpi import Ranks
+from ..comm import Group
 from ..nbody import Simulation, write
 from .options import parse_rate
 from .progress import progress
@@ -65,7 +65,7 @@ class Course(NamedTuple):
 
 
 class Run:
-    def __init__(self, group: Ranks, outputs: Outputs, course: Course) -> None:
+    def __init__(self, group: Group, outputs: Outputs, course: Course) -> None:
         self._course = course
         self._stopping: Callable[[], int] = lambda: 0
         self._group, self._outputs, self._first = group, outputs, group.rank == 0

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from .arrays import Dtype
 from .moves import Move
 from .scalars import Scalar
@@ -9,6 +11,7 @@ from .scalars import Scalar
 COMBINATIONS = ("sum", "min", "max")
 
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "float"}
+_BFLOAT16_BITS = np.dtype([("bfloat16", "u2")])
 
 
 def combining(operation: str, dtype: Dtype) -> Callable[[Move], Move]:
@@ -17,10 +20,12 @@ def combining(operation: str, dtype: Dtype) -> Callable[[Move], Move]:
         raise ValueError(f"op must be 'sum', 'min' or 'max', not {operation}")
     size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     kind = _KINDS.get(dtype.kind) if dtype.isnative and dtype.isbuiltin != 2 else None
-    if kind is None or (kind == "float" and size not in (4, 8)):
+    # Without ml_dtypes, a record of its bits stands in for bfloat16.
+    kind = "bfloat" if dtype.name == "bfloat16" or dtype == _BFLOAT16_BITS else kind
+    if kind is None or (kind == "float" and size > 8):
         raise TypeError(
-            f"{dtype} cannot be accumulated; integers, float32, float64 and their complex types "
-            "can, in native byte order"
+            f"{dtype} cannot be accumulated; integers, float16, bfloat16, float32, float64, "
+            "complex64 and complex128 can, in native byte order"
         )
     if dtype.kind == "c" and operation != "sum":
         raise TypeError(f"complex numbers have no {operation}")

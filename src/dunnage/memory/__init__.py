@@ -1,7 +1,7 @@
 """Devices, streams, pools, and the arrays of other libraries."""
 
 from .arrays.allocation import checked_shape, empty, empty_for
-from .arrays.autograd import refuse_tracing, torch_parts, use_tensors
+from .arrays.autograd import refuse_tracing, refuse_tracked, torch_parts, use_tensors
 from .arrays.buffers import bytes_in, device_view, host_view, new_bytes
 from .arrays.device_array import (
     DeviceArray,
@@ -20,6 +20,7 @@ from .arrays.dtypes import (
     to_stored,
 )
 from .arrays.foreign import fix_in_place, readers, view_of
+from .arrays.likeness import Maker, maker_like
 from .arrays.ordering import follow_demands, follow_libraries, wait_for
 from .arrays.pytorch import TorchLibrary
 from .arrays.sharing import SharedBytes
@@ -28,9 +29,17 @@ from .arrays.views import Dtype, Library, View, begin_write, check_write, librar
 from .devices.cuda import CudaGpu
 from .devices.current_streams import LEGACY_STREAM
 from .devices.errors import DeviceError, OutOfDeviceMemoryError
-from .devices.gpu import WAIT, Gpu, Launch
+from .devices.gpu import WAIT, Event, Flag, Gpu, Launch
 from .devices.pools import Block
-from .devices.registry import Device, clear_pools, is_pinned, parse_device, pinning_gpu, real_gpus
+from .devices.registry import (
+    Device,
+    clear_pools,
+    current_gpu,
+    is_pinned,
+    parse_device,
+    pinning_gpu,
+    real_gpus,
+)
 from .devices.sim import SimGpu
 from .devices.streams import Stream, StreamLike, stream_gpu, stream_handle
 from .interrupts import heed_interrupt, uninterrupted
@@ -46,9 +55,12 @@ __all__ = [
     "DeviceArray",
     "DeviceError",
     "Dtype",
+    "Event",
+    "Flag",
     "Gpu",
     "Launch",
     "Library",
+    "Maker",
     "NumpyStruct",
     "OutOfDeviceMemoryError",
     "PooledLibrary",
@@ -64,6 +76,7 @@ __all__ = [
     "check_write",
     "checked_shape",
     "clear_pools",
+    "current_gpu",
     "device_view",
     "dtype_name",
     "empty",
@@ -78,6 +91,7 @@ __all__ = [
     "is_native",
     "is_pinned",
     "libraries_of",
+    "maker_like",
     "named_dtype",
     "new_bytes",
     "numpy_words",
@@ -89,6 +103,7 @@ __all__ = [
     "real_gpus",
     "rearranged",
     "refuse_tracing",
+    "refuse_tracked",
     "stream_gpu",
     "stream_handle",
     "to_stored",

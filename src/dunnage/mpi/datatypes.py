@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .. import layout
+from ..comm import mpi
 from ..layout import MOST_NESTING, NAMED, Datatype, check_type, recipe_of, resized
 from ..memory import word_at
-from .library import mpi
 
 _DISTRIBUTIONS = ("block", "cyclic", "none")
 _OPEN_MPI_TYPE_BYTES = 256

@@ -1,14 +1,14 @@
 """Selections as messages between ranks. The bytes on the wire are the plain message."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from ..comm import bad_timeout, check_comm, largest_tag, mpi, poll, with_bytes
 from ..layout import check_datarep, integer
 from ..memory import StreamLike, View, host_view, stream_handle
 from ..packing import Transfer
-from .library import check_comm, mpi, with_bytes
 
 # MPI may still use the buffer of a request that its caller has dropped.
 _unfinished: set["Request"] = set()
@@ -20,30 +20,34 @@ class Request:
     __module__ = "dunnage.mpi"
 
     def __init__(
-        self, request: Any, buffer: View, finish: Callable[[int | None], None] | None
+        self,
+        request: Any,
+        buffer: View,
+        finish: Callable[[int | None], None] | None,
+        peer: int = -1,
     ) -> None:
-        self._request, self._finish = request, finish
+        self._request, self._finish, self._peer = request, finish, peer
         self._buffer: View | None = buffer
         self._status = mpi().Status()
         _unfinished.add(self)
 
     def wait(self) -> Any:
         """Block until it is done, and any values have been unpacked. Returns mpi4py's Status."""
-        self._complete(self._request.Wait)
+        poll(self._complete, lambda: _named(self._peer))
         return self._status
 
     def test(self) -> bool:
         """Whether it is done. This does not wait for the other rank."""
-        return self._complete(self._request.Test)
+        return self._complete()
 
-    def _complete(self, function: Any) -> bool:
+    def _complete(self) -> bool:
         library = mpi()
         if self._buffer is None:
             if self._finish is not None:
                 raise ValueError("this receive was interrupted, and its message is lost")
             return True
         try:
-            if function(self._status) is False:
+            if not self._request.Test(self._status):
                 return False
             size = self._status.Get_elements(library.BYTE) if self._finish else 0
         except library.Exception as error:
@@ -62,8 +66,14 @@ class Request:
         return True
 
 
+def _named(peer: int) -> list[int]:
+    return [peer] if peer >= 0 else []
+
+
 def _check_peer(comm: Any, rank: int, tag: int, *, receiving: bool) -> tuple[int, int]:
     check_comm(comm)
+    if problem := bad_timeout():
+        raise ValueError(problem)
     library, name = mpi(), "source" if receiving else "dest"
     rank, tag = integer(rank, name), integer(tag, "tag")
     size = comm.Get_remote_size() if comm.Is_inter() else comm.Get_size()
@@ -71,7 +81,7 @@ def _check_peer(comm: Any, rank: int, tag: int, *, receiving: bool) -> tuple[int
         0 <= rank < size or rank == library.PROC_NULL or (receiving and rank == library.ANY_SOURCE)
     ):
         raise ValueError(f"{name} {rank} is not one of the communicator's {size} rank(s)")
-    largest = library.COMM_WORLD.Get_attr(library.TAG_UB)
+    largest = largest_tag(comm)
     if not (0 <= tag <= largest or (receiving and tag == library.ANY_TAG)):
         raise ValueError(f"tag must be from 0 to {largest:,}, not {tag}")
     return rank, tag
@@ -105,7 +115,10 @@ def send(
     """Send the selections' values as one message of bytes."""
     peer = _check_peer(comm, dest, tag, receiving=False)
     transfer = Transfer(selections, check_datarep(datarep))
-    with_bytes(comm.Send, _in_place(transfer, stream) or _packed(transfer, stream), *peer)
+    buffer = _in_place(transfer, stream) or _packed(transfer, stream)
+    request = with_bytes(comm.Isend, buffer, *peer)
+    if not request.Test():
+        Request(request, buffer, None, peer[0]).wait()
 
 
 def isend(
@@ -119,7 +132,7 @@ def isend(
     """Start a send. The values are packed before this returns, so the arrays may then change."""
     peer = _check_peer(comm, dest, tag, receiving=False)
     buffer = _packed(Transfer(selections, check_datarep(datarep)), stream)
-    return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None)
+    return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None, peer[0])
 
 
 def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) -> Transfer:
@@ -146,14 +159,21 @@ def recv(
     in_place = _in_place(transfer, stream)
     buffer = in_place or host_view(nbytes, transfer.views)
     # The size is known before a byte is written.
-    matched = comm.Mprobe(*peer, status)
-    size = status.Get_elements(library.BYTE)
+    matches = [None]
+
+    def matched() -> bool:
+        matches[0] = comm.Improbe(*peer, status)
+        return matches[0] is not None
+
+    poll(matched, lambda: _named(peer[0]))
+    size, message = status.Get_elements(library.BYTE), cast(Any, matches[0])
     if peer[0] == library.PROC_NULL:
         return status
+    buffer = buffer if size == nbytes else host_view(size, [])
+    if not (request := with_bytes(message.Irecv, buffer)).Test():
+        Request(request, buffer, None, status.source).wait()
     if size != nbytes:
-        with_bytes(matched.Recv, host_view(size, []))
         raise ValueError(transfer.wrong_size("the message", size, nbytes))
-    with_bytes(matched.Recv, buffer)
     if in_place is None:
         Transfer(selections, transfer.message.datarep).unpack(
             0, buffer.as_numpy(), stream, whole=True
@@ -173,10 +193,12 @@ def irecv(
     peer = _check_peer(comm, source, tag, receiving=True)
     transfer = _receiver(selections, datarep, stream)
     nbytes = transfer.message.nbytes
-    buffer = host_view(nbytes, transfer.views)
+    # Open MPI writes a message that is too long past the end of its buffer, unless that has a gap.
+    gap = mpi().get_vendor()[0] == "Open MPI"
+    buffer = host_view(nbytes + 3 * gap, transfer.views)
 
     def finish(size: int | None) -> None:
-        if size is None:
+        if size is None or size > nbytes:
             raise ValueError(
                 f"the message holds more than the {nbytes:,} bytes that these selections take"
             )
@@ -184,8 +206,56 @@ def irecv(
             raise ValueError(transfer.wrong_size("the message", size, nbytes))
         # The arrays are looked at anew, since a tensor may have moved.
         Transfer(selections, transfer.message.datarep).unpack(
-            0, buffer.as_numpy(), stream, whole=True
+            0, buffer.as_numpy()[:nbytes], stream, whole=True
         )
 
-    request = with_bytes(comm.Irecv, buffer, *peer)
-    return Request(request, buffer, None if peer[0] == mpi().PROC_NULL else finish)
+    request = with_bytes(comm.Irecv, buffer, *peer, gap=gap)
+    return Request(request, buffer, None if peer[0] == mpi().PROC_NULL else finish, peer[0])
+
+
+def sendrecv(
+    comm: Any,
+    dest: int,
+    send: object,
+    source: int,
+    recv: object,
+    *,
+    tag: int = 0,
+    recvtag: int | None = None,
+    datarep: str = "native",
+    stream: StreamLike = None,
+) -> Any:
+    """Send one message and receive another, in such a way that a ring of ranks cannot deadlock.
+
+    The values that leave are read first, so the two sides may overlap.
+
+    Args:
+        comm: an mpi4py communicator.
+        dest, send: a rank, and the selection that goes to it, or a tuple of several.
+        source, recv: a rank, and the selection that its message fills, or a tuple of several.
+        tag: the tag of both messages, unless `recvtag` has the second's.
+        datarep, stream: as for `send` and `recv`.
+
+    Returns:
+        mpi4py's Status of the message received.
+
+    Raises:
+        ValueError: for a bad argument, before anything is sent; or for a message of another size,
+            of which nothing is written.
+    """
+    sent, filled = (tuple(s) if isinstance(s, (tuple, list)) else (s,) for s in (send, recv))
+    recvtag = tag if recvtag is None else recvtag
+    _check_peer(comm, source, recvtag, receiving=True)
+    _receiver(filled, datarep, stream)
+    sending = isend(comm, dest, *sent, tag=tag, datarep=datarep, stream=stream)
+    try:
+        status = _receive(comm, source, *filled, tag=recvtag, datarep=datarep, stream=stream)
+    except ValueError:
+        sending.wait()
+        raise
+    sending.wait()
+    return status
+
+
+# Within `sendrecv`, the name is an argument's.
+_receive = recv

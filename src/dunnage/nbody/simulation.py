@@ -8,9 +8,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..comm import Comm
 from ..layout import integer, real
 from ..memory import public
-from ..mpi import Courier
+from ..sharded import Ranks
 from .archives import read_checkpoint, write_checkpoint
 from .bodies import Bodies, checked_bodies
 from .forces import checked_ni
@@ -37,9 +38,21 @@ class Simulation:
         ni: int | None = None,
         devices: Any = None,
         dtype: DTypeLike = "float64",
-        comm: Any = None,
+        comm: Comm = None,
     ) -> None:
-        self._group = group = Courier.of(comm).group
+        with Ranks.of(comm, "Simulation") as ranks:
+            self._start(bodies, (eps, dt, G), ni, devices, dtype, ranks)
+
+    def _start(
+        self,
+        bodies: Any,
+        constants: tuple[float, float, float],
+        ni: int | None,
+        devices: Any,
+        dtype: DTypeLike,
+        comm: Ranks,
+    ) -> None:
+        self._group, group, (eps, dt, G) = comm.group, comm.group, constants
         with group.together():
             given, precision = checked_bodies(bodies), np.dtype(dtype)
             if precision not in (np.float32, np.float64):
@@ -75,18 +88,19 @@ class Simulation:
 
     def step(self, count: int = 1) -> None:
         """Take some steps. After an error or Ctrl-C, the state is that of a whole earlier step."""
-        with self._group.together():
-            goal = self.steps + integer(count, "the number of steps", 0)
-        self._group.agree(**{"the last step": goal})
-        pairs = _GPU_PAIRS if self._state.on_gpu else _CPU_PAIRS
-        batch = usual = min(_MOST_STEPS, 1 + pairs // (1 + self.ni * len(self._state.sources)))
-        while self.steps < goal:
-            if self._try(min(batch, goal - self.steps)):
-                continue
-            if batch == 1:
-                self._state.check(self.steps + 1)
-                self._make_room(float(np.abs(self._state.position()).max()))
-            batch = usual if batch == 1 else 1
+        with self._group:
+            with self._group.together():
+                goal = self.steps + integer(count, "the number of steps", 0)
+            self._group.agree(**{"the last step": goal})
+            pairs = _GPU_PAIRS if self._state.on_gpu else _CPU_PAIRS
+            batch = usual = min(_MOST_STEPS, 1 + pairs // (1 + self.ni * len(self._state.sources)))
+            while self.steps < goal:
+                if self._try(min(batch, goal - self.steps)):
+                    continue
+                if batch == 1:
+                    self._state.check(self.steps + 1)
+                    self._make_room(float(np.abs(self._state.position()).max()))
+                batch = usual if batch == 1 else 1
 
     def _make_room(self, extent: float) -> None:
         """Change to units that suit bodies which have spread out."""
@@ -137,33 +151,39 @@ class Simulation:
     @public
     def bodies(self) -> Bodies:
         """A copy of the state, in float64 on the host."""
-        state = self._settled()
-        return Bodies(state.mass.copy(), state.position(), state.velocity(), self.time)
+        with self._group:
+            state = self._settled()
+            return Bodies(state.mass.copy(), state.position(), state.velocity(), self.time)
 
     def energy(self, *, coasting: bool = True) -> tuple[float, float]:
         """The kinetic and the potential energy. Without `coasting`, of the first `ni` only."""
-        return self._settled().energy(coasting)
+        with self._group:
+            return self._settled().energy(coasting)
 
     def momentum(self) -> NDArray[Any]:
         """The total momentum."""
-        return self._settled().momentum()
+        with self._group:
+            return self._settled().momentum()
 
     def centre_of_mass(self) -> NDArray[Any]:
         """The centre of mass, or the origin if nothing has mass."""
-        return self._settled().centre_of_mass()
+        with self._group:
+            return self._settled().centre_of_mass()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint."""
-        bodies, clock = self.bodies, {"start_time": self._start_time, "steps": self.steps}
-        settings = {**self._settings._asdict(), **clock, "dtype": self.dtype.name}
-        with self._group.together():
-            if self._group.rank == 0:
-                write_checkpoint(path, bodies, settings, self._notes)
+        with self._group:
+            bodies, clock = self.bodies, {"start_time": self._start_time, "steps": self.steps}
+            settings = {**self._settings._asdict(), **clock, "dtype": self.dtype.name}
+            with self._group.together():
+                if self._group.rank == 0:
+                    write_checkpoint(path, bodies, settings, self._notes)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], devices: Any = None, comm: Any = None) -> Self:
+    def load(cls, path: str | os.PathLike[str], devices: Any = None, comm: Comm = None) -> Self:
         """Go on from a checkpoint: bit for bit, on the same devices and ranks."""
-        with Courier.of(comm).group.together():
+        comm = Ranks.of(comm, "Simulation")
+        with comm.group.together():
             bodies, settings, notes = read_checkpoint(Path(path))
         start_time, steps = settings.pop("start_time"), settings.pop("steps")
         self = cls(bodies, **settings, devices=devices, comm=comm)

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..memory import Dtype, empty
-from ..mpi import Courier
 from ..packing import asarray
-from ..sharded import ShardedArray, run_at_once
+from ..sharded import Ranks, ShardedArray, run_at_once
 from .bodies import Bodies
 from .leapfrog import Leapfrog, Rules
 from .newton import Units, explain, ordered
@@ -29,9 +28,9 @@ class State:
     """All methods are collective. The units also suit coordinates as large as `extent`."""
 
     def __init__(
-        self, bodies: Bodies, settings: Settings, devices: Any, comm: Any, extent: float = 0
+        self, bodies: Bodies, settings: Settings, devices: Any, comm: Ranks, extent: float = 0
     ) -> None:
-        self._group = group = Courier.of(comm).group
+        self._group = group = comm.group
         self._settings, self.mass, count = settings, bodies.mass, len(bodies)
         eps, dt, g, ni, dtype = settings
         self._order, self.sources = ordered(bodies.mass, ni)

@@ -4,8 +4,9 @@ from .calls.batch import Batch
 from .calls.binding import Binding, structure_of
 from .calls.recent import recall, release_memory, remember
 from .calls.structure import Found, identify
+from .calls.watching import Watch
 from .copies import Copies, CopyPlan, copy_parts
-from .functions import asarray, cast, copy, in_place, is_array, on_host, pack, take, unpack
+from .functions import asarray, cast, clear, copy, in_place, is_array, on_host, pack, take, unpack
 from .plan import Plan
 from .selections.base import contents
 from .selections.typed import absolute, address, typed
@@ -19,10 +20,12 @@ __all__ = [
     "Found",
     "Plan",
     "Transfer",
+    "Watch",
     "absolute",
     "address",
     "asarray",
     "cast",
+    "clear",
     "contents",
     "copy",
     "copy_bytes",

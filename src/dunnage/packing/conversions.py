@@ -96,11 +96,14 @@ def store_values(k: Kernel, run: Run, dst: Pointer, value: Value, align: int = 1
 
 
 def _combine(operation: str, old: Value, new: Value) -> Value:
+    # A float32 sum of two half floats rounds to their own type as the exact sum would.
+    half = new.type.scalar in (f16, bf16)
+    a, b = (value.to(f32) if half else value for value in (old, new))
     if operation == "sum":
-        return old + new
-    wins = new < old if operation == "min" else new > old
+        return (a + b).to(new.type.scalar) if half else a + b
+    wins = b < a if operation == "min" else b > a
     # As in NumPy, a NaN on either side stays.
-    return (wins | (new != new) if new.type.kind == "float" else wins).select(new, old)
+    return (wins | (b != b) if b.type.kind == "float" else wins).select(new, old)
 
 
 def _convert(value: Value, src: Scalar, dst: Scalar) -> Value:

@@ -10,6 +10,7 @@ from ..memory import (
     DeviceArray,
     Gpu,
     StreamLike,
+    View,
     empty_for,
     follow_libraries,
     is_native,
@@ -79,12 +80,22 @@ def copy(dst: object, src: object, stream: StreamLike = None) -> None:
         Copies((dst,), (src,)).run(stream, _COPY)
 
 
+def clear(array: object) -> None:
+    """Set all of an array's values to zero bytes."""
+    view = view_of(array)
+    if 0 not in view.shape:
+        zeros = np.zeros(view.dtype.itemsize, _BYTE)
+        zero = view_of(asarray(zeros, view.gpu.name) if view.gpu else zeros)
+        spread = (zero.address, view.shape, (0,) * len(view.shape), view.dtype)
+        copy(array, View(None, *spread, True, zero.gpu, keep=zero))
+
+
 def cast(selection: object, dtype: DTypeLike) -> Selection:
     """A strided array or a `take`, seen in another type. Values are converted as they move.
 
     Reading it gives `dtype`, and writing it turns `dtype` into the array's own. The values are
     those of NumPy's `astype`, rounded once to nearest even. A float beyond an integer type's range
-    saturates, and NaN gives 0.
+    saturates, and NaN gives 0. A message's byte order is its datarep's, whatever `dtype` has.
 
     Args:
         selection: an array of any library and device, or what `take` returns.

@@ -12,19 +12,21 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..comm import Comm
 from ..files import map_array
 from ..layout import integer, value_type
 from ..memory import DeviceArray, Dtype, checked_shape, empty_for, from_stored, parse_device, public
-from ..mpi import Courier, Halo, as_flag, block_halo, low_and_high
+from ..packing import clear
+from ..routes import Halo, as_flag, block_halo, low_and_high
 from . import storing
 from .keys import parse_key
 from .mapping import run_at_once
 from .moving import copy_within
-from .shards import Shard, address_table, clear
+from .shards import Shard, address_table
 from .shares import Wish, split
 from .speeds import Speeds
 from .spelling import device_tree
-from .spread import Spread
+from .spread import Ranks, Spread
 from .values import Assigned, as_array, checked_out
 
 _SHOWN_SHARDS = 8
@@ -61,14 +63,14 @@ class ShardedArray:
         sizes: Any = None,
         halo: Any = 0,
         periodic: bool = False,
-        comm: Any = None,
+        comm: Comm = None,
     ) -> Self:
         """An array whose values are not set."""
-        courier = Courier.of(comm)
-        with courier.group.together():
-            shape, dtype = checked_shape(shape, dtype)
-            wish = Wish.checked(device_tree(devices), weights, sizes)
-        return cls._new(courier, shape, dtype, wish, axis, halo, periodic)
+        with Ranks.of(comm) as ranks:
+            with ranks.group.together():
+                shape, dtype = checked_shape(shape, dtype)
+                wish = Wish.checked(device_tree(devices), weights, sizes)
+            return cls._new(ranks, shape, dtype, wish, axis, halo, periodic)
 
     @classmethod
     def zeros(
@@ -81,13 +83,13 @@ class ShardedArray:
         sizes: Any = None,
         halo: Any = 0,
         periodic: bool = False,
-        comm: Any = None,
+        comm: Comm = None,
     ) -> Self:
         """An array of zeros."""
         self = cls.empty(shape, dtype, devices, axis, weights, sizes, halo, periodic, comm)
         with self._filling(), self._spread.group.together():
             for shard in self.shards:
-                clear(shard.array, shard.device)
+                clear(shard.array)
         return self
 
     @classmethod
@@ -100,10 +102,11 @@ class ShardedArray:
         sizes: Any = None,
         halo: Any = 0,
         periodic: bool = False,
-        comm: Any = None,
+        comm: Comm = None,
     ) -> Self:
         """A copy of `x`. Every rank passes the whole of it, and reads only its own part."""
-        with Courier.of(comm).group.together():
+        comm = Ranks.of(comm)
+        with comm.group.together():
             if isinstance(x, ShardedArray):
                 raise TypeError("x is a ShardedArray already; its reshard() makes another")
             if x is None:
@@ -124,20 +127,20 @@ class ShardedArray:
         sizes: Any = None,
         halo: Any = 0,
         periodic: bool = False,
-        comm: Any = None,
+        comm: Comm = None,
     ) -> Self:
         """The array in a .npy file, of which each rank reads its own part."""
-        group = Courier.of(comm).group
-        with group.together():
-            x = map_array(Path(path))
-        group.agree(path=os.fsdecode(path))
-        x = x.view(from_stored(x.dtype))
-        return cls.from_array(x, devices, axis, weights, sizes, halo, periodic, comm)
+        with Ranks.of(comm) as ranks:
+            with ranks.group.together():
+                x = map_array(Path(path))
+            ranks.group.agree(path=os.fsdecode(path))
+            x = x.view(from_stored(x.dtype))
+            return cls.from_array(x, devices, axis, weights, sizes, halo, periodic, ranks)
 
     @classmethod
     def _new(
         cls,
-        courier: Courier,
+        ranks: Ranks,
         shape: tuple[int, ...],
         dtype: Dtype,
         wish: Wish,
@@ -145,7 +148,7 @@ class ShardedArray:
         halo: Any,
         periodic: bool,
     ) -> Self:
-        group = courier.group
+        group = ranks.group
         with group.together():
             if not -len(shape) <= integer(axis, "axis") < len(shape):
                 raise ValueError(f"an array of shape {shape} has no axis {axis} to be split along")
@@ -157,15 +160,16 @@ class ShardedArray:
         self._periodic, self._closed, self._halo = periodic, False, None
         if any(halo):
             self._halo = block_halo(group, cut.edges, cut.owners, halo, periodic)
-        self._spread = Spread(courier, shape, dtype, cut, halo)
+        self._spread = Spread(ranks, shape, dtype, cut, halo)
         self._speeds = Speeds()
         return self
 
     @contextmanager
     def _filling(self) -> Iterator[None]:
         try:
-            yield
-            self.exchange_halos()
+            with self._spread.group:
+                yield
+                self.exchange_halos()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -223,33 +227,35 @@ class ShardedArray:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:
-        spread = self._spread
-        with spread.group.together():
-            self._live()
-            parsed = parse_key(key, self.shape, self.axis)
-            out = np.empty(parsed.shape, self.dtype)
-        spread.read(parsed, out)
-        return out[()] if parsed.scalar else out
+        with self._spread.group:
+            spread = self._spread
+            with spread.group.together():
+                self._live()
+                parsed = parse_key(key, self.shape, self.axis)
+                out = np.empty(parsed.shape, self.dtype)
+            spread.read(parsed, out)
+            return out[()] if parsed.scalar else out
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        spread, sharded = self._spread, isinstance(value, ShardedArray)
-        with spread.group.together():
-            self._live()
-            if sharded:
-                self._check_copy(value, key)
-            else:
-                parsed = parse_key(key, self.shape, self.axis)
-                parsed.check_no_repeats(self.axis)
-                assigned = Assigned(value, parsed, self.dtype, spread.group.size)
-                pairs = spread.own_pairs(parsed, assigned.part)
-        if spread.group.size > 1:
-            source = (value._spread.split, value is self) if sharded else parsed.digest()
-            spread.group.agree(**{"the index written, or the array assigned,": source})
-        if not sharded:
+        with self._spread.group:
+            spread, sharded = self._spread, isinstance(value, ShardedArray)
             with spread.group.together():
-                copy_within(pairs, spread.group.rank)
-        elif value is not self:
-            spread.fill_from(value._spread)
+                self._live()
+                if sharded:
+                    self._check_copy(value, key)
+                else:
+                    parsed = parse_key(key, self.shape, self.axis)
+                    parsed.check_no_repeats(self.axis)
+                    assigned = Assigned(value, parsed, self.dtype, spread.group.size)
+                    pairs = spread.own_pairs(parsed, assigned.part)
+            if spread.group.size > 1:
+                source = (value._spread.split, value is self) if sharded else parsed.digest()
+                spread.group.agree(**{"the index written, or the array assigned,": source})
+            if not sharded:
+                with spread.group.together():
+                    copy_within(pairs, spread.group.rank)
+            elif value is not self:
+                spread.fill_from(value._spread)
 
     def _check_copy(self, other: "ShardedArray", key: Any) -> None:
         whole = self._spread.whole
@@ -258,7 +264,7 @@ class ShardedArray:
                 "assigning a ShardedArray to part of another is not supported; a[...] = b is, "
                 "and a[key] = b[...] gathers b first"
             )
-        if other._live().courier is not self._spread.courier:
+        if other._live().ranks.slabs is not self._spread.ranks.slabs:
             raise ValueError("the two arrays belong to different communicators")
         if other.shape != self.shape:
             raise ValueError(f"cannot copy shape {other.shape} to shape {self.shape}")
@@ -280,19 +286,20 @@ class ShardedArray:
 
     def gather(self, device: str = "cpu", *, root: int | None = None, out: Any = None) -> Any:
         """The whole array, new on `device` or in `out`. With `root`, other ranks get None."""
-        spread = self._spread
-        with spread.group.together():
-            self._live()
-            if root is not None and not 0 <= integer(root, "root") < spread.group.size:
-                raise ValueError(f"root {root} is not one of the {spread.group.size} rank(s)")
-            parse_device(device)
-            wanted, target = root in (None, spread.group.rank), None
-            if wanted:
-                out = empty_for(self.shape, self.dtype, device) if out is None else out
-                target = checked_out(out, self.shape, self.dtype)
-        spread.group.agree(root=root)
-        spread.read(spread.whole() if wanted else None, target)
-        return out if wanted else None
+        with self._spread.group:
+            spread = self._spread
+            with spread.group.together():
+                self._live()
+                if root is not None and not 0 <= integer(root, "root") < spread.group.size:
+                    raise ValueError(f"root {root} is not one of the {spread.group.size} rank(s)")
+                parse_device(device)
+                wanted, target = root in (None, spread.group.rank), None
+                if wanted:
+                    out = empty_for(self.shape, self.dtype, device) if out is None else out
+                    target = checked_out(out, self.shape, self.dtype)
+            spread.group.agree(root=root)
+            spread.read(spread.whole() if wanted else None, target)
+            return out if wanted else None
 
     def reshard(
         self,
@@ -305,26 +312,31 @@ class ShardedArray:
         periodic: bool | None = None,
     ) -> Self:
         """A new array of the same values. What is not given stays as it is here."""
-        spread = self._spread
-        with spread.group.together():
-            self._live()
-            axis = self.axis if axis is None else integer(axis, "axis")
-            wish = self._wish if axis % self.ndim == self.axis else self._wish.for_another_axis()
-            if not (devices is None and weights is None and sizes is None):
-                tree = wish.tree if devices is None else device_tree(devices)
-                wish = Wish.checked(tree, weights, sizes)
-        halo = spread.halo if halo is None else halo
-        periodic = self._periodic if periodic is None else periodic
-        other = self._new(spread.courier, self.shape, self.dtype, wish, axis, halo, periodic)
-        with other._filling():
-            other._spread.fill_from(spread)
-        return other
+        with self._spread.group:
+            spread = self._spread
+            with spread.group.together():
+                self._live()
+                axis = self.axis if axis is None else integer(axis, "axis")
+                wish = (
+                    self._wish if axis % self.ndim == self.axis else self._wish.for_another_axis()
+                )
+                if not (devices is None and weights is None and sizes is None):
+                    tree = wish.tree if devices is None else device_tree(devices)
+                    wish = Wish.checked(tree, weights, sizes)
+            halo = spread.halo if halo is None else halo
+            periodic = self._periodic if periodic is None else periodic
+            with Ranks(spread.group.child("ShardedArray"), spread.ranks.slabs) as ranks:
+                other = self._new(ranks, self.shape, self.dtype, wish, axis, halo, periodic)
+                with other._filling():
+                    other._spread.fill_from(spread)
+            return other
 
     def exchange_halos(self) -> None:
         """Fill each shard's halo from the owners. Beyond a non-periodic edge it is left alone."""
-        spread = self._live()
-        if self._halo is not None:
-            self._halo.exchange(*[shard.padded for shard in spread.shards], axis=self.axis)
+        with self._spread.group:
+            spread = self._live()
+            if self._halo is not None:
+                self._halo.exchange(*[shard.padded for shard in spread.shards], axis=self.axis)
 
     def map(self, function: Callable[..., Any], *others: "ShardedArray") -> list[Any]:
         """`function(shard, *other_shards)` for all of this process's shards at once."""
@@ -351,15 +363,16 @@ class ShardedArray:
 
     def balanced(self) -> Self:
         """A new array, with shares in proportion to the speeds that `map` has lately measured."""
-        own = self._speeds.usual(len(self._spread.shards))
-        speeds = [speed for theirs in self._shared().group.gather(own) for speed in theirs]
-        if not any(speeds) and self.shape[self.axis]:
-            raise ValueError("no speeds have been measured; call map on this array first")
-        # A shard that has always been empty gets its chance.
-        slowest = min(filter(None, speeds), default=1.0)
-        other = self.reshard(weights=[speed or slowest for speed in speeds])
-        other._speeds = self._speeds
-        return other
+        with self._spread.group:
+            own = self._speeds.usual(len(self._spread.shards))
+            speeds = [speed for theirs in self._shared().group.gather(own) for speed in theirs]
+            if not any(speeds) and self.shape[self.axis]:
+                raise ValueError("no speeds have been measured; call map on this array first")
+            # A shard that has always been empty gets its chance.
+            slowest = min(filter(None, speeds), default=1.0)
+            other = self.reshard(weights=[speed or slowest for speed in speeds])
+            other._speeds = self._speeds
+            return other
 
     def table(self, device: str) -> DeviceArray:
         """A row of int64 for each shard, on a GPU: start, stop, address, and strides in bytes."""
@@ -374,7 +387,8 @@ class ShardedArray:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .npy file, of exactly that name. It replaces an old one whole or not at all."""
-        storing.save(self._shared(), path)
+        with self._spread.group:
+            storing.save(self._shared(), path)
 
     def close(self) -> None:
         """Free the shards."""

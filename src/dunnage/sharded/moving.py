@@ -6,9 +6,10 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
+from ..comm import Group
 from ..layout import Integers
-from ..mpi import Courier, Load
 from ..packing import Copies, take
+from ..routes import Load, Slabs
 from .keys import as_slice
 
 # A slab must outweigh the waits around it, which are longer on a GPU.
@@ -67,10 +68,9 @@ def copy_within(pairs: Sequence[tuple[Part, Part]], rank: int) -> None:
 
 
 def copy_between(
-    courier: Courier, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool
+    group: Group, buffers: Slabs, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool
 ) -> None:
     """Copy the pairs that span two ranks. Both ranks list them in the same order."""
-    group = courier.group
     limit = min(_GPU_SLAB if on_gpu else _HOST_SLAB, _ALL_SLABS // (2 * group.size))
     routes: dict[tuple[int, int], list[Part]] = {}
     for dst, src in pairs:
@@ -82,4 +82,6 @@ def copy_between(
             for box in slabs(whole, itemsize, max(limit, _LEAST_SLAB)):
                 yield partial(part.selection, box)
 
-    courier.swap(lambda peer: (loads(peer, group.rank), loads(group.rank, peer)))
+    rank = group.rank
+    peers = {peer for ends in routes for peer in ends} - {rank}
+    buffers.swap(group, {peer: (loads(peer, rank), loads(rank, peer)) for peer in peers})

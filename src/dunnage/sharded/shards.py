@@ -15,9 +15,8 @@ from ..memory import (
     is_pinned,
     parse_device,
     public,
-    rearranged,
 )
-from ..packing import asarray, copy
+from ..packing import asarray, clear
 from .keys import along
 
 
@@ -87,15 +86,8 @@ def new_shard(
     shard._arrays = (padded[along(axis, slice(low, high))] if any(halo) else padded, padded)
     for side, width in zip((slice(0, low), slice(high, None)), halo, strict=True):
         if width:
-            clear(padded[along(axis, side)], device)
+            clear(padded[along(axis, side)])
     return shard
-
-
-def clear(array: Any, device: str) -> None:
-    if not array.nbytes:
-        return
-    zero = asarray(np.zeros((), array.dtype), device if isinstance(array, DeviceArray) else "cpu")
-    copy(array, rearranged(zero, lambda one: np.broadcast_to(one, array.shape)))
 
 
 def free_shard(shard: Shard) -> None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..comm import Group
 from ..layout import integer, real
-from ..mpi import Ranks
 from .spelling import Tree, leaves
 
 
@@ -64,7 +64,7 @@ def _weight(value: Any) -> Fraction:
     return Fraction(real(value, "each of weights", 0))
 
 
-def split(group: Ranks, length: int, axis: int, wish: Wish) -> tuple[Split, Wish]:
+def split(group: Group, length: int, axis: int, wish: Wish) -> tuple[Split, Wish]:
     """The split that all ranks' wishes make, and this rank's wish with the others' entries."""
     result, weights, sizes = _split(tuple(group.gather(wish)), length, axis)
     return result, Wish(wish.tree, weights, sizes)

@@ -1,14 +1,15 @@
 """An array's shards on all ranks, and the reads, writes and copies that span them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..comm import Comm, Group, open_group
 from ..layout import dtype_layout
 from ..memory import Dtype, Gpu, rearranged, view_of
-from ..mpi import Courier
 from ..packing import copy_parts
+from ..routes import Slabs
 from .keys import Key
 from .moving import Part, copy_between, copy_within, selections
 from .shards import Shard, free_shard, new_shard
@@ -17,18 +18,36 @@ from .shares import Split
 _ON_HOST = ("cpu", "pinned")
 
 
+class Ranks(NamedTuple):
+    """An array's group, and its communicator's buffers. Given as `comm`, it is shared."""
+
+    group: Group
+    slabs: Slabs
+
+    @classmethod
+    def of(cls, comm: Comm, purpose: str = "ShardedArray") -> "Ranks":
+        return comm if isinstance(comm, cls) else cls(open_group(comm, purpose), Slabs.of(comm))
+
+    def __enter__(self) -> Self:
+        self.group.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.group.__exit__(*error)
+
+
 class Spread:
     """The memory of a ShardedArray. Its methods are collective, unless they say otherwise."""
 
     def __init__(
         self,
-        courier: Courier,
+        ranks: Ranks,
         shape: tuple[int, ...],
         dtype: Dtype,
         split: Split,
         halo: tuple[int, int],
     ) -> None:
-        self.courier, self.group = courier, courier.group
+        self.ranks, self.group = ranks, ranks.group
         self.shape, self.dtype, self.split, self.halo = shape, dtype, split, halo
         self.numbers = split.numbers(self.group.rank)
         self.on_gpu = any(device not in _ON_HOST for device in split.devices)
@@ -65,7 +84,8 @@ class Spread:
                 yield number, self._part(number, points), tuple(places)
 
     def _copy_between(self, pairs: list[tuple[Part, Part]], on_gpu: bool) -> None:
-        copy_between(self.courier, pairs, dtype_layout(self.dtype, "native").nbytes, on_gpu)
+        itemsize = dtype_layout(self.dtype, "native").nbytes
+        copy_between(self.group, self.ranks.slabs, pairs, itemsize, on_gpu)
 
     def read(self, key: Key | None, out: Any) -> None:
         """Fill `out`, of the key's shape. Each rank may ask for something else, or for nothing."""

@@ -11,8 +11,9 @@ from pathlib import Path
 
 MOST_THREADS = 1024
 
-# How Open MPI, MPICH and Intel MPI, MVAPICH, and Cray's launcher tell of the ranks on a node.
+# From torchrun, Open MPI, MPICH and Intel MPI, MVAPICH, Cray's launcher, and Slurm.
 _LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",
     "MV2_COMM_WORLD_LOCAL_SIZE",

@@ -32,6 +32,21 @@ def refuse_tracing() -> None:
         )
 
 
+def refuse_tracked(arrays: Sequence[Any]) -> None:
+    """For a call whose result has no link to these arrays, which would lose their gradients."""
+    torch = sys.modules.get("torch")
+    for array in arrays if torch else ():
+        if isinstance(array, torch.Tensor):  # type: ignore[union-attr]
+            forward = torch_parts().forward_mode
+            if (array.requires_grad and torch.is_grad_enabled()) or (  # type: ignore[union-attr]
+                forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None
+            ):
+                raise ValueError(
+                    f"{current_call()} would lose the gradient of a tensor that autograd tracks; "
+                    "use dunnage.torch, or pass tensor.detach()"
+                )
+
+
 def _is_making_a_graph() -> bool:
     core = sys.modules["torch"]._C
     return core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None

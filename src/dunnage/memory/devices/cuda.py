@@ -1,6 +1,7 @@
 """NVIDIA GPUs, through the driver's own interface."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -9,12 +10,16 @@ from typing import Any
 from ..interrupts import uninterrupted
 from .current_streams import current_streams
 from .errors import DeviceError, OutOfDeviceMemoryError
-from .gpu import WAIT, Event, Gpu, Launch, capture_error
+from .gpu import WAIT, Event, Flag, Gpu, Launch, capture_error
+from .local_rank import local_rank
 
 _HOST_MEMORY = 1
 _IPC_HANDLE_BYTES = 64
 _API_VERSION = 12000
 _CAPTURE_IMPLICIT = 906
+# CUstreamBatchMemOpParams: the operation, an address and a 32-bit value. The rest stays zero.
+_MEMORY_OPERATION = struct.Struct("=I4xQI28x")
+_AWAIT, _SET, _MOST_OPERATIONS = 1, 2, 255
 
 
 @cache
@@ -47,10 +52,15 @@ def gpu_count() -> int:
     return int(_checked(driver().cuDeviceGetCount(), "count the GPUs"))
 
 
+def local_ordinal() -> int:
+    """The ranks of a node take its GPUs in turn."""
+    return local_rank() % max(gpu_count(), 1)
+
+
 def current_ordinal() -> int:
-    """The number of this thread's current GPU, or 0 if it has none."""
+    """The number of this thread's current GPU, or of this rank's own if it has none."""
     status, device = driver().cuCtxGetDevice()
-    return 0 if status else int(device)
+    return local_ordinal() if status else int(device)
 
 
 @cache
@@ -167,11 +177,33 @@ class CudaGpu(Gpu):
             self.synchronize(self._upload_stream)
 
     def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
+        return self.prepare_call(
+            partial(self._call, "copy", self._cu.cuMemcpyAsync, dst, src, size)
+        )
+
+    def prepare_call(self, queue: Callable[[int], object]) -> Launch:
         def launch(stream: int, event: int) -> int:
-            self._call("copy", self._cu.cuMemcpyAsync, dst, src, size, stream)
+            queue(stream)
             return self._end(stream, event)
 
         return launch
+
+    def prepare_flags(self, flags: Sequence[Flag]) -> Launch:
+        word = ctypes.c_uint64
+        function = ctypes.CFUNCTYPE(ctypes.c_int, word, word, ctypes.c_char_p, word)(
+            self.entry_point("cuStreamBatchMemOp")
+        )
+        packed = [_MEMORY_OPERATION.pack(_AWAIT if f.awaited else _SET, *f[:2]) for f in flags]
+        batches = [packed[n : n + _MOST_OPERATIONS] for n in range(0, len(flags), _MOST_OPERATIONS)]
+        arguments = [(len(batch), b"".join(batch), 0) for batch in batches]
+
+        def queue(stream: int) -> tuple[Any]:
+            for each in arguments:
+                if status := function(stream, *each):
+                    return (self._cu.CUresult(status),)
+            return (0,)
+
+        return self.prepare_call(partial(self._call, "signal between streams", queue))
 
     def _end(self, stream: int, event: int) -> int:
         """What a launch does last. It gives 1 if it has recorded the event, or has waited."""

@@ -1,8 +1,9 @@
 """What Dunnage needs from a GPU, be it a real one or the simulated one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from ..interrupts import uninterrupted
 from ..public_calls import current_call
@@ -13,6 +14,14 @@ from .tickets import Event as Event, Launch as Launch, Tickets
 
 # In place of an event: wait for the stream.
 WAIT = -1
+
+
+class Flag(NamedTuple):
+    """A stream sets the 32-bit word at an address to a value, or waits until it is that."""
+
+    address: int
+    value: int
+    awaited: bool = False
 
 
 class Gpu(ABC):
@@ -45,6 +54,10 @@ class Gpu(ABC):
         """The model, for people."""
 
     @abstractmethod
+    def uuid(self) -> bytes:
+        """The same in every process that uses this GPU."""
+
+    @abstractmethod
     def allocate(self, kind: str, size: int) -> int:
         """The address of new "device", "pinned" or "managed" memory."""
 
@@ -61,6 +74,14 @@ class Gpu(ABC):
     @abstractmethod
     def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
         """A copy among device and pinned memory, by a copy engine."""
+
+    @abstractmethod
+    def prepare_call(self, queue: Callable[[int], object]) -> Launch:
+        """Whatever a function of a stream queues on it."""
+
+    @abstractmethod
+    def prepare_flags(self, flags: Sequence[Flag]) -> Launch:
+        """Flags, in order. Whoever sees one set also sees what the stream wrote before."""
 
     @abstractmethod
     def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
@@ -92,6 +113,9 @@ class Gpu(ABC):
 
     @abstractmethod
     def happened(self, event: Event) -> bool: ...
+
+    def urge(self, event: Event) -> None:  # noqa: B027
+        """See that the event happens though nobody waits for it, as on a real GPU it does."""
 
     @abstractmethod
     def wait(self, event: Event) -> None:
@@ -134,7 +158,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def link(self, stream: int, after: int) -> None:
-        """`order`, for two streams that are both being captured, or neither."""
+        """`order`, for streams that are both captured or neither, or for one to join a capture."""
 
 
 def capture_error() -> ValueError:

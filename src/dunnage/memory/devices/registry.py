@@ -8,8 +8,9 @@ from typing import NamedTuple
 from . import cuda, sim
 from .errors import DeviceError
 from .gpu import Gpu
+from .local_rank import local_rank
 
-_NAME = re.compile(r"(cpu|pinned)|(cuda|managed|sim|sim-managed)(?::([0-9]{1,4}))?")
+_NAME = re.compile(r"(cpu|pinned)|(cuda|managed|sim|sim-managed)(?::([0-9]{1,4}|local))?")
 
 _lock = threading.Lock()
 _gpus: dict[tuple[bool, int], Gpu] = {}
@@ -44,8 +45,12 @@ def _parsed(name: str) -> Device:
         )
     if match[1]:
         return Device(name, name, None)
-    ordinal = int(match[3] or 0)
-    gpu = open_gpu(ordinal, simulated=match[2].startswith("sim"))
+    simulated = match[2].startswith("sim")
+    if match[3] == "local":
+        ordinal = local_rank() if simulated else cuda.local_ordinal()
+    else:
+        ordinal = int(match[3] or 0)
+    gpu = open_gpu(ordinal, simulated=simulated)
     return Device(f"{match[2]}:{ordinal}", "managed" if "managed" in name else "device", gpu)
 
 
@@ -70,6 +75,11 @@ def real_gpus() -> list[Gpu]:
     return [open_gpu(ordinal) for ordinal in range(cuda.gpu_count())]
 
 
+def current_gpu() -> Gpu:
+    """This thread's current GPU, or else this rank's own. Raises DeviceError if there is none."""
+    return open_gpu(cuda.current_ordinal())
+
+
 def pinning_gpu() -> Gpu:
     """The GPU that allocates pinned memory. Without a real one, that is ordinary memory."""
     for gpu in open_gpus():
@@ -77,7 +87,7 @@ def pinning_gpu() -> Gpu:
             return gpu
     try:
         # A rank that works on GPU 3 should not get a context on GPU 0 just to pin memory.
-        gpu = open_gpu(cuda.current_ordinal())
+        gpu = current_gpu()
         gpu.check_process()
     except DeviceError:
         return open_gpu(0, simulated=True)

@@ -9,21 +9,24 @@ import itertools
 import mmap
 import os
 import threading
+import time
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..interrupts import uninterrupted
 from .current_streams import LEGACY_STREAM
 from .errors import OutOfDeviceMemoryError
-from .gpu import Event, Gpu, Launch, capture_error
+from .gpu import Event, Flag, Gpu, Launch, capture_error
 
 Work = Callable[[], object]
 
 _CAPACITY = 16 << 30
 _JUNK, _JUNK_BYTES = 0xA5, 1 << 24
+_PAUSE = 1e-4
 
 _handles = itertools.count(0x5150_0000)
 _lock = threading.RLock()
@@ -56,13 +59,49 @@ class _Queue:
     work: deque[Work] = field(default_factory=deque)
     queued: int = 0
     done: int = 0
+    signalled: int = 0
     graph: list[Work] | None = None
 
-    def run(self, until: int) -> None:
+    def advance(self, until: int) -> bool:
+        """Whether the work got so far. It stops short at any that gives False."""
         with uninterrupted(), _lock:
             while self.done < until:
                 self.done += 1
-                self.work.popleft()()
+                if (work := self.work.popleft())() is False:
+                    self.done -= 1
+                    self.work.appendleft(work)
+                    return False
+        return True
+
+    def run(self, until: int) -> None:
+        while not self.advance(until):
+            time.sleep(_PAUSE)
+
+    def pursue(self, until: int) -> None:
+        """Run so far on a thread, for another process that waits."""
+        with uninterrupted(), _lock:
+            idle, self.signalled = not self.signalled, max(self.signalled, until)
+            if idle and until:
+                threading.Thread(target=self._pursue, daemon=True).start()
+
+    def _pursue(self) -> None:
+        while True:
+            self.run(self.signalled)
+            with _lock:
+                if self.done >= self.signalled:
+                    self.signalled = 0
+                    return
+
+
+class SharedWork(partial[object]):
+    """Work that another process may be waiting for."""
+
+
+def _use_flag(flag: Flag) -> bool:
+    word = ctypes.c_uint32.from_address(flag.address)
+    if not flag.awaited:
+        word.value = flag.value
+    return not flag.awaited or word.value >= flag.value
 
 
 @dataclass
@@ -87,6 +126,9 @@ class SimGpu(Gpu):
     def describe(self) -> str:
         return "simulated GPU"
 
+    def uuid(self) -> bytes:
+        return b"simulated"
+
     def allocate(self, kind: str, size: int) -> int:
         self.check_process()
         with uninterrupted(), _lock:
@@ -107,7 +149,8 @@ class SimGpu(Gpu):
     def free(self, kind: str, address: int) -> None:
         with uninterrupted(), _lock:
             for queue in list(self._queues.values()):
-                queue.run(queue.queued)
+                # Work that waits for another process keeps its own memory alive.
+                queue.advance(queue.queued)
             _starts.remove(address)
             memory, _, _ = _mappings.pop(address)
             self.used -= len(memory) if kind != "pinned" else 0
@@ -124,12 +167,24 @@ class SimGpu(Gpu):
             else:
                 queue.work.append(work)
                 queue.queued += 1
+                if type(work) is SharedWork:
+                    queue.pursue(queue.queued)
 
     def upload(self, dst: int, src: int, size: int) -> None:
         ctypes.memmove(dst, src, size)
 
     def prepare_copy(self, dst: int, src: int, size: int) -> Launch:
         return lambda stream, event: self.enqueue(stream, lambda: ctypes.memmove(dst, src, size))
+
+    def prepare_call(self, queue: Callable[[int], object]) -> Launch:
+        return lambda stream, event: queue(stream)
+
+    def prepare_flags(self, flags: Sequence[Flag]) -> Launch:
+        def launch(stream: int, event: int) -> None:
+            for flag in flags:
+                self.enqueue(stream, SharedWork(_use_flag, flag))
+
+        return launch
 
     def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
         self.check_process()
@@ -164,12 +219,15 @@ class SimGpu(Gpu):
         with _lock:
             return bool(event.queue.done >= event.position)
 
+    def urge(self, event: Event) -> None:
+        event.queue.pursue(event.position)
+
     def wait(self, event: Event) -> None:
         event.queue.run(event.position)
 
     def follow(self, stream: int, event: Event) -> None:
         queue, position = event.queue, event.position
-        self.enqueue(stream, lambda: queue.run(position))
+        self.enqueue(stream, lambda: queue.advance(position))
 
     def synchronize(self, stream: int | None) -> None:
         self.check_process()
@@ -188,6 +246,8 @@ class SimGpu(Gpu):
         event = self.new_event()
         if self.submit((), after, event):
             self.follow(stream, event)
+        elif self._queues[stream].graph is None:
+            self._queues[stream].graph = self._queues[after].graph
 
     @contextmanager
     def capture(self, stream: int) -> Iterator[list[Work]]:
@@ -197,4 +257,6 @@ class SimGpu(Gpu):
         try:
             yield graph
         finally:
-            self._queues[stream].graph = None
+            for queue in list(self._queues.values()):
+                if queue.graph is graph:
+                    queue.graph = None

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...memory import (
     Gpu,
+    Launch,
     Library,
     StreamLike,
     TorchLibrary,
@@ -18,7 +19,7 @@ from ...memory import (
 )
 from ..gpu.program import Place
 from .batch import Batch
-from .call import Call, Queued
+from .call import Call, GpuCall, Queued
 from .recent import recall, remember
 from .structure import Found, addresses_of, identify, meet_tensor
 
@@ -136,6 +137,12 @@ class Binding:
         if views is None:
             return [TorchLibrary.of_tensors([arrays[slot] for slot in slots], self._gpus)]
         return libraries_of([views[slot] for slot in slots])
+
+    def launches(self) -> tuple[list[Launch], object]:
+        """Where all slots are fixed and on one GPU: what to queue, and what that needs kept."""
+        call = self._usual
+        assert isinstance(call, GpuCall)
+        return call.launches_at(self._tail), call
 
     def run_on(self, views: list[View], stream: StreamLike, wait: bool = False) -> None:
         self.run(views, (None, addresses_of(views), views), stream, wait)

@@ -71,7 +71,7 @@ class GpuCall:
         self._gpus = {each for ends in groups for each in ends if each is not None}
         self.can_queue = not self._host and not self._pipelines and self._gpus <= {gpu}
         own = self.programs.get(gpu)
-        self._launches = _nothing if own is None else own.launches_at
+        self.launches_at = _nothing if own is None else own.launches_at
 
     def run(
         self,
@@ -93,7 +93,7 @@ class GpuCall:
                     follow_demands([library], gpu, handle)
             if self.can_queue and not wait:
                 queued = Queued(
-                    self, addresses, self._launches(addresses), written, libraries, keep
+                    self, addresses, self.launches_at(addresses), written, libraries, keep
                 )
                 queued.on(handle)
                 return queued
@@ -104,7 +104,7 @@ class GpuCall:
                 )
         begin_write(written)
         if self.can_queue:
-            gpu.finish(self._launches(addresses), handle)
+            gpu.finish(self.launches_at(addresses), handle)
         else:
             self._run_in_steps(addresses, handle)
         gpu.tickets.collect()

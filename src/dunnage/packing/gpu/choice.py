@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ...kernel import KernelFunction
@@ -67,7 +68,25 @@ def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[Kind, list[En
         unroll = 8 if gathering or word.src_size < 16 else 2
         for kind, entry in _words(move, word, aligns[word], unroll):
             kinds.setdefault(kind, []).append(entry)
-    return kinds
+    return kinds if large else _merged(kinds)
+
+
+def _merged(kinds: dict[Kind, list[Entry]]) -> dict[Kind, list[Entry]]:
+    """Kinds that differ only in which levels have an index, as one that looks at run time."""
+    families: dict[Kind, list[Kind]] = {}
+    for kind in kinds:
+        families.setdefault(kind._replace(indexed=()), []).append(kind)
+    merged: dict[Kind, list[Entry]] = {}
+    for family, members in families.items():
+        levels = zip_longest(*(kind.indexed for kind in members), fillvalue=(0, 0))
+        widths = [[set(side) for side in zip(*level, strict=True)] for level in levels]
+        if any(len(side - {0}) > 1 for level in widths for side in level):
+            merged |= {kind: kinds[kind] for kind in members}
+            continue
+        src, dst = ([max(w[n]) * (-1 if 0 in w[n] else 1) for w in widths] for n in (0, 1))
+        either = family._replace(indexed=tuple(zip(src, dst, strict=True)))
+        merged[either] = [entry for kind in members for entry in kinds[kind]]
+    return merged
 
 
 def _parts(move: Move, low_bits: Sequence[int]) -> Iterator[Move]:

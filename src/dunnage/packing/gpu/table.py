@@ -22,6 +22,7 @@ MOST_TURNS = (1 << 31) - (1 << 16)
 _MOST_OWNERS = 8192
 
 # For each level from the innermost, the width of each side's index entries, or 0 for a stride.
+# Below zero, some moves of the launch have an index of that width there, and some have none.
 Pattern = tuple[tuple[int, int], ...]
 
 
@@ -128,9 +129,13 @@ class Record:
         for turn, level, widths in zip(turns, self._levels, self._pattern, strict=True):
             for side, width in enumerate(widths):
                 entry = turn
-                if width:
-                    entry = self._k.pointer(level[_SRC_INDEX + side], i32 if width == 4 else i64)[
-                        turn
-                    ]
+                index = self._k.pointer(level[_SRC_INDEX + side], i32 if abs(width) == 4 else i64)
+                if width > 0:
+                    entry = index[turn]
+                elif width:
+                    either = self._k.variable(turn.to(i64))
+                    with self._k.when(index.address != 0):
+                        either.value = index[turn].to(i64)
+                    entry = either.value
                 ends[side] += entry.to(i64) * level[_SRC_STRIDE + side]
         return ends[0], ends[1]

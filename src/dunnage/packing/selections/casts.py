@@ -14,7 +14,8 @@ _cast_layout = lru_cache(maxsize=256)(cast_layout)
 
 @lru_cache(maxsize=256)
 def _scalar(dtype: Dtype) -> Scalar:
-    return number(dtype_name(dtype), not dtype.isnative)
+    name = str(dtype) if dtype.kind in "SUV" and dtype_name(dtype) != "bfloat16" else None
+    return number(name or dtype_name(dtype), not dtype.isnative)
 
 
 class Cast(Selection):

@@ -1,0 +1,45 @@
+"""A group of ranks (one process, mpi4py or torch.distributed), and the transports between them."""
+
+from .connections import Connections, Departure, chosen_transport
+from .deliveries import announce, deliver, split, transfer
+from .groups import Group
+from .opening import Comm, abort_all, attached, launched_comm, open_group
+from .streams import StreamLinks, stream_transports
+from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
+from .transports.mpi import check_comm, is_gpu_aware, is_mpi, largest_tag, mpi, with_bytes
+from .transports.nccl import version as nccl_version
+from .waiting import bad_timeout, poll
+
+__all__ = [
+    "CAPTURED",
+    "FAILED",
+    "FOLLOWS",
+    "MESSAGES",
+    "TURNS",
+    "Comm",
+    "Connections",
+    "Departure",
+    "Group",
+    "Header",
+    "Queued",
+    "StreamLinks",
+    "abort_all",
+    "announce",
+    "attached",
+    "bad_timeout",
+    "check_comm",
+    "chosen_transport",
+    "deliver",
+    "is_gpu_aware",
+    "is_mpi",
+    "largest_tag",
+    "launched_comm",
+    "mpi",
+    "nccl_version",
+    "open_group",
+    "poll",
+    "split",
+    "stream_transports",
+    "transfer",
+    "with_bytes",
+]

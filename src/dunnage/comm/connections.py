@@ -1,0 +1,255 @@
+"""One object's links, the exchanges of messages over them, and their closing."""
+
+import math
+import operator
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ..memory import DeviceError, Event, Gpu, View, current_gpu, uninterrupted
+from . import orphans
+from .groups import Group
+from .links import Link, Outgoing
+from .transports import nccl
+from .transports.interface import (
+    FOLLOWS,
+    GPU_AWARE,
+    IPC,
+    MESSAGES,
+    NCCL,
+    SHARED,
+    Header,
+    Peer,
+    Transport,
+)
+from .transports.ipc import Ipc
+from .transports.mpi import GpuAware, is_gpu_aware
+from .transports.shared import SharedMemory
+from .wires import PAYLOAD, Request
+
+TRANSPORTS = ("auto", "mpi", "torch", "shared", "ipc", "gpu-aware", "nccl")
+
+# A blocking call waits this long for a peer that has only started the exchange to take a payload.
+_PATIENCE = 1.0
+
+_open: set["Connections"] = set()
+# The collector may run on any thread, so it only lists these, and the next constructor closes them.
+_dropped: list["Connections"] = []
+
+
+def chosen_transport(group: Group, transport: str | None) -> str:
+    """This is collective."""
+    name = os.environ.get("DUNNAGE_TRANSPORT") or "auto" if transport is None else transport
+    known = isinstance(name, str) and name in TRANSPORTS
+    if len(group.reduce({name if known else None}, operator.or_, "transport")) > 1 or not known:
+        with group.together():
+            if not known:
+                raise ValueError(f"the transport must be one of {list(TRANSPORTS)}, not {name!r}")
+        # A link's sender picks its transport, but NCCL needs all ranks.
+        group.agree(**{"whether the transport is 'nccl'": name == "nccl"})
+    return name
+
+
+class Departure(NamedTuple):
+    """A message for each of some links, and the requests and peers of the whole exchange."""
+
+    messages: list[Outgoing]
+    requests: list[Request]
+    peers: list[int]
+    once: list[Callable[[], None]]
+    steady: bool
+
+
+class Connections:
+    """This rank's links to some others. It is closed when its `owner` is dropped."""
+
+    def __init__(self, group: Group, transport: str, owner: object) -> None:
+        self.group, self.transport, self.closed = group, transport, False
+        self.links: dict[int, Link] = {}
+        self.nccl: nccl.Communicator | None = None
+        self._why_no_nccl: str | None = None
+        self._nccl_event: Event = None
+        if group.wire is not None:
+            _open.add(self)
+            weakref.finalize(owner, _dropped.append, self).atexit = False
+
+    def start_nccl(self, gpu: Gpu | None = None) -> bool:
+        """Whether all ranks have NCCL on their `gpu`, or on their current one. Collective."""
+        if self.group.size == 1:
+            return False
+        try:
+            gpu = gpu or current_gpu()
+            other = self.nccl is not None and self.nccl.gpu is not gpu
+            why = "NCCL was started on another GPU" if other else nccl.why_unusable(gpu)
+        except DeviceError as error:
+            why = str(error)
+        self._why_no_nccl = self.group.reduce(why or "", max) or None
+        if gpu is not None and self.nccl is None and not self._why_no_nccl:
+            self.nccl = nccl.Communicator(self.group, gpu)
+            self.group.on_fault.append(self.nccl.abort)
+        return not self._why_no_nccl
+
+    def check_nccl(self, gpu: Gpu) -> None:
+        if self.transport == "nccl" and self._why_no_nccl and not gpu.simulated:
+            raise DeviceError(f"the transport is 'nccl', but {self._why_no_nccl}")
+
+    def link(self, rank: int) -> Link:
+        if rank not in self.links:
+            self.links[rank] = Link(Peer(self.group, rank), self._new_transport)
+        return self.links[rank]
+
+    def _new_transport(self, way: int, peer: Peer) -> Transport:
+        if way == IPC:
+            return Ipc(peer, self.transport == "ipc")
+        if way == NCCL:
+            return nccl.Nccl(peer, self.nccl)
+        return SharedMemory(peer) if way == SHARED else GpuAware(peer)
+
+    def way_for(self, gpu: Gpu | None) -> int:
+        """The transport to try for values that all lie on `gpu`, or on the host."""
+        wire, transport = self.group.wire, self.transport
+        if wire is None or transport in ("mpi", "torch"):
+            return MESSAGES
+        if gpu is None:
+            return SHARED
+        self.check_nccl(gpu)
+        if transport == "gpu-aware":
+            if wire.name != "mpi":
+                raise ValueError("the transport 'gpu-aware' needs an mpi4py communicator")
+            if not (gpu.simulated or is_gpu_aware()):
+                raise ValueError(
+                    "the transport is 'gpu-aware', but this MPI does not say that it is"
+                )
+            return GPU_AWARE
+        if transport == "nccl" and self.nccl is not None:
+            return NCCL
+        return MESSAGES if transport == "shared" else IPC
+
+    def departure(
+        self,
+        links: Sequence[Link],
+        header: Header,
+        sizes: Mapping[int, int],
+        how: tuple[int, Gpu | None, int, bool],
+    ) -> Departure:
+        """Room for payloads of these sizes. `how` has the last arguments of `Link.outgoing`."""
+        orphans.collect()
+        return _of(
+            links, [each.outgoing(header._replace(nbytes=sizes[each.rank]), *how) for each in links]
+        )
+
+    def failure(self, links: Sequence[Link], prompt: bool) -> Departure:
+        return _of(links, [link.failure(prompt) for link in links])
+
+    def post(self, departure: Departure) -> None:
+        if self.nccl is not None:
+            self._start_nccl_transfers(self.nccl)
+        for message in departure.messages:
+            message.front[:] = message.header
+        if departure.once:
+            # Each notes the memory of the request that it has just made.
+            with uninterrupted():
+                for action in departure.once:
+                    action()
+        self.group.wire.start(departure.requests)  # type: ignore[union-attr]
+
+    def _start_nccl_transfers(self, communicator: nccl.Communicator) -> None:
+        pairs = [
+            (rank, lane.outgoing, lane.incoming)
+            for rank, link in self.links.items()
+            if isinstance(lane := link.transports.get(NCCL), nccl.Nccl)
+            and (lane.outgoing or lane.incoming)
+        ]
+        if pairs:
+            communicator.transfer(pairs, communicator.stream)
+            self._nccl_event = communicator.gpu.record(communicator.stream)
+
+    def wait(self, departure: Departure) -> None:
+        """Until the headers have come, and the payloads that do not follow them."""
+        group = self.group
+        if not group.wire.finished(departure.requests):  # type: ignore[union-attr]
+            group.wait(departure.requests, departure.peers)
+        if self._nccl_event is not None and self.nccl is not None:
+            gpu, event, self._nccl_event = self.nccl.gpu, self._nccl_event, None
+            group.poll(partial(gpu.happened, event), self.links.keys)
+            gpu.release(event)
+        group.check()
+
+    def arrive(
+        self, links: Sequence[Link], gpu: Gpu | None, prompt: bool
+    ) -> tuple[list[Header], list[View]]:
+        """The headers, and the payloads. Those that follow are exchanged now."""
+        group, headers = self.group, [link.header() for link in links]
+        payloads = [link.incoming(h, gpu) for link, h in zip(links, headers, strict=True)]
+        awaited: list[tuple[Request, int]] = []
+        others: list[tuple[Request, int]] = []
+        for link, header, payload in zip(links, headers, payloads, strict=True):
+            if header.state == FOLLOWS:
+                awaited.append((group.post(payload, link.rank, PAYLOAD, sending=False), link.rank))
+            if link.following:
+                # A peer that has only started may not come back before we have returned.
+                (awaited if header.prompt else others).append((link.following[0], link.rank))
+        for work, patience in ((awaited, math.inf), (others * prompt, _PATIENCE)):
+            if work:
+                group.wait([request for request, _ in work], [rank for _, rank in work], patience)
+        for link in links:
+            if link.following:
+                orphans.adopt(link.peer.wire, *link.following)
+                link.following = None
+        orphans.collect()
+        return headers, payloads
+
+    def close(self, *, politely: bool) -> None:
+        """Politely means waiting until the peers have let go of our GPU memory."""
+        closed, self.closed = self.closed, True
+        # After a fault, requests are still using the buffers.
+        if closed or self.group.fault is not None or self not in _open:
+            return
+        _open.remove(self)
+        tests = {
+            rank: [transport.close() for transport in link.transports.values()]
+            for rank, link in self.links.items()
+        }
+
+        def late() -> list[int]:
+            orphans.collect()
+            return [rank for rank, own in tests.items() if not all(test() for test in own)]
+
+        self.links.clear()
+        if politely:
+            self.group.poll(lambda: not late(), late)
+        if self.nccl is not None:
+            self.nccl.close()
+
+
+def _of(links: Sequence[Link], messages: list[Outgoing]) -> Departure:
+    requests = [link.messages.receive for link in links] + [each.request for each in messages]
+    once = [action for message in messages for action in message.once]
+    steady = all(message.steady for message in messages)
+    return Departure(messages, requests, [link.rank for link in links] * 2, once, steady)
+
+
+def close_dropped() -> None:
+    while _dropped:
+        _dropped.pop().close(politely=False)
+    orphans.collect()
+
+
+def close_all() -> None:
+    """At exit. Requests may be under way, so all memory stays."""
+    for connections in list(_open):
+        connections.closed = True
+        for link in connections.links.values():
+            link.messages.close()
+            if link.following:
+                link.peer.wire.give_up(link.following[0], False)
+
+
+def _forget() -> None:
+    _open.clear()
+    _dropped.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,63 @@
+"""Messages between ranks that do not know who will write to them, with no step over all ranks."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..memory import view_of
+from .groups import Group
+from .wires import COLLECTIVE
+
+T = TypeVar("T")
+Arrays = Mapping[int, NDArray[Any]]
+
+
+def announce(group: Group, counts: Mapping[int, T]) -> dict[int, T]:
+    """Tell some ranks a small value each. Gives those that were told here, by rising rank.
+
+    Each travels by the binary digits of its distance, so a rank takes log2(size) steps.
+    """
+    rank, size = group.rank, group.size
+    notes = [((peer - rank) % size, rank, count) for peer, count in counts.items()]
+    for bit in (1 << n for n in range((size - 1).bit_length())):
+        leaving = {(rank + bit) % size: [note for note in notes if note[0] & bit]}
+        notes = [note for note in notes if not note[0] & bit]
+        notes += group.swap("announce", leaving, [(rank - bit) % size])[0]
+    return {sender: count for _, sender, count in sorted(notes, key=lambda note: note[1])}
+
+
+def transfer(group: Group, outgoing: Arrays, counts: Mapping[int, int]) -> NDArray[np.int64]:
+    """Send 64-bit integers. Gives those that come, one rank's after another as in `counts`."""
+    arrived = np.empty(sum(counts.values()), np.int64)
+    incoming = split(arrived, counts)
+    work = [
+        (view_of(np.ascontiguousarray(values, np.int64).reshape(-1).view(np.uint8)), peer, sending)
+        for sending, arrays in ((False, incoming), (True, outgoing))
+        for peer, values in arrays.items()
+        if peer != group.rank and values.size
+    ]
+    with group:
+        requests = [group.post(view, peer, COLLECTIVE, sending=s) for view, peer, s in work]
+        if group.rank in incoming:
+            incoming[group.rank][:] = outgoing[group.rank].reshape(-1)
+        if requests:
+            group.wait(requests, [peer for _, peer, _ in work])
+    return arrived
+
+
+def deliver(group: Group, outgoing: Arrays) -> tuple[NDArray[np.int64], dict[int, int]]:
+    """`transfer`, to ranks that expect nothing. Also gives how many came from each."""
+    counts = announce(
+        group, {peer: values.size for peer, values in outgoing.items() if values.size}
+    )
+    return transfer(group, outgoing, counts), counts
+
+
+def split(values: NDArray[Any], counts: Mapping[int, int]) -> dict[int, NDArray[Any]]:
+    """Each rank's part of values that lie one rank's after another."""
+    parts, start = {}, 0
+    for peer, count in counts.items():
+        parts[peer], start = values[start : start + count], start + count
+    return parts

@@ -1,0 +1,62 @@
+"""Requests that nobody waits for, and the memory that they keep alive."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .wires import Request, Wire
+
+
+class _Orphan(NamedTuple):
+    wire: Wire
+    request: Request
+    keep: object
+    receiving: bool
+    then: Callable[[], object] | None
+
+
+_orphans: list[_Orphan] = []
+# No two threads may ask about one request at once.
+_lock = threading.RLock()
+
+
+def adopt(
+    wire: Wire,
+    request: Request,
+    keep: object,
+    *,
+    receiving: bool = False,
+    then: Callable[[], object] | None = None,
+) -> None:
+    with _lock:
+        _orphans.append(_Orphan(wire, request, keep, receiving, then))
+
+
+def collect() -> None:
+    """Let go of what has finished."""
+    if not _orphans:
+        return
+    with _lock:
+        for at in reversed(range(len(_orphans))):
+            orphan = _orphans[at]
+            if orphan.wire.ended(orphan.request):
+                if orphan.then is not None:
+                    orphan.then()
+                del _orphans[at]
+
+
+def give_up() -> None:
+    """At exit. Sends may still go out, so the memory stays."""
+    with _lock:
+        for orphan in _orphans:
+            orphan.wire.give_up(orphan.request, orphan.receiving)
+
+
+def _forget() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _orphans.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

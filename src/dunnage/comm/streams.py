@@ -1,0 +1,173 @@
+"""The transports of one plan on a stream: choosing them, watching them, and closing them."""
+
+import math
+import operator
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+
+from ..memory import DeviceError, Event, Flag, Gpu, Launch, View, host_view
+from .connections import Connections
+from .transports.interface import Awaited, Queued, StreamTransport
+from .transports.ipc import StreamIpc
+from .transports.nccl import StreamNccl
+from .transports.own import OwnCopy
+from .waiting import timed_out, timeout
+
+_LOOK_SECONDS, _RELEASE_SECONDS = 0.05, 0.001
+# A float whose bits are all set is NaN.
+_SPOILT = 0xFF
+
+
+def stream_transports(
+    connections: Connections, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
+) -> list[StreamTransport] | None:
+    """Transports to all peers that `gpu` can drive, or None if any rank lacks one. Collective."""
+    group, setting = connections.group, connections.transport
+    with group.together():
+        if gpu is not None:
+            connections.check_nccl(gpu)
+    facts = {setting, "host" if gpu is None else "simulated" if gpu.simulated else "real"}
+    facts = group.reduce(facts | {"linked"} if sent else facts, operator.or_)
+    if gpu is None or "host" in facts or "linked" not in facts:
+        return None if "host" in facts else []
+    if facts & {"mpi", "torch", "shared", "gpu-aware"}:
+        return None
+    setting = "ipc" if "ipc" in facts else setting
+    # NCCL refuses two ranks on one GPU.
+    apart = "simulated" not in facts and len(set(group.gather(gpu.uuid()))) == group.size
+    transports: list[StreamTransport] = []
+    if (setting == "nccl" or (setting == "auto" and apart)) and connections.start_nccl(gpu):
+        rest = sent
+    else:
+        with group.together():
+            connections.check_nccl(gpu)
+        transports.append(StreamIpc(group, gpu, sent, received, setting == "ipc"))
+        rest = {peer: size for peer, size in sent.items() if peer not in transports[0].inboxes}
+        if not group.reduce(bool(rest), operator.or_):
+            return transports
+        if not (apart and connections.start_nccl(gpu)):
+            transports[0].close()
+            group.reduce(False, operator.or_)
+            return None
+    assert connections.nccl is not None
+    return [*transports, StreamNccl(group, connections.nccl, rest, received)]
+
+
+class StreamLinks:
+    """A plan's transports. After a fault, a thread lets the stream go on, with NaN for values.
+
+    With a timeout, the stream says in pinned memory whom it waits for, and that thread looks on.
+    """
+
+    def __init__(
+        self, connections: Connections, gpu: Gpu, transports: list[StreamTransport], own: View
+    ) -> None:
+        self.group, self._gpu = connections.group, gpu
+        self.transports = [*transports, OwnCopy(self.group.rank, own)]
+        self.outboxes = {p: boxes for t in self.transports for p, boxes in t.outboxes.items()}
+        self.inboxes = {p: boxes for t in self.transports for p, boxes in t.inboxes.items()}
+        self.closed, self._spoilt = False, False
+        # The handle of the stream that was last used, and whatever keeps it alive.
+        self.stream: tuple[int, object] | None = None
+        # Follows work that a fault must not leave waiting.
+        self._last: Event = None
+        self._limit = timeout() if transports else math.inf
+        self._thread: threading.Thread | None = None
+        self._memory = host_view(8, [], gpu)
+        # One more than the number of the wait that the stream is in, and whether it has got on.
+        self._words = self._memory.as_numpy().view(np.uint32)
+        self._words[:], self._waits = 0, list[list[int]]()
+        if self._limit < math.inf:
+            self._start_watching()
+        if transports:
+            self.group.on_fault.append(partial(_rescue, weakref.ref(self)))
+
+    def launches(self, work: Queued) -> list[Launch]:
+        """Neighbouring flags become one launch."""
+        plain: list[Flag | Launch] = []
+        for each in work:
+            if not isinstance(each, Awaited):
+                plain.append(each)
+            elif self._limit == math.inf:
+                plain.append(each.work)
+            else:
+                self._waits.append(list(each.peers))
+                waiting, moved = self._memory.address, self._memory.address + 4
+                plain += [
+                    Flag(waiting, len(self._waits)),
+                    each.work,
+                    Flag(waiting, 0),
+                    Flag(moved, 1),
+                ]
+        launches: list[Launch] = []
+        for are_flags, part in groupby(plain, lambda each: isinstance(each, Flag)):
+            same: list = list(part)  # type: ignore[type-arg]
+            launches += [self._gpu.prepare_flags(same)] if are_flags else same
+        return launches
+
+    def rescue(self) -> None:
+        """After a fault: see that the work so far on the last stream ends, with no stale values."""
+        if self.stream is None:
+            return
+        for boxes in self.inboxes.values():
+            junk = np.full(boxes[0].shape[0], _SPOILT, np.uint8)
+            for box in boxes if junk.size else ():
+                self._gpu.upload(box.address, junk.ctypes.data, junk.size)
+        # A stream that is seen to wait needs no event, which a thread could not safely record.
+        if self._limit == math.inf and not self._gpu.capturing(self.stream[0]):
+            self._last = self._gpu.record(self.stream[0])
+        self._spoilt = True
+        self._start_watching()
+
+    def _start_watching(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True)
+            self._since = time.monotonic()
+            self._thread.start()
+
+    def _look(self) -> float:
+        """Gives the time until the next look."""
+        waiting, now, group = int(self._words[0]), time.monotonic(), self.group
+        if self._words[1] or not waiting:
+            self._words[1], self._since = 0, now
+        elif group.fault is None and now - self._since > self._limit:
+            error = timed_out(self._waits[waiting - 1], self._limit)
+            try:
+                warnings.warn(
+                    f"a stream {error}; its results are void", RuntimeWarning, stacklevel=1
+                )
+            finally:
+                group.abandon(error, tell=bool(group.wire and group.wire.threaded))
+        if self._last is not None and self._gpu.happened(self._last):
+            self._last = None
+        if not (self._spoilt and (waiting or self._last)):
+            return _LOOK_SECONDS
+        for transport in self.transports:
+            transport.release()
+        return _RELEASE_SECONDS
+
+    def close(self) -> None:
+        self.closed = True
+        for transport in self.transports:
+            transport.close()
+
+
+def _rescue(links: "weakref.ref[StreamLinks]") -> None:
+    if (alive := links()) is not None and not alive.closed:
+        with suppress(DeviceError):
+            alive.rescue()
+
+
+def _watch(links: "weakref.ref[StreamLinks]") -> None:
+    while (alive := links()) is not None and not alive.closed:
+        pause = alive._look()
+        del alive
+        time.sleep(pause)

@@ -1,0 +1,155 @@
+"""CUDA IPC: payloads in GPU memory that two ranks of a node have both mapped."""
+
+import threading
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in, view_of
+from .. import orphans
+from ..groups import Group
+from ..wires import FAREWELL, this_node
+from .interface import CAPTURED, TURNS, Awaited, Peer, Queued, StreamTransport
+from .shared import MAPPED, NO_GPU_YET, Offered, SharedMemory
+
+# A peer's flags: whether each turn's inbox is full, and whether its own captured one is empty.
+_EMPTY, _FLAG_BYTES, _PEER_BYTES = TURNS, 32, 256
+
+
+class Ipc(SharedMemory):
+    """As shared memory. But the driver wants the owner to keep it until the peer has let go."""
+
+    name = "ipc"
+
+    def __init__(self, peer: Peer, any_gpu: bool) -> None:
+        super().__init__(peer)
+        self._any_gpu, self._lent, self._borrowed = any_gpu, False, False
+
+    def _await(self, offered: Offered) -> None:
+        self._lent = True
+        super()._await(offered)
+
+    def _map(self, handle: bytes) -> int:
+        self._borrowed = True
+        if self.peer.gpu is None:
+            return NO_GPU_YET
+        self._theirs = SharedBytes.open(handle, self.peer.gpu, self._any_gpu)
+        return MAPPED
+
+    def close(self) -> Callable[[], bool]:
+        peer, lent, gone = self.peer, (self._mine, self._offered), threading.Event()
+        super().close()
+        wire, address = peer.wire, (peer.rank, peer.group.tag + FAREWELL)
+        notes = [view_of(np.zeros(1, np.uint8)) for _ in range(2)]
+        if self._borrowed:
+            orphans.adopt(wire, wire.send(notes[0], *address), notes)
+        if not self._lent:
+            return lambda: True
+        request = wire.receive(notes[1], *address)
+        orphans.adopt(wire, request, (notes, lent), receiving=True, then=gone.set)
+        return gone.is_set
+
+
+class StreamIpc(StreamTransport):
+    """A rank packs into its peers' memory and sets their flags. Its stream waits for its own.
+
+    Flags take constant values, and their reader resets them, so that a graph can be replayed.
+    Even and odd runs need no more, since a peer fills one inbox only after it has emptied the
+    other. A graph has one inbox, and so waits until that is empty.
+    """
+
+    name = "ipc"
+
+    def __init__(
+        self,
+        group: Group,
+        gpu: Gpu,
+        sent: Mapping[int, int],
+        received: Mapping[int, int],
+        any_gpu: bool,
+    ) -> None:
+        """Collective among the peers. It serves those with which both sides could map."""
+        assert group.wire is not None
+        self._gpu, nodes = gpu, group.wire.nodes
+        near = [peer for peer in sent if nodes[peer] == this_node()]
+        rooms = [-(-received[peer] // _PEER_BYTES) * _PEER_BYTES for peer in near]
+        *starts, size = accumulate(
+            (TURNS * room for room in rooms), initial=_PEER_BYTES * len(near)
+        )
+        self._initial = np.zeros((len(near), _PEER_BYTES // _FLAG_BYTES, _FLAG_BYTES // 4), "u4")
+        self._initial[:, _EMPTY, 0] = 1
+        self._memory = self._create(size) if near else None
+        handle = self._memory and self._memory.handle
+        places = {
+            peer: (n * _PEER_BYTES, start, room)
+            for n, (peer, start, room) in enumerate(zip(near, starts, rooms, strict=True))
+        }
+        theirs = group.swap("offer", {peer: (handle, places[peer]) for peer in near}, near)
+        self._theirs = {
+            peer: memory
+            for peer, (other, _) in zip(near, theirs, strict=True)
+            if handle and other and (memory := self._open(other, any_gpu))
+        }
+        answers = group.swap("answer", {peer: peer in self._theirs for peer in near}, near)
+        self.outboxes, self.inboxes = {}, {}
+        # The addresses of each peer's flags: here, and there.
+        self._flags: dict[int, tuple[int, int]] = {}
+        for peer, (_, place), mapped in zip(near, theirs, answers, strict=True):
+            if mapped and peer in self._theirs and self._memory:
+                here, self.inboxes[peer] = _parts(self._memory, places[peer], received[peer])
+                there, self.outboxes[peer] = _parts(self._theirs[peer], place, sent[peer])
+                self._flags[peer] = (here, there)
+        if self._memory:
+            self._memory.close()
+
+    def _create(self, size: int) -> SharedBytes | None:
+        try:
+            memory = SharedBytes.create(size, self._gpu)
+        except (OSError, DeviceError):
+            return None
+        self._gpu.upload(memory.view.address, self._initial.ctypes.data, self._initial.nbytes)
+        return memory
+
+    def _open(self, handle: bytes, any_gpu: bool) -> SharedBytes | None:
+        try:
+            return SharedBytes.open(handle, self._gpu, any_gpu)
+        except (OSError, DeviceError):
+            return None
+
+    def _take(self, flag: int) -> Queued:
+        work: Queued = []
+        for peer, (here, _) in self._flags.items():
+            address = here + flag * _FLAG_BYTES
+            work += [Awaited([peer], Flag(address, 1, awaited=True)), Flag(address, 0)]
+        return work
+
+    def _give(self, flag: int) -> Queued:
+        return [Flag(there + flag * _FLAG_BYTES, 1) for _, there in self._flags.values()]
+
+    def before_packing(self, turn: int) -> Queued:
+        return self._take(_EMPTY) if turn == CAPTURED else []
+
+    def after_packing(self, turn: int) -> Queued:
+        return self._give(turn)
+
+    def before_unpacking(self, turn: int) -> Queued:
+        return self._take(turn)
+
+    def after_unpacking(self, turn: int) -> Queued:
+        return self._give(_EMPTY) if turn == CAPTURED else []
+
+    def release(self) -> None:
+        if self._memory:
+            ones = np.ones_like(self._initial)
+            self._gpu.upload(self._memory.view.address, ones.ctypes.data, ones.nbytes)
+
+    def close(self) -> None:
+        while self._theirs:
+            self._theirs.popitem()[1].close()
+
+
+def _parts(memory: SharedBytes, place: tuple[int, int, int], nbytes: int) -> tuple[int, list[View]]:
+    flags, start, room = place
+    boxes = [bytes_in(memory.view, start + turn * room, nbytes) for turn in range(TURNS)]
+    return memory.view.address + flags, boxes

@@ -1,0 +1,184 @@
+"""MPI: a wire over an mpi4py communicator, and payloads that go to it straight from a GPU."""
+
+import array
+import ctypes
+import importlib
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from ...memory import Gpu, View, device_view, host_view
+from ..wires import NOTICE, Request, Wire
+from .interface import Header, Outbox, Transport
+
+# MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
+CHUNK_BYTES = 1 << 30
+# The least that the standard allows.
+_LARGEST_TAG = 32767
+
+_wires: weakref.WeakSet["MpiWire"] = weakref.WeakSet()
+# The collector may run on any thread, so it only lists these, and the next wire frees them.
+_unused: list[Any] = []
+
+
+@cache
+def mpi() -> Any:
+    """The module mpi4py.MPI."""
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    except ImportError as error:
+        raise ImportError(
+            "this needs mpi4py and an MPI library; install Dunnage with its 'mpi' extra"
+        ) from error
+
+
+def is_mpi(comm: object) -> bool:
+    """This loads no MPI."""
+    return isinstance(comm, getattr(sys.modules.get("mpi4py.MPI"), "Comm", ()))
+
+
+def check_comm(comm: Any) -> None:
+    if not isinstance(comm, mpi().Comm):
+        raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}")
+    if not comm:
+        raise ValueError("comm is COMM_NULL: it was freed, or this rank is not part of it")
+
+
+def largest_tag(comm: Any) -> int:
+    library = mpi()
+    largest = comm.Get_attr(library.TAG_UB)
+    # A communicator from a session has no world behind it.
+    if largest is None and library.Is_initialized():
+        largest = library.COMM_WORLD.Get_attr(library.TAG_UB)
+    return int(largest or _LARGEST_TAG)
+
+
+def with_bytes(function: Any, bytes_: View, *arguments: object, gap: bool = False) -> Any:
+    """Call an MPI function on any number of plain bytes. A `gap` skips the last but one."""
+    library, nbytes = mpi(), bytes_.shape[0]
+    buffer = library.buffer.fromaddress(bytes_.address, nbytes)
+    if nbytes <= CHUNK_BYTES and not gap:
+        return function([buffer, nbytes, library.BYTE], *arguments)
+    chunks, rest = divmod(nbytes - 2 * gap, CHUNK_BYTES)
+    chunk = library.BYTE.Create_contiguous(CHUNK_BYTES)
+    whole = library.Datatype.Create_struct(
+        [chunks, rest, gap], [0, chunks * CHUNK_BYTES, nbytes - 1], [chunk, *[library.BYTE] * 2]
+    )
+    try:
+        return function([buffer, 1, whole.Commit()], *arguments)
+    finally:
+        # MPI keeps a freed type for as long as a request needs it.
+        whole.Free()
+        chunk.Free()
+
+
+@cache
+def is_gpu_aware() -> bool:
+    """Whether the library says that it takes pointers to an NVIDIA GPU's memory."""
+    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and "CRAY" in mpi().Get_library_version():
+        return True
+    query = getattr(ctypes.CDLL(mpi().__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and bool(query() == 1)
+
+
+@cache
+def _keyval() -> int:
+    return int(mpi().Comm.Create_keyval())
+
+
+def attachments(comm: Any) -> dict[object, Any] | None:
+    """What lives as long as the communicator, its wire among that. One rank alone has none."""
+    check_comm(comm)
+    if comm.Is_inter():
+        raise ValueError("comm must be an intracommunicator")
+    if comm.Get_size() == 1:
+        return None
+    things: dict[object, Any] | None = comm.Get_attr(_keyval())
+    if things is None:
+        comm.Set_attr(_keyval(), things := {Wire: MpiWire(comm)})
+    return things
+
+
+class MpiWire(Wire):
+    """It has a duplicate of the communicator, and works on after that has been freed."""
+
+    name = "mpi"
+
+    def __init__(self, comm: Any) -> None:
+        super().__init__(comm.Get_rank(), comm.Get_size(), largest_tag(comm))
+        library = mpi()
+        while _unused:
+            _unused.pop().Free()
+        self.threaded = (
+            library.Is_initialized() and library.Query_thread() == library.THREAD_MULTIPLE
+        )
+        self._comm, self._joining = comm.Idup()
+        self._any = library.ANY_SOURCE
+        # A steady exchange is short enough for a Python call to show.
+        vars(self).update(start=library.Prequest.Startall, finished=library.Request.Testall)
+        _wires.add(self)
+
+    def ready(self) -> bool:
+        if self._joining and self._joining.Test():
+            weakref.finalize(self, _unused.append, self._comm).atexit = False
+        return not self._joining
+
+    def send(self, buffer: View, peer: int, tag: int) -> Request:
+        return with_bytes(self._comm.Isend, buffer, peer, tag)
+
+    def receive(self, buffer: View, peer: int, tag: int) -> Request:
+        return with_bytes(self._comm.Irecv, buffer, peer, tag)
+
+    def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
+        function = self._comm.Send_init if sending else self._comm.Recv_init
+        return with_bytes(function, buffer, peer, tag)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        mpi().Prequest.Startall(requests)
+
+    def finished(self, requests: Sequence[Request]) -> bool:
+        return bool(mpi().Request.Testall(requests))
+
+    def free(self, request: Request) -> None:
+        if not mpi().Is_finalized():
+            request.Free()
+
+    def ended(self, request: Request) -> bool:
+        return bool(mpi().Is_finalized() or request.Test())
+
+    def give_up(self, request: Request, receiving: bool) -> None:
+        if receiving and not self.ended(request):
+            request.Cancel()
+            request.Test()
+        if request:
+            self.free(request)
+
+    def notices(self) -> Iterator[Sequence[int]] | None:
+        return self._notices() if self._comm.Iprobe(self._any, NOTICE) else None
+
+    def _notices(self) -> Iterator[Sequence[int]]:
+        while message := self._comm.Improbe(self._any, NOTICE):
+            message.Recv([numbers := array.array("q", [0, 0]), mpi().BYTE])
+            yield numbers
+
+
+def close_wires() -> None:
+    for wire in list(_wires):
+        if not mpi().Is_finalized() and wire.ready():
+            list(wire.notices() or ())
+
+
+class GpuAware(Transport):
+    """A second message goes from GPU to GPU."""
+
+    name = "gpu-aware"
+
+    def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox:
+        assert gpu is not None
+        return Outbox(device_view(nbytes, gpu), follows=True)
+
+    def inbox(self, header: Header, gpu: Gpu | None) -> View:
+        return device_view(header.nbytes, gpu) if gpu else host_view(header.nbytes, [])

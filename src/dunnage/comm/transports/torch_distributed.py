@@ -1,0 +1,188 @@
+"""torch.distributed: a wire over a process group, through a Gloo backend of its own.
+
+Gloo cannot be asked whether a message has come, and its waits cannot be interrupted. So threads
+do the waiting.
+"""
+
+import atexit
+import importlib
+import queue
+import sys
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from ...memory import View, host_view, uninterrupted
+from ..wires import NOTICE, Request, Wire
+
+# Gloo's own limit closes all connections, which would harm other objects.
+_NO_LIMIT = timedelta(days=3650)
+_LARGEST_TAG = (1 << 31) - 1
+_MOMENT = 0.02
+
+_attachments: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
+_wires: weakref.WeakSet["TorchWire"] = weakref.WeakSet()
+# A group may be made again under its old name, on a store that remembers the old addresses.
+_generations: Counter[str] = Counter()
+_idle: list[queue.SimpleQueue["_Request"]] = []
+_under_way: set["_Request"] = set()
+
+
+def world() -> Any:
+    """The group of all ranks that torchrun has started."""
+    distributed = importlib.import_module("torch.distributed")
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo")
+        atexit.register(distributed.destroy_process_group)
+    return distributed.group.WORLD
+
+
+def attachments(comm: Any) -> dict[object, Any] | None:
+    """What lives as long as the process group, its wire among that. One rank alone has none."""
+    if comm.size() == 1:
+        return None
+    if comm not in _attachments:
+        _attachments[comm] = {Wire: TorchWire(comm)}
+    return _attachments[comm]
+
+
+class _Request:
+    """`begin` starts something, and gives what waits for it."""
+
+    def __init__(self, begin: Callable[[], Callable[[], object]], peer: int | None) -> None:
+        self.begin, self.peer, self.done = begin, peer, True
+        self.result: Any = None
+        self.error: Exception | None = None
+
+    def start(self) -> "_Request":
+        # A message that is dropped half way would stall its connection for all objects.
+        with uninterrupted():
+            return self._start()
+
+    def _start(self) -> "_Request":
+        self.gate, self.done = threading.Lock(), False
+        self.gate.acquire()
+        try:
+            self.wait = self.begin()
+        except RuntimeError as error:
+            self.error, self.done = error, True
+            return self
+        _under_way.add(self)
+        try:
+            inbox = _idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+        inbox.put(self)
+        return self
+
+
+def _serve(inbox: "queue.SimpleQueue[_Request]") -> None:
+    while True:
+        request = inbox.get()
+        try:
+            request.result = request.wait()
+        except Exception as error:
+            request.error = error.with_traceback(None)
+        gate = request.gate
+        del request.wait
+        _under_way.discard(request)
+        _idle.append(inbox)
+        request.done = True
+        del request
+        gate.release()
+
+
+class TorchWire(Wire):
+    name = "torch"
+
+    def __init__(self, comm: Any) -> None:
+        super().__init__(comm.rank(), comm.size(), _LARGEST_TAG)
+        distributed, self._torch = sys.modules["torch.distributed"], sys.modules["torch"]
+        _generations[comm.group_name] += 1
+        prefix = f"dunnage/{_generations[comm.group_name]}"
+        store = distributed.PrefixStore(prefix, comm.get_group_store().clone())
+        join = partial(distributed.ProcessGroupGloo, store, self.rank, self.size, _NO_LIMIT)
+        self._joining: _Request | None = _Request(lambda: join, None).start()
+        self._gloo: Any = None
+        self._heard: deque[list[int]] = deque()
+
+    def ready(self) -> bool:
+        if self._joining and self.finished([self._joining]):
+            self._gloo, self._joining = self._joining.result, None
+            arguments = (self._gloo, self._tensor(host_view(16, [])), self._heard)
+            threading.Thread(target=_listen, args=arguments, daemon=True).start()
+            self.close = weakref.finalize(self, _disconnect, self._gloo, arguments[1])
+            self.close.atexit = False
+            _wires.add(self)
+        return not self._joining
+
+    def _tensor(self, buffer: View) -> Any:
+        # PyTorch has no read-only tensors, and Gloo does not write what it sends.
+        return self._torch.from_numpy(buffer.bare().as_numpy())
+
+    def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
+        post = partial(self._gloo.send if sending else self._gloo.recv, [self._tensor(buffer)])
+        return _Request(lambda: post(peer, tag).wait, peer)
+
+    def send(self, buffer: View, peer: int, tag: int) -> Request:
+        return self.prepare(buffer, peer, tag, sending=True).start()
+
+    def receive(self, buffer: View, peer: int, tag: int) -> Request:
+        return self.prepare(buffer, peer, tag, sending=False).start()
+
+    def start(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.start()
+
+    def finished(self, requests: Sequence[Request]) -> bool:
+        waiting = next((r for r in requests if not (r.done or r.gate.acquire(True, _MOMENT))), None)
+        for request in requests:
+            if request.error is not None:
+                whom = "the other ranks" if request.peer is None else f"rank {request.peer}"
+                raise ConnectionError(f"the connection to {whom} was lost") from request.error
+        return waiting is None
+
+    def ended(self, request: Request) -> bool:
+        return bool(request.done)
+
+    def free(self, request: Request) -> None:
+        pass
+
+    def give_up(self, request: Request, receiving: bool) -> None:
+        if not receiving and not request.done:
+            request.gate.acquire(True, _MOMENT)
+
+    def notices(self) -> Iterator[Sequence[int]] | None:
+        return self._notices() if self._heard else None
+
+    def _notices(self) -> Iterator[Sequence[int]]:
+        with suppress(IndexError):
+            while True:
+                yield self._heard.popleft()
+
+
+def _listen(gloo: Any, buffer: Any, heard: deque[list[int]]) -> None:
+    with suppress(RuntimeError):
+        while gloo.recv_anysource([buffer], NOTICE).wait():
+            heard.append(buffer.numpy().view("i8").tolist())
+
+
+def _disconnect(gloo: Any, buffer: Any) -> None:
+    """A wait that times out makes Gloo close its connections, which ends the other waits."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with suppress(RuntimeError):
+            gloo.recv([buffer], peer, _LARGEST_TAG).wait(timedelta(milliseconds=1))
+
+
+def close_wires() -> None:
+    """At exit. A thread that woke while Python shuts down would abort the process."""
+    for wire in list(_wires):
+        wire.close()
+    for request in list(_under_way):
+        request.gate.acquire(True, 10 * _MOMENT)

@@ -1,0 +1,85 @@
+"""A wire: tagged messages of host bytes between the ranks of one communicator or process group."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from ..memory import View
+
+Request = Any
+
+# A group's tags. The wire's own is the one before all groups'.
+COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, TAGS = range(6)
+NOTICE = 0
+# Groups below zero are lobbies, in which the ranks meet to make the others.
+MOST_LOBBIES = 1000
+
+
+@cache
+def this_node() -> int:
+    """A number that the ranks of one node share."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(os.uname().nodename)).digest()[:7])
+
+
+class Wire(ABC):
+    """Messages with one tag arrive in the order sent. A receive may have room to spare.
+
+    The caller keeps a request's memory alive. All groups on a wire share it, each under a number
+    that gives it its tags.
+    """
+
+    name: str
+    # Whether a second thread may use it.
+    threaded = True
+
+    def __init__(self, rank: int, size: int, largest_tag: int) -> None:
+        self.rank, self.size = rank, size
+        self.slots = largest_tag // TAGS - MOST_LOBBIES - 1
+        self.next_number, self.lobby = 0, -1
+        self.taken_slots: set[int] = set()
+        # The node of each rank that has been heard from.
+        self.nodes: dict[int, int] = {}
+        # For each group that was given up, a rank that did so.
+        self.abandoned: dict[int, int] = {}
+
+    def first_tag(self, number: int) -> int:
+        return TAGS * (-number if number < 0 else 1 + MOST_LOBBIES + number % self.slots)
+
+    def ready(self) -> bool:
+        """Whether all ranks have joined. Nothing else may be called before."""
+        return True
+
+    @abstractmethod
+    def send(self, buffer: View, peer: int, tag: int) -> Request: ...
+
+    @abstractmethod
+    def receive(self, buffer: View, peer: int, tag: int) -> Request: ...
+
+    @abstractmethod
+    def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
+        """A request to `start` any number of times, and then to `free`."""
+
+    @abstractmethod
+    def start(self, requests: Sequence[Request]) -> None: ...
+
+    @abstractmethod
+    def free(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def finished(self, requests: Sequence[Request]) -> bool:
+        """Whether all are done. This may wait a moment, and raises if one has failed."""
+
+    @abstractmethod
+    def ended(self, request: Request) -> bool:
+        """Whether it is done or has failed, at once."""
+
+    @abstractmethod
+    def give_up(self, request: Request, receiving: bool) -> None:
+        """At exit: leave nothing that the library would complain of."""
+
+    @abstractmethod
+    def notices(self) -> Iterator[Sequence[int]] | None:
+        """The pairs of 64-bit numbers that have come from any rank under the tag NOTICE."""

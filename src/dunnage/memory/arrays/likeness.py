@@ -1,0 +1,47 @@
+"""New arrays of another array's library, device and type."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .allocation import empty
+from .device_array import DeviceArray
+from .views import View
+
+
+class Maker(NamedTuple):
+    """`new` gives an array to fill. `finish`, if there is one, makes that the library's own."""
+
+    new: Callable[[], Any]
+    finish: Callable[[Any], Any] | None = None
+
+
+def _is_of(array: object, module: str, name: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
+    """For an array of any other library, the new ones are NumPy's or DeviceArrays."""
+    if _is_of(array, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        return Maker(partial(torch.empty, shape, dtype=array.dtype, device=array.device))
+    if _is_of(array, "cupy", "ndarray"):
+        return Maker(partial(_new_cupy, shape, array.dtype, array.device.id))
+    if view.gpu is None:
+        new = partial(np.empty, shape, view.dtype)
+    else:
+        name = array.device if isinstance(array, DeviceArray) else view.gpu.name
+        new = partial(empty, shape, view.dtype, name)
+    if not _is_of(array, "jax", "Array"):
+        return Maker(new)
+    jax, (device,) = sys.modules["jax"], array.devices()
+    return Maker(new, jax.numpy.from_dlpack if view.gpu else partial(jax.device_put, device=device))
+
+
+def _new_cupy(shape: tuple[int, ...], dtype: object, ordinal: int) -> Any:
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(ordinal):
+        return cupy.empty(shape, dtype)

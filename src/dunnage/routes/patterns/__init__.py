@@ -1,0 +1,1 @@
+"""Who gets what: the places that pass between this rank and each of its peers."""

@@ -1,0 +1,99 @@
+"""Patterns from global ids. Each id has a home rank, which learns who has it and tells who asks."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...comm import Group, announce, deliver, split, transfer
+from ...layout import Integers
+from .lists import ListedRoute, Mesh, as_lists, first_repeat, host_list
+from .sorting import by_home, by_rank, match
+
+# Neighbouring ids share a home, so a rank with one range of them writes to about this many.
+_BLOCKS_A_RANK = 64
+
+
+class _Words(NamedTuple):
+    """The arguments' names, and how errors speak of them. A halo has no id twice, wanted or not."""
+
+    have: str
+    want: str
+    twice: str
+    lost: str
+    all_distinct: bool
+
+
+_OF_ROUTES = _Words(
+    "have", "want", "is had twice, by", "which rank {} wants, is had by no rank", False
+)
+_OF_HALOS = _Words(
+    "owned", "ghosts", "is owned twice, by", "a ghost on rank {}, has no owner", True
+)
+
+
+class _Found(NamedTuple):
+    send: dict[int, Integers]
+    recv: dict[int, Integers]
+    lengths: tuple[int, int]
+    repeats: bool
+
+
+def route_from_ids(group: Group, have: Any, want: Any) -> ListedRoute:
+    send, recv, lengths, repeats = _find(group, have, want, _OF_ROUTES)
+    repeats = group.reduce(repeats, operator.or_)
+    return ListedRoute(group.rank, as_lists(send), as_lists(recv), lengths[0], repeats)
+
+
+def mesh_from_ids(group: Group, owned: Any, ghosts: Any) -> Mesh:
+    send, recv, lengths, _ = _find(group, owned, ghosts, _OF_HALOS)
+    recv = {peer: lengths[0] + points for peer, points in recv.items()}
+    return Mesh(group.rank, as_lists(send), as_lists(recv), sum(lengths))
+
+
+def _find(group: Group, have: Any, want: Any, words: _Words) -> _Found:
+    with group.together():
+        have, want = host_list(have, words.have), host_list(want, words.want)
+    lengths = (len(have), len(want))
+    share = group.reduce(len(have), operator.add) // group.size
+    shift = max((share // _BLOCKS_A_RANK).bit_length() - 1, 0)
+    told, have, told_counts = by_home(have, group.size, shift)
+    asked, want, asked_counts = by_home(want, group.size, shift)
+
+    # A home also learns where its part starts among a rank's sorted ids, which so need no numbers.
+    starts = np.cumsum([0, *told_counts.values()]).tolist()
+    notes = announce(group, dict(zip(told_counts, zip(told_counts.values(), starts), strict=True)))  # noqa: B905
+    tellers = {peer: count for peer, (count, _) in notes.items()}
+    had = transfer(group, split(have, told_counts), tellers)
+    del have
+    wanted, askers = deliver(group, split(want, asked_counts))
+
+    with group.together():
+        entries, repeats, twice = match(had, wanted)
+        repeated = None if twice is None else had[twice]
+        if words.all_distinct and (at := first_repeat(ordered := np.sort(had))) is not None:
+            repeated = ordered[at]
+        if repeated is not None:
+            first, second = _ranks_at(np.flatnonzero(had == repeated)[:2], tellers)[0]
+            raise ValueError(f"id {repeated} {words.twice} rank {first} and by rank {second}")
+        if len(lost := np.flatnonzero(entries < 0)[:1]):
+            asker = _ranks_at(lost, askers)[0][0]
+            raise ValueError(f"id {wanted[lost[0]]}, {words.lost.format(asker)}")
+        owners, numbers = _ranks_at(entries, tellers)
+        shifts = np.array([start for _, start in notes.values()], np.int64)
+        shifts -= np.cumsum([0, *tellers.values()])[:-1]
+        answers = np.column_stack([owners, entries + shifts[numbers]])
+    pairs = {home: 2 * count for home, count in asked_counts.items()}
+    answers = transfer(group, split(answers, askers), pairs).reshape(-1, 2)
+    owners, places = np.empty((2, lengths[1]), np.int64)
+    owners[asked], places[asked] = answers.T
+
+    order, counts = by_rank(owners, group.size)
+    requested, requesters = deliver(group, split(places[order], counts))
+    return _Found(split(told[requested], requesters), split(order, counts), lengths, repeats)
+
+
+def _ranks_at(entries: Integers, counts: dict[int, int]) -> tuple[Integers, Integers]:
+    """Whose parts some entries lie in: the ranks, and their numbers among the counts."""
+    numbers = np.searchsorted(np.cumsum(list(counts.values())), entries, side="right")
+    return np.array(list(counts), np.int64)[numbers], numbers

@@ -1,0 +1,183 @@
+"""Patterns of listed points: from local indices, or from a rank for each point."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ...comm import Group, announce, split
+from ...layout import Integers, integer, integer_list
+from ...packing import on_host
+from .regions import Contribution, Pattern, Points, Regions, check_exact_shape
+from .sorting import by_rank
+
+Lists = dict[int, Points]
+
+# In reverse, a point takes a round for each time that a peer names it. Past this many, that peer's
+# values for each point are first combined among themselves, in pairs.
+_MOST_ROUNDS = 64
+
+
+class Listed(Pattern):
+    axes = 1
+
+    def __init__(self, rank: int, send: Lists, recv: Lists) -> None:
+        self._send, self._recv = (
+            {peer: lists[peer] for peer in sorted(lists) if lists[peer].turns}
+            for lists in (send, recv)
+        )
+        self.neighbours = sorted({*self._send, *self._recv} - {rank})
+
+    def sources(self, stagger: tuple[int, ...]) -> Regions:
+        return {peer: [(points,)] for peer, points in self._send.items()}
+
+    def targets(self, stagger: tuple[int, ...]) -> Regions:
+        return {peer: [(points,)] for peer, points in self._recv.items()}
+
+    def contributions(self, stagger: tuple[int, ...]) -> Iterator[Contribution]:
+        lists = [points.values() for points in self._send.values()]
+        places = [np.arange(len(points)) for points in lists]
+        rounds = _occurrences(np.concatenate([np.empty(0, int), *lists]))
+        if rounds.max(initial=0) >= _MOST_ROUNDS:
+            for n, peer in enumerate(self._send):
+                if _occurrences(lists[n]).max() >= _MOST_ROUNDS:
+                    places[n] = yield from _in_pairs(peer, lists[n])
+                    lists[n] = lists[n][places[n]]
+            rounds = _occurrences(np.concatenate(lists))
+        ends = pairwise(np.cumsum([0, *map(len, lists)]))
+        for peer, points, own, (start, stop) in zip(self._send, lists, places, ends, strict=True):
+            order, counts = by_rank(rounds[start:stop], int(rounds[start:stop].max()) + 1)
+            for number, chosen in split(order, counts).items():
+                regions = ((Points.listed(each[chosen]),) for each in (own, points))
+                yield Contribution(number, peer, 0, *regions)
+
+
+class Mesh(Listed):
+    """A halo's, whose fields have `length` points, or any number that the lists fit."""
+
+    def __init__(self, rank: int, send: Lists, recv: Lists, length: int | None) -> None:
+        super().__init__(rank, send, recv)
+        self._length = length
+        lists = (*self._send.values(), *self._recv.values())
+        self._least = max((p.start + p.step.bounds(p.turns)[1] + 1 for p in lists), default=0)
+
+    def check_shape(
+        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
+    ) -> None:
+        if self._length is not None and shape[0] != self._length:
+            raise ValueError(
+                f"{name} has {shape[0]:,} points, "
+                f"but the owned ones and the ghosts make {self._length:,}"
+            )
+        if shape[0] < self._least:
+            raise ValueError(
+                f"{name} has {shape[0]:,} points, but the lists name point {self._least - 1:,}"
+            )
+
+
+class ListedRoute(Listed):
+    """`repeats` says whether a point of any rank's source goes to several places."""
+
+    def __init__(self, rank: int, send: Lists, recv: Lists, length: int, repeats: bool) -> None:
+        super().__init__(rank, send, recv)
+        self.source_shape, self.repeats = (length,), repeats
+        self.target_shape = (sum(points.turns for points in recv.values()),)
+
+    def check_shape(
+        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
+    ) -> None:
+        wanted = self.source_shape if is_source else self.target_shape
+        check_exact_shape(shape, wanted, name, is_source)
+
+
+def _occurrences(points: Integers) -> Integers:
+    """For each entry, how many equal ones come before it."""
+    if first_repeat(np.sort(points)) is None:
+        return np.zeros_like(points)
+    order = np.argsort(points, kind="stable")
+    ordered, counts = points[order], np.empty_like(points)
+    counts[order] = np.arange(len(points)) - np.searchsorted(ordered, ordered)
+    return counts
+
+
+def _in_pairs(peer: int, points: Integers) -> Any:
+    """Contributions that combine the values for each point into its first. Gives those places."""
+    order = np.argsort(points, kind="stable")
+    counts = _occurrences(points)[order]
+    for bit in range(int(counts.max()).bit_length()):
+        odd = np.flatnonzero(counts & ((2 << bit) - 1) == 1 << bit)
+        regions = ((Points.listed(order[each]),) for each in (odd, odd - (1 << bit)))
+        yield Contribution(bit - 64, peer, 0, *regions)
+    return np.sort(order[counts == 0])
+
+
+def host_list(values: Any, name: str, least: int | None = None) -> Integers:
+    return integer_list(on_host(values), name, least)
+
+
+def first_repeat(ordered: Integers) -> int | None:
+    repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
+    return int(repeats[0]) if len(repeats) else None
+
+
+def as_lists(parts: Mapping[int, Integers]) -> Lists:
+    return {peer: Points.listed(points) for peer, points in parts.items()}
+
+
+def from_lists(group: Group, send: Any, recv: Any) -> Mesh:
+    with group.together():
+        sends, recvs = _checked(send, "send", group.size), _checked(recv, "recv", group.size)
+        ghosts = np.sort(np.concatenate([np.empty(0, np.int64), *recvs.values()]))
+        if (at := first_repeat(ghosts)) is not None:
+            raise ValueError(f"recv names point {ghosts[at]} twice")
+        for points in sends.values():
+            if len(both := points[np.isin(points, ghosts)]):
+                raise ValueError(f"point {both[0]} is in both send and recv, but only owners send")
+    coming = announce(group, {peer: len(points) for peer, points in sends.items() if len(points)})
+    with group.together():
+        for peer in sorted({*coming, *recvs}):
+            if coming.get(peer, 0) != len(recvs.get(peer, ())):
+                raise ValueError(
+                    f"rank {peer} sends {coming.get(peer, 0):,} point(s), but recv lists "
+                    f"{len(recvs.get(peer, ())):,} for it"
+                )
+        pattern = Mesh(group.rank, as_lists(sends), as_lists(recvs), None)
+    return pattern
+
+
+def _checked(lists: Any, name: str, size: int) -> dict[int, Integers]:
+    if not isinstance(lists, Mapping):
+        raise TypeError(
+            f"{name} must map ranks to lists of indices, but is a {type(lists).__name__}"
+        )
+    for peer in lists:
+        if not 0 <= integer(peer, f"a rank in {name}") < size:
+            raise ValueError(f"{name} names rank {peer}, but there are {size} rank(s)")
+    return {int(peer): host_list(points, f"{name}[{peer}]", 0) for peer, points in lists.items()}
+
+
+def to_ranks(group: Group, ranks: Any, index: Any, size: Any) -> ListedRoute:
+    with group.together():
+        ranks = host_list(ranks, "ranks", -1)
+        if ranks.max(initial=0) >= group.size:
+            raise ValueError(f"ranks names rank {ranks.max()}, but there are {group.size} rank(s)")
+        order, counts = by_rank(ranks, group.size)
+        length = len(ranks) if size is None else integer(size, "size", 0)
+        if index is None and length != len(ranks):
+            raise ValueError(f"without an index, size must be that of ranks, {len(ranks):,}")
+        if index is not None:
+            index = host_list(index, "index", 0)
+            if len(index) != len(ranks):
+                raise ValueError(f"index has {len(index):,} entries, but ranks has {len(ranks):,}")
+            least = int(index.max(initial=-1)) + 1
+            if (length := least if size is None else length) < least:
+                raise ValueError(f"index names point {least - 1:,}, but size is {length:,}")
+            order = index[order]
+        repeats = index is not None and first_repeat(np.sort(order)) is not None
+        send = as_lists(split(order, counts))
+    recv, start = {}, 0
+    for peer, count in announce(group, counts).items():
+        recv[peer], start = Points(start, count), start + count
+    return ListedRoute(group.rank, send, recv, length, group.reduce(repeats, operator.or_))

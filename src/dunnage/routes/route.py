@@ -1,0 +1,320 @@
+"""Routes: which places of a source go to which places of each rank's target."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from ..comm import Comm, Group, chosen_transport, open_group
+from ..layout import COMBINATIONS
+from ..memory import Maker, StreamLike, maker_like, public, refuse_tracked, view_of, wait_for
+from ..packing import clear, identify, structure_of
+from .fields import Field, describe
+from .patterns.boxes import Boxes
+from .patterns.ids import route_from_ids
+from .patterns.lists import ListedRoute, to_ranks
+from .plans import ExchangePlan
+from .running.binding import Binder
+from .running.engine import Loaded
+from .running.runner import Runner
+from .running.schedule import EARLY, LATE, Operation, schedule_of
+
+# A list or an array of integers, of any library and device.
+Ints = Any
+Box = Sequence[slice] | slice | None
+
+# A route may be for one step alone, so its first exchanges map no memory.
+_PASSING = 3
+_MOST_MAKERS = 64
+
+
+class Route:
+    """Which places of this rank's source go to which places of each rank's target.
+
+    Make one with a class method. All calls are collective. One that is dropped frees itself.
+    """
+
+    __module__ = "dunnage"
+
+    _pattern: ListedRoute | Boxes
+    _runner: Runner
+    _makers: dict[object, tuple[list[Maker], object]]
+
+    def __init__(self) -> None:
+        raise TypeError("a Route comes from Route.from_ids, Route.to_ranks or Route.from_boxes")
+
+    @classmethod
+    def from_ids(
+        cls, have: Ints, want: Ints, comm: Comm = None, *, transport: str | None = None
+    ) -> Self:
+        """The route on which source[i] has the global id have[i], and target[j] gets want[j].
+
+        Args:
+            have, want: 64-bit ids, on any device. One may be wanted any number of times.
+            comm: an mpi4py communicator, a torch.distributed process group, or None.
+            transport: as for a halo.
+
+        Raises:
+            ValueError: on every rank, if a wanted id is had by no rank, or twice.
+
+        >>> import numpy as np
+        >>> Route.from_ids([7, 8, 9], [9, 7, 9]).forward(np.array([1, 2, 3])).tolist()
+        [3, 1, 3]
+        """
+        group = open_group(comm, "Route.from_ids")
+        return cls._of(partial(route_from_ids, group, have, want), group, transport)
+
+    @classmethod
+    def to_ranks(
+        cls,
+        ranks: Ints,
+        index: Ints | None = None,
+        comm: Comm = None,
+        size: int | None = None,
+        *,
+        transport: str | None = None,
+    ) -> Self:
+        """The route on which source[index[i]] goes to rank ranks[i], or with -1 nowhere.
+
+        Values arrive in the order of their ranks, and then of i.
+
+        Args:
+            ranks: a rank for each entry, on any device.
+            index: a point of the source for each entry, which may repeat. By default, i.
+            comm: an mpi4py communicator, a torch.distributed process group, or None.
+            size: the source's length. By default that of `ranks`, or max(index) + 1.
+            transport: as for a halo.
+
+        Raises:
+            ValueError: on every rank, if a rank or an index is out of range.
+
+        >>> import numpy as np
+        >>> Route.to_ranks([0, -1, 0]).forward(np.array([1, 2, 3])).tolist()
+        [1, 3]
+        """
+        group = open_group(comm, "Route.to_ranks")
+        return cls._of(partial(to_ranks, group, ranks, index, size), group, transport)
+
+    @classmethod
+    def from_boxes(
+        cls, have: Box, want: Box, comm: Comm = None, *, transport: str | None = None
+    ) -> Self:
+        """The route from one box of a global array, which this rank has, to one that it wants.
+
+        Args:
+            have, want: tuples of slices with a start and a stop, or None for nothing.
+            comm: an mpi4py communicator, a torch.distributed process group, or None.
+            transport: as for a halo.
+
+        Raises:
+            ValueError: on every rank, if a wanted point is had by no rank, or twice.
+
+        >>> import numpy as np
+        >>> Route.from_boxes(np.s_[4:6, 0:3], np.s_[5:6, 1:3]).forward(np.eye(2, 3)).tolist()
+        [[1.0, 0.0]]
+        """
+        group = open_group(comm, "Route.from_boxes")
+        return cls._of(partial(Boxes, group, have, want), group, transport)
+
+    @classmethod
+    def _of(
+        cls, make: Callable[[], ListedRoute | Boxes], group: Group, transport: str | None
+    ) -> Self:
+        self = object.__new__(cls)
+        with group:
+            name, self._makers = chosen_transport(group, transport), {}
+            self._pattern = pattern = make()
+            binder = Binder(pattern.axes, partial(schedule_of, pattern, group.rank), group.rank)
+            passing = _PASSING if transport is None else 0
+            self._runner = Runner("route", group, binder, pattern.neighbours, name, passing)
+            if group.reduce(transport == "nccl", operator.and_) if name == "nccl" else False:
+                self._runner.connections.start_nccl()
+        return self
+
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        """The shape of this rank's source, along the route's own axes."""
+        return self._pattern.source_shape
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """The shape of this rank's target, along the route's own axes."""
+        return self._pattern.target_shape
+
+    @property
+    @public
+    def transports(self) -> dict[int, str]:
+        """For each peer, the transport that was last chosen for sending to it."""
+        return self._runner.transports()
+
+    def forward(
+        self, *fields: Any, axis: int = 0, out: Any = None, stream: StreamLike = None
+    ) -> Any:
+        """Copy the sources' values to the targets. Several fields share one message a peer.
+
+        Args:
+            fields: sources, of any library and device, or Fields with an axis of their own.
+            axis: where the route's axes start. The other axes are components.
+            out: the target, or a tuple of them. By default new arrays, like the fields.
+            stream: orders the moves on a GPU. The call returns when they are done.
+
+        Returns:
+            The target, or for several fields a tuple.
+
+        Raises:
+            TypeError, ValueError: here and on the peers, if a field does not suit the route, or
+                is a tensor that autograd tracks. Nothing has been written.
+        """
+        return self._run(fields, lambda: None, axis, out, stream)
+
+    def reverse(
+        self,
+        *fields: Any,
+        op: str = "sum",
+        axis: int = 0,
+        out: Any = None,
+        stream: StreamLike = None,
+    ) -> Any:
+        """Take the targets' values back to where they came from. A sum is `forward`'s transpose.
+
+        Args:
+            fields: targets, as for `forward`.
+            op: "sum", "min" or "max" combine into `out`, in a fixed order. "copy" takes any
+                type, and needs that no point of a source is wanted twice.
+            axis: where the route's axes start.
+            out: the source, or a tuple of them. Without it, "sum" and "copy" start from zeros.
+            stream: orders the moves on a GPU. The call returns when they are done.
+
+        Returns:
+            The source, or for several fields a tuple.
+
+        Raises:
+            TypeError, ValueError: as for `forward`, and for "min" or "max" without `out`.
+
+        >>> import numpy as np
+        >>> Route.from_ids([7, 8, 9], [9, 7, 9]).reverse(np.array([1, 2, 3])).tolist()
+        [2, 0, 4]
+        """
+        return self._run(fields, partial(self._checked_op, op, out), axis, out, stream)
+
+    def plan(self, *fields: Any, out: Any, axis: int = 0, op: str | None = None) -> ExchangePlan:
+        """A run on these very arrays, which on a GPU's stream need not block.
+
+        Args:
+            fields: the arrays to read.
+            out: the array to write, or a tuple of them.
+            axis: where the route's axes start.
+            op: None goes forward. Any op of `reverse` goes back, into what `out` then holds.
+
+        Raises:
+            TypeError, ValueError: on every rank, if any rank's arrays do not suit the route.
+        """
+
+        def request() -> tuple[tuple[Any, ...], int, Operation]:
+            if out is None:
+                raise TypeError("a plan needs out, the arrays that each run writes")
+            name = None if op is None else self._checked_op(op, out)
+            return fields + _given(fields, out), axis, Operation(name, False, EARLY)
+
+        return ExchangePlan._of(self._runner, request, partial(refuse_tracked, _arrays(fields)))
+
+    def _checked_op(self, op: object, out: object) -> str:
+        if not isinstance(op, str) or op not in (*COMBINATIONS, "copy"):
+            raise ValueError(f"op must be 'sum', 'min', 'max' or 'copy', not {op!r}")
+        if out is None and op in ("min", "max"):
+            raise ValueError(f"op={op!r} needs out, which holds the values to start from")
+        if op == "copy" and self._pattern.repeats:
+            raise ValueError(
+                "op='copy' needs that no point is wanted twice, but on this route one is"
+            )
+        return op
+
+    def _run(
+        self,
+        fields: tuple[Any, ...],
+        checked_op: Callable[[], str | None],
+        axis: int,
+        out: Any,
+        stream: StreamLike,
+    ) -> Any:
+        targets: list[Any] = []
+        makers: list[Maker] = []
+
+        def load() -> Loaded:
+            op = checked_op()
+            refuse_tracked(_arrays(fields))
+            if out is None:
+                makers.extend(self._makers_for(fields, axis, op is None))
+                targets.extend(maker.new() for maker in makers)
+                for target in targets if op else ():
+                    clear(target)
+                if stream is not None:
+                    # New memory may still be in use on its library's own stream.
+                    wait_for(list(map(view_of, targets)), None)
+            outs = _given(fields, tuple(targets) if out is None else out)
+            return self._runner.binder.load(fields + outs, axis, Operation(op, False, LATE))
+
+        self._runner.run(load, stream)
+        if out is None:
+            pairs = zip(makers, targets, strict=True)
+            results = tuple([finish(new) if finish else new for (_, finish), new in pairs])
+        else:
+            results = _arrays(out if isinstance(out, (tuple, list)) else [out])
+        return results[0] if len(results) == 1 else results
+
+    def _makers_for(self, fields: tuple[Any, ...], axis: int, forward: bool) -> list[Maker]:
+        name = (forward, operator.index(axis), *map(type, fields))
+        if (known := self._makers.get((name, identify(fields)[0]))) is not None:
+            return known[0]
+        makers, views = [], []
+        own = self.target_shape if forward else self.source_shape
+        for number, (field, array) in enumerate(zip(fields, _arrays(fields), strict=True)):
+            view, form = describe(field, axis, len(own), f"field {number}", False)
+            shape = (*form.shape[: form.axis], *own, *form.shape[form.axis + form.axes :])
+            makers.append(maker_like(array, view, shape))
+            views.append(view)
+        if (structure := structure_of(fields, views)) is not None:
+            if len(self._makers) >= _MOST_MAKERS:
+                self._makers.clear()
+            # The structure may name the types by their addresses.
+            self._makers[name, structure] = (makers, [view.dtype for view in views])
+        return makers
+
+    def close(self) -> None:
+        """Finish any exchange under way, and free the buffers and the plans."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._runner.close(politely=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<Route from {self.source_shape} to {self.target_shape}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Route holds buffers, so it cannot be pickled or copied")
+
+
+def _arrays(fields: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([field.array if isinstance(field, Field) else field for field in fields])
+
+
+def _given(fields: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+    """One array to write for each field. It has that field's own axis, unless it names another."""
+    outs = out if isinstance(out, (tuple, list)) else [out]
+    if len(outs) != len(fields):
+        raise ValueError(f"there are {len(fields)} field(s), but out has {len(outs)} array(s)")
+    return tuple(
+        Field(each, field.axis)
+        if isinstance(field, Field) and not isinstance(each, Field)
+        else each
+        for field, each in zip(fields, outs, strict=True)
+    )

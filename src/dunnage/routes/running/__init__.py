@@ -1,0 +1,1 @@
+"""The one engine between ranks: from a pattern and some fields to launches and messages."""

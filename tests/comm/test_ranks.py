@@ -1,0 +1,117 @@
+"""Runs the tests in ranks/, and some programs, under mpiexec and torchrun."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from launching import LAUNCHERS, ROOT, finish, free_port, mpiexec, run, script, start, torchrun
+
+
+def suite(library, ranks, marks, **environment):
+    files = sorted(ROOT.glob("tests/ranks/on_*.py"))
+    files = [file for file in files if library == "mpi" or file.stem != "on_messages"]
+    options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
+    command = [*LAUNCHERS[library](ranks), "-m", "pytest", *options, *files]
+    assert run(command, **environment).count(" passed") == ranks
+
+
+@pytest.mark.parametrize(
+    ("library", "ranks"), [("mpi", 1), ("mpi", 2), ("mpi", 3), ("mpi", 4), ("torch", 3)]
+)
+def test_on_the_host_and_the_simulated_gpu(library, ranks):
+    suite(library, ranks, "not gpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", LAUNCHERS)
+def test_two_ranks_on_one_gpu(library):
+    suite(library, 2, "gpu", DUNNAGE_TEST_BACKEND="nccl")
+
+
+@pytest.mark.parametrize("example", ["heat.py", "edge_solver.py", "balanced_stencil.py"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_an_example_gives_one_answer_on_any_number_of_ranks(example, device):
+    def answer(ranks, on):
+        options = ["--size", 13, "--steps", 9, "--device", on]
+        output = run([*mpiexec(ranks), ROOT / "examples" / example, *options])
+        return [float(word) for word in output.rpartition("answer:")[2].split()]
+
+    first = answer(1, "cpu")
+    assert len(first) >= 2
+    for ranks in (2, 3, 4) if device == "cpu" else (1, 2, 3, 4):
+        assert answer(ranks, device) == pytest.approx(first, rel=1e-13)
+
+
+@pytest.mark.parametrize("library", LAUNCHERS)
+def test_the_commands_find_their_ranks(library):
+    arguments = ["-m", "dunnage", "nbody", "--plummer", 50, "--steps", 5, "--json"]
+    outputs = [
+        run([*launcher, *arguments]) for launcher in ([sys.executable], LAUNCHERS[library](3))
+    ]
+    one, three = (json.loads(text[text.index("{") :])["reports"][-1] for text in outputs)
+    assert three["energy"] == pytest.approx(one["energy"], rel=1e-13)
+    output = run([*LAUNCHERS[library](3), "-m", "dunnage", "info"])
+    assert output.count("3 rank(s) of") == 1
+    assert re.search("from cpu +shared to ranks 1 to 2", output)
+
+
+def test_27_ranks_with_many_halos_stay_within_their_limits(tmp_path):
+    code = """
+        import os, resource
+        import numpy as np, dunnage as dn
+        from mpi4py.MPI import COMM_WORLD as comm
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        whole = np.pad(np.arange(12.0**3).reshape(12, 12, 12), 1, "wrap")
+        wanted = whole[tuple(slice(4 * n, 4 * n + 6) for n in np.unravel_index(comm.rank, [3] * 3))]
+
+        def exchanged(halo):
+            halo.exchange(u := np.pad(wanted[1:-1, 1:-1, 1:-1], 1))
+            assert np.array_equal(u, wanted)
+            return halo
+
+        first = dn.Halo.grid((4, 4, 4), 1, comm, periodic=True)
+        for _ in range(5):
+            exchanged(first)
+        assert list(first.transports.values()) == ["shared"] * 26
+        files, memory = len(os.listdir("/proc/self/fd")), resident()
+        halos = [exchanged(dn.Halo.grid((4, 4, 4), 1, comm, periodic=True)) for _ in range(45)]
+        assert len(os.listdir("/proc/self/fd")) < files + 130
+        assert resident() - memory < len(halos) << 20
+        print("fine")
+    """
+    assert run([*mpiexec(27), script(tmp_path, code)]).count("fine") == 27
+
+
+def test_a_rank_that_dies_leaves_an_error_and_no_shared_memory(tmp_path):
+    """With no launcher, which would end the other ranks first."""
+    torchrun(3)
+    code = """
+        import os, signal
+        import numpy as np, dunnage as dn
+        from launching import world
+
+        halo = dn.Halo.grid((4, 9999), 1, world.comm, (3, 1), periodic=True)
+        try:
+            for step in range(99):
+                halo.exchange(np.zeros((6, 10001)))
+                if (step, world.rank) == (9, 2):
+                    assert set(halo.transports.values()) == {"shared"}
+                    os.kill(os.getpid(), signal.SIGKILL)
+        except (ConnectionError, TimeoutError, ValueError) as error:
+            print("raised:", error)
+    """
+    path, names = script(tmp_path, code), set(Path("/dev/shm").iterdir())
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3"}
+    jobs = [
+        start([sys.executable, path], RANK=str(n), DUNNAGE_TIMEOUT="60", **place) for n in range(3)
+    ]
+    outputs = [finish(job, status) for job, status in zip(jobs, (0, 0, -9), strict=True)]
+    assert all("raised:" in output for output in outputs[:2])
+    assert "rank 2" in outputs[0] + outputs[1]
+    assert not [name for name in set(Path("/dev/shm").iterdir()) - names if "dunnage" in name.name]

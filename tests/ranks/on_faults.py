@@ -1,0 +1,172 @@
+"""After a timeout or Ctrl-C an object raises on every rank, and the others work on."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+from gravitation import mixed_bodies
+from launching import world
+
+import dunnage as dn
+
+X = np.arange(24_000.0).reshape(12, -1)
+
+
+@pytest.fixture(autouse=True)
+def several_ranks():
+    if world.size == 1:
+        pytest.skip("one rank waits for no other")
+
+
+@contextmanager
+def ctrl_c_after(seconds):
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        timer.start()
+        yield
+        time.sleep(10)
+
+
+@pytest.fixture(params=["timeout", "ctrl-c"])
+def cut_short(request, monkeypatch):
+    """Rank 0 makes a call that no other rank joins."""
+
+    def cut(call):
+        world.barrier()
+        if world.rank == 0 and request.param == "ctrl-c":
+            with ctrl_c_after(0.2):
+                call()
+        elif world.rank == 0:
+            monkeypatch.setenv("DUNNAGE_TIMEOUT", "0.2")
+            with pytest.raises(TimeoutError, match=r"waited for ranks? [1-3].* for over 0.2 s"):
+                call()
+            monkeypatch.delenv("DUNNAGE_TIMEOUT")
+        world.barrier()
+        time.sleep(0.05)
+
+    return cut
+
+
+def ring(comm, **options):
+    return dn.Halo.grid((1,), 1, comm, periodic=True, **options)
+
+
+def check_works(halo, value=0):
+    halo.exchange(u := np.array([0, value + world.rank, 0]))
+    assert (u - value).tolist() == [(world.rank + n) % world.size for n in (-1, 0, 1)]
+
+
+def broken():
+    return pytest.raises((ValueError, TimeoutError), match="out of step")
+
+
+@pytest.mark.parametrize("earlier", [0, 5])
+def test_a_halo_gives_no_stale_ghosts(comm, cut_short, earlier):
+    halo, other = ring(comm), ring(comm)
+    for _ in range(earlier):
+        check_works(halo)
+    cut_short(lambda: check_works(halo, 100))
+    for _ in range(2):
+        u = np.array([-1, 0, -1])
+        with broken():
+            halo.exchange(u)
+        assert u.tolist() == [-1, 0, -1]
+    halo.close()
+    check_works(other)
+    check_works(ring(comm))
+
+
+def test_a_constructor_that_was_left_never_began(comm, cut_short):
+    other = ring(comm)
+    cut_short(lambda: ring(comm))
+    check_works(ring(comm))
+    check_works(other)
+
+
+@pytest.mark.parametrize("call", ["gather", "reshard"])
+def test_a_sharded_array_breaks_alone(comm, cut_short, call):
+    a, b = (dn.ShardedArray.from_array(x, halo=1, comm=comm) for x in (X, -X))
+    cut_short(getattr(a, call))
+    assert np.array_equal(b.reshard(axis=1).gather(), -X)
+    with broken():
+        a.gather()
+    a.close()
+
+
+def test_a_simulation_breaks_alone(comm, cut_short):
+    first, second = (dn.nbody.Simulation(mixed_bodies(20), comm=comm) for _ in range(2))
+    cut_short(first.step)
+    second.step(2)
+    with broken():
+        first.step()
+    assert len(set(world.gather(second.energy()))) == 1
+
+
+def test_ctrl_c_at_any_moment_of_a_loop(comm):
+    for turn in range(8):
+        a, b = (dn.ShardedArray.from_array(x, halo=1, comm=comm) for x in (X, -X))
+        halo = ring(comm)
+        # Ranks that hear of another's Ctrl-C before their own get an error.
+        with ctrl_c_after(0.01 + 0.0013 * turn * (1 + world.rank)), suppress(ValueError):
+            for n in range(10**6):
+                check_works(halo, 10 * n) if turn % 2 else a.reshard(axis=1).gather()
+        world.barrier()
+        assert np.array_equal(b.gather(), -X)
+        check_works(ring(comm))
+
+
+def test_a_stream_that_waits_too_long_goes_on_with_nan(comm, gpu, driven, monkeypatch):
+    u, stream = dn.asarray(np.ones(3), gpu), dn.Stream(gpu)
+    with ring(comm, transport=driven) as halo:
+        monkeypatch.setenv("DUNNAGE_TIMEOUT", "30" if world.rank else "1.5")
+        plan = halo.plan(u)
+        plan.run(stream)
+        stream.synchronize()
+        world.barrier()
+        if world.rank == 0:
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                for _ in range(3):
+                    plan.run(stream)
+                stream.synchronize()
+            assert "results are void" in str(warned[0].message)
+            assert np.isnan(dn.asarray(u, "cpu")[[0, 2]]).all()
+        world.barrier()
+        time.sleep(0.05)
+        for call in (plan.check, lambda: plan.run(stream)):
+            with broken():
+                call()
+    monkeypatch.delenv("DUNNAGE_TIMEOUT")
+    check_works(ring(comm))
+
+
+def test_a_plan_that_the_host_waits_for_leaves_no_stream_waiting(comm, gpu, driven, cut_short):
+    with ring(comm, transport=driven) as halo:
+        plan = halo.plan(dn.asarray(np.ones(3), gpu))
+        cut_short(plan.run)
+        with broken():
+            plan.run()
+    dn.release_memory()
+
+
+def test_a_bad_timeout_is_refused_on_all_ranks(comm, monkeypatch):
+    world.barrier()
+    monkeypatch.setenv("DUNNAGE_TIMEOUT", "soon" if world.rank == 1 else "")
+    with pytest.raises(ValueError, match="DUNNAGE_TIMEOUT must be a positive number"):
+        ring(comm)
+
+
+def test_a_sender_has_finished_when_its_exchange_returns(comm):
+    send, recv = ({1: range(1 << 21)}, {}) if world.rank == 0 else ({}, {0: range(1 << 21)})
+    with dn.Halo.from_lists(*((send, recv) if world.rank < 2 else ({}, {})), comm) as halo:
+        halo.exchange(np.ones(1 << 21))
+        links = halo._runner.engine.links
+        assert not any(link.following for link in links)
+        assert not [
+            o for o in dn.comm.orphans._orphans if getattr(o.keep, "shape", ()) == (1 << 24,)
+        ]

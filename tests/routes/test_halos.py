@@ -1,0 +1,61 @@
+"""Halos with no communicator, which need no MPI."""
+
+import numpy as np
+import pytest
+from arrays import twin_of
+from processes import output_of
+
+import dunnage as dn
+
+
+def test_no_mpi_is_loaded():
+    code = """
+        import sys, numpy as np, dunnage as dn
+        u = np.pad(np.arange(6.0).reshape(2, 3), 3)
+        dn.Halo.grid((2, 3), 3, periodic=True).exchange(u)
+        print(np.array_equal(u, np.pad(u[3:-3, 3:-3], 3, "wrap")), "mpi4py" in sys.modules)
+    """
+    assert output_of(code) == "True False"
+
+
+@pytest.mark.parametrize(
+    ("op", "ufunc"), [("sum", np.add), ("min", np.minimum), ("max", np.maximum)]
+)
+@pytest.mark.parametrize("dtype", ["i1", "u4", "f4", "f8"])
+def test_accumulating_rows_of_any_length(device, op, ufunc, dtype):
+    halo = dn.Halo.from_ids([5, 6, 7], [7, 5, 7])
+    for length in (1, 3, 7, 37, 131):
+        host = np.random.default_rng(length).integers(-120, 120, (6, length)).astype(dtype)
+        if dtype[0] == "f":
+            host[0, 0] = host[5, -1] = np.nan
+        halo.accumulate(there := twin_of(host, device), op=op)
+        with np.errstate(invalid="ignore"):
+            ufunc.at(host, [2, 0, 2], host[3:].copy())
+        np.testing.assert_array_equal(dn.asarray(there, "cpu"), host)
+
+
+def test_fields_that_cannot_be_used():
+    halo, u = dn.Halo.grid((2, 2), 1, periodic=True), np.zeros((4, 4))
+    halo.exchange(u)
+    u.flags.writeable = False
+    for call, error, cause in [
+        (lambda: halo.exchange(u), ValueError, "field 0 is read-only"),
+        (lambda: halo.exchange(np.zeros((4, 5))), ValueError, r"with their ghosts make \(4, 4\)"),
+        (lambda: halo.exchange(np.zeros(4)), ValueError, "no 2 mesh axes"),
+        (lambda: halo.exchange(dn.Field(u + 0, stagger=[0])), ValueError, r"make \(5, 4\)"),
+        (lambda: halo.exchange(dn.Field(u + 0, stagger=(True, False))), ValueError, "must list"),
+        (lambda: halo.exchange(np.zeros((4, 4), object)), TypeError, "Python objects"),
+        (lambda: halo.exchange(v := u + 0, v.T), ValueError, "share memory"),
+        (lambda: halo.accumulate(v := u + 0, v), ValueError, "share memory"),
+        (lambda: halo.accumulate(u.astype("?")), TypeError, "cannot be accumulated"),
+        (lambda: halo.accumulate(u * 1j, op="min"), TypeError, "no min"),
+        (lambda: halo.accumulate(u + 0, op="exchange"), ValueError, "op must be"),
+        (
+            lambda: dn.Halo.from_lists({0: [0]}, {0: [9]}).exchange(u + 0),
+            ValueError,
+            "name point 9",
+        ),
+        (lambda: (halo.close(), halo.close(), halo.exchange()), ValueError, "closed"),
+    ]:
+        with pytest.raises(error, match=cause):
+            call()

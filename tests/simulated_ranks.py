@@ -1,0 +1,74 @@
+"""A job of any number of ranks in one process, which counts what each rank sends."""
+
+import ctypes
+import gc
+from collections import deque
+
+import pytest
+
+from dunnage.comm import Group
+from dunnage.comm.wires import Wire
+
+
+class CoroutineWire(Wire):
+    """A rank runs until it has to wait for a message."""
+
+    name = "coroutines"
+
+    def __init__(self, rank, size, job):
+        super().__init__(rank, size, 1 << 30)
+        self._job, self.messages, self.nbytes = job, 0, 0
+
+    def send(self, buffer, peer, tag):
+        self.messages, self.nbytes = self.messages + 1, self.nbytes + buffer.shape[0]
+        job, key = self._job, (self.rank, peer, tag)
+        job.mail.setdefault(key, []).append(ctypes.string_at(buffer.address, buffer.shape[0]))
+        if key in job.waiting:
+            job.ready.append(job.waiting.pop(key))
+
+    def receive(self, buffer, peer, tag):
+        return buffer, (peer, self.rank, tag)
+
+    def finished(self, requests):
+        job = self._job
+        for buffer, key in filter(None, requests):
+            if key not in job.mail:
+                job.waiting[key] = own = job.greenlet.getcurrent()
+                own.parent.switch()
+            text = job.mail[key].pop(0)
+            if not job.mail[key]:
+                del job.mail[key]
+            assert len(text) <= buffer.shape[0]
+            ctypes.memmove(buffer.address, text, len(text))
+        return True
+
+    def notices(self):
+        return None
+
+    # Setting a pattern up needs none of these.
+    prepare = start = free = ended = give_up = None
+
+
+class Job:
+    def __init__(self):
+        self.greenlet = pytest.importorskip("greenlet")
+        self.mail, self.waiting, self.ready = {}, {}, deque()
+
+
+def simulate(size, function):
+    """What `function(group)` gives on each rank, and the most messages and bytes that one sends."""
+    job, results = Job(), {}
+    wires = [CoroutineWire(rank, size, job) for rank in range(size)]
+    for wire in wires:
+        work = job.greenlet.greenlet(lambda w=wire: results.update({w.rank: function(Group(w))}))
+        job.ready.append(work)
+    gc.disable()
+    try:
+        while job.ready:
+            job.ready.popleft().switch()
+    finally:
+        gc.enable()
+    assert not job.waiting
+    assert not job.mail
+    most = (max(wire.messages for wire in wires), max(wire.nbytes for wire in wires))
+    return [results[rank] for rank in range(size)], *most
