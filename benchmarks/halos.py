@@ -1,6 +1,7 @@
 """Halo exchange between two ranks on one node, with one thread each, beside its baselines.
 
-Usage: mpiexec -n 2 python benchmarks/halos.py [grid] [mesh] [setup] [step] [gpu] [stream] [--mesh FILE.npz]
+Usage: mpiexec -n 2 python benchmarks/halos.py [PART ...] [--mesh FILE.npz]
+The parts are grid, mesh, setup and step, and for a GPU gpu and stream.
 """
 
 import argparse

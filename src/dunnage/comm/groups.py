@@ -97,7 +97,7 @@ class Group:
             _abandoned.append(self)
             # The error itself would keep its frames alive.
             self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
-            for action in reversed(self.on_fault):
+            for action in self.on_fault:
                 action()
         if tell and self.number not in self.wire.abandoned:
             _tell(self.wire, self.number, self.rank)

@@ -22,8 +22,6 @@ from .transports.own import OwnCopy
 from .waiting import timed_out, timeout
 
 _LOOK_SECONDS, _RELEASE_SECONDS = 0.05, 0.001
-# A float whose bits are all set is NaN.
-_SPOILT = 0xFF
 
 
 def stream_transports(
@@ -74,7 +72,7 @@ class StreamLinks:
         self.transports = [*transports, OwnCopy(self.group.rank, own)]
         self.outboxes = {p: boxes for t in self.transports for p, boxes in t.outboxes.items()}
         self.inboxes = {p: boxes for t in self.transports for p, boxes in t.inboxes.items()}
-        self.closed, self._spoilt = False, False
+        self.closed = self.captured = False
         # The handle of the stream that was last used, and whatever keeps it alive.
         self.stream: tuple[int, object] | None = None
         # Follows work that a fault must not leave waiting.
@@ -114,17 +112,12 @@ class StreamLinks:
         return launches
 
     def rescue(self) -> None:
-        """After a fault: see that the work so far on the last stream ends, with no stale values."""
+        """After a fault: see that the work so far on the last stream comes to an end."""
         if self.stream is None:
             return
-        for boxes in self.inboxes.values():
-            junk = np.full(boxes[0].shape[0], _SPOILT, np.uint8)
-            for box in boxes if junk.size else ():
-                self._gpu.upload(box.address, junk.ctypes.data, junk.size)
         # A stream that is seen to wait needs no event, which a thread could not safely record.
         if self._limit == math.inf and not self._gpu.capturing(self.stream[0]):
             self._last = self._gpu.record(self.stream[0])
-        self._spoilt = True
         self._start_watching()
 
     def _start_watching(self) -> None:
@@ -148,11 +141,17 @@ class StreamLinks:
                 group.abandon(error, tell=bool(group.wire and group.wire.threaded))
         if self._last is not None and self._gpu.happened(self._last):
             self._last = None
-        if not (self._spoilt and (waiting or self._last)):
+        if group.fault is None or not (waiting or self._last):
             return _LOOK_SECONDS
         for transport in self.transports:
             transport.release()
         return _RELEASE_SECONDS
+
+    def note_capture(self) -> None:
+        """A graph holds all this for good."""
+        self.captured = True
+        for transport in self.transports:
+            transport.note_capture()
 
     def close(self) -> None:
         self.closed = True

@@ -103,7 +103,7 @@ class PlanState:
             for pending in self.pending:
                 pending.wait()
             queued.drain()
-            if not queued.captured:
+            if not queued.links.captured:
                 queued.links.close()
                 self.queued = None
 

@@ -95,6 +95,8 @@ class Transport(ABC):
 
 # A plan has buffers for even runs, for odd ones, and for those that a graph has captured.
 TURNS, CAPTURED = 3, 2
+# A float whose bits are all set is NaN.
+SPOILT = 0xFF
 
 
 class Awaited(NamedTuple):
@@ -131,7 +133,10 @@ class StreamTransport(ABC):
         return []
 
     def release(self) -> None:  # noqa: B027
-        """After a fault, from any thread: let a stream that is waiting go on."""
+        """After a fault, from any thread: let a stream that is waiting go on, with SPOILT bytes."""
+
+    def note_capture(self) -> None:  # noqa: B027
+        """A graph has captured a run."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of the peers' memory."""

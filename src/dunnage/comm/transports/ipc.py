@@ -10,7 +10,7 @@ from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in, view_
 from .. import orphans
 from ..groups import Group
 from ..wires import FAREWELL, this_node
-from .interface import CAPTURED, TURNS, Awaited, Peer, Queued, StreamTransport
+from .interface import CAPTURED, SPOILT, TURNS, Awaited, Peer, Queued, StreamTransport
 from .shared import MAPPED, NO_GPU_YET, Offered, SharedMemory
 
 # A peer's flags: whether each turn's inbox is full, and whether its own captured one is empty.
@@ -71,7 +71,7 @@ class StreamIpc(StreamTransport):
     ) -> None:
         """Collective among the peers. It serves those with which both sides could map."""
         assert group.wire is not None
-        self._gpu, nodes = gpu, group.wire.nodes
+        self._gpu, self._spoilt, nodes = gpu, False, group.wire.nodes
         near = [peer for peer in sent if nodes[peer] == this_node()]
         rooms = [-(-received[peer] // _PEER_BYTES) * _PEER_BYTES for peer in near]
         *starts, size = accumulate(
@@ -140,6 +140,11 @@ class StreamIpc(StreamTransport):
         return self._give(_EMPTY) if turn == CAPTURED else []
 
     def release(self) -> None:
+        for boxes in () if self._spoilt else self.inboxes.values():
+            junk = np.full(boxes[0].shape[0], SPOILT, np.uint8)
+            for box in boxes if junk.size else ():
+                self._gpu.upload(box.address, junk.ctypes.data, junk.size)
+        self._spoilt = True
         if self._memory:
             ones = np.ones_like(self._initial)
             self._gpu.upload(self._memory.view.address, ones.ctypes.data, ones.nbytes)

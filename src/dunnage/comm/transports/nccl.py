@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import math
 import operator
 import os
 import threading
@@ -11,9 +12,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ...memory import DeviceError, Gpu, View, bytes_in, device_view
+import numpy as np
+
+from ...memory import DeviceError, Gpu, Launch, View, bytes_in, device_view
 from ..groups import Group
+from ..waiting import timeout
 from .interface import (
+    SPOILT,
     TURNS,
     Awaited,
     Header,
@@ -26,6 +31,7 @@ from .interface import (
 )
 
 _NAME, _BYTES = "libnccl.so.2", 1
+_ENDING_SECONDS = 3
 
 # Each is a peer, what goes to it, and where its bytes land.
 Pairs = Sequence[tuple[int, View | None, View | None]]
@@ -117,18 +123,18 @@ class Communicator:
         self._end(library().ncclCommAbort)
 
     def close(self) -> None:
-        if not self.captured and (thread := self._end(library().ncclCommDestroy)):
-            thread.join(1)
+        if not self.captured and self._end(library().ncclCommDestroy):
             self.gpu.free_stream(self.stream)
 
-    def _end(self, function: Any) -> threading.Thread | None:
+    def _end(self, function: Any) -> bool:
+        """Whether it has ended in time. Either call may wait for a peer or for a graph."""
         handle, self._handle = self._handle, ctypes.c_void_p()
         if not handle:
-            return None
-        # Either call may wait for a peer or for a graph.
+            return False
         thread = threading.Thread(target=function, args=(handle,), daemon=True)
         thread.start()
-        return thread
+        thread.join(_ENDING_SECONDS)
+        return not thread.is_alive()
 
 
 class Nccl(Transport):
@@ -193,6 +199,16 @@ class StreamNccl(StreamTransport):
             ]
         self.outboxes = {peer: [outbox] * TURNS for peer, outbox, _ in self._pairs}
         self.inboxes = {peer: [inbox] * TURNS for peer, _, inbox in self._pairs}
+        # An abort leaves an inbox as it was, so under a timeout each run first spoils it.
+        self._spoiling: list[Launch] = []
+        if timeout() < math.inf and (most := max((received[peer] for peer in sent), default=0)):
+            junk, self._junk = np.full(most, SPOILT, np.uint8), device_view(most, gpu)
+            gpu.upload(self._junk.address, junk.ctypes.data, most)
+            self._spoiling = [
+                gpu.prepare_copy(inbox.address, self._junk.address, inbox.shape[0])
+                for _, _, inbox in self._pairs
+                if inbox.shape[0]
+            ]
         # Connect now, so that no run has to wait for that.
         with group.together():
             communicator.transfer(self._pairs, communicator.stream)
@@ -201,6 +217,8 @@ class StreamNccl(StreamTransport):
     def _fork(self, stream: int) -> None:
         communicator = self._communicator
         communicator.gpu.link(communicator.stream, stream)
+        if self._spoiling:
+            communicator.gpu.submit(self._spoiling, communicator.stream)
         communicator.transfer(self._pairs, communicator.stream)
 
     def after_packing(self, turn: int) -> Queued:
@@ -213,3 +231,6 @@ class StreamNccl(StreamTransport):
 
     def release(self) -> None:
         self._communicator.abort()
+
+    def note_capture(self) -> None:
+        self._communicator.captured = True

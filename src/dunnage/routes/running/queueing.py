@@ -34,7 +34,7 @@ class Started(NamedTuple):
 class QueuedSchedule:
     def __init__(self, links: StreamLinks, gpu: Gpu, peers: Sequence[int]) -> None:
         self.links, self.gpu, self._peers = links, gpu, [*peers, links.group.rank]
-        self.captured, self._parity = False, 0
+        self._parity = 0
         # A graph holds the links for good, and they hold all that the graph uses.
         self._tables: list[object] = [links]
 
@@ -77,7 +77,8 @@ class QueuedSchedule:
             follow_demands(self._demanding, gpu, handle)
         begin_write(self._written)
         if len(self._peers) > 1 and gpu.capturing(handle):
-            turn, self.captured = CAPTURED, True
+            turn = CAPTURED
+            self.links.note_capture()
         else:
             turn = self._parity = self._parity ^ 1
         started, self.links.stream = Started(turn, handle, stream), (handle, stream)
