@@ -8,6 +8,7 @@ import pytest
 
 from dunnage.comm import Group
 from dunnage.comm.wires import Wire
+from dunnage.memory import view_of
 
 
 class CoroutineWire(Wire):
@@ -20,6 +21,7 @@ class CoroutineWire(Wire):
         self._job, self.messages, self.nbytes = job, 0, 0
 
     def send(self, buffer, peer, tag):
+        buffer = view_of(buffer)
         self.messages, self.nbytes = self.messages + 1, self.nbytes + buffer.shape[0]
         job, key = self._job, (self.rank, peer, tag)
         job.mail.setdefault(key, []).append(ctypes.string_at(buffer.address, buffer.shape[0]))
@@ -27,7 +29,7 @@ class CoroutineWire(Wire):
             job.ready.append(job.waiting.pop(key))
 
     def receive(self, buffer, peer, tag):
-        return buffer, (peer, self.rank, tag)
+        return view_of(buffer), (peer, self.rank, tag)
 
     def finished(self, requests):
         job = self._job

@@ -11,7 +11,7 @@ from sharding import Model, same
 import dunnage as dn
 from dunnage import ShardedArray
 from dunnage.memory import parse_device
-from dunnage.packing import Transfer
+from dunnage.sharded.moving import Part
 
 X = np.arange(60.0).reshape(12, 5)
 
@@ -93,6 +93,9 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
     def fail(*arguments, **options):
         raise OSError("broken")
 
+    def lost(part, box=None, usual=Part.selection):
+        return usual(part) if box is None else fail()
+
     with pytest.raises(IndexError, match="index 12"):
         a[12 if last else 0] = 5
     with pytest.raises(ValueError, match="unknown device"):
@@ -109,7 +112,7 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
         with pytest.raises(OSError, match=r"a\.npy"):
             ShardedArray.zeros((12, 12), axis=1, comm=comm).save(folder / "a.npy")
         if world.size > 1:
-            patch.setattr(Transfer, "relay", fail if last else Transfer.relay)
+            patch.setattr(Part, "selection", lost if last else Part.selection)
             with pytest.raises(OSError, match="broken"):
                 a.reshard(axis=1)
     if world.size > 1:

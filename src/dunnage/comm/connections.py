@@ -43,7 +43,7 @@ def chosen_transport(group: Group, transport: str | None) -> str:
     """This is collective."""
     name = os.environ.get("DUNNAGE_TRANSPORT") or "auto" if transport is None else transport
     known = isinstance(name, str) and name in TRANSPORTS
-    if len(group.reduce({name if known else None}, operator.or_, "transport")) > 1 or not known:
+    if len(group.reduce({name if known else None}, operator.or_, b"transport")) > 1 or not known:
         with group.together():
             if not known:
                 raise ValueError(f"the transport must be one of {list(TRANSPORTS)}, not {name!r}")
@@ -169,8 +169,7 @@ class Connections:
     def wait(self, departure: Departure) -> None:
         """Until the headers have come, and the payloads that do not follow them."""
         group = self.group
-        if not group.wire.finished(departure.requests):  # type: ignore[union-attr]
-            group.wait(departure.requests, departure.peers)
+        group.wait(departure.requests, departure.peers)
         if self._nccl_event is not None and self.nccl is not None:
             gpu, event, self._nccl_event = self.nccl.gpu, self._nccl_event, None
             group.poll(partial(gpu.happened, event), self.links.keys)

@@ -24,7 +24,7 @@ def announce(group: Group, counts: Mapping[int, T]) -> dict[int, T]:
     for bit in (1 << n for n in range((size - 1).bit_length())):
         leaving = {(rank + bit) % size: [note for note in notes if note[0] & bit]}
         notes = [note for note in notes if not note[0] & bit]
-        notes += group.swap("announce", leaving, [(rank - bit) % size])[0]
+        notes += group.swap(b"announce", leaving, [(rank - bit) % size])[0]
     return {sender: count for _, sender, count in sorted(notes, key=lambda note: note[1])}
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import orphans
+from .channels import BrokenError, give_up_abandoned
 from .connections import close_all, close_dropped
-from .groups import BrokenError, Group, give_up_abandoned
+from .groups import Group
 from .transports import mpi, torch_distributed
 from .waiting import poll
 from .wires import MOST_LOBBIES, Wire

@@ -10,6 +10,8 @@ from typing import Any
 from ..memory import View
 
 Request = Any
+# A bytearray is for short messages, which take less Python that way.
+Buffer = View | bytearray
 
 # A group's tags. The wire's own is the one before all groups'.
 COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, TAGS = range(6)
@@ -34,6 +36,8 @@ class Wire(ABC):
     name: str
     # Whether a second thread may use it.
     threaded = True
+    # How often to ask whether requests have `finished`, before looking at anything else.
+    spins = 0
 
     def __init__(self, rank: int, size: int, largest_tag: int) -> None:
         self.rank, self.size = rank, size
@@ -53,10 +57,10 @@ class Wire(ABC):
         return True
 
     @abstractmethod
-    def send(self, buffer: View, peer: int, tag: int) -> Request: ...
+    def send(self, buffer: Buffer, peer: int, tag: int) -> Request: ...
 
     @abstractmethod
-    def receive(self, buffer: View, peer: int, tag: int) -> Request: ...
+    def receive(self, buffer: Buffer, peer: int, tag: int) -> Request: ...
 
     @abstractmethod
     def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:

@@ -17,7 +17,7 @@ from ..memory import (
     view_of,
 )
 from .calls.batch import Batch
-from .calls.binding import main_gpu, run_batch
+from .calls.binding import Binding, main_gpu, run_batch
 from .calls.recent import recall, remember
 from .messages import Message, message_of
 from .selections.base import contents, resolve
@@ -183,18 +183,16 @@ class Transfer:
         familiar = None if name is None else (name, (piece, *self.selections))
         run_batch(batch, [buffer, *self.views], self._slots, stream, familiar=familiar)
 
-    def relay(self, buffer: View, *, unpacking: bool) -> None:
-        """Pack or unpack one slab of a long move, through a buffer that no selection overlaps.
+    def relay(self, buffer: View, *, unpacking: bool) -> Binding:
+        """What packs or unpacks a slab of a long move, given a buffer and views like these.
 
         The CPU writes past its cache, since this core will not read the bytes again soon.
         """
         self.check_buffer(buffer, self.message.nbytes, "the slab")
-        views = [buffer, *self.views]
         if unpacking:
             self.check_writable()
-            run_batch(self.message.streamed_unpacking, views, self._slots, None)
-        else:
-            run_batch(self.message.streamed_packing, views, [], None)
+        batch = self.message.streamed_unpacking if unpacking else self.message.streamed_packing
+        return Binding(batch, [buffer, *self.views], self._slots if unpacking else [])
 
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)

@@ -32,7 +32,7 @@ class PlanState:
             guard()
             binding = self._bind()
         notes = {peer: (binding.signature, binding.sent[peer]) for peer in peers}
-        theirs = group.swap("plan", notes, peers) if peers else []
+        theirs = group.swap(b"plan", notes, peers) if peers else []
         with group.together():
             for peer, note in zip(peers, theirs, strict=True):
                 binding.check_peer(peer, *note)

@@ -1,9 +1,7 @@
 """A route of any size, given as selections, which runs slab by slab through bounded buffers."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
 
 from ..comm import Comm, Connections, Group, attached, chosen_transport
 from ..memory import Gpu, View
@@ -15,29 +13,37 @@ Load = Callable[[], object]
 
 # For less than this, mapping the other rank's memory is not worth while.
 _SHARED_BYTES = 16 << 10
+_MOST_SLABS = 256
 
 
 class _Slab(Cargo):
+    """One selection each way, or none, and any others of the same structure."""
+
     signature, description = 0, "copy of a slab"
 
-    def __init__(self, peer: int, outgoing: Load | None, incoming: Load | None, keep: bool) -> None:
-        """Without `keep`, what comes is dropped."""
-        source, target = (Transfer([f()] if f else [], "native") for f in (outgoing, incoming))
-        self._source, self._target, self._keep = source, target, keep
+    def __init__(self, peer: int, source: Transfer, target: Transfer, reusable: bool) -> None:
         self.sent, self.received = {peer: source.message.nbytes}, {peer: target.message.nbytes}
         self.gpu: Gpu | None = next((view.gpu for view in source.views or target.views), None)
-        self.one_place = source.message.nbytes >= _SHARED_BYTES
+        self.one_place, self.reusable = source.message.nbytes >= _SHARED_BYTES, reusable
+        # Those of the turn under way.
+        self.ends: list[Transfer] = []
 
     def packer(self, payloads: list[View]) -> Step:
-        return partial(_relay, self._source, payloads[0], False)
+        return self._step(payloads[0], False)
 
     def unpackers(self, payloads: list[View]) -> list[Step]:
-        return [partial(_relay, self._target, payloads[0], True)] if self._keep else []
+        return [self._step(payloads[0], True)]
 
+    def _step(self, payload: View, unpacking: bool) -> Step:
+        if not payload.shape[0]:
+            return lambda *unused: None
+        binding = self.ends[unpacking].relay(payload, unpacking=unpacking)
 
-def _relay(transfer: Transfer, payload: View, unpacking: bool, *unused: object) -> None:
-    if payload.shape[0]:
-        transfer.relay(payload, unpacking=unpacking)
+        def step(ends: Sequence[Transfer], *unused: object) -> None:
+            if len(ends) > unpacking:
+                binding.run_on([payload, *ends[unpacking].views], None)
+
+        return step
 
 
 class _Lanes:
@@ -47,11 +53,40 @@ class _Lanes:
         self.group = group
         self._connections = Connections(group, chosen_transport(group, None), self)
         self._engines: dict[int, Engine] = {}
+        self._slabs: dict[object, _Slab] = {}
 
-    def to(self, peer: int) -> Engine:
+    def turn(self, peer: int, loads: Iterable[Load | None], keep: bool) -> None:
+        """One slab each way. Without `keep`, what comes is dropped."""
         if peer not in self._engines:
             self._engines[peer] = Engine(self._connections, [peer])
-        return self._engines[peer]
+        engine, ends = self._engines[peer], list[Transfer]()
+
+        def load() -> Loaded:
+            ends.extend(Transfer([each()] if each else [], "native") for each in loads)
+            slab = self._slab(peer, *ends)
+            slab.ends = ends
+            return slab, tuple(ends[: 1 + keep]), (None, b"", None)
+
+        try:
+            engine.finish(engine.start(load, None, True))
+        finally:
+            # A slab that is remembered must keep no array alive.
+            ends.clear()
+
+    def _slab(self, peer: int, source: Transfer, target: Transfer) -> _Slab:
+        views = (*source.views, *target.views)
+        places = [(v.gpu, v.address & 15, v.library, v.readonly) for v in views]
+        key = (peer, source.message, target.message, *places)
+        if key not in self._slabs:
+            moves = source.message.moves + target.message.moves
+            # Nor any index, which may be large.
+            slab = _Slab(peer, source, target, not any(t for m in moves for t in m.tables()))
+            if not slab.reusable:
+                return slab
+            if len(self._slabs) >= _MOST_SLABS:
+                self._slabs.clear()
+            self._slabs[key] = slab
+        return self._slabs[key]
 
 
 class Slabs:
@@ -69,18 +104,20 @@ class Slabs:
     ) -> None:
         """Meet each peer in turn, with what goes to it and where its values land. Collective.
 
-        A failure is raised on all ranks, once every turn has been taken.
+        This must follow a `together`, after which the ranks agree on whether the buffers are
+        sound. A failure is raised on all ranks, once every turn has been taken.
         """
-        lanes, errors = self._sound_lanes(group), list[Exception]()
+        if self._lanes is None or not self._lanes.group.is_sound():
+            with group.child("slabs") as fresh:
+                self._lanes = _Lanes(fresh)
+        lanes, errors = self._lanes, list[Exception]()
         with lanes.group:
             lanes.group.within = group
             # Two ranks come to each other at the same step.
             for peer in sorted(loads, key=lambda peer: (peer + group.rank) % group.size):
-                engine = lanes.to(peer)
                 for ends in zip_longest(*loads[peer]):
-                    load = partial(_loaded, peer, *ends, not errors)
                     try:
-                        engine.finish(engine.start(load, None, True))
+                        lanes.turn(peer, ends, not errors)
                     except Exception as error:
                         if lanes.group.fault is not None:
                             raise
@@ -90,16 +127,3 @@ class Slabs:
             for failure in errors:
                 if not isinstance(failure, PeerError):
                     raise failure
-
-    def _sound_lanes(self, group: Group) -> _Lanes:
-        lanes = self._lanes
-        own = lanes.group.number if lanes and lanes.group.is_sound() else None
-        numbers = group.reduce({own}, lambda a, b: a | b, "slabs")
-        if lanes is None or numbers != {lanes.group.number}:
-            with group.child("slabs") as fresh:
-                self._lanes = lanes = _Lanes(fresh)
-        return lanes
-
-
-def _loaded(*arguments: Any) -> Loaded:
-    return _Slab(*arguments), (), (None, b"", None)

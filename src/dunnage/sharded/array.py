@@ -264,6 +264,8 @@ class ShardedArray:
                 "assigning a ShardedArray to part of another is not supported; a[...] = b is, "
                 "and a[key] = b[...] gathers b first"
             )
+        if other._spread.group.fault is not None:
+            raise ValueError("a call on the array assigned was interrupted or timed out")
         if other._live().ranks.slabs is not self._spread.ranks.slabs:
             raise ValueError("the two arrays belong to different communicators")
         if other.shape != self.shape:

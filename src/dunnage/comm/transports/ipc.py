@@ -85,13 +85,13 @@ class StreamIpc(StreamTransport):
             peer: (n * _PEER_BYTES, start, room)
             for n, (peer, start, room) in enumerate(zip(near, starts, rooms, strict=True))
         }
-        theirs = group.swap("offer", {peer: (handle, places[peer]) for peer in near}, near)
+        theirs = group.swap(b"offer", {peer: (handle, places[peer]) for peer in near}, near)
         self._theirs = {
             peer: memory
             for peer, (other, _) in zip(near, theirs, strict=True)
             if handle and other and (memory := self._open(other, any_gpu))
         }
-        answers = group.swap("answer", {peer: peer in self._theirs for peer in near}, near)
+        answers = group.swap(b"answer", {peer: peer in self._theirs for peer in near}, near)
         self.outboxes, self.inboxes = {}, {}
         # The addresses of each peer's flags: here, and there.
         self._flags: dict[int, tuple[int, int]] = {}

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from ...memory import Gpu, View, device_view, host_view
-from ..wires import NOTICE, Request, Wire
+from ..wires import NOTICE, Buffer, Request, Wire
 from .interface import Header, Outbox, Transport
 
 # MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
@@ -105,7 +105,7 @@ def attachments(comm: Any) -> dict[object, Any] | None:
 class MpiWire(Wire):
     """It has a duplicate of the communicator, and works on after that has been freed."""
 
-    name = "mpi"
+    name, spins = "mpi", 32
 
     def __init__(self, comm: Any) -> None:
         super().__init__(comm.Get_rank(), comm.Get_size(), largest_tag(comm))
@@ -126,10 +126,14 @@ class MpiWire(Wire):
             weakref.finalize(self, _unused.append, self._comm).atexit = False
         return not self._joining
 
-    def send(self, buffer: View, peer: int, tag: int) -> Request:
+    def send(self, buffer: Buffer, peer: int, tag: int) -> Request:
+        if isinstance(buffer, bytearray):
+            return self._comm.Isend(buffer, peer, tag)
         return with_bytes(self._comm.Isend, buffer, peer, tag)
 
-    def receive(self, buffer: View, peer: int, tag: int) -> Request:
+    def receive(self, buffer: Buffer, peer: int, tag: int) -> Request:
+        if isinstance(buffer, bytearray):
+            return self._comm.Irecv(buffer, peer, tag)
         return with_bytes(self._comm.Irecv, buffer, peer, tag)
 
     def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:

@@ -17,8 +17,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from ...memory import View, host_view, uninterrupted
-from ..wires import NOTICE, Request, Wire
+from ...memory import host_view, uninterrupted, view_of
+from ..wires import NOTICE, Buffer, Request, Wire
 
 # Gloo's own limit closes all connections, which would harm other objects.
 _NO_LIMIT = timedelta(days=3650)
@@ -122,18 +122,18 @@ class TorchWire(Wire):
             _wires.add(self)
         return not self._joining
 
-    def _tensor(self, buffer: View) -> Any:
+    def _tensor(self, buffer: Buffer) -> Any:
         # PyTorch has no read-only tensors, and Gloo does not write what it sends.
-        return self._torch.from_numpy(buffer.bare().as_numpy())
+        return self._torch.from_numpy(view_of(buffer).bare().as_numpy())
 
-    def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
+    def prepare(self, buffer: Buffer, peer: int, tag: int, *, sending: bool) -> Request:
         post = partial(self._gloo.send if sending else self._gloo.recv, [self._tensor(buffer)])
         return _Request(lambda: post(peer, tag).wait, peer)
 
-    def send(self, buffer: View, peer: int, tag: int) -> Request:
+    def send(self, buffer: Buffer, peer: int, tag: int) -> Request:
         return self.prepare(buffer, peer, tag, sending=True).start()
 
-    def receive(self, buffer: View, peer: int, tag: int) -> Request:
+    def receive(self, buffer: Buffer, peer: int, tag: int) -> Request:
         return self.prepare(buffer, peer, tag, sending=False).start()
 
     def start(self, requests: Sequence[Request]) -> None:
