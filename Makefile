@@ -12,7 +12,8 @@ test: $(VENV)/has-test
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
 
 test-openmpi: $(OPEN_MPI)/ready
-	$(OPEN_MPI)/bin/python -m pytest -q tests/mpi -k 'not simulated_gpu[1] and not simulated_gpu[3]'
+	$(OPEN_MPI)/bin/python -m pytest -q tests/mpi tests/comm/test_ranks.py \
+		-k 'not torch and not dies and not 27 and not mpi-1 and not mpi-3'
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .

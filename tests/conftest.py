@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import signal
 import tempfile
 
@@ -38,6 +39,24 @@ def why_no_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
+
+
+def refuse_needless_skip(report):
+    installed = os.environ.get("DUNNAGE_TEST_INSTALLED", "").split()
+    lacking = re.search(r"(?:could not import '|needs )(\w+)", str(report.longrepr))
+    if report.skipped and lacking and lacking[1] in installed:
+        report.outcome, report.longrepr = "failed", f"skipped, though {lacking[1]} is installed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return refuse_needless_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refuse_needless_skip((yield))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -44,11 +44,11 @@ class CoroutineWire(Wire):
             ctypes.memmove(buffer.address, text, len(text))
         return True
 
-    def notices(self):
-        return None
+    def noticed(self):
+        return False
 
     # Setting a pattern up needs none of these.
-    prepare = start = free = ended = give_up = None
+    prepare = start = free = ended = give_up = notices = None
 
 
 class Job:

@@ -92,8 +92,8 @@ class Channel:
         if wire is None:
             return
         if self.fault is None:
-            if (notices := wire.notices()) is not None:
-                _hear(wire, notices)
+            if wire.noticed():
+                _hear(wire, wire.notices())
             if not wire.abandoned:
                 return
             numbers = (self.number, self.within.number if self.within else self.number)

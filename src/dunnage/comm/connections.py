@@ -1,12 +1,11 @@
 """One object's links, the exchanges of messages over them, and their closing."""
 
 import math
-import operator
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..memory import DeviceError, Event, Gpu, View, current_gpu, uninterrupted
 from . import orphans
@@ -42,13 +41,11 @@ _dropped: list["Connections"] = []
 def chosen_transport(group: Group, transport: str | None) -> str:
     """This is collective."""
     name = os.environ.get("DUNNAGE_TRANSPORT") or "auto" if transport is None else transport
-    known = isinstance(name, str) and name in TRANSPORTS
-    if len(group.reduce({name if known else None}, operator.or_, b"transport")) > 1 or not known:
-        with group.together():
-            if not known:
-                raise ValueError(f"the transport must be one of {list(TRANSPORTS)}, not {name!r}")
+    with group.together() as agreed:
+        if not isinstance(name, str) or name not in TRANSPORTS:
+            raise ValueError(f"the transport must be one of {list(TRANSPORTS)}, not {name!r}")
         # A link's sender picks its transport, but NCCL needs all ranks.
-        group.agree(**{"whether the transport is 'nccl'": name == "nccl"})
+        agreed["whether the transport is 'nccl'"] = name == "nccl"
     return name
 
 
@@ -154,6 +151,28 @@ class Connections:
                 for action in departure.once:
                     action()
         self.group.wire.start(departure.requests)  # type: ignore[union-attr]
+
+    def trade(self, departure: Departure) -> None:
+        """`post` and `wait` in the fewest Python calls, for a steady departure of host fields."""
+        wire: Any = self.group.wire
+        requests = departure.requests
+        try:
+            if self.nccl is not None or not wire.spins:
+                self.post(departure)
+                return self.wait(departure)
+            for message in departure.messages:
+                message.front[:] = message.header
+            wire.start(requests)
+            for _ in range(wire.spins):
+                if wire.finished(requests):
+                    break
+            else:
+                return self.wait(departure)
+            if wire.abandoned or wire.noticed():
+                self.group.check()
+        except BaseException as error:
+            self.group.abandon(error)
+            raise
 
     def _start_nccl_transfers(self, communicator: nccl.Communicator) -> None:
         pairs = [

@@ -24,7 +24,6 @@ _SHARED_ERRORS = (
     ValueError,
     RuntimeError,
 )
-_ALONE = nullcontext()
 
 
 class Group(Channel):
@@ -54,12 +53,13 @@ class Group(Channel):
             self.within = None
         return value
 
-    def together(self) -> AbstractContextManager[None]:
+    def together(self) -> AbstractContextManager[dict[str, object]]:
         """If the body raises on any rank, raise on all. The body itself must not communicate.
 
+        What the body puts in the dictionary that it gets must `agree`.
         Afterwards each rank knows of all channels that any had given up before.
         """
-        return _ALONE if self.size == 1 else _Together(self)
+        return nullcontext({}) if self.size == 1 else _Together(self)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must be small."""
@@ -68,12 +68,7 @@ class Group(Channel):
 
     def agree(self, **settings: object) -> None:
         """Raise ValueError unless all ranks have the same settings."""
-        (_, first), *others = self.reduce([(self.rank, settings)], _first_two, b"agree")
-        for rank, theirs in others:
-            name = next(name for name in first | theirs if theirs.get(name) != first.get(name))
-            raise ValueError(
-                f"{name} is {first.get(name)} on rank 0, but {theirs.get(name)} on rank {rank}"
-            )
+        _check_agreed(self.reduce([(self.rank, settings)], _first_two, b"agree"))
 
     def child(self, purpose: str) -> "Group":
         """A new group of the same ranks, with no communicator of its own."""
@@ -98,10 +93,11 @@ class Group(Channel):
 
 class _Together:
     def __init__(self, group: Group) -> None:
-        self._group = group
+        self._group, self._settings = group, dict[str, object]()
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> dict[str, object]:
         self._group.__enter__()
+        return self._settings
 
     def __exit__(
         self, _: object, failure: BaseException | None, traceback: TracebackType | None
@@ -115,16 +111,25 @@ class _Together:
             own = (group.rank, kind, str(failure) if kind >= 0 else repr(failure))
         assert group.wire is not None
         with group:
-            both = (own, dict(group.wire.abandoned))
-            (first, kind, text), abandoned = group.reduce(both, _first_and_all, b"together")
+            news = (own, dict(group.wire.abandoned), [(group.rank, self._settings)])
+            (first, kind, text), abandoned, settings = group.reduce(news, _join, b"together")
             group.wire.abandoned |= abandoned
         if first < group.size and (failure is None or type(failure) in _SHARED_ERRORS):
             raise _SHARED_ERRORS[kind](f"on rank {first}: {text}") from failure
-        return None
+        return None if failure is not None else _check_agreed(settings)
 
 
-def _first_and_all(first: Any, second: Any) -> Any:
-    return min(first[0], second[0]), first[1] | second[1]
+def _join(first: Any, second: Any) -> Any:
+    return min(first[0], second[0]), first[1] | second[1], _first_two(first[2], second[2])
+
+
+def _check_agreed(settings: list[Any]) -> None:
+    first = settings[0][1]
+    for rank, theirs in settings[1:]:
+        name = next(name for name in first | theirs if theirs.get(name) != first.get(name))
+        raise ValueError(
+            f"{name} is {first.get(name)} on rank 0, but {theirs.get(name)} on rank {rank}"
+        )
 
 
 def _meet(first: Any, second: Any) -> Any:

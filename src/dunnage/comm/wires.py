@@ -85,5 +85,9 @@ class Wire(ABC):
         """At exit: leave nothing that the library would complain of."""
 
     @abstractmethod
-    def notices(self) -> Iterator[Sequence[int]] | None:
+    def noticed(self) -> bool:
+        """Whether there are any `notices`."""
+
+    @abstractmethod
+    def notices(self) -> Iterator[Sequence[int]]:
         """The pairs of 64-bit numbers that have come from any rank under the tag NOTICE."""

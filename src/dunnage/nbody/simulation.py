@@ -89,9 +89,10 @@ class Simulation:
     def step(self, count: int = 1) -> None:
         """Take some steps. After an error or Ctrl-C, the state is that of a whole earlier step."""
         with self._group:
-            with self._group.together():
-                goal = self.steps + integer(count, "the number of steps", 0)
-            self._group.agree(**{"the last step": goal})
+            with self._group.together() as agreed:
+                agreed["the last step"] = goal = self.steps + integer(
+                    count, "the number of steps", 0
+                )
             pairs = _GPU_PAIRS if self._state.on_gpu else _CPU_PAIRS
             batch = usual = min(_MOST_STEPS, 1 + pairs // (1 + self.ni * len(self._state.sources)))
             while self.steps < goal:

@@ -100,17 +100,25 @@ class Slabs:
         return attached(comm, cls)
 
     def swap(
-        self, group: Group, loads: Mapping[int, tuple[Iterable[Load], Iterable[Load]]]
+        self,
+        group: Group,
+        own: Callable[[], object],
+        loads: Mapping[int, tuple[Iterable[Load], Iterable[Load]]],
     ) -> None:
-        """Meet each peer in turn, with what goes to it and where its values land. Collective.
+        """Do the `own` part, then meet each peer, with what goes to it and where its values land.
 
-        This must follow a `together`, after which the ranks agree on whether the buffers are
-        sound. A failure is raised on all ranks, once every turn has been taken.
+        This is collective, and must follow a `together`, after which the ranks agree on whether
+        the buffers are sound.
+        A failure is raised on all ranks, once every turn has been taken.
         """
         if self._lanes is None or not self._lanes.group.is_sound():
             with group.child("slabs") as fresh:
                 self._lanes = _Lanes(fresh)
         lanes, errors = self._lanes, list[Exception]()
+        try:
+            own()
+        except Exception as error:
+            errors.append(error)
         with lanes.group:
             lanes.group.within = group
             # Two ranks come to each other at the same step.

@@ -149,12 +149,12 @@ class ShardedArray:
         periodic: bool,
     ) -> Self:
         group = ranks.group
-        with group.together():
+        with group.together() as agreed:
             if not -len(shape) <= integer(axis, "axis") < len(shape):
                 raise ValueError(f"an array of shape {shape} has no axis {axis} to be split along")
             axis, halo = int(axis) % len(shape), low_and_high(halo)
             periodic = as_flag(periodic, "periodic")
-        group.agree(shape=shape, dtype=dtype, axis=axis, halo=halo, periodic=periodic)
+            agreed.update(shape=shape, dtype=dtype, axis=axis, halo=halo, periodic=periodic)
         self = object.__new__(cls)
         cut, self._wish = split(group, shape[axis], axis, wish)
         self._periodic, self._closed, self._halo = periodic, False, None
@@ -239,7 +239,7 @@ class ShardedArray:
     def __setitem__(self, key: Any, value: Any) -> None:
         with self._spread.group:
             spread, sharded = self._spread, isinstance(value, ShardedArray)
-            with spread.group.together():
+            with spread.group.together() as agreed:
                 self._live()
                 if sharded:
                     self._check_copy(value, key)
@@ -248,9 +248,9 @@ class ShardedArray:
                     parsed.check_no_repeats(self.axis)
                     assigned = Assigned(value, parsed, self.dtype, spread.group.size)
                     pairs = spread.own_pairs(parsed, assigned.part)
-            if spread.group.size > 1:
-                source = (value._spread.split, value is self) if sharded else parsed.digest()
-                spread.group.agree(**{"the index written, or the array assigned,": source})
+                if spread.group.size > 1:
+                    source = (value._spread.split, value is self) if sharded else parsed.digest()
+                    agreed["the index written, or the array assigned,"] = source
             if not sharded:
                 with spread.group.together():
                     copy_within(pairs, spread.group.rank)
@@ -290,7 +290,7 @@ class ShardedArray:
         """The whole array, new on `device` or in `out`. With `root`, other ranks get None."""
         with self._spread.group:
             spread = self._spread
-            with spread.group.together():
+            with spread.group.together() as agreed:
                 self._live()
                 if root is not None and not 0 <= integer(root, "root") < spread.group.size:
                     raise ValueError(f"root {root} is not one of the {spread.group.size} rank(s)")
@@ -299,7 +299,7 @@ class ShardedArray:
                 if wanted:
                     out = empty_for(self.shape, self.dtype, device) if out is None else out
                     target = checked_out(out, self.shape, self.dtype)
-            spread.group.agree(root=root)
+                agreed["root"] = root
             spread.read(spread.whole() if wanted else None, target)
             return out if wanted else None
 

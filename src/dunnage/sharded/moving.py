@@ -1,7 +1,7 @@
 """Moving parts of shards: one batch within a rank, and bounded slabs between ranks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -68,9 +68,14 @@ def copy_within(pairs: Sequence[tuple[Part, Part]], rank: int) -> None:
 
 
 def copy_between(
-    group: Group, buffers: Slabs, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool
+    group: Group,
+    buffers: Slabs,
+    own: Callable[[], object],
+    pairs: Sequence[tuple[Part, Part]],
+    itemsize: int,
+    on_gpu: bool,
 ) -> None:
-    """Copy the pairs that span two ranks. Both ranks list them in the same order."""
+    """Copy its `own`, and the pairs that span two ranks. Both list those in the same order."""
     limit = min(_GPU_SLAB if on_gpu else _HOST_SLAB, _ALL_SLABS // (2 * group.size))
     routes: dict[tuple[int, int], list[Part]] = {}
     for dst, src in pairs:
@@ -84,4 +89,4 @@ def copy_between(
 
     rank = group.rank
     peers = {peer for ends in routes for peer in ends} - {rank}
-    buffers.swap(group, {peer: (loads(peer, rank), loads(rank, peer)) for peer in peers})
+    buffers.swap(group, own, {peer: (loads(peer, rank), loads(rank, peer)) for peer in peers})

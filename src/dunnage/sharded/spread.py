@@ -1,6 +1,7 @@
 """An array's shards on all ranks, and the reads, writes and copies that span them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,8 @@ from .shards import Shard, free_shard, new_shard
 from .shares import Split
 
 _ON_HOST = ("cpu", "pinned")
+
+Pairs = list[tuple[Part, Part]]
 
 
 class Ranks(NamedTuple):
@@ -83,9 +86,12 @@ class Spread:
             for number, points[axis], places[axis] in key.shares(axis, self.split.edges):  # noqa: B020
                 yield number, self._part(number, points), tuple(places)
 
-    def _copy_between(self, pairs: list[tuple[Part, Part]], on_gpu: bool) -> None:
+    def _copy(self, own: Callable[[], object], pairs: Callable[[], Pairs], on_gpu: bool) -> None:
+        if self.group.size == 1:
+            own()
+            return
         itemsize = dtype_layout(self.dtype, "native").nbytes
-        copy_between(self.group, self.ranks.slabs, pairs, itemsize, on_gpu)
+        copy_between(self.group, self.ranks.slabs, own, pairs(), itemsize, on_gpu)
 
     def read(self, key: Key | None, out: Any) -> None:
         """Fill `out`, of the key's shape. Each rank may ask for something else, or for nothing."""
@@ -102,10 +108,7 @@ class Spread:
             for _, part, places in (own if theirs is key else self._parts(theirs))
             if group.rank in (rank, part.rank)
         ]
-        with group.together():
-            copy_within(pairs, group.rank)
-        if group.size > 1:
-            self._copy_between(pairs, self.on_gpu)
+        self._copy(partial(copy_within, pairs, group.rank), lambda: pairs, self.on_gpu)
 
     def own_pairs(self, key: Key, source: Callable[[str, Part], Part]) -> list[tuple[Part, Part]]:
         """This rank's part of a write. `source` gets a device and the places wanted there."""
@@ -131,11 +134,13 @@ class Spread:
         """Copy the intersections of the other's shards with ours."""
         rank = self.group.rank
         key = (rank, self.shape, *((s.dtype, s.split, s.halo) for s in (self, other)))
-        with self.group.together():
+        pairs = partial(self._intersections, other)
+
+        def own() -> None:
             dsts, srcs = ([view_of(shard.padded) for shard in s.shards] for s in (self, other))
-            copy_parts(key, dsts, srcs, lambda: selections(self._intersections(other), rank))
-        if self.group.size > 1:
-            self._copy_between(self._intersections(other), self.on_gpu or other.on_gpu)
+            copy_parts(key, dsts, srcs, lambda: selections(pairs(), rank))
+
+        self._copy(own, pairs, self.on_gpu or other.on_gpu)
 
     def _intersections(self, other: "Spread") -> list[tuple[Part, Part]]:
         axis, edges, rank = self.split.axis, self.split.edges, self.group.rank

@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ...memory import Gpu, View, device_view, host_view
@@ -119,6 +119,7 @@ class MpiWire(Wire):
         self._any = library.ANY_SOURCE
         # A steady exchange is short enough for a Python call to show.
         vars(self).update(start=library.Prequest.Startall, finished=library.Request.Testall)
+        vars(self).update(noticed=partial(self._comm.Iprobe, self._any, NOTICE))
         _wires.add(self)
 
     def ready(self) -> bool:
@@ -160,10 +161,10 @@ class MpiWire(Wire):
         if request:
             self.free(request)
 
-    def notices(self) -> Iterator[Sequence[int]] | None:
-        return self._notices() if self._comm.Iprobe(self._any, NOTICE) else None
+    def noticed(self) -> bool:
+        return bool(self._comm.Iprobe(self._any, NOTICE))
 
-    def _notices(self) -> Iterator[Sequence[int]]:
+    def notices(self) -> Iterator[Sequence[int]]:
         while message := self._comm.Improbe(self._any, NOTICE):
             message.Recv([numbers := array.array("q", [0, 0]), mpi().BYTE])
             yield numbers
@@ -172,7 +173,7 @@ class MpiWire(Wire):
 def close_wires() -> None:
     for wire in list(_wires):
         if not mpi().Is_finalized() and wire.ready():
-            list(wire.notices() or ())
+            list(wire.notices())
 
 
 class GpuAware(Transport):

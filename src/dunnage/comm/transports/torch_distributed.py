@@ -158,10 +158,10 @@ class TorchWire(Wire):
         if not receiving and not request.done:
             request.gate.acquire(True, _MOMENT)
 
-    def notices(self) -> Iterator[Sequence[int]] | None:
-        return self._notices() if self._heard else None
+    def noticed(self) -> bool:
+        return bool(self._heard)
 
-    def _notices(self) -> Iterator[Sequence[int]]:
+    def notices(self) -> Iterator[Sequence[int]]:
         with suppress(IndexError):
             while True:
                 yield self._heard.popleft()

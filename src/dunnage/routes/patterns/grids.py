@@ -88,7 +88,7 @@ class Grid(Pattern):
         periodic: Any,
         corners: Any,
     ) -> None:
-        with ranks.together():
+        with ranks.together() as agreed:
             self.shape = tuple(integer(n, "each size in shape", 0) for n in _as_list(shape))
             self.axes = len(self.shape)
             if not 1 <= self.axes <= _MOST_AXES:
@@ -96,7 +96,7 @@ class Grid(Pattern):
             widths = tuple(map(low_and_high, self._per_axis(width, "width")))
             self.grid, periods = self._topology(ranks, comm, grid, periodic)
             self._corners = as_flag(corners, "corners")
-        ranks.agree(ranks=self.grid, width=widths, periodic=periods, corners=self._corners)
+            agreed.update(ranks=self.grid, width=widths, periodic=periods, corners=self._corners)
         self._place = tuple(int(n) for n in np.unravel_index(ranks.rank, self.grid))
         edges = _edges(ranks, self.grid, self._place, self.shape)
         self._axes = list(map(Axis, edges, widths, periods))

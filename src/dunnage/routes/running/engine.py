@@ -109,8 +109,10 @@ class Engine:
         pack, departure = known
         pack(fields, found, None, True)
         self._parity ^= 1
-        self._post(departure)
-        for step in self._arrive(cargo, departure, True):
+        if self.links:
+            self._connections.trade(departure)
+        steps = self._arrivals.get((cargo, b"".join(self._arrived)))
+        for step in self._arrive(cargo, departure, True) if steps is None else steps:
             step(fields, found, None, True)
         return True
 
