@@ -56,6 +56,8 @@ def shares(case, options):
         "pack": partial(plan.pack, message),
         "NumPy": partial(np.copyto, out, view, "unsafe"),
     }
+    if options.no_numpy:
+        del functions["NumPy"]
     if options.hptt and case.dtype == "float32" and not case.cast:
         functions["HPTT"] = with_hptt(options.hptt, array, case.axes, out, options.threads)
     if options.compile:
@@ -119,6 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
     parser.add_argument("--hptt", type=ctypes.CDLL, help="HPTT's shared library")
     parser.add_argument("--compile", action="store_true", help="add torch.compile")
+    parser.add_argument("--no-numpy", action="store_true", help="which takes most of the time")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scaling", action="store_true", help="only compare up to --threads")

@@ -49,7 +49,7 @@ def open_group(comm: Comm, purpose: str) -> Group:
         return Group(None)
     wire: Wire = things[Wire]
     close_dropped()
-    poll(wire.ready, list)
+    poll(wire.ready, lambda: set(range(wire.size)) - {wire.rank})
     while True:
         if -wire.lobby > MOST_LOBBIES:
             raise BrokenError("too many constructors were interrupted on this communicator")
