@@ -115,3 +115,29 @@ def test_a_rank_that_dies_leaves_an_error_and_no_shared_memory(tmp_path):
     assert all("raised:" in output for output in outputs[:2])
     assert "rank 2" in outputs[0] + outputs[1]
     assert not [name for name in set(Path("/dev/shm").iterdir()) - names if "dunnage" in name.name]
+
+
+@pytest.mark.parametrize("library", LAUNCHERS)
+def test_a_rank_may_end_before_its_peer_has_taken_its_values_or_heard_of_its_timeout(
+    tmp_path, library
+):
+    code = """
+        import contextlib, os, time
+        import numpy as np, dunnage as dn
+        from launching import world
+
+        points, u = {1 - world.rank: range(1 << 22)}, np.full(1 << 22, world.rank + 1.0)
+        lists = ({}, points) if world.rank else (points, {})
+        first, second = (dn.Halo.from_lists(*lists, world.comm) for _ in range(2))
+        pending = first.start(u)
+        time.sleep(world.rank)
+        pending.wait()
+        assert u.min() == u.max() == 1
+        os.environ["DUNNAGE_TIMEOUT"] = "9" if world.rank else "0.1"
+        with contextlib.suppress(TimeoutError, ValueError, ConnectionError):
+            time.sleep(world.rank)
+            second.exchange(u)
+        print("ended")
+        del os.environ["DUNNAGE_TIMEOUT"]
+    """
+    assert run([*LAUNCHERS[library](2), script(tmp_path, code)]).count("ended") == 2

@@ -165,8 +165,16 @@ def test_a_sender_has_finished_when_its_exchange_returns(comm):
     send, recv = ({1: range(1 << 21)}, {}) if world.rank == 0 else ({}, {0: range(1 << 21)})
     with dn.Halo.from_lists(*((send, recv) if world.rank < 2 else ({}, {})), comm) as halo:
         halo.exchange(np.ones(1 << 21))
-        links = halo._runner.engine.links
-        assert not any(link.following for link in links)
-        assert not [
-            o for o in dn.comm.orphans._orphans if getattr(o.keep, "shape", ()) == (1 << 24,)
-        ]
+        assert not any(link.following for link in halo._runner.engine.links)
+        assert not dn.comm.connections._unsent
+
+
+def test_a_queued_run_that_fails_on_one_rank_never_meets_another_run(comm, gpu):
+    with ring(comm) as halo:
+        plan = halo.plan(dn.asarray(np.ones(3), gpu))
+        if world.rank == 0:
+            with pytest.raises(TypeError, match="stream must be"):
+                plan.run("none")
+        world.barrier()
+        with broken():
+            plan.run()

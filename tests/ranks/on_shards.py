@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import tracemalloc
@@ -132,3 +133,12 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
     same(a, X)
     same(np.load(folder / "a.npy"), X)
     assert os.listdir(folder) == ["a.npy"]
+
+
+def test_arrays_that_reshard_has_replaced_leave_no_buffers(comm):
+    a = ShardedArray.from_array(X, halo=1, comm=comm)
+    gc.collect()
+    before = len(dn.comm.connections._open)
+    for _ in range(20):
+        a = a.reshard()
+    assert len(dn.comm.connections._open) <= before + 3

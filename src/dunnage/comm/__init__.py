@@ -4,6 +4,7 @@ from .connections import Connections, Departure, chosen_transport
 from .deliveries import announce, deliver, split, transfer
 from .groups import Group
 from .opening import Comm, abort_all, attached, launched_comm, open_group
+from .orphans import keep_for_good
 from .streams import StreamLinks, stream_transports
 from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
 from .transports.mpi import check_comm, is_gpu_aware, is_mpi, largest_tag, mpi, with_bytes
@@ -32,6 +33,7 @@ __all__ = [
     "deliver",
     "is_gpu_aware",
     "is_mpi",
+    "keep_for_good",
     "largest_tag",
     "launched_comm",
     "mpi",

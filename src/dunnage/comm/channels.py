@@ -74,14 +74,15 @@ class Channel:
         if self.wire is None:
             return
         vars(cause)["out_of_step"] = True
-        if self.fault is None:
+        first = self.fault is None
+        if first:
             _abandoned.append(self)
             # The error itself would keep its frames alive.
             self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
-            for action in self.on_fault:
-                action()
         if tell and self.number not in self.wire.abandoned:
             _tell(self.wire, self.number, self.rank)
+        for action in self.on_fault if first else ():
+            action()
 
     def is_sound(self) -> bool:
         return self.fault is None and (self.wire is None or self.number not in self.wire.abandoned)
@@ -92,7 +93,8 @@ class Channel:
         if wire is None:
             return
         if self.fault is None:
-            if wire.noticed():
+            # A look also makes MPI fetch what has come, which only the next look may see.
+            if wire.noticed() or wire.noticed():
                 _hear(wire, wire.notices())
             if not wire.abandoned:
                 return
@@ -204,6 +206,7 @@ def _tell(wire: Wire, number: int, origin: int) -> None:
 
 
 def give_up_abandoned() -> None:
+    orphans.keep_for_good(_abandoned)
     for channel in _abandoned:
         assert channel.wire is not None
         for _, request, receiving in channel._posted:

@@ -2,8 +2,10 @@
 
 import math
 import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,16 +28,18 @@ from .transports.interface import (
 from .transports.ipc import Ipc
 from .transports.mpi import GpuAware, is_gpu_aware
 from .transports.shared import SharedMemory
+from .waiting import poll
 from .wires import PAYLOAD, Request
 
 TRANSPORTS = ("auto", "mpi", "torch", "shared", "ipc", "gpu-aware", "nccl")
 
-# A blocking call waits this long for a peer that has only started the exchange to take a payload.
-_PATIENCE = 1.0
+# How long a call waits for a peer that has only started the exchange to take a payload: a call that
+# has itself only started, and a blocking one.
+_PATIENCE = (0.25, 1.0)
 
 _open: set["Connections"] = set()
-# The collector may run on any thread, so it only lists these, and the next constructor closes them.
-_dropped: list["Connections"] = []
+# Payloads that their peers have not yet taken.
+_unsent: dict[object, tuple[Group, int]] = {}
 
 
 def chosen_transport(group: Group, transport: str | None) -> str:
@@ -69,8 +73,11 @@ class Connections:
         self._why_no_nccl: str | None = None
         self._nccl_event: Event = None
         if group.wire is not None:
+            orphans.collect()
             _open.add(self)
-            weakref.finalize(owner, _dropped.append, self).atexit = False
+            weakref.finalize(
+                owner, orphans.later, partial(self.close, politely=False)
+            ).atexit = False
 
     def start_nccl(self, gpu: Gpu | None = None) -> bool:
         """Whether all ranks have NCCL on their `gpu`, or on their current one. Collective."""
@@ -163,6 +170,8 @@ class Connections:
             for message in departure.messages:
                 message.front[:] = message.header
             wire.start(requests)
+            # The first of two looks, as in `check`, while the messages are under way.
+            wire.noticed()
             for _ in range(wire.spins):
                 if wire.finished(requests):
                     break
@@ -209,18 +218,20 @@ class Connections:
             if link.following:
                 # A peer that has only started may not come back before we have returned.
                 (awaited if header.prompt else others).append((link.following[0], link.rank))
-        for work, patience in ((awaited, math.inf), (others * prompt, _PATIENCE)):
+        for work, patience in ((awaited, math.inf), (others, _PATIENCE[prompt])):
             if work:
                 group.wait([request for request, _ in work], [rank for _, rank in work], patience)
         for link in links:
             if link.following:
-                orphans.adopt(link.peer.wire, *link.following)
+                _unsent[mark := object()] = (group, link.rank)
+                orphans.adopt(link.peer.wire, *link.following, then=partial(_unsent.pop, mark))
                 link.following = None
         orphans.collect()
+        group.check()
         return headers, payloads
 
     def close(self, *, politely: bool) -> None:
-        """Politely means waiting until the peers have let go of our GPU memory."""
+        """Politely means waiting until the peers have our payloads, and let go of our memory."""
         closed, self.closed = self.closed, True
         # After a fault, requests are still using the buffers.
         if closed or self.group.fault is not None or self not in _open:
@@ -233,7 +244,8 @@ class Connections:
 
         def late() -> list[int]:
             orphans.collect()
-            return [rank for rank, own in tests.items() if not all(test() for test in own)]
+            lent = [rank for rank, own in tests.items() if not all(test() for test in own)]
+            return lent + [rank for group, rank in [*_unsent.values()] if group is self.group]
 
         self.links.clear()
         if politely:
@@ -249,14 +261,17 @@ def _of(links: Sequence[Link], messages: list[Outgoing]) -> Departure:
     return Departure(messages, requests, [link.rank for link in links] * 2, once, steady)
 
 
-def close_dropped() -> None:
-    while _dropped:
-        _dropped.pop().close(politely=False)
-    orphans.collect()
-
-
 def close_all() -> None:
     """At exit. Requests may be under way, so all memory stays."""
+    orphans.keep_for_good(_open)
+
+    def late() -> list[int]:
+        orphans.collect()
+        return [rank for group, rank in [*_unsent.values()] if group.is_sound()]
+
+    # After an error that ends the program, its peers may never come.
+    with suppress(TimeoutError):
+        poll(lambda: hasattr(sys, "last_value") or not late(), late)
     for connections in list(_open):
         connections.closed = True
         for link in connections.links.values():
@@ -267,7 +282,7 @@ def close_all() -> None:
 
 def _forget() -> None:
     _open.clear()
-    _dropped.clear()
+    _unsent.clear()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from . import orphans
 from .channels import BrokenError, give_up_abandoned
-from .connections import close_all, close_dropped
+from .connections import close_all
 from .groups import Group
 from .transports import mpi, torch_distributed
 from .waiting import poll
@@ -48,7 +48,6 @@ def open_group(comm: Comm, purpose: str) -> Group:
     if things is None:
         return Group(None)
     wire: Wire = things[Wire]
-    close_dropped()
     poll(wire.ready, lambda: set(range(wire.size)) - {wire.rank})
     while True:
         if -wire.lobby > MOST_LOBBIES:

@@ -1,5 +1,6 @@
 """Requests that nobody waits for, and the memory that they keep alive."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -17,6 +18,7 @@ class _Orphan(NamedTuple):
 
 
 _orphans: list[_Orphan] = []
+_later: list[Callable[[], object]] = []
 # No two threads may ask about one request at once.
 _lock = threading.RLock()
 
@@ -33,8 +35,23 @@ def adopt(
         _orphans.append(_Orphan(wire, request, keep, receiving, then))
 
 
+def later(action: Callable[[], object]) -> None:
+    """For the garbage collector, which may run on any thread at any time: `collect` does it."""
+    _later.append(action)
+
+
+def keep_for_good(thing: object) -> None:
+    """MPI may use memory until it shuts down, which is after Python has cleared its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 def collect() -> None:
     """Let go of what has finished."""
+    while _later:
+        with _lock:
+            for action in _later[-1:]:
+                _later.remove(action)
+                action()
     if not _orphans:
         return
     with _lock:
@@ -48,6 +65,7 @@ def collect() -> None:
 
 def give_up() -> None:
     """At exit. Sends may still go out, so the memory stays."""
+    keep_for_good(_orphans)
     with _lock:
         for orphan in _orphans:
             orphan.wire.give_up(orphan.request, orphan.receiving)
@@ -57,6 +75,7 @@ def _forget() -> None:
     global _lock
     _lock = threading.RLock()
     _orphans.clear()
+    _later.clear()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -14,6 +14,7 @@ from itertools import groupby
 import numpy as np
 
 from ..memory import DeviceError, Event, Flag, Gpu, Launch, View, host_view
+from . import orphans
 from .connections import Connections
 from .transports.interface import Awaited, Queued, StreamTransport
 from .transports.ipc import StreamIpc
@@ -53,7 +54,6 @@ def stream_transports(
             return transports
         if not (apart and connections.start_nccl(gpu)):
             transports[0].close()
-            group.reduce(False, operator.or_)
             return None
     assert connections.nccl is not None
     return [*transports, StreamNccl(group, connections.nccl, rest, received)]
@@ -85,6 +85,8 @@ class StreamLinks:
         self._words[:], self._waits = 0, list[list[int]]()
         if self._limit < math.inf:
             self._start_watching()
+        for transport in transports:
+            weakref.finalize(self, orphans.later, transport.close).atexit = False
         if transports:
             self.group.on_fault.append(partial(_rescue, weakref.ref(self)))
 
@@ -113,6 +115,8 @@ class StreamLinks:
 
     def rescue(self) -> None:
         """After a fault: see that the work so far on the last stream comes to an end."""
+        # A late peer may still write into this memory.
+        orphans.keep_for_good(self.transports)
         if self.stream is None:
             return
         # A stream that is seen to wait needs no event, which a thread could not safely record.
@@ -133,12 +137,12 @@ class StreamLinks:
             self._words[1], self._since = 0, now
         elif group.fault is None and now - self._since > self._limit:
             error = timed_out(self._waits[waiting - 1], self._limit)
-            try:
+            # A warning that is an error must not end this thread.
+            with suppress(RuntimeWarning):
                 warnings.warn(
                     f"a stream {error}; its results are void", RuntimeWarning, stacklevel=1
                 )
-            finally:
-                group.abandon(error, tell=bool(group.wire and group.wire.threaded))
+            group.abandon(error, tell=bool(group.wire and group.wire.threaded))
         if self._last is not None and self._gpu.happened(self._last):
             self._last = None
         if group.fault is None or not (waiting or self._last):

@@ -14,7 +14,7 @@ Request = Any
 Buffer = View | bytearray
 
 # A group's tags. The wire's own is the one before all groups'.
-COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, TAGS = range(6)
+COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, PLAN_FAREWELL, TAGS = range(7)
 NOTICE = 0
 # Groups below zero are lobbies, in which the ranks meet to make the others.
 MOST_LOBBIES = 1000

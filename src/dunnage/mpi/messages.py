@@ -5,13 +5,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..comm import bad_timeout, check_comm, largest_tag, mpi, poll, with_bytes
+from ..comm import bad_timeout, check_comm, keep_for_good, largest_tag, mpi, poll, with_bytes
 from ..layout import check_datarep, integer
 from ..memory import StreamLike, View, host_view, stream_handle
 from ..packing import Transfer
 
 # MPI may still use the buffer of a request that its caller has dropped.
 _unfinished: set["Request"] = set()
+keep_for_good(_unfinished)
 
 
 class Request:

@@ -87,7 +87,10 @@ class Simulation:
         return not self._progress[1]
 
     def step(self, count: int = 1) -> None:
-        """Take some steps. After an error or Ctrl-C, the state is that of a whole earlier step."""
+        """Take some steps. After an error or Ctrl-C, the state is that of a whole earlier step.
+
+        On several ranks, Ctrl-C or a timeout makes all later calls raise.
+        """
         with self._group:
             with self._group.together() as agreed:
                 agreed["the last step"] = goal = self.steps + integer(

@@ -79,8 +79,14 @@ class PlanState:
     def begin(self, queued: QueuedSchedule, part: int, stream: StreamLike) -> Started:
         self.check_ready()
         self.group.check()
-        self.load()
-        return queued.begin(part, stream)
+        try:
+            self.load()
+            return queued.begin(part, stream)
+        except Exception as error:
+            # No header can tell the peers, whose run would meet this rank's next one.
+            if self.runner.peers:
+                self.group.abandon(error)
+            raise
 
     def finish(self, queued: QueuedSchedule, started: Started) -> None:
         self.pending.clear()

@@ -139,4 +139,4 @@ class StreamTransport(ABC):
         """A graph has captured a run."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of the peers' memory."""
+        """Let go of the peers' memory. Ours stays until they have done the same."""

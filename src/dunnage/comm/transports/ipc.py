@@ -9,7 +9,7 @@ import numpy as np
 from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in, view_of
 from .. import orphans
 from ..groups import Group
-from ..wires import FAREWELL, this_node
+from ..wires import FAREWELL, PLAN_FAREWELL, this_node
 from .interface import CAPTURED, SPOILT, TURNS, Awaited, Peer, Queued, StreamTransport
 from .shared import MAPPED, NO_GPU_YET, Offered, SharedMemory
 
@@ -73,6 +73,7 @@ class StreamIpc(StreamTransport):
         assert group.wire is not None
         self._gpu, self._spoilt, nodes = gpu, False, group.wire.nodes
         near = [peer for peer in sent if nodes[peer] == this_node()]
+        self._group, self._near = group, near
         rooms = [-(-received[peer] // _PEER_BYTES) * _PEER_BYTES for peer in near]
         *starts, size = accumulate(
             (TURNS * room for room in rooms), initial=_PEER_BYTES * len(near)
@@ -150,8 +151,16 @@ class StreamIpc(StreamTransport):
             self._gpu.upload(self._memory.view.address, ones.ctypes.data, ones.nbytes)
 
     def close(self) -> None:
+        group, near, self._near = self._group, self._near, []
+        if group.wire is None or group.fault is not None:
+            return
         while self._theirs:
             self._theirs.popitem()[1].close()
+        for peer in near:
+            wire, tag = group.wire, group.tag + PLAN_FAREWELL
+            orphans.adopt(wire, wire.send(note := bytearray(1), peer, tag), note)
+            request = wire.receive(note := bytearray(1), peer, tag)
+            orphans.adopt(wire, request, (note, self), receiving=True)
 
 
 def _parts(memory: SharedBytes, place: tuple[int, int, int], nbytes: int) -> tuple[int, list[View]]:

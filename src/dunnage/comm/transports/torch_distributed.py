@@ -117,8 +117,8 @@ class TorchWire(Wire):
             self._gloo, self._joining = self._joining.result, None
             arguments = (self._gloo, self._tensor(host_view(16, [])), self._heard)
             threading.Thread(target=_listen, args=arguments, daemon=True).start()
-            self.close = weakref.finalize(self, _disconnect, self._gloo, arguments[1])
-            self.close.atexit = False
+            self.close = partial(_disconnect, self._gloo, arguments[1])
+            weakref.finalize(self, self.close).atexit = False
             _wires.add(self)
         return not self._joining
 
