@@ -1,6 +1,7 @@
 """A view: all that Dunnage knows about an array of any library."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,11 +58,8 @@ class View:
 
     def bounds(self) -> tuple[int, int]:
         """The address of the first byte, and one past the last."""
-        if 0 in self.shape:
-            return self.address, self.address
-        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
-        return self.address + low, self.address + high + self.dtype.itemsize
+        low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
+        return self.address + low, self.address + high
 
     def contiguous_bytes(self) -> int | None:
         """The array's size, if it is contiguous in C order."""
@@ -89,6 +87,14 @@ class View:
         return np.asarray(SimpleNamespace(__array_interface__=interface, view=self)).view(
             self.dtype
         )
+
+
+@lru_cache(maxsize=1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + itemsize
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import array
 import struct
 import sys
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,12 +154,16 @@ def identify(arrays: tuple[object, ...]) -> Found:
         views.append(reader(each))
     if len(views) == 1:
         return _form(views[0]), _pack_word(views[0].address), views
-    distances = [
-        (n, group[0], views[n].address - views[group[0]].address)
-        for group in clusters(range(len(views)), lambda n: views[n].bounds())
-        for n in group[1:]
-    ]
-    return (*map(_form, views), *sorted(distances)), addresses_of(views), views
+    bounds, distances = [view.bounds() for view in views], []
+    for (_, high), (low, _) in pairwise(sorted(bounds)):
+        if low < high:
+            distances = sorted(
+                (n, group[0], views[n].address - views[group[0]].address)
+                for group in clusters(range(len(views)), bounds.__getitem__)
+                for n in group[1:]
+            )
+            break
+    return (*map(_form, views), *distances), addresses_of(views), views
 
 
 def _form(view: View) -> tuple[Any, ...]:

@@ -28,18 +28,24 @@ class _Fill(NamedTuple):
 
 
 def plan_buffers(item: Tile, unit: Run, streaming: bool) -> Words | None:
-    budgets = (_TILE_BYTES, _LARGE_TILE_BYTES) if streaming else (_TILE_BYTES,)
-    shapes = product(budgets, _SHAPES)
-    tile = min(
-        (grown(item, n // item.sizes[SRC], shape, LINE) for n, shape in shapes), key=_traffic
-    )
+    # The runs of a large tile may be too many for the buffer. Then a smaller one is tried.
+    for large in (_LARGE_TILE_BYTES, _LARGE_TILE_BYTES // 2) * streaming + (0,):
+        shapes = product((_TILE_BYTES, large) if large else (_TILE_BYTES,), _SHAPES)
+        candidates = (grown(item, n // item.sizes[SRC], shape, LINE) for n, shape in shapes)
+        if words := _buffered(min(candidates, key=_traffic), unit, large > 0):
+            return words
+    return None
+
+
+def _buffered(tile: Tile, unit: Run, streaming: bool) -> Words | None:
+    """None if the tile's runs are too short for a buffer, or too many."""
     streams = unit if streaming and tile.run_bytes(DST) >= LINE else None
     buffered = streams is not None or unit != Run(0, 0, 1)
     if buffered and tile.run_bytes(DST) < _LEAST_RUN:
         return None
     words = _plan(tile, buffered, streams)
     if 2 * words.numbers[tiles.BUFFER] + words.numbers[tiles.CARRY] > tiles.BUFFER_BYTES:
-        return plan_buffers(item, unit, False) if streaming else None
+        return None
     if buffered:
         drain = tiles.drain_rest if streams else tiles.drain_cached
         words.numbers[tiles.DRAIN] = host_function(drain, run=unit)
