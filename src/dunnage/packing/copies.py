@@ -8,8 +8,9 @@ from typing import NoReturn
 from ..layout import Datatype, Move, from_numpy, pair, sets_meet, signature_of, value_type
 from ..memory import StreamLike, View, fix_in_place, uninterrupted
 from .calls.batch import Batch
-from .calls.binding import Binding, run_batch, run_familiar
+from .calls.binding import Binding, run_batch
 from .calls.recent import recall, remember
+from .calls.structure import identify
 from .calls.watching import Watch
 from .selections.base import contents
 from .transfers import Transfer, scratch
@@ -65,25 +66,29 @@ def copy_parts(
     srcs: Sequence[View],
     pairs: Callable[[], Sequence[tuple[object, object]]],
     stream: StreamLike = None,
-) -> None:
+) -> Binding | None:
     """Copy (dst, src) parts of some arrays, which `name` and the arrays' structure determine.
 
-    They are worked out only the first time.
+    They are worked out only the first time. After that, this gives the binding that it has run.
     """
     wholes = [*dsts, *srcs]
-    if run_familiar(name, tuple(wholes), stream):
-        return
+    found = identify(tuple(wholes))
+    binding: Binding | None = recall((name, found[0]))
+    if binding is not None:
+        binding.run(wholes, found, stream)
+        return binding
     listed = pairs()
     copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
     if copies.batch is None:
         copies.run(stream)
-        return
+        return None
     homes = _homes(copies.target.views, dsts, 0) + _homes(copies.source.views, srcs, len(dsts))
     moves = []
     for move in copies.batch.moves:
         (src, src_offset), (dst, dst_offset) = homes[move.src_slot], homes[move.dst_slot]
         moves.append(move.shifted(src_offset, dst_offset).between(src, dst))
     run_batch(Batch(moves), wholes, range(len(dsts)), stream, familiar=(name, tuple(wholes)))
+    return None
 
 
 def _homes(parts: Sequence[View], wholes: Sequence[View], first: int) -> list[tuple[int, int]]:

@@ -9,12 +9,14 @@ from ..memory import (
     DeviceArray,
     Dtype,
     Gpu,
+    View,
     empty_for,
     exported_view,
     is_native,
     is_pinned,
     parse_device,
     public,
+    view_of,
 )
 from ..packing import asarray, clear
 from .keys import along
@@ -88,6 +90,10 @@ def new_shard(
         if width:
             clear(padded[along(axis, side)])
     return shard
+
+
+def whole_views(shards: Sequence[Shard]) -> list[View]:
+    return [view_of(shard._live()[1]) for shard in shards]
 
 
 def free_shard(shard: Shard) -> None:

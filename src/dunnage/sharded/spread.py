@@ -1,5 +1,6 @@
 """An array's shards on all ranks, and the reads, writes and copies that span them."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -8,12 +9,12 @@ import numpy as np
 
 from ..comm import Comm, Group, open_group
 from ..layout import dtype_layout
-from ..memory import Dtype, Gpu, rearranged, view_of
-from ..packing import copy_parts
+from ..memory import Dtype, Gpu, rearranged
+from ..packing import Binding, copy_parts
 from ..routes import Slabs
 from .keys import Key
 from .moving import Part, copy_between, copy_within, selections
-from .shards import Shard, free_shard, new_shard
+from .shards import Shard, free_shard, new_shard, whole_views
 from .shares import Split
 
 _ON_HOST = ("cpu", "pinned")
@@ -57,6 +58,7 @@ class Spread:
         # GPUs whose kernels were given the shards' addresses.
         self.told: set[Gpu] = set()
         self.shards: list[Shard] = []
+        self._last_fill: tuple[Any, Binding | None] = (None, None)
         try:
             with self.group.together():
                 for n in self.numbers:
@@ -132,13 +134,17 @@ class Spread:
 
     def fill_from(self, other: "Spread") -> None:
         """Copy the intersections of the other's shards with ours."""
-        rank = self.group.rank
-        key = (rank, self.shape, *((s.dtype, s.split, s.halo) for s in (self, other)))
-        pairs = partial(self._intersections, other)
+        rank, pairs = self.group.rank, partial(self._intersections, other)
 
         def own() -> None:
-            dsts, srcs = ([view_of(shard.padded) for shard in s.shards] for s in (self, other))
-            copy_parts(key, dsts, srcs, lambda: selections(pairs(), rank))
+            dsts, srcs = whole_views(self.shards), whole_views(other.shards)
+            source, binding = self._last_fill
+            # Shards never move, so the same two arrays take the same binding.
+            if binding is not None and source() is other:
+                return binding.run_on(dsts + srcs, None)
+            key = (rank, self.shape, *((s.dtype, s.split, s.halo) for s in (self, other)))
+            binding = copy_parts(key, dsts, srcs, lambda: selections(pairs(), rank))
+            self._last_fill = (weakref.ref(other), binding)
 
         self._copy(own, pairs, self.on_gpu or other.on_gpu)
 

@@ -29,12 +29,11 @@ class PooledLibrary(Library):
         return [view.keep for view in self.views]
 
     def streams(self) -> Iterable[tuple[Gpu, int | None]]:
-        for block in self.blocks():
-            gpu = block.pool.gpu
+        for gpu, in_jax, exported in {(b.pool.gpu, b.in_jax, b.exported) for b in self.blocks()}:
             yield gpu, LEGACY_STREAM
-            if block.in_jax:
+            if in_jax:
                 yield gpu, None
-            elif block.exported and not gpu.simulated:
+            elif exported and not gpu.simulated:
                 # Another library has this memory too, and may have queued work on it.
                 yield from ((gpu, stream) for stream in current_streams(gpu.ordinal))
 
