@@ -32,6 +32,6 @@ if __name__ == "__main__":
     ratios = [float(row["fastest peer / Dunnage"]) for row in cpu]
     bars(left, "one CPU thread: times the fastest peer", [row["case"] for row in cpu], ratios)
     gpu = table("of copy rate")
-    ratios = [float(row["graph / Dunnage"]) for row in gpu]
-    bars(right, "H100: times PyTorch in a CUDA graph", [row["case"] for row in gpu], ratios)
+    ratios = [float(row["fastest peer / Dunnage"]) for row in gpu]
+    bars(right, "H100: times the fastest peer", [row["case"] for row in gpu], ratios)
     figure.savefig(DOCS / "packing.png", dpi=90)

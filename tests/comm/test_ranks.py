@@ -141,3 +141,48 @@ def test_a_rank_may_end_before_its_peer_has_taken_its_values_or_heard_of_its_tim
         del os.environ["DUNNAGE_TIMEOUT"]
     """
     assert run([*LAUNCHERS[library](2), script(tmp_path, code)]).count("ended") == 2
+
+
+def test_over_tcp_a_sender_that_goes_on_computing_holds_nobody_up(tmp_path):
+    code = f"""
+        import pathlib, time
+        import numpy as np, dunnage as dn
+        from mpi4py.MPI import COMM_WORLD as comm
+
+        points, done = {{1 - comm.rank: range(1 << 22)}}, pathlib.Path({str(tmp_path / "done")!r})
+        lists = ({{}}, points) if comm.rank else (points, {{}})
+        halo = dn.Halo.from_lists(*lists, comm, transport="mpi")
+        halo.exchange(np.ones(1 << 22))
+        if comm.rank:
+            done.touch()
+        assert any(done.exists() or time.sleep(0.05) for _ in range(1200))
+    """
+    tcp = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    run([*mpiexec(2), script(tmp_path, code)], **tcp)
+
+
+def test_a_communicator_from_a_session_needs_no_world(tmp_path):
+    code = """
+        import mpi4py
+        mpi4py.rc.initialize = False
+        import numpy as np, dunnage as dn
+        from mpi4py import MPI
+
+        if MPI.Get_version() < (4, 0) and MPI.get_vendor() < ("Open MPI", (5,)):
+            raise SystemExit(print("fine"))
+        session = MPI.Session.Init()
+        ranks = MPI.Group.Create_from_session_pset(session, "mpi://WORLD")
+        comm, u = MPI.Intracomm.Create_from_group(ranks, "a test"), np.zeros(3)
+        u[1] = comm.rank + 1
+        dn.mpi.sendrecv(comm, 1 - comm.rank, u[1:2], 1 - comm.rank, u[:1], tag=30_000)
+        assert u[0] == 2 - comm.rank
+        with dn.Halo.grid((1,), 1, comm, (2,), periodic=True) as halo:
+            for _ in range(4):
+                halo.exchange(u)
+        assert u[2] == 2 - comm.rank
+        comm.Free()
+        ranks.Free()
+        session.Finalize()
+        print("fine")
+    """
+    assert run([*mpiexec(2), script(tmp_path, code)]).count("fine") == 2

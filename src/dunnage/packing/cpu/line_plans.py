@@ -53,7 +53,8 @@ def _costs(item: Tile) -> Iterator[tuple[float, _Shape]]:
 
 
 def plan_lines(item: Tile, unit: Run, streaming: bool) -> Words | None:
-    if not set(item.sizes) <= {1, 2, 4, 8, 16}:
+    # Within the cache narrow items gain nothing here, and their kernels are slow to compile.
+    if not set(item.sizes) <= ({1, 2, 4, 8, 16} if streaming else {4, 8, 16}):
         return None
     cost, (tile, rows, columns) = min(_costs(item), default=(math.inf, (item, [], [])))
     if cost > _MOST_COST or (streaming and crowded(tile, columns, DST)):
