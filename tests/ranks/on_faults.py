@@ -15,6 +15,8 @@ from launching import world
 import dunnage as dn
 
 X = np.arange(24_000.0).reshape(12, -1)
+# Enough for news of a fault to reach all ranks.
+NEWS_SECONDS = 0.3
 
 
 @pytest.fixture(autouse=True)
@@ -25,11 +27,19 @@ def several_ranks():
 
 @contextmanager
 def ctrl_c_after(seconds):
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    caught = threading.Event()
+
+    def press():
+        # Python drops a KeyboardInterrupt that meets a finalizer, so it may take a second one.
+        for pause in (seconds, 5):
+            if not caught.wait(pause):
+                os.kill(os.getpid(), signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        timer.start()
+        threading.Thread(target=press).start()
         yield
         time.sleep(10)
+    caught.set()
 
 
 @pytest.fixture(params=["timeout", "ctrl-c"])
@@ -47,7 +57,7 @@ def cut_short(request, monkeypatch):
                 call()
             monkeypatch.delenv("DUNNAGE_TIMEOUT")
         world.barrier()
-        time.sleep(0.05)
+        time.sleep(NEWS_SECONDS)
 
     return cut
 
@@ -111,6 +121,7 @@ def test_ctrl_c_at_any_moment_of_a_loop(comm):
     for turn in range(8):
         a, b = (dn.ShardedArray.from_array(x, halo=1, comm=comm) for x in (X, -X))
         halo = ring(comm)
+        world.barrier()
         # Ranks that hear of another's Ctrl-C before their own get an error.
         with ctrl_c_after(0.01 + 0.0013 * turn * (1 + world.rank)), suppress(ValueError):
             for n in range(10**6):
@@ -123,7 +134,9 @@ def test_ctrl_c_at_any_moment_of_a_loop(comm):
 def test_a_stream_that_waits_too_long_goes_on_with_nan(comm, gpu, driven, monkeypatch):
     u, stream = dn.asarray(np.ones(3), gpu), dn.Stream(gpu)
     with ring(comm, transport=driven) as halo:
-        monkeypatch.setenv("DUNNAGE_TIMEOUT", "30" if world.rank else "1.5")
+        halo.plan(u).run()
+        world.barrier()
+        monkeypatch.setenv("DUNNAGE_TIMEOUT", "30" if world.rank else "2")
         plan = halo.plan(u)
         plan.run(stream)
         stream.synchronize()
@@ -137,7 +150,7 @@ def test_a_stream_that_waits_too_long_goes_on_with_nan(comm, gpu, driven, monkey
             assert "results are void" in str(warned[0].message)
             assert np.isnan(dn.asarray(u, "cpu")[[0, 2]]).all()
         world.barrier()
-        time.sleep(0.05)
+        time.sleep(NEWS_SECONDS)
         for call in (plan.check, lambda: plan.run(stream)):
             with broken():
                 call()
@@ -172,6 +185,7 @@ def test_a_sender_has_finished_when_its_exchange_returns(comm):
 def test_a_queued_run_that_fails_on_one_rank_never_meets_another_run(comm, gpu):
     with ring(comm) as halo:
         plan = halo.plan(dn.asarray(np.ones(3), gpu))
+        world.barrier()
         if world.rank == 0:
             with pytest.raises(TypeError, match="stream must be"):
                 plan.run("none")

@@ -68,10 +68,10 @@ def fill_lines(
 
     edge(k.constant(0), continued.select(0, -skew & (height - 1)), 0)
     stage, band = k.shared(word(32), 2 * height).of(u8), plan[tiles.BAND]
-    aligned = (dst.address & (out - 1) == 0) | (not streams)
+    aligned = dst.address & (out - 1) == 0
     for top in k.range(first, last, band):
         # A row that is not aligned has one more line, which comes first.
-        for n in k.range(top + band, top + 2 * band):
+        for n in k.range(top + band, top + 2 * band) if streams else []:
             k.pointer(starts[n.minimum(3 * count - 1)]).prefetch()
         for group in covering(k, length, LINE // size):
             # The prefetches go through the next band, in step with this one.
@@ -93,11 +93,11 @@ def fill_lines(
                     lines = _lines_of(
                         k, run, [p.load(items_type(size, width)) for p in places], size
                     )
-                    for usual in k.cases(aligned & whole):
+                    for usual in k.cases(aligned & whole) if streams else [False]:
                         for m, parts in enumerate(lines):
                             line = target + columns[column + m]
                             if usual:
-                                _store(line, parts, streams)
+                                _store(line, parts, True)
                                 continue
                             with k.when(whole | (joined[column + m] != 0)):
                                 for streaming in k.cases(aligned) if streams else [False]:
