@@ -54,7 +54,7 @@ class CudaKernel(GridKernel):
         if align >= size:
             return value
         # CUDA 13.0's assembler converts a float to an integer where its low bytes alone are stored.
-        # After an XOR with a zero that no compiler knows of, it no longer sees a float.
+        # An XOR with a zero that no compiler knows of hides the float from it.
         zero = (0 - self._register("ctaid", "y").to(u64)).to(unsigned(size))
         return value.bits_as(unsigned(size).vector(value.type.size // size)) ^ zero
 
