@@ -156,3 +156,18 @@ def test_threads_that_each_have_a_halo(comm, sides):
     halos = [dn.Halo.grid((1,), 1, comm, periodic=True) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, halos))
+
+
+def test_a_send_that_has_timed_out_does_not_read_its_array_later(comm, sides, monkeypatch):
+    u = np.ones(1 << 21)
+    monkeypatch.setenv("DUNNAGE_TIMEOUT", "0.05")
+    with pytest.raises(TimeoutError):
+        dn.mpi.send(comm, sides[0], u, tag=11)
+    monkeypatch.delenv("DUNNAGE_TIMEOUT")
+    u[:] = 2
+    comm.Barrier()
+    comm.Recv(arrived := np.zeros_like(u), sides[1], 11)
+    comm.Barrier()
+    assert set(arrived) == {1}
+    for request in list(dn.mpi.messages._unfinished):
+        request.wait()

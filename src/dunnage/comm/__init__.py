@@ -9,7 +9,7 @@ from .streams import StreamLinks, stream_transports
 from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
 from .transports.mpi import check_comm, is_gpu_aware, is_mpi, largest_tag, mpi, with_bytes
 from .transports.nccl import version as nccl_version
-from .waiting import bad_timeout, poll
+from .waiting import bad_timeout, poll, timeout
 
 __all__ = [
     "CAPTURED",
@@ -42,6 +42,7 @@ __all__ = [
     "poll",
     "split",
     "stream_transports",
+    "timeout",
     "transfer",
     "with_bytes",
 ]

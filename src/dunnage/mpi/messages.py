@@ -1,11 +1,21 @@
 """Selections as messages between ranks. The bytes on the wire are the plain message."""
 
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 
-from ..comm import bad_timeout, check_comm, keep_for_good, largest_tag, mpi, poll, with_bytes
+from ..comm import (
+    bad_timeout,
+    check_comm,
+    keep_for_good,
+    largest_tag,
+    mpi,
+    poll,
+    timeout,
+    with_bytes,
+)
 from ..layout import check_datarep, integer
 from ..memory import StreamLike, View, host_view, stream_handle
 from ..packing import Transfer
@@ -89,10 +99,13 @@ def _check_peer(comm: Any, rank: int, tag: int, *, receiving: bool) -> tuple[int
 
 
 def _in_place(transfer: Transfer, stream: StreamLike) -> View | None:
-    """The one selection's own memory, if that is the message and MPI can use it."""
+    """The one selection's own memory, if that is the message and MPI can use it.
+
+    MPI would go on using it after a wait that was cut short, so it is only for blocking calls.
+    """
     views, message = transfer.views, transfer.message
     plain = len(views) == 1 and views[0].gpu is None and not transfer.libraries and stream is None
-    if not plain or not message.layouts[0].dense:
+    if not plain or not message.layouts[0].dense or timeout() < math.inf:
         return None
     address = views[0].address + message.bounds[0][0]
     return View(None, address, (message.nbytes,), (1,), np.dtype(np.uint8), keep=views[0])
@@ -116,9 +129,9 @@ def send(
     """Send the selections' values as one message of bytes."""
     peer = _check_peer(comm, dest, tag, receiving=False)
     transfer = Transfer(selections, check_datarep(datarep))
-    buffer = _in_place(transfer, stream) or _packed(transfer, stream)
-    request = with_bytes(comm.Isend, buffer, *peer)
-    if not request.Test():
+    if (in_place := _in_place(transfer, stream)) is not None:
+        with_bytes(comm.Send, in_place, *peer)
+    elif not (request := with_bytes(comm.Isend, buffer := _packed(transfer, stream), *peer)).Test():
         Request(request, buffer, None, peer[0]).wait()
 
 
@@ -171,7 +184,9 @@ def recv(
     if peer[0] == library.PROC_NULL:
         return status
     buffer = buffer if size == nbytes else host_view(size, [])
-    if not (request := with_bytes(message.Irecv, buffer)).Test():
+    if buffer is in_place:
+        with_bytes(message.Recv, buffer)
+    elif not (request := with_bytes(message.Irecv, buffer)).Test():
         Request(request, buffer, None, status.source).wait()
     if size != nbytes:
         raise ValueError(transfer.wrong_size("the message", size, nbytes))
