@@ -26,31 +26,37 @@ class Model:
         self.array = dn.ShardedArray.from_array(self.values, comm=comm, **self.placement(rng))
 
     def placement(self, rng):
-        axis = rng.randrange(-self.values.ndim, self.values.ndim)
         devices = [
             [rng.choice(self.pool) for _ in range(rng.randint(1, 3))] for _ in range(self.size)
         ]
-        count, length = sum(map(len, devices)), self.values.shape[axis]
-        cuts = sorted(rng.randint(0, length) for _ in range(count - 1))
-        shares = rng.choice(
-            [
-                {},
-                {"sizes": np.diff([0, *cuts, length])},
-                {"weights": [rng.choice([0, 1, 2.5]) for _ in range(count - 1)] + [1]},
-            ]
-        )
-        self.halo = (rng.choice([0, 0, 1, 4]), rng.choice([0, 0, 2]))
-        self.periodic = rng.random() < 0.5
-        ghosts = {"halo": self.halo, "periodic": self.periodic}
-        return {"devices": devices[self.rank], "axis": axis, **shares, **ghosts}
+        ndim, several = self.values.ndim, rng.random() < 0.6
+        axes = rng.sample(range(ndim), rng.randint(1, ndim) if several else 1)
+        grid, left = [1] * len(axes), sum(map(len, devices))
+        for factor in (2, 2, 2, 3, 3, 5, 7, 11):
+            if not left % factor:
+                grid[rng.randrange(len(axes))] *= factor
+                left //= factor
+        lengths, sizes, weights = [self.values.shape[axis] for axis in axes], [], []
+        for count, length in zip(grid, lengths, strict=True):
+            cuts = sorted(rng.randint(0, length) for _ in range(count - 1))
+            sizes.append(np.diff([0, *cuts, length]))
+            weights.append([rng.choice([0, 1, 2.5]) for _ in range(count - 1)] + [1])
+        halo = [(rng.choice([0, 0, 1, 4]), rng.choice([0, 0, 2])) for _ in axes]
+        periodic = [rng.random() < 0.5 for _ in axes]
+        self.ghosts = dict(zip(axes, zip(halo, periodic, strict=True), strict=True))
+        options = rng.choice([{}, {"grid": grid}, {"sizes": sizes}, {"weights": weights}])
+        axes = [axis - ndim * rng.randint(0, 1) for axis in axes]
+        options |= {"axis": axes, "halo": halo, "periodic": periodic}
+        options = options if several else {name: value[0] for name, value in options.items()}
+        return {"devices": devices[self.rank], **options}
 
     def key(self, rng, repeats):
-        parts = []
+        parts, listed = [], rng.choice(list(self.ghosts))
         for axis, n in enumerate(self.values.shape):
             bounds = [rng.choice([None, rng.randint(-n - 2, n + 2)]) for _ in range(2)]
             choices = [slice(None), slice(*bounds, rng.choice([None, 2, -1, -3]))]
             choices += [rng.randrange(-n, n)] if n else []
-            if axis == self.array.axis:
+            if axis == listed:
                 pick = rng.choices if repeats and n else rng.sample
                 index = np.array(pick(range(n), k=rng.randint(0, n)), int) - n * rng.randint(0, 1)
                 choices += [index.tolist(), np.array([rng.random() < 0.5 for _ in range(n)], bool)]
@@ -88,6 +94,19 @@ class Model:
         with self.array as old:
             self.array = dn.ShardedArray.empty(shape, dtype, comm=self.comm, **self.placement(rng))
             self.array[...] = old
+            self.check_shards()
+            self.values = old[...] = random_array(shape, dtype, rng.randrange(99))
+            self.array[:] = old
+
+    def adopt(self, rng):
+        """Through arrays of our own, which lie backwards in memory, and back."""
+        with self.array as old:
+            own = [dn.empty(s.array.shape, old.dtype, s.device)[::-1] for s in old.shards]
+            with dn.ShardedArray.from_shards(own, old.axis, old.grid, self.comm) as ours:
+                ours[...] = old
+                self.array = ours.reshard(**self.placement(rng))
+            for array, shard in zip(own, old.shards, strict=True):
+                same(dn.asarray(array, "cpu"), self.values[shard.slices])
 
     def gather(self, rng):
         root = rng.choice([None, rng.randrange(self.size)])
@@ -99,20 +118,20 @@ class Model:
 
     def exchange(self, rng):
         self.array.exchange_halos()
-        axis = self.array.axis
-        length = self.values.shape[axis]
-        widths = [self.halo if a == axis else (0, 0) for a in range(self.values.ndim)]
-        places = np.arange(-self.halo[0], length + self.halo[1])
-        if self.periodic and length:
-            padded = np.take(self.values, places % length, axis)
-        else:
-            padded = np.zeros(np.sum(widths, 1) + self.values.shape, self.values.dtype)
-            np.moveaxis(padded, axis, 0)[self.halo[0] :][:length] = np.moveaxis(
-                self.values, axis, 0
-            )
+        padded = self.values
+        for axis, ((low, high), periodic) in self.ghosts.items():
+            inside = np.moveaxis(padded, axis, 0)
+            if periodic and len(inside):
+                padded = inside[np.arange(-low, len(inside) + high) % len(inside)]
+            else:
+                padded = np.zeros((low + len(inside) + high, *inside.shape[1:]), inside.dtype)
+                padded[low:][: len(inside)] = inside
+            padded = np.moveaxis(padded, 0, axis)
         for shard in self.array.shards:
-            rows = range(shard.start, shard.stop + sum(self.halo))
-            same(dn.asarray(shard.padded, "cpu"), np.take(padded, rows, axis))
+            box = list(shard.slices)
+            for axis, (widths, _) in self.ghosts.items():
+                box[axis] = slice(box[axis].start, box[axis].stop + sum(widths))
+            same(dn.asarray(shard.padded, "cpu"), padded[tuple(box)])
 
     def restart(self, rng, path):
         with self.array as old:
@@ -122,8 +141,11 @@ class Model:
         self.values = self.values.astype(self.array.dtype)
 
     def check_shards(self):
-        axis = self.array.axis
-        assert sum(self.array.sizes) == self.values.shape[axis]
-        for shard in self.array.shards:
-            expected = np.take(self.values, range(shard.start, shard.stop), axis)
+        counts = world.gather(len(self.array.shards)) if self.comm else [len(self.array.shards)]
+        assert sum(counts) == np.prod(self.array.grid)
+        for number, shard in enumerate(self.array.shards, sum(counts[: self.rank])):
+            expected = self.values[shard.slices]
             same(dn.asarray(shard.array, "cpu"), expected)
+            if expected.size:
+                last = [part.stop - 1 for part in shard.slices]
+                assert self.array.locate(last) == (number, tuple(n - 1 for n in expected.shape))

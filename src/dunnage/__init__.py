@@ -21,7 +21,7 @@ from .packing import (
     typed,
     unpack,
 )
-from .routes import ExchangePlan, Field, Halo, Pending, Route
+from .routes import Domain, ExchangePlan, Field, Halo, Pending, Route
 from .sharded import Shard, ShardedArray
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ __all__ = [
     "CopyPlan",
     "DeviceArray",
     "DeviceError",
+    "Domain",
     "ExchangePlan",
     "Field",
     "Halo",

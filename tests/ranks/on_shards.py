@@ -12,7 +12,7 @@ from sharding import Model, same
 import dunnage as dn
 from dunnage import ShardedArray
 from dunnage.memory import parse_device
-from dunnage.sharded.moving import Part
+from dunnage.sharded.copying.parts import Part
 
 X = np.arange(60.0).reshape(12, 5)
 
@@ -22,7 +22,7 @@ def test_it_behaves_as_a_numpy_array(comm, gpu, folder):
         rng = random.Random(seed)
         model = Model(rng, ["cpu", "pinned", gpu, "sim:1"], comm)
         actions = [model.read, model.write] * 2 + [model.reshard, model.assign_to_another]
-        actions += [model.gather, model.exchange]
+        actions += [model.gather, model.exchange, model.adopt]
         for action in rng.sample(actions, len(actions)):
             action(rng)
             model.check_shards()
@@ -33,7 +33,7 @@ def test_it_behaves_as_a_numpy_array(comm, gpu, folder):
 
 def test_slabs_go_through_mapped_memory_in_bounded_buffers(comm, device, monkeypatch):
     for name in ("_HOST_SLAB", "_GPU_SLAB"):
-        monkeypatch.setattr(f"dunnage.sharded.moving.{name}", 64 << 10)
+        monkeypatch.setattr(f"dunnage.sharded.copying.parts.{name}", 64 << 10)
     x = random_array((4, 300, 400))
     a = ShardedArray.from_array(x, [device], axis=1, comm=comm)
     a.reshard(axis=2)

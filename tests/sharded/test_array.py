@@ -297,7 +297,7 @@ def test_ctrl_c_reaches_the_tasks_of_other_threads():
 
 
 def test_a_file_of_many_slabs_and_one_in_fortran_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("dunnage.sharded.storing._SLAB_BYTES", 24)
+    monkeypatch.setattr("dunnage.sharded.stores.npy._SLAB_BYTES", 24)
     np.save(tmp_path / "f.npy", np.asfortranarray(X))
     ShardedArray.load(tmp_path / "f.npy", "cpu,sim:0", axis=1).save(tmp_path / "f.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "f.npy"), X)

@@ -24,7 +24,7 @@ def test_it_behaves_as_a_numpy_array_whatever_is_done_to_it(gpu):
             for _ in range(3):
                 getattr(self.model, name)(self.rng)
 
-        @rule(name=st.sampled_from(["reshard", "assign_to_another", "gather"]))
+        @rule(name=st.sampled_from(["reshard", "assign_to_another", "adopt", "gather"]))
         def move(self, name):
             getattr(self.model, name)(self.rng)
 

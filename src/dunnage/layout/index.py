@@ -17,11 +17,13 @@ _INT32 = np.iinfo(np.int32)
 class IndexTable:
     """The values of one index list. Equal lists are one table, so identity compares them."""
 
+    # For a list that lies on a GPU already: that, its address, and the block which holds it.
+    home: tuple[Any, int, Any] | None = None
+
     def __init__(self, values: Integers, low: int, high: int) -> None:
         values.flags.writeable = False
         self.values = values
-        self.low = low
-        self.high = high
+        self.count, self.width, self.low, self.high = len(values), values.itemsize, low, high
 
     @lazy
     def gap(self) -> int:
@@ -45,8 +47,8 @@ class Index(NamedTuple):
         return self.table.values[self.start : self.stop]
 
     def bounds(self) -> tuple[int, int]:
-        """The least and the greatest entry."""
-        if self.stop - self.start == len(self.table.values):
+        """No entry is less than the first of these, or greater than the second."""
+        if self.stop - self.start == self.table.count:
             return self.table.low, self.table.high
         return int(self.values.min()), int(self.values.max())
 
@@ -80,7 +82,7 @@ class Step(NamedTuple):
         if self.indices is None:
             return abs(self.stride)
         table = self.indices.table
-        return abs(self.stride) * max(1.0, (table.high - table.low) / len(table.values))
+        return abs(self.stride) * max(1.0, (table.high - table.low) / table.count)
 
     def cut(self, start: int, stop: int) -> tuple[int, "Step"]:
         """The turns [start, stop), as an offset and a step."""
@@ -92,7 +94,7 @@ class Step(NamedTuple):
     @property
     def width(self) -> int:
         """The bytes in an index entry, or 0 without an index."""
-        return 0 if self.indices is None else self.indices.table.values.itemsize
+        return 0 if self.indices is None else self.indices.table.width
 
 
 _tables: weakref.WeakValueDictionary[tuple[int, int], IndexTable] = weakref.WeakValueDictionary()

@@ -24,6 +24,8 @@ class Scalar(NamedTuple):
     swapped: bool = False
     # In a cast, a kind that the value is rounded to on its way.
     via: str = ""
+    # In a cast, whether the sign changes as the value is read.
+    negated: bool = False
 
 
 # The kinds that a cast converts between, and their sizes.

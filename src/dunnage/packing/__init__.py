@@ -8,7 +8,9 @@ from .calls.watching import Watch
 from .copies import Copies, CopyPlan, copy_parts
 from .functions import asarray, cast, clear, copy, in_place, is_array, on_host, pack, take, unpack
 from .plan import Plan
+from .resident import resident_list
 from .selections.base import contents
+from .selections.casts import scalar_of
 from .selections.typed import absolute, address, typed
 from .transfers import Transfer, copy_bytes
 
@@ -38,6 +40,8 @@ __all__ = [
     "recall",
     "release_memory",
     "remember",
+    "resident_list",
+    "scalar_of",
     "structure_of",
     "take",
     "typed",

@@ -69,6 +69,7 @@ def _cast(raw: Value, src: Scalar, dst: Scalar) -> Value:
     value = raw.swap_bytes(part.size if src.swapped else 1)
     value = value.bits_as(part.vector(raw.type.size // part.size))
     value = (value != 0).to(u8) if kind == "boolean" else value
+    value = -value if src.negated else value
     for target in filter(None, (src.via, dst.via, dst.kind)):
         part, is_float = _PARTS[target], value.type.kind in ("float", "bfloat")
         if target == "boolean":

@@ -1,26 +1,49 @@
 """Fields: arrays with mesh axes, and the layouts of their regions."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+import pickle
+from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ..layout import Layout, Step, array_layout, axes_layout, integer, value_type
-from ..memory import Dtype, View, view_of
-from .patterns.regions import Region
+from ..layout import Layout, Step, array_layout, axes_layout, cast_layout, integer, value_type
+from ..memory import Dtype, View, value_dtype, view_of
+from ..packing import scalar_of
+from .boundaries import Boundary, Rules, rules_of, spelled
+from .patterns.regions import Region, is_negated, travels
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """An array that needs its own `axis`, or lies on the faces along the mesh axes in `stagger`."""
+    """An array with settings of its own, for an exchange.
+
+    Args:
+        array: of any library and device.
+        axis: where the mesh axes start.
+        stagger: the mesh axes along which the values lie on faces, and so number one more.
+        boundary: what fills the ghosts beyond a grid's non-periodic edges: one rule, or for each
+            axis a rule or a (low, high) pair. A rule is None, which leaves them alone, a number,
+            "edge", "symmetric" or "reflect" as in `np.pad`, or "antisymmetric".
+        dtype: the type that the values travel in, as for `cast`.
+
+    >>> import numpy as np
+    >>> u = np.array([0, 1, 2, 3, 0])
+    >>> Halo.split((3,), 1).exchange(Field(u, boundary=[(9, "antisymmetric")]))
+    >>> u.tolist()
+    [9, 1, 2, 3, -3]
+    """
 
     __module__ = "dunnage"
 
     array: Any
     axis: int = 0
     stagger: Sequence[int] | int = ()
+    _: KW_ONLY
+    boundary: Boundary = None
+    dtype: DTypeLike | None = None
 
 
 class Form(NamedTuple):
@@ -31,7 +54,12 @@ class Form(NamedTuple):
     dtype: Dtype
     axis: int
     axes: int
-    stagger: tuple[int, ...]
+    stagger: tuple[int, ...] = ()
+    boundary: Rules = ()
+    # The kind of number that travels, if that is not the field's own.
+    wire: str = ""
+    # For a field without ghosts, where its first point would lie in one with them.
+    origin: tuple[int, ...] = ()
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
@@ -40,41 +68,78 @@ class Form(NamedTuple):
     def agreed(self) -> tuple[object, ...]:
         """What must be the same on both sides of a message."""
         before, after = self.shape[: self.axis], self.shape[self.axis + self.axes :]
-        return str(value_type(self.dtype)), before, after, self.stagger
+        extras = filter(None, (spelled(self.boundary), self.wire))
+        return str(value_type(self.dtype)), before, after, self.stagger, *extras
 
     def whole(self) -> Layout:
         return array_layout(self.shape, self.strides, self.dtype, "native")
 
-    def layout(self, region: Region) -> Layout:
+    def loops(self, region: Region) -> tuple[int, list[tuple[int, Step]]]:
+        """Where a region starts, and the turns and the step along each of the array's axes."""
         axes = [
             (count, Step(stride)) for count, stride in zip(self.shape, self.strides, strict=True)
         ]
-        offset = 0
-        for at, (start, turns, step) in enumerate(region, self.axis):
-            axes[at] = (turns, Step(step.stride * self.strides[at], step.indices))
-            offset += start * self.strides[at]
+        offset = -sum(map(operator.mul, self.origin, self.strides[self.axis :]))
+        for at, points in enumerate(region, self.axis):
+            step = points.step
+            axes[at] = (points.turns, Step(step.stride * self.strides[at], step.indices))
+            offset += points.start * self.strides[at]
+        return offset, axes
+
+    def layout(self, region: Region) -> Layout:
+        offset, axes = self.loops(region)
         return axes_layout(axes, self.dtype, "native").shifted(offset)
+
+    def conversion(self, region: Region, reading: bool) -> tuple[str, bool]:
+        """The kind that a region's values are rounded to, if any, and whether signs change."""
+        return self.wire if self.wire and travels(region) else "", reading and is_negated(region)
+
+    def carried(self, region: Region, reading: bool) -> Layout:
+        """`layout`, for the values as a message has them. Signs change on the side that reads."""
+        layout, (wire, negated) = self.layout(region), self.conversion(region, reading)
+        if not (wire or negated):
+            return layout
+        stored = scalar_of(self.dtype)
+        return cast_layout(layout, stored._replace(negated=negated), wire or stored.kind, "native")
 
     def packed(self, region: Region) -> "Form":
         """The form that a region has in a message."""
         shape = list(self.shape)
         shape[self.axis : self.axis + self.axes] = [points.turns for points in region]
         strides = np.cumprod([self.dtype.itemsize, *shape[:0:-1]])[::-1].tolist()
-        return self._replace(shape=tuple(shape), strides=tuple(strides))
+        return self._replace(shape=tuple(shape), strides=tuple(strides), origin=())
 
 
-def describe(field: object, axis: int, axes: int, name: str, written: bool) -> tuple[View, Form]:
+def arrays_of(fields: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([field.array if isinstance(field, Field) else field for field in fields])
+
+
+def unwrapped(fields: tuple[Any, ...], boundary: Boundary) -> tuple[tuple[Any, ...], Hashable]:
+    """The arrays, and a key that is equal only for equal settings. Nothing is checked."""
+    plain = Field not in map(type, fields)
+    if plain and (boundary is None or type(boundary) in (int, str)):
+        return fields, boundary
+    settings = [
+        (f.axis, f.stagger, f.boundary, f.dtype) if type(f) is Field else None for f in fields
+    ]
+    try:
+        # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
+        key: Hashable = pickle.dumps((settings, boundary))
+    except Exception:
+        key = object()
+    return tuple([f.array if type(f) is Field else f for f in fields]), key
+
+
+def describe(
+    field: object, axis: int, axes: int, name: str, written: bool, boundary: Boundary = None
+) -> tuple[View, Form]:
+    """`axis` and `boundary` are for a field that has none of its own."""
     stagger: tuple[int, ...] = ()
+    wire = None
     if isinstance(field, Field):
-        given: Any = field.stagger
-        chosen = [
-            integer(a, "an axis in stagger") for a in (given if np.iterable(given) else [given])
-        ]
-        if any(isinstance(a, bool) for a in np.ravel(given).tolist()) or not all(
-            -axes <= a < axes for a in chosen
-        ):
-            raise ValueError(f"stagger must list some of the {axes} mesh axes, not {given!r}")
-        field, axis, stagger = field.array, field.axis, tuple(sorted({a % axes for a in chosen}))
+        boundary = boundary if field.boundary is None else field.boundary
+        stagger, wire = _staggered(field.stagger, axes), field.dtype
+        field, axis = field.array, field.axis
     view = view_of(field)
     axis, ndim = operator.index(axis), len(view.shape)
     start = axis + ndim if axis < 0 else axis
@@ -84,4 +149,24 @@ def describe(field: object, axis: int, axes: int, name: str, written: bool) -> t
         )
     if written and view.readonly:
         raise ValueError(f"{name} is read-only, so it cannot be written")
-    return view, Form(view.shape, view.strides, view.dtype, start, axes, stagger)
+    rules = () if boundary is None else rules_of(boundary, axes, view.dtype)
+    kind = "" if wire is None else _wire_kind(view.dtype, value_dtype(wire), name)
+    return view, Form(view.shape, view.strides, view.dtype, start, axes, stagger, rules, kind)
+
+
+def _staggered(given: Any, axes: int) -> tuple[int, ...]:
+    chosen = [integer(a, "an axis in stagger") for a in (given if np.iterable(given) else [given])]
+    if any(isinstance(a, bool) for a in np.ravel(given).tolist()) or not all(
+        -axes <= a < axes for a in chosen
+    ):
+        raise ValueError(f"stagger must list some of the {axes} mesh axes, not {given!r}")
+    return tuple(sorted({a % axes for a in chosen}))
+
+
+def _wire_kind(dtype: Dtype, wire: Dtype, name: str) -> str:
+    if value_type(dtype) == value_type(wire):
+        return ""
+    stored, kind = scalar_of(dtype).kind, scalar_of(wire).kind
+    if stored.startswith("complex") != kind.startswith("complex"):
+        raise TypeError(f"{name} holds {stored}, which cannot travel as {kind} and come back")
+    return kind

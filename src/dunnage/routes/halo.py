@@ -3,24 +3,37 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import COMBINATIONS
 from ..memory import StreamLike, public
-from .patterns.grids import Grid, Unset
+from .boundaries import Boundary
+from .geometry import Geometry
+from .patterns.grids import Grid
 from .patterns.ids import mesh_from_ids
 from .patterns.lists import from_lists
 from .patterns.regions import Pattern
+from .patterns.topology import UNSET
 from .plans import ExchangePlan
 from .running.binding import Binder
-from .running.runner import EXCHANGE, Pending, Runner
-from .running.schedule import Operation, Scheduler, schedule_of
+from .running.outputs import Outputs
+from .running.runner import Pending, Runner
+from .running.schedule import EARLY, LATE, Operation, Scheduler
+from .running.scheduling import schedule_of
 
-_UNSET = Unset()
+ArrayT = TypeVar("ArrayT")
+# One number, or for each axis a number or a (low, high) pair.
+Width = int | Sequence[int | Sequence[int]]
+
+_START = Operation()
+# Where a neighbour may fail, a call that returns only when it is done writes nothing before.
+_EXCHANGE = {own: Operation(own=own) for own in (EARLY, LATE)}
+_PAD = {own: Operation(None, False, own, True) for own in (EARLY, LATE)}
+_FOLD = {own: Operation("sum", False, own, True) for own in (EARLY, LATE)}
 
 
-class Halo:
+class Halo(Geometry):
     """The ghost points of this rank, and who owns them. Make one with a class method.
 
     Constructors are collective, and so are the exchanges and `close`.
@@ -29,9 +42,46 @@ class Halo:
     __module__ = "dunnage"
 
     _runner: Runner
+    _outputs: Outputs
+    # When a blocking call copies what stays on this rank.
+    _own: int
 
     def __init__(self) -> None:
-        raise TypeError("a Halo comes from Halo.grid, Halo.from_ids or Halo.from_lists")
+        raise TypeError("a Halo comes from Halo.split, grid, from_ids or from_lists")
+
+    @classmethod
+    def split(
+        cls,
+        global_shape: int | Sequence[int],
+        width: Width,
+        comm: Comm = None,
+        ranks: Sequence[int] | None = None,
+        periodic: bool | Sequence[bool] = UNSET,  # type: ignore[assignment]
+        corners: bool = True,
+        *,
+        transport: str | None = None,
+    ) -> Self:
+        """Cut a global grid into a block for each rank, as `np.array_split` does along each axis.
+
+        Args:
+            global_shape: the cells of the whole grid, on up to 8 axes.
+            width: the ghosts' depth: one number, or for each axis one or a (low, high) pair.
+            comm: an mpi4py communicator, a torch.distributed process group, or None.
+            ranks: the number of blocks along each axis. By default, that with the least halo.
+            periodic: one flag, or one for each axis.
+            corners: whether to fill the ghosts that lie beyond the block along several axes.
+            transport: one of those that the manual lists. By default the fastest.
+
+        Raises:
+            TypeError, ValueError: on every rank, if any rank's arguments are bad or differ.
+
+        >>> halo = Halo.split((6, 4), 1)
+        >>> halo.slices, halo.owned
+        ((slice(0, 6, None), slice(0, 4, None)), (slice(1, 7, None), slice(1, 5, None)))
+        """
+        group = open_group(comm, "Halo.split")
+        pattern = partial(Grid, group, comm, global_shape, width, ranks, periodic, corners, True)
+        return cls._of(pattern, group, transport)
 
     @classmethod
     def grid(
@@ -40,7 +90,7 @@ class Halo:
         width: Any,
         comm: Comm = None,
         ranks: Any = None,
-        periodic: Any = _UNSET,
+        periodic: Any = UNSET,
         corners: bool = True,
         *,
         transport: str | None = None,
@@ -71,7 +121,9 @@ class Halo:
         with group:
             pattern = make()
             scheduler = partial(schedule_of, pattern, group.rank)
-            return cls._over(group, pattern.axes, scheduler, pattern.neighbours, transport)
+            self = cls._over(group, pattern.axes, scheduler, pattern.neighbours, transport)
+        self._pattern, self._outputs = pattern, Outputs(self._runner, partial(_shape, pattern))
+        return self
 
     @classmethod
     def _over(
@@ -84,20 +136,89 @@ class Halo:
     ) -> Self:
         self, name = object.__new__(cls), chosen_transport(group, transport)
         self._runner = Runner("halo", group, Binder(axes, scheduler, group.rank), peers, name)
+        self._own = LATE if peers else EARLY
         if name == "nccl":
             self._runner.connections.start_nccl()
         return self
 
     def exchange(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> None:
         """Fill the fields' ghosts from their owners. The mesh axes start at `axis`."""
-        runner = self._runner
-        if stream is not None or type(axis) is not int or not runner.repeat(fields, axis):
-            runner.run(partial(runner.binder.load, fields, axis, EXCHANGE), stream)
+        runner, exchange = self._runner, _EXCHANGE[self._own]
+        if stream is not None or type(axis) is not int or not runner.repeat(exchange, fields, axis):
+            runner.run(partial(runner.binder.load, fields, axis, exchange), stream)
+
+    def pad(
+        self,
+        x: ArrayT,
+        boundary: Boundary = 0,
+        axis: int = 0,
+        stream: StreamLike = None,
+        *,
+        out: ArrayT | None = None,
+    ) -> ArrayT:
+        """A new array that has `x` in its owned cells, and its ghosts filled.
+
+        Args:
+            x: this rank's owned cells, of any library and device, or a Field of them.
+            boundary: the rules beyond non-periodic edges, as for a Field. None gives zeros.
+            axis: where the mesh axes start. The other axes are components.
+            stream: orders the moves on a GPU. The call returns when they are done.
+            out: an array to fill instead.
+
+        Raises:
+            TypeError, ValueError: here and on the neighbours, if `x` or a rule does not suit the
+                halo, or `x` is a tensor that autograd tracks.
+
+        >>> import numpy as np
+        >>> Halo.split((3,), 2).pad(np.array([1, 2, 3]), "reflect").tolist()
+        [3, 2, 1, 2, 3, 2, 1]
+        """
+        result: ArrayT = self._apply(_PAD[self._own], x, boundary, axis, stream, out)
+        return result
+
+    def fold(
+        self,
+        padded: ArrayT,
+        boundary: Boundary = 0,
+        axis: int = 0,
+        stream: StreamLike = None,
+        *,
+        out: ArrayT | None = None,
+    ) -> ArrayT:
+        """A new array of the owned cells, with each ghost added to where it came from.
+
+        This is the transpose of `pad`, and has its arguments. A number sends nothing back.
+
+        Raises:
+            TypeError, ValueError: as for `pad`, and for a type that `accumulate` refuses.
+
+        >>> import numpy as np
+        >>> Halo.split((3,), 1, periodic=True).fold(np.array([10, 1, 2, 3, 20])).tolist()
+        [21, 2, 13]
+        """
+        fold = _FOLD[EARLY if out is None else self._own]
+        result: ArrayT = self._apply(fold, padded, boundary, axis, stream, out)
+        return result
+
+    def _apply(
+        self,
+        operation: Operation,
+        x: Any,
+        boundary: Boundary,
+        axis: int,
+        stream: StreamLike,
+        out: Any,
+    ) -> Any:
+        if out is None and stream is None and type(axis) is int:
+            result = self._outputs.repeat(x, operation, axis, boundary)
+            if result is not None:
+                return result
+        return self._outputs.run((x,), lambda: operation, axis, out, stream, boundary)
 
     def start(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> Pending:
         """Begin an exchange. The owned values are read now, and may change before `wait`."""
         runner = self._runner
-        return runner.start(partial(runner.binder.load, fields, axis, EXCHANGE), stream)
+        return runner.start(partial(runner.binder.load, fields, axis, _START), stream)
 
     def accumulate(
         self, *fields: object, op: str = "sum", axis: int = 0, stream: StreamLike = None
@@ -125,7 +246,7 @@ class Halo:
         [3, 1, 2, 3, 1]
         """
         return ExchangePlan._of(
-            self._runner, lambda: (fields, axis, EXCHANGE if op is None else _accumulating(op))
+            self._runner, lambda: (fields, axis, _START if op is None else _accumulating(op))
         )
 
     @property
@@ -153,6 +274,12 @@ class Halo:
         raise TypeError(
             "a Halo holds buffers and a communicator, so it cannot be pickled or copied"
         )
+
+
+def _shape(pattern: Pattern, padded: bool, stagger: tuple[int, ...]) -> tuple[int, ...]:
+    if padded:
+        return pattern.padded_shape(stagger)
+    return tuple(points.turns for points in pattern.owned(stagger))
 
 
 def _accumulating(op: object) -> Operation:

@@ -52,14 +52,12 @@ class PlanState:
         binding, views = self.runner.binder.bind(*self._request)
         check_write(libraries_of(views[binding.written.start :]))
         if self.queued is not None:
-            old = self._loaded[0]
-            if (binding.signature, binding.gpu, binding.one_place) != (
-                old.signature,
-                old.gpu,
-                True,
-            ):
+            old = self._binding
+            now, before = ((b.signature, b.gpu, b.schedule.constants) for b in (binding, old))
+            if now != before or not binding.one_place:
                 raise ValueError(f"this plan is for the {old.description}, but a field has changed")
             self.queued.bind(binding, views)
+        self._binding: BoundSchedule = binding
         self._loaded: Loaded = (binding, views, identify(views))
         self._fixed, self._watch = [fix_in_place(view) for view in views], Watch(views)
         return binding

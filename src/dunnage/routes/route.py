@@ -8,17 +8,17 @@ from typing import Any, NoReturn, Self
 
 from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import COMBINATIONS
-from ..memory import Maker, StreamLike, maker_like, public, refuse_tracked, view_of, wait_for
-from ..packing import clear, identify, structure_of
-from .fields import Field, describe
+from ..memory import StreamLike, public, refuse_tracked
+from .fields import arrays_of
 from .patterns.boxes import Boxes
 from .patterns.ids import route_from_ids
 from .patterns.lists import ListedRoute, to_ranks
 from .plans import ExchangePlan
 from .running.binding import Binder
-from .running.engine import Loaded
+from .running.outputs import Outputs, outs_for
 from .running.runner import Runner
-from .running.schedule import EARLY, LATE, Operation, schedule_of
+from .running.schedule import EARLY, LATE, Operation
+from .running.scheduling import schedule_of
 
 # A list or an array of integers, of any library and device.
 Ints = Any
@@ -26,7 +26,7 @@ Box = Sequence[slice] | slice | None
 
 # A route may be for one step alone, so its first exchanges map no memory.
 _PASSING = 3
-_MOST_MAKERS = 64
+_FORWARD = Operation(None, False, LATE)
 
 
 class Route:
@@ -39,7 +39,7 @@ class Route:
 
     _pattern: ListedRoute | Boxes
     _runner: Runner
-    _makers: dict[object, tuple[list[Maker], object]]
+    _outputs: Outputs
 
     def __init__(self) -> None:
         raise TypeError("a Route comes from Route.from_ids, Route.to_ranks or Route.from_boxes")
@@ -121,15 +121,20 @@ class Route:
     def _of(
         cls, make: Callable[[], ListedRoute | Boxes], group: Group, transport: str | None
     ) -> Self:
-        self = object.__new__(cls)
         with group:
-            name, self._makers = chosen_transport(group, transport), {}
-            self._pattern = pattern = make()
-            binder = Binder(pattern.axes, partial(schedule_of, pattern, group.rank), group.rank)
-            passing = _PASSING if transport is None else 0
-            self._runner = Runner("route", group, binder, pattern.neighbours, name, passing)
+            name = chosen_transport(group, transport)
+            self = cls._over(make(), group, name, transport is None)
             if group.reduce(transport == "nccl", operator.and_) if name == "nccl" else False:
                 self._runner.connections.start_nccl()
+        return self
+
+    @classmethod
+    def _over(cls, pattern: ListedRoute | Boxes, group: Group, name: str, passing: bool) -> Self:
+        self, shapes = object.__new__(cls), (pattern.source_shape, pattern.target_shape)
+        binder = Binder(pattern.axes, partial(schedule_of, pattern, group.rank), group.rank)
+        self._runner = Runner("route", group, binder, pattern.neighbours, name, _PASSING * passing)
+        self._pattern = pattern
+        self._outputs = Outputs(self._runner, lambda forward, _: shapes[forward])
         return self
 
     @property
@@ -166,7 +171,7 @@ class Route:
             TypeError, ValueError: here and on the peers, if a field does not suit the route, or
                 is a tensor that autograd tracks. Nothing has been written.
         """
-        return self._run(fields, lambda: None, axis, out, stream)
+        return self._outputs.run(fields, lambda: _FORWARD, axis, out, stream)
 
     def reverse(
         self,
@@ -196,7 +201,9 @@ class Route:
         >>> Route.from_ids([7, 8, 9], [9, 7, 9]).reverse(np.array([1, 2, 3])).tolist()
         [2, 0, 4]
         """
-        return self._run(fields, partial(self._checked_op, op, out), axis, out, stream)
+        return self._outputs.run(
+            fields, lambda: Operation(self._checked_op(op, out), False, LATE), axis, out, stream
+        )
 
     def plan(self, *fields: Any, out: Any, axis: int = 0, op: str | None = None) -> ExchangePlan:
         """A run on these very arrays, which on a GPU's stream need not block.
@@ -215,9 +222,9 @@ class Route:
             if out is None:
                 raise TypeError("a plan needs out, the arrays that each run writes")
             name = None if op is None else self._checked_op(op, out)
-            return fields + _given(fields, out), axis, Operation(name, False, EARLY)
+            return fields + outs_for(fields, out), axis, Operation(name, False, EARLY)
 
-        return ExchangePlan._of(self._runner, request, partial(refuse_tracked, _arrays(fields)))
+        return ExchangePlan._of(self._runner, request, partial(refuse_tracked, arrays_of(fields)))
 
     def _checked_op(self, op: object, out: object) -> str:
         if not isinstance(op, str) or op not in (*COMBINATIONS, "copy"):
@@ -229,57 +236,6 @@ class Route:
                 "op='copy' needs that no point is wanted twice, but on this route one is"
             )
         return op
-
-    def _run(
-        self,
-        fields: tuple[Any, ...],
-        checked_op: Callable[[], str | None],
-        axis: int,
-        out: Any,
-        stream: StreamLike,
-    ) -> Any:
-        targets: list[Any] = []
-        makers: list[Maker] = []
-
-        def load() -> Loaded:
-            op = checked_op()
-            refuse_tracked(_arrays(fields))
-            if out is None:
-                makers.extend(self._makers_for(fields, axis, op is None))
-                targets.extend(maker.new() for maker in makers)
-                for target in targets if op else ():
-                    clear(target)
-                if stream is not None:
-                    # New memory may still be in use on its library's own stream.
-                    wait_for(list(map(view_of, targets)), None)
-            outs = _given(fields, tuple(targets) if out is None else out)
-            return self._runner.binder.load(fields + outs, axis, Operation(op, False, LATE))
-
-        self._runner.run(load, stream)
-        if out is None:
-            pairs = zip(makers, targets, strict=True)
-            results = tuple([finish(new) if finish else new for (_, finish), new in pairs])
-        else:
-            results = _arrays(out if isinstance(out, (tuple, list)) else [out])
-        return results[0] if len(results) == 1 else results
-
-    def _makers_for(self, fields: tuple[Any, ...], axis: int, forward: bool) -> list[Maker]:
-        name = (forward, operator.index(axis), *map(type, fields))
-        if (known := self._makers.get((name, identify(fields)[0]))) is not None:
-            return known[0]
-        makers, views = [], []
-        own = self.target_shape if forward else self.source_shape
-        for number, (field, array) in enumerate(zip(fields, _arrays(fields), strict=True)):
-            view, form = describe(field, axis, len(own), f"field {number}", False)
-            shape = (*form.shape[: form.axis], *own, *form.shape[form.axis + form.axes :])
-            makers.append(maker_like(array, view, shape))
-            views.append(view)
-        if (structure := structure_of(fields, views)) is not None:
-            if len(self._makers) >= _MOST_MAKERS:
-                self._makers.clear()
-            # The structure may name the types by their addresses.
-            self._makers[name, structure] = (makers, [view.dtype for view in views])
-        return makers
 
     def close(self) -> None:
         """Finish any exchange under way, and free the buffers and the plans."""
@@ -301,20 +257,3 @@ class Route:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Route holds buffers, so it cannot be pickled or copied")
-
-
-def _arrays(fields: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([field.array if isinstance(field, Field) else field for field in fields])
-
-
-def _given(fields: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-    """One array to write for each field. It has that field's own axis, unless it names another."""
-    outs = out if isinstance(out, (tuple, list)) else [out]
-    if len(outs) != len(fields):
-        raise ValueError(f"there are {len(fields)} field(s), but out has {len(outs)} array(s)")
-    return tuple(
-        Field(each, field.axis)
-        if isinstance(field, Field) and not isinstance(each, Field)
-        else each
-        for field, each in zip(fields, outs, strict=True)
-    )

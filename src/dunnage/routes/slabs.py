@@ -1,7 +1,9 @@
 """A route of any size, given as selections, which runs slab by slab through bounded buffers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
+from typing import NamedTuple
 
 from ..comm import Comm, Connections, Group, attached, chosen_transport
 from ..memory import Gpu, View
@@ -10,6 +12,9 @@ from .running.engine import Cargo, Engine, Loaded, PeerError, Step
 
 # Gives the selection for one turn. Two ranks list what passes between them in the same order.
 Load = Callable[[], object]
+# For each peer: what goes to it, and where its values land.
+Loads = Mapping[int, tuple[Iterable[Load], Iterable[Load]]]
+Ends = tuple[Transfer, Transfer]
 
 # For less than this, mapping the other rank's memory is not worth while.
 _SHARED_BYTES = 16 << 10
@@ -19,14 +24,23 @@ _MOST_SLABS = 256
 class _Slab(Cargo):
     """One selection each way, or none, and any others of the same structure."""
 
-    signature, description = 0, "copy of a slab"
+    description = "copy of a slab"
 
-    def __init__(self, peer: int, source: Transfer, target: Transfer, reusable: bool) -> None:
+    def __init__(self, peer: int, signature: int, ends: Ends, reusable: bool) -> None:
+        source, target = ends
         self.sent, self.received = {peer: source.message.nbytes}, {peer: target.message.nbytes}
         self.gpu: Gpu | None = next((view.gpu for view in source.views or target.views), None)
         self.one_place, self.reusable = source.message.nbytes >= _SHARED_BYTES, reusable
+        self.signature = signature
         # Those of the turn under way.
-        self.ends: list[Transfer] = []
+        self.ends: Sequence[Transfer] = ()
+
+    def check_peer(self, peer: int, signature: int, nbytes: int) -> None:
+        if signature != self.signature:
+            raise PeerError(
+                peer, f"the index written, or the array assigned, differs on rank {peer}"
+            )
+        super().check_peer(peer, signature, nbytes)
 
     def packer(self, payloads: list[View]) -> Step:
         return self._step(payloads[0], False)
@@ -46,47 +60,59 @@ class _Slab(Cargo):
         return step
 
 
+Turn = tuple[_Slab, Ends]
+
+
 class _Lanes:
     """An engine for each peer, whose buffers serve one array after another."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._connections = Connections(group, chosen_transport(group, None), self)
+        self.connections = Connections(group, chosen_transport(group, None), self)
         self._engines: dict[int, Engine] = {}
         self._slabs: dict[object, _Slab] = {}
 
-    def turn(self, peer: int, loads: Iterable[Load | None], keep: bool) -> None:
-        """One slab each way. Without `keep`, what comes is dropped."""
+    def in_order(self, peers: Iterable[int]) -> list[int]:
+        """Two ranks come to each other at the same step."""
+        return sorted(peers, key=lambda peer: (peer + self.group.rank) % self.group.size)
+
+    def turn(self, peer: int, make: Callable[[], Turn], errors: list[Exception]) -> None:
+        """One slab each way. This adds to `errors`. After any, what comes is dropped."""
         if peer not in self._engines:
-            self._engines[peer] = Engine(self._connections, [peer])
-        engine, ends = self._engines[peer], list[Transfer]()
+            self._engines[peer] = Engine(self.connections, [peer])
+        engine, used = self._engines[peer], list[_Slab]()
 
         def load() -> Loaded:
-            ends.extend(Transfer([each()] if each else [], "native") for each in loads)
-            slab = self._slab(peer, *ends)
+            slab, ends = make()
             slab.ends = ends
-            return slab, tuple(ends[: 1 + keep]), (None, b"", None)
+            used.append(slab)
+            return slab, ends[: 1 if errors else 2], (None, b"", None)
 
         try:
             engine.finish(engine.start(load, None, True))
+        except Exception as error:
+            if self.group.fault is not None:
+                raise
+            errors.append(error)
         finally:
             # A slab that is remembered must keep no array alive.
-            ends.clear()
+            for slab in used:
+                slab.ends = ()
 
-    def _slab(self, peer: int, source: Transfer, target: Transfer) -> _Slab:
+    def loaded(self, peer: int, loads: Iterable[Load | None], signature: int = 0) -> Turn:
+        source, target = (Transfer([each()] if each else [], "native") for each in loads)
         views = (*source.views, *target.views)
         places = [(v.gpu, v.address & 15, v.library, v.readonly) for v in views]
-        key = (peer, source.message, target.message, *places)
-        if key not in self._slabs:
+        key = (peer, signature, source.message, target.message, *places)
+        if (slab := self._slabs.get(key)) is None:
             moves = source.message.moves + target.message.moves
             # Nor any index, which may be large.
-            slab = _Slab(peer, source, target, not any(t for m in moves for t in m.tables()))
-            if not slab.reusable:
-                return slab
+            slab = _Slab(peer, signature, (source, target), not any(m.tables() for m in moves))
             if len(self._slabs) >= _MOST_SLABS:
                 self._slabs.clear()
-            self._slabs[key] = slab
-        return self._slabs[key]
+            if slab.reusable:
+                self._slabs[key] = slab
+        return slab, (source, target)
 
 
 class Slabs:
@@ -99,13 +125,8 @@ class Slabs:
     def of(cls, comm: Comm) -> "Slabs":
         return attached(comm, cls)
 
-    def swap(
-        self,
-        group: Group,
-        own: Callable[[], object],
-        loads: Mapping[int, tuple[Iterable[Load], Iterable[Load]]],
-    ) -> None:
-        """Do the `own` part, then meet each peer, with what goes to it and where its values land.
+    def swap(self, group: Group, own: Callable[[], object], loads: Loads) -> None:
+        """Do the `own` part, then meet each peer.
 
         This is collective, and must follow a `together`, after which the ranks agree on whether
         the buffers are sound.
@@ -121,17 +142,85 @@ class Slabs:
             errors.append(error)
         with lanes.group:
             lanes.group.within = group
-            # Two ranks come to each other at the same step.
-            for peer in sorted(loads, key=lambda peer: (peer + group.rank) % group.size):
+            for peer in lanes.in_order(loads):
                 for ends in zip_longest(*loads[peer]):
-                    try:
-                        lanes.turn(peer, ends, not errors)
-                    except Exception as error:
-                        if lanes.group.fault is not None:
-                            raise
-                        errors.append(error)
+                    lanes.turn(peer, partial(lanes.loaded, peer, ends), errors)
             lanes.group.within = None
         with group.together():
             for failure in errors:
                 if not isinstance(failure, PeerError):
                     raise failure
+
+
+class Turns(NamedTuple):
+    """A copy between ranks that has been worked out. It keeps its arrays' memory alive."""
+
+    number: int
+    slabs: list[tuple[int, Turn]]
+
+
+class Repeats:
+    """Copies into one array that take no collective step, through buffers of their own.
+
+    Each write to that array starts with a word to all ranks that any of them involves, which says
+    what is repeated, if anything.
+    """
+
+    def __init__(self) -> None:
+        self._lanes: _Lanes | None = None
+        self._peers: list[int] = []
+        self._count = 0
+        self._words: dict[tuple[int, int], Turn] = {}
+
+    def prepare(self, group: Group, loads: Callable[[], Loads]) -> Turns:
+        """This is collective."""
+        if group.size == 1:
+            return Turns(0, [])
+        lanes = self._lanes = self._lanes or _Lanes(group.child("assignments"))
+        self._count += 1
+        with group.together():
+            listed = loads()
+            slabs = [
+                (peer, lanes.loaded(peer, ends))
+                for peer in lanes.in_order(listed)
+                for ends in zip_longest(*listed[peer])
+            ]
+        self._peers = lanes.in_order({*self._peers, *listed})
+        return Turns(self._count, slabs)
+
+    def decline(self) -> None:
+        """Say that this write repeats nothing. If a peer's does, raise PeerError."""
+        self.run(Turns(0, []), tuple)
+
+    def run(self, turns: Turns, own: Callable[[], object]) -> None:
+        """A failure is raised here and on the peers, once every turn has been taken."""
+        lanes, errors = self._lanes, list[Exception]()
+        if lanes is None:
+            own()
+            return
+        with lanes.group:
+            for peer in self._peers:
+                lanes.turn(peer, partial(self._word, lanes, peer, turns.number), errors)
+            differing = {error.rank for error in errors if isinstance(error, PeerError)}
+            try:
+                if not errors:
+                    own()
+            except Exception as error:
+                errors.append(error)
+            for peer, turn in turns.slabs:
+                if peer not in differing:
+                    lanes.turn(peer, partial(tuple, turn), errors)  # type: ignore[arg-type]
+        for failure in sorted(errors, key=lambda error: isinstance(error, PeerError)):
+            raise failure
+
+    def _word(self, lanes: _Lanes, peer: int, number: int) -> Turn:
+        if (peer, number) not in self._words:
+            if len(self._words) >= _MOST_SLABS:
+                self._words.clear()
+            self._words[peer, number] = lanes.loaded(peer, (None, None), number)
+        return self._words[peer, number]
+
+    def close(self, politely: bool) -> None:
+        lanes, self._lanes = self._lanes, None
+        if lanes is not None:
+            lanes.connections.close(politely=politely)

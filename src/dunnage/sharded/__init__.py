@@ -3,6 +3,6 @@
 from .array import ShardedArray
 from .mapping import run_at_once
 from .shards import Shard
-from .spread import Ranks
+from .storage import Ranks
 
 __all__ = ["Ranks", "Shard", "ShardedArray", "run_at_once"]

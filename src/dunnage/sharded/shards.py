@@ -1,7 +1,7 @@
 """A shard, and the table that tells a GPU kernel where shards lie."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,48 +14,64 @@ from ..memory import (
     exported_view,
     is_native,
     is_pinned,
+    libraries_of,
     parse_device,
     public,
     view_of,
 )
-from ..packing import asarray, clear
-from .keys import along
+from ..packing import asarray, clear, in_place
 
 
 class Shard:
-    """The part [start, stop) of a ShardedArray's split axis, on one device."""
+    """One box of a ShardedArray, on one device."""
 
     __module__ = "dunnage"
 
     def __init__(self) -> None:
         raise TypeError("a Shard comes from a ShardedArray's shards")
 
-    _place: tuple[str, int, int]
+    _place: "Place"
     _arrays: tuple[Any, Any] | None
+    # The user's own array, if the shard is one.
+    _given: Any = None
 
     @property
     def device(self) -> str:
-        return self._place[0]
+        return self._place.device
 
     @property
-    def start(self) -> int:
-        return self._place[1]
+    def start(self) -> Any:
+        """Where it starts along the split axis, or a tuple with that of each."""
+        starts = tuple(points.start for points in self._place.ranges)
+        return starts if self._place.several else starts[0]
 
     @property
-    def stop(self) -> int:
-        return self._place[2]
+    def stop(self) -> Any:
+        stops = tuple(points.stop for points in self._place.ranges)
+        return stops if self._place.several else stops[0]
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """Its part of the whole array, along every axis."""
+        return tuple(slice(points.start, points.stop) for points in self._place.box)
 
     @property
     @public
     def array(self) -> Any:
-        """The owned values: a NumPy array on the host, and a DeviceArray on a GPU."""
-        return _handed_out(self._live()[0])
+        """The owned values: NumPy's on the host and a DeviceArray on a GPU, or your own array."""
+        return self._handed_out(self._live()[0])
 
     @property
     @public
     def padded(self) -> Any:
-        """The same memory, with the halo on both sides of the split axis."""
-        return _handed_out(self._live()[1])
+        """The same memory, with the halo on both sides of each split axis."""
+        return self._handed_out(self._live()[1])
+
+    def _handed_out(self, array: Any) -> Any:
+        if self._given is not None:
+            return self._given
+        # A view of its own, so that reshaping it in place does not reshape the shard.
+        return array[...] if isinstance(array, np.ndarray) else array
 
     def _live(self) -> tuple[Any, Any]:
         if self._arrays is None:
@@ -63,33 +79,51 @@ class Shard:
         return self._arrays
 
     def __repr__(self) -> str:
-        return f"<Shard {self.start}:{self.stop} on {self.device}>"
+        return f"<Shard {spelled(self._place.ranges, self._place.several)} on {self.device}>"
 
 
-def _handed_out(array: Any) -> Any:
-    """A view of its own, so that reshaping it in place does not reshape the shard."""
-    return array[...] if isinstance(array, np.ndarray) else array
+class Place(NamedTuple):
+    device: str
+    box: tuple[range, ...]
+    # Those of the box that lie along the split axes.
+    ranges: list[range]
+    several: bool
 
 
-def new_shard(
-    device: str,
-    start: int,
-    stop: int,
-    shape: tuple[int, ...],
-    dtype: Dtype,
-    axis: int,
-    halo: tuple[int, int],
-) -> Shard:
-    """A shard whose halo holds zeros."""
-    low, high = halo[0], halo[0] + stop - start
-    padded = empty_for((*shape[:axis], high + halo[1], *shape[axis + 1 :]), dtype, device)
+def spelled(ranges: Sequence[range], several: bool) -> str:
+    text = ", ".join(f"{points.start}:{points.stop}" for points in ranges)
+    return f"[{text}]" if several else text
+
+
+def new_shard(place: Place, dtype: Dtype, halo: Sequence[tuple[int, int]]) -> Shard:
+    """A shard whose halo, which is given for every axis, holds zeros."""
+    owned = tuple(slice(low, low + len(p)) for p, (low, _) in zip(place.box, halo, strict=True))
+    shape = tuple(part.stop + high for part, (_, high) in zip(owned, halo, strict=True))
+    padded = empty_for(shape, dtype, place.device)
     shard = object.__new__(Shard)
-    shard._place = (device, start, stop)
-    shard._arrays = (padded[along(axis, slice(low, high))] if any(halo) else padded, padded)
-    for side, width in zip((slice(0, low), slice(high, None)), halo, strict=True):
-        if width:
-            clear(padded[along(axis, side)])
+    shard._place = place
+    shard._arrays = (padded[owned] if any(map(any, halo)) else padded, padded)
+    for axis, (part, widths) in enumerate(zip(owned, halo, strict=True)):
+        for side, width in zip((slice(part.start), slice(part.stop, None)), widths, strict=True):
+            if width:
+                clear(padded[(*owned[:axis], side)])
     return shard
+
+
+def adopted_shard(place: Place, array: Any) -> tuple[Shard, View]:
+    view = view_of(array)
+    if view.gpu is None:
+        for library in libraries_of([view]):
+            library.lend()
+    own = view.as_numpy() if view.gpu is None else in_place(array)
+    shard = object.__new__(Shard)
+    shard._place, shard._arrays, shard._given = place, (own, own), array
+    return shard, view
+
+
+def owned_values(shard: Shard) -> Any:
+    """NumPy's array or a DeviceArray."""
+    return shard._live()[0]
 
 
 def whole_views(shards: Sequence[Shard]) -> list[View]:
@@ -97,15 +131,15 @@ def whole_views(shards: Sequence[Shard]) -> list[View]:
 
 
 def free_shard(shard: Shard) -> None:
-    arrays, shard._arrays = shard._arrays, None
-    if arrays is not None and isinstance(arrays[1], DeviceArray):
+    arrays, given, shard._arrays, shard._given = shard._arrays, shard._given, None, None
+    if arrays is not None and given is None and isinstance(arrays[1], DeviceArray):
         arrays[1].close()
 
 
 def address_table(shards: Sequence[Shard], ndim: int, device: str, gpu: Gpu) -> DeviceArray:
-    rows = np.zeros((len(shards), 3 + ndim), np.int64)
+    rows = np.zeros((len(shards), 2 * len(shards[0]._place.ranges) + 1 + ndim), np.int64)
     for row, shard in zip(rows, shards, strict=True):
-        view, place = exported_view(shard.array), parse_device(shard.device)
+        view, place = exported_view(owned_values(shard)), parse_device(shard.device)
         if place.gpu is None:
             reached = place.kind == "pinned" and is_pinned(*view.bounds(), gpu)
         else:
@@ -118,6 +152,7 @@ def address_table(shards: Sequence[Shard], ndim: int, device: str, gpu: Gpu) -> 
             )
         if not is_native(view.dtype):
             raise TypeError(f"a GPU would misread {view.dtype}, which is not in native byte order")
-        row[:] = (shard.start, shard.stop, view.address, *view.strides)
+        ends = (end for points in shard._place.ranges for end in (points.start, points.stop))
+        row[:] = (*ends, view.address, *view.strides)
     table: DeviceArray = asarray(rows, device)
     return table

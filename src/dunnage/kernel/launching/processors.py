@@ -82,6 +82,7 @@ class Processor:
         turns: int,
         *arguments: float,
         work: int = 8,
+        words: Sequence[int] = (),
         **structure: Hashable,
     ) -> Task:
         """A task that runs a kernel's parallel loop, with about `work` operations a turn."""
@@ -89,7 +90,9 @@ class Processor:
             blocks = min(1 + turns * work // _THREAD_WORK, 256)
         else:
             blocks = min(1 + turns // _GPU_THREADS, _MOST_BLOCKS)
-        return self.tasks(function, blocks, _GPU_THREADS, turns * work, arguments, **structure)  # type: ignore[arg-type]
+        return self.tasks(
+            function, blocks, _GPU_THREADS, turns * work, arguments, words, **structure
+        )
 
     def run(self, tasks: Sequence[Task], keep: object) -> None:
         """`keep` holds the memory that the tasks use, beside the arrays."""

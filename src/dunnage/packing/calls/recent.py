@@ -22,7 +22,7 @@ def remember(key: Hashable, value: T, moves: Sequence[Move]) -> T:
     """Keep `value`, which holds `moves`. Starting afresh when full needs no lock."""
     global _used
     tables = {table for move in moves for table in move.tables()}
-    size = _ENTRY_BYTES + _MOVE_BYTES * len(moves) + sum(table.values.nbytes for table in tables)
+    size = _ENTRY_BYTES + _MOVE_BYTES * len(moves) + sum(t.count * t.width for t in tables)
     if size <= _BUDGET:
         if _used + size > _BUDGET:
             _forget()

@@ -79,12 +79,15 @@ class GpuProgram:
             if index not in self._tables:
                 self._tables[index] = self._upload(np.frombuffer(index, np.uint8))
             return self._tables[index].address
-        copies = _uploaded.setdefault(index.table, {})
-        block = copies.get(self.gpu)
-        if block is None:
-            block = copies[self.gpu] = self._upload(index.table.values)
+        table = index.table
+        if table.home is not None and table.home[0] is self.gpu:
+            _, address, block = table.home
+        else:
+            copies = _uploaded.setdefault(table, {})
+            block = copies[self.gpu] = copies.get(self.gpu) or self._upload(table.values)
+            address = block.address
         self.blocks.append(block)
-        return block.address + index.start * index.table.values.itemsize
+        return address + index.start * table.width
 
     def _upload(self, values: NDArray[Any]) -> Block:
         block = self.gpu.pool.take(values.nbytes)

@@ -13,7 +13,7 @@ _cast_layout = lru_cache(maxsize=256)(cast_layout)
 
 
 @lru_cache(maxsize=256)
-def _scalar(dtype: Dtype) -> Scalar:
+def scalar_of(dtype: Dtype) -> Scalar:
     name = str(dtype) if dtype.kind in "SUV" and dtype_name(dtype) != "bfloat16" else None
     return number(name or dtype_name(dtype), not dtype.isnative)
 
@@ -29,16 +29,16 @@ class Cast(Selection):
         self._taken = selection if isinstance(selection, Taken) else None
         self.array = selection if self._taken is None else self._taken.array
         self.dtype = value_dtype(dtype)
-        _scalar(self.dtype)
+        scalar_of(self.dtype)
         view = view_of(self.array)
         self.shape = contents(self._taken, view)[0]
-        _scalar(view.dtype)
+        scalar_of(view.dtype)
 
     def contents(self, view: View) -> Contents:
         return contents(self._taken, view)[0], self.dtype
 
     def layout(self, view: View, datarep: Datarep) -> Layout:
-        stored, seen = _scalar(view.dtype), _scalar(self.dtype)
+        stored, seen = scalar_of(view.dtype), scalar_of(self.dtype)
         if stored.kind == seen.kind:
             return layout_of(self._taken, view, datarep)
         native = layout_of(self._taken, view, "native")

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...comm import Group, deliver
 from ...layout import Integers, integer
+from ..boundaries import Rules
 from .regions import Pattern, Points, Regions, check_exact_shape
 
 _MOST_AXES = 32
@@ -57,10 +58,10 @@ class Boxes(Pattern):
         wanted = self.source_shape if is_source else self.target_shape
         check_exact_shape(shape, wanted, name, is_source)
 
-    def sources(self, stagger: tuple[int, ...]) -> Regions:
+    def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         return dict(self._regions[_HAVE])
 
-    def targets(self, stagger: tuple[int, ...]) -> Regions:
+    def targets(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         return dict(self._regions[_WANT])
 
 

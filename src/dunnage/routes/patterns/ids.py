@@ -48,7 +48,7 @@ def route_from_ids(group: Group, have: Any, want: Any) -> ListedRoute:
 def mesh_from_ids(group: Group, owned: Any, ghosts: Any) -> Mesh:
     send, recv, lengths, _ = _find(group, owned, ghosts, _OF_HALOS)
     recv = {peer: lengths[0] + points for peer, points in recv.items()}
-    return Mesh(group.rank, as_lists(send), as_lists(recv), sum(lengths))
+    return Mesh(group.rank, as_lists(send), as_lists(recv), lengths)
 
 
 def _find(group: Group, have: Any, want: Any, words: _Words) -> _Found:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,15 @@ import numpy as np
 from ...comm import Group, announce, split
 from ...layout import Integers, integer, integer_list
 from ...packing import on_host
-from .regions import Contribution, Pattern, Points, Regions, check_exact_shape
+from ..boundaries import Rules
+from .regions import Contribution, Pattern, Points, Region, Regions, check_exact_shape
 from .sorting import by_rank
 
 Lists = dict[int, Points]
 
 # In reverse, a point takes a round for each time that a peer names it. Past this many, that peer's
 # values for each point are first combined among themselves, in pairs.
-_MOST_ROUNDS = 64
+MOST_ROUNDS = 64
 
 
 class Listed(Pattern):
@@ -30,19 +31,21 @@ class Listed(Pattern):
         )
         self.neighbours = sorted({*self._send, *self._recv} - {rank})
 
-    def sources(self, stagger: tuple[int, ...]) -> Regions:
+    def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         return {peer: [(points,)] for peer, points in self._send.items()}
 
-    def targets(self, stagger: tuple[int, ...]) -> Regions:
+    def targets(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         return {peer: [(points,)] for peer, points in self._recv.items()}
 
-    def contributions(self, stagger: tuple[int, ...]) -> Iterator[Contribution]:
+    def contributions(
+        self, stagger: tuple[int, ...], boundary: Rules = ()
+    ) -> Iterator[Contribution]:
         lists = [points.values() for points in self._send.values()]
         places = [np.arange(len(points)) for points in lists]
         rounds = _occurrences(np.concatenate([np.empty(0, int), *lists]))
-        if rounds.max(initial=0) >= _MOST_ROUNDS:
+        if rounds.max(initial=0) >= MOST_ROUNDS:
             for n, peer in enumerate(self._send):
-                if _occurrences(lists[n]).max() >= _MOST_ROUNDS:
+                if _occurrences(lists[n]).max() >= MOST_ROUNDS:
                     places[n] = yield from _in_pairs(peer, lists[n])
                     lists[n] = lists[n][places[n]]
             rounds = _occurrences(np.concatenate(lists))
@@ -55,13 +58,21 @@ class Listed(Pattern):
 
 
 class Mesh(Listed):
-    """A halo's, whose fields have `length` points, or any number that the lists fit."""
+    """A halo's, whose fields have so many owned points and ghosts, or any that the lists fit."""
 
-    def __init__(self, rank: int, send: Lists, recv: Lists, length: int | None) -> None:
+    def __init__(self, rank: int, send: Lists, recv: Lists, counts: tuple[int, int] | None) -> None:
         super().__init__(rank, send, recv)
-        self._length = length
+        self._counts, self._length = counts, None if counts is None else sum(counts)
         lists = (*self._send.values(), *self._recv.values())
         self._least = max((p.start + p.step.bounds(p.turns)[1] + 1 for p in lists), default=0)
+
+    def owned(self, stagger: tuple[int, ...]) -> Region:
+        if self._counts is None:
+            return super().owned(stagger)
+        return (Points(0, self._counts[0], travels=False),)
+
+    def padded_shape(self, stagger: tuple[int, ...]) -> tuple[int, ...]:
+        return (self._length or self.owned(stagger)[0].turns,)
 
     def check_shape(
         self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
@@ -126,6 +137,12 @@ def as_lists(parts: Mapping[int, Integers]) -> Lists:
     return {peer: Points.listed(points) for peer, points in parts.items()}
 
 
+def end_to_end(counts: Mapping[int, int]) -> Lists:
+    """Each rank's points, where they lie one rank's after another."""
+    starts = accumulate(counts.values(), initial=0)
+    return {peer: Points(start, n) for (peer, n), start in zip(counts.items(), starts)}  # noqa: B905
+
+
 def from_lists(group: Group, send: Any, recv: Any) -> Mesh:
     with group.together():
         sends, recvs = _checked(send, "send", group.size), _checked(recv, "recv", group.size)
@@ -177,7 +194,5 @@ def to_ranks(group: Group, ranks: Any, index: Any, size: Any) -> ListedRoute:
             order = index[order]
         repeats = index is not None and first_repeat(np.sort(order)) is not None
         send = as_lists(split(order, counts))
-    recv, start = {}, 0
-    for peer, count in announce(group, counts).items():
-        recv[peer], start = Points(start, count), start + count
+    recv = end_to_end(announce(group, counts))
     return ListedRoute(group.rank, send, recv, length, group.reduce(repeats, operator.or_))

@@ -1,21 +1,28 @@
 """A pattern: which places of a source go to each peer, and where theirs land in a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from ...layout import Integers, Step, listed
+from ..boundaries import Constant, Rules
 
 
 class Points(NamedTuple):
-    """Some points along one axis: turn n of `step`, counted from `start`."""
+    """Some points along one axis: turn n of `step`, counted from `start`.
+
+    A region changes sign with each axis that is `negated`. Its values take the type for the wire
+    if it `travels` along any axis: to another rank, or round a periodic grid.
+    """
 
     start: int
     turns: int
     step: Step = Step(1)
+    negated: bool = False
+    travels: bool = True
 
     @classmethod
     def listed(cls, values: Integers) -> "Points":
@@ -28,6 +35,14 @@ class Points(NamedTuple):
 
 Region = tuple[Points, ...]
 Regions = dict[int, list[Region]]
+
+
+def is_negated(region: Region) -> bool:
+    return sum(points.negated for points in region) % 2 == 1
+
+
+def travels(region: Region) -> bool:
+    return any(points.travels for points in region)
 
 
 class Contribution(NamedTuple):
@@ -53,7 +68,8 @@ class Pattern(ABC):
     axes: int
     # The other ranks that anything may come from or go to. The relation is mutual.
     neighbours: list[int]
-    staggers = False
+    # Only then can fields be staggered, or have boundaries.
+    has_edges = False
 
     @abstractmethod
     def check_shape(
@@ -62,24 +78,60 @@ class Pattern(ABC):
         """Raise ValueError unless a field may have this shape along the pattern's axes."""
 
     @abstractmethod
-    def sources(self, stagger: tuple[int, ...]) -> Regions:
+    def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         """For each rank, this one included, the regions here that go to it."""
 
     @abstractmethod
-    def targets(self, stagger: tuple[int, ...]) -> Regions:
+    def targets(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         """For each rank, this one included, the regions here that come from it."""
 
-    def contributions(self, stagger: tuple[int, ...]) -> Iterator[Contribution]:
+    def check_boundary(self, stagger: tuple[int, ...], boundary: Rules, name: str) -> None:
+        """Raise ValueError unless a field may have these rules. Zeros are `pad`'s default."""
+        for rule in (rule for rules in boundary for rule in rules if rule is not None):
+            if not isinstance(rule, Constant) or any(rule.value):
+                raise ValueError(f"{name} has a boundary, which only a grid's fields can have")
+
+    def owned(self, stagger: tuple[int, ...]) -> Region:
+        """A halo's owned points, in a field with ghosts."""
+        raise ValueError("a halo from lists does not know which points are owned; use from_ids")
+
+    def padded_shape(self, stagger: tuple[int, ...]) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def fills(
+        self, stagger: tuple[int, ...], boundary: Rules, padding: bool
+    ) -> Iterator[tuple[Region, bytes]]:
+        """The ghosts that get a constant, and its bytes. `padding` leaves none alone."""
+        return iter(())
+
+    def contributions(
+        self, stagger: tuple[int, ...], boundary: Rules = ()
+    ) -> Iterator[Contribution]:
         """This serves regions that are boxes."""
-        sources = self.sources(stagger)
-        boxes = [(peer, *each) for peer in sorted(sources) for each in enumerate(sources[peer])]
-        lows, sizes = (np.array([[p[n] for p in box] for *_, box in boxes]) for n in (0, 1))
-        highs, rounds = lows + sizes, np.zeros(len(boxes), int)
+        sources, boxes = self.sources(stagger, boundary), []
+        for peer in sorted(sources):
+            for number, box in enumerate(sources[peer]):
+                boxes.append((peer, number, (yield from _collapsed(peer, number, box))))
+        ends = [[(p.start + end for end in p.step.bounds(p.turns)) for p in b] for *_, b in boxes]
+        lows, lasts = np.array([list(map(list, b)) for b in ends]).reshape(-1, self.axes, 2).T
+        rounds = np.zeros(len(boxes), int)
         for at, (peer, number, box) in enumerate(boxes):
-            meeting = ((lows[:at] < highs[at]) & (lows[at] < highs[:at])).all(axis=1)
-            taken = set(rounds[:at][meeting].tolist())
+            meeting = (lows[:, :at] <= lasts[:, [at]]) & (lows[:, [at]] <= lasts[:, :at])
+            taken = set(rounds[:at][meeting.all(axis=0)].tolist())
             rounds[at] = free = next(n for n in count() if n not in taken)
             yield Contribution(free, peer, number, tuple(Points(0, p.turns) for p in box), box)
+
+
+def _collapsed(peer: int, number: int, box: Region) -> Generator[Contribution, None, Region]:
+    """Where a box names one layer many times, halve its values until one layer has them all."""
+    within, rounds = [Points(0, points.turns) for points in box], count(-1024)
+    for axis, points in enumerate(box):
+        while not points.step.stride and (turns := within[axis].turns) > 1:
+            halves = [Points(start, turns // 2) for start in (turns - turns // 2, 0)]
+            upper, lower = ((*within[:axis], half, *within[axis + 1 :]) for half in halves)
+            yield Contribution(next(rounds), peer, number, upper, lower)
+            within[axis] = Points(0, turns - turns // 2)
+    return tuple(p._replace(turns=left.turns) for p, left in zip(box, within, strict=True))
 
 
 def check_exact_shape(

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from ...layout import Move, Run, first_meeting, sets_meet
-from ...memory import Gpu, StreamLike, View, device_view, host_view, is_pinned
+from ...memory import Gpu, StreamLike, View, bytes_in, device_view, host_view, is_pinned, view_of
 from ...packing import Batch, Binding, Found, copy_bytes, identify, structure_of
-from ..fields import Form, describe
+from ..boundaries import Boundary
+from ..fields import Form, describe, unwrapped
 from .engine import Cargo, Loaded, Step
 from .schedule import BUFFERED, CACHED_BYTES, Operation, Schedule, Scheduler
 
@@ -39,6 +40,8 @@ class BoundSchedule(Cargo):
         self.plain = self.gpu is None and not any(view.library for view in views)
         self.one_place = len(gpus) <= 1
         self.local = self._new_buffer(schedule.sent[rank])
+        if constants := schedule.constants:
+            copy_bytes(bytes_in(self.local, 0, len(constants)), view_of(constants), None)
 
     def _new_buffer(self, nbytes: int) -> View:
         if self.gpu is not None and self.one_place:
@@ -96,40 +99,46 @@ class Binder:
     def __init__(self, axes: int, scheduler: Scheduler, rank: int) -> None:
         self.axes, self._scheduler, self._rank = axes, scheduler, rank
         self._schedules: dict[object, Schedule] = {}
-        # By the operation, the axis and the structure; or by the operation and the forms.
+        # By the operation, the axis, the settings and the structure; or by the forms.
         self.known: dict[object, BoundSchedule] = {}
         self._dtypes: dict[object, object] = {}
 
-    def load(self, fields: tuple[Any, ...], axis: int, operation: Operation) -> Loaded:
-        found = identify(fields)
-        binding = self.known.get((operation, operator.index(axis), found[0])) if found[0] else None
+    def load(
+        self, fields: tuple[Any, ...], axis: int, operation: Operation, boundary: Boundary = None
+    ) -> Loaded:
+        arrays, settings = unwrapped(fields, boundary)
+        found = identify(arrays)
+        binding = self.known.get((operation, operator.index(axis), settings, found[0]))
         if binding is None:
-            binding, fields = self.bind(fields, axis, operation)
-            found = identify(fields)
-        return binding, fields, found
+            binding, arrays = self.bind(fields, axis, operation, boundary)
+            found = identify(arrays)
+        return binding, arrays, found
 
     def bind(
-        self, fields: tuple[Any, ...], axis: int, operation: Operation
+        self, fields: tuple[Any, ...], axis: int, operation: Operation, boundary: Boundary = None
     ) -> tuple[BoundSchedule, tuple[View, ...]]:
         written = range(0 if operation.in_place else len(fields) // 2, len(fields))
         described = []
         for n, field in enumerate(fields):
             name = "the out of " * (n >= written.start > 0) + f"field {n % len(written)}"
-            described.append(describe(field, axis, self.axes, name, n in written))
+            described.append(describe(field, axis, self.axes, name, n in written, boundary))
         views, forms = tuple(view for view, _ in described), tuple(form for _, form in described)
         key = (operation, forms, identify(views)[0])
         binding = self.known.get(key)
         if binding is None:
             wholes = [(form.whole(), view.address) for view, form in described]
             crossed = written.start and sets_meet(wholes[written.start :], wholes[: written.start])
+            if crossed and operation.padding:
+                raise ValueError(f"out shares memory with the array to {operation}")
             chosen = operation._replace(own=BUFFERED) if crossed else operation
             schedule = self._schedules.get((chosen, forms))
             if schedule is None:
                 schedule = _keep(self._schedules, (chosen, forms), self._scheduler(forms, chosen))
             _check_apart(views[written.start :], forms[written.start :], operation)
             binding = _keep(self.known, key, BoundSchedule(schedule, views, written, self._rank))
-        if (structure := structure_of(fields, views)) is not None:
-            name_ = (operation, operator.index(axis), structure)
+        arrays, settings = unwrapped(fields, boundary)
+        if (structure := structure_of(arrays, views)) is not None:
+            name_ = (operation, operator.index(axis), settings, structure)
             _keep(self.known, name_, binding)
             # The structure may name the types by their addresses.
             self._dtypes = {key: kept for key, kept in self._dtypes.items() if key in self.known}

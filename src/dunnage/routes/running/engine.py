@@ -19,6 +19,13 @@ _ONE_STEP = nullcontext()
 class PeerError(ValueError):
     """A call failed on another rank, which says why."""
 
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rank, *self.args)
+
 
 class Cargo(ABC):
     """What an exchange carries, and how many bytes of it go to each peer and come from it."""
@@ -44,7 +51,7 @@ class Cargo(ABC):
         if (signature, nbytes) != (self.signature, self.received[peer]):
             raise ValueError(
                 f"rank {peer} differs from this one in its operation, or in its fields' number, "
-                f"types, components or staggering. Here it is the {self.description}"
+                f"types, components, staggering or boundaries. Here it is the {self.description}"
             )
 
 
@@ -167,7 +174,8 @@ class Engine:
         for link, header in zip(self.links, headers, strict=True):
             if header.state == FAILED:
                 raise PeerError(
-                    f"this call failed on rank {link.rank}, which says why; no values came"
+                    link.rank,
+                    f"this call failed on rank {link.rank}, which says why; no values came",
                 )
             cargo.check_peer(link.rank, header.signature, header.nbytes)
         steps = cargo.unpackers(payloads)

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from ...comm import Connections, Group
 from ...memory import StreamLike, public
 from ...packing import identify
+from ..boundaries import Boundary
+from ..fields import unwrapped
 from .binding import Binder
 from .engine import Engine, Loaded
 from .schedule import Operation
-
-EXCHANGE = Operation()
 
 # Requests are still using the buffers of these, even if their callers have dropped them.
 _under_way: set["Runner"] = set()
@@ -81,14 +81,19 @@ class Runner:
         if self.pending is not None and self.pending._finish is not None:
             raise ValueError(f"this {self.noun} has an exchange under way; wait() for it first")
 
-    def repeat(self, fields: tuple[Any, ...], axis: int) -> bool:
-        """A halo's exchange of familiar fields, if nothing in it is new or can fail here."""
+    def repeat(
+        self, operation: Operation, fields: tuple[Any, ...], axis: int, boundary: Boundary = None
+    ) -> bool:
+        """A run on familiar fields, if nothing in it is new or can fail here."""
         try:
             try:
-                found = identify(fields)
+                found, settings = identify(fields), None
+                if found[0] is None or boundary is not None:
+                    fields, settings = unwrapped(fields, boundary)
+                    found = identify(fields) if found[0] is None else found
             except Exception:
                 return False  # The general path tells the neighbours.
-            binding = self.binder.known.get((EXCHANGE, axis, found[0]))
+            binding = self.binder.known.get((operation, axis, settings, found[0]))
             if binding is None or self.pending or self.group.fault:
                 return False
             return (binding.plain or not self.peers) and self.engine.repeat(binding, fields, found)

@@ -7,20 +7,21 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ..files import npy_dtype, npy_header, replacing
-from ..memory import Dtype, to_stored
-from .keys import Key
-from .moving import Box, slabs
-from .spread import Spread
+from ...files import npy_dtype, npy_header, replacing
+from ...memory import Dtype, to_stored
+from ..copying.keys import Key
+from ..copying.parts import Box, slabs
+from ..storage import ShardStorage
 
 _SLAB_BYTES = 16 << 20
 
 
-def save(spread: Spread, path: str | os.PathLike[str]) -> None:
-    group, dtype = spread.group, npy_dtype(spread.dtype)
+def save(storage: ShardStorage, path: str | os.PathLike[str]) -> None:
+    group, dtype = storage.group, npy_dtype(storage.dtype)
     with ExitStack() as on_first_rank:
         with group.together():
-            name, header = os.fsdecode(path), npy_header(spread.shape, to_stored(dtype))
+            storage.check_open()
+            name, header = os.fsdecode(path), npy_header(storage.shape, to_stored(dtype))
         group.agree(path=name)
         with group.together():
             partial = None
@@ -37,7 +38,7 @@ def save(spread: Spread, path: str | os.PathLike[str]) -> None:
                 except FileNotFoundError:
                     raise OSError(f"the folder of {name} is not shared by all ranks") from None
                 opened.callback(os.close, descriptor)
-            _write_values(spread, _Writer(descriptor, name, len(header), spread.shape, dtype))
+            _write_values(storage, _Writer(descriptor, name, len(header), storage.shape, dtype))
         with group.together():
             on_first_rank.close()
 
@@ -72,22 +73,24 @@ class _Writer:
         os.fsync(self._descriptor)
 
 
-def _write_values(spread: Spread, writer: _Writer) -> None:
-    group, axis, itemsize = spread.group, spread.split.axis, writer.dtype.itemsize
-    box = [range(size) for size in spread.shape]
-    if axis == 0 or group.size == 1:
-        box[axis] = range(spread.shards[0].start, spread.shards[-1].stop)
+def _write_values(storage: ShardStorage, writer: _Writer) -> None:
+    group, itemsize = storage.group, writer.dtype.itemsize
+    box = [range(size) for size in storage.shape]
+    if storage.split.axes == (0,) or group.size == 1:
+        box[0] = range(
+            storage.box(storage.numbers[0])[0].start, storage.box(storage.numbers[-1])[0].stop
+        )
         with group.together():
             for slab in slabs(tuple(box), itemsize, _SLAB_BYTES):
-                spread.read_own(Key.box(slab), writer.room_for(slab))
+                storage.read_own(Key.box(slab), writer.room_for(slab))
                 writer.write(slab)
     else:
         # A rank's own values lie in short runs all over the file, so the ranks trade them first.
-        share = -(-math.prod(spread.shape) * itemsize // group.size)
+        share = -(-math.prod(storage.shape) * itemsize // group.size)
         everyone = slabs(tuple(box), itemsize, min(_SLAB_BYTES, share))
         for turn in zip_longest(*[everyone] * group.size):
             mine = turn[group.rank]
-            spread.read(*(Key.box(mine), writer.room_for(mine)) if mine else (None, None))
+            storage.read(*(Key.box(mine), writer.room_for(mine)) if mine else (None, None))
             with group.together():
                 if mine:
                     writer.write(mine)

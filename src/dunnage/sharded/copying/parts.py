@@ -1,15 +1,15 @@
 """Moving parts of shards: one batch within a rank, and bounded slabs between ranks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from ..comm import Group
-from ..layout import Integers
-from ..packing import Copies, take
-from ..routes import Load, Slabs
+from ...comm import Group
+from ...layout import Integers
+from ...packing import Copies, take
+from ...routes import Load, Loads
 from .keys import as_slice
 
 # A slab must outweigh the waits around it, which are longer on a GPU.
@@ -67,15 +67,10 @@ def copy_within(pairs: Sequence[tuple[Part, Part]], rank: int) -> None:
         Copies([dst for dst, _ in listed], [src for _, src in listed]).run(None)
 
 
-def copy_between(
-    group: Group,
-    buffers: Slabs,
-    own: Callable[[], object],
-    pairs: Sequence[tuple[Part, Part]],
-    itemsize: int,
-    on_gpu: bool,
-) -> None:
-    """Copy its `own`, and the pairs that span two ranks. Both list those in the same order."""
+def slab_loads(
+    group: Group, pairs: Sequence[tuple[Part, Part]], itemsize: int, on_gpu: bool
+) -> Loads:
+    """The pairs that span two ranks, in slabs. Both ranks list those in the same order."""
     limit = min(_GPU_SLAB if on_gpu else _HOST_SLAB, _ALL_SLABS // (2 * group.size))
     routes: dict[tuple[int, int], list[Part]] = {}
     for dst, src in pairs:
@@ -89,4 +84,4 @@ def copy_between(
 
     rank = group.rank
     peers = {peer for ends in routes for peer in ends} - {rank}
-    buffers.swap(group, own, {peer: (loads(peer, rank), loads(rank, peer)) for peer in peers})
+    return {peer: (loads(peer, rank), loads(rank, peer)) for peer in peers}

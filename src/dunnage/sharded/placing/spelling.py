@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..memory import parse_device
+from ...memory import parse_device
 
 MOST_SHARDS = 1024
 

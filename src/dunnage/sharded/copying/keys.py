@@ -9,12 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layout import Integers, integers
-from ..packing import on_host
-
-
-def along(axis: int, part: slice) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, part)
+from ...layout import Integers, integers
+from ...packing import on_host
 
 
 def as_slice(points: range) -> slice:
@@ -76,20 +72,22 @@ class Key(NamedTuple):
                 places = order[end - counts[number] : end]
                 yield number, points[places] - edges[number], places
 
-    def check_no_repeats(self, axis: int) -> None:
-        if not isinstance(points := self.points[axis], range):
+    def check_no_repeats(self) -> None:
+        for points in (points for points in self.points if not isinstance(points, range)):
             ordered = np.sort(points)
             if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
                 raise ValueError(f"index {repeats[0]} is repeated, so it cannot be written through")
 
 
-def parse_key(key: Any, shape: tuple[int, ...], split_axis: int) -> Key:
+def parse_key(key: Any, shape: tuple[int, ...], split_axes: tuple[int, ...]) -> Key:
     parts = [_part(part) for part in (key if isinstance(key, tuple) else (key,))]
     used = sum(part is not None and part is not Ellipsis for part in parts)
     if used > len(shape):
         raise IndexError(f"too many indices: the array has {len(shape)} axes, and {used} are given")
     if sum(part is Ellipsis for part in parts) > 1:
         raise IndexError("an index can have only one Ellipsis")
+    if sum(isinstance(part, np.ndarray) for part in parts) > 1 and len(split_axes) > 1:
+        raise IndexError("only one index array or mask is supported; index the result again")
     scalar = len(parts) == len(shape) and all(isinstance(part, int) for part in parts)
     # Beside an index array, NumPy counts integers as arrays too. Unless all stand together,
     # their axes come first.
@@ -115,7 +113,7 @@ def parse_key(key: Any, shape: tuple[int, ...], split_axis: int) -> Key:
             _check_range(part, part, shape[axis], axis)
             points.append(range(part % shape[axis], part % shape[axis] + 1))
         else:
-            index = _index(part, shape[axis], axis, split_axis)
+            index = _index(part, shape[axis], axis, split_axes)
             points.append(index.ravel())
             sizes = [*index.shape, *sizes] if apart else [*sizes, *index.shape]
             if apart:
@@ -155,10 +153,11 @@ def _check_range(low: int, high: int, length: int, axis: int) -> None:
         raise IndexError(f"index {bad} is out of range for axis {axis}, of size {length}")
 
 
-def _index(part: NDArray[Any], length: int, axis: int, split_axis: int) -> Integers:
-    if axis != split_axis:
+def _index(part: NDArray[Any], length: int, axis: int, split_axes: tuple[int, ...]) -> Integers:
+    if axis not in split_axes:
+        named = " or ".join(map(str, split_axes))
         raise IndexError(
-            f"an index array or a mask is supported only on the split axis, {split_axis}, and "
+            f"an index array or a mask is supported only on the split axis, {named}, and "
             f"this one is on axis {axis}; index the result, or reshard first"
         )
     if part.dtype == bool:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layout import value_type
-from ..memory import DeviceArray, Dtype, begin_write, check_castable, parse_device, rearranged
-from ..packing import Transfer, asarray, in_place, is_array
+from ...layout import value_type
+from ...memory import DeviceArray, Dtype, begin_write, check_castable, parse_device, rearranged
+from ...packing import Transfer, asarray, in_place, is_array
 from .keys import Key, as_slice
-from .moving import Part
+from .parts import Part
 
 
 def as_array(x: Any, dtype: Dtype | None = None) -> Any:

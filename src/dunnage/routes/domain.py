@@ -1,0 +1,206 @@
+"""Domains: a box that is cut among ranks, and the routes of the particles in it."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from ..comm import Comm, Group, announce, chosen_transport, open_group
+from ..layout import real
+from ..memory import StreamLike
+from .halo import ArrayT, Halo
+from .particles.lists import Binned, Sorted
+from .particles.parts import Cuts, checked_box
+from .particles.positions import Positions
+from .patterns.topology import UNSET, least_halo, per_axis, topology
+from .route import Route
+
+# For each axis a length, or a (low, high) pair.
+Box = float | Sequence[float | Sequence[float]]
+
+
+class Domain:
+    """A box in equal parts, one for each rank. A part holds its low edge and not its high one.
+
+    On an open axis the outer parts also own all that lies beyond the box. The constructor,
+    `migrate` and `ghosts` are collective.
+
+    Args:
+        box: a length or a (low, high) pair for each axis.
+        comm: an mpi4py communicator, a torch.distributed process group, or None.
+        ranks: the number of parts along each axis, which go row-major. By default, that with the
+            least surface.
+        periodic: one flag, or one for each axis.
+        transport: as for a halo, for the routes that this domain makes.
+
+    Raises:
+        TypeError, ValueError: on every rank, if any rank's arguments are bad or differ.
+
+    >>> import numpy as np
+    >>> domain, position = Domain([10], periodic=True), np.array([[4.0], [-0.5]])
+    >>> position = domain.migrate(position).forward(position)
+    >>> route, shift = domain.ghosts(position, 1.0)
+    >>> position.tolist(), (route.forward(position) + shift).tolist()
+    ([[4.0], [9.5]], [[-0.5]])
+    """
+
+    __module__ = "dunnage"
+
+    def __init__(
+        self,
+        box: Box,
+        comm: Comm = None,
+        ranks: Sequence[int] | None = None,
+        periodic: bool | Sequence[bool] = UNSET,  # type: ignore[assignment]
+        *,
+        transport: str | None = None,
+    ) -> None:
+        def default() -> tuple[int, ...]:
+            lengths = [high - low for low, high in ends]
+            return least_halo(group.size, lengths, [1] * len(ends), corners=False, cells=False)
+
+        with open_group(comm, "Domain") as group:
+            with group.together() as agreed:
+                ends = checked_box(box)
+                grid, periods = topology(comm, group.size, len(ends), ranks, periodic, default)
+                agreed.update(box=ends, ranks=grid, periodic=periods)
+            place = np.unravel_index(group.rank, grid)
+            marks = [range(count + 1) for count in grid]
+            self._open(group, map(Cuts.of, ends, marks, periods, map(int, place)), transport)
+
+    @classmethod
+    def from_halo(cls, halo: Halo, box: Box | None = None, *, transport: str | None = None) -> Self:
+        """The domain whose parts are a grid's blocks, even where those are uneven.
+
+        Args:
+            halo: from `Halo.split` or `Halo.grid`. It gives the ranks and the periodic axes.
+            box: what the whole grid spans. By default a cell is 1 long, and the grid starts at 0.
+            transport: as for a halo.
+        """
+        if not isinstance(halo, Halo) or not hasattr(halo, "ranks"):
+            raise TypeError("halo must come from Halo.split or Halo.grid")
+        with halo._runner.group as parent, parent.child("Domain.from_halo") as group:
+            with group.together() as agreed:
+                halo._runner.check_open()
+                cells = halo.global_shape
+                agreed["box"] = ends = checked_box(cells if box is None else box)
+                if len(ends) != len(cells) or not all(cells):
+                    raise ValueError(f"a box of {len(ends)} axes cannot span a grid of {cells}")
+            self, axes = object.__new__(cls), zip(ends, halo._grid.cuts, halo.coords, strict=True)
+            self._open(group, (Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes), transport)
+        return self
+
+    def _open(self, group: Group, cuts: Iterator[Cuts], transport: str | None) -> None:
+        self._group, self._cuts, self._closed = group, tuple(cuts), False
+        self._transport = chosen_transport(group, transport)
+
+    @property
+    def bounds(self) -> tuple[tuple[float, float], ...]:
+        """This rank's (low, high) on each axis."""
+        return tuple((axis.edges[axis.place], axis.edges[axis.place + 1]) for axis in self._cuts)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The number of parts along each axis."""
+        return tuple(len(axis.edges) - 1 for axis in self._cuts)
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        """This rank's place among them."""
+        return tuple(axis.place for axis in self._cuts)
+
+    def migrate(self, position: Any, *, stream: StreamLike = None) -> Route:
+        """Wrap the positions into the box, in place, and give the route to their owners.
+
+        Particles arrive in the order of the ranks that had them, and keep their order there.
+
+        Args:
+            position: (n, d) float32 or float64, of any library and device.
+            stream: the GPU stream that wrote them. The call returns when it is done.
+
+        Raises:
+            TypeError, ValueError: on every rank, if a position is NaN, or must be wrapped and is
+                read-only. Nothing has changed.
+        """
+        with self._group as group:
+            with group.together():
+                place = self._positions(position, stream).by_owner(group.rank, group.size)
+            with self._in_step():
+                own = place()
+                return self._route(own, announce(group, own.counts), False)
+
+    def ghosts(
+        self, position: ArrayT, reach: float | Sequence[float], *, stream: StreamLike = None
+    ) -> tuple[Route, ArrayT]:
+        """The route to all images near this rank's part, and the shift of each one's position.
+
+        An image is near if it lies outside the part, but along every axis in
+        [low - reach, high + reach).
+
+        Args:
+            position: as for `migrate`, after which they must not have left their parts.
+            reach: one distance, or one for each axis. It may exceed a part, or the box.
+            stream: the GPU stream that wrote them. The call returns when it is done.
+
+        Raises:
+            TypeError, ValueError: on every rank, if a position is NaN or outside its rank's part.
+        """
+        with self._group as group:
+            with group.together() as agreed:
+                given = per_axis(reach, "reach", len(self._cuts))
+                reaches = tuple(real(each, "reach", 0) for each in given)
+                positions = self._positions(position, stream)
+                own, segments = positions.by_image(reaches)
+                agreed.update({"reach": reaches, "the positions' type": positions.view.dtype.name})
+            with self._in_step():
+                coming = announce(group, segments)
+                counts = {peer: sum(n for n, _ in theirs) for peer, theirs in coming.items()}
+                shift = positions.shifts([each for theirs in coming.values() for each in theirs])
+                return self._route(own, counts, group.reduce(own.most > 1, operator.or_)), shift
+
+    def wrap(self, position: ArrayT, *, stream: StreamLike = None) -> ArrayT:
+        """A new array of the positions, wrapped into the box. JAX's need this before `migrate`."""
+        wrapped: ArrayT = self._positions(position, stream).wrapped()
+        return wrapped
+
+    def _positions(self, position: Any, stream: StreamLike) -> Positions:
+        if self._closed:
+            raise ValueError("this domain has been closed")
+        return Positions(position, self._cuts, stream)
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """After the checks, the other ranks can no longer be told of an error."""
+        try:
+            yield
+        except Exception as error:
+            self._group.abandon(error)
+            raise
+
+    def _route(self, own: Sorted, coming: dict[int, int], repeats: bool) -> Route:
+        group = self._group.child("a domain's route")
+        return Route._over(Binned(group.rank, own, coming, repeats), group, self._transport, True)
+
+    def close(self) -> None:
+        """The routes that it has made work on."""
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Domain of {self.ranks} parts, here {self.bounds}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Domain holds a communicator, so it cannot be pickled or copied")

@@ -1,0 +1,1 @@
+"""Sorting particles by where they go, on the processor that holds them."""

@@ -1,0 +1,176 @@
+"""One call's positions, and the sorts that a domain runs on them."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...kernel import Processor, f32, f64
+from ...layout import array_layout, repeats_a_byte
+from ...memory import (
+    Dtype,
+    Gpu,
+    StreamLike,
+    View,
+    begin_write,
+    check_write,
+    libraries_of,
+    maker_like,
+    refuse_tracked,
+    view_of,
+)
+from ...packing import asarray, copy
+from .binning import MOST_ENTRIES, Binning, new_buffer, table_on
+from .kernels import BAD, OUTSIDE, sort_by_owner, sort_images, spread_shifts, wrap_all
+from .lists import Sorted
+from .parts import Cuts, Images, images_within, owners_table
+
+_REALS = {np.dtype("f4"): f32, np.dtype("f8"): f64}
+
+# For a rank, the count and the shift of each run of its ghosts.
+Segments = list[tuple[int, tuple[float, ...]]]
+
+
+@lru_cache(maxsize=16)
+def _owners(cuts: tuple[Cuts, ...], dtype: Dtype, gpu: Gpu | None) -> View:
+    return table_on(owners_table(cuts, dtype), gpu)
+
+
+@lru_cache(maxsize=16)
+def _images(
+    cuts: tuple[Cuts, ...], reaches: tuple[float, ...], dtype: Dtype, gpu: Gpu | None
+) -> tuple[Images, View]:
+    images = images_within(cuts, reaches, dtype)
+    return images, table_on(images.table, gpu)
+
+
+class Positions:
+    """A sort changes nothing until the function that it gives is called."""
+
+    def __init__(self, array: Any, cuts: tuple[Cuts, ...], stream: StreamLike) -> None:
+        refuse_tracked((array,))
+        self._array, self._cuts = array, cuts
+        self.view = view = view_of(array)
+        if view.shape[1:] != (len(cuts),) and (len(view.shape), len(cuts)) != (1, 1):
+            raise ValueError(f"position needs the shape (n, {len(cuts)}), not {view.shape}")
+        if view.dtype not in _REALS:
+            raise TypeError(f"position must hold float32 or float64, not {view.dtype}")
+        if view.shape[0] > MOST_ENTRIES:
+            raise ValueError(f"a rank may hold {MOST_ENTRIES:,} particles, not {view.shape[0]:,}")
+        if view.gpu and any(n % view.dtype.itemsize for n in (view.address, *view.strides)):
+            raise ValueError("on a GPU, positions must be aligned to their type; pass a copy")
+        self._count, self._real = view.shape[0], _REALS[view.dtype]
+        self._periodic = tuple(axis.periodic for axis in cuts)
+        self._words = [view.address, *(*view.strides, 0)[:2]]
+        self._processor = Processor(view.gpu, [view], stream)
+        self._processor.refuse_capture("a domain's calls, whose results' sizes are unknown")
+
+    def by_owner(self, rank: int, size: int) -> Callable[[], Sorted]:
+        view, count, gpu = self.view, self._count, self.view.gpu
+        table = _owners(self._cuts, view.dtype, gpu)
+        keys, order = (new_buffer(4 * count, gpu) for _ in range(2))
+        words, keep = (
+            [*self._words, table.address, rank, keys.address, order.address],
+            (table, keys, order),
+        )
+        structure = {"real": self._real, "periodic": self._periodic}
+        binning = Binning(self._processor, sort_by_owner, count, size, **structure)
+        sizes, notes = binning.count(words, keep)
+        if notes[BAD]:
+            raise self._unusable()
+        written = libraries_of([view]) if notes[OUTSIDE] else []
+        if notes[OUTSIDE] and (
+            view.readonly
+            or repeats_a_byte(array_layout(view.shape, view.strides, view.dtype, "native"))
+        ):
+            raise ValueError(
+                f"{notes[OUTSIDE]:,} position(s) lie outside the box, but cannot be written; "
+                "pass domain.wrap(position)"
+            )
+        check_write(written)
+
+        def place() -> Sorted:
+            begin_write(written)
+            binning.place(np.cumsum(sizes) - sizes, words, keep)
+            self._processor.wait()
+            ranks = np.flatnonzero(sizes)
+            return Sorted(
+                order, dict(zip(ranks.tolist(), sizes[ranks].tolist(), strict=True)), count
+            )
+
+        return place
+
+    def by_image(self, reaches: tuple[float, ...]) -> tuple[Sorted, dict[int, Segments]]:
+        view, count, gpu = self.view, self._count, self.view.gpu
+        (images, table), near = (
+            _images(self._cuts, reaches, view.dtype, gpu),
+            new_buffer(count, gpu),
+        )
+        words = [*self._words, table.address, near.address]
+        structure = {"real": self._real, "axes": len(self._cuts)}
+        binning = Binning(self._processor, sort_images, count, len(images.ranks), **structure)
+        sizes, notes = binning.count([*words, 0, 0], (table, near))
+        if notes[BAD]:
+            raise self._unusable()
+        if (total := int(sizes.sum())) > MOST_ENTRIES:
+            raise ValueError(f"a rank may send {MOST_ENTRIES:,} ghosts, not {total:,}")
+        bins, starts = np.argsort(images.ranks, kind="stable"), np.empty_like(sizes)
+        starts[bins] = np.cumsum(sizes[bins]) - sizes[bins]
+        order, earlier = (new_buffer(4 * total, gpu) for _ in range(2))
+        binning.place(
+            starts, [*words, order.address, earlier.address], (table, near, order, earlier)
+        )
+        segments: dict[int, Segments] = {}
+        for n in bins[sizes[bins] > 0].tolist():
+            segments.setdefault(int(images.ranks[n]), []).append((int(sizes[n]), images.shifts[n]))
+        counts = {peer: sum(size for size, _ in own) for peer, own in segments.items()}
+        self._processor.wait()
+        return Sorted(order, counts, count, notes[-1], earlier), segments
+
+    def _unusable(self) -> ValueError:
+        """The error for the first position that a kernel has noted."""
+        values = asarray(self.view, "cpu").reshape(self._count, -1).astype(float)
+        bad = np.isnan(values) | (np.isinf(values) & self._periodic)
+        why = "; positions must be numbers, and finite along periodic axes"
+        if not bad.any():
+            lows, highs = np.transpose([axis.span(axis.place) for axis in self._cuts])
+            bad = (values < lows) | ((values >= highs) & (highs < np.inf))
+            why = ", which is outside this rank's part; migrate the particles first"
+        number = int(bad.any(axis=1).argmax())
+        shown = str(values[number].tolist()).replace("nan", "NaN")
+        return ValueError(f"particle {number:,} is at {shown}{why}")
+
+    def _filled(self, count: int, fill: Callable[[Any, Processor], object]) -> Any:
+        """A new array like the positions."""
+        new, finish = maker_like(self._array, self.view, (count, *self.view.shape[1:]))
+        view = view_of(array := new())
+        processor = Processor(view.gpu, [view])
+        fill(array, processor)
+        processor.wait()
+        return finish(array) if finish else array
+
+    def shifts(self, segments: Segments) -> Any:
+        ends = np.cumsum([size for size, _ in segments], dtype=np.int64)
+        count = int(ends[-1]) if segments else 0
+        values = np.concatenate([ends.view(np.float64), *(shift for _, shift in segments)])
+
+        def fill(array: Any, processor: Processor) -> None:
+            table = table_on(values, processor.gpu)
+            arguments = (view_of(array).address, count, table.address, len(segments))
+            structure = {"real": self._real, "axes": len(self._cuts)}
+            processor.run([processor.loop(spread_shifts, count, *arguments, **structure)], table)  # type: ignore[arg-type]
+
+        return self._filled(count, fill)
+
+    def wrapped(self) -> Any:
+        def fill(array: Any, processor: Processor) -> None:
+            self._processor.wait()
+            copy(array, self._array)
+            view, count = view_of(array), self._count
+            table = _owners(self._cuts, view.dtype, view.gpu)
+            words: Sequence[int] = [view.address, *(*view.strides, 0)[:2], table.address]
+            structure = {"real": self._real, "periodic": self._periodic}
+            processor.run([processor.loop(wrap_all, count, count, words=words, **structure)], table)  # type: ignore[arg-type]
+
+        return self._filled(self._count, fill)

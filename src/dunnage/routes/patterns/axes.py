@@ -1,0 +1,132 @@
+"""One axis of a grid that is cut into blocks, and where each block's padded points come from."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...layout import Step, integer
+from ..boundaries import Constant, Rule
+from .regions import Points
+
+_MOST_WRAPS = 100
+
+NOBODY = -1
+_NO_RULES = (None, None)
+
+
+class Stretch(NamedTuple):
+    """Part of a block's padded axis that one block owns, and where it lies in each of the two.
+
+    Beyond an edge that mirrors nothing the owner is NOBODY, and `constant` is any number there.
+    """
+
+    owner: int
+    here: Points
+    there: Points
+    is_ghost: bool
+    constant: Constant | None = None
+
+
+class Axis(NamedTuple):
+    # Block b has the cells [edges[b], edges[b + 1]).
+    edges: tuple[int, ...]
+    width: tuple[int, int]
+    periodic: bool
+
+    def check(self) -> None:
+        if self.periodic and max(self.width) > _MOST_WRAPS * self.edges[-1] > 0:
+            raise ValueError(f"a halo may go {_MOST_WRAPS} times round a periodic axis at most")
+
+    def points(self, staggered: bool) -> int:
+        """The last cell owns the face at a non-periodic upper edge as well as its low one."""
+        return self.edges[-1] + (staggered and not self.periodic and self.edges[-1] > 0)
+
+    def owned(self, block: int, staggered: bool) -> Points:
+        start, stop = self.edges[block : block + 2]
+        last = start < stop == self.edges[-1]
+        length = (self.points(staggered) if last else stop) - start
+        return Points(self.width[0], length, travels=False)
+
+    def check_rules(self, number: int, staggered: bool, rules: tuple[Rule, Rule]) -> None:
+        points = self.points(staggered)
+        for rule, width in zip(rules, self.width, strict=True):
+            if self.periodic or not isinstance(rule, str) or not width:
+                continue
+            most = width * (points > 0) if rule == "edge" else points - _skips(rule, staggered)
+            if width > most:
+                raise ValueError(
+                    f"the boundary {rule!r} is {width} wide along axis {number}, but the whole "
+                    f"grid's {points} point(s) there can fill {max(most, 0)} at most"
+                )
+
+    def stretches(
+        self, block: int, staggered: bool, rules: tuple[Rule, Rule] = _NO_RULES
+    ) -> Iterator[Stretch]:
+        """All of a block's padded axis, in order."""
+        points, first = self.points(staggered), self.edges[block] - self.width[0]
+        point, stop = first, self.edges[block + 1] + staggered + self.width[1]
+        while point < stop:
+            place, way, end, rule = point, 1, stop, None
+            if self.periodic and points:
+                place %= points
+            elif not 0 <= point < points:
+                high = point >= 0
+                rule, end = None if self.periodic else rules[high], stop if high else min(stop, 0)
+                if not isinstance(rule, str) or not points:
+                    here = Points(point - first, end - point)
+                    yield Stretch(NOBODY, here, here, True, None if isinstance(rule, str) else rule)
+                    point = end
+                    continue
+                wall, way = (points - 1) * high, -(rule != "edge")
+                place = wall + way * (point - wall - (1 - _skips(rule, staggered)) * (2 * high - 1))
+            owner = bisect_right(self.edges, min(place, self.edges[-1] - 1)) - 1
+            inside = place - self.edges[owner]
+            left = {1: self.owned(owner, staggered).turns - inside, -1: inside + 1, 0: end - point}
+            length = min(end - point, left[way])
+            travels = owner != block or (rule is None and place != point)
+            here = Points(point - first, length, Step(1), rule == "antisymmetric", travels)
+            there = here._replace(start=inside + self.width[0], step=Step(way))
+            yield Stretch(owner, here, there, travels or rule is not None)
+            point += length
+
+    def owners(self, block: int) -> set[int]:
+        """The blocks that this one's points may come from, whatever a field's settings."""
+        found = {stretch.owner for stretch in self.stretches(block, True)} - {NOBODY}
+        if not self.periodic and self.width[0] != self.width[1]:
+            # Only then can a reflection reach further than the other side's ghosts.
+            cells, (start, stop) = self.edges[-1], self.edges[block : block + 2]
+            reach = range(
+                min(start, 2 * cells - stop - self.width[1] - 1),
+                max(stop, self.width[0] - start + 1),
+            )
+            for other in self.near(block):
+                low, high = self.edges[other : other + 2]
+                if max(low, reach.start) < min(high, reach.stop):
+                    found.add(other)
+        return found
+
+    def near(self, block: int) -> list[int]:
+        """In order, all blocks whose ghosts or extra faces could lie in this one."""
+        blocks, found = len(self.edges) - 1, {block}
+        for way in (-1, 1):
+            between = 0
+            for other in range(block + way, block + way * blocks, way):
+                if between > max(self.width) + 1 or not (self.periodic or 0 <= other < blocks):
+                    break
+                found.add(other % blocks)
+                between += self.edges[other % blocks + 1] - self.edges[other % blocks]
+        return sorted(found)
+
+
+def _skips(rule: str, staggered: bool) -> bool:
+    """Whether the mirror stands on the outermost point, which so has no image."""
+    return rule == "reflect" or (rule == "antisymmetric" and staggered)
+
+
+def low_and_high(width: Any) -> tuple[int, int]:
+    sides = list(width) if np.iterable(width) else [width, width]
+    if len(sides) != 2:
+        raise ValueError(f"an axis has one width or a (low, high) pair, not {width!r}")
+    return integer(sides[0], "a width", 0), integer(sides[1], "a width", 0)

@@ -1,0 +1,1 @@
+"""Indexing shards, and copying parts of them within a rank and between ranks."""

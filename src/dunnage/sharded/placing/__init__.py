@@ -1,0 +1,1 @@
+"""How an array is cut: devices, shares, and the speeds that balance them."""

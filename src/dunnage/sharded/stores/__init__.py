@@ -1,0 +1,1 @@
+"""Shards to and from files, and arrays that are kept in them."""

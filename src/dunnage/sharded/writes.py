@@ -1,0 +1,67 @@
+"""`a[key] = value`, and the memory of copies between two sharded arrays."""
+
+from typing import Any
+
+from ..layout import value_type
+from ..routes import PeerError
+from .copying.keys import parse_key
+from .copying.parts import copy_within
+from .copying.values import Assigned
+from .storage import ShardStorage
+
+
+def write(target: ShardStorage, key: Any, value: Any) -> None:
+    """`value` may be another array's storage."""
+    group, problem = target.group, None
+    sharded = isinstance(value, ShardStorage)
+    try:
+        target.check_open()
+        if sharded:
+            _check_copy(target, value, key)
+        else:
+            parsed = parse_key(key, target.shape, target.split.axes)
+            parsed.check_no_repeats()
+            pairs = target.own_pairs(parsed, Assigned(value, parsed, target.dtype, group.size).part)
+        target.check_writable()
+    except Exception as error:
+        problem = error
+    if problem is None and sharded and target.repeat_copy(value):
+        return
+    try:
+        target.copies.decline()
+    except PeerError:
+        # Those ranks are in no collective step.
+        if problem is not None:
+            raise problem from None
+        raise
+    with group.together() as agreed:
+        if problem is not None:
+            raise problem
+        if group.size > 1:
+            source = (value.split, value is target) if sharded else parsed.digest()
+            agreed["the index written, or the array assigned,"] = source
+    if not sharded:
+        with group.together():
+            target.begin_write()
+            copy_within(pairs, group.rank)
+    elif value is not target:
+        target.remember_copy(value)
+        target.repeat_copy(value)
+
+
+def _check_copy(target: ShardStorage, source: ShardStorage, key: Any) -> None:
+    parsed = None if key is ... else parse_key(key, target.shape, target.split.axes)
+    if parsed is not None and parsed.digest() != target.whole().digest():
+        raise IndexError(
+            "assigning a ShardedArray to part of another is not supported; a[...] = b is, "
+            "and a[key] = b[...] gathers b first"
+        )
+    if source.group.fault is not None:
+        raise ValueError("a call on the array assigned was interrupted or timed out")
+    source.check_open()
+    if source.ranks.slabs is not target.ranks.slabs:
+        raise ValueError("the two arrays belong to different communicators")
+    if source.shape != target.shape:
+        raise ValueError(f"cannot copy shape {source.shape} to shape {target.shape}")
+    if source.dtype != target.dtype and value_type(source.dtype) != value_type(target.dtype):
+        raise TypeError(f"cannot copy {source.dtype} to {target.dtype}: shards are never cast")
