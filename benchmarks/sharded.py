@@ -1,11 +1,8 @@
 """Sharded arrays: `python benchmarks/sharded.py` on a GPU, or under `mpiexec -n 2` on the host."""
 
-import statistics
-import time
-
 import numpy as np
 from mpi4py import MPI
-from timing import header, medians, mpi_library, processor, row
+from timing import header, medians, mpi_library, processor, row, slowest_rank
 
 import dunnage as dn
 from dunnage import ShardedArray
@@ -43,17 +40,6 @@ def on_a_gpu(shape):
             times = medians({"ours": ours, "theirs": finished(theirs)}, 0.1, 5)
             rates = [x.nbytes / times[who] / 1e3 for who in ("ours", "theirs")]
             row(f"{name}, axis {axis}", rates[0], ceiling, rates[1], f"{rates[0] / rates[1]:.0%}")
-
-
-def slowest_rank(comm, contenders, rounds=21):
-    samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            comm.Barrier()
-            start = time.perf_counter()
-            function()
-            samples[name].append(comm.allreduce(time.perf_counter() - start, MPI.MAX))
-    return [1e3 * statistics.median(times) for times in samples.values()]
 
 
 def between_ranks(comm, shape, old, new):

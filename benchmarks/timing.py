@@ -25,6 +25,19 @@ def medians(contenders, seconds=0.4, rounds=31):
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
 
 
+def slowest_rank(comm, contenders, rounds=21, before=lambda: None):
+    """The median milliseconds that the slowest rank takes for each function, in turns."""
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            before()
+            comm.Barrier()
+            start = time.perf_counter()
+            function()
+            samples[name].append(max(comm.allgather(time.perf_counter() - start)))
+    return [1e3 * statistics.median(times) for times in samples.values()]
+
+
 def cell(value):
     if isinstance(value, float):
         return (

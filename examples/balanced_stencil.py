@@ -2,14 +2,11 @@
 
 python examples/balanced_stencil.py --device cuda:0 [--size 4096] [--steps 200]
 
-It also runs under mpiexec. A GPU needs CuPy; without one, both shards lie on the CPU.
+It also runs under mpiexec or torchrun. A GPU needs CuPy; without one, both shards lie on the CPU.
 """
 
 import argparse
-import importlib.util
 import time
-
-import numpy as np
 
 import dunnage as dn
 
@@ -18,7 +15,7 @@ RATE = 0.2
 
 def update(old, new):
     """One step on one shard. The first and last columns are a wall that stays cold."""
-    xp = importlib.import_module("cupy") if old.device.startswith("cuda") else np
+    xp = dn.array_module(old.device)
     u, v = xp.asarray(old.padded), xp.asarray(new.array)
     around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
     v[:, 1:-1] = u[1:-1, 1:-1] + RATE * (around - 4 * u[1:-1, 1:-1])
@@ -30,13 +27,10 @@ def main():
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--device", default="cpu", help="the device beside the CPU")
     options = parser.parse_args()
-    comm = None
-    if importlib.util.find_spec("mpi4py"):
-        comm = importlib.import_module("mpi4py.MPI").COMM_WORLD
-    say = print if comm is None or comm.rank == 0 else lambda *words: None
 
     n, devices = options.size, ["cpu", options.device]
-    u = dn.ShardedArray.zeros((n, n), "f8", devices, halo=1, periodic=True, comm=comm)
+    u = dn.ShardedArray.zeros((n, n), "f8", devices, halo=1, periodic=True, comm=dn.world())
+    say = print if u.shards[0].start == 0 else lambda *words: None
     u[: n // 3, n // 4 : n // 2] = 100.0
     v = u.reshard()
     for step in range(1, options.steps + 1):

@@ -35,15 +35,10 @@ def main():
         "--size", type=int, default=300, help="points along a generated mesh's side"
     )
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda:0, with CuPy")
+    parser.add_argument("--device", default="cpu", help="cpu, sim:0, or a GPU, which needs CuPy")
     options = parser.parse_args()
-    xp = np
-    if options.device != "cpu":
-        import cupy as xp
+    xp, comm = dn.array_module(options.device), MPI.COMM_WORLD
 
-        xp.cuda.Device(int(options.device.partition(":")[2] or 0)).use()
-
-    comm = MPI.COMM_WORLD
     mesh = np.load(options.mesh) if options.mesh else generated_mesh(options.size)
     points, edges = mesh["points"], mesh["edges"]
     points = (points - points.min(0)) / np.ptp(points, axis=0)

@@ -47,7 +47,10 @@ class Case:
         mode = rule if isinstance(rule, str) else "edge"
         if rule == "antisymmetric":
             mode = "reflect" if axis in self.stagger else "symmetric"
-        widths = [(width * (not high), width * high) if a == axis else (0, 0) for a in range(len(self.cells))]
+        widths = [
+            (width * (not high), width * high) if a == axis else (0, 0)
+            for a in range(len(self.cells))
+        ]
         places = np.arange(width) + high * self.points[axis]
         side = Padded(*(np.pad(each, widths, mode).take(places, axis) for each in whole))
         if rule == "antisymmetric":
@@ -63,9 +66,13 @@ class Case:
         """The owned points as slices of the global array, and the padded ones in the padded."""
         owned, padded = [], []
         for axis, at in enumerate(np.unravel_index(rank, self.ranks)):
-            sizes = [len(part) for part in np.array_split(range(self.cells[axis]), self.ranks[axis])]
+            sizes = [
+                len(part) for part in np.array_split(range(self.cells[axis]), self.ranks[axis])
+            ]
             start, stop = sum(sizes[:at]), sum(sizes[: at + 1])
-            owned.append(slice(start, self.points[axis] if start < stop == self.cells[axis] else stop))
+            owned.append(
+                slice(start, self.points[axis] if start < stop == self.cells[axis] else stop)
+            )
             padded.append(slice(start, stop + sum(self.widths[axis]) + (axis in self.stagger)))
         return tuple(owned), tuple(padded)
 
@@ -73,7 +80,10 @@ class Case:
         """A rank's padded points, where NaN is the constant of those left alone; and its owned."""
         shape = self.points
         whole = Padded(
-            np.arange(np.prod(shape)).reshape(shape), np.ones(shape, int), np.zeros(shape), np.zeros(shape, bool)
+            np.arange(np.prod(shape)).reshape(shape),
+            np.ones(shape, int),
+            np.zeros(shape),
+            np.zeros(shape, bool),
         )
         for axis in range(len(shape)):
             parts = (self._side(whole, axis, False), whole, self._side(whole, axis, True))
@@ -82,7 +92,9 @@ class Case:
         own, ghost_axes = Padded(*(each[padded] for each in whole)), np.zeros((), int)
         for part, (low, _), length in zip(owned, self.widths, own.number.shape, strict=True):
             places = np.arange(length) - low
-            ghost_axes = np.add.outer(ghost_axes, 1 * ((places < 0) | (places >= part.stop - part.start)))
+            ghost_axes = np.add.outer(
+                ghost_axes, 1 * ((places < 0) | (places >= part.stop - part.start))
+            )
         if not self.corners:
             own.number[ghost_axes > 1], own.constant[ghost_axes > 1] = -1, np.nan
         return own, ghost_axes == 0

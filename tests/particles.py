@@ -57,7 +57,9 @@ class Cloud:
         position = np.concatenate(everyones)
         others = np.repeat(np.arange(self.size), list(map(len, everyones))) != rank
         ends = []
-        for edges, at, wraps in zip(self.edges, np.unravel_index(rank, self.ranks), self.periodic, strict=True):
+        for edges, at, wraps in zip(
+            self.edges, np.unravel_index(rank, self.ranks), self.periodic, strict=True
+        ):
             ends.append((edges if wraps else np.r_[-np.inf, edges[1:-1], np.inf])[at : at + 2])
         (low, high), rows = np.transpose(ends), []
         for boxes in product(*(range(-2, 3) if wraps else [0] for wraps in self.periodic)):

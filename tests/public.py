@@ -34,8 +34,10 @@ def class_lines(name, kind):
     fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
     made = not issubclass(kind, Exception) and name not in ("Datatype", "Request")
     yield entry(name + (signature(kind).removeprefix("()") if made else ""), kind)
-    plain = [f"`{special}`" for special in SPECIAL if special in vars(kind)]
-    for member, value in vars(kind).items():
+    bases = [base for base in kind.__mro__[::-1] if base.__module__.startswith("dunnage")]
+    members = {member: value for base in bases for member, value in vars(base).items()}
+    plain = [f"`{special}`" for special in SPECIAL if special in members]
+    for member, value in members.items():
         if member.startswith("_") or member in fields:
             continue
         if callable(getattr(kind, member)):

@@ -53,7 +53,19 @@ def test_the_commands_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("function", [dn.cast, dn.Halo, dn.Route])
+@pytest.mark.parametrize(
+    "function",
+    [
+        dn.cast,
+        dn.array_module,
+        dn.Field,
+        dn.Halo,
+        dn.Route,
+        dn.Domain,
+        dn.ShardedArray,
+        dn.ShardedArray.locate,
+    ],
+)
 def test_the_examples_in_docstrings_run(function):
     names = {**vars(dn), "np": np}
     runner = doctest.DocTestRunner()

@@ -5,8 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import mpi, types
+from .comm import world
 from .kernel import get_num_threads, set_num_threads
-from .memory import DeviceArray, DeviceError, Stream, empty, publish as _publish
+from .memory import DeviceArray, DeviceError, Stream, array_module, empty, publish as _publish
 from .packing import (
     CopyPlan,
     Plan,
@@ -45,6 +46,7 @@ __all__ = [
     "Stream",
     "absolute",
     "address",
+    "array_module",
     "asarray",
     "cast",
     "copy",
@@ -61,6 +63,7 @@ __all__ = [
     "types",
     "udp",
     "unpack",
+    "world",
 ]
 
 _publish(__name__)

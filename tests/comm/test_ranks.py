@@ -30,20 +30,6 @@ def test_two_ranks_on_one_gpu(library):
     suite(library, 2, "gpu", DUNNAGE_TEST_BACKEND="nccl")
 
 
-@pytest.mark.parametrize("example", ["heat.py", "edge_solver.py", "balanced_stencil.py"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_an_example_gives_one_answer_on_any_number_of_ranks(example, device):
-    def answer(ranks, on):
-        options = ["--size", 13, "--steps", 9, "--device", on]
-        output = run([*mpiexec(ranks), ROOT / "examples" / example, *options])
-        return [float(word) for word in output.rpartition("answer:")[2].split()]
-
-    first = answer(1, "cpu")
-    assert len(first) >= 2
-    for ranks in (2, 3, 4) if device == "cpu" else (1, 2, 3, 4):
-        assert answer(ranks, device) == pytest.approx(first, rel=1e-13)
-
-
 @pytest.mark.parametrize("library", LAUNCHERS)
 def test_the_commands_find_their_ranks(library):
     arguments = ["-m", "dunnage", "nbody", "--plummer", 50, "--steps", 5, "--json"]

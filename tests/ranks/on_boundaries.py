@@ -66,7 +66,9 @@ def test_the_inner_products_of_pad_and_fold_agree(comm):
     with dn.Halo.split((5, 7, 4), [4, 3, (1, 2)], comm, periodic=(False, True, False)) as halo:
         padded = halo.pad(x := rng.integers(-99, 99, halo.shape), boundary)
         y = rng.integers(-99, 99, padded.shape)
-        left, right = np.sum(world.gather([np.vdot(padded, y), np.vdot(x, halo.fold(y, boundary))]), 0)
+        left, right = np.sum(
+            world.gather([np.vdot(padded, y), np.vdot(x, halo.fold(y, boundary))]), 0
+        )
     assert left == right != 0
 
 
@@ -105,9 +107,13 @@ def test_rules_take_no_launch_of_their_own_and_a_graph_replays_them(comm, gpu):
             launches = getattr(parse_device(gpu).gpu, "launches", None)
             replay()
             stream.synchronize()
-            assert launches is None or parse_device(gpu).gpu.launches - launches == min(world.size, 2)
+            assert launches is None or parse_device(gpu).gpu.launches - launches == min(
+                world.size, 2
+            )
             wanted = np.pad(whole + step, [(2, 2), (0, 0)], "reflect")
-            assert np.array_equal(host(u), np.pad(wanted, [(0, 0), (2, 2)], constant_values=1.5)[block])
+            assert np.array_equal(
+                host(u), np.pad(wanted, [(0, 0), (2, 2)], constant_values=1.5)[block]
+            )
 
 
 def test_pad_and_fold_on_a_mesh(comm, device):

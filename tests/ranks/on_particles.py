@@ -21,8 +21,12 @@ def test_random_particles_against_numpy(comm, device):
         cloud = Cloud(np.random.default_rng([seed, world.size]), world.size)
         before, domain = cloud.positions[world.rank], cloud.domain(comm)
         place = np.unravel_index(world.rank, cloud.ranks)
-        assert domain.bounds == tuple(tuple(e[n : n + 2]) for e, n in zip(cloud.edges, place, strict=True))
-        position = twin_of(before.T.copy(), device).T if seed % 2 else twin_of(before.copy(), device)
+        assert domain.bounds == tuple(
+            tuple(e[n : n + 2]) for e, n in zip(cloud.edges, place, strict=True)
+        )
+        position = (
+            twin_of(before.T.copy(), device).T if seed % 2 else twin_of(before.copy(), device)
+        )
         wrapped, route = host(domain.wrap(position)), domain.migrate(position)
         cloud.check_wrapped(before, wrapped)
         assert np.array_equal(host(position), wrapped)
@@ -64,7 +68,9 @@ def test_many_particles_keep_their_order_and_their_lists_stay_on_a_gpu(comm, dev
 
 
 def test_a_domain_can_follow_a_halos_uneven_blocks(comm):
-    with dn.Halo.split((2 * world.size - 3 if world.size > 2 else 5, 3), 1, comm, (world.size, 1)) as halo:
+    with dn.Halo.split(
+        (2 * world.size - 3 if world.size > 2 else 5, 3), 1, comm, (world.size, 1)
+    ) as halo:
         domain, cells = dn.Domain.from_halo(halo), np.indices(halo.global_shape)
         position = cells.reshape(2, -1).T[world.rank :: world.size] * 1.0
         position = domain.migrate(position).forward(position)

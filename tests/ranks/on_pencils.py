@@ -45,7 +45,11 @@ def test_a_rank_that_does_not_repeat_an_assignment_raises_on_its_peers(comm):
     b, last = a.reshard(axis=1), world.rank == world.size - 1
     b[...] = other
     b[...] = a
-    for key, value, words in [(..., a, "differs on rank"), (..., 5, "differs"), (99, 5, "index 99")]:
+    for key, value, words in [
+        (..., a, "differs on rank"),
+        (..., 5, "differs"),
+        (99, 5, "index 99"),
+    ]:
         with pytest.raises((ValueError, IndexError), match=words if last else "differs on rank"):
             b[key if last else ...] = value if last else other
         same(b, X)
@@ -68,13 +72,15 @@ def test_shards_that_do_not_fit_raise_on_all(comm):
         ShardedArray.zeros((4, 4), axis=(0, 1), grid=(2, world.size), comm=comm)
     if world.size > 1:
         u = np.zeros((world.size, world.size))
-        rows, columns = (ShardedArray.from_shards(v, n, comm=comm) for n, v in enumerate([u[:1], u[:, :1]]))
+        rows, columns = (
+            ShardedArray.from_shards(v, n, comm=comm) for n, v in enumerate([u[:1], u[:, :1]])
+        )
         with pytest.raises(ValueError, match="share memory"):
             rows[...] = columns
 
 
 class Files:
-    """A slow store with a file for each chunk, which loses values if two ranks write one at once."""
+    """A slow store with a file for each chunk. It loses values if two ranks write one at once."""
 
     shape, dtype, size = X.shape, X.dtype, (4, 4, 7)
 
@@ -117,7 +123,9 @@ def test_zarr_and_hdf5(comm, folder, monkeypatch):
     monkeypatch.setattr("dunnage.sharded.stores.sliced._SLAB_BYTES", 2000)
     a, path = ShardedArray.from_array(X, ["cpu", "sim:0"], (0, 2), comm=comm), folder / "a.h5"
     if world.rank == 0:
-        zarr.create_array(folder / "z", shape=X.shape, dtype="f8", chunks=(2, 9, 2), shards=(4, 9, 4))
+        zarr.create_array(
+            folder / "z", shape=X.shape, dtype="f8", chunks=(2, 9, 2), shards=(4, 9, 4)
+        )
         with h5py.File(path, "w") as file:
             file.create_dataset("shared", data=0 * X, chunks=(4, 4, 4))
             file.create_dataset("growing", X.shape, "f8")

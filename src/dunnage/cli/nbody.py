@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
-from ..comm import Comm, Group, abort_all, launched_comm, open_group
+from ..comm import Comm, Group, abort_all, open_group, world
 from .running import Course, Outputs, Run
 from .streaming import KeyFile, Loss, Rate
 
@@ -66,7 +66,7 @@ def nbody(
     key_file: KeyFile = None,
 ) -> None:
     """Run bodies under their own gravity. Ctrl-C writes a checkpoint."""
-    comm = launched_comm()
+    comm = world()
     group = open_group(comm, "dunnage nbody")
     try:
         if [file, plummer, restart].count(None) != 2:

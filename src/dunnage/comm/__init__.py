@@ -3,7 +3,7 @@
 from .connections import Connections, Departure, chosen_transport
 from .deliveries import announce, deliver, split, transfer
 from .groups import Group
-from .opening import Comm, abort_all, attached, launched_comm, open_group
+from .opening import Comm, abort_all, attached, open_group, world
 from .orphans import keep_for_good
 from .streams import StreamLinks, stream_transports
 from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
@@ -35,7 +35,6 @@ __all__ = [
     "is_mpi",
     "keep_for_good",
     "largest_tag",
-    "launched_comm",
     "mpi",
     "nccl_version",
     "open_group",
@@ -45,4 +44,5 @@ __all__ = [
     "timeout",
     "transfer",
     "with_bytes",
+    "world",
 ]

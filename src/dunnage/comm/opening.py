@@ -67,8 +67,12 @@ def open_group(comm: Comm, purpose: str) -> Group:
     return group
 
 
-def launched_comm() -> Comm:
-    """All ranks, if a launcher has started several. Otherwise None, and no library is started."""
+def world() -> Comm:
+    """What to pass as `comm` for all the ranks that mpiexec, srun or torchrun has started.
+
+    That is MPI's world, or PyTorch's default group, which is set up if need be. For one process it
+    is None, and no library is started.
+    """
     if os.environ.get("WORLD_SIZE", "1") != "1" and "MASTER_ADDR" in os.environ:
         return torch_distributed.world()
     sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

@@ -21,6 +21,7 @@ from .arrays.dtypes import (
 )
 from .arrays.foreign import fix_in_place, readers, view_of
 from .arrays.likeness import Maker, maker_like
+from .arrays.modules import array_module
 from .arrays.ordering import follow_demands, follow_libraries, wait_for
 from .arrays.pytorch import TorchLibrary
 from .arrays.sharing import SharedBytes
@@ -70,6 +71,7 @@ __all__ = [
     "StreamLike",
     "TorchLibrary",
     "View",
+    "array_module",
     "begin_write",
     "bytes_in",
     "check_castable",

@@ -9,6 +9,7 @@ import numpy as np
 
 from .allocation import empty
 from .device_array import DeviceArray
+from .modules import SimulatedArray
 from .views import View
 
 
@@ -30,6 +31,8 @@ def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
         return Maker(partial(torch.empty, shape, dtype=array.dtype, device=array.device))
     if _is_of(array, "cupy", "ndarray"):
         return Maker(partial(_new_cupy, shape, array.dtype, array.device.id))
+    if isinstance(array, SimulatedArray):
+        return Maker(partial(type(array), shape, view.dtype))
     if view.gpu is None:
         new = partial(np.empty, shape, view.dtype)
     else:

@@ -94,8 +94,8 @@ class Axis(NamedTuple):
     def owners(self, block: int) -> set[int]:
         """The blocks that this one's points may come from, whatever a field's settings."""
         found = {stretch.owner for stretch in self.stretches(block, True)} - {NOBODY}
-        if not self.periodic and self.width[0] != self.width[1]:
-            # Only then can a reflection reach further than the other side's ghosts.
+        if not self.periodic:
+            # A reflection can reach further than the other side's ghosts.
             cells, (start, stop) = self.edges[-1], self.edges[block : block + 2]
             reach = range(
                 min(start, 2 * cells - stop - self.width[1] - 1),
