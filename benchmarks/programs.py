@@ -26,7 +26,12 @@ def timed(xp, contenders, rounds=21, before=lambda: None):
 def pad(xp, device):
     names = ["pad", "copy, exchange", "np.pad, exchange", "fold", "pad over copy and exchange"]
     header("cells a rank, float64", *names) if comm.rank == 0 else None
-    for n, width, rule in [(128, 1, "wrap"), (128, 2, "wrap"), (128, 2, "reflect"), (64, 2, "wrap")]:
+    for n, width, rule in [
+        (128, 1, "wrap"),
+        (128, 2, "wrap"),
+        (128, 2, "reflect"),
+        (64, 2, "wrap"),
+    ]:
         pad_case(xp, n, width, rule)
 
 
@@ -72,11 +77,16 @@ def by_hand(xp, position, velocity, ids, reach):
     low, high = local < reach, local >= 1 - reach
     either = low | high
     near = xp.flatnonzero(either[:, 0] | either[:, 1] | either[:, 2])
-    sides, rim = {-1: low[near].T.copy(), 0: xp.ones((3, len(near)), bool), 1: high[near].T.copy()}, moved[0][near]
+    sides, rim = (
+        {-1: low[near].T.copy(), 0: xp.ones((3, len(near)), bool), 1: high[near].T.copy()},
+        moved[0][near],
+    )
     images, ranks = [], []
     for i, j, k in filter(any, product((-1, 0, 1), repeat=3)):
         wraps, rank = divmod(comm.rank + i, comm.size)
-        images.append(rim[sides[i][0] & sides[j][1] & sides[k][2]] - box * xp.asarray([wraps, j, k]))
+        images.append(
+            rim[sides[i][0] & sides[j][1] & sides[k][2]] - box * xp.asarray([wraps, j, k])
+        )
         ranks.append(xp.full(len(images[-1]), rank))
     return *moved, trade(xp, xp.concatenate(ranks), None, [xp.concatenate(images)])[0]
 
@@ -125,15 +135,15 @@ def pencils(xp, device):
     if xp is not np:
         names = ["b[...] = a", "a copy of the shard", "3-D FFT", "its local FFTs"]
     header("complex128", *names) if comm.rank == 0 else None
-    for n in (64, 128, 256):
-        pencil_case(xp, device, n)
+    for n, axis in [(64, 1), (128, 1), (256, 1), (256, 2)]:
+        pencil_case(xp, device, n, axis)
 
 
-def pencil_case(xp, device, n):
+def pencil_case(xp, device, n, axis):
     fft = xp.fft if xp is not np else importlib.import_module("scipy.fft")
     x = np.random.default_rng(0).random((n, n, n, 2)).view(complex)[..., 0]
     a = dn.ShardedArray.from_array(x, device, (0, 1), comm=comm, grid=(comm.size, 1))
-    b = a.reshard(axis=(1, 2))
+    b = a.reshard(axis=(axis, 3 - axis))
     first, second = (xp.asarray(each.shards[0].array) for each in (a, b))
 
     def local(array, axes):
@@ -154,10 +164,10 @@ def pencil_case(xp, device, n):
     if xp is not np:
         contenders["copy"] = lambda: xp.copyto(second.reshape(-1), first.reshape(-1))
         contenders |= {"whole": whole, "local": lambda: (local(first, (1, 2)), local(second, (0,)))}
-        return say(f"{n}^3", *timed(xp, contenders, 11, reset))
+        return say(f"{n}^3, axis 0 to {axis}", *timed(xp, contenders, 11, reset))
     from mpi4py_fft import PFFT
 
-    peer = PFFT(comm, x.shape, ((0,), (1, 2)), complex, grid=(-1,), backend="scipy")
+    peer = PFFT(comm, x.shape, ((0,), (3 - axis, axis)), complex, grid=(-1,), backend="scipy")
     source, target = peer.forward.input_array, peer.forward.output_array
     source[...] = x[peer.local_slice(False)]
     peer.forward(normalize=False)
@@ -165,7 +175,9 @@ def pencil_case(xp, device, n):
     contenders["transfer"] = lambda: peer.transfer[0].forward(source, target)
     contenders |= {"whole": whole, "peer": lambda: peer.forward(normalize=False)}
     times = timed(xp, contenders, 11, lambda: (reset(), np.copyto(source, first)))
-    return say(f"{n}^3", *times[:2], times[1] / times[0], *times[2:], times[3] / times[2])
+    return say(
+        f"{n}^3, axis 0 to {axis}", *times[:2], times[1] / times[0], *times[2:], times[3] / times[2]
+    )
 
 
 def main():

@@ -26,6 +26,10 @@ class IndexTable:
         self.count, self.width, self.low, self.high = len(values), values.itemsize, low, high
 
     @lazy
+    def address(self) -> int:
+        return int(self.values.ctypes.data)
+
+    @lazy
     def gap(self) -> int:
         """The least distance between two entries: 0 if one is repeated."""
         gap = int(np.subtract(self.values[1:], self.values[:-1], dtype=np.int64).min())

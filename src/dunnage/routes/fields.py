@@ -4,6 +4,7 @@ import operator
 import pickle
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +70,7 @@ class Form(NamedTuple):
         """What must be the same on both sides of a message."""
         before, after = self.shape[: self.axis], self.shape[self.axis + self.axes :]
         extras = filter(None, (spelled(self.boundary), self.wire))
-        return str(value_type(self.dtype)), before, after, self.stagger, *extras
+        return _name(self.dtype), before, after, self.stagger, *extras
 
     def whole(self) -> Layout:
         return array_layout(self.shape, self.strides, self.dtype, "native")
@@ -108,6 +109,11 @@ class Form(NamedTuple):
         shape[self.axis : self.axis + self.axes] = [points.turns for points in region]
         strides = np.cumprod([self.dtype.itemsize, *shape[:0:-1]])[::-1].tolist()
         return self._replace(shape=tuple(shape), strides=tuple(strides), origin=())
+
+
+@lru_cache(maxsize=256)
+def _name(dtype: Dtype) -> str:
+    return str(value_type(dtype))
 
 
 def arrays_of(fields: Sequence[Any]) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..devices.gpu import Gpu
+from ..devices.host_pool import new_host_array
 from .allocation import block_view
 from .device_array import wrap
 from .foreign import view_of
@@ -33,7 +34,7 @@ def host_view(nbytes: int, views: Iterable[View], gpu: Gpu | None = None) -> Vie
         # A simulated GPU can use a real one's pinned memory, but not the other way round.
         pool = min(gpus, key=lambda user: user.simulated).pinned_pool
         return block_view(pool.take(nbytes), (nbytes,), _BYTE)
-    whole = view_of(np.empty(nbytes + _LINE, _BYTE))
+    whole = view_of(new_host_array((nbytes + _LINE,), _BYTE))
     return bytes_in(whole, -whole.address % _LINE, nbytes)
 
 

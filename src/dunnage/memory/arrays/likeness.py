@@ -1,5 +1,6 @@
 """New arrays of another array's library, device and type."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..devices.host_pool import LEAST_BYTES, new_host_array
 from .allocation import empty
 from .device_array import DeviceArray
 from .modules import SimulatedArray
@@ -34,7 +36,8 @@ def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
     if isinstance(array, SimulatedArray):
         return Maker(partial(type(array), shape, view.dtype))
     if view.gpu is None:
-        new = partial(np.empty, shape, view.dtype)
+        large = math.prod(shape) * view.dtype.itemsize >= LEAST_BYTES
+        new: Any = partial(new_host_array if large else np.empty, shape, view.dtype)
     else:
         name = array.device if isinstance(array, DeviceArray) else view.gpu.name
         new = partial(empty, shape, view.dtype, name)

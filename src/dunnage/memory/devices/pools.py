@@ -64,7 +64,7 @@ class Pool:
         """
         self.gpu.check_process()
         self.gpu.tickets.collect()
-        size = _size_class(nbytes) if nbytes <= self.limit else nbytes
+        size = size_class(nbytes) if nbytes <= self.limit else nbytes
         with self._lock:
             self._settle()
             if may_wait and size not in self._idle and self._should_unpark():
@@ -153,7 +153,7 @@ class Pool:
             self._idle[size] += [address]
 
 
-def _size_class(nbytes: int) -> int:
+def size_class(nbytes: int) -> int:
     """`nbytes` rounded up, by an eighth at most, so that similar requests share blocks."""
     step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
     return max(-(-nbytes // step), 1) * step

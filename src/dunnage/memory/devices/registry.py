@@ -8,6 +8,7 @@ from typing import NamedTuple
 from . import cuda, sim
 from .errors import DeviceError
 from .gpu import Gpu
+from .host_pool import clear_host_pool
 from .local_rank import local_rank
 
 _NAME = re.compile(r"(cpu|pinned)|(cuda|managed|sim|sim-managed)(?::([0-9]{1,4}|local))?")
@@ -96,6 +97,7 @@ def pinning_gpu() -> Gpu:
 
 def clear_pools() -> None:
     """Wait for the GPUs, and hand the pools' idle memory back to the driver."""
+    clear_host_pool()
     for gpu in open_gpus():
         gpu.synchronize(None)
         gpu.tickets.collect()

@@ -29,7 +29,7 @@ def level_words(level: Level) -> list[int]:
 def _step_words(step: Step) -> tuple[int, int, int]:
     if step.indices is None:
         return step.stride, 0, 0
-    return step.stride, step.indices.values.__array_interface__["data"][0], step.width
+    return step.stride, step.indices.table.address + step.indices.start * step.width, step.width
 
 
 class Side(NamedTuple):

@@ -4,7 +4,7 @@ Each worker takes one stretch of the entries, and has its own counter for each b
 counts. Sums over the workers then turn the counters into places, which the second pass fills.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ MOST_ENTRIES = (1 << 31) - 1
 
 # After the bins come counts of what a kernel notes, and last a number of which the greatest counts.
 _NOTES = 3
-_GROUP = 128
+_GROUP, _AHEAD = 128, 12
 _MOST_COUNTERS = 1 << 20
 _HOST_STRETCH, _GPU_STRETCH = 1 << 14, 8
 
@@ -29,13 +29,34 @@ class Tally:
         count, stretch, self._bins, counters, groups, starts = (words[n] for n in range(1, 7))
         columns = self._bins + _NOTES
         self._k, self._row = k, k.pointer(counters, i64) + worker * columns
-        self._span = (worker * stretch, ((worker + 1) * stretch).minimum(count))
+        self.start, self.stop = worker * stretch, ((worker + 1) * stretch).minimum(count)
+        self._head, self._placing = self.start + worker, placing
         group = k.pointer(groups, i64) + worker // _GROUP * columns
         for n in k.range(0, self._bins if placing else columns):
             self._row[n] = self._row[n] + group[n] + k.pointer(starts, i64)[n] if placing else 0
 
     def entries(self) -> Iterator[Value]:
-        return self._k.range(*self._span)
+        return self._k.range(self.start, self.stop)
+
+    def chosen(
+        self, slots: Pointer, test: Callable[[Value], Value]
+    ) -> Iterator[tuple[Value, Value]]:
+        """The few entries that pass a test, each with its slot. The first pass lists them there.
+
+        A processor could not predict a branch on the test, so none is taken.
+        """
+        if not self._placing:
+            end = self._k.variable(self._head + 1)
+            for n in self.entries():
+                slots[end.value] = n.to(i32)
+                end.value += test(n).to(i64)
+            slots[self._head] = (end.value - self._head).to(i32)
+        for slot in self._k.range(self._head + 1, self._head + slots[self._head].to(i64)):
+            yield slots[slot].to(i64), slot
+
+    def ahead(self, slots: Pointer, slot: Value) -> Value:
+        """A chosen entry that will soon have its turn."""
+        return slots[(slot + _AHEAD).minimum(self._head + slots[self._head].to(i64) - 1)].to(i64)
 
     def counter(self, number: Value) -> Pointer:
         return self._row + number
@@ -46,8 +67,8 @@ class Tally:
         self._row[number] = at + 1
         return at
 
-    def note(self, number: int) -> None:
-        self.add(self._bins + number)
+    def note(self, number: int, condition: Value) -> None:
+        self._row[self._bins + number] += condition.to(i64)
 
     def note_most(self, value: Value) -> None:
         last = self._bins + (_NOTES - 1)
@@ -106,6 +127,8 @@ class Binning:
         most = max(_MOST_COUNTERS // (bins + _NOTES), 1)
         self._stretch = max(_HOST_STRETCH if gpu is None else _GPU_STRETCH, -(-count // most))
         self._workers = max(-(-count // self._stretch), 1)
+        # How many slots `Tally.chosen` needs.
+        self.slots = count + self._workers
         self._groups = -(-self._workers // _GROUP)
         self._rows = [
             new_buffer(8 * n * (bins + _NOTES), gpu) for n in (self._workers, self._groups)

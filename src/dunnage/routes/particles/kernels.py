@@ -1,18 +1,24 @@
 """Kernels that find each particle's owner, and the parts that its images are near."""
 
+import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import reduce
 
-from ...kernel import Int, Kernel, Pointer, Type, Value, Words, f64, i32, i64
-from .binning import OWN_WORDS, list_at, tallies
+from ...kernel import Int, Kernel, Pointer, Type, Value, Words, f64, i32, i64, u16, u32
+from .binning import OWN_WORDS, Tally, list_at, tallies
 
 # What the kernels note: positions that they cannot use, and those that must be wrapped.
 BAD, OUTSIDE = range(2)
 _WRAPS = 1 << 30
+_LANES = 8
+# An axis's candidates come in groups: so many shifts, as many low ends, and as many high ones.
+GROUP = 4
 
 # A table of float64 starts with these numbers for each axis. FIRST is the least position in the
-# box that the particles' type has. The axis's edges, or its candidates, are COUNT from START on.
-LOW, HIGH, FIRST, OWN_LOW, OWN_HIGH, DEEP_LOW, DEEP_HIGH, START, COUNT, AXIS_WORDS = range(10)
+# box that the particles' type has. The axis's edges, or its candidates, are COUNT from START on,
+# and the candidate at OWN is this rank's part.
+LOW, HIGH, FIRST, OWN_LOW, OWN_HIGH, DEEP_LOW, DEEP_HIGH, START, COUNT, OWN, AXIS_WORDS = range(11)
 
 # Each turn of a remainder's loop takes off 50 bits or more.
 _MOST_TURNS = 48
@@ -35,11 +41,14 @@ class _Particles:
         align = 1 if self._k.threads == 1 else self.real.size
         return [self._at(n, a).load(self.real, align).to(f64) for a in range(len(self.axes))]
 
-    def within(self, xs: Sequence[Value], low: int, high: int) -> Value:
-        inside = self._k.constant(0) == 0
-        for x, axis in zip(xs, self.axes, strict=True):
-            inside &= (x >= axis[low]) & (x < axis[high])
-        return inside
+    def outside(self, xs: Sequence[Value], low: int, high: int) -> Value:
+        """Whether any coordinate is NaN, or not between two of its axis's numbers."""
+        x, lows, highs = map(_vector, (xs, *([a[end] for a in self.axes] for end in (low, high))))
+        return (~((x >= lows) & (x < highs))).any()
+
+    def prefetch(self, n: Value) -> None:
+        if self._k.threads == 1:
+            self._at(n, 0).prefetch()
 
     def wrapped(self, x: Value, axis: list[Value]) -> Value:
         """A position that lies outside the box, however far, as one within."""
@@ -63,6 +72,13 @@ class _Particles:
                     self._at(n, a).store(self.wrapped(x, axis).to(self.real), align)
 
 
+def _vector(values: Sequence[Value]) -> Value:
+    vector = values[0].repeated(1 << (len(values) - 1).bit_length())
+    for lane, value in enumerate(values[1:], 1):
+        vector = vector.with_lane(lane, value)
+    return vector
+
+
 def _is_finite(x: Value) -> Value:
     return abs(x) <= sys.float_info.max
 
@@ -84,7 +100,7 @@ def sort_by_owner(
     """The bins are the ranks. The second pass also wraps the positions."""
     own = words + OWN_WORDS
     particles, rank = _Particles(k, own, real, len(periodic)), own[4]
-    keys, order = list_at(k, own[5]), list_at(k, own[6])
+    slots, keys, order = (list_at(k, own[n]) for n in (5, 6, 7))
 
     def owner(xs: list[Value]) -> tuple[Value, Value, Value]:
         found, bad, outside = k.constant(0), k.constant(0) != 0, k.constant(0) != 0
@@ -99,29 +115,38 @@ def sort_by_owner(
             found = found * (axis[COUNT].to(i64) - 1) + part
         return found, bad, outside
 
+    def strays(n: Value) -> Value:
+        return particles.outside(particles.read(n), OWN_LOW, OWN_HIGH)
+
+    def keep(tally: Tally, start: Value, stop: Value) -> None:
+        at = tally.counter(rank)[0]
+        tally.counter(rank)[0] = at + (stop - start)
+        for n in k.range(start, stop, _LANES) if placing else ():
+            for whole in k.cases(n + _LANES <= stop):
+                if whole:
+                    (order + (at + n - start)).store(k.lane_numbers(_LANES) + n.to(i32), 4)
+                else:
+                    for m in k.range(n, stop):
+                        order[at + m - start] = m.to(i32)
+
     for tally in tallies(k, words, placing):
-        # Most particles stay, so their counter is kept in a register.
-        staying = k.variable(tally.counter(rank)[0])
-        for n in tally.entries():
-            key = k.variable(keys[n].to(i64) if placing else rank)
+        done = k.variable(tally.start)
+        for n, slot in tally.chosen(slots, strays):
+            keep(tally, done.value, n)
+            done.value = n + 1
             if placing:
-                with k.when(key.value >= _WRAPS):
+                particles.prefetch(tally.ahead(slots, slot))
+            if not placing:
+                found, *notes = owner(particles.read(n))
+                keys[slot] = (found + notes[OUTSIDE].select(_WRAPS, 0)).to(i32)
+                for number, noted in enumerate(notes):
+                    tally.note(number, noted)
+            at = tally.add(keys[slot].to(i64) & (_WRAPS - 1))
+            if placing:
+                order[at] = n.to(i32)
+                with k.when(keys[slot] >= _WRAPS):
                     particles.wrap(n, periodic)
-            else:
-                with k.when(~particles.within(xs := particles.read(n), OWN_LOW, OWN_HIGH)):
-                    found, *notes = owner(xs)
-                    key.value = found + notes[OUTSIDE].select(_WRAPS, 0)
-                    for number, noted in enumerate(notes):
-                        with k.when(noted):
-                            tally.note(number)
-                keys[n] = key.value.to(i32)
-            for stays in k.cases(key.value & (_WRAPS - 1) == rank):
-                at = staying.value if stays else tally.add(key.value & (_WRAPS - 1))
-                if stays:
-                    staying.value = at + 1
-                if placing:
-                    order[at] = n.to(i32)
-        tally.counter(rank)[0] = staying.value
+        keep(tally, done.value, tally.stop)
 
 
 def wrap_all(
@@ -132,19 +157,16 @@ def wrap_all(
         particles.wrap(n, periodic)
 
 
-def _images(
-    k: Kernel, particles: _Particles, xs: list[Value], axis: int, outer: Value
-) -> Iterator[Value]:
-    """The bin of each candidate that a particle is near. One has a shift, a low end and a high."""
-    if axis == len(xs):
-        yield outer
-        return
-    start, count = (particles.axes[axis][n].to(i64) for n in (START, COUNT))
-    for n in k.range(0, count):
-        candidate = particles.table + (start + 3 * n)
-        image = (xs[axis].to(particles.real) + candidate[0].to(particles.real)).to(f64)
-        with k.when((image >= candidate[1]) & (_finite(image) < candidate[2])):
-            yield from _images(k, particles, xs, axis + 1, outer * count + n)
+def _candidates(k: Kernel, particles: _Particles, x: Value, axis: list[Value]) -> list[Value]:
+    """The first and the last that a particle is near. They lie in order, so counting finds both."""
+    first, end, own = k.variable(0), k.variable(0), axis[OWN].to(i64)
+    for n in k.range(0, axis[COUNT].to(i64), GROUP):
+        group = particles.table + (axis[START].to(i64) + 3 * n)
+        shifts, *ends = ((group + part * GROUP).load(f64.vector(GROUP), 8) for part in range(3))
+        images = (shifts.to(particles.real) + x.to(particles.real)).to(f64)
+        for count, limits in zip((end, first), ends, strict=True):
+            count.value += (images >= limits).to(u32).sum_lanes().to(i64)
+    return [first.value.minimum(own), (end.value - 1).maximum(own)]
 
 
 def _finite(x: Value) -> Value:
@@ -156,23 +178,41 @@ def sort_images(k: Kernel, words: Words, *, placing: bool, real: Type, axes: int
     """There is a bin for each part and shift. Each entry also gets the count of earlier images."""
     own = words + OWN_WORDS
     particles = _Particles(k, own, real, axes)
-    near, order, earlier = k.pointer(own[4]), list_at(k, own[5]), list_at(k, own[6])
+    slots, order, earlier = (list_at(k, own[n]) for n in (4, 6, 7))
+    counts, homes = ([axis[n].to(i64) for axis in particles.axes] for n in (COUNT, OWN))
+
+    def is_near_a_face(n: Value) -> Value:
+        return particles.outside(particles.read(n), DEEP_LOW, DEEP_HIGH)
+
     for tally in tallies(k, words, placing):
-        for n in tally.entries():
+        for n, slot in tally.chosen(slots, is_near_a_face):
+            kept = k.pointer(own[5], u16) + slot * (2 * axes)
             if not placing:
-                near[n] = (~particles.within(particles.read(n), DEEP_LOW, DEEP_HIGH)).to(near.type)
-            with k.when(near[n] != 0):
-                xs, images = particles.read(n), k.variable(0)
-                for number in _images(k, particles, xs, 0, k.constant(0)):
-                    with k.when(number != 0):
-                        at = tally.add(number)
-                        if placing:
-                            order[at], earlier[at] = n.to(i32), images.value.to(i32)
-                        images.value += 1
-                if not placing:
-                    tally.note_most(images.value)
-                    with k.when(~particles.within(list(map(_finite, xs)), OWN_LOW, OWN_HIGH)):
-                        tally.note(BAD)
+                xs = particles.read(n)
+                tally.note(BAD, particles.outside(list(map(_finite, xs)), OWN_LOW, OWN_HIGH))
+                for a, (x, axis) in enumerate(zip(xs, particles.axes, strict=True)):
+                    kept[2 * a], kept[2 * a + 1] = (
+                        end.to(u16) for end in _candidates(k, particles, x, axis)
+                    )
+            ends = [(kept[2 * a].to(i64), kept[2 * a + 1].to(i64)) for a in range(axes)]
+            images = reduce(operator.mul, [last - first + 1 for first, last in ends]) - 1
+            if not placing:
+                tally.note_most(images)
+            # An odometer, which starts from the particle itself.
+            dials = list(map(k.variable, homes))
+            for image in k.range(0, images):
+                carry, number = k.constant(1), k.constant(0)
+                for dial, (first, last), home, count in zip(
+                    dials, ends, homes, counts, strict=True
+                ):
+                    dial.value = (dial.value + carry > last).select(first, dial.value + carry)
+                    carry, number = (
+                        (dial.value == home).select(carry, 0),
+                        number * count + dial.value,
+                    )
+                at = tally.add(number)
+                if placing:
+                    order[at], earlier[at] = n.to(i32), image.to(i32)
 
 
 def _segment(k: Kernel, ends: Pointer, count: Value, n: Value) -> Value:

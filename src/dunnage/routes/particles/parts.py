@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...layout import real
 from ...memory import Dtype
 from ..patterns.topology import MOST_AXES, as_list
-from .kernels import AXIS_WORDS, COUNT, DEEP_HIGH, DEEP_LOW, START
+from .kernels import AXIS_WORDS, COUNT, DEEP_HIGH, DEEP_LOW, GROUP, OWN, START
 
 MOST_IMAGES = 1 << 16
 
@@ -58,23 +58,25 @@ class Cuts(NamedTuple):
         return low if part else -math.inf, high if part < len(self.edges) - 2 else math.inf
 
     def near(self, reach: float) -> list[tuple[int, int]]:
-        """Each part that an image of ours may be near, and that image's shift in box lengths."""
-        parts, found = len(self.edges) - 1, [(self.place, 0)]
+        """In order, each part that an image of ours may be near, and its shift in box lengths."""
+        parts, found = len(self.edges) - 1, [self.place]
         for way in (-1, 1):
             at, between = self.place + way, 0.0
             while between <= reach and (self.periodic or 0 <= at < parts):
                 if len(found) > MOST_IMAGES:
                     break
-                wraps, part = divmod(at, parts)
-                found.append((part, -wraps))
+                found.append(at)
+                part = at % parts
                 at, between = at + way, between + self.edges[part + 1] - self.edges[part]
-        return found
+        return [(at % parts, -(at // parts)) for at in sorted(found)]
 
 
-def _header(cuts: Sequence[Cuts], dtype: Dtype, lists: list[Any], unit: int) -> NDArray[np.float64]:
+def _header(
+    cuts: Sequence[Cuts], dtype: Dtype, lists: list[Any], counts: list[int]
+) -> NDArray[np.float64]:
     """The numbers for each axis, and then its list."""
     header, start = np.zeros((len(cuts), AXIS_WORDS)), len(cuts) * AXIS_WORDS
-    for row, axis, own in zip(header, cuts, lists, strict=True):
+    for row, axis, own, count in zip(header, cuts, lists, counts, strict=True):
         low, high = axis.edges[0], axis.edges[-1]
         with np.errstate(over="ignore"):
             first = dtype.type(low)
@@ -82,21 +84,28 @@ def _header(cuts: Sequence[Cuts], dtype: Dtype, lists: list[Any], unit: int) -> 
         if axis.periodic and not float(first) < high:
             raise ValueError(f"no {dtype} lies in the box from {low} to {high}")
         row[:DEEP_LOW] = (low, high, first, *axis.span(axis.place))
-        row[[START, COUNT]] = start, len(own) // unit
+        row[[START, COUNT]] = start, count
         start += len(own)
     return np.concatenate([header.ravel(), *lists])
 
 
 def owners_table(cuts: Sequence[Cuts], dtype: Dtype) -> NDArray[np.float64]:
-    return _header(cuts, dtype, [axis.edges for axis in cuts], 1)
+    return _header(cuts, dtype, [axis.edges for axis in cuts], [len(axis.edges) for axis in cuts])
 
 
 class Images(NamedTuple):
-    """The table for finding ghosts, and each bin's rank and shift. Bin 0 is the part itself."""
+    """The table for finding ghosts, and each bin's rank and shift."""
 
     table: NDArray[np.float64]
     ranks: NDArray[np.int64]
     shifts: list[tuple[float, ...]]
+
+
+def _grouped(rows: list[tuple[float, ...]]) -> NDArray[np.float64]:
+    """Candidates as a kernel reads them. Not even infinity passes an end that is NaN."""
+    table = np.array(rows + [(0, np.nan, np.nan)] * (-len(rows) % GROUP))
+    table[table == np.inf] = np.nan
+    return table.reshape(-1, GROUP, 3).transpose(0, 2, 1).ravel()
 
 
 def images_within(cuts: Sequence[Cuts], reaches: Sequence[float], dtype: Dtype) -> Images:
@@ -109,18 +118,15 @@ def images_within(cuts: Sequence[Cuts], reaches: Sequence[float], dtype: Dtype) 
     nears = list(map(Cuts.near, cuts, wide))
     if math.prod(map(len, nears)) > MOST_IMAGES:
         raise ValueError(f"a reach may span {MOST_IMAGES:,} parts or their images at most")
-    lists = [
-        [
-            number
-            for part, wraps in near
-            for number in (wraps * axis.length, *np.add(axis.span(part), (-reach, reach)))
-        ]
+    rows = [
+        [(wraps * axis.length, *np.add(axis.span(part), (-reach, reach))) for part, wraps in near]
         for axis, reach, near in zip(cuts, reaches, nears, strict=True)
     ]
-    table = _header(cuts, dtype, lists, 3)
+    table = _header(cuts, dtype, list(map(_grouped, rows)), list(map(len, rows)))
     for n, (axis, margin) in enumerate(zip(cuts, wide, strict=True)):
         deep = np.add(axis.span(axis.place), (margin, -margin))
         table[[n * AXIS_WORDS + DEEP_LOW, n * AXIS_WORDS + DEEP_HIGH]] = deep
+        table[n * AXIS_WORDS + OWN] = nears[n].index((axis.place, 0))
     places = np.meshgrid(*([part for part, _ in near] for near in nears), indexing="ij")
     ranks = np.ravel_multi_index(places, [len(axis.edges) - 1 for axis in cuts]).ravel()
-    return Images(table, ranks, list(product(*(own[::3] for own in lists))))
+    return Images(table, ranks, list(product(*([row[0] for row in own] for own in rows))))

@@ -69,13 +69,11 @@ class Positions:
     def by_owner(self, rank: int, size: int) -> Callable[[], Sorted]:
         view, count, gpu = self.view, self._count, self.view.gpu
         table = _owners(self._cuts, view.dtype, gpu)
-        keys, order = (new_buffer(4 * count, gpu) for _ in range(2))
-        words, keep = (
-            [*self._words, table.address, rank, keys.address, order.address],
-            (table, keys, order),
-        )
         structure = {"real": self._real, "periodic": self._periodic}
         binning = Binning(self._processor, sort_by_owner, count, size, **structure)
+        slots, keys, order = (new_buffer(4 * n, gpu) for n in (binning.slots, binning.slots, count))
+        words = [*self._words, table.address, rank, slots.address, keys.address, order.address]
+        keep = (table, slots, keys, order)
         sizes, notes = binning.count(words, keep)
         if notes[BAD]:
             raise self._unusable()
@@ -103,14 +101,12 @@ class Positions:
 
     def by_image(self, reaches: tuple[float, ...]) -> tuple[Sorted, dict[int, Segments]]:
         view, count, gpu = self.view, self._count, self.view.gpu
-        (images, table), near = (
-            _images(self._cuts, reaches, view.dtype, gpu),
-            new_buffer(count, gpu),
-        )
-        words = [*self._words, table.address, near.address]
-        structure = {"real": self._real, "axes": len(self._cuts)}
+        (images, table), axes = _images(self._cuts, reaches, view.dtype, gpu), len(self._cuts)
+        structure = {"real": self._real, "axes": axes}
         binning = Binning(self._processor, sort_images, count, len(images.ranks), **structure)
-        sizes, notes = binning.count([*words, 0, 0], (table, near))
+        keep = [table, *(new_buffer(size * binning.slots, gpu) for size in (4, 4 * axes))]
+        words = [*self._words, *(each.address for each in keep)]
+        sizes, notes = binning.count([*words, 0, 0], keep)
         if notes[BAD]:
             raise self._unusable()
         if (total := int(sizes.sum())) > MOST_ENTRIES:
@@ -118,9 +114,7 @@ class Positions:
         bins, starts = np.argsort(images.ranks, kind="stable"), np.empty_like(sizes)
         starts[bins] = np.cumsum(sizes[bins]) - sizes[bins]
         order, earlier = (new_buffer(4 * total, gpu) for _ in range(2))
-        binning.place(
-            starts, [*words, order.address, earlier.address], (table, near, order, earlier)
-        )
+        binning.place(starts, [*words, order.address, earlier.address], (keep, order, earlier))
         segments: dict[int, Segments] = {}
         for n in bins[sizes[bins] > 0].tolist():
             segments.setdefault(int(images.ranks[n]), []).append((int(sizes[n]), images.shifts[n]))
