@@ -44,6 +44,12 @@ def test_random_particles_against_numpy(comm, device):
         images, numbers = map(host, route.forward(position, twin_of(ids, device)))
         found = np.column_stack([numbers, images + host(shift)]).tolist()
         assert sorted(found) == cloud.ghosts(everyones, world.rank)
+        # A GPU adds a round's values all at once, but the simulated one would hide a race.
+        parts = [
+            (c.round, c.into[0].values()) for c in route._pattern.contributions(()) if c.round >= 0
+        ]
+        added = [(turn, point) for turn, points in parts for point in points.tolist()]
+        assert len(set(added)) == len(added)
         times = np.bincount(np.concatenate(world.gather(numbers)), minlength=len(whole))
         force = twin_of(np.full(len(ids), 0.5), device)
         route.reverse(twin_of(numbers + 1.0, device), out=force)

@@ -3,9 +3,13 @@ from itertools import accumulate, product
 import numpy as np
 import pytest
 from arrays import BACKWARDS, PADDED, expected_message, random_array, twin_of
+from padding import Case
+from simulated_ranks import simulate
 
 import dunnage as dn
 from dunnage.routes import Axis
+from dunnage.routes.boundaries import rules_of
+from dunnage.routes.patterns.grids import Grid
 from dunnage.routes.patterns.topology import least_halo
 
 
@@ -27,6 +31,23 @@ def test_every_small_axis_reads_what_np_pad_does_and_only_from_known_neighbours(
                 assert block in axis.near(each.owner)
                 found += (each.there.values() - width[0] + axis.edges[each.owner]).tolist()
             assert found == whole[axis.edges[block] :][: size + staggered + sum(width)]
+
+
+@pytest.mark.parametrize("size", [2, 6])
+def test_no_two_values_of_a_round_meet_in_one_point(size):
+    """A GPU adds them all at once, but the simulated one would hide the race."""
+    for seed in range(25):
+        case = Case(np.random.default_rng(seed), size)
+        arguments = (case.cells, case.widths, case.ranks, case.periodic, case.corners, True)
+        rules = rules_of(case.boundary, len(case.cells), np.dtype(float))
+        for grid in simulate(size, lambda group, a=arguments: Grid(group, None, *a))[0]:
+            seen = set()
+            for turn, peer, number, within, into in grid.contributions(case.stagger, rules):
+                home = (turn, peer, number) if turn < 0 else turn
+                for region in (into, within) if turn < 0 else (into,):
+                    for point in product(*(points.values().tolist() for points in region)):
+                        assert (home, point) not in seen
+                        seen.add((home, point))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Selections, moves, plans and conversions."""
 
-from .calls.batch import Batch
+from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, structure_of
 from .calls.recent import recall, release_memory, remember
 from .calls.structure import Found, identify
@@ -21,6 +21,7 @@ __all__ = [
     "CopyPlan",
     "Found",
     "Plan",
+    "Rounds",
     "Transfer",
     "Watch",
     "absolute",

@@ -1,12 +1,12 @@
 """Batches of moves."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from ...layout import Level, Move, Run, Scalar, Step, lazy, normalise
 from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import Place
-from .call import GpuCall, HostCall
+from .call import GpuCall, GpuRounds, HostCall
 
 _MOST_CALLS = 16
 
@@ -52,3 +52,13 @@ class Batch:
             if item:
                 checks.append(move._replace(dst_offset=0, levels=levels, item=item))
         return Batch(checks) if checks else None
+
+
+class Rounds(Batch):
+    """Batches that follow one another, for arrays of which some lie on a GPU."""
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self._batches, self.moves = batches, [move for batch in batches for move in batch.moves]
+
+    def on_gpu(self, places: tuple[Place, ...], gpu: Gpu, on_stream: bool) -> GpuCall:
+        return GpuRounds([batch.on_gpu(places, gpu, on_stream) for batch in self._batches])

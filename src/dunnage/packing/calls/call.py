@@ -166,6 +166,22 @@ class Queued:
         )
 
 
+class GpuRounds(GpuCall):
+    """Calls that run one after another, with one wait for all if they can be queued."""
+
+    def __init__(self, calls: Sequence[GpuCall]) -> None:
+        self.gpu, self._calls = calls[0].gpu, calls
+        self.can_queue = all(call.can_queue for call in calls)
+        self.launches_at = lambda addresses: [
+            launch for call in calls for launch in call.launches_at(addresses)
+        ]
+
+    def _run_in_steps(self, addresses: bytes, stream: int) -> None:
+        with uninterrupted():
+            for call in self._calls:
+                call._run_in_steps(addresses, stream)
+
+
 def _nothing(addresses: bytes) -> list[Launch]:
     return []
 

@@ -112,8 +112,8 @@ class Pattern(ABC):
         for peer in sorted(sources):
             for number, box in enumerate(sources[peer]):
                 boxes.append((peer, number, (yield from _collapsed(peer, number, box))))
-        ends = [[(p.start + end for end in p.step.bounds(p.turns)) for p in b] for *_, b in boxes]
-        lows, lasts = np.array([list(map(list, b)) for b in ends]).reshape(-1, self.axes, 2).T
+        ends = [np.add(p.step.bounds(p.turns), p.start) for *_, box in boxes for p in box]
+        lows, lasts = np.reshape(ends, (-1, self.axes, 2)).T
         rounds = np.zeros(len(boxes), int)
         for at, (peer, number, box) in enumerate(boxes):
             meeting = (lows[:, :at] <= lasts[:, [at]]) & (lows[:, [at]] <= lasts[:, :at])

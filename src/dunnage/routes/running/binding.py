@@ -7,7 +7,7 @@ from typing import Any
 
 from ...layout import Move, Run, first_meeting, sets_meet
 from ...memory import Gpu, StreamLike, View, bytes_in, device_view, host_view, is_pinned, view_of
-from ...packing import Batch, Binding, Found, copy_bytes, identify, structure_of
+from ...packing import Batch, Binding, Found, Rounds, copy_bytes, identify, structure_of
 from ..boundaries import Boundary
 from ..fields import Form, describe, unwrapped
 from .engine import Cargo, Loaded, Step
@@ -80,7 +80,10 @@ class BoundSchedule(Cargo):
             if not self._reaches(payload):
                 payloads[number] = self._new_buffer(payload.shape[0])
                 steps.append(partial(_land, payloads[number], payload))
-        return steps + [self._step(batch, payloads) for batch in self.schedule.then]
+        then = self.schedule.then
+        if len(then) > 1 and self.gpu is not None and self.one_place:
+            then = [Rounds(then)]
+        return steps + [self._step(batch, payloads) for batch in then]
 
     def _reaches(self, buffer: View) -> bool:
         """Whether all the fields' processors can read a buffer where it is."""
