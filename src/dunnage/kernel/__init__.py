@@ -31,7 +31,7 @@ from .launching.processors import Processor, Task
 from .launching.submit import MOST_WORDS
 from .launching.threads import host_kernel
 from .targets.cuda import ptx
-from .targets.host import host_callable, host_function, host_machine, vector_bytes
+from .targets.host import host_callable, host_function, host_machine, name_function, vector_bytes
 
 __all__ = [
     "MOST_WORDS",
@@ -72,6 +72,7 @@ __all__ = [
     "host_machine",
     "i32",
     "i64",
+    "name_function",
     "ptx",
     "set_num_threads",
     "signed",

@@ -26,9 +26,9 @@ from .arrays.ordering import follow_demands, follow_libraries, wait_for
 from .arrays.pytorch import TorchLibrary
 from .arrays.sharing import SharedBytes
 from .arrays.structs import INLINE_AXES, NumpyStruct, numpy_words, torch_struct, word_at
-from .arrays.views import Dtype, Library, View, begin_write, check_write, libraries_of
+from .arrays.views import Dtype, Library, View, begin_write, c_strides, check_write, libraries_of
 from .devices.cuda import CudaGpu
-from .devices.current_streams import LEGACY_STREAM
+from .devices.current_streams import LEGACY_STREAM, torch_stream
 from .devices.errors import DeviceError, OutOfDeviceMemoryError
 from .devices.gpu import WAIT, Event, Flag, Gpu, Launch
 from .devices.pools import Block
@@ -37,6 +37,7 @@ from .devices.registry import (
     clear_pools,
     current_gpu,
     is_pinned,
+    open_gpu,
     parse_device,
     pinning_gpu,
     real_gpus,
@@ -74,6 +75,7 @@ __all__ = [
     "array_module",
     "begin_write",
     "bytes_in",
+    "c_strides",
     "check_castable",
     "check_write",
     "checked_shape",
@@ -97,6 +99,7 @@ __all__ = [
     "named_dtype",
     "new_bytes",
     "numpy_words",
+    "open_gpu",
     "parse_device",
     "pinning_gpu",
     "public",
@@ -110,6 +113,7 @@ __all__ = [
     "stream_handle",
     "to_stored",
     "torch_parts",
+    "torch_stream",
     "torch_struct",
     "uninterrupted",
     "use_tensors",

@@ -3,7 +3,7 @@
 from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, structure_of
 from .calls.recent import recall, release_memory, remember
-from .calls.structure import Found, identify
+from .calls.structure import Found, addresses_of, identify
 from .calls.watching import Watch
 from .copies import Copies, CopyPlan, copy_parts
 from .functions import asarray, cast, clear, copy, in_place, is_array, on_host, pack, take, unpack
@@ -26,6 +26,7 @@ __all__ = [
     "Watch",
     "absolute",
     "address",
+    "addresses_of",
     "asarray",
     "cast",
     "clear",

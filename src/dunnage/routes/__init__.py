@@ -5,6 +5,10 @@ from .boundaries import Boundary
 from .domain import Domain
 from .fields import Field
 from .halo import Halo
+from .operators.handles import Handle
+from .operators.operator import Operator, Request, dense_view, operator_numbered
+from .operators.owners import field_parts, handle_of
+from .operators.settings import linear_part, read_settings, settings_text
 from .patterns.axes import Axis, low_and_high
 from .patterns.topology import as_flag, even_edges, per_axis, squarest
 from .plans import ExchangePlan
@@ -20,18 +24,28 @@ __all__ = [
     "ExchangePlan",
     "Field",
     "Halo",
+    "Handle",
     "Load",
     "Loads",
+    "Operator",
     "PeerError",
     "Pending",
     "Repeats",
+    "Request",
     "Route",
     "Slabs",
     "Turns",
     "as_flag",
     "block_halo",
+    "dense_view",
     "even_edges",
+    "field_parts",
+    "handle_of",
+    "linear_part",
     "low_and_high",
+    "operator_numbered",
     "per_axis",
+    "read_settings",
+    "settings_text",
     "squarest",
 ]

@@ -28,7 +28,8 @@ Rule = Constant | str | None
 Rules = tuple[tuple[Rule, Rule], ...]
 
 
-def rules_of(boundary: Any, axes: int, dtype: Dtype) -> Rules:
+def pairs_of(boundary: Any, axes: int) -> list[list[Any]]:
+    """The low and the high rule of each axis, as they were given."""
     entries = list(boundary) if _is_sequence(boundary) else [boundary] * axes
     if len(entries) != axes:
         raise ValueError(
@@ -39,6 +40,11 @@ def rules_of(boundary: Any, axes: int, dtype: Dtype) -> Rules:
     for pair in pairs:
         if len(pair) != 2:
             raise ValueError(f"an axis has one boundary rule or a (low, high) pair, not {pair!r}")
+    return pairs
+
+
+def rules_of(boundary: Any, axes: int, dtype: Dtype) -> Rules:
+    pairs = pairs_of(boundary, axes)
     signed = any(isinstance(rule, str) and rule == "antisymmetric" for p in pairs for rule in p)
     rules = tuple((_rule(low, dtype, signed), _rule(high, dtype, signed)) for low, high in pairs)
     if signed and dtype.kind not in "iufc" and dtype_name(dtype) != "bfloat16":
@@ -55,7 +61,7 @@ def _is_sequence(value: object) -> bool:
     return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _rule(rule: Any, dtype: Dtype, signed: bool) -> Rule:
+def checked_rule(rule: Any) -> Any:
     rule = rule[()] if isinstance(rule, np.ndarray) and not rule.ndim else rule
     if rule is None or (isinstance(rule, str) and rule in MIRRORS):
         return rule and str(rule)
@@ -64,8 +70,15 @@ def _rule(rule: Any, dtype: Dtype, signed: bool) -> Rule:
         raise (ValueError if isinstance(rule, str) else TypeError)(
             f"a boundary rule is None, a number, or one of {list(MIRRORS)}, not {rule!r:.60}{hint}"
         )
+    return rule
+
+
+def _rule(given: Any, dtype: Dtype, signed: bool) -> Rule:
+    rule = checked_rule(given)
+    if rule is None or isinstance(rule, str):
+        return rule
     if dtype_name(dtype) == "bfloat16":
-        pair = [pack(cast(np.array(sign * float(rule)), dtype)) for sign in (1, -1)]  # type: ignore[arg-type]
+        pair = [pack(cast(np.array(sign * float(rule)), dtype)) for sign in (1, -1)]
     elif dtype.kind in "biufc":
         one = np.empty(1, dtype.newbyteorder("="))
         try:

@@ -144,7 +144,7 @@ def describe(
     wire = None
     if isinstance(field, Field):
         boundary = boundary if field.boundary is None else field.boundary
-        stagger, wire = _staggered(field.stagger, axes), field.dtype
+        stagger, wire = staggered(field.stagger, axes), field.dtype
         field, axis = field.array, field.axis
     view = view_of(field)
     axis, ndim = operator.index(axis), len(view.shape)
@@ -160,7 +160,7 @@ def describe(
     return view, Form(view.shape, view.strides, view.dtype, start, axes, stagger, rules, kind)
 
 
-def _staggered(given: Any, axes: int) -> tuple[int, ...]:
+def staggered(given: Any, axes: int) -> tuple[int, ...]:
     chosen = [integer(a, "an axis in stagger") for a in (given if np.iterable(given) else [given])]
     if any(isinstance(a, bool) for a in np.ravel(given).tolist()) or not all(
         -axes <= a < axes for a in chosen

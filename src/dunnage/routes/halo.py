@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import sub
 from types import TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -10,6 +11,8 @@ from ..layout import COMBINATIONS
 from ..memory import StreamLike, public
 from .boundaries import Boundary
 from .geometry import Geometry
+from .operators.handles import Handle
+from .operators.operator import Operator
 from .patterns.grids import Grid
 from .patterns.ids import mesh_from_ids
 from .patterns.lists import from_lists
@@ -43,6 +46,7 @@ class Halo(Geometry):
 
     _runner: Runner
     _outputs: Outputs
+    _handle: Handle | None
     # When a blocking call copies what stays on this rank.
     _own: int
 
@@ -123,6 +127,7 @@ class Halo(Geometry):
             scheduler = partial(schedule_of, pattern, group.rank)
             self = cls._over(group, pattern.axes, scheduler, pattern.neighbours, transport)
         self._pattern, self._outputs = pattern, Outputs(self._runner, partial(_shape, pattern))
+        self._handle = _handle_of(self._runner, pattern)
         return self
 
     @classmethod
@@ -280,6 +285,16 @@ def _shape(pattern: Pattern, padded: bool, stagger: tuple[int, ...]) -> tuple[in
     if padded:
         return pattern.padded_shape(stagger)
     return tuple(points.turns for points in pattern.owned(stagger))
+
+
+def _handle_of(runner: Runner, pattern: Pattern) -> Handle | None:
+    try:
+        shapes = [_shape(pattern, padded, ()) for padded in (False, True)]
+    except ValueError:
+        return None  # A halo from lists has no pad.
+    every = tuple(range(pattern.axes))
+    faces = [map(sub, _shape(pattern, bool(n), every), shape) for n, shape in enumerate(shapes)]
+    return Handle(Operator(runner, True, tuple(shapes), tuple(map(tuple, faces))))
 
 
 def _accumulating(op: object) -> Operation:

@@ -10,6 +10,8 @@ from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import COMBINATIONS
 from ..memory import StreamLike, public, refuse_tracked
 from .fields import arrays_of
+from .operators.handles import Handle
+from .operators.operator import Operator
 from .patterns.boxes import Boxes
 from .patterns.ids import route_from_ids
 from .patterns.lists import ListedRoute, to_ranks
@@ -40,6 +42,7 @@ class Route:
     _pattern: ListedRoute | Boxes
     _runner: Runner
     _outputs: Outputs
+    _handle: Handle
 
     def __init__(self) -> None:
         raise TypeError("a Route comes from Route.from_ids, Route.to_ranks or Route.from_boxes")
@@ -135,6 +138,7 @@ class Route:
         self._runner = Runner("route", group, binder, pattern.neighbours, name, _PASSING * passing)
         self._pattern = pattern
         self._outputs = Outputs(self._runner, lambda forward, _: shapes[forward])
+        self._handle = Handle(Operator(self._runner, False, shapes, ((0,) * pattern.axes,) * 2))
         return self
 
     @property

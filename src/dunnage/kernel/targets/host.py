@@ -16,6 +16,7 @@ from ..language.values import Operand, TraceError, Value, call_named
 
 # The x86-64 levels that DUNNAGE_CPU can name, with a feature that each needs, and their vectors.
 _LEVELS = {"x86-64-v2": ("sse4.2", 16), "x86-64-v3": ("avx2", 32), "x86-64-v4": ("avx512bw", 64)}
+_named: dict[str, Any] = {}
 
 
 @cache
@@ -80,10 +81,18 @@ class HostKernel(Kernel):
         return Value(self.builder, self.builder.ptrtoint(symbol, i64.llvm), i64)
 
 
+def name_function(name: str, function: Any) -> str:
+    """Let compiled code call a ctypes function by this name, which it gives back."""
+    _named[name] = function
+    return name
+
+
 def expose(name: str) -> None:
-    """Let compiled code link to a function of the C or Python library."""
+    """Let compiled code link to a named function, or to one of the C or Python library."""
     try:
-        address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+        address = ctypes.cast(
+            _named.get(name) or getattr(ctypes.pythonapi, name), ctypes.c_void_p
+        ).value
     except AttributeError:
         raise TraceError(f"there is no C function {name}") from None
     llvm.add_symbol(name, address)

@@ -138,11 +138,11 @@ class Binding:
             return [TorchLibrary.of_tensors([arrays[slot] for slot in slots], self._gpus)]
         return libraries_of([views[slot] for slot in slots])
 
-    def launches(self) -> tuple[list[Launch], object]:
-        """Where all slots are fixed and on one GPU: what to queue, and what that needs kept."""
+    def launches(self, addresses: bytes) -> list[Launch]:
+        """Where all slots are on one GPU: what to queue. That needs this binding kept."""
         call = self._usual
         assert isinstance(call, GpuCall)
-        return call.launches_at(self._tail), call
+        return call.launches_at(addresses + self._tail)
 
     def run_on(self, views: list[View], stream: StreamLike, wait: bool = False) -> None:
         self.run(views, (None, addresses_of(views), views), stream, wait)

@@ -120,23 +120,17 @@ class Binder:
     def bind(
         self, fields: tuple[Any, ...], axis: int, operation: Operation, boundary: Boundary = None
     ) -> tuple[BoundSchedule, tuple[View, ...]]:
-        written = range(0 if operation.in_place else len(fields) // 2, len(fields))
-        described = []
-        for n, field in enumerate(fields):
-            name = "the out of " * (n >= written.start > 0) + f"field {n % len(written)}"
-            described.append(describe(field, axis, self.axes, name, n in written, boundary))
-        views, forms = tuple(view for view, _ in described), tuple(form for _, form in described)
+        views, forms, written = self._describe(fields, axis, operation, boundary)
         key = (operation, forms, identify(views)[0])
         binding = self.known.get(key)
         if binding is None:
-            wholes = [(form.whole(), view.address) for view, form in described]
+            wholes = [(form.whole(), view.address) for view, form in zip(views, forms, strict=True)]
             crossed = written.start and sets_meet(wholes[written.start :], wholes[: written.start])
             if crossed and operation.padding:
                 raise ValueError(f"out shares memory with the array to {operation}")
-            chosen = operation._replace(own=BUFFERED) if crossed else operation
-            schedule = self._schedules.get((chosen, forms))
-            if schedule is None:
-                schedule = _keep(self._schedules, (chosen, forms), self._scheduler(forms, chosen))
+            schedule = self._schedule(
+                forms, operation._replace(own=BUFFERED) if crossed else operation
+            )
             _check_apart(views[written.start :], forms[written.start :], operation)
             binding = _keep(self.known, key, BoundSchedule(schedule, views, written, self._rank))
         arrays, settings = unwrapped(fields, boundary)
@@ -147,6 +141,26 @@ class Binder:
             self._dtypes = {key: kept for key, kept in self._dtypes.items() if key in self.known}
             self._dtypes[name_] = [view.dtype for view in views]
         return binding, views
+
+    def check(self, fields: tuple[Any, ...], axis: int, operation: Operation) -> None:
+        """The checks of `bind` that need no memory."""
+        self._schedule(self._describe(fields, axis, operation, None)[1], operation)
+
+    def _describe(
+        self, fields: tuple[Any, ...], axis: int, operation: Operation, boundary: Boundary
+    ) -> tuple[tuple[View, ...], tuple[Form, ...], range]:
+        written = range(0 if operation.in_place else len(fields) // 2, len(fields))
+        described = []
+        for n, field in enumerate(fields):
+            name = "the out of " * (n >= written.start > 0) + f"field {n % len(written)}"
+            described.append(describe(field, axis, self.axes, name, n in written, boundary))
+        return tuple(view for view, _ in described), tuple(form for _, form in described), written
+
+    def _schedule(self, forms: tuple[Form, ...], operation: Operation) -> Schedule:
+        key = (operation, forms)
+        return self._schedules.get(key) or _keep(
+            self._schedules, key, self._scheduler(forms, operation)
+        )
 
     def forget(self) -> None:
         self.known.clear()

@@ -1,8 +1,8 @@
 """A bound schedule as work that a stream does by itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...comm import CAPTURED, TURNS, Queued, StreamLinks
 from ...memory import (
@@ -17,7 +17,7 @@ from ...memory import (
     stream_handle,
     uninterrupted,
 )
-from ...packing import Batch, Binding
+from ...packing import Batch, Binding, addresses_of
 from .binding import BoundSchedule
 
 START, WAIT, RUN = range(3)
@@ -31,40 +31,89 @@ class Started(NamedTuple):
     stream: StreamLike
 
 
-class QueuedSchedule:
-    def __init__(self, links: StreamLinks, gpu: Gpu, peers: Sequence[int]) -> None:
-        self.links, self.gpu, self._peers = links, gpu, [*peers, links.group.rank]
-        self._parity = 0
-        # A graph holds the links for good, and they hold all that the graph uses.
-        self._tables: list[object] = [links]
+class _Moves(NamedTuple):
+    """Gives its launches for the fields' addresses."""
 
-    def bind(self, binding: BoundSchedule, views: Sequence[View]) -> None:
-        """Use these fields from now on. This loads all kernels, which may wait for the GPU."""
+    at: Callable[[bytes], list[Launch]]
+
+
+Work = list[Launch | _Moves]
+
+
+def launches_at(work: Work, addresses: bytes) -> list[Launch]:
+    launches: list[Launch] = []
+    for each in work:
+        launches += each.at(addresses) if isinstance(each, _Moves) else (each,)
+    return launches
+
+
+class Turns:
+    """The runs over some links, which use their buffers in turn."""
+
+    def __init__(self, links: StreamLinks, gpu: Gpu, peers: Sequence[int]) -> None:
+        self.links, self.gpu, self.peers = links, gpu, peers
+        self._parity = 0
+
+    def work_of(self, binding: BoundSchedule) -> tuple[list[list[Work]], list[object]]:
+        """Each part of each turn, and all that it uses. Loading kernels may wait for the GPU."""
         links, schedule = self.links, binding.schedule
+        # A graph holds these for good.
         tables: list[object] = [links]
 
-        def launches(batch: Batch, boxes: dict[int, list[View]], turn: int) -> Queued:
-            slots = [view.bare() for view in (*views, *(boxes[p][turn] for p in self._peers))]
-            work, keep = Binding(batch, [], [], slots).launches()
-            tables.append(keep)
-            return list(work)
+        def moves(batch: Batch, boxes: dict[int, list[View]], turn: int) -> list[Any]:
+            buffers = [*(boxes[peer][turn] for peer in self.peers), binding.local]
+            tables.append(bound := Binding(batch, binding.views, (), [b.bare() for b in buffers]))
+            return [_Moves(bound.launches)]
 
         def around(moment: str, turn: int) -> Queued:
             return [work for each in links.transports for work in getattr(each, moment)(turn)]
 
-        work: list[list[list[Launch]]] = []
+        work: list[list[Any]] = []
         for turn in range(TURNS):
-            start = around("before_packing", turn) + launches(schedule.first, links.outboxes, turn)
+            start = around("before_packing", turn) + moves(schedule.first, links.outboxes, turn)
             start += around("after_packing", turn)
             wait = around("before_unpacking", turn)
             for batch in schedule.then:
-                wait += launches(batch, links.inboxes, turn)
+                wait += moves(batch, links.inboxes, turn)
             wait += around("after_unpacking", turn)
             work.append([links.launches(part) for part in (start, wait, start + wait)])
+        return work, tables
+
+    def next_turn(self, handle: int, stream: StreamLike) -> int:
+        self.links.stream = (handle, stream)
+        if self.peers and self.gpu.capturing(handle):
+            self.links.note_capture()
+            return CAPTURED
+        self._parity ^= 1
+        return self._parity
+
+    def drain(self) -> None:
+        """Wait on the host for the last stream that was used."""
+        gpu, group = self.gpu, self.links.group
+        if self.links.stream is None or gpu.capturing(handle := self.links.stream[0]):
+            return
+        if not self.peers:
+            with uninterrupted():
+                gpu.synchronize(handle)
+            return
+        event = gpu.record(handle)
+        gpu.urge(event)
+        group.poll(partial(gpu.happened, event), lambda: self.peers)
+        gpu.release(event)
+        group.check()
+
+
+class QueuedSchedule(Turns):
+    """Turns on given arrays."""
+
+    def bind(self, binding: BoundSchedule, views: Sequence[View]) -> None:
+        """Use these fields from now on."""
+        (turns, tables), addresses = self.work_of(binding), addresses_of(views)
+        work = [[launches_at(part, addresses) for part in parts] for parts in turns]
         written = libraries_of(views[binding.written.start :])
         libraries = written + libraries_of(views[: binding.written.start])
         self._demanding = [library for library in libraries if library.demanding]
-        self._work, self._tables, self._views = work, tables, views
+        self._work, self._tables, self._views = work, [*tables, views], views
         self._written, self._libraries = written, libraries
 
     def begin(self, part: int, stream: StreamLike) -> Started:
@@ -76,12 +125,7 @@ class QueuedSchedule:
             handle = stream_handle(stream, gpu)
             follow_demands(self._demanding, gpu, handle)
         begin_write(self._written)
-        if len(self._peers) > 1 and gpu.capturing(handle):
-            turn = CAPTURED
-            self.links.note_capture()
-        else:
-            turn = self._parity = self._parity ^ 1
-        started, self.links.stream = Started(turn, handle, stream), (handle, stream)
+        started = Started(self.next_turn(handle, stream), handle, stream)
         self._queue(started, part)
         return started
 
@@ -99,18 +143,3 @@ class QueuedSchedule:
             raise
         if stream is None:
             self.drain()
-
-    def drain(self) -> None:
-        """Wait on the host for the last stream that was used."""
-        gpu, group = self.gpu, self.links.group
-        if self.links.stream is None or gpu.capturing(handle := self.links.stream[0]):
-            return
-        if len(self._peers) == 1:
-            with uninterrupted():
-                gpu.synchronize(handle)
-            return
-        event = gpu.record(handle)
-        gpu.urge(event)
-        group.poll(partial(gpu.happened, event), lambda: self._peers[:-1])
-        gpu.release(event)
-        group.check()

@@ -71,12 +71,19 @@ class Runner:
         # By the order of their making, in which all ranks close them.
         self.plans: weakref.WeakValueDictionary[int, _Closable] = weakref.WeakValueDictionary()
         self.plans_made = 0
+        # Waits for the calls that a framework has dispatched, but not yet made.
+        self.catch_up: Callable[[], object] | None = None
 
     def check_open(self) -> None:
         if self.connections.closed:
             raise ValueError(f"this {self.noun} has been closed")
 
     def check_ready(self) -> None:
+        if self.catch_up:
+            self.catch_up()
+        self.check_idle()
+
+    def check_idle(self) -> None:
         self.check_open()
         if self.pending is not None and self.pending._finish is not None:
             raise ValueError(f"this {self.noun} has an exchange under way; wait() for it first")
@@ -96,6 +103,8 @@ class Runner:
             binding = self.binder.known.get((operation, axis, settings, found[0]))
             if binding is None or self.pending or self.group.fault:
                 return False
+            if self.catch_up:
+                self.catch_up()
             return (binding.plain or not self.peers) and self.engine.repeat(binding, fields, found)
         except BaseException as error:
             self.group.note(error)
@@ -133,6 +142,8 @@ class Runner:
         if self.connections.closed or (self.pending and not politely):
             return
         try:
+            if self.catch_up:
+                self.catch_up()
             with self.group if self.group.fault is None else Group(None):
                 if self.pending is not None and self.group.fault is None:
                     self.pending.wait()

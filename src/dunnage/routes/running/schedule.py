@@ -27,13 +27,15 @@ EARLY, LATE, BUFFERED = range(3)
 class Operation(NamedTuple):
     """`op` is None to go forward. Unless `in_place`, the fields read precede those written.
 
-    With `padding`, a halo's source is an array of the owned points alone.
+    With `padding`, a halo's source is an array of the owned points alone. With `zeroing`, a
+    sum starts from zeros.
     """
 
     op: str | None = None
     in_place: bool = True
     own: int = EARLY
     padding: bool = False
+    zeroing: bool = False
 
     def __str__(self) -> str:
         names = ("exchange", self.op) if self.in_place else ("forward run", f"reverse {self.op}")

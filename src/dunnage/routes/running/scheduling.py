@@ -1,7 +1,7 @@
 """Working out the schedule of fields that all lie on one pattern."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...layout import (
     Layout,
@@ -33,7 +33,9 @@ def schedule_of(
         for src, dst in enumerate(range(len(forms) - count, len(forms)))
     ]
     for _, dst, _, writer in ends if operation.op is None else ():
-        draft.fill(dst, writer)
+        draft.fill(dst, writer, pattern.fills(writer.stagger, writer.boundary, operation.padding))
+    for _, dst, _, writer in ends if operation.zeroing else ():
+        draft.fill(dst, writer, [((), b"")])
     for end in ends:
         (draft.copy if draft.copying else draft.combine)(*end)
     return draft.finish(f"{operation} of {[form.agreed() for form in forms[:count]]}")
@@ -61,11 +63,9 @@ class _Draft:
         sources, targets = self._pattern.sources(*settings), self._pattern.targets(*settings)
         return (sources, targets) if self._operation.op is None else (targets, sources)
 
-    def fill(self, dst: int, form: Form) -> None:
+    def fill(self, dst: int, form: Form, fills: Iterable[tuple[Region, bytes]]) -> None:
         element = dtype_layout(form.dtype, "native")
-        for region, value in self._pattern.fills(
-            form.stagger, form.boundary, self._operation.padding
-        ):
+        for region, value in fills:
             offset, loops = form.loops(region)
             if not all(turns for turns, _ in loops):
                 continue

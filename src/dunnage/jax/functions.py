@@ -1,0 +1,82 @@
+"""The public functions."""
+
+import operator as builtin
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from ..routes import Boundary, Field, Halo, Route, field_parts, handle_of, settings_text
+from .primitive import Call, bind
+
+
+def pad(halo: Halo, x: ArrayLike | Field, boundary: Boundary = 0, axis: int = 0) -> jax.Array:
+    """A new array that has `x` in its owned cells, and its ghosts filled. Collective.
+
+    Args:
+        halo: from `Halo.split`, `grid` or `from_ids`.
+        x: this rank's owned cells, on the host or a GPU, or a Field of them.
+        boundary: the rules beyond non-periodic edges, as for `Halo.pad`.
+        axis: where the mesh axes start. The other axes are components.
+
+    Raises:
+        TypeError, ValueError: if `x` or a rule does not suit the halo, or that has been closed.
+
+    >>> import dunnage as dn, jax
+    >>> halo = dn.Halo.split(3, 1)
+    >>> jax.grad(lambda x: pad(halo, x, "edge").sum())(jax.numpy.ones(3)).tolist()
+    [2.0, 1.0, 2.0]
+    """
+    return _apply("pad", halo, x, boundary, axis)
+
+
+def fold(halo: Halo, padded: ArrayLike | Field, boundary: Boundary = 0, axis: int = 0) -> jax.Array:
+    """A new array of the owned cells, with each ghost added to where it came from. Collective.
+
+    This is the transpose of `pad`, and has its arguments and errors.
+
+    >>> import dunnage as dn, jax.numpy as jnp
+    >>> fold(dn.Halo.split(3, 1, periodic=True), jnp.array([10, 1, 2, 3, 20])).tolist()
+    [21, 2, 13]
+    """
+    return _apply("fold", halo, padded, boundary, axis)
+
+
+def forward(route: Route, x: ArrayLike | Field, axis: int = 0) -> jax.Array:
+    """A new array of the route's target, with the values that the sources hold. Collective.
+
+    Args:
+        route: from any of Route's constructors, or from a Domain.
+        x: this rank's source, on the host or a GPU, or a Field of it.
+        axis: where the route's axes start. The other axes are components.
+
+    Raises:
+        TypeError, ValueError: if `x` does not suit the route, or that has been closed.
+
+    >>> import dunnage as dn, jax.numpy as jnp
+    >>> forward(dn.Route.from_ids([7, 8, 9], [9, 7, 9]), jnp.array([1, 2, 3])).tolist()
+    [3, 1, 3]
+    """
+    return _apply("forward", route, x, None, axis)
+
+
+def reverse(route: Route, y: ArrayLike | Field, axis: int = 0) -> jax.Array:
+    """A new array of the route's source, with the sums of what its targets hold. Collective.
+
+    This is the transpose of `forward`, and has its arguments and errors.
+
+    >>> import dunnage as dn, jax.numpy as jnp
+    >>> reverse(dn.Route.from_ids([7, 8, 9], [9, 7, 9]), jnp.array([1, 2, 3])).tolist()
+    [2, 0, 4]
+    """
+    return _apply("reverse", route, y, None, axis)
+
+
+def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> jax.Array:
+    operator = handle_of(owner, name).operator
+    x, axis, (boundary, stagger, wire) = field_parts(x, boundary, axis)
+    x, axis = jax.numpy.asarray(x), builtin.index(axis)
+    operator.runner.check_open()
+    settings = settings_text(boundary, stagger, wire, len(operator.shapes[0]))
+    start = axis + x.ndim if -x.ndim <= axis < 0 else axis
+    return bind(x, Call(operator, name in ("fold", "reverse"), start, settings))

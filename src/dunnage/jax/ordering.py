@@ -1,0 +1,82 @@
+"""The effect that keeps all calls in order, and its token between dispatches."""
+
+import atexit
+import sys
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import jax
+from jax._src import dispatch, effects
+
+from ..routes import Operator
+from .custom_calls import failures
+
+
+class Communication(effects.Effect):
+    """One for all objects, since a call on one may wait for a peer that is in a call on another."""
+
+    def __str__(self) -> str:
+        return "Dunnage"
+
+
+EFFECT = Communication()
+for _allowed in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+):
+    _allowed.add_type(Communication)
+
+_used: weakref.WeakSet[Operator] = weakref.WeakSet()
+_tokens = dispatch.runtime_tokens
+_jaxs_token = type(_tokens).get_token_input
+
+
+def note_use(operator: Operator) -> None:
+    runner = operator.runner
+    if runner.group.wire is not None and not runner.group.wire.threaded:
+        raise ValueError("JAX calls from threads of its own, so MPI needs MPI_THREAD_MULTIPLE")
+    runner.catch_up = catch_up
+    _used.add(operator)
+
+
+def catch_up() -> None:
+    """Wait for the calls that this thread has dispatched. Their errors are in their results."""
+    if (token := _tokens.current_tokens.get(EFFECT)) is None:
+        return
+    try:
+        token.block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        # These would raise it again at every barrier.
+        for device, last in list(_tokens.output_runtime_tokens.items()):
+            with suppress(jax.errors.JaxRuntimeError):
+                del _tokens.output_runtime_tokens[device]
+                last.block_until_ready()
+    del _tokens.current_tokens[EFFECT]
+
+
+def _token(tokens: Any, effect: object, devices: list[Any]) -> Any:
+    """JAX's own way waits for the last dispatch, and after one has failed it fails all others."""
+    if effect is EFFECT:
+        if getattr(tokens, "dunnage_failures", 0) != failures.value:
+            tokens.dunnage_failures = failures.value
+            catch_up()
+        token = tokens.current_tokens.get(EFFECT)
+        if token is not None and token._buf.devices() == set(devices):
+            return token
+    return _jaxs_token(tokens, effect, devices)
+
+
+type(_tokens).get_token_input = _token
+
+
+@atexit.register
+def _finish() -> None:
+    """XLA's threads must have left Python before that shuts down."""
+    # After an error that ends the program, the peers may never come.
+    for operator in list(_used) if hasattr(sys, "last_value") else ():
+        operator.runner.group.abandon(RuntimeError("the program is ending with an error"))
+    catch_up()

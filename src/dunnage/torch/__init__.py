@@ -1,0 +1,10 @@
+"""Halos and routes as PyTorch's own operations, with gradients."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ImportError("dunnage.torch needs PyTorch 2.11 or later: pip install torch", name="torch")
+
+from .functions import fold, forward, pad, reverse
+
+__all__ = ["fold", "forward", "pad", "reverse"]

@@ -1,0 +1,139 @@
+"""The public functions. torch.compile traces them, down to the registered operations."""
+
+import operator as builtin
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import assume_constant_result, is_dynamo_compiling
+
+from ..routes import (
+    Boundary,
+    Field,
+    Halo,
+    Operator,
+    Route,
+    field_parts,
+    handle_of,
+    read_settings,
+    settings_text,
+)
+from .operations import OPERATIONS
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def pad(halo: Halo, x: Tensor | Field, boundary: Boundary = 0, axis: int = 0) -> Tensor:
+    """A new tensor that has `x` in its owned cells, and its ghosts filled. Collective.
+
+    Args:
+        halo: from `Halo.split`, `grid` or `from_ids`.
+        x: this rank's owned cells, on the host or a GPU, or a Field of them.
+        boundary: the rules beyond non-periodic edges, as for `Halo.pad`.
+        axis: where the mesh axes start. The other axes are components.
+
+    Raises:
+        TypeError, ValueError: if `x` or a rule does not suit the halo, or that has been closed.
+
+    >>> import dunnage as dn, torch
+    >>> x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    >>> pad(dn.Halo.split(3, 1), x, "edge").sum().backward()
+    >>> x.grad.tolist()
+    [2.0, 1.0, 2.0]
+    """
+    return _apply("pad", halo, x, boundary, axis)
+
+
+def fold(halo: Halo, padded: Tensor | Field, boundary: Boundary = 0, axis: int = 0) -> Tensor:
+    """A new tensor of the owned cells, with each ghost added to where it came from. Collective.
+
+    This is the transpose of `pad`, and has its arguments and errors.
+
+    >>> import dunnage as dn, torch
+    >>> fold(dn.Halo.split(3, 1, periodic=True), torch.tensor([10, 1, 2, 3, 20])).tolist()
+    [21, 2, 13]
+    """
+    return _apply("fold", halo, padded, boundary, axis)
+
+
+def forward(route: Route, x: Tensor | Field, axis: int = 0) -> Tensor:
+    """A new tensor of the route's target, with the values that the sources hold. Collective.
+
+    Args:
+        route: from any of Route's constructors, or from a Domain.
+        x: this rank's source, on the host or a GPU, or a Field of it.
+        axis: where the route's axes start. The other axes are components.
+
+    Raises:
+        TypeError, ValueError: if `x` does not suit the route, or that has been closed.
+
+    >>> import dunnage as dn, torch
+    >>> forward(dn.Route.from_ids([7, 8, 9], [9, 7, 9]), torch.tensor([1, 2, 3])).tolist()
+    [3, 1, 3]
+    """
+    return _apply("forward", route, x, None, axis)
+
+
+def reverse(route: Route, y: Tensor | Field, axis: int = 0) -> Tensor:
+    """A new tensor of the route's source, with the sums of what its targets hold. Collective.
+
+    This is the transpose of `forward`, and has its arguments and errors.
+
+    >>> import dunnage as dn, torch
+    >>> reverse(dn.Route.from_ids([7, 8, 9], [9, 7, 9]), torch.tensor([1, 2, 3])).tolist()
+    [2, 0, 4]
+    """
+    return _apply("reverse", route, y, None, axis)
+
+
+def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> Tensor:
+    handle = handle_of(owner, name)
+    operator, number = handle.operator, handle.tensor
+    x, axis, parts = field_parts(x, boundary, axis)
+    if is_dynamo_compiling():
+        arguments = _arguments(name, operator, x, axis, _constant(parts))
+    else:
+        operator.runner.check_open()
+        try:
+            arguments = _arguments(name, operator, x, axis, parts)
+        except (TypeError, ValueError) as error:
+            operator.refuse(error)
+            raise
+        if torch._C._len_torch_dispatch_stack():
+            # A tracer must be told that this is a constant.
+            number = torch.ops.aten.lift_fresh.default(number)
+    return OPERATIONS[name](x, number, *arguments)
+
+
+def _arguments(name: str, operator: Operator, x: Any, axis: int, parts: Any) -> tuple[Any, ...]:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"dunnage.torch.{name} takes a tensor, not a {type(x).__name__}")
+    ndim, axis, (have, want) = x.dim(), builtin.index(axis), operator.shapes
+    settings, stagger = _settings(parts[0], parts[1], parts[2], len(have))
+    if stagger:
+        have, want = operator.shape(False, stagger), operator.shape(True, stagger)
+    if name in ("fold", "reverse"):
+        have, want = want, have
+    last = (
+        ndim in _CHANNELS_LAST
+        and not x.is_contiguous()
+        and x.is_contiguous(memory_format=_CHANNELS_LAST[ndim])
+    )
+    return have, want, axis + ndim if -ndim <= axis < 0 else axis, settings, last
+
+
+@assume_constant_result
+def _settings(
+    boundary: Boundary, stagger: Any, wire: Any, axes: int
+) -> tuple[str, tuple[int, ...]]:
+    text = settings_text(boundary, stagger, wire, axes)
+    return text, read_settings(text).stagger
+
+
+def _constant(value: Any) -> Any:
+    """The compiler would take a number that changes for a variable, which text cannot hold."""
+    if isinstance(value, (list, tuple)):
+        return tuple([_constant(each) for each in value])
+    if isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value

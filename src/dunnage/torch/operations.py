@@ -1,0 +1,174 @@
+"""The registered operations: their kernels, shapes, derivatives, batching and order.
+
+A handle is a tensor, and shapes are arguments, so that one compiled graph serves many routes.
+"""
+
+import array
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from ..memory import torch_stream, view_of, word_at
+from ..routes import Handle, Request, linear_part, operator_numbered
+
+_TRANSPOSES = {"pad": "fold", "fold": "pad", "forward": "reverse", "reverse": "forward"}
+_SCHEMA = (
+    "(Tensor x, Tensor handle, SymInt[] have, SymInt[] want, int axis, str settings, "
+    "bool channels_last) -> Tensor"
+)
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+Shape = Sequence[int]
+
+library = torch.library.Library("dunnage", "FRAGMENT")
+OPERATIONS: dict[str, Any] = {}
+
+
+def _new_result(x: Tensor, want: Shape, axis: int, channels_last: bool) -> Tensor:
+    shape = x.shape
+    shape = (*shape[:axis], *want, *shape[axis + len(want) :])
+    if channels_last and len(shape) in _FORMATS:
+        layout = _FORMATS[len(shape)]
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+    return x.new_empty(shape)
+
+
+def _run(
+    transposed: bool,
+    x: Tensor,
+    handle: Tensor,
+    have: Shape,
+    want: Shape,
+    axis: int,
+    settings: str,
+    channels_last: bool,
+) -> Tensor:
+    operator = operator_numbered(word_at(handle.data_ptr()) if handle.is_cpu else int(handle))
+    try:
+        result = _new_result(x, want, axis, channels_last)
+        source, target, ordinal = x.data_ptr(), result.data_ptr(), x.get_device()
+    except RuntimeError as error:
+        operator.refuse(error)
+        raise
+    places = (ordinal, source & 15, target & 15) if ordinal >= 0 else None
+    key = (transposed, x.shape, x.stride(), x.dtype, places, *want, axis, settings, channels_last)
+    # A storage may have been shrunk under its tensor, which only a new key's checks would notice.
+    key += (x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize,)
+    operator.run(
+        key,
+        array.array("q", (source, target)).tobytes(),
+        torch_stream(ordinal) if places else None,
+        lambda: Request(transposed, view_of(x).bare(), view_of(result).bare(), axis, settings),
+    )
+    return result
+
+
+def _shaped(
+    name: str,
+    x: Tensor,
+    handle: Tensor,
+    have: Shape,
+    want: Shape,
+    axis: int,
+    settings: str,
+    channels_last: bool,
+) -> Tensor:
+    def mismatch() -> str:
+        return (
+            f"{name} needs the shape {tuple(have)} from axis {axis} on, but this tensor has the "
+            f"shape {tuple(x.shape)}"
+        )
+
+    torch._check_value(0 <= axis <= x.dim() - len(have), mismatch)
+    for given, needed in zip(x.shape[axis:], have, strict=False):
+        torch._check_value(given == needed, mismatch)
+    return _new_result(x, want, axis, channels_last)
+
+
+class Linear(_SingleLevelFunction):
+    """Each transform of torch.func comes here by itself, as for PyTorch's own operations."""
+
+    @staticmethod
+    def forward(context: Any, name: str, keys: Any, x: Tensor, handle: Tensor, rest: Any) -> Tensor:
+        context.call = (name, *rest)
+        # So a checkpoint repeats this call on every rank, whatever else a rank has saved.
+        context.save_for_backward(handle)
+        context.save_for_forward(handle)
+        # The transforms further out are still recording.
+        with torch.set_grad_enabled(keys[1]), forward_ad._set_fwd_grad_enabled(keys[2]):
+            return _below_autograd(name, keys[0], x, handle, *rest)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        name, have, want, axis, settings, last = context.call
+        rest = (want, have, axis, linear_part(settings), last)
+        result = OPERATIONS[_TRANSPOSES[name]](gradient, *context.saved_tensors, *rest)
+        return None, None, result, None, None
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Any) -> Tensor:
+        name, have, want, axis, settings, last = context.call
+        rest = (have, want, axis, linear_part(settings), last)
+        return OPERATIONS[name](tangents[2], *context.saved_tensors, *rest)
+
+
+def _below_autograd(name: str, keys: Any, *arguments: Any) -> Tensor:
+    tracer = get_proxy_mode() if torch._C._len_torch_dispatch_stack() else None
+    before = len(tracer.tracer.graph.nodes) if tracer else 0
+    with torch._C._AutoDispatchBelowAutograd():
+        result = OPERATIONS[name].redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+    if tracer:
+        # Within a checkpoint, each rank's compiler would decide for itself to repeat the call.
+        nodes = tracer.tracer.graph.nodes
+        for node in islice(reversed(nodes), len(nodes) - before):
+            node.meta.pop("recompute", None)
+    return result
+
+
+def _recorded(name: str, keys: Any, x: Tensor, handle: Tensor, *rest: Any) -> Tensor:
+    recording = torch.is_grad_enabled()
+    if not (x.requires_grad and recording) and forward_ad._current_level < 0:
+        return _below_autograd(name, keys, x, handle, *rest)
+    with enable_single_level_autograd_function():
+        modes = (keys, recording, torch._C._is_fwd_grad_enabled())
+        return Linear.apply(name, modes, x, handle, rest)
+
+
+def _batched(
+    name: str, info: Any, axes: Any, x: Tensor, handle: Tensor, have: Shape, want: Shape, *rest: Any
+) -> tuple[Tensor, int]:
+    axis, settings, _ = rest
+    return OPERATIONS[name](x.movedim(axes[0], 0), handle, have, want, axis + 1, settings, False), 0
+
+
+def _handle_tensor(memory: bytearray) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.int64)
+
+
+def register_all() -> None:
+    Handle.make_tensors_by(_handle_tensor)
+    for name in _TRANSPOSES:
+        # A graph that one rank replays while another records it would leave them out of step.
+        library.define(
+            name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+        )
+        OPERATIONS[name] = operation = getattr(torch.ops.dunnage, name).default
+        library.impl(name, partial(_run, name in ("fold", "reverse")), "CompositeExplicitAutograd")
+        library.impl(name, partial(_recorded, name), "Autograd", with_keyset=True)
+        torch.library.register_fake(operation, partial(_shaped, name), lib=library)
+        torch.library.register_vmap(operation, partial(_batched, name), lib=library)
+        _register_effectful_op(operation, _EffectType.ORDERED)
+        torch.fx.node.has_side_effect(operation)
+
+
+register_all()

@@ -1,0 +1,96 @@
+"""What one process can show. ranks/frameworks has the rest."""
+
+import numpy as np
+import pytest
+
+import dunnage as dn
+
+jax = pytest.importorskip("jax")
+dj = pytest.importorskip("dunnage.jax")
+jnp, check_grads = jax.numpy, pytest.importorskip("jax.test_util").check_grads
+
+HALO, ROUTE = (
+    dn.Halo.split((3, 4), 1, periodic=(True, False)),
+    dn.Route.from_ids(range(3), [2, 0, 2, 2]),
+)
+CALLS = {
+    "pad": (lambda x: dj.pad(HALO, x, [None, (2.5, "antisymmetric")], axis=-2), (2, 3, 4)),
+    "fold": (lambda x: dj.fold(HALO, x, "reflect"), (5, 6, 2)),
+    "forward": (lambda x: dj.forward(ROUTE, x), (3, 2)),
+    "reverse": (lambda x: dj.reverse(ROUTE, x, axis=1), (2, 4)),
+}
+
+
+@pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def platform(request):
+    with jax.enable_x64(), jax.default_device(jax.devices(request.param)[0]):
+        yield
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_check_grads(name):
+    function, shape = CALLS[name]
+    check_grads(function, (np.random.default_rng(0).normal(size=shape),), order=2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "complex64"])
+def test_fields_of_other_types(dtype):
+    def field(x):
+        return dn.Field(x, 1, stagger=1, boundary=[None, (3, "antisymmetric")])
+
+    x = jnp.arange(30).reshape(2, 3, 5).astype(dtype)
+    found = jax.jit(lambda x: dj.fold(HALO, field(dj.pad(HALO, field(x)))))(x)
+    assert found.dtype == dtype
+    assert (found == HALO.fold(field(HALO.pad(field(x))))).all()
+
+
+def test_loops_branches_and_custom_rules():
+    def shifted(x):
+        return dj.pad(HALO, x)[:3, 1:5]
+
+    custom = jax.custom_vjp(shifted)
+    custom.defvjp(lambda x: (shifted(x), None), lambda _, g: (shifted(shifted(g)),))
+
+    @jax.jit
+    def function(x, turns):
+        x = jax.lax.fori_loop(0, turns, lambda _, x: shifted(x), x)
+        return jax.lax.cond(turns > 1, shifted, lambda x: x, x)
+
+    x = np.arange(12.0).reshape(3, 4)
+    np.testing.assert_array_equal(function(x, 4), np.roll(x, 5, 0))
+    np.testing.assert_array_equal(jax.vjp(custom, x)[1](x)[0], np.roll(x, -1, 0))
+    with jax.disable_jit():
+        np.testing.assert_array_equal(function(x, 1), np.roll(x, 1, 0))
+
+
+def test_bad_input_is_refused_at_tracing():
+    def trace(function, shape=(3, 4), dtype="f4"):
+        jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype))
+
+    with pytest.raises(ValueError, match=r"has the shape \(3, 3\).* have \(3, 4\)"):
+        trace(lambda x: dj.pad(HALO, x), (3, 3))
+    with pytest.raises(ValueError, match="no 2 mesh axes from axis -3"):
+        trace(lambda x: dj.pad(HALO, x, axis=-3))
+    with pytest.raises(ValueError, match="a boundary rule is"):
+        trace(lambda x: dj.pad(HALO, x, "egde"))
+    with pytest.raises(TypeError, match="a boundary rule is"):
+        trace(lambda x: dj.pad(HALO, x, x[0, 0]))
+    with pytest.raises(ValueError, match="cannot hold"):
+        trace(lambda x: dj.pad(HALO, x, 300), dtype="u1")
+    with pytest.raises(TypeError, match="bool"):
+        trace(lambda x: dj.reverse(ROUTE, x), (4,), bool)
+
+
+def test_a_closed_halo_raises_and_harms_no_other():
+    closed, x = dn.Halo.split(3, 1), jnp.ones(3)
+    # Enough work that JAX does not run it at once, on this thread.
+    function = jax.jit(lambda x: dj.pad(closed, x + jnp.linalg.inv(jnp.eye(300) + x[0]).sum()))
+    other = jax.jit(lambda x: dj.forward(ROUTE, x))
+    function(other(x)[:3])
+    closed.close()
+    with pytest.raises(ValueError, match="this halo has been closed"):
+        dj.pad(closed, x)
+    for _ in range(3):
+        with pytest.raises(Exception, match="this halo has been closed"):
+            function(x).block_until_ready()
+        assert other(x).tolist() == [1] * 4

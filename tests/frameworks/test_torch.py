@@ -1,0 +1,160 @@
+"""What one process can show. ranks/frameworks has the rest."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import dunnage as dn
+
+torch = pytest.importorskip("torch")
+dt = pytest.importorskip("dunnage.torch")
+TorchDispatchMode = pytest.importorskip("torch.utils._python_dispatch").TorchDispatchMode
+
+HALO, ROUTE = (
+    dn.Halo.split((3, 4), 1, periodic=(True, False)),
+    dn.Route.from_ids(range(3), [2, 0, 2, 2]),
+)
+CALLS = {
+    "pad": (lambda x: dt.pad(HALO, x, [None, (2.5, "antisymmetric")], axis=-2), (2, 3, 4)),
+    "fold": (lambda x: dt.fold(HALO, x, "reflect"), (5, 6, 2)),
+    "forward": (lambda x: dt.forward(ROUTE, x), (3, 2)),
+    "reverse": (lambda x: dt.reverse(ROUTE, x, axis=1), (2, 4)),
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def platform(request):
+    return request.param
+
+
+def compiled(function, backend="aot_eager"):
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_opcheck(name, platform):
+    seen = []
+
+    class Listening(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.extend([(operation, args)] * (operation.namespace == "dunnage"))
+            return operation(*args, **kwargs or {})
+
+    function, shape = CALLS[name]
+    x = torch.randn(shape, device=platform, requires_grad=True)
+    with Listening():
+        function(x)
+    ((operation, args),) = seen
+    assert operation.name() == f"dunnage::{name}"
+    torch.library.opcheck(operation, (x, *args[1:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("name", CALLS)
+def test_gradcheck(name, dtype, platform):
+    function, shape = CALLS[name]
+    x = torch.randn(shape, dtype=dtype, device=platform, requires_grad=True)
+    assert torch.autograd.gradcheck(function, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: function(x).square(), x, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_channels_last_stays(prepare, platform):
+    x = torch.randn(2, 5, 3, 4, device=platform).to(memory_format=torch.channels_last)
+    y = prepare(lambda x: dt.pad(HALO, x, "edge", axis=2))(x.requires_grad_())
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(y, HALO.pad(x.detach(), "edge", axis=2))
+    assert torch.autograd.grad(y.sum(), x)[0].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_fields_and_changing_numbers(prepare):
+    def field(x, wall):
+        return dn.Field(x, 1, stagger=1, boundary=[None, (wall, "antisymmetric")], dtype="f2")
+
+    function, x = prepare(lambda x, wall: dt.pad(HALO, field(x, wall))), torch.randn(2, 3, 5)
+    for wall in (1.0, -0.5, 3, float("inf")):
+        assert torch.equal(function(x, wall), HALO.pad(field(x, wall)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int64, torch.complex64])
+def test_other_types_and_lazy_views(dtype, platform):
+    x = torch.arange(4, device=platform).to(dtype).expand(3, 4)
+    x = (x * 1j).conj() if dtype.is_complex else x
+    plain = HALO.fold(HALO.pad(x.resolve_conj(), 2))
+    assert torch.equal(dt.fold(HALO, dt.pad(HALO, x, 2)), plain)
+
+
+def test_transforms_under_the_compiler():
+    function = torch.func.vmap(torch.func.grad(lambda x: dt.forward(ROUTE, x).square().sum()))
+    x = torch.randn(5, 3)
+    torch.testing.assert_close(compiled(function)(x), x * torch.tensor([2, 0, 6]))
+
+
+def test_inference_mode_export_and_make_fx():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return dt.forward(route, x)
+
+    with torch.inference_mode():
+        route, x = dn.Route.from_ids(range(3), [2, 2]), torch.arange(3.0)
+        assert compiled(Model())(x).tolist() == [2, 2]
+    x = torch.arange(3.0, requires_grad=True)
+    traced = torch.fx.experimental.proxy_tensor.make_fx(Model(), tracing_mode="symbolic")(x)
+    for model in (Model(), torch.export.export(Model(), (x,)).module(), traced):
+        assert torch.autograd.grad(model(x).sum(), x)[0].tolist() == [0, 0, 2]
+
+
+def test_new_routes_need_no_new_graphs_and_live_until_the_backward_pass():
+    function = compiled(lambda route, x: dt.forward(route, x).sum())
+    for count in range(2, 14):
+        route = dn.Route.to_ranks([0] * (count + 3), [0] * 4 + list(range(1, count)))
+        x, alive = torch.ones(count, requires_grad=True), weakref.ref(route._runner)
+        loss = function(route, x)
+        del route
+        loss.backward()
+        assert x.grad.tolist() == [4] + [1] * (count - 1)
+    del loss
+    gc.collect()
+    assert alive() is None
+
+
+def test_bad_input():
+    x = torch.zeros(3, 4)
+    with pytest.raises(ValueError, match=r"has the shape \(3, 3\).* have \(3, 4\)"):
+        dt.pad(HALO, x[:, 1:])
+    with pytest.raises(ValueError, match="no 2 mesh axes from axis 1"):
+        dt.pad(HALO, x, axis=1)
+    with pytest.raises(ValueError, match="no 2 mesh axes from axis -3"):
+        dt.pad(HALO, x, axis=-3)
+    with pytest.raises(TypeError, match="takes a tensor, not a ndarray"):
+        dt.pad(HALO, np.zeros((3, 4)))
+    with pytest.raises(TypeError, match="first takes a Route, not a Halo"):
+        dt.forward(HALO, x)
+    with pytest.raises(ValueError, match="a boundary rule is"):
+        dt.pad(HALO, x, "__import__('os')")
+    with pytest.raises(ValueError, match="use from_ids"):
+        dt.pad(dn.Halo.from_lists({}, {}), x)
+    with pytest.raises(Exception, match=r"pad needs the shape \(3, 4\) from axis 0 on"):
+        compiled(lambda x: dt.pad(HALO, x))(x[1:])
+    dt.pad(HALO, x)
+    x.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="outside its storage"):
+        dt.pad(HALO, x)
+
+
+def test_a_closed_halo():
+    halo, x = dn.Halo.split(3, 1), torch.ones(3, requires_grad=True)
+    function = compiled(lambda x: dt.pad(halo, x).sum())
+    losses = [function(x), dt.pad(halo, x).sum()]
+    halo.close()
+    for call in (lambda: function(x), lambda: dt.pad(halo, x), *(y.backward for y in losses)):
+        with pytest.raises(ValueError, match="this halo has been closed"):
+            call()
