@@ -60,6 +60,18 @@ def test_on_a_gpu(answers, library, ranks):
     compare(answers, library, ranks, ["cuda:0"])
 
 
+@pytest.mark.parametrize(
+    ("ranks", "device"), [(3, "cpu"), pytest.param(2, "cuda", marks=pytest.mark.gpu)]
+)
+def test_the_frameworks_examples(answers, ranks, device):
+    pytest.importorskip("jax")
+    names = ["cnn.py --steps 9", "graph_network.py --steps 9", "wave_inversion.py --descents 9"]
+    found = answers("torch", ranks, *(f"{name} --size 13 --device {device}" for name in names))
+    wanted = answers(None, 1, *(f"{name} --size 13" for name in names))
+    for name, ours, theirs in zip(names, found, wanted, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-9), name
+
+
 def test_shallow_water_restarts_on_another_number_of_ranks(answers, gpu, tmp_path):
     pytest.importorskip("h5py")
     water, path = "shallow_water.py --size 13", tmp_path / "basin.h5"

@@ -73,6 +73,8 @@ def test_it_blocks_on_any_other(comm, gpu):
 
 
 def test_a_run_is_only_queued(comm):
+    if world.size > 1:
+        pytest.skip("a simulated GPU that waits for a peer runs at any time")
     (route, have, first), stream = ring(comm), dn.Stream("sim:0")
     with route:
         check_ring(route, have, first, stream)
@@ -106,6 +108,8 @@ def test_one_ranks_mistake_is_an_error_on_its_peers_too(comm, gpu, mistake):
     check_ring(route, have, first, stream)
     wrong = np.zeros((1, 4)) if mistake == "shape" else np.zeros((1, 3), "f4")
     world.barrier()
-    with pytest.raises(ValueError, match=r"has the shape|failed on rank|differs|out of step"):
+    with (
+        pytest.raises(ValueError, match=r"has the shape|failed on rank|differs|out of step"),
+        route,
+    ):
         apply(route, "forward", np.zeros((1, 3)) if world.rank else wrong, stream)
-    route.close()

@@ -18,7 +18,7 @@ from ..routes import (
     read_settings,
     settings_text,
 )
-from .operations import OPERATIONS
+from .operations import OPERATIONS, call
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -88,21 +88,17 @@ def reverse(route: Route, y: Tensor | Field, axis: int = 0) -> Tensor:
 
 def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> Tensor:
     handle = handle_of(owner, name)
-    operator, number = handle.operator, handle.tensor
     x, axis, parts = field_parts(x, boundary, axis)
     if is_dynamo_compiling():
-        arguments = _arguments(name, operator, x, axis, _constant(parts))
-    else:
-        operator.runner.check_open()
-        try:
-            arguments = _arguments(name, operator, x, axis, parts)
-        except (TypeError, ValueError) as error:
-            operator.refuse(error)
-            raise
-        if torch._C._len_torch_dispatch_stack():
-            # A tracer must be told that this is a constant.
-            number = torch.ops.aten.lift_fresh.default(number)
-    return OPERATIONS[name](x, number, *arguments)
+        rest = _arguments(name, handle.operator, x, axis, _constant(parts))
+        return OPERATIONS[name](x, handle.tensor, *rest)
+    handle.operator.runner.check_open()
+    try:
+        rest = _arguments(name, handle.operator, x, axis, parts)
+    except (TypeError, ValueError) as error:
+        handle.operator.refuse(error)
+        raise
+    return call(name, x, handle.tensor, rest)
 
 
 def _arguments(name: str, operator: Operator, x: Any, axis: int, parts: Any) -> tuple[Any, ...]:

@@ -5,8 +5,9 @@ A handle is a tensor, and shapes are arguments, so that one compiled graph serve
 
 import array
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import islice
+from operator import or_
 from typing import Any
 
 import torch
@@ -21,11 +22,27 @@ from ..memory import torch_stream, view_of, word_at
 from ..routes import Handle, Request, linear_part, operator_numbered
 
 _TRANSPOSES = {"pad": "fold", "fold": "pad", "forward": "reverse", "reverse": "forward"}
+_TRANSPOSED = ("fold", "reverse")
 _SCHEMA = (
     "(Tensor x, Tensor handle, SymInt[] have, SymInt[] want, int axis, str settings, "
     "bool channels_last) -> Tensor"
 )
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_USUAL_KEYS = (
+    "AutogradCPU",
+    "AutogradCUDA",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "ADInplaceOrView",
+    "CPU",
+)
+_UNUSUAL_KEYS = ~reduce(
+    or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, k)).raw_repr() for k in _USUAL_KEYS)
+)
+_modes, _dispatch_keys = torch._C._len_torch_dispatch_stack, torch._C._dispatch_keys
+_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
 
 Shape = Sequence[int]
 
@@ -98,21 +115,25 @@ class Linear(_SingleLevelFunction):
     """Each transform of torch.func comes here by itself, as for PyTorch's own operations."""
 
     @staticmethod
-    def forward(context: Any, name: str, keys: Any, x: Tensor, handle: Tensor, rest: Any) -> Tensor:
+    def forward(
+        context: Any, name: str, modes: Any, x: Tensor, handle: Tensor, rest: Any
+    ) -> Tensor:
         context.call = (name, *rest)
         # So a checkpoint repeats this call on every rank, whatever else a rank has saved.
         context.save_for_backward(handle)
+        if modes is None:
+            return _run(name in _TRANSPOSED, x, handle, *rest)
         context.save_for_forward(handle)
         # The transforms further out are still recording.
-        with torch.set_grad_enabled(keys[1]), forward_ad._set_fwd_grad_enabled(keys[2]):
-            return _below_autograd(name, keys[0], x, handle, *rest)
+        with torch.set_grad_enabled(modes[1]), forward_ad._set_fwd_grad_enabled(modes[2]):
+            return _below_autograd(name, modes[0], x, handle, *rest)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         name, have, want, axis, settings, last = context.call
         rest = (want, have, axis, linear_part(settings), last)
-        result = OPERATIONS[_TRANSPOSES[name]](gradient, *context.saved_tensors, *rest)
-        return None, None, result, None, None
+        (handle,) = context.saved_tensors
+        return None, None, call(_TRANSPOSES[name], gradient, handle, rest), None, None
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Tensor:
@@ -121,8 +142,25 @@ class Linear(_SingleLevelFunction):
         return OPERATIONS[name](tangents[2], *context.saved_tensors, *rest)
 
 
+def call(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
+    """Where nothing but autograd is watching, this passes the dispatcher by, at half the cost."""
+    if _modes():
+        # A tracer must be told that this is a constant.
+        handle = torch.ops.aten.lift_fresh.default(handle) if type(handle) is Tensor else handle
+    elif (
+        type(x) in _PLAIN_TYPES
+        and not _dispatch_keys(x).raw_repr() & _UNUSUAL_KEYS
+        and forward_ad._current_level < 0
+        and not (_transforming() or _tracing())
+    ):
+        if x.requires_grad and torch.is_grad_enabled():
+            return Linear.apply(name, None, x, handle, rest)
+        return _run(name in _TRANSPOSED, x, handle, *rest)
+    return OPERATIONS[name](x, handle, *rest)
+
+
 def _below_autograd(name: str, keys: Any, *arguments: Any) -> Tensor:
-    tracer = get_proxy_mode() if torch._C._len_torch_dispatch_stack() else None
+    tracer = get_proxy_mode() if _modes() else None
     before = len(tracer.tracer.graph.nodes) if tracer else 0
     with torch._C._AutoDispatchBelowAutograd():
         result = OPERATIONS[name].redispatch(keys & torch._C._after_autograd_keyset, *arguments)
@@ -163,7 +201,7 @@ def register_all() -> None:
             name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
         )
         OPERATIONS[name] = operation = getattr(torch.ops.dunnage, name).default
-        library.impl(name, partial(_run, name in ("fold", "reverse")), "CompositeExplicitAutograd")
+        library.impl(name, partial(_run, name in _TRANSPOSED), "CompositeExplicitAutograd")
         library.impl(name, partial(_recorded, name), "Autograd", with_keyset=True)
         torch.library.register_fake(operation, partial(_shaped, name), lib=library)
         torch.library.register_vmap(operation, partial(_batched, name), lib=library)

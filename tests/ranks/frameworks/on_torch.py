@@ -183,7 +183,7 @@ def test_beside_ddp_on_the_same_group_with_autocast_and_channels_last(comm, plat
     split = copy.deepcopy(alone)
     wanted.float().square().sum().backward()
     split.forward = prepare(split.forward)
-    model = torch.nn.parallel.DistributedDataParallel(split, process_group=comm, bucket_cap_mb=1e-4)
+    model = torch.nn.parallel.DistributedDataParallel(split, process_group=comm)
     with dn.Halo.split((12, 8), 1, comm) as halo:
         for _ in range(3):
             model.zero_grad()

@@ -4,6 +4,7 @@ The text has only our own words and numbers, since compilers copy it into the co
 """
 
 import numbers
+import pickle
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from ..boundaries import MIRRORS, Boundary, checked_rule, pairs_of
 from ..fields import Field, staggered
 
 _NONE = "none"
+_MOST_REMEMBERED = 256
+_texts: dict[bytes, str] = {}
 
 
 class Settings(NamedTuple):
@@ -29,6 +32,19 @@ class Settings(NamedTuple):
 
 
 def settings_text(boundary: Boundary, stagger: Any, wire: DTypeLike | None, axes: int) -> str:
+    try:
+        # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
+        key = pickle.dumps((boundary, stagger, wire, axes))
+    except Exception:
+        return _text(boundary, stagger, wire, axes)
+    if (text := _texts.get(key)) is None:
+        if len(_texts) >= _MOST_REMEMBERED:
+            _texts.clear()
+        text = _texts[key] = _text(boundary, stagger, wire, axes)
+    return text
+
+
+def _text(boundary: Boundary, stagger: Any, wire: DTypeLike | None, axes: int) -> str:
     rules = ";".join(",".join(map(_word, pair)) for pair in pairs_of(boundary, axes))
     faces = ",".join(map(str, staggered(stagger, axes)))
     if wire is not None:
