@@ -16,7 +16,7 @@ from timing import header, mpi_library, processor, row, slowest_rank
 
 import dunnage as dn
 
-comm, STEPS = MPI.COMM_WORLD, 20
+comm, STEPS, LAYERS = MPI.COMM_WORLD, 20, 8
 BELOW, ABOVE = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 
 
@@ -94,13 +94,22 @@ def pytorch(device):
         pads["the same, on the process group"] = partial(dt.pad, halo_and_block(64, group)[0])
     pads["cat"] = partial(by_hand, torch.cat, trade)
     pads["cat, compiled"] = torch.compile(pads["cat"])
-    x = torch.tensor(block, device=device, requires_grad=True)
+    xs = [torch.tensor(block, device=device, requires_grad=True) for _ in range(LAYERS)]
     weights = torch.randn(66, 66, 66, device=device)
-    steps = {n: lambda f=f: torch.autograd.grad(f(x), x, weights) for n, f in pads.items()}
+
+    def both_ways(pad):
+        """As in a network, one backward pass serves several calls."""
+        return torch.autograd.grad(list(map(pad, xs)), xs, [weights] * LAYERS)
+
+    steps = {name: partial(both_ways, pad) for name, pad in pads.items()}
     for name, pad in pads.items():
-        assert torch.equal(pad(x), halo.pad(x.detach()))
+        assert torch.equal(pad(xs[0]), halo.pad(xs[0].detach()))
         torch.testing.assert_close(steps[name]()[0], halo.fold(weights))
-    times = timed({name: repeated(step, STEPS) for name, step in steps.items()}, STEPS)
+    for name in list(pads) if device == "cuda" and not group else ():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            steps[name]()
+        steps[f"{name}, in a CUDA graph"] = graph.replay
+    times = timed({name: repeated(step, 4) for name, step in steps.items()}, 4 * LAYERS)
     report("PyTorch, forward and backward", times)
 
     small, block = halo_and_block(4, comm)
@@ -135,7 +144,9 @@ def in_jax(device):
         return low, high
 
     def called_back(*faces):
-        return io_callback(on_host, faces, *faces, ordered=True)
+        # Without these, XLA aborts on a GPU as it fuses the slices into the call.
+        apart = jax.lax.optimization_barrier
+        return apart(io_callback(on_host, faces, *apart(faces), ordered=True))
 
     def through_mpi4jax(first, last):
         import mpi4jax

@@ -63,6 +63,13 @@ def test_loops_branches_and_custom_rules():
         np.testing.assert_array_equal(function(x, 1), np.roll(x, 1, 0))
 
 
+def test_slices_go_in_and_come_out():
+    x = np.arange(5 * 48.0).reshape(5, 12, 4)
+    found = jax.jit(lambda x: jax.lax.map(lambda x: dj.pad(HALO, x), x[:, :3]))(x)
+    np.testing.assert_array_equal(found, HALO.pad(x[:, :3], axis=1))
+    np.testing.assert_array_equal(jax.jit(lambda x: dj.pad(HALO, x[:3]))(x[0]), found[0])
+
+
 def test_bad_input_is_refused_at_tracing():
     def trace(function, shape=(3, 4), dtype="f4"):
         jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype))

@@ -90,7 +90,7 @@ class Link:
 
     def _send_following(self, payload: View, room: int) -> None:
         peer = self.peer
-        self.messages.agreed_room = max(self.messages.agreed_room, room)
+        self.messages.agree(room)
         self.following = (peer.wire.send(payload, peer.rank, peer.group.tag + PAYLOAD), payload)
 
     def header(self) -> Header:

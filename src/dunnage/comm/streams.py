@@ -13,7 +13,7 @@ from itertools import groupby
 
 import numpy as np
 
-from ..memory import DeviceError, Event, Flag, Gpu, Launch, View, host_view
+from ..memory import DeviceError, Event, Flag, Gpu, Launch, Ticket, View, host_view
 from . import orphans
 from .connections import Connections
 from .transports.interface import Awaited, Queued, StreamTransport
@@ -75,6 +75,8 @@ class StreamLinks:
         self.closed = self.captured = False
         # The handle of the stream that was last used, and whatever keeps it alive.
         self.stream: tuple[int, object] | None = None
+        # Or, where nothing keeps the stream alive, the last work on it.
+        self.ticket: Ticket | None = None
         # Follows work that a fault must not leave waiting.
         self._last: Event = None
         self._limit = timeout() if transports else math.inf
@@ -117,10 +119,10 @@ class StreamLinks:
         """After a fault: see that the work so far on the last stream comes to an end."""
         # A late peer may still write into this memory.
         orphans.keep_for_good(self.transports)
-        if self.stream is None:
+        if self.stream is None and self.ticket is None:
             return
         # A stream that is seen to wait needs no event, which a thread could not safely record.
-        if self._limit == math.inf and not self._gpu.capturing(self.stream[0]):
+        if self.stream and self._limit == math.inf and not self._gpu.capturing(self.stream[0]):
             self._last = self._gpu.record(self.stream[0])
         self._start_watching()
 
@@ -145,7 +147,9 @@ class StreamLinks:
             group.abandon(error, tell=bool(group.wire and group.wire.threaded))
         if self._last is not None and self._gpu.happened(self._last):
             self._last = None
-        if group.fault is None or not (waiting or self._last):
+        if group.fault is None:
+            return _LOOK_SECONDS
+        if not (waiting or self._last or (self.ticket and not self._gpu.tickets.done(self.ticket))):
             return _LOOK_SECONDS
         for transport in self.transports:
             transport.release()

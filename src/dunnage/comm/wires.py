@@ -16,6 +16,8 @@ Buffer = View | bytearray
 # A group's tags. The wire's own is the one before all groups'.
 COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, PLAN_FAREWELL, TAGS = range(7)
 NOTICE = 0
+# The length of a message that is a header alone.
+BRIEF_BYTES = 256
 # Groups below zero are lobbies, in which the ranks meet to make the others.
 MOST_LOBBIES = 1000
 
@@ -65,6 +67,10 @@ class Wire(ABC):
     @abstractmethod
     def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
         """A request to `start` any number of times, and then to `free`."""
+
+    def prepare_brief(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
+        """`prepare`, where both sides know that the message has BRIEF_BYTES."""
+        return self.prepare(buffer, peer, tag, sending=sending)
 
     @abstractmethod
     def start(self, requests: Sequence[Request]) -> None: ...

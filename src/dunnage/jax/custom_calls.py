@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.core import abstract_token
+from jax.extend.mlir.dialects import stablehlo
 
 from ..kernel import Kernel, Pointer, Value, host_function, i32, i64, name_function
 
@@ -138,5 +139,11 @@ def custom_call(
         avals_in=[*context.avals_in, *avals], avals_out=[*context.avals_out, *avals]
     )
     lower = jax.ffi.ffi_lowering(name, has_side_effect=bool(tokens))
-    results = list(lower(inner, *operands, *tokens, function=np.int64(number)))
-    return results[: len(context.avals_out)], results[-1] if tokens else None
+    # On a GPU, XLA would fuse neighbouring slices into the call, and then abort at its token.
+    apart = _behind_barrier if "cuda" in context.module_context.platforms else list
+    results = list(lower(inner, *apart(operands), *tokens, function=np.int64(number)))
+    return apart(results[: len(context.avals_out)]), results[-1] if tokens else None
+
+
+def _behind_barrier(values: Sequence[Any]) -> list[Any]:
+    return list(stablehlo.OptimizationBarrierOp(list(values)).results)

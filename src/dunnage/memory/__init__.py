@@ -44,6 +44,7 @@ from .devices.registry import (
 )
 from .devices.sim import SimGpu
 from .devices.streams import Stream, StreamLike, stream_gpu, stream_handle
+from .devices.tickets import Ticket
 from .interrupts import heed_interrupt, uninterrupted
 from .public_calls import public, publish
 
@@ -70,6 +71,7 @@ __all__ = [
     "SimGpu",
     "Stream",
     "StreamLike",
+    "Ticket",
     "TorchLibrary",
     "View",
     "array_module",

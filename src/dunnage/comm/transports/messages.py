@@ -7,11 +7,11 @@ in a second message, so that none is ever cut short, and names the room to keep 
 from collections.abc import Callable
 
 from ...memory import Gpu, View, bytes_in, host_view
-from ..wires import HEADER, Request
+from ..wires import BRIEF_BYTES, HEADER, Request
 from .interface import FOLLOWS, HEADER_FORMAT, Header, Outbox, Peer, Transport
 
 # The header, and after it any offer.
-_FRONT = 256
+_FRONT = BRIEF_BYTES
 _MOST_SENDS = 16
 
 
@@ -20,8 +20,8 @@ class Messages(Transport):
         super().__init__(peer)
         self.name, self._tag = peer.wire.name, peer.group.tag + HEADER
         self.receive: Request = None
-        self.agreed_room = 0
-        self._sends: dict[int, Request] = {}
+        self._agreed_room = 0
+        self._sends: dict[tuple[int, bool], Request] = {}
         self._new_outbox(0, None)
         self._new_inbox(0)
 
@@ -36,7 +36,8 @@ class Messages(Transport):
             wire.free(self.receive)
         self._inbox, self._front_in = inbox, inbox.as_numpy().data[:_FRONT]
         self.arrived = self._front_in[: HEADER_FORMAT.size]
-        self.receive = wire.prepare(inbox, self.peer.rank, self._tag, sending=False)
+        prepare = wire.prepare if room else wire.prepare_brief
+        self.receive = prepare(inbox, self.peer.rank, self._tag, sending=False)
         self.peer.changes += 1
 
     def pin(self) -> None:
@@ -50,18 +51,26 @@ class Messages(Transport):
 
     def send(self, inline: int) -> Request:
         """The request for a header with so many bytes of payload."""
-        if inline not in self._sends:
+        peer, key = self.peer, (inline, not self._agreed_room)
+        if key not in self._sends:
             if len(self._sends) > _MOST_SENDS:
                 self._free_sends()
-            whole, peer = bytes_in(self._outbox, 0, _FRONT + inline), self.peer
-            self._sends[inline] = peer.wire.prepare(whole, peer.rank, self._tag, sending=True)
-        return self._sends[inline]
+            prepare = peer.wire.prepare if self._agreed_room else peer.wire.prepare_brief
+            whole = bytes_in(self._outbox, 0, _FRONT + inline)
+            self._sends[key] = prepare(whole, peer.rank, self._tag, sending=True)
+        return self._sends[key]
+
+    def agree(self, room: int) -> None:
+        """The peer is being told to keep this much room."""
+        if room > self._agreed_room:
+            self._agreed_room = room
+            self.peer.changes += 1
 
     def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox:
-        if nbytes > self.agreed_room:
+        if nbytes > self._agreed_room:
             return Outbox(host_view(nbytes, [], gpu), nbytes, follows=True)
         if self._outbox.shape[0] < _FRONT + nbytes or (gpu and self._outbox_gpu is None):
-            self._new_outbox(self.agreed_room, gpu or self._outbox_gpu)
+            self._new_outbox(self._agreed_room, gpu or self._outbox_gpu)
         return Outbox(bytes_in(self._outbox, _FRONT, nbytes))
 
     def offered(self) -> bytes:

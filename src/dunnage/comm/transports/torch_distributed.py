@@ -1,7 +1,7 @@
 """torch.distributed: a wire over a process group, through a Gloo backend of its own.
 
 Gloo cannot be asked whether a message has come, and its waits cannot be interrupted. So threads
-do the waiting.
+do the waiting. Within a node, headers pass Gloo by.
 """
 
 import atexit
@@ -15,10 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from time import monotonic
 from typing import Any
 
-from ...memory import host_view, uninterrupted, view_of
+from ...memory import View, host_view, uninterrupted, view_of
 from ..wires import NOTICE, Buffer, Request, Wire
+from .mailboxes import Mailbox, open_mailboxes
 
 # Gloo's own limit closes all connections, which would harm other objects.
 _NO_LIMIT = timedelta(days=3650)
@@ -98,6 +100,44 @@ def _serve(inbox: "queue.SimpleQueue[_Request]") -> None:
         gate.release()
 
 
+class _BriefRequest:
+    """A message through a mailbox, which is done when somebody finds it so."""
+
+    def __init__(self, mailbox: Mailbox, buffer: View, peer: int, tag: int, sending: bool) -> None:
+        self._mailbox, self._text, self._tag = mailbox, buffer.bare().as_numpy().data, tag
+        self.peer, self._sending, self._done = peer, sending, True
+        self.error: Exception | None = None
+
+    def start(self) -> None:
+        self._done, self._looked = False, monotonic()
+        if self._sending:
+            self._mailbox.send(self._tag, self._text)
+            self._done = self._mailbox.sent()
+
+    @property
+    def done(self) -> bool:
+        if not self._done:
+            mailbox, now, gone = self._mailbox, monotonic(), False
+            if now - self._looked > _MOMENT:
+                self._looked, gone = now, not mailbox.alive()
+            self._done = mailbox.sent() if self._sending else mailbox.take(self._tag, self._text)
+            if gone and not self._done:
+                self.error, self._done = ProcessLookupError("its process has ended"), True
+        return self._done
+
+
+def _join(store: Any, rank: int, size: int) -> tuple[Any, dict[int, Mailbox]]:
+    gloo = sys.modules["torch.distributed"].ProcessGroupGloo(store, rank, size, _NO_LIMIT)
+
+    def gather(step: str, own: bytes) -> list[bytes]:
+        store.set(f"{step}/{rank}", own)
+        keys = [f"{step}/{peer}" for peer in range(size)]
+        store.wait(keys, _NO_LIMIT)
+        return list(store.multi_get(keys))
+
+    return gloo, open_mailboxes(rank, gather)
+
+
 class TorchWire(Wire):
     name = "torch"
 
@@ -107,14 +147,15 @@ class TorchWire(Wire):
         _generations[comm.group_name] += 1
         prefix = f"dunnage/{_generations[comm.group_name]}"
         store = distributed.PrefixStore(prefix, comm.get_group_store().clone())
-        join = partial(distributed.ProcessGroupGloo, store, self.rank, self.size, _NO_LIMIT)
+        join = partial(_join, store, self.rank, self.size)
+        self._mailboxes: dict[int, Mailbox] = {}
         self._joining: _Request | None = _Request(lambda: join, None).start()
         self._gloo: Any = None
         self._heard: deque[list[int]] = deque()
 
     def ready(self) -> bool:
         if self._joining and self.finished([self._joining]):
-            self._gloo, self._joining = self._joining.result, None
+            (self._gloo, self._mailboxes), self._joining = self._joining.result, None
             arguments = (self._gloo, self._tensor(host_view(16, [])), self._heard)
             threading.Thread(target=_listen, args=arguments, daemon=True).start()
             self.close = partial(_disconnect, self._gloo, arguments[1])
@@ -130,6 +171,11 @@ class TorchWire(Wire):
         post = partial(self._gloo.send if sending else self._gloo.recv, [self._tensor(buffer)])
         return _Request(lambda: post(peer, tag).wait, peer)
 
+    def prepare_brief(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
+        if peer not in self._mailboxes:
+            return self.prepare(buffer, peer, tag, sending=sending)
+        return _BriefRequest(self._mailboxes[peer], buffer, peer, tag, sending)
+
     def send(self, buffer: Buffer, peer: int, tag: int) -> Request:
         return self.prepare(buffer, peer, tag, sending=True).start()
 
@@ -141,7 +187,9 @@ class TorchWire(Wire):
             request.start()
 
     def finished(self, requests: Sequence[Request]) -> bool:
-        waiting = next((r for r in requests if not (r.done or r.gate.acquire(True, _MOMENT))), None)
+        # Asking is what moves the mailboxes on, so each is asked.
+        pending = [request for request in requests if not request.done]
+        waiting = next((r for r in pending if not _ends_soon(r)), None)
         for request in requests:
             if request.error is not None:
                 whom = "the other ranks" if request.peer is None else f"rank {request.peer}"
@@ -156,7 +204,7 @@ class TorchWire(Wire):
 
     def give_up(self, request: Request, receiving: bool) -> None:
         if not receiving and not request.done:
-            request.gate.acquire(True, _MOMENT)
+            _ends_soon(request)
 
     def noticed(self) -> bool:
         return bool(self._heard)
@@ -165,6 +213,10 @@ class TorchWire(Wire):
         with suppress(IndexError):
             while True:
                 yield self._heard.popleft()
+
+
+def _ends_soon(request: _Request | _BriefRequest) -> bool:
+    return request.done or (isinstance(request, _Request) and request.gate.acquire(True, _MOMENT))
 
 
 def _listen(gloo: Any, buffer: Any, heard: deque[list[int]]) -> None:

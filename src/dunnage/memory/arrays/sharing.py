@@ -85,12 +85,24 @@ class SharedBytes:
             )
             closing.atexit = False
             return self
-        path = "/proc/{}/fd/{}".format(*_FILE.unpack_from(place))
-        # In another container, the same number may be another process's.
-        if identity.hex() not in os.readlink(path):
-            raise OSError("the other rank's memory is not visible here")
-        with open(path, "r+b") as file:
+        with open(_path(handle), "r+b") as file:
             return cls(_map(file.fileno(), size, owner), size, gpu, owner, handle)
+
+    def offered(self) -> bool:
+        """For host memory: whether its creator is alive, and has not closed it."""
+        try:
+            return bool(_path(self.handle))
+        except OSError:
+            return False
+
+
+def _path(handle: bytes) -> str:
+    _, _, identity, place = _HANDLE.unpack_from(handle)
+    path = "/proc/{}/fd/{}".format(*_FILE.unpack_from(place))
+    # In another container, the same number may be another process's.
+    if identity.hex() not in os.readlink(path):
+        raise OSError("the other rank's memory is not visible here")
+    return path
 
 
 def _anonymous_file(name: str) -> int:

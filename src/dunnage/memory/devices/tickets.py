@@ -56,10 +56,11 @@ class Tickets:
         keep: object,
         tables: object,
         libraries: Sequence[_Library],
-    ) -> None:
+    ) -> Ticket | None:
         """Queue launches, and keep `key`, `keep` and `tables` alive until they are done.
 
         One key stands for the same memory each time, so that a repeated call needs no new ticket.
+        Launches that a graph captures have none.
         """
         gpu = self._gpu
         name = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
@@ -70,10 +71,11 @@ class Tickets:
             try:
                 if queue and queue[-1].key == key:
                     queue[-1].latest = keep
-                    if not gpu.submit(launches, stream, queue[-1].event):
-                        self._keep_for_graph(tables, libraries)
-                    return
-                self._submit_anew(
+                    if gpu.submit(launches, stream, queue[-1].event):
+                        return queue[-1]
+                    self._keep_for_graph(tables, libraries)
+                    return None
+                ticket = self._submit_anew(
                     launches, stream, name, Ticket(gpu, key, (keep, tables)), libraries
                 )
             except KeyboardInterrupt:
@@ -83,6 +85,7 @@ class Tickets:
                 raise
         if time.monotonic() - self._collected > _COLLECT_SECONDS:
             self.collect()
+        return ticket
 
     def _submit_anew(
         self,
@@ -91,15 +94,16 @@ class Tickets:
         name: Hashable,
         ticket: Ticket,
         libraries: Sequence[_Library],
-    ) -> None:
+    ) -> Ticket | None:
         if not self._gpu.submit(launches, stream, ticket.event):
             self._keep_for_graph(ticket.keep[1], libraries)
             self._gpu.release(ticket.event)
-            return
+            return None
         ticket.blocks = [block for library in libraries for block in library.blocks()]
         for block in ticket.blocks:
             block.pending.add(ticket)
         self._queues.setdefault(name, deque()).append(ticket)
+        return ticket
 
     def _keep_for_graph(self, tables: object, libraries: Sequence[_Library]) -> None:
         # Nothing says when a graph is replayed for the last time, so these stay for good.
@@ -133,6 +137,12 @@ class Tickets:
         event = ticket.event
         if event is not None:
             self._gpu.wait(event)
+
+    def done(self, ticket: Ticket) -> bool:
+        with self._lock:
+            if ticket.event is not None:
+                self._gpu.urge(ticket.event)
+            return ticket.event is None or bool(self._gpu.happened(ticket.event))
 
     def follow(self, stream: int, ticket: Ticket) -> None:
         """Hold the stream's later work back until the ticket's work is done."""

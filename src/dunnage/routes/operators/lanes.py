@@ -5,12 +5,13 @@ The hosts only greet each other, so that a peer's mistake is an error and not a 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ...comm import StreamLinks, stream_transports
-from ...memory import View, stream_handle
+from ...memory import LEGACY_STREAM, View
 from ..running.binding import BoundSchedule
 from ..running.engine import Cargo, Step
-from ..running.queueing import RUN, Turns, launches_at
+from ..running.queueing import RUN, Turns, Work, launches_at
 from ..running.runner import Runner
 
 _MOST_LANES = 64
@@ -37,10 +38,30 @@ class Lane(Turns):
     """The buffers for the messages of one signature, which is the same on all ranks."""
 
     greeting: Greeting
+    _handle = 0
 
     @property
     def closed(self) -> bool:
         return self.links.closed
+
+    def queue(self, turns: list[list[Work]], tables: object, addresses: bytes, handle: int) -> None:
+        """The framework orders the reuse of its memory on this stream, so nothing holds that."""
+        tickets, last = self.gpu.tickets, self.links.ticket
+        if handle != self._handle and last is not None:
+            # The last run may still be using the buffers.
+            tickets.wait(last) if self.gpu.capturing(handle) else tickets.follow(handle, last)
+        launches, self._handle = launches_at(turns[self.next_turn(handle)][RUN], addresses), handle
+        self.links.ticket = tickets.submit(launches, handle, id(tables), None, tables, ()) or last
+
+    def close(self) -> None:
+        links = self.links
+        if links.ticket is not None:
+            links.group.poll(partial(self.gpu.tickets.done, links.ticket), lambda: self.peers)
+            links.group.check()
+        # A graph holds the buffers for good.
+        if not links.captured:
+            links.close()
+        links.closed = True
 
 
 class StreamBinding:
@@ -51,19 +72,11 @@ class StreamBinding:
         self._work, self._tables = lane.work_of(binding)
 
     def run(self, addresses: bytes, stream: int | None) -> None:
-        lane = self.lane
-        links, handle = lane.links, stream_handle(stream, lane.gpu)
         try:
-            if links.stream is not None and links.stream[0] != handle:
-                lane.gpu.order(handle, links.stream[0])
-            work = self._work[lane.next_turn(handle, None)][RUN]
-            # The framework orders its memory's reuse on this stream.
-            lane.gpu.tickets.submit(
-                launches_at(work, addresses), handle, id(self._tables), None, self._tables, ()
-            )
+            self.lane.queue(self._work, self._tables, addresses, stream or LEGACY_STREAM)
         except BaseException as error:
-            if lane.peers:
-                links.group.abandon(error)
+            if self.lane.peers:
+                self.lane.links.group.abandon(error)
             raise
 
 
@@ -96,8 +109,10 @@ class Lanes:
     def bind(self, binding: BoundSchedule) -> StreamBinding | None:
         """This is collective for a new signature."""
         if binding.signature not in self._lanes:
-            if len(self._lanes) >= _MOST_LANES:
-                _close(self._lanes.pop(next(iter(self._lanes))))
+            if len(self._lanes) >= _MOST_LANES and (
+                oldest := self._lanes.pop(next(iter(self._lanes)))
+            ):
+                oldest.close()
             self._lanes[binding.signature] = self._open(binding)
         lane = self._lanes[binding.signature]
         if lane is not None and lane.gpu is not binding.gpu:
@@ -119,15 +134,5 @@ class Lanes:
         lanes, self._lanes = self._lanes, {}
         if politely and self._runner.group.fault is None:
             with self._runner.group:
-                for lane in lanes.values():
-                    _close(lane)
-
-
-def _close(lane: Lane | None) -> None:
-    if lane is not None:
-        lane.drain()
-        # A graph holds the buffers for good.
-        if lane.links.captured:
-            lane.links.closed = True
-        else:
-            lane.links.close()
+                for lane in filter(None, lanes.values()):
+                    lane.close()

@@ -79,28 +79,12 @@ class Turns:
             work.append([links.launches(part) for part in (start, wait, start + wait)])
         return work, tables
 
-    def next_turn(self, handle: int, stream: StreamLike) -> int:
-        self.links.stream = (handle, stream)
+    def next_turn(self, handle: int) -> int:
         if self.peers and self.gpu.capturing(handle):
             self.links.note_capture()
             return CAPTURED
         self._parity ^= 1
         return self._parity
-
-    def drain(self) -> None:
-        """Wait on the host for the last stream that was used."""
-        gpu, group = self.gpu, self.links.group
-        if self.links.stream is None or gpu.capturing(handle := self.links.stream[0]):
-            return
-        if not self.peers:
-            with uninterrupted():
-                gpu.synchronize(handle)
-            return
-        event = gpu.record(handle)
-        gpu.urge(event)
-        group.poll(partial(gpu.happened, event), lambda: self.peers)
-        gpu.release(event)
-        group.check()
 
 
 class QueuedSchedule(Turns):
@@ -125,7 +109,8 @@ class QueuedSchedule(Turns):
             handle = stream_handle(stream, gpu)
             follow_demands(self._demanding, gpu, handle)
         begin_write(self._written)
-        started = Started(self.next_turn(handle, stream), handle, stream)
+        started = Started(self.next_turn(handle), handle, stream)
+        self.links.stream = (handle, stream)
         self._queue(started, part)
         return started
 
@@ -143,3 +128,18 @@ class QueuedSchedule(Turns):
             raise
         if stream is None:
             self.drain()
+
+    def drain(self) -> None:
+        """Wait on the host for the last stream that was used."""
+        gpu, group = self.gpu, self.links.group
+        if self.links.stream is None or gpu.capturing(handle := self.links.stream[0]):
+            return
+        if not self.peers:
+            with uninterrupted():
+                gpu.synchronize(handle)
+            return
+        event = gpu.record(handle)
+        gpu.urge(event)
+        group.poll(partial(gpu.happened, event), lambda: self.peers)
+        gpu.release(event)
+        group.check()
