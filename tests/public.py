@@ -1,5 +1,6 @@
 """The public API as the page docs/api.md. After adding to it: python tests/public.py"""
 
+import importlib.util
 import inspect
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dunnage.cli.app import app
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
+FRAMEWORKS = ["torch", "jax"]
 SPECIAL = ("__len__", "__getitem__", "__setitem__", "__enter__", "__array__", "__dlpack__")
 INTRODUCTION = """# API reference
 
@@ -64,10 +66,19 @@ def module_lines(module):
         yield f"- {', '.join(constants)}"
 
 
+def framework_section(name):
+    """Without the framework, the page's own text stays."""
+    if importlib.util.find_spec(name) is None:
+        return PAGE.read_text().split(f"## dunnage.{name}\n\n")[1].split("\n## ")[0]
+    return "\n".join(module_lines(importlib.import_module(f"dunnage.{name}"))) + "\n"
+
+
 def page():
     parts = [INTRODUCTION]
     for module in MODULES:
         parts += [f"## {module.__name__}\n", "\n".join(module_lines(module)) + "\n"]
+    for name in FRAMEWORKS:
+        parts += [f"## dunnage.{name}\n", framework_section(name)]
     parts.append("## Commands\n")
     for name, command in typer.main.get_command(app).commands.items():
         flags = [

@@ -1,6 +1,7 @@
 """Every example in the manual runs. The Python examples of a page share their names."""
 
 import doctest
+import importlib
 import re
 import shlex
 from pathlib import Path
@@ -21,8 +22,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, gpu):
-    if "mpi4py import" in "".join(examples(page)):
-        pytest.importorskip("mpi4py")
+    for name in re.findall(r"(?:from|import) (mpi4py|torch|jax)\b", "".join(examples(page))):
+        pytest.importorskip(name)
     names = {}
     for example in examples(page):
         if "import cupy" in example and gpu.startswith("sim"):
@@ -67,7 +68,19 @@ def test_the_commands_run(tmp_path, monkeypatch):
     ],
 )
 def test_the_examples_in_docstrings_run(function):
-    names = {**vars(dn), "np": np}
+    run_docstrings(function, vars(dn))
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_frameworks_docstrings_run(framework):
+    pytest.importorskip(framework)
+    module = importlib.import_module(f"dunnage.{framework}")
+    for name in module.__all__:
+        run_docstrings(getattr(module, name), vars(module))
+
+
+def run_docstrings(function, names):
+    names = {**names, "np": np}
     runner = doctest.DocTestRunner()
     for example in doctest.DocTestFinder().find(function, module=False, globs=names):
         runner.run(example)
