@@ -4,11 +4,20 @@ import numpy as np
 
 import dunnage as dn
 
+BURRAU = dn.nbody.Bodies(
+    np.array([3.0, 4, 5]), np.array([[1.0, 3, 0], [-2, -1, 0], [1, -1, 0]]), np.zeros((3, 3))
+)
+
 
 def reference_gravity(position, mass, eps=0.0, targets=None):
     x = position.astype(np.longdouble)
     d = x[None] - (x if targets is None else targets.astype(np.longdouble))[:, None]
-    squares = (d * d).sum(2) + np.longdouble(eps) ** 2
+    softening = np.broadcast_to(np.longdouble(eps) ** 2, len(x))
+    squares = (
+        (d * d).sum(2) + (softening + softening[:, None]) / 2
+        if targets is None
+        else (d * d).sum(2) + softening
+    )
     squares[:, mass == 0] = np.inf
     if targets is None:
         np.fill_diagonal(squares, np.inf)

@@ -1,7 +1,10 @@
 """What one process can show. ranks/frameworks has the rest."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from pair_functions import KERNELS, applied, inputs
 
 import dunnage as dn
 
@@ -101,3 +104,33 @@ def test_a_closed_halo_raises_and_harms_no_other():
         with pytest.raises(Exception, match="this halo has been closed"):
             function(x).block_until_ready()
         assert other(x).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_pair_sums_and_their_derivatives(name):
+    kernel, two_sets = KERNELS[name]
+    function = jax.jit(partial(applied, dj.pairwise(kernel), two_sets))
+    for ours, plain in zip(function(*inputs()), applied(kernel, two_sets, *inputs()), strict=True):
+        np.testing.assert_allclose(ours, plain, 1e-12, 1e-12)
+    check_grads(function, inputs(), order=1, eps=1e-6)
+
+
+def test_pair_sums_in_batches_and_scans():
+    near = dj.pairwise(
+        dn.nbody.pairwise(lambda a, b: (b.position - a.position) ** 3).within(1, skin=0.2)
+    )
+
+    def plain(fields):
+        d = fields["position"] - fields["position"][:, None]
+        return (d**3 * (abs(d) < 1)).sum(1)
+
+    def loss(sums, x):
+        return jax.lax.scan(lambda x, _: (x + sums({"position": x}) / 9, None), x, length=4)[
+            0
+        ].std()
+
+    batch = np.random.default_rng(0).normal(size=(3, 9))
+    found, wanted = (jax.vmap(jax.grad(partial(loss, sums)))(batch) for sums in (near, plain))
+    np.testing.assert_allclose(found, wanted, 1e-10)
+    with pytest.raises(TypeError, match="only once"):
+        jax.hessian(partial(loss, near))(batch[0])

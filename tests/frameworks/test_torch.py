@@ -2,9 +2,11 @@
 
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
+from pair_functions import KERNELS, applied, inputs
 
 import dunnage as dn
 
@@ -158,3 +160,40 @@ def test_a_closed_halo():
     for call in (lambda: function(x), lambda: dt.pad(halo, x), *(y.backward for y in losses)):
         with pytest.raises(ValueError, match="this halo has been closed"):
             call()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_pair_sums_and_their_derivatives(name, platform):
+    kernel, two_sets = KERNELS[name]
+    function = partial(applied, dt.pairwise(kernel), two_sets)
+    tensors = [torch.tensor(each, device=platform, requires_grad=True) for each in inputs()]
+    for ours, plain in zip(function(*tensors), applied(kernel, two_sets, *inputs()), strict=True):
+        np.testing.assert_allclose(ours.detach().cpu(), plain, 1e-12, 1e-12)
+    assert torch.autograd.gradcheck(function, tensors, check_forward_ad=True, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("within", [False, True])
+def test_pair_sums_under_the_compiler_and_vmap(within, platform):
+    kernel = dn.nbody.pairwise(lambda a, b, k, p: k * abs(a.position - b.position) ** p)
+    kernel = kernel.within(1.5) if within else kernel
+
+    def ours(x, k):
+        return dt.pairwise(kernel)({"position": x}, k=k, p=3).sin().sum()
+
+    def plain(x, k):
+        d = (x - x[:, None]).abs()
+        return (k * d**3 * ((d < 1.5) | (not within))).sum(1).sin().sum()
+
+    fast, k = compiled(ours), torch.tensor(0.1, device=platform, requires_grad=True)
+    for count in (5, 9, 12):
+        x = torch.randn(count, device=platform, requires_grad=True)
+        found, wanted = (torch.autograd.grad(f(x, k), (x, k)) for f in (fast, plain))
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    batch = torch.randn(3, 6, device=platform)
+    found, wanted = (
+        torch.func.vmap(torch.func.grad(f), (0, None))(batch, k) for f in (ours, plain)
+    )
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    (first,) = torch.autograd.grad(ours(x, k), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="only once"):
+        first.sum().backward()

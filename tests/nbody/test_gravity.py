@@ -29,7 +29,7 @@ def test_forces_agree_with_long_double(device, real, n):
 
 def test_many_launches_give_the_same_sums(device, real, monkeypatch):
     for name, value in {"_CPU_TASKS": 20, "_GPU_TASKS": 10, "_MOST_SPAN": 40}.items():
-        monkeypatch.setattr(f"dunnage.nbody.summing.{name}", value)
+        monkeypatch.setattr(f"dunnage.pairs.tiles.summing.{name}", value)
     bodies = plummer(1234)
     x = bodies.position.astype(real)
     for targets in (None, x[:300] + 1):
@@ -51,9 +51,10 @@ def test_massless_bodies_the_first_ni_and_other_targets(device, real, ni):
 
 def test_massless_bodies_are_no_sources(monkeypatch):
     seen = []
-    mutual = dn.nbody.summing.Summing.mutual
+    mutual = dn.pairs.Summing.mutual
     monkeypatch.setattr(
-        "dunnage.nbody.summing.Summing.mutual", lambda *a: (seen.append(a[2].count), mutual(*a))
+        "dunnage.pairs.tiles.summing.Summing.mutual",
+        lambda *a: (seen.append(a[2].count), mutual(*a)),
     )
     x = np.random.default_rng(0).random((200_000, 3))
     acceleration, _ = gravity(x, np.arange(200_000) < 2)

@@ -143,15 +143,16 @@ def test_the_energy_with_and_without_coasting_bodies(ni):
     close(simulation.energy(coasting=False), expected, 1e-13)
 
 
-def test_ctrl_c_within_a_step_leaves_a_whole_one():
-    def interrupt():
+@pytest.mark.parametrize("integrator", ["leapfrog", "hermite"])
+def test_ctrl_c_within_a_step_leaves_a_whole_one(integrator, monkeypatch):
+    def interrupt(processor):
         raise KeyboardInterrupt
 
-    simulation, other = Simulation(plummer(40)), Simulation(plummer(40))
-    simulation._state._parts[0].closing.append(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        simulation.step(3)
-    simulation._state._parts[0].closing.pop()
+    simulation, other = (Simulation(plummer(40), integrator=integrator) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr("dunnage.kernel.Processor.wait", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            simulation.step(3)
     for each in (simulation, other):
         each.step(3)
     np.testing.assert_equal(vars(simulation.bodies), vars(other.bodies))

@@ -24,3 +24,15 @@ def test_faults_are_raised_on_all_ranks(comm):
         bodies.velocity = np.full((9, 3), world.rank)
         with pytest.raises(ValueError, match="checksum"):
             Simulation(bodies, comm=comm)
+
+
+def test_hermite_on_ranks_agrees_with_one_process(comm, gpu):
+    bodies, settings = mixed_bodies(19), {"dt": 0.05, "integrator": "hermite", "ni": 17}
+    alone = Simulation(bodies, **settings)
+    with Simulation(
+        bodies, devices=[gpu, "cpu"][world.rank % 2 :], comm=comm, **settings
+    ) as simulation:
+        for each in (alone, simulation):
+            each.step(2)
+        close(simulation.bodies.velocity, alone.bodies.velocity, 1e-13)
+        close(simulation.energy(), alone.energy(), 1e-13)

@@ -1,4 +1,4 @@
-"""Halos and routes as JAX's own operations, with gradients. Each process is one rank."""
+"""Halos, routes and sums over pairs as JAX's own operations, with gradients."""
 
 import importlib.util
 
@@ -6,5 +6,6 @@ if importlib.util.find_spec("jax") is None:
     raise ImportError("dunnage.jax needs JAX 0.10 or later: pip install jax", name="jax")
 
 from .functions import fold, forward, pad, reverse
+from .pair_sums import pairwise
 
-__all__ = ["fold", "forward", "pad", "reverse"]
+__all__ = ["fold", "forward", "pad", "pairwise", "reverse"]

@@ -131,8 +131,10 @@ def custom_call(
         raise ValueError(f"a call takes and gives at most {_MOST_BUFFERS - 2} arrays")
     (name,) = {_target(platform) for platform in context.module_context.platforms}
     _functions[number := next(_numbers)] = function
-    context.module_context.add_keepalive(mark := _Mark())
-    weakref.finalize(mark, _retired.append, number).atexit = False
+    # Only a token can tell that the last run has ended, so a function without one stays.
+    if token is not None:
+        context.module_context.add_keepalive(mark := _Mark())
+        weakref.finalize(mark, _retired.append, number).atexit = False
     tokens = [] if token is None else [token]
     avals = [abstract_token] * len(tokens)
     inner = context.replace(

@@ -4,7 +4,7 @@ from .cache import cache_folder
 from .compiler import counts
 from .language import elementary
 from .language.bundles import Arrays, Bundle
-from .language.definition import Definition, Float, Int, KernelFunction
+from .language.definition import Definition, Float, Int, KernelFunction, words_of
 from .language.kernels import Kernel, Pointer, Variable, Words
 from .language.types import (
     Type,
@@ -84,4 +84,5 @@ __all__ = [
     "u128",
     "unsigned",
     "vector_bytes",
+    "words_of",
 ]

@@ -30,7 +30,7 @@ class Bodies:
 
 def check_values(**arrays: NDArray[Any]) -> None:
     for name, array in arrays.items():
-        sound = np.isfinite(array) & ((array >= 0) if name == "mass" else True)
+        sound = np.isfinite(array) & ((array >= 0) if name in ("mass", "eps") else True)
         if not sound.all():
             at = int(np.argwhere(~sound)[0][0])
             fault = "negative" if np.isfinite(array[at]).all() else "not finite"

@@ -5,16 +5,26 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ..kernel import Processor, Task
 from ..layout import integer, real
 from ..memory import Dtype, Gpu, StreamLike, empty, view_of
 from ..packing import Copies, asarray, in_place, recall, remember, take
+from ..pairs import WAITING, check_real, converting, move_in, moving_out, new_rows
 from .bodies import check_values
-from .marshalling import check_real, converting, move_in, moving_out
-from .newton import ROWS, TOTALS, Units, explain, ordered, summing_of
-from .rows import WAITING, new_rows
-from .surveying import Survey
+from .input_ranges import Survey
+from .newton import (
+    ROWS,
+    TOTALS,
+    Softening,
+    Units,
+    checked_eps,
+    explain,
+    half_squares,
+    ordered,
+    summing_of,
+)
 
 # Up to this many bodies, a call leaves its workspace for the next one.
 _KEPT_BODIES = 1 << 18
@@ -23,10 +33,12 @@ _KEPT_BODIES = 1 << 18
 class _Workspace:
     """The memory and the steps for one size of problem. Any targets come first, then the bodies."""
 
-    def __init__(self, processor: Processor, size: tuple[Dtype, Dtype, int, int, int]) -> None:
-        dtype, mass_dtype, start, count, ni = self.size = size
+    def __init__(
+        self, processor: Processor, size: tuple[Dtype, Dtype, int, int, int, bool]
+    ) -> None:
+        dtype, mass_dtype, start, count, ni, softened = self.size = size
         self._start, self._wanted = start, start + ni
-        self._rows = rows = new_rows(processor, ROWS, start + count, dtype)
+        self._rows = rows = new_rows(processor, ROWS + softened, start + count, dtype)
         # Masses keep their own precision until they have been scaled.
         masses = new_rows(processor, 1, start + count, mass_dtype)
         self._places, self._masses = rows.band(0, 3), masses.cut(start, start + count)
@@ -39,6 +51,11 @@ class _Workspace:
         self.totals = new_rows(processor, TOTALS, start + ni, np.float64)
         self.alarm, self.alarm_address = processor.mailbox(1)
         self._summed: tuple[object, list[Task], object] = (None, [], None)
+
+    def soften(self, processor: Processor, halves: NDArray[Any]) -> None:
+        """A point that is no body takes each source's own eps."""
+        row = np.concatenate([np.zeros(self._start), halves * (2 if self._start else 1)])
+        move_in(processor, [(self._rows.band(ROWS, 1), row.astype(self._rows.dtype))])
 
     def sum(self, processor: Processor, sources: range, units: Units, eps: float) -> None:
         if self._summed[0] != (sources, units, eps):
@@ -97,7 +114,7 @@ def checked_ni(ni: Any, count: int) -> int:
 def gravity(
     position: Any,
     mass: Any,
-    eps: float = 0.0,
+    eps: ArrayLike = 0.0,
     G: float = 1.0,
     ni: int | None = None,
     targets: Any = None,
@@ -106,9 +123,10 @@ def gravity(
     """The acceleration and the potential of each body, of the first `ni`, or at other `targets`.
 
     They are computed on the device and in the precision of `position`, with Plummer softening.
+    `eps` may have a length for each body. A pair then takes the mean of its two squares.
     """
     position, mass = _points(position, "position"), in_place(mass)
-    eps, g, count = real(eps, "eps", 0), real(G, "G"), len(position)
+    eps, g, count = checked_eps(eps, len(position)), real(G, "G"), len(position)
     check_real(mass.dtype, "mass")
     if mass.shape != (count,):
         raise ValueError(f"mass has the shape {mass.shape}, but there are {count:,} positions")
@@ -117,7 +135,7 @@ def gravity(
     points = np.empty((0, 3)) if targets is None else _points(targets, "targets")
     ni, start = checked_ni(ni, count) if targets is None else 0, len(points)
     dtype = _precision(position)
-    size = (dtype, _precision(mass), start, count, ni)
+    size = (dtype, _precision(mass), start, count, ni, not isinstance(eps, float))
     views = [view_of(array) for array in (position, mass, points)]
     processor = Processor(views[0].gpu, views, stream)
     processor.refuse_capture(WAITING)
@@ -138,8 +156,10 @@ def gravity(
     if massless:
         order, sources = ordered(asarray(mass, "cpu"), ni)
         move_in(processor, fields[:2], order)
-    units = Units.fitting(dtype, max(extent, eps), lightest, heaviest)
-    work.sum(processor, sources, units, eps)
+    units = Units.fitting(dtype, float(np.max(eps, initial=extent)), lightest, heaviest)
+    if not isinstance(eps, float):
+        work.soften(processor, half_squares(eps if order is None else eps[order], units))
+    work.sum(processor, sources, units, eps if isinstance(eps, float) else 0)
 
     # A GPU is busy while these are prepared.
     pulls, depths, alarm = work.totals.band(0, 3), work.totals.band(3, 1), work.alarm_address
@@ -159,7 +179,7 @@ def gravity(
     return results[0], results[1]
 
 
-def _blame(results: list[Any], position: Any, mass: Any, points: Any, eps: float) -> None:
+def _blame(results: list[Any], position: Any, mass: Any, points: Any, eps: Softening) -> None:
     acceleration, potential, position, mass = (
         asarray(a, "cpu") for a in (*results, position, mass)
     )
@@ -167,6 +187,7 @@ def _blame(results: list[Any], position: Any, mass: Any, points: Any, eps: float
         int(np.argmin(np.isfinite(acceleration).all(1) & np.isfinite(potential))),
         mass > 0,
     )
+    eps = eps if isinstance(eps, float) else float(eps[bad] if points is None else eps.min())
     if points is None:
         is_source[bad] = False
         explain(f"body {bad}", position[bad], position, is_source, eps, potential.dtype)

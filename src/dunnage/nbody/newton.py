@@ -8,41 +8,68 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernel import Processor
+from ..layout import real
 from ..memory import Dtype
+from ..packing import asarray, in_place
+from ..pairs import Fields, Program, Rows, Summing, check_real, trace
+from .bodies import check_values
 from .math import dot, rsqrt
-from .programs import Program
-from .rows import Rows
-from .summing import Summing
-from .tracing import Fields, trace
 
-# A body's rows are x, y, z and its mass. Its totals are the pull's three components, and the depth.
+# A body's rows are x, y, z, its mass, and perhaps half its eps squared. Its totals are the pull's
+# three components, and the depth.
 ROWS = TOTALS = 4
+
+# One eps, or one for each body.
+Softening = float | NDArray[np.float64]
 
 # By the size of a float: the power of two that the largest coordinate is scaled to.
 _REACH = {4: 20, 8: 160}
 
 
-def attraction(target: Any, source: Any, *, softening: float) -> tuple[Any, Any]:
+def checked_eps(eps: Any, count: int) -> Softening:
+    if not isinstance(eps, (list, tuple)) and not getattr(eps, "ndim", 0):
+        return real(eps, "eps", 0)
+    array = in_place(eps)
+    check_real(array.dtype, "eps")
+    if array.shape != (count,):
+        raise ValueError(f"eps has the shape {array.shape}, but must be a number or ({count},)")
+    values: NDArray[Any] = asarray(array, "cpu").astype(np.float64)
+    check_values(eps=values)
+    return values
+
+
+def half_squares(eps: Softening, units: "Units") -> Any:
+    """A pair's eps squared is the sum of its two bodies' such numbers."""
+    return np.square(np.ldexp(eps, units.length)) / 2
+
+
+def attraction(target: Any, source: Any, *, softening: float | None) -> tuple[Any, Any]:
     d = source.position - target.position
-    inverse = rsqrt(dot(d, d) + softening)
+    inverse = rsqrt(dot(d, d) + (softening or target.softening + source.softening))
     return source.mass * inverse**3 * d, source.mass * inverse
 
 
 @cache
-def _program(mutual: bool) -> Program:
+def _program(mutual: bool, shared: bool = True) -> Program:
     def fields() -> Fields:
-        made = Fields(("position", "mass"), {"position": 3, "mass": None}.get)
+        made = Fields(("position", "mass", "softening"), {"position": 3}.get)
         made.place("position")
+        made.place("mass")
         return made
 
-    return trace(attraction, fields(), None if mutual else fields(), {"softening": 0.5}).program
+    constants = {"softening": 0.5 if shared else None}
+    return trace(attraction, fields(), None if mutual else fields(), constants).program
 
 
 def summing_of(
     processor: Processor, rows: Rows, targets: range, sources: range, totals: Rows, eps: float
 ) -> Summing:
-    """The pull of the `sources` on the `targets`, which are ranges of bodies that may overlap."""
-    summing, one_way = Summing(processor, [eps * eps]), _program(False)
+    """The pull of the `sources` on the `targets`, which are ranges of bodies that may overlap.
+
+    `eps` is for bodies that have no row for their own.
+    """
+    shared = rows.rows == ROWS
+    summing, one_way = Summing(processor, [eps * eps] * shared), _program(False, shared)
     low = min(max(sources.start, targets.start), targets.stop)
     high = max(min(sources.stop, targets.stop), low)
 
@@ -54,7 +81,7 @@ def summing_of(
     pull(high, targets.stop, rows.cut(sources.start, sources.stop), True)
     if low < high:
         summing.mutual(
-            _program(True),
+            _program(True, shared),
             rows.cut(low, high),
             totals.cut(low - targets.start, high - targets.start),
         )

@@ -2,29 +2,54 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..comm import Comm
 from ..layout import integer, real
 from ..memory import public
 from ..sharded import Ranks
-from .archives import read_checkpoint, write_checkpoint
 from .bodies import Bodies, checked_bodies
 from .forces import checked_ni
-from .state import Settings, State
+from .formats.archives import read_checkpoint, write_checkpoint
+from .integrators.hermite import Hermite
+from .integrators.interface import Carried, Integrator, Settings
+from .integrators.leapfrog import Leapfrog
+from .newton import checked_eps
 
-# Steps run in batches of about this many pairs, between which the state is checked and kept.
-_CPU_PAIRS, _GPU_PAIRS, _MOST_STEPS = 1 << 26, 1 << 32, 64
+INTEGRATORS = {"leapfrog": Leapfrog, "hermite": Hermite}
 
 
 class Simulation:
-    """Bodies under their own gravity, advanced by kick, drift and kick.
+    """Bodies under their own gravity.
 
     With a communicator every rank passes the same bodies, and all calls are collective.
+
+    Args:
+        bodies: anything with a `mass`, a `position` and a `velocity`, and perhaps a `time`.
+        eps: Plummer's softening length, or one for each body.
+        dt: how far `step` advances all bodies.
+        G: the constant of gravity.
+        ni: only so many bodies get forces. The others coast, and still attract.
+        devices: where to compute, as for a ShardedArray.
+        dtype: the precision of the sums, float32 or float64.
+        comm: an mpi4py communicator, a torch.distributed process group, or None.
+        integrator: "leapfrog", or "hermite", in which each body takes steps of its own length.
+        eta: the accuracy of Hermite's steps, by Aarseth's criterion. Errors go as its square.
+
+    Raises:
+        TypeError, ValueError: on every rank, for bad bodies or settings.
+
+    >>> pair = Bodies(np.ones(2), np.eye(2, 3), np.eye(2, 3, 1) / 2)
+    >>> simulation = Simulation(pair, eps=0.0, dt=1.0, integrator="hermite", eta=0.001)
+    >>> before = sum(simulation.energy())
+    >>> simulation.step(5)
+    >>> abs(sum(simulation.energy()) - before) < 1e-5
+    True
     """
 
     __module__ = "dunnage.nbody"
@@ -32,45 +57,48 @@ class Simulation:
     def __init__(
         self,
         bodies: Any,
-        eps: float = 0.02,
+        eps: ArrayLike = 0.02,
         dt: float = 0.01,
         G: float = 1.0,
         ni: int | None = None,
         devices: Any = None,
         dtype: DTypeLike = "float64",
         comm: Comm = None,
+        *,
+        integrator: str = "leapfrog",
+        eta: float = 0.01,
     ) -> None:
         with Ranks.of(comm, "Simulation") as ranks:
-            self._start(bodies, (eps, dt, G), ni, devices, dtype, ranks)
+            self._start(bodies, (eps, dt, G, ni, dtype, integrator, eta), devices, ranks, {})
 
     def _start(
-        self,
-        bodies: Any,
-        constants: tuple[float, float, float],
-        ni: int | None,
-        devices: Any,
-        dtype: DTypeLike,
-        comm: Ranks,
+        self, bodies: Any, choices: Sequence[Any], devices: Any, comm: Ranks, carried: Carried
     ) -> None:
-        self._group, group, (eps, dt, G) = comm.group, comm.group, constants
+        self._group = group = comm.group
         with group.together():
-            given, precision = checked_bodies(bodies), np.dtype(dtype)
-            if precision not in (np.float32, np.float64):
-                raise ValueError(f"dtype must be float32 or float64, not {precision}")
-            numbers = real(eps, "eps", 0), real(dt, "dt"), real(G, "G")
-            self._settings = Settings(*numbers, checked_ni(ni, len(given)), precision)
+            given = checked_bodies(bodies)
+            self._settings = settings = _checked(len(given), *choices)
         if group.size > 1:
             values = np.column_stack([given.mass, given.position, given.velocity]).tobytes()
-            checksum = {"the bodies' checksum": hashlib.sha256(values).hexdigest()[:16]}
-            group.agree(**self._settings._asdict(), **checksum)
+            eps = (
+                settings.eps
+                if isinstance(settings.eps, float)
+                else _checksum(settings.eps.tobytes())
+            )
+            group.agree(
+                **settings._asdict() | {"eps": eps, "the bodies' checksum": _checksum(values)}
+            )
         given.mass, self._start_time, self._places = given.mass.copy(), given.time, (devices, comm)
-        self._state, self._closed = State(given, self._settings, devices, comm), False
+        self._state: Integrator = INTEGRATORS[settings.integrator](
+            given, settings, devices, comm, carried
+        )
+        self._closed = False
         self._state.check(0)
         # The steps done, and whether the state is that of a later one which was not finished.
         self._progress = (0, False)
         self._notes: dict[str, Any] = {}
 
-    def _settled(self) -> State:
+    def _settled(self) -> Integrator:
         """The state, taken back to the last whole batch if an error or Ctrl-C has cut one short."""
         if self._closed:
             raise ValueError("this simulation has been closed")
@@ -96,21 +124,22 @@ class Simulation:
                 agreed["the last step"] = goal = self.steps + integer(
                     count, "the number of steps", 0
                 )
-            pairs = _GPU_PAIRS if self._state.on_gpu else _CPU_PAIRS
-            batch = usual = min(_MOST_STEPS, 1 + pairs // (1 + self.ni * len(self._state.sources)))
+            batch = self._state.batch
             while self.steps < goal:
-                if self._try(min(batch, goal - self.steps)):
+                if self._try(steps := min(batch, goal - self.steps)):
                     continue
-                if batch == 1:
+                if steps == 1:
                     self._state.check(self.steps + 1)
-                    self._make_room(float(np.abs(self._state.position()).max()))
-                batch = usual if batch == 1 else 1
+                    self._make_room(self._state.extent())
+                # Halving finds the step that fails.
+                batch = steps // 2 or self._state.batch
 
     def _make_room(self, extent: float) -> None:
         """Change to units that suit bodies which have spread out."""
         if extent > 1e300:
             raise OverflowError(f"the positions overflow at step {self.steps + 1}")
-        old, self._state = self._state, State(self.bodies, self._settings, *self._places, extent)
+        old, kind = self._settled(), INTEGRATORS[self.integrator]
+        self._state = kind(self.bodies, self._settings, *self._places, old.carried(), extent)
         old.close()
 
     def __len__(self) -> int:
@@ -126,8 +155,17 @@ class Simulation:
         return self._start_time + self.steps * self.dt
 
     @property
-    def eps(self) -> float:
-        return self._settings.eps
+    def eps(self) -> float | NDArray[Any]:
+        eps = self._settings.eps
+        return eps if isinstance(eps, float) else eps.copy()
+
+    @property
+    def integrator(self) -> str:
+        return self._settings.integrator
+
+    @property
+    def eta(self) -> float:
+        return self._settings.eta
 
     @property
     def dt(self) -> float:
@@ -181,16 +219,20 @@ class Simulation:
             settings = {**self._settings._asdict(), **clock, "dtype": self.dtype.name}
             with self._group.together():
                 if self._group.rank == 0:
-                    write_checkpoint(path, bodies, settings, self._notes)
+                    write_checkpoint(path, bodies, settings, self._state.carried(), self._notes)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], devices: Any = None, comm: Comm = None) -> Self:
         """Go on from a checkpoint: bit for bit, on the same devices and ranks."""
         comm = Ranks.of(comm, "Simulation")
         with comm.group.together():
-            bodies, settings, notes = read_checkpoint(Path(path))
+            bodies, settings, carried, notes = read_checkpoint(Path(path))
         start_time, steps = settings.pop("start_time"), settings.pop("steps")
-        self = cls(bodies, **settings, devices=devices, comm=comm)
+        self = object.__new__(cls)
+        with comm:
+            self._start(
+                bodies, [settings[name] for name in Settings._fields], devices, comm, carried
+            )
         self._start_time, self._progress, self._notes = start_time, (steps, False), notes
         return self
 
@@ -210,3 +252,20 @@ class Simulation:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Simulation cannot be pickled or copied; use save() and load()")
+
+
+def _checked(
+    count: int, eps: Any, dt: Any, g: Any, ni: Any, dtype: Any, integrator: Any, eta: Any
+) -> Settings:
+    if (precision := np.dtype(dtype)) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {precision}")
+    if not isinstance(integrator, str) or integrator not in INTEGRATORS:
+        raise ValueError(f"integrator must be 'leapfrog' or 'hermite', not {integrator!r:.60}")
+    if not 0 < (eta := real(eta, "eta")) <= 1:
+        raise ValueError(f"eta must be above 0 and at most 1, not {eta}")
+    numbers = checked_eps(eps, count), real(dt, "dt"), real(g, "G")
+    return Settings(*numbers, checked_ni(ni, count), precision, integrator, eta)
+
+
+def _checksum(values: bytes) -> str:
+    return hashlib.sha256(values).hexdigest()[:16]

@@ -7,8 +7,8 @@ from .fields import Field
 from .halo import Halo
 from .operators.handles import Handle
 from .operators.operator import Operator, Request, dense_view, operator_numbered
-from .operators.owners import field_parts, handle_of
 from .operators.settings import linear_part, read_settings, settings_text
+from .owners import field_parts, handle_of
 from .patterns.axes import Axis, low_and_high
 from .patterns.topology import as_flag, even_edges, per_axis, squarest
 from .plans import ExchangePlan

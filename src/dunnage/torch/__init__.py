@@ -1,4 +1,4 @@
-"""Halos and routes as PyTorch's own operations, with gradients."""
+"""Halos, routes and sums over pairs as PyTorch's own operations, with gradients."""
 
 import importlib.util
 
@@ -6,5 +6,6 @@ if importlib.util.find_spec("torch") is None:
     raise ImportError("dunnage.torch needs PyTorch 2.11 or later: pip install torch", name="torch")
 
 from .functions import fold, forward, pad, reverse
+from .pair_sums import pairwise
 
-__all__ = ["fold", "forward", "pad", "reverse"]
+__all__ = ["fold", "forward", "pad", "pairwise", "reverse"]

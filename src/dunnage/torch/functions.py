@@ -90,7 +90,7 @@ def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> T
     handle = handle_of(owner, name)
     x, axis, parts = field_parts(x, boundary, axis)
     if is_dynamo_compiling():
-        rest = _arguments(name, handle.operator, x, axis, _constant(parts))
+        rest = _arguments(name, handle.operator, x, axis, constant(parts))
         return OPERATIONS[name](x, handle.tensor, *rest)
     handle.operator.runner.check_open()
     try:
@@ -126,10 +126,10 @@ def _settings(
     return text, read_settings(text).stagger
 
 
-def _constant(value: Any) -> Any:
+def constant(value: Any) -> Any:
     """The compiler would take a number that changes for a variable, which text cannot hold."""
     if isinstance(value, (list, tuple)):
-        return tuple([_constant(each) for each in value])
+        return tuple([constant(each) for each in value])
     if isinstance(value, (int, float)):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
     return value

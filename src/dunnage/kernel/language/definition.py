@@ -21,6 +21,11 @@ class Float(Value):
     """As a parameter's annotation: a float64."""
 
 
+def words_of(*numbers: float) -> tuple[int, ...]:
+    """Floats as Words, from which `bits_as(f64)` takes them."""
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
 @cache
 def _parameters(function: KernelFunction) -> tuple[type, ...]:
     _, *parameters = inspect.signature(function).parameters.values()

@@ -35,6 +35,21 @@ def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
     return shifted - magic, shifted.bits_as(whole) - magic.bits_as(whole)
 
 
+def rounded_product(x: Value, factor: Value) -> Value:
+    """The whole number nearest to a product below 2**22, or in float64 2**51, in two operations."""
+    magic = x.like(1.5 * 2.0 ** _format(x)[1])
+    return x.multiply_add(factor, magic) - magic
+
+
+def divided(x: Value, y: Value) -> tuple[Value, Value]:
+    """Python's x // y and x % y. The remainder is exact where products are fused."""
+    count = (x / y).floor()
+    rest = (count == 0.0).select(x, (-count).multiply_add(y, x))
+    # The quotient may have been rounded up to a whole number.
+    over = (rest != 0.0) & ((rest < 0.0) ^ (y < 0.0)) & (rest == rest)
+    return over.select(count - 1.0, count), over.select(rest + y, rest)
+
+
 def _less(x: Value, count: Value, parts: Sequence[float]) -> Value:
     for part in parts:
         x = count.multiply_add(-part, x)

@@ -80,9 +80,13 @@ class Pointer:
             builder, builder.load_atomic(self.llvm, "seq_cst", type.size, typ=type.llvm), type
         )
 
-    def _atomic(self, operation: str, operand: Operand) -> Value:
+    def relaxed(self, operation: str, operand: Operand) -> Value:
+        """An atomic "add", "min" or "max" that orders nothing, which on a GPU is far quicker."""
+        return self._atomic(operation, operand, "monotonic")
+
+    def _atomic(self, operation: str, operand: Operand, order: str = "seq_cst") -> Value:
         builder, value = self.k.builder, self.k.constant(operand, self.type).llvm
-        return Value(builder, builder.atomic_rmw(operation, self.llvm, value, "seq_cst"), self.type)
+        return Value(builder, builder.atomic_rmw(operation, self.llvm, value, order), self.type)
 
 
 class Words(Pointer):

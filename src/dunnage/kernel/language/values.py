@@ -184,7 +184,7 @@ class Value:
 
     def any(self) -> "Value":
         """Whether any lane of this condition holds."""
-        return self.bits_as(Type("uint", self.type.lanes)) != 0
+        return self if self.type.lanes == 1 else self.bits_as(Type("uint", self.type.lanes)) != 0
 
     def minimum(self, other: Operand) -> "Value":
         return (self < other).select(self, other)

@@ -1,7 +1,6 @@
 """The CPU or one GPU, as a place to run a call of several kernels, behind its arrays' work."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from ...memory import (
 )
 from ..language.definition import KernelFunction
 from .grids import gpu_kernel
-from .threads import host_kernel
+from .threads import HostTask, host_kernel, repeat_tasks
 
 # A kernel with its arguments, for `Processor.run`.
 Task = Callable[..., Any]
@@ -73,8 +72,8 @@ class Processor:
         if self.gpu is not None:
             launchable = gpu_kernel(function, self.gpu, threads, len(words), **structure)
             return launchable.prepare(tasks, *arguments, *words)
-        run = host_kernel(function, len(words), **structure).run
-        return partial(run, tasks, *arguments, *words, threads=1 if work < _THREAD_WORK else None)
+        kernel = host_kernel(function, len(words), **structure)
+        return HostTask(kernel, tasks, (*arguments, *words), 1 if work < _THREAD_WORK else None)
 
     def loop(
         self,
@@ -104,6 +103,14 @@ class Processor:
             for task in tasks:
                 heed_interrupt()
                 task()
+
+    def repeat(self, tasks: Sequence[Task], times: int, keep: object, until: int = 0) -> None:
+        """`run`, several times. The CPU stops once any word at `until` is set, but not for Ctrl-C."""
+        if self.gpu is not None or times == 1:
+            self.run([*tasks] * times, keep)
+        else:
+            heed_interrupt()
+            repeat_tasks(tasks, times, until)  # type: ignore[arg-type]
 
     def wait(self) -> None:
         if self.gpu is not None:

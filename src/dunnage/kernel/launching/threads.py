@@ -4,17 +4,19 @@ Workers live in compiled code, and never take the GIL. The caller starts on the 
 and workers join in as they wake, so a slow or busy one delays nothing.
 """
 
+import array
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from ...memory import uninterrupted
 from ..language.definition import Definition, Int, KernelFunction
 from ..language.kernels import Kernel, Pointer
 from ..language.types import i32, i64
-from ..targets.host import host_blocks, host_function
+from ..targets.host import host_blocks, host_callable, host_function
 from .cores import get_num_threads
 
 # The pool's words. It runs one job at a time, and the job's words change only between jobs.
@@ -153,6 +155,47 @@ class HostLaunchable:
             threads = min(blocks, threads or get_num_threads())
             _pool.hire(threads - 1)
             _share()(_pool.address, self.address, self._pack(*arguments), blocks, threads)
+
+
+class HostTask(NamedTuple):
+    """A launch with its arguments. With no `threads`, it takes all."""
+
+    kernel: HostLaunchable
+    blocks: int
+    arguments: tuple[float, ...]
+    threads: int | None
+
+    def __call__(self) -> None:
+        self.kernel.run(self.blocks, *self.arguments, threads=self.threads)
+
+
+def repeat(
+    k: Kernel, pool: Pointer, sharing: Int, tasks: Pointer, count: Int, times: Int, until: Pointer
+) -> None:
+    """Each task is a function, its arguments, its blocks and its threads."""
+    for _ in k.range(0, times):
+        for n in k.range(0, count):
+            function, arguments, blocks, threads = ((tasks.of(i64) + 4 * n)[at] for at in range(4))
+            for alone in k.cases(threads == 1):
+                if alone:
+                    for block in k.range(0, blocks):
+                        k.call(function, arguments, block, blocks)
+                else:
+                    k.call(sharing, pool, function, arguments, blocks, threads)
+        with k.when(until.address != 0):
+            k.leave_if(until.of(i64)[0] != 0)
+
+
+def repeat_tasks(tasks: Sequence[HostTask], times: int, until: int) -> None:
+    """In one compiled loop, which ends early if there is a word at `until` and that is not 0."""
+    packed = [array.array("q", task.kernel._pack(*task.arguments)) for task in tasks]
+    table = array.array("q")
+    for task, words in zip(tasks, packed, strict=True):
+        threads = max(1, min(task.blocks, task.threads or get_num_threads()))
+        _pool.hire(threads - 1)
+        table.extend((task.kernel.address, words.buffer_info()[0], task.blocks, threads))
+    sharing, place = host_function(share), table.buffer_info()[0]
+    host_callable(repeat)(_pool.address, sharing, place, len(tasks), times, until)
 
 
 @cache

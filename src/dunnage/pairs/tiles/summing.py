@@ -3,14 +3,18 @@
 The cut depends on the sizes and on the kind of processor alone, and not on the number of threads.
 """
 
-import struct
+import math
 from collections.abc import Sequence
 
-from ..kernel import Processor, Task, Type, vector_bytes
-from . import pair_kernels
-from .pair_kernels import CPU_TILE, WARP
-from .programs import Program
-from .rows import Rows, new_rows, real_type
+import numpy as np
+
+from ...kernel import Processor, Task, Type, vector_bytes, words_of
+from ...memory import View
+from ..marshalling import finishing
+from ..rows import Rows, new_rows, real_type
+from ..tracing.programs import Program
+from . import kernels
+from .kernels import CPU_TILE, WARP
 
 # Tasks in a launch: enough to keep all cores, or all of a large GPU, evenly busy.
 _CPU_TASKS, _GPU_TASKS = 128, 8192
@@ -25,9 +29,7 @@ class Summing:
 
     def __init__(self, processor: Processor, constants: Sequence[float]) -> None:
         self._processor, self._on_gpu = processor, processor.gpu is not None
-        self._words = struct.unpack(
-            f"{len(constants)}q", struct.pack(f"{len(constants)}d", *constants)
-        )
+        self._words = words_of(*constants)
         self._tasks = _GPU_TASKS if self._on_gpu else _CPU_TASKS
         self.steps: list[Task] = []
         self._kept: list[Rows] = []
@@ -56,7 +58,7 @@ class Summing:
         )
         self.steps.append(
             self._processor.loop(
-                pair_kernels.collect, turns, *arguments, work=layers, type=type, outputs=totals.rows
+                kernels.collect, turns, *arguments, work=layers, type=type, outputs=totals.rows
             )
         )
         self._kept += [totals, sums]
@@ -72,7 +74,7 @@ class Summing:
         launches = -(-rounds // max(1, self._tasks // tiles))
         layers = -(-rounds // launches)
         sums = new_rows(self._processor, 2 * layers * totals.rows, tiles * tile, bodies.dtype)
-        kernel = pair_kernels.mutual_on_gpu if self._on_gpu else pair_kernels.mutual_on_cpu
+        kernel = kernels.mutual_on_gpu if self._on_gpu else kernels.mutual_on_cpu
         fixed = (bodies.address, bodies.pitch, count, sums.address, sums.pitch, tiles, tile)
         for first in range(0, rounds, layers):
             tasks = tiles * min(layers, rounds - first)
@@ -121,7 +123,7 @@ class Summing:
             )
             self.steps.append(
                 self._processor.tasks(
-                    pair_kernels.one_way,
+                    kernels.one_way,
                     tiles * layers,
                     WARP,
                     4 * count * sources.count,
@@ -134,3 +136,24 @@ class Summing:
             )
         self._kept += [targets, sources]
         self._collect(totals, sums, type, fresh)
+
+
+def sum_all_pairs(
+    processor: Processor,
+    program: Program,
+    constants: Sequence[float],
+    sets: Sequence[Rows],
+    outs: Sequence[View],
+) -> None:
+    """Queue the sums of some targets into dense arrays: over any sources, or else each other."""
+    summing, (unheeded, alarm), row = Summing(processor, constants), processor.mailbox(1), 0
+    totals = new_rows(processor, len(program.forward), sets[0].count, np.float64)
+    if len(sets) == 1:
+        summing.mutual(program, sets[0], totals)
+    else:
+        summing.one_way(program, sets[0], sets[1], totals, fresh=True)
+    for out in outs:
+        width = math.prod(out.shape[1:])
+        summing.steps.append(finishing(processor, totals.band(row, width), out, alarm))
+        row += width
+    processor.run(summing.steps, (summing, sets, outs, unheeded))

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import whole_file, write_npy
-from ..memory import to_stored
-from .bodies import Bodies, checked_bodies
+from ...files import whole_file, write_npy
+from ...memory import to_stored
+from ..bodies import Bodies, checked_bodies
 
-_VERSION = 1
 _ARRAYS = ("mass", "position", "velocity")
 _SETTINGS = {
     "eps": "f",
@@ -28,6 +27,9 @@ _SETTINGS = {
     "start_time": "f",
     "steps": "i",
 }
+# What version 2 adds, with what version 1 means. That one is written wherever it will do.
+_LATER = {"integrator": "leapfrog", "eta": 0.01}
+_CARRIED = {"acceleration": (3,), "jerk": (3,), "step": ()}
 _NOTE = "note_"
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -81,7 +83,7 @@ def _bodies_of(arrays: Arrays, path: Path) -> Bodies:
 
 def read_npz(path: Path) -> tuple[Bodies, list[str]]:
     """The bodies, and a note if the file is a checkpoint."""
-    settings = ("eps", "dt", "G", "ni", "dtype")
+    settings = ("eps", "dt", "G", "ni", "dtype", *_LATER)
     arrays = _read_arrays(path, {*_ARRAYS, "time", *settings}.__contains__)
     kept = ", ".join(f"{name} {arrays[name]!s:.30}" for name in settings if name in arrays)
     return _bodies_of(arrays, path), [
@@ -106,10 +108,13 @@ def write_checkpoint(
     path: str | os.PathLike[str],
     bodies: Bodies,
     settings: Mapping[str, Any],
+    carried: Arrays,
     notes: Mapping[str, Any],
 ) -> None:
     named = {f"{_NOTE}{name}": value for name, value in notes.items()}
-    write_npz(path, bodies, {"checkpoint_version": _VERSION, **settings, **named})
+    plain = not np.ndim(settings["eps"]) and _LATER.items() <= settings.items()
+    kept = {name: settings[name] for name in (_SETTINGS if plain else settings)}
+    write_npz(path, bodies, {"checkpoint_version": 2 - plain, **kept, **carried, **named})
 
 
 def read_notes(path: Path) -> Arrays:
@@ -118,19 +123,34 @@ def read_notes(path: Path) -> Arrays:
     return {name.removeprefix(_NOTE): array for name, array in arrays.items()}
 
 
-def read_checkpoint(path: Path) -> tuple[Bodies, dict[str, Any], Arrays]:
+def read_checkpoint(path: Path) -> tuple[Bodies, dict[str, Any], Arrays, Arrays]:
+    """The bodies, the settings, what the integrator carries, and the notes."""
     arrays = _read_arrays(path, lambda name: not name.startswith(_NOTE))
     if "checkpoint_version" not in arrays:
         raise ValueError(f"{path} is no checkpoint: its bodies can only start a new run")
-    if (version := arrays["checkpoint_version"].tolist()) != _VERSION:
+    if (version := arrays["checkpoint_version"].tolist()) not in (1, 2):
         raise ValueError(
             f"{path} is a checkpoint of version {version}, which needs a later Dunnage"
         )
-    for name, kind in _SETTINGS.items():
-        if name not in arrays or arrays[name].ndim or arrays[name].dtype.kind != kind:
+    bodies = _bodies_of(arrays, path)
+
+    def sound(name: str, kind: str, *shapes: tuple[int, ...]) -> Any:
+        array = arrays.get(name)
+        fits = array is not None and array.shape in shapes and array.dtype.kind == kind
+        if array is None or not fits or (name in _CARRIED and not _can_carry(name, array)):
             raise ValueError(f"{path} is a damaged checkpoint: it has no sound {name!r}")
-    return (
-        _bodies_of(arrays, path),
-        {name: arrays[name].item() for name in _SETTINGS},
-        read_notes(path),
-    )
+        return array if array.ndim else array.item()
+
+    kinds = _SETTINGS | ({"integrator": "U", "eta": "f"} if version == 2 else {})
+    settings = _LATER | {
+        name: sound(name, kind, (), *[(len(bodies),)] * (name == "eps"))
+        for name, kind in kinds.items()
+    }
+    names = _CARRIED if settings["integrator"] == "hermite" else {}
+    carried = {name: sound(name, "f", (len(bodies), *shape)) for name, shape in names.items()}
+    return bodies, settings, carried, read_notes(path)
+
+
+def _can_carry(name: str, array: NDArray[Any]) -> bool:
+    steps = 0.5 ** np.arange(53)
+    return bool((np.isin(array, steps) if name == "step" else np.isfinite(array)).all())

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernel import Float, Int, Kernel, Pointer, Processor, Task, Type, f64, i64
-from ..memory import empty, parse_device, view_of
-from ..packing import CopyPlan, asarray, copy
-from ..sharded import Shard
-from .newton import ROWS, TOTALS, summing_of
-from .rows import Rows, new_rows, real_type
-from .summing import Summing
+from ...kernel import Float, Int, Kernel, Pointer, Processor, Task, Type, f64, i64
+from ...memory import empty, parse_device, view_of
+from ...packing import CopyPlan, asarray, copy
+from ...pairs import Rows, Summing, new_rows, real_type
+from ...sharded import Shard
+from ..newton import TOTALS, summing_of
 
 
 def advance(
@@ -61,15 +60,18 @@ class Rules(NamedTuple):
     farthest: float
 
 
-class Leapfrog:
-    """Beside its own bodies it has rows of everyone's places and masses."""
+class LeapfrogShard:
+    """Beside its own bodies it has rows of everyone's places, and the `fixed` ones after those."""
 
-    def __init__(self, position: Shard, velocity: Shard, mass: Any, rules: Rules) -> None:
+    def __init__(self, position: Shard, velocity: Shard, fixed: Any, rules: Rules) -> None:
         self.device, self.start, self.stop = position.device, position.start, position.stop
         self.position, self.velocity = state = position.array, velocity.array
         self.processor = processor = Processor(parse_device(self.device).gpu)
-        self._rules, self._rows = rules, new_rows(processor, ROWS, len(mass), mass.dtype)
-        copy(self._rows.band(3, 1).array()[0], mass)
+        self._rules, self._rows = (
+            rules,
+            new_rows(processor, 3 + len(fixed), fixed.shape[1], fixed.dtype),
+        )
+        copy(self._rows.band(3, len(fixed)).array(), fixed)
         pulled = range(min(self.start, rules.ni), min(self.stop, rules.ni))
         self.totals, summing = self._summing(pulled)
         self.alarm, alarm = processor.mailbox(1)
@@ -78,9 +80,9 @@ class Leapfrog:
         arguments += [self.totals.address, self.totals.pitch, len(pulled), own.address, own.pitch]
         numbers = (*rules.kick, rules.drift, rules.farthest, alarm)
         advancing = partial(processor.loop, advance, own.count, *arguments, *numbers, work=32)
-        self.opening = [advancing(real=real_type(mass.dtype), drifts=True)]
+        self.opening = [advancing(real=real_type(fixed.dtype), drifts=True)]
         self.forces = summing.steps
-        self.closing = [advancing(real=real_type(mass.dtype), drifts=False)]
+        self.closing = [advancing(real=real_type(fixed.dtype), drifts=False)]
         self._keep = (views, self._rows, summing, self.alarm)
         copies = [(empty(array.shape, array.dtype, processor.device), array) for array in state]
         self._back_up, self._restore = CopyPlan(*copies), CopyPlan(*(pair[::-1] for pair in copies))
@@ -99,6 +101,9 @@ class Leapfrog:
 
     def run(self, steps: list[Task]) -> None:
         self.processor.run(steps, self._keep)
+
+    def repeat(self, steps: int) -> None:
+        self.processor.repeat(self.opening + self.forces + self.closing, steps, self._keep)
 
     def see(self, everyone: Any) -> None:
         """Take the positions of all bodies."""

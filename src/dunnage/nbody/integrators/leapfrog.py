@@ -1,45 +1,40 @@
-"""A simulation's bodies on their devices, in units that suit its precision."""
+"""Kick, drift and kick, with the bodies as sharded arrays in units that suit the precision."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..memory import Dtype, empty
-from ..packing import asarray
-from ..sharded import Ranks, ShardedArray, run_at_once
-from .bodies import Bodies
-from .leapfrog import Leapfrog, Rules
-from .newton import Units, explain, ordered
+from ...memory import empty
+from ...packing import asarray
+from ...sharded import Ranks, ShardedArray, run_at_once
+from ..bodies import Bodies
+from ..newton import Units, explain, half_squares, ordered
+from .interface import Carried, Integrator, Settings
+from .leapfrog_shards import LeapfrogShard, Rules
+
+# Steps run in batches of about this many pairs, and of at most so many launches.
+_CPU_PAIRS, _GPU_PAIRS, _COMPILED_STEPS, _LAUNCHED_STEPS = 1 << 26, 1 << 32, 1 << 16, 64
 
 
-class Settings(NamedTuple):
-    eps: float
-    dt: float
-    G: float
-    ni: int
-    dtype: Dtype
-
-
-class State:
-    """All methods are collective. The units also suit coordinates as large as `extent`."""
-
+class Leapfrog(Integrator):
     def __init__(
-        self, bodies: Bodies, settings: Settings, devices: Any, comm: Ranks, extent: float = 0
+        self,
+        bodies: Bodies,
+        settings: Settings,
+        devices: Any,
+        comm: Ranks,
+        carried: Carried,
+        extent: float = 0,
     ) -> None:
         self._group = group = comm.group
         self._settings, self.mass, count = settings, bodies.mass, len(bodies)
-        eps, dt, g, ni, dtype = settings
+        eps, dt, g, ni, dtype, *_ = settings
         self._order, self.sources = ordered(bodies.mass, ni)
-        extent, heavy = (
-            float(np.abs(bodies.position).max(initial=max(eps, extent))),
-            bodies.mass[bodies.mass > 0],
-        )
-        masses = (float(heavy.min()), float(heavy.max())) if len(heavy) else (0.0, 0.0)
-        self._units = units = Units.fitting(dtype, extent, *masses)
+        self._units = units = settings.units(bodies, extent)
         # In these units a time step is about 1.
         drift, duration = math.frexp(dt)
         self._speed = units.length + duration
@@ -55,17 +50,27 @@ class State:
         )
         kick = units.factors(g * drift / 2, 2, self._speed + duration)
         self._rules = Rules(
-            ni, self.sources, math.ldexp(eps, units.length), kick, drift, Units.farthest(dtype)
+            ni,
+            self.sources,
+            math.ldexp(eps, units.length) if isinstance(eps, float) else 0,
+            kick,
+            drift,
+            Units.farthest(dtype),
         )
         with group.together():
-            mass = self._scaled(bodies.mass, units.mass)
+            fixed = [self._scaled(bodies.mass, units.mass)]
+            if not isinstance(eps, float):
+                fixed.append(self._scaled(half_squares(eps, units), 0))
             shards = zip(self._position.shards, self._velocity.shards, strict=True)
-            self._parts = [Leapfrog(*pair, mass, self._rules) for pair in shards]
+            self._parts = [LeapfrogShard(*pair, np.stack(fixed), self._rules) for pair in shards]
             on_gpu = any(part.processor.gpu for part in self._parts)
             self._everyone = (
                 empty((count, 3), dtype, "pinned" if on_gpu else "cpu") if len(sizes) > 1 else None
             )
-        self.on_gpu = any(group.gather(on_gpu))
+        on_gpu = any(group.gather(on_gpu))
+        most = _LAUNCHED_STEPS if on_gpu or len(sizes) > 1 else _COMPILED_STEPS
+        pairs = _GPU_PAIRS if on_gpu else _CPU_PAIRS
+        self.batch = min(most, 1 + pairs // (1 + ni * len(self.sources) + 16 * count))
         self._find_forces()
 
     def _scaled(self, values: NDArray[Any], power: int) -> NDArray[Any]:
@@ -87,7 +92,7 @@ class State:
     def velocity(self) -> NDArray[Any]:
         return self._unscaled(self._velocity, self._speed)
 
-    def _at_once(self, work: Callable[[Leapfrog], Any]) -> list[Any]:
+    def _at_once(self, work: Callable[[LeapfrogShard], Any]) -> list[Any]:
         with self._group.together():
             tasks = [partial(work, part) for part in self._parts]
             outcomes = run_at_once(tasks, [part.device for part in self._parts])
@@ -97,21 +102,23 @@ class State:
         alone = self._everyone is None
         everyone = self._parts[0].position if alone else self._position.gather(out=self._everyone)
 
-        def work(part: Leapfrog) -> None:
+        def work(part: LeapfrogShard) -> None:
             part.see(everyone)
             part.run(part.forces + part.closing * closing)
 
         self._at_once(work)
 
     def check(self, step: int) -> None:
-        """Raise the error for the first body whose force or motion is not finite, if any is not."""
         failures = self._group.gather([body for part in self._parts for body in part.failures()])
         if any(failures):
             bad = int(self._order[min(body for theirs in failures for body in theirs)])
             position, is_source = self.position(), self.mass > 0
             is_source[bad], when = False, f" at step {step}" if step else ""
-            eps, *_, dtype = self._settings
+            eps, dtype = self._settings.eps_of(bad), self._settings.dtype
             explain(f"body {bad}", position[bad], position, is_source, eps, dtype, when)
+
+    def extent(self) -> float:
+        return float(np.abs(self.position()).max())
 
     def back_up(self) -> None:
         for part in self._parts:
@@ -123,10 +130,9 @@ class State:
         self._find_forces()
 
     def advance(self, steps: int) -> bool:
-        """Whether all stayed finite, and within the reach of the units."""
         if self._everyone is None:
             (part,) = self._parts
-            part.run((part.opening + part.forces + part.closing) * steps)
+            part.repeat(steps)
             part.processor.wait()
         else:
             for _ in range(steps):
@@ -157,7 +163,7 @@ class State:
             + 0.0,
         )
 
-    def _coasting_depths(self, part: Leapfrog) -> tuple[int, NDArray[Any]]:
+    def _coasting_depths(self, part: LeapfrogShard) -> tuple[int, NDArray[Any]]:
         """A shard takes the share of the coasting bodies that it has of the others."""
         ni, count = self._settings.ni, self.sources.stop - self._settings.ni
         ends = (min(part.start, ni), min(part.stop, ni)) if ni else (part.start, min(part.stop, 1))

@@ -4,10 +4,9 @@ import math
 import struct
 from typing import NamedTuple
 
-from ..kernel import Int, Kernel, Pointer, Processor, Type, f64, i64
-from .rows import Rows, real_type
+from ..kernel import Int, Kernel, Pointer, Processor, Type, Value, f64, i64
+from ..pairs import Reduction, Rows, real_type, report
 
-_FINDINGS, _MOST_BLOCKS, _THREADS = 4, 32, 128
 _INFINITY = 0x7FF << 52
 
 
@@ -37,15 +36,7 @@ def survey(
             news = (bits, (bits > 0).select(-bits, -_INFINITY), (bits == 0).to(i64))
             for finding, new in zip(best[1:], news, strict=True):
                 finding.value = finding.value.maximum(new)
-    tile = k.shared(i64, _FINDINGS * k.threads)
-    for n, finding in enumerate(best):
-        tile[k.thread * _FINDINGS + n] = finding.value
-    k.barrier()
-    for which in k.range(k.thread.to(i64), _FINDINGS, k.threads):
-        most = k.variable(tile[which])
-        for thread in k.range(1, k.threads):
-            most.value = most.value.maximum(tile[thread * _FINDINGS + which])
-        found.of(i64)[k.block.to(i64) * _FINDINGS + which] = most.value
+    report(k, found, best, Value.maximum)
 
 
 class Findings(NamedTuple):
@@ -59,24 +50,14 @@ class Findings(NamedTuple):
 
 class Survey:
     def __init__(self, processor: Processor, rows: Rows, masses: Rows, start: int) -> None:
-        blocks, self._rows = min(1 + rows.count // (4 * _THREADS), _MOST_BLOCKS), (rows, masses)
-        found, address = processor.mailbox(_FINDINGS * blocks)
-        arguments = (address, rows.address, rows.pitch, masses.address, start, rows.count)
-        self._step = processor.tasks(
-            survey,
-            blocks,
-            _THREADS,
-            4 * rows.count,
-            arguments,
-            real=real_type(rows.dtype),
-            weight=real_type(masses.dtype),
+        self._rows, real, weight = (rows, masses), real_type(rows.dtype), real_type(masses.dtype)
+        arguments = (rows.address, rows.pitch, masses.address, start, rows.count)
+        self._reduction = Reduction(
+            processor, survey, 4, rows.count, arguments, real=real, weight=weight
         )
-        self._found = found.reshape(blocks, _FINDINGS)
 
     def run(self, processor: Processor) -> Findings:
-        processor.run([self._step], self)
-        processor.wait()
-        extent, heaviest, lightest, massless = self._found.max(0).tolist()
+        extent, heaviest, lightest, massless = self._reduction.run(processor, self).max(0).tolist()
         extent, lightest, heaviest = struct.unpack(
             "3d", struct.pack("3q", extent, -lightest, heaviest)
         )

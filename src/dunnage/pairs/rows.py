@@ -40,8 +40,11 @@ class Rows(NamedTuple):
         return View(whole.array, *place, False, whole.gpu, whole.library, whole.keep)
 
     def array(self) -> Any:
-        view = self.view()
-        return view.as_numpy() if view.gpu is None else wrap(view, view.gpu.name)
+        return array_of(self.view())
+
+
+def array_of(view: View) -> Any:
+    return view.as_numpy() if view.gpu is None else wrap(view, view.gpu.name)
 
 
 def new_rows(processor: Processor, rows: int, count: int, dtype: Any) -> Rows:

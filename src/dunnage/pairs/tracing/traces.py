@@ -1,20 +1,27 @@
 """Running a pair function once on stand-ins, to find out what it computes."""
 
 import traceback
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernel import TraceError
+from ...kernel import TraceError
 from .expressions import Graph, Signed, Vector, components
 from .programs import Program
 
 # So that a warp's bodies and sums fit its shared memory, and the constants a launch.
 MOST_NUMBERS, MOST_CONSTANTS = 64, 256
 
-_LIBRARIES = tuple(str(path) for path in (Path(__file__).parents[1], Path(np.__file__).parent))
+_LIBRARIES = tuple(str(path) for path in (Path(__file__).parents[2], Path(np.__file__).parent))
+
+
+class Variable(NamedTuple):
+    """A constant whose value is not known yet, so that it travels as a field of the targets."""
+
+    name: str
+    width: int | None
 
 
 class Fields:
@@ -28,12 +35,13 @@ class Fields:
     ) -> None:
         self.names, self._width_of, self.flags = names, width_of, flags
         # Each field's first row, and its width, which is None for a scalar.
-        self.used: dict[str, tuple[int, int | None]] = {}
+        self.used: dict[Any, tuple[int, int | None]] = {}
+        self.of_sources: set[str] = set()
         self.rows = 0
 
-    def place(self, name: str) -> tuple[int, int | None]:
+    def place(self, name: str | Variable) -> tuple[int, int | None]:
         if name not in self.used:
-            width = self._width_of(name)
+            width = name.width if isinstance(name, Variable) else self._width_of(name)
             self.used[name], self.rows = (self.rows, width), self.rows + (width or 1)
             if self.rows > MOST_NUMBERS:
                 raise TraceError(
@@ -45,14 +53,18 @@ class Fields:
 class _Body:
     """A target or a source. Its fields are its attributes, and its items."""
 
-    def __init__(self, graph: Graph, side: str, fields: Fields) -> None:
-        self.__parts = (graph, side, fields)
+    def __init__(self, graph: Graph, side: str, fields: Fields, position: Any = None) -> None:
+        self.__parts = (graph, side, fields, position)
 
-    def __getitem__(self, name: str) -> Any:
-        graph, side, fields = self.__parts
-        if name not in fields.names:
+    def __getitem__(self, name: str | Variable) -> Any:
+        graph, side, fields, position = self.__parts
+        if name not in fields.names and not isinstance(name, Variable):
             raise AttributeError(f"there is no field {name!r}, only {list(fields.names)}")
+        if position is not None and name == "position":
+            return position
         row, width = fields.place(name)
+        if side == "source" and isinstance(name, str):
+            fields.of_sources.add(name)
         parts = [graph.add(side, row + n) for n in range(width or 1)]
         if name in fields.flags:
             parts = [graph.compare("!=", part, 0) for part in parts]
@@ -68,21 +80,38 @@ class Trace(NamedTuple):
     container: type | None
     results: list[tuple[Any, int | None]]
 
+    def packaged(self, arrays: Sequence[Any]) -> Any:
+        if self.container is dict:
+            return {key: array for (key, _), array in zip(self.results, arrays, strict=True)}
+        return tuple(arrays) if self.container else arrays[0]
+
 
 def trace(
     function: Callable[..., Any],
     targets: Fields,
     sources: Fields | None,
     constants: Mapping[str, Any],
+    within: tuple[float, Sequence[float | None]] | None = None,
 ) -> Trace:
-    """With no `sources`, both directions of a pair within the targets are traced."""
-    graph = Graph()
+    """With no `sources`, both directions of a pair within the targets are traced.
+
+    `within` has a cutoff, and the box's length along each axis.
+    """
+    graph, condition = Graph(), None
     target, source = _Body(graph, "target", targets), _Body(graph, "source", sources or targets)
+
+    def call(own: _Body, other: _Body) -> Any:
+        given = {key: own[c] if isinstance(c, Variable) else c for key, c in constants.items()}
+        return _flattened(graph, function(own, other, **given))
+
+    if within is not None:
+        image, condition = _nearest(graph, target["position"], source["position"], *within)
+        source = _Body(graph, "source", targets, image)
     try:
-        container, results, forward = _flattened(graph, function(target, source, **constants))
+        container, results, forward = call(target, source)
         backward: tuple[Signed, ...] = ()
         if sources is None:
-            _, again, backward = _flattened(graph, function(source, target, **constants))
+            _, again, backward = call(source, target)
             if again != results:
                 raise TraceError("it returns other results each time that it is called")
         if len(graph.constants) > MOST_CONSTANTS:
@@ -91,10 +120,23 @@ def trace(
             )
     except Exception as error:
         raise TypeError(f"cannot trace {_where(function, error)}") from error
-    program = Program(
-        tuple(graph.nodes), forward, backward, targets.rows, (sources or targets).rows
-    )
+    rows, axes = (targets.rows, (sources or targets).rows), len(within[1]) if within else 0
+    program = Program(tuple(graph.nodes), forward, backward, *rows, condition, axes)
     return Trace(program, graph.constants, container, results)
+
+
+def _nearest(
+    graph: Graph, target: Any, source: Any, cutoff: float, box: Sequence[float | None]
+) -> tuple[Any, int]:
+    """The position of the source's nearest image, and the node that says if it is near enough."""
+    here, there = components(target) or [target], components(source) or [source]
+    image = [
+        x if length is None else x - length * graph.images(x - own, 1 / length)
+        for x, own, length in zip(there, here, box, strict=True)
+    ]
+    gaps = [x - own for x, own in zip(image, here, strict=True)]
+    near = graph.compare("<", graph.dot(gaps, gaps), cutoff * cutoff)
+    return Vector(image) if isinstance(source, Vector) else image[0], near.node
 
 
 def _flattened(

@@ -5,13 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..kernel import Kernel, Type, Value, elementary
+from ...kernel import Kernel, Pointer, Type, Value, elementary, f64
 from .expressions import Node, Signed
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     # Not a plain negation: a - b with its sign outside must be +0 where the two are equal.
     "neg": lambda x: 0 - x,
     "/": operator.truediv,
+    "//": lambda x, y: elementary.divided(x, y)[0],
+    "%": lambda x, y: elementary.divided(x, y)[1],
+    "images": elementary.rounded_product,
     "<": operator.lt,
     "<=": operator.le,
     "==": operator.eq,
@@ -45,6 +48,13 @@ class Program(NamedTuple):
     # How many numbers a target has, and a source.
     target_rows: int
     source_rows: int
+    # Within a cutoff: the node that says whether a pair counts, and the components of a position.
+    condition: int | None = None
+    axes: int = 0
+
+    def constants(self, words: Pointer, real: Type) -> list[Value]:
+        count = sum(node[0] == "constant" for node in self.nodes)
+        return [words[n].bits_as(f64).to(real) for n in range(count)]
 
     @property
     def cost(self) -> int:
@@ -76,7 +86,7 @@ class Pair:
     ) -> None:
         self._k, self._nodes, self._type = k, program.nodes, type
         self._given = {"constant": constants, "target": target, "source": source}
-        self._fusable = program.fusable()
+        self._fusable, self._condition = program.fusable(), program.condition
         # In order, so that no chain is too long for Python's stack. LLVM drops what is not used.
         self._values: list[Value] = []
         for node in program.nodes:
@@ -107,6 +117,9 @@ class Pair:
             total = x * y if total is None else x.multiply_add(y, total)
         assert total is not None
         return total
+
+    def counts(self, only_if: Value) -> Value:
+        return only_if if self._condition is None else only_if & self._values[self._condition]
 
     def added(self, total: Value, term: Signed, only_if: Value | None = None) -> Value:
         """total + term, with products fused into the sum."""

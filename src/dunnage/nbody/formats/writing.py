@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import whole_file
+from ...files import whole_file
+from ..bodies import checked_bodies
 from .archives import write_npz
-from .bodies import checked_bodies
 
 _TABLES = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
 _ROWS_AT_ONCE = 1 << 16

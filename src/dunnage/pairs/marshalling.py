@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..kernel import Float, Int, Kernel, Pointer, Processor, Task, Type, f64, i64, signed, unsigned
-from ..memory import Dtype, empty, view_of
+from ..memory import Dtype, View, empty, view_of
 from ..packing import Copies, copy_parts, take
 from .rows import Rows, new_rows, real_type
 
@@ -104,7 +104,25 @@ def moving_out(
 ) -> tuple[Any, Task]:
     """A new (n,) or (n, c) array, and the step that fills it from some totals."""
     out = empty((totals.count, totals.rows) if vector else totals.count, dtype, processor.device)
-    arguments = (view_of(out).address, totals.address, totals.pitch, totals.count, *factors, alarm)
-    return out, processor.loop(
-        finish, totals.count, *arguments, real=real_type(dtype), rows=totals.rows
+    return out, finishing(processor, totals, view_of(out), alarm, factors)
+
+
+def finishing(
+    processor: Processor, totals: Rows, out: View, alarm: int, factors: tuple[float, float] = (1, 1)
+) -> Task:
+    arguments = (out.address, totals.address, totals.pitch, totals.count, *factors, alarm)
+    return processor.loop(
+        finish, totals.count, *arguments, real=real_type(out.dtype), rows=totals.rows
     )
+
+
+def set_all(k: Kernel, row: Pointer, count: Int, value: Float, *, real: Type) -> None:
+    for at in k.parallel(count):
+        row.of(real)[at] = value.to(real)
+
+
+def fill(processor: Processor, row: Rows, value: float) -> None:
+    step = processor.loop(
+        set_all, row.count, row.address, row.count, value, real=real_type(row.dtype)
+    )
+    processor.run([step], row)

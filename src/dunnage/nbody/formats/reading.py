@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..bodies import Bodies
 from .archives import read_npz
-from .bodies import Bodies
 from .columns import named_columns
 from .spelling import names_all_columns, number_in
 from .text import Text

@@ -146,7 +146,7 @@ def test_empty_sets_and_precision(device):
         (lambda t, s: t.y, "no field 'y'"),
         (lambda t, s: t.v + t.v[:2], "2 and 3 components"),
         (lambda t, s: t.x & s.x, "takes conditions"),
-        (lambda t, s: t.x % 2, "unsupported operand"),
+        (lambda t, s: t.x >> 2, "unsupported operand"),
         (lambda t, s: t.v[3], "IndexError"),
         (lambda t, s: t.z, "complex128"),
         (lambda t, s: None, "not None"),
@@ -171,3 +171,13 @@ def test_bad_sets_are_refused():
 def test_an_example_agrees_with_its_own_numpy(name, device):
     example = runpy.run_path(str(Path(__file__).parents[2] / f"examples/{name}.py"))
     assert example["largest_error"](216, device) < 1e-12
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_remainders_and_whole_quotients_are_numpys(device, dtype):
+    x = np.array([0, 1, -1, 0.3, 7.5, -7.5, 6, -1e-20, 1000.1], dtype)
+    function = pairwise(lambda a, b: (a.x % b.y, a.x // b.y, 7 % b.y, np.mod(a.x, 2), 7 // b.y))
+    for y in np.array([0.1, -0.1, 3, -2.5], dtype):
+        found = function({"x": dn.asarray(x, device)}, {"y": np.array([y])})
+        for ours, theirs in zip(found, (x % y, x // y, 7 % y, x % 2, 7 // y), strict=True):
+            np.testing.assert_array_equal(dn.asarray(ours, "cpu"), theirs)

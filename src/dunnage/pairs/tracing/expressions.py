@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..kernel import TraceError
+from ...kernel import TraceError
 
 # An operation and its operands, which are numbers of earlier nodes unless it says otherwise.
 Node = tuple[Any, ...]
@@ -32,15 +32,18 @@ class Signed(NamedTuple):
 class Graph:
     """Numbers are not part of it. They are passed at run time, so new ones compile nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_nodes: int = MOST_NODES) -> None:
+        self._most_nodes = most_nodes
         self.nodes: list[Node] = []
         self.constants: list[float] = []
         self._numbers: dict[object, int] = {}
 
     def add(self, *node: Any, negated: bool = False) -> "Scalar":
         if node not in self._numbers:
-            if len(self.nodes) >= MOST_NODES:
-                raise TraceError(f"a pair function may have {MOST_NODES:,} operations at most")
+            if len(self.nodes) >= self._most_nodes:
+                raise TraceError(
+                    f"a pair function may have {self._most_nodes:,} operations at most"
+                )
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
         return Scalar(self, self._numbers[node], negated)
@@ -102,6 +105,14 @@ class Graph:
         # The divisor keeps its sign, which matters where it is 0.
         a = self.number(x)
         return self.add("/", a.node, self.plain(y), negated=a.negated)
+
+    def divided(self, symbol: str, x: Any, y: Any) -> "Scalar":
+        return self.add(symbol, self.plain(x), self.plain(y))
+
+    def images(self, difference: Any, per_length: Any) -> "Scalar":
+        """How many lengths lie between a body and its nearest image."""
+        a = self.number(difference)
+        return self.add("images", a.node, self.plain(per_length), negated=a.negated)
 
     def power(self, x: Any, y: Any) -> "Scalar":
         if isinstance(y, Scalar) or (2 * y) % 1 or abs(y) > _LARGEST_POWER:
@@ -197,6 +208,8 @@ OPERATIONS: dict[str, Callable[..., "Scalar"]] = {
     "subtract": Graph.difference,
     "multiply": Graph.product,
     "divide": Graph.quotient,
+    "floor_divide": _named(Graph.divided, "//"),
+    "remainder": _named(Graph.divided, "%"),
     "power": Graph.power,
     "negative": Graph.negative,
     "positive": Graph.number,
@@ -231,7 +244,10 @@ def dot(x: Any, y: Any) -> "Scalar":
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
-        return each(OPERATIONS[name], *(operands[::-1] if reflected else operands))
+        operands = operands[::-1] if reflected else operands
+        if all(type(x) in _PLAIN for x in operands):
+            return OPERATIONS[name](operands[-reflected].graph, *operands)
+        return each(OPERATIONS[name], *operands)
 
     return apply
 
@@ -243,6 +259,8 @@ class Traced:
     __sub__, __rsub__ = _method("subtract"), _method("subtract", True)
     __mul__, __rmul__ = _method("multiply"), _method("multiply", True)
     __truediv__, __rtruediv__ = _method("divide"), _method("divide", True)
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", True)
+    __mod__, __rmod__ = _method("remainder"), _method("remainder", True)
     __pow__, __rpow__ = _method("power"), _method("power", True)
     __neg__, __pos__, __abs__ = _method("negative"), _method("positive"), _method("absolute")
     __lt__, __le__ = _method("less"), _method("less_equal")
@@ -306,3 +324,7 @@ class Vector(Traced):
         return (
             Vector(self._parts[key]) if isinstance(key, slice) else self._parts[operator.index(key)]
         )
+
+
+# Operands that need no looking into. A function is traced at every call, so that shows.
+_PLAIN = (Scalar, float, int)

@@ -10,8 +10,8 @@ as many rounds as there are pairs of layers: one for each side of the meeting.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..kernel import Int, Kernel, Pointer, Type, Value, Variable, Words, f64, i32, i64
-from .programs import Pair, Program
+from ...kernel import Int, Kernel, Pointer, Type, Value, Variable, Words, f64, i32, i64
+from ..tracing.programs import Pair, Program
 
 WARP, CPU_TILE = 32, 512
 
@@ -39,11 +39,6 @@ class _Rows(NamedTuple):
         if fresh is not None:
             before = [fresh.select(0, value) for value in before]
         self.store(at, [a + b for a, b in zip(before, values, strict=True)])
-
-
-def _constants(words: Pointer, program: Program, real: Type) -> list[Value]:
-    count = sum(node[0] == "constant" for node in program.nodes)
-    return [words[n].bits_as(f64).to(real) for n in range(count)]
 
 
 def _zeros(k: Kernel, count: int, type: Type) -> list[Variable]:
@@ -95,7 +90,7 @@ def one_way(
     real, layer = type.scalar, k.block.to(i64) // tiles
     own = _Rows(targets.of(real), target_pitch, program.target_rows)
     others = _Rows(sources.of(real), source_pitch, program.source_rows)
-    constants, out = _constants(words, program, real), _layer(sums.of(real), layer, pitch, program)
+    constants, out = program.constants(words, real), _layer(sums.of(real), layer, pitch, program)
     low, first, step = start + layer * span, k.block.to(i64) % tiles * tile, k.threads * type.lanes
     for group in k.range(first, (first + tile).minimum(count), held * step):
         places = [group + k.thread.to(i64) + n * step for n in range(held)]
@@ -163,7 +158,7 @@ def mutual_on_cpu(
     real = type.scalar
     rows, constants = (
         _Rows(bodies.of(real), body_pitch, program.target_rows),
-        _constants(words, program, real),
+        program.constants(words, real),
     )
     m = _Meeting(k, count, sums.of(real), pitch, tiles, tile, first_round, program)
     with k.when(m.fresh):
@@ -237,7 +232,7 @@ def mutual_on_gpu(
     """A warp holds the near tile in registers. The far one's bodies and sums go round its lanes."""
     rows, constants = (
         _Rows(bodies.of(type), body_pitch, program.target_rows),
-        _constants(words, program, type),
+        program.constants(words, type),
     )
     m = _Meeting(k, count, sums.of(type), pitch, tiles, tile, first_round, program)
     k.leave_if(~m.happens & ~m.fresh)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..boundaries import Boundary
-from ..fields import Field
-from ..halo import Halo
-from ..route import Route
-from .handles import Handle
+from .boundaries import Boundary
+from .fields import Field
+from .halo import Halo
+from .operators.handles import Handle
+from .route import Route
 
 
 def handle_of(owner: object, name: str) -> Handle:

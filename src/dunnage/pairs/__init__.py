@@ -1,0 +1,55 @@
+"""Sums over pairs: tracing a function of two bodies, and running it on tiles or on cells."""
+
+from .functions import NearFunction, PairFunction, pairwise
+from .marshalling import check_real, converting, move_in, moving_out
+from .math import cos, dot, exp, floor, log, maximum, minimum, rint, rsqrt, sin, sqrt, where
+from .problems import GRADIENT, ONCE, TANGENT, VALUE, solve
+from .recipes import matrix_of, number_of, recipe_for, sets_of, taken_apart
+from .reducing import Reduction, report
+from .rows import WAITING, Rows, new_rows, real_type
+from .tiles.summing import Summing
+from .tracing.programs import Pair, Program
+from .tracing.traces import Fields, trace
+
+__all__ = [
+    "GRADIENT",
+    "ONCE",
+    "TANGENT",
+    "VALUE",
+    "WAITING",
+    "Fields",
+    "NearFunction",
+    "Pair",
+    "PairFunction",
+    "Program",
+    "Reduction",
+    "Rows",
+    "Summing",
+    "check_real",
+    "converting",
+    "cos",
+    "dot",
+    "exp",
+    "floor",
+    "log",
+    "matrix_of",
+    "maximum",
+    "minimum",
+    "move_in",
+    "moving_out",
+    "new_rows",
+    "number_of",
+    "pairwise",
+    "real_type",
+    "recipe_for",
+    "report",
+    "rint",
+    "rsqrt",
+    "sets_of",
+    "sin",
+    "solve",
+    "sqrt",
+    "taken_apart",
+    "trace",
+    "where",
+]

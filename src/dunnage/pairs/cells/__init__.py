@@ -1,0 +1,1 @@
+"""Sums over the pairs within a cutoff, by cells and neighbour lists."""

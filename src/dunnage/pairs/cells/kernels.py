@@ -1,0 +1,143 @@
+"""The kernels that sum over neighbours.
+
+Sorted bodies are records, so that a neighbour is one load. Each target has one thread, and on the
+CPU its neighbours fill the lanes. So all additions have a fixed order.
+"""
+
+from collections.abc import Sequence
+
+from ...kernel import Float, Int, Kernel, Pointer, Type, Value, Words, i32, i64
+from ..tracing.programs import Pair, Program
+from .grid import GRID_WORDS, Cells, Layout
+from .lists import list_of
+
+_QUAD = 4
+
+
+def record_length(rows: int) -> int:
+    return -(-rows // _QUAD) * _QUAD
+
+
+def arrange(
+    k: Kernel,
+    rows: Pointer,
+    pitch: Int,
+    count: Int,
+    order: Pointer,
+    listed: Pointer,
+    listed_pitch: Int,
+    records: Pointer,
+    leeway: Float,
+    stale: Pointer,
+    alarm: Pointer,
+    words: Words,
+    *,
+    real: Type,
+    numbers: int,
+    layout: Layout,
+) -> None:
+    """Make the records. Raise both flags if a body is over `leeway` from where it was listed."""
+    cells, length = Cells(k, words, layout), record_length(numbers)
+    for at in k.parallel(count):
+        body = rows.of(real) + order.of(i32)[at]
+        values = [body[n * pitch] for n in range(numbers)]
+        for first in range(0, length, _QUAD):
+            quad = k.constant(0, real.vector(_QUAD))
+            for lane, value in enumerate(values[first : first + _QUAD]):
+                quad = quad.with_lane(lane, value)
+            (records.of(real) + at * length + first).store(quad, 16)
+        with k.when(leeway >= 0):
+            squared = k.constant(0, real)
+            for axis in range(len(layout.periodic)):
+                d = cells.nearest(values[axis] - (listed.of(real) + axis * listed_pitch)[at], axis)
+                squared = d.multiply_add(d, squared)
+            with k.when(~(squared <= (leeway * leeway).to(real))):
+                stale.of(i32)[0], alarm.of(i64)[0] = 1, 1
+
+
+def _loaded(records: Sequence[Pointer], numbers: int) -> list[Value]:
+    """Each number of some records, with a lane for each record."""
+    real, lanes, values = records[0].type, len(records), list[Value]()
+    for first in range(0, numbers, _QUAD):
+        parts = [(record + first).load(real.vector(_QUAD), 16) for record in records]
+        if lanes == 1:
+            values += map(parts[0].lane, range(_QUAD))
+            continue
+        while len(parts) > _QUAD:
+            both = range(2 * parts[0].type.lanes)
+            parts = [a.shuffle(both, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        for _ in range(2):
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            parts = [a.shuffle(range(odd, 2 * lanes, 2), b) for odd in (0, 1) for a, b in pairs]
+        values += parts
+    return values[:numbers]
+
+
+def sum_neighbours(
+    k: Kernel,
+    records: Pointer,
+    count: Int,
+    targets: Int,
+    order: Pointer,
+    lists: Pointer,
+    width: Int,
+    counts: Pointer,
+    limit: Int,
+    starts: Pointer,
+    tags: Pointer,
+    listed: Pointer,
+    listed_pitch: Int,
+    stale: Pointer,
+    words: Words,
+    *,
+    program: Program,
+    type: Type,
+    widths: tuple[int, ...],
+    layout: Layout,
+) -> None:
+    """The words are the grid's, the address of each result, and the constants."""
+    k.leave_if(stale.of(i32)[0] != 0)
+    real, lanes, cells = type.scalar, type.lanes, Cells(k, words, layout)
+    records, numbers = records.of(real), program.target_rows
+    outs = [k.pointer(words[GRID_WORDS + n], real) for n in range(len(widths))]
+    constants = program.constants(words + GRID_WORDS + len(widths), real)
+    length, ahead = record_length(numbers), 4 if lanes == 1 and program.cost < 100 else 1
+
+    def record(number: Value) -> Pointer:
+        return records + number.to(i64) * length
+
+    def add(sources: list[Value], counted: Value) -> None:
+        pair = Pair(k, program, type, constants, own, _loaded(list(map(record, sources)), numbers))
+        for total, term in zip(totals, program.forward, strict=True):
+            total.value = pair.added(total.value, term, pair.counts(counted))
+
+    for target in k.parallel(count):
+        body, itself = order.of(i32)[target].to(i64), target.to(i32)
+        with k.when(body < targets):
+            own, found = _loaded([record(target)], numbers), counts.of(i32)[target]
+            totals = [k.variable(0, type) for _ in program.forward]
+            for has_list in k.cases(found <= limit.to(i32)):
+                if has_list:
+                    entries, stride = list_of(k, lists, target, width)
+                    for at in k.range(0, found, lanes * ahead):
+                        for first in (entries + (at + n) * stride for n in range(ahead)):
+                            add(
+                                [first[n] for n in range(lanes)],
+                                first.load(i32.vector(lanes), 4) != itself,
+                            )
+                    continue
+                place = [
+                    (listed.of(real) + n * listed_pitch)[target] for n in range(len(cells.lengths))
+                ]
+                for run in cells.runs(starts.of(i32), place):
+                    for at in k.range(run.start, run.stop, lanes):
+                        near = k.lane_numbers(lanes) + at if lanes > 1 else at
+                        tagged = (tags.of(i32) + at).load(near.type, 4) == run.tag
+                        add(
+                            [at + n for n in range(lanes)],
+                            tagged & (near != itself) & (near < run.stop),
+                        )
+            sums = (total.value.sum_lanes() for total in totals)
+            for out, components in zip(outs, widths, strict=True):
+                for n in range(components):
+                    out[body * components + n] = next(sums)

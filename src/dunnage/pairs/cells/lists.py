@@ -1,0 +1,147 @@
+"""Neighbour lists: for each sorted target, the sorted bodies that were within reach of it.
+
+All lists have room for `width` entries, and are filled up with the target's own number. On a GPU
+those of a warp are interleaved. A target with far more neighbours than most has no list.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernel import (
+    Int,
+    Kernel,
+    Pointer,
+    Processor,
+    Type,
+    Value,
+    Words,
+    i32,
+    i64,
+    u8,
+    u32,
+    unsigned,
+)
+from ..reducing import Reduction, report
+from ..rows import new_rows, real_type
+from ..tiles.kernels import WARP
+from .grid import Cells, Layout
+from .sorting import Sorted
+
+# Entries that may be read or written beyond a list's last.
+SPARE = 16
+_LANES = 8
+# A list may be four times as long as the mean, within these bounds.
+_LEAST_LIMIT, _MOST_LIMIT = 64, 1024
+
+
+def list_of(k: Kernel, lists: Pointer, target: Value, width: Value) -> tuple[Pointer, int]:
+    """A target's first entry, and the stride to its next."""
+    stride = 1 if k.threads == 1 else WARP
+    return lists.of(i32) + (target & -stride) * (width + SPARE) + (target & (stride - 1)), stride
+
+
+@cache
+def _lanes_set() -> NDArray[Any]:
+    """For each mask, the numbers of its lanes, first to last."""
+    unset = 1 - (np.arange(1 << _LANES)[:, None] >> np.arange(_LANES) & 1)
+    return np.argsort(unset, 1, kind="stable").astype(np.uint8)
+
+
+def search(
+    k: Kernel,
+    positions: Pointer,
+    pitch: Int,
+    count: Int,
+    targets: Int,
+    starts: Pointer,
+    order: Pointer,
+    tags: Pointer,
+    lists: Pointer,
+    width: Int,
+    counts: Pointer,
+    lanes_set: Pointer,
+    words: Words,
+    *,
+    real: Type,
+    layout: Layout,
+) -> None:
+    cells, lanes = Cells(k, words, layout), _LANES if k.threads == 1 else 1
+    rows = [positions.of(real) + n * pitch for n in range(len(layout.periodic))]
+    reach, room = cells.reach.to(real), width.to(i32)
+    for target in k.parallel(count):
+        found, (entries, stride) = k.variable(0, i32), list_of(k, lists, target, width)
+        own, place = target.to(i32), [row[target] for row in rows]
+        with k.when(order.of(i32)[target] < targets.to(i32)):
+            for run in cells.runs(starts.of(i32), place):
+                beside = place if layout.narrow else list(map(Value.__add__, place, run.shifts))
+                for at in k.range(run.start, run.stop, lanes):
+                    squared = k.constant(0, real.vector(lanes))
+                    for axis, (row, x) in enumerate(zip(rows, beside, strict=True)):
+                        d = (row + at).load(squared.type, real.size) - x
+                        d = cells.nearest(d, axis) if layout.narrow else d
+                        squared = d.multiply_add(d, squared)
+                    numbers = k.lane_numbers(lanes) + at if lanes > 1 else at
+                    near = (squared <= reach * reach) & (numbers != own) & (numbers < run.stop)
+                    near &= (tags.of(i32) + at).load(numbers.type, 4) == run.tag
+                    end = entries + found.value.minimum(room) * stride
+                    if lanes == 1:
+                        with k.when(near):
+                            end[0] = at
+                            found.value += 1
+                        continue
+                    mask = near.bits_as(unsigned(1)).to(u32)
+                    end.store((lanes_set + mask * lanes).load(u8.vector(lanes)).to(i32) + at, 4)
+                    found.value += mask.count_ones().to(i32)
+        for n in range(SPARE if lanes > 1 else 4):
+            entries[(found.value.minimum(room) + n) * stride] = own
+        counts.of(i32)[target] = found.value
+
+
+def measure(k: Kernel, found: Pointer, counts: Pointer, count: Int, *, longest: bool) -> None:
+    combine, total = Value.maximum if longest else Value.__add__, k.variable(0)
+    for at in k.parallel(count):
+        total.value = combine(total.value, counts.of(i32)[at].minimum(_MOST_LIMIT).to(i64))
+    report(k, found, [total], combine)
+
+
+class Lists:
+    """Only targets with up to `limit` neighbours have theirs listed.
+
+    `width` is a guess. Nothing but the time depends on it.
+    """
+
+    def __init__(self, processor: Processor, bodies: Sorted, targets: int, width: int) -> None:
+        count = bodies.order.count
+        self.bodies, self.targets = bodies, targets
+        self.counts = new_rows(processor, 1, count, np.int32)
+        self._search(processor, width)
+        place = (self.counts.address, count)
+        total, most = (
+            Reduction(processor, measure, 1, count, place, longest=longest).run(processor, self)
+            for longest in (False, True)
+        )
+        self.limit = min(max(4 * int(total.sum()) // targets, _LEAST_LIMIT), _MOST_LIMIT)
+        needed = min(int(most.max()), self.limit)
+        self.next_width = needed + needed // 8 + 2
+        if needed > width:
+            self._search(processor, self.next_width)
+
+    def _search(self, processor: Processor, width: int) -> None:
+        bodies, positions, count = self.bodies, self.bodies.positions, self.counts.count
+        self.width = width
+        self.entries = new_rows(processor, 1, -(-count // WARP) * WARP * (width + SPARE), np.int32)
+        step = processor.loop(
+            search,
+            count,
+            *(positions.address, positions.pitch, count, self.targets),
+            *(rows.address for rows in (bodies.starts, bodies.order, bodies.tags, self.entries)),
+            *(width, self.counts.address, _lanes_set().ctypes.data),
+            work=100 + 4 * width,
+            words=bodies.grid.words,
+            real=real_type(positions.dtype),
+            layout=bodies.grid.layout,
+        )
+        processor.run([step], (self, self.entries))

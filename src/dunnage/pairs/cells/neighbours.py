@@ -1,0 +1,124 @@
+"""Sums within a cutoff, and the lists that they keep from call to call."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...kernel import Processor, vector_bytes, words_of
+from ...memory import View
+from ...packing import asarray
+from ..rows import Rows, new_rows, real_type
+from ..tracing.programs import Program
+from ..tracing.reach import Reach
+from . import kernels
+from .grid import Grid
+from .lists import Lists
+from .sorting import Sorted, extents, zero
+
+MOST_BODIES = 1 << 30
+
+
+class Neighbours:
+    """Calls take turns. Each returns when its results are there."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach, self._lock = reach, threading.Lock()
+        # By whether all bodies are targets, as for a gradient they are.
+        self._kept: dict[bool, tuple[object, Lists]] = {}
+        self._width = 0
+
+    def sum(
+        self,
+        processor: Processor,
+        program: Program,
+        constants: Sequence[float],
+        bodies: Rows,
+        outs: Sequence[View],
+    ) -> None:
+        """Fill dense arrays with the sums of the first bodies. Positions are the first rows."""
+        targets = outs[0].shape[0]
+        if bodies.count > MOST_BODIES:
+            raise ValueError(f"within takes {MOST_BODIES:,} bodies at most, not {bodies.count:,}")
+        if not targets:
+            return processor.wait()
+        kind, whole = (
+            (processor.gpu, bodies.dtype, bodies.count, targets, program.axes),
+            targets == bodies.count,
+        )
+        with self._lock:
+            known, lists = self._kept.pop(whole, (None, None))
+            if (
+                lists is None
+                or known != kind
+                or not self._run(processor, program, constants, bodies, outs, lists, False)
+            ):
+                lists = None  # Its memory can serve the new ones.
+                lists = self._list(processor, bodies.band(0, program.axes), targets)
+                self._run(processor, program, constants, bodies, outs, lists, True)
+            if self.reach.skin:
+                self._kept[whole] = (kind, lists)
+        return None
+
+    def _list(self, processor: Processor, positions: Rows, targets: int) -> Lists:
+        if (spread := extents(processor, positions)) is None:
+            values = asarray(positions.array(), "cpu").T
+            at = int(np.isfinite(values).all(1).argmin())
+            name = f"body {at}" if at < targets else f"ghost {at - targets}"
+            raise ValueError(
+                f"the position of {name} is {values[at].tolist()}, which is not finite"
+            )
+        reach = self.reach
+        grid = Grid(
+            reach.cutoff + reach.skin, reach.lengths(positions.rows), spread, positions.count
+        )
+        lists = Lists(processor, Sorted(processor, positions, grid), targets, self._width)
+        self._width = lists.next_width
+        return lists
+
+    def _run(
+        self,
+        processor: Processor,
+        program: Program,
+        constants: Sequence[float],
+        bodies: Rows,
+        outs: Sequence[View],
+        lists: Lists,
+        fresh: bool,
+    ) -> bool:
+        """Gives False, and no results, if the lists may lack a pair."""
+        count, real, listed = bodies.count, real_type(bodies.dtype), lists.bodies
+        length = kernels.record_length(bodies.rows)
+        # A vector may start at the last record.
+        records = new_rows(processor, 1, (count + 16) * length, bodies.dtype)
+        stale, (alarm, alarm_address) = new_rows(processor, 1, 1, np.int32), processor.mailbox(1)
+        lanes = 1 if processor.gpu else max(4, vector_bytes() // real.size)
+        before = (listed.positions.address, listed.positions.pitch)
+        arranging = processor.loop(
+            kernels.arrange,
+            count,
+            *(bodies.address, bodies.pitch, count, listed.order.address, *before, records.address),
+            *(-1 if fresh else self.reach.skin / 2, stale.address, alarm_address),
+            work=10 * length,
+            words=listed.grid.words,
+            real=real,
+            numbers=bodies.rows,
+            layout=listed.grid.layout,
+        )
+        summing = processor.loop(
+            kernels.sum_neighbours,
+            count,
+            *(records.address, count, lists.targets, listed.order.address, lists.entries.address),
+            *(lists.width, lists.counts.address, lists.limit, listed.starts.address),
+            *(listed.tags.address, *before, stale.address),
+            work=(8 + lists.width) * program.cost // 4,
+            words=(*listed.grid.words, *(out.address for out in outs), *words_of(*constants)),
+            program=program,
+            type=real.vector(lanes),
+            widths=tuple(out.shape[1] if len(out.shape) > 1 else 1 for out in outs),
+            layout=listed.grid.layout,
+        )
+        steps = [processor.loop(zero, 1, stale.address, 1), arranging, summing]
+        processor.run(steps, (bodies, outs, lists, records, stale, alarm))
+        processor.wait()
+        return not alarm[0]

@@ -1,0 +1,151 @@
+"""The `pairwise` decorator, and the kernels that it makes."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import update_wrapper
+from typing import Any
+
+from ..kernel import Processor
+from ..memory import Dtype, StreamLike, empty, public, view_of
+from .cells.neighbours import Neighbours
+from .rows import WAITING, new_rows
+from .sets import Arrays, Shapes, precision
+from .tiles.summing import sum_all_pairs
+from .tracing.reach import Reach
+from .tracing.traces import Trace, trace
+
+_numbers = itertools.count(1)
+# For a framework's graph, which can only hold a number.
+kernels_numbered: "weakref.WeakValueDictionary[int, PairFunction | NearFunction]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+@public
+class PairFunction:
+    """A sum over pairs. Call it with the targets, any sources, and the function's constants."""
+
+    __module__ = "dunnage.nbody"
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"pairwise decorates a function, not {function!r:.60}")
+        update_wrapper(self, function)
+        self._function, self._number = function, next(_numbers)
+        kernels_numbered[self._number] = self
+
+    def __call__(
+        self, targets: Any, sources: Any = None, *, stream: StreamLike = None, **constants: Any
+    ) -> Any:
+        sets = [
+            Arrays(targets, "targets"),
+            *([] if sources is None else [Arrays(sources, "sources")]),
+        ]
+        traced, dtype = self._trace(sets, constants)
+        processor, results = _prepared(sets, traced, dtype, stream)
+        rows = [
+            s.move_into(processor, new_rows(processor, s.fields.rows, s.count, dtype)) for s in sets
+        ]
+        sum_all_pairs(
+            processor, traced.program, traced.constants, rows, list(map(view_of, results))
+        )
+        processor.wait()
+        return traced.packaged(results)
+
+    def _trace(self, sets: Sequence[Shapes], constants: Mapping[str, Any]) -> tuple[Trace, Dtype]:
+        """Anew at each call, since the function may read globals, or branch on its constants."""
+        traced = trace(
+            self._function, sets[0].fields, sets[1].fields if sets[1:] else None, constants
+        )
+        return traced, _precision(sets, traced)
+
+    def within(
+        self, cutoff: float, box: float | Sequence[float | None] | None = None, skin: float = 0.0
+    ) -> "NearFunction":
+        """The same sum over the pairs closer than `cutoff` alone, in time proportional to N.
+
+        Args:
+            cutoff: a distance between the bodies' fields `position`, of 1 to 3 components.
+            box: a periodic length for each axis, or None for an open one; or one for all. The
+                function sees the source's nearest image, and positions may lie outside the box.
+            skin: if above 0, neighbours up to this much farther are kept from call to call, until
+                a body has moved half of it.
+
+        Raises:
+            ValueError: for a cutoff that is not positive, or over half of a length.
+
+        >>> import numpy as np
+        >>> count = pairwise(lambda target, source: 1).within(1.5, box=[10])
+        >>> count({"position": np.array([[0.0], [1], [5], [9]])}).tolist()
+        [2.0, 1.0, 0.0, 1.0]
+        """
+        return NearFunction(self._function, Reach.checked(cutoff, box, skin))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._function,)
+
+
+@public
+class NearFunction:
+    """A sum within a cutoff. Call it with the bodies, any ghosts, and the function's constants.
+
+    Ghosts are further sources, and get no sums.
+    """
+
+    __module__ = "dunnage.nbody"
+
+    def __init__(self, function: Callable[..., Any], reach: Reach) -> None:
+        update_wrapper(self, function, updated=())
+        self._function, self._reach, self._number = function, reach, next(_numbers)
+        self._neighbours, kernels_numbered[self._number] = Neighbours(reach), self
+
+    def __call__(
+        self, bodies: Any, ghosts: Any = None, *, stream: StreamLike = None, **constants: Any
+    ) -> Any:
+        sets = [Arrays(bodies, "bodies"), *([] if ghosts is None else [Arrays(ghosts, "ghosts")])]
+        traced, dtype = self._trace(sets, constants)
+        processor, results = _prepared(sets, traced, dtype, stream)
+        rows, start = new_rows(processor, sets[0].fields.rows, sum(s.count for s in sets), dtype), 0
+        for each in sets:
+            each.move_into(processor, rows.cut(start, start := start + each.count))
+        outs = list(map(view_of, results))
+        self._neighbours.sum(processor, traced.program, traced.constants, rows, outs)
+        return traced.packaged(results)
+
+    def _trace(self, sets: Sequence[Shapes], constants: Mapping[str, Any]) -> tuple[Trace, Dtype]:
+        fields = sets[0].fields
+        if "position" not in fields.names:
+            raise ValueError(
+                f"within needs the field 'position', but there are only {list(fields.names)}"
+            )
+        box = self._reach.lengths(fields.place("position")[1] or 1)
+        traced = trace(self._function, fields, fields, constants, (self._reach.cutoff, box))
+        for ghosts in sets[1:]:
+            ghosts.follow(sets[0])
+        return traced, _precision(sets, traced)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy finds its own neighbours."""
+        return type(self), (self._function, self._reach)
+
+
+def _precision(sets: Sequence[Shapes], traced: Trace) -> Dtype:
+    return precision([dtype for each in sets for dtype in each.used_types()], traced.constants)
+
+
+def _prepared(
+    sets: Sequence[Arrays], traced: Trace, dtype: Dtype, stream: StreamLike
+) -> tuple[Processor, list[Any]]:
+    """The processor, and new arrays for the results."""
+    used = [array for each in sets for array in each.used()]
+    views = [view_of(array) for array in used or sets[0].arrays.values()]
+    processor = Processor(next((view.gpu for view in views if view.gpu), None), views, stream)
+    processor.refuse_capture(WAITING)
+    shapes = [(sets[0].count, width) if width else sets[0].count for _, width in traced.results]
+    return processor, [empty(shape, dtype, processor.device) for shape in shapes]
+
+
+def pairwise(function: Callable[..., Any]) -> PairFunction:
+    """Make `function(target, source, **constants)` into a kernel that sums it over the sources."""
+    return PairFunction(function)

@@ -1,0 +1,109 @@
+"""A traced sum as a function of one matrix, with its derivatives, for frameworks to call.
+
+The matrix has a row for each target, and then one for each source or ghost. A problem is a text
+of our own words and numbers, which a graph can hold.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..kernel import Processor
+from ..memory import Dtype, View
+from .cells.neighbours import Neighbours
+from .functions import NearFunction, kernels_numbered
+from .marshalling import fill, move_in
+from .rows import WAITING, Rows, array_of, new_rows
+from .tiles.summing import sum_all_pairs
+from .tracing.derivatives import gradient_program, tangent_program
+from .tracing.expressions import Signed
+from .tracing.programs import Program
+from .tracing.reach import Reach
+
+VALUE, TANGENT, GRADIENT = range(3)
+
+ONCE = "a sum over pairs can be differentiated only once; have its function return the derivative"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+@lru_cache(maxsize=256)
+def _read(problem: str) -> tuple[Program, Sequence[float], Any]:
+    (nodes, forward, backward, *rest), constants, reach = _tuples(json.loads(problem))
+    terms = (tuple(Signed(*term) for term in side) for side in (forward, backward))
+    return Program(nodes, next(terms), next(terms), *rest), constants, reach
+
+
+@lru_cache(maxsize=256)
+def _tangent(problem: str, rows: int) -> tuple[Program, Sequence[float]]:
+    return tangent_program(*_read(problem)[:2], rows)
+
+
+@lru_cache(maxsize=256)
+def _gradient(
+    problem: str, rows: int, roles: tuple[bool, bool], marked: bool
+) -> tuple[Program, Sequence[float]]:
+    return gradient_program(*_read(problem)[:2], rows, roles, marked)
+
+
+def _neighbours(number: int, *reach: Any) -> Neighbours:
+    """The kernel may be gone, or from another process whose graph was stored."""
+    kernel = kernels_numbered.get(number)
+    if isinstance(kernel, NearFunction) and kernel._reach == reach:
+        return kernel._neighbours
+    return Neighbours(Reach(*reach))
+
+
+def solve(problem: str, mode: int, count: int, arrays: Sequence[View], stream: int | None) -> None:
+    """Fill the last of some matrices, which is dense, on a GPU in order with a stream.
+
+    The first has the bodies, of which `count` are targets. For a TANGENT the second has theirs,
+    and for a GRADIENT it has the weights of the sums.
+    """
+    (program, constants, reach), (x, *others, out) = _read(problem), arrays
+    processor, (total, numbers) = Processor(x.gpu, (), stream), x.shape
+    if reach:
+        processor.refuse_capture(WAITING)
+    marked = mode == GRADIENT and bool(reach) and count < total
+    rows = _rows_of(processor, [x, *others], marked, x.dtype)
+    targets, sources = rows.cut(0, count), rows.cut(count, total)
+    one_way = not reach and not program.backward
+    if mode == GRADIENT and one_way:
+        for roles, sets, first in (
+            ((True, False), (targets, sources), 0),
+            ((False, True), (sources, targets), count),
+        ):
+            place = (out.address + first * out.strides[0], (sets[0].count, numbers), out.strides)
+            part = View(None, *place, out.dtype, gpu=out.gpu)
+            sum_all_pairs(processor, *_gradient(problem, numbers, roles, False), sets, [part])
+        return
+    if mode == TANGENT:
+        program, constants = _tangent(problem, numbers)
+    elif mode == GRADIENT:
+        program, constants = _gradient(problem, numbers, (True, True), marked)
+    if reach:
+        _neighbours(*reach).sum(processor, program, constants, rows, [out])
+    else:
+        sum_all_pairs(processor, program, constants, [targets, sources][: 1 + one_way], [out])
+
+
+def _rows_of(processor: Processor, matrices: Sequence[View], marked: bool, dtype: Dtype) -> Rows:
+    """The matrices' columns, and any mark for the bodies that the last has a row for."""
+    widths, total = [matrix.shape[1] for matrix in matrices], matrices[0].shape[0]
+    rows = new_rows(processor, sum(widths) + marked, total, dtype)
+    starts = np.cumsum([0, *widths]).tolist()
+    fields = [
+        (rows.band(start, matrix.shape[1]).cut(0, matrix.shape[0]), array_of(matrix))
+        for start, matrix in zip(starts, matrices, strict=False)
+    ]
+    move_in(processor, fields)
+    if marked:
+        marks, count = rows.band(starts[-1], 1), matrices[-1].shape[0]
+        fill(processor, marks.cut(0, count), 1)
+        fill(processor, marks.cut(count, total), 0)
+    return rows

@@ -1,0 +1,121 @@
+"""From a framework's fields to the one matrix of a problem, and from its sums to the results.
+
+torch.compile traces all but `recipe_for`, whose result it takes for a constant.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..memory import value_dtype
+from .functions import NearFunction, PairFunction, kernels_numbered
+from .sets import Shapes, fields_in
+from .tracing.traces import Variable
+
+# For each field or variable constant: its name, its shape without the bodies' axis, and its type.
+Forms = Sequence[tuple[str, tuple[int, ...], Any]]
+# Whether a constant fills some columns; its name, a field's, or None for zeros; and how many.
+Columns = tuple[bool, str | None, int]
+
+
+class Recipe(NamedTuple):
+    problem: str
+    dtype: str
+    columns: tuple[tuple[Columns, ...], ...]
+    container: str
+    results: tuple[tuple[Any, int | None], ...]
+    width: int
+
+
+def number_of(kernel: object) -> int:
+    if not isinstance(kernel, (PairFunction, NearFunction)):
+        raise TypeError(
+            f"this takes a kernel from dunnage.nbody.pairwise, not a {type(kernel).__name__}"
+        )
+    return kernel._number
+
+
+def sets_of(
+    kernel: object, first: Any, second: Any, keywords: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The one or two mappings of fields, and the constants."""
+    name = "ghosts" if isinstance(kernel, NearFunction) else "sources"
+    second = keywords.get(name) if second is None else second
+    sets = [fields_in(first)] if second is None else [fields_in(first), fields_in(second)]
+    for each in sets:
+        if not isinstance(each, Mapping):
+            raise TypeError(f"bodies must be a mapping of arrays, not a {type(each).__name__}")
+    return sets, {key: value for key, value in keywords.items() if key != name}
+
+
+def recipe_for(
+    number: int, sets: Sequence[Forms], variables: Forms, constants: Sequence[tuple[str, Any]]
+) -> Recipe:
+    """`variables` are constants whose values are not known yet."""
+    kernel = kernels_numbered[number]
+    reach = [number, *kernel._reach] if isinstance(kernel, NearFunction) else None
+    shapes = [
+        Shapes({key: ((0, *shape), value_dtype(dtype)) for key, shape, dtype in forms}, name)
+        for forms, name in zip(
+            sets, ("bodies", "ghosts") if reach else ("targets", "sources"), strict=False
+        )
+    ]
+    for name, shape, _ in variables:
+        if len(shape) > 1 or 0 in shape:
+            raise TypeError(f"the constant {name!r} has the shape {shape}, and not () or (c,)")
+    given = {name: Variable(name, shape[0] if shape else None) for name, shape, _ in variables}
+    traced, dtype = kernel._trace(shapes, {**dict(constants), **given})
+    program = traced.program
+    rows = max(program.target_rows, program.source_rows, 1)
+    return Recipe(
+        json.dumps([program, traced.constants, reach], separators=(",", ":")),
+        dtype.name,
+        tuple(_columns(each, shapes[0] if reach else each, rows) for each in shapes),
+        traced.container.__name__ if traced.container else "",
+        tuple(traced.results),
+        len(program.forward),
+    )
+
+
+def _columns(own: Shapes, placed: Shapes, rows: int) -> tuple[Columns, ...]:
+    columns: list[Columns] = []
+    for key, (_, width) in placed.fields.used.items():
+        if isinstance(key, Variable):
+            columns.append((True, key.name, width or 1))
+        else:
+            columns.append((False, key if key in own.forms else None, width or 1))
+    rest = rows - placed.fields.rows
+    return (*columns, *[(False, None, rest)] * (rest > 0))
+
+
+def matrix_of(
+    recipe: Any,
+    sets: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
+    broadcast: Callable[[Any, tuple[int, int]], Any],
+    concatenate: Callable[[list[Any], int], Any],
+) -> tuple[Any, int]:
+    """The matrix, and how many of its rows are targets."""
+    blocks = []
+    for fields, columns in zip(sets, recipe[2], strict=True):
+        lengths, parts = [array.shape[0] if array.ndim else None for array in fields.values()], []
+        for length in lengths:
+            if length is None or length != lengths[0]:
+                raise ValueError(f"the fields {list(fields)} must have one length, not {lengths}")
+        for is_constant, key, width in columns:
+            value = None if key is None else variables[key] if is_constant else fields[key]
+            flat = value is not None and not is_constant and value.ndim == 1
+            parts.append(broadcast(value[:, None] if flat else value, (lengths[0], width)))  # type: ignore[index,arg-type]
+        blocks.append(concatenate(parts, 1) if len(parts) > 1 else parts[0])
+    return concatenate(blocks, 0) if len(blocks) > 1 else blocks[0], blocks[0].shape[0]
+
+
+def taken_apart(recipe: Any, sums: Any) -> Any:
+    _, _, _, container, results, _ = recipe
+    parts, start = [], 0
+    for _, width in results:
+        parts.append(sums[:, start] if width is None else sums[:, start : start + width])
+        start += width or 1
+    if container == "dict":
+        return {key: part for (key, _), part in zip(results, parts, strict=True)}
+    return tuple(parts) if container else parts[0]

@@ -1,0 +1,219 @@
+"""A traced pair function's derivatives, which are pair functions too."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from .expressions import Graph, Node, Scalar, Signed
+from .programs import Program
+from .traces import MOST_NUMBERS
+
+# How a change of one operand changes a node. For scalars, that is its own transpose.
+Change = Callable[[Scalar], Scalar]
+
+_LEAVES = ("constant", "target", "source")
+_CHOICES = ("where", "minimum", "maximum")
+_MOST_NODES = 50_000
+# The slope of each function at x, where its value is y.
+_SLOPES: dict[str, Callable[[Graph, Any, Any], Any]] = {
+    "sqrt": lambda graph, x, y: 0.5 / y,
+    "rsqrt": lambda graph, x, y: -0.5 * (y * y * y),
+    "exp": lambda graph, x, y: y,
+    "log": lambda graph, x, y: 1 / x,
+    "sin": lambda graph, x, y: graph.apply("cos", x),
+    "cos": lambda graph, x, y: -graph.apply("sin", x),
+    "abs": lambda graph, x, y: graph.number(x > 0) - (x < 0),
+}
+
+
+def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
+    """A node's operands that it depends on smoothly."""
+    (name, *operands), y = graph.nodes[number], Scalar(graph, number, False)
+    if name in _LEAVES:
+        return
+    if name == "dot":
+        for a, b, minus in operands:
+            yield a, partial(graph.product, Scalar(graph, b, minus))
+            yield b, partial(graph.product, Scalar(graph, a, minus))
+        return
+    x, *more = (Scalar(graph, operand, False) for operand in operands)
+    if name in ("+", "-", "%"):
+        yield x.node, graph.number
+    if name in ("+", "-", "neg"):
+        yield operands[-1], graph.number if name == "+" else graph.negative
+    elif name == "%":
+        yield operands[1], lambda change: -(x // more[0]) * change
+    elif name == "/":
+        yield x.node, lambda change: change / more[0]
+        yield operands[1], lambda change: -y * (change / more[0])
+    elif name == "where":
+        yield operands[1], lambda change: graph.where(x, change, 0)
+        yield operands[2], lambda change: graph.where(x, 0, change)
+    elif name in _CHOICES:
+        for own, other in ((x, more[0]), (more[0], x)):
+            chosen = own < other if name == "minimum" else own > other
+            yield own.node, partial(_share, graph, chosen, own == other)
+    elif name in _SLOPES:
+        yield x.node, lambda change: _SLOPES[name](graph, x, y) * change
+
+
+def _share(graph: Graph, chosen: Scalar, equal: Scalar, change: Scalar) -> Scalar:
+    """As in PyTorch and JAX, the two operands of a minimum share its change if they are equal."""
+    return graph.where(chosen, change, graph.where(equal, change / 2, 0))
+
+
+def _moving(graph: Graph, inputs: Sequence[int], last: int) -> set[int]:
+    """The nodes that depend smoothly on some of these."""
+    moving = set(inputs)
+    for number in range(last + 1):
+        if any(operand in moving for operand, _ in _changes(graph, number)):
+            moving.add(number)
+    return moving
+
+
+def _tangents(graph: Graph, outputs: Sequence[Scalar], given: dict[int, Scalar]) -> list[Any]:
+    tangents = dict(given)
+    for number in range(max(output.node for output in outputs) + 1):
+        terms = [change(tangents[n]) for n, change in _changes(graph, number) if n in tangents]
+        if terms:
+            tangents[number] = sum(terms)  # type: ignore[assignment]
+    return [-tangents.get(y.node, 0) if y.negated else tangents.get(y.node, 0) for y in outputs]
+
+
+def _gradients(
+    graph: Graph, outputs: Sequence[Scalar], weights: Sequence[Scalar], inputs: Sequence[Scalar]
+) -> list[Any]:
+    last, terms, chosen = max(y.node for y in outputs), defaultdict(list), set[int]()
+    moving = _moving(graph, [x.node for x in inputs], last)
+    for y, weight in zip(outputs, weights, strict=True):
+        terms[y.node].append(-weight if y.negated else weight)
+    for number in range(last, -1, -1):
+        if number not in terms or graph.nodes[number][0] in _LEAVES:
+            continue
+        total, name = sum(terms[number]), graph.nodes[number][0]
+        for operand, change in _changes(graph, number):
+            if operand in moving:
+                term = change(total)  # type: ignore[arg-type]
+                if number in chosen and name not in ("+", "-", "neg", *_CHOICES):
+                    # In a branch that was not taken, the slope may be NaN.
+                    term = graph.where(total != 0, term, 0)
+                terms[operand].append(term)
+                if number in chosen or name in _CHOICES:
+                    chosen.add(operand)
+    return [sum(terms[x.node]) for x in inputs]
+
+
+class _Writer:
+    """A new program, made of uses of an old one."""
+
+    def __init__(self, program: Program, constants: Sequence[float], rows: tuple[int, int]) -> None:
+        if max(rows) > 2 * MOST_NUMBERS:
+            raise TypeError(
+                f"a pair function's fields and results have over {2 * MOST_NUMBERS} numbers"
+            )
+        self.graph, self._old, self._constants, self._rows = (
+            Graph(_MOST_NODES),
+            program,
+            constants,
+            rows,
+        )
+        self.target, self.source = (
+            [self.graph.add(side, row) for row in range(count)]
+            for side, count in zip(("target", "source"), rows, strict=True)
+        )
+        self._condition: Scalar | None = None
+
+    def use(self, target: Sequence[Scalar], source: Sequence[Scalar]) -> list[Scalar]:
+        """The old program's results. The first use decides which pairs count."""
+        graph, values = self.graph, list[Scalar]()
+        given = {
+            "constant": list(map(graph.scalar, self._constants)),
+            "target": target,
+            "source": source,
+        }
+        for node in self._old.nodes:
+            values.append(
+                given[node[0]][node[1]] if node[0] in given else _again(graph, node, values)
+            )
+        if self._old.condition is not None and self._condition is None:
+            self._condition = values[self._old.condition]
+        return [-values[n] if negated else values[n] for n, negated in self._old.forward]
+
+    def program(
+        self, terms: Callable[[Any, Any], list[Any]], mutual: bool
+    ) -> tuple[Program, list[float]]:
+        sides = [(self.target, self.source), (self.source, self.target)][: 1 + mutual]
+        found = [tuple(self.graph.number(t).signed for t in terms(*side)) for side in sides]
+        backward: tuple[Signed, ...] = found[1] if mutual else ()
+        condition = None if self._condition is None else self._condition.node
+        made = Program(
+            tuple(self.graph.nodes), found[0], backward, *self._rows, condition, self._old.axes
+        )
+        return made, self.graph.constants
+
+
+def _again(graph: Graph, node: Node, values: Sequence[Scalar]) -> Scalar:
+    """A node on other operands, in the form that lets equal ones be shared."""
+    name, *operands = node
+    if name == "dot":
+        lefts = [-values[a] if minus else values[a] for a, _, minus in operands]
+        return graph.dot(lefts, [values[b] for _, b, _ in operands])
+    given = [values[operand] for operand in operands]
+    plain: dict[str, Callable[..., Scalar]] = {
+        "+": graph.sum,
+        "-": graph.difference,
+        "/": graph.quotient,
+        "neg": graph.negative,
+        "count": graph.number,
+        "where": graph.where,
+        "images": graph.images,
+        **{symbol: partial(graph.compare, symbol) for symbol in ("<", "<=", "==", "!=")},
+        **{symbol: partial(graph.logical, symbol) for symbol in "&|^~"},
+        **{symbol: partial(graph.extreme, symbol) for symbol in _CHOICES[1:]},
+        **{symbol: partial(graph.divided, symbol) for symbol in ("//", "%")},
+    }
+    return plain.get(name, partial(graph.apply, name))(*given)
+
+
+def tangent_program(
+    program: Program, constants: Sequence[float], rows: int
+) -> tuple[Program, list[float]]:
+    """For bodies that have `rows` numbers, and then the tangents of those."""
+    writer = _Writer(program, constants, (2 * rows, 2 * rows))
+
+    def terms(*bodies: list[Scalar]) -> list[Any]:
+        given = {body[n].node: body[rows + n] for body in bodies for n in range(rows)}
+        return _tangents(writer.graph, writer.use(*bodies), given)
+
+    return writer.program(terms, bool(program.backward))
+
+
+def gradient_program(
+    program: Program, constants: Sequence[float], rows: int, roles: tuple[bool, bool], marked: bool
+) -> tuple[Program, list[float]]:
+    """The gradient for each body's `rows` numbers, from its `roles`: as a target, and as a source.
+
+    A body in whose role it is a target has its results' weights after those numbers. Where all
+    are `marked`, one more number says whether it is one.
+    """
+    weighted = rows + len(program.forward)
+    writer = _Writer(
+        program,
+        constants,
+        (weighted + marked if roles[0] else rows, weighted + marked if roles[1] else rows),
+    )
+
+    def terms(own: list[Scalar], other: list[Scalar]) -> list[Any]:
+        parts = []
+        for has_role, (target, source) in zip(roles, ((own, other), (other, own)), strict=True):
+            if has_role:
+                part = _gradients(
+                    writer.graph, writer.use(target, source), target[rows:weighted], own[:rows]
+                )
+                parts.append(
+                    [writer.graph.where(target[-1], t, 0) for t in part] if marked else part
+                )
+        return [sum(column) for column in zip(*parts, strict=True)]
+
+    return writer.program(terms, bool(program.backward))
