@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -170,9 +171,12 @@ def files():
         for name in ("table.txt", "table.csv", "stoa", "bodies.npz"):
             path = Path(folder, name)
             writing = timed(lambda path=path: dn.nbody.write(path, bodies))
-            reading = timed(lambda path=path: dn.nbody.read(path))
-            numpy = timed(lambda path=path: np.loadtxt(path)) if name == "table.txt" else None
-            row(name, path.stat().st_size / 1e6, writing, reading, numpy)
+            readers = {"ours": partial(dn.nbody.read, path)}
+            if name.startswith("table"):
+                sign = "," if name.endswith("csv") else None
+                readers["NumPy"] = partial(np.loadtxt, path, delimiter=sign, skiprows=1)
+            ours, *numpy = (time / 1e6 for time in medians(readers, 0, 3).values())
+            row(name, path.stat().st_size / 1e6, writing, ours, *numpy or [None])
 
 
 if __name__ == "__main__":

@@ -217,3 +217,36 @@ def test_an_archive_that_claims_too_much_or_holds_objects_is_refused(reading):
             )
         with pytest.raises(ValueError, match=cause):
             reading(data.getvalue())
+
+
+@pytest.mark.parametrize("between", [" ", ",", ";"])
+@pytest.mark.parametrize("above", ["", "m x y z vx vy vz a b\n", "one two three\n"])
+def test_columns_overrule_the_file(tmp_path, between, above):
+    (path := tmp_path / "t").write_text(
+        above + lines(SHUFFLED, between, f"7{between}", f"{between}a\n")
+    )
+    for columns in ("_ x y z m vz vy vx _", ["_", "X", "Y", "Z", "Mass", "vz", "vy", "vx", "_"]):
+        bodies = read(path, columns=columns)
+        assert (
+            np.column_stack([bodies.mass, bodies.position, bodies.velocity]).tolist()
+            == ROWS.tolist()
+        )
+    for columns, cause in [
+        ("x y z m vz vy vx", "has 9 values, but columns names 7"),
+        ("_ _ _ x y z m vz vy vx", "has 9 values, but columns names 10"),
+        ("id x y z m vz vy vx _", "not 'id'"),
+        ("_ x y z _ vz vy vx _", "name mass once, not 0 times"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            read(path, columns=columns)
+
+
+@pytest.mark.parametrize(
+    "name", ["table", "commas", "named", "labels", "Fortran", "spreadsheet", "title"]
+)
+def test_a_long_file_reads_as_a_short_one(reading, name):
+    *above, a, b, c = TEXTS[name].removesuffix(";;;\n").splitlines(keepends=True)
+    text = "".join(above + [a, b, "\n", c] * 1500)
+    assert reading(text).mass.tolist() == ROWS[:, 0].tolist() * 1500
+    with pytest.raises(ValueError, match=f"line {len(above) + 6001}: the mass -0.25 is negative"):
+        reading(text + b.replace("0.25", "-0.25").replace("0,25", "-0,25"))

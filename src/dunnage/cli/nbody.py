@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
@@ -31,6 +32,12 @@ def nbody(
     restart: Annotated[Path | None, _option("Go on from a checkpoint.", metavar="FILE")] = None,
     eps: Annotated[float | None, _option("The softening length.  [default: 0.02]")] = None,
     dt: Annotated[float | None, _option("The time step.  [default: 0.01]")] = None,
+    integrator: Annotated[
+        str | None, _option("leapfrog, or hermite for close encounters.  [default: leapfrog]")
+    ] = None,
+    eta: Annotated[
+        float | None, _option("The accuracy of Hermite's steps.  [default: 0.01]")
+    ] = None,
     steps: Annotated[int | None, _option("The step to stop at.  [default: 99]", min=0)] = None,
     ni: Annotated[int | None, _option("Only so many bodies get forces.")] = None,
     coasting: Annotated[
@@ -43,6 +50,7 @@ def nbody(
     precision: Annotated[str | None, _option("float64 or float32.  [default: float64]")] = None,
     devices: Annotated[str | None, _option("Where to compute, as in cpu=1,cuda:0=50.")] = None,
     format: Annotated[str | None, _option(f"The file's: {', '.join(gravity.FORMATS)}.")] = None,
+    columns: Annotated[str | None, _option("A table's, as in '_ x y z vx vy vz m'.")] = None,
     seed: Annotated[int, _option("For --plummer.", min=0)] = 0,
     every: Annotated[int | None, _option("Steps between reports.  [default: 10]", min=1)] = None,
     json: Annotated[bool, _option("Report as one JSON object, at the end.", "--json")] = False,
@@ -74,7 +82,12 @@ def nbody(
         if precision is not None and precision.lower() not in _PRECISIONS:
             raise ValueError(f"--precision is float64 or float32, not {precision!r}")
         dtype = precision and _PRECISIONS[precision.lower()]
-        given = {"eps": eps, "dt": dt, "G": g, "ni": ni, "dtype": dtype}
+        given: dict[str, Any] = {"eps": eps, "dt": dt, "G": g, "ni": ni, "dtype": dtype, "eta": eta}
+        given["integrator"] = integrator and integrator.lower()
+        if eta is not None and restart is None and given["integrator"] != "hermite":
+            raise ValueError("--eta is for --integrator hermite")
+        if columns is not None and file is None:
+            raise ValueError("--columns is for a FILE")
         settings = {name: value for name, value in given.items() if value is not None}
         outputs = Outputs(
             json, output, snapshots, checkpoint, restart, plot, send, loss, rate, key_file
@@ -104,7 +117,13 @@ def nbody(
                 _check_unchanged(simulation, settings, course.goal)
             else:
                 simulation = _started(
-                    group, comm, file or plummer or 0, format, seed, settings, course.devices
+                    group,
+                    comm,
+                    file or plummer or 0,
+                    (format, columns),
+                    seed,
+                    settings,
+                    course.devices,
                 )
             with simulation:
                 signal = run.go(simulation)
@@ -128,14 +147,14 @@ def _started(
     group: Group,
     comm: Comm,
     source: Path | int,
-    format: str | None,
+    reading: tuple[str | None, str | None],
     seed: int,
     settings: Any,
     devices: str,
 ) -> gravity.Simulation:
     with group.together():
         if isinstance(source, Path):
-            bodies, notes = gravity.read_with_notes(source, format)
+            bodies, notes = gravity.read_with_notes(source, *reading)
             for note in notes if group.rank == 0 else ():
                 _note(source, note)
         else:
@@ -164,7 +183,7 @@ def _check_unchanged(simulation: gravity.Simulation, settings: dict[str, Any], g
             f"the checkpoint is at step {simulation.steps}, so --steps cannot be {goal}"
         )
     for name, value in settings.items():
-        if getattr(simulation, name) != value:
+        if np.any(getattr(simulation, name) != value):
             raise ValueError(
                 f"the checkpoint's {name} is {getattr(simulation, name)}, not {value}; to change "
                 "it, start a new run with the checkpoint as its FILE, and all its settings"

@@ -25,6 +25,7 @@ from .streaming import read_key
 
 # Between looks at Ctrl-C. Open MPI kills its ranks a second after it has told them to stop.
 _SECONDS_AT_ONCE = 0.1
+_RUINOUS = 0.01
 
 
 class Outputs(NamedTuple):
@@ -71,7 +72,8 @@ class Run:
         self._group, self._outputs, self._first = group, outputs, group.rank == 0
         self._reports: list[Report] = []
         self._figure = new_figure(outputs.plot) if outputs.plot and self._first else None
-        self._sender = None
+        self._sender: udp.Sender | None = None
+        self._warned = False
         if outputs.snapshots and self._first:
             outputs.snapshots.mkdir(parents=True, exist_ok=True)
             if outputs.restarted is None and any(outputs.snapshots.glob("step-*.npz")):
@@ -105,6 +107,9 @@ class Run:
         self._reports = [Report(*row) for row in kept.tolist()]
         settings = {name: getattr(simulation, name) for name in ("ni", "eps", "dt", "G")}
         settings = {"n": len(simulation), **settings, "precision": simulation.dtype.name}
+        settings["eps"] = "by body" if np.ndim(settings["eps"]) else settings["eps"]
+        if simulation.integrator == "hermite":
+            settings |= {"integrator": "hermite", "eta": simulation.eta}
         with self._group.together():
             self._say(", ".join(f"{name} {value}" for name, value in settings.items()))
             self._say(HEADING)
@@ -163,10 +168,29 @@ class Run:
         bodies = simulation.bodies if folder or self._outputs.send else None
         with self._group.together():
             self._say(self._reports[-1].line(self._reports[0]))
+            self._warn_if_ruined(simulation)
             if folder and self._first:
                 write(folder / f"step-{simulation.steps:06}.npz", bodies)
             if self._sender is not None and bodies is not None:
                 self._sender.send(bodies.position.astype(simulation.dtype))
+
+    def _warn_if_ruined(self, simulation: Simulation) -> None:
+        change = abs(self._reports[-1].fields(self._reports[0])["energy_change"])
+        if change <= _RUINOUS or self._warned or not self._first:
+            return
+        self._warned = True
+        cures = "--integrator hermite, a smaller step --dt, or more softening --eps"
+        if simulation.integrator == "hermite":
+            cures = "smaller steps by a smaller --eta, more softening --eps, or float64"
+        coasting = " With --ni, the bodies that coast also change it." * (
+            simulation.ni < len(simulation)
+        )
+        print(
+            f"Warning: by step {simulation.steps} the energy has changed by {100 * change:.3g}%, "
+            f"so the orbits are not to be trusted. Close encounters do that; try "
+            f"{cures}.{coasting}",
+            file=sys.stderr,
+        )
 
     def _finish(self, simulation: Simulation) -> None:
         final, plot = self._outputs.final, self._outputs.plot

@@ -57,6 +57,15 @@ def checked_bodies(bodies: Any) -> Bodies:
     return Bodies(**arrays, time=real(getattr(bodies, "time", 0.0), "time"))
 
 
+def bodies_in_file(bodies: Any, path: object) -> Bodies:
+    try:
+        # A signalling NaN is refused as any other.
+        with np.errstate(invalid="ignore"):
+            return checked_bodies(bodies)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
 def plummer(n: int, seed: int = 0) -> Bodies:
     """A Plummer sphere of equal masses at rest as a whole, with G = 1, M = 1 and E near -1/4."""
     if integer(n, "n", 0) > MOST_BODIES:

@@ -73,7 +73,8 @@ class Processor:
             launchable = gpu_kernel(function, self.gpu, threads, len(words), **structure)
             return launchable.prepare(tasks, *arguments, *words)
         kernel = host_kernel(function, len(words), **structure)
-        return HostTask(kernel, tasks, (*arguments, *words), 1 if work < _THREAD_WORK else None)
+        threads = 1 if work < _THREAD_WORK else 0
+        return HostTask(kernel, tasks, (*arguments, *words), threads)
 
     def loop(
         self,
@@ -105,7 +106,7 @@ class Processor:
                 task()
 
     def repeat(self, tasks: Sequence[Task], times: int, keep: object, until: int = 0) -> None:
-        """`run`, several times. The CPU stops once any word at `until` is set, but not for Ctrl-C."""
+        """`run`, several times. The CPU stops once any word at `until` is set, not for Ctrl-C."""
         if self.gpu is not None or times == 1:
             self.run([*tasks] * times, keep)
         else:

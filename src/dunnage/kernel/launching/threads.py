@@ -9,8 +9,8 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from ...memory import uninterrupted
 from ..language.definition import Definition, Int, KernelFunction
@@ -157,13 +157,14 @@ class HostLaunchable:
             _share()(_pool.address, self.address, self._pack(*arguments), blocks, threads)
 
 
-class HostTask(NamedTuple):
-    """A launch with its arguments. With no `threads`, it takes all."""
+@dataclass(slots=True)
+class HostTask:
+    """A launch with its arguments. With 0 `threads`, it takes all."""
 
     kernel: HostLaunchable
     blocks: int
     arguments: tuple[float, ...]
-    threads: int | None
+    threads: int
 
     def __call__(self) -> None:
         self.kernel.run(self.blocks, *self.arguments, threads=self.threads)

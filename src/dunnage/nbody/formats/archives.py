@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...files import whole_file, write_npy
 from ...memory import to_stored
-from ..bodies import Bodies, checked_bodies
+from ..bodies import Bodies, bodies_in_file
 
 _ARRAYS = ("mass", "position", "velocity")
 _SETTINGS = {
@@ -75,10 +75,7 @@ def _bodies_of(arrays: Arrays, path: Path) -> Bodies:
     for name in _ARRAYS:
         if name not in arrays:
             raise ValueError(f"{path} has no array {name!r}; it needs {', '.join(_ARRAYS)}")
-    try:
-        return checked_bodies(SimpleNamespace(**arrays))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+    return bodies_in_file(SimpleNamespace(**arrays), path)
 
 
 def read_npz(path: Path) -> tuple[Bodies, list[str]]:

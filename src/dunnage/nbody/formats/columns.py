@@ -1,6 +1,7 @@
 """Finding the columns of a table from a row of names above it."""
 
 import re
+from collections.abc import Sequence
 
 from .spelling import NAMES, bare_names, meanings, mentions, spelled_out
 from .text import Text
@@ -17,6 +18,23 @@ def _words(text: Text, line: str) -> list[str]:
     while words and not words[-1].strip():
         words.pop()
     return words
+
+
+def given_columns(columns: str | Sequence[str]) -> tuple[list[int], int]:
+    """As `named_columns`, from the user's own list."""
+    words = (
+        columns.replace(",", " ").split() if isinstance(columns, str) else list(map(str, columns))
+    )
+    names = meanings(words)
+    for word, name in zip(words, names, strict=True):
+        if name is None and word != "_":
+            raise ValueError(
+                f"columns takes m, x, y, z, vx, vy, vz, and _ to skip one, not {word!r:.60}"
+            )
+    for name in NAMES:
+        if names.count(name) != 1:
+            raise ValueError(f"columns must name {name} once, not {names.count(name)} times")
+    return [names.index(name) for name in NAMES], len(names)
 
 
 def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | None:
@@ -50,7 +68,7 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
             text.refuse(
                 number,
                 f"no column is named {missing}; name them {', '.join(NAMES)}, or give format "
-                "'table' if they come in that order",
+                "'table' if they come in that order, or else columns",
             )
     if not format and (spoken := _spoken_columns(text, width)) is not None:
         return spoken
@@ -59,7 +77,8 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
             text.refuse(
                 number,
                 f"this may name the columns, but not as {', '.join(NAMES)}; rename them, or give "
-                "format 'table' if they come in that order, or 'nbabel' if an id comes first",
+                "format 'table' if they come in that order, or 'nbabel' if an id comes first, "
+                "or columns",
             )
     return None
 
@@ -81,6 +100,7 @@ def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
             text.refuse(
                 text.preamble[-1][0],
                 f"the text above the data speaks of {', '.join(order)}, in that order; name each "
-                f"column in a row, or give format 'table' if they are {', '.join(NAMES)}",
+                f"column in a row, or give columns, or format 'table' if they are "
+                f"{', '.join(NAMES)}",
             )
     return None

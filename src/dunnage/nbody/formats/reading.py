@@ -1,267 +1,88 @@
 """Reading particle files, and telling their formats apart."""
 
-import math
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ..bodies import Bodies
 from .archives import read_npz
-from .columns import named_columns
-from .spelling import names_all_columns, number_in
-from .text import Text
+from .columns import given_columns
+from .gadget import is_hdf5, read_gadget
+from .text_formats import TEXT_FORMATS, read_text
+from .tipsy import is_tipsy, read_tipsy
 
-FORMATS = ("stoa", "table", "nbabel", "aarseth", "phi-gpu", "npz")
+_BINARY = {"npz": read_npz, "gadget-hdf5": read_gadget, "tipsy": read_tipsy}
+FORMATS = (*TEXT_FORMATS, *_BINARY)
 
-_TIME = re.compile(r'[\s"]*#\s*time\s*=\s*([^\s,;"]+(?:,[0-9][^\s,;"]*)?)')
-# McLuster's table, with stellar evolution.
-_LONG_ROW = 21
+# How files that we do not read start, what they are, and how to convert them.
+_FOREIGN = [
+    (
+        (b"REBOUND Binary File",),
+        "a REBOUND archive; load it with rebound.Simulation(path), and write each particle's m, x, "
+        "y, z, vx, vy and vz as a row of text",
+    ),
+    (
+        (b"\x92\x09", b"\x92\x0b", b"\x09\x92", b"\x0b\x92"),
+        "one of NEMO's structured files; convert it with NEMO's stoa",
+    ),
+    (
+        (b"(Particle",),
+        "in Starlab's format; convert it with Starlab's dumbp, and name its columns",
+    ),
+    (
+        (b"\0\1\0\0", b"\0\0\1\0", b"\x08\0\0\0HEAD", b"\0\0\0\x08HEAD"),
+        "in one of Gadget's old binary formats; have Gadget write it with SnapFormat 3, as HDF5",
+    ),
+]
 
 
-def read(path: str | os.PathLike[str], format: str | None = None) -> Bodies:
-    """The bodies in a file. Without a `format`, the content decides."""
-    return read_with_notes(path, format)[0]
+def read(
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    columns: str | Sequence[str] | None = None,
+) -> Bodies:
+    """The bodies in a file, in the file's own units.
+
+    Args:
+        path: for a Gadget snapshot in several files, any of them.
+        format: "stoa", "table", "nbabel", "aarseth", "phi-gpu", "npz", "gadget-hdf5" or "tipsy".
+            Without it, the content decides.
+        columns: what a table's columns hold, as in "_ x y z vx vy vz m", where "_" skips one.
+            This overrules any names in the file.
+
+    Raises:
+        ValueError: if the file is ambiguous, damaged, cut off or of another format. It says which.
+        ImportError: for HDF5, if h5py is not installed.
+    """
+    return read_with_notes(path, format, columns)[0]
 
 
-def read_with_notes(path: str | os.PathLike[str], format: str | None) -> tuple[Bodies, list[str]]:
+def read_with_notes(
+    path: str | os.PathLike[str], format: str | None, columns: str | Sequence[str] | None = None
+) -> tuple[Bodies, list[str]]:
     """The bodies, and what else the file says that whoever runs them should know."""
     if format is not None and format not in FORMATS:
         raise ValueError(f"format must be one of {list(FORMATS)}, not {format!r}")
-    path = Path(path)
-    if format is None and path.is_file():
-        with path.open("rb") as file:
-            format = "npz" if file.read(4) in (b"PK\3\4", b"PK\5\6") else None
-    if format == "npz":
-        return read_npz(path)
-    text, notes = Text(path), []
-    # Only a table starts with a whole row, so only there do names above the data mean columns.
-    is_table = format in (None, "table", "nbabel") and (
-        not len(text.counts)
-        or text.written_counts[0] >= 4
-        or any(names_all_columns(line) and not comment for _, line, comment in text.preamble)
-    )
-    named = named_columns(text, format) if is_table else None
-    if named is not None and (format or len(text.counts) < 2 or not _looks(text, "aarseth")):
-        format, bodies = "table", _rows(text, 0, named[0], named[1], ragged=True)
-    elif not len(text.values):
-        raise ValueError(f"{path} holds no numbers")
-    else:
-        format, bodies = (format, _READERS[format](text, True)) if format else _recognised(text)
-    for _, line, _ in text.preamble:
-        if format in ("table", "nbabel") and (match := _TIME.match(line)):
-            time = number_in(match[1].replace(",", "."))
-            bodies.time = time if time is not None and math.isfinite(time) else 0.0
-    if any(re.search("msun.*pc.*km/?s", line.lower()) for _, line, _ in text.preamble):
-        notes.append("its units are Msun, pc and km/s, in which G is 0.00430092")
-    if format == "aarseth" and text.values[4] >= 0:
-        notes.append(f"its header asks for an eps of {text.values[4] ** 0.5:.6g}")
-    return bodies, notes
+    path, places = Path(path), None if columns is None else given_columns(columns)
+    format = format or (_binary_format(path) if path.is_file() else None)
+    if places and format not in (None, "table"):
+        raise ValueError(f"columns are for a table, but {path} is read as {format!r}")
+    return _BINARY[format](path) if format in _BINARY else read_text(path, format, places)
 
 
-def _count(text: Text, place: int) -> int:
-    if place >= len(text.values):
-        text.refuse(text.lines[-1], "the file is cut off in its header")
-    value = float(text.check(np.array([place]))[0])
-    if value < 0 or value % 1:
-        text.refuse(
-            text.line_of(place),
-            f"the number of bodies must be whole and not negative, not {value:g}",
-        )
-    if value > 1e18:
-        text.refuse(text.line_of(place), f"no file holds {value:g} bodies")
-    return int(value)
-
-
-def _header(text: Text, size: int) -> NDArray[Any]:
-    if len(text.values) < size:
-        text.refuse(text.lines[-1], "the file is cut off in its header")
-    return text.check(np.arange(size))
-
-
-def _wrong_count(text: Text, count: int, needed: int) -> None:
-    """Refuse a file that does not have the numbers that its count of bodies takes."""
-    text.check(np.arange(len(text.values)))
-    if len(text.values) < needed:
-        text.refuse(
-            text.lines[-1],
-            f"the file ends after {len(text.values):,} numbers, but the {count:,} bodies of its "
-            f"header take {needed:,}; it is cut off, or the count is wrong",
-        )
-    text.refuse(
-        text.line_of(needed),
-        f"the {count:,} bodies of the header end here, but {len(text.values) - needed:,} more "
-        "numbers follow; the count is wrong, or the file is cut off in a later part",
-    )
-
-
-def _bodies(text: Text, places: NDArray[Any], time: float = 0.0) -> Bodies:
-    """From the places of each body's mass, position and velocity."""
-    values = text.check(places)
-    mass = text.check(places[:, 0], are_masses=True)
-    return Bodies(mass, values[:, 1:4].copy(), values[:, 4:].copy(), float(time))
-
-
-def _rows(
-    text: Text,
-    first: int,
-    columns: list[int],
-    width: int,
-    time: float = 0.0,
-    *,
-    ragged: bool = False,
-) -> Bodies:
-    """Rows of `width` values. Those that are `ragged` may leave out columns that we do not need."""
-    counts = text.counts[first:]
-    # Without a delimiter, nothing shows which column a short row lacks.
-    least = max(columns) + 1 if ragged and text.dialect.delimiter else width
-    if ragged and len(counts) and columns == list(range(7)) and counts.min() == counts.max() >= 7:
-        least = 7
-    written = text.written_counts[first:]
-    short = written < written.max(initial=0) if least < width else False
-    wrong = np.flatnonzero((counts < least) | (counts > width) | short)
-    if len(wrong):
-        row = first + int(wrong[0])
-        if not ragged or width == len(columns):
-            text.check(np.arange(text.starts[row] + text.counts[row]))
-        cut = "; the file is cut off" if row == len(text.counts) - 1 and counts[-1] < width else ""
-        text.refuse(
-            text.lines[row], f"this row has {text.counts[row]} values, and should have {width}{cut}"
-        )
-    return _bodies(text, text.starts[first:, None] + np.array(columns), time)
-
-
-def _usual_width(text: Text) -> int:
-    return int(np.bincount(text.counts[:-1] if len(text.counts) > 1 else text.counts).argmax())
-
-
-def _table(text: Text, named: bool) -> Bodies:
-    return _rows(text, 0, list(range(7)), max(_usual_width(text), 7))
-
-
-def _nbabel(text: Text, named: bool) -> Bodies:
-    ids = text.values[text.starts]
-    # Masses in physical units are whole numbers too.
-    small = np.abs(ids) < 1 << 31
-    if not named and not (
-        (ids == -1).all()
-        or (len(np.unique(ids)) == len(ids) and small.all() and not (ids % 1).any())
-    ):
-        text.check(text.starts)
-        text.refuse(
-            text.lines[0],
-            "rows of 8 values have no names, and the first column is not clearly of ids; give "
-            "format 'nbabel' if it is, or 'table' if it holds the masses",
-        )
-    return _rows(text, 0, list(range(1, 8)), 8)
-
-
-def _aarseth(text: Text, named: bool) -> Bodies:
-    count = _count(text, 0)
-    if len(text.values) != len(_header(text, 5)) + 7 * count:
-        if text.counts[0] == 5 and _usual_width(text) == 7:
-            _rows(text, 1, list(range(7)), 7)
-        _wrong_count(text, count, 5 + 7 * count)
-    return _bodies(text, 5 + np.arange(7 * count).reshape(count, 7))
-
-
-def _phi_gpu(text: Text, named: bool) -> Bodies:
-    count, time = _count(text, 1), _header(text, 3)[2]
-    bodies = _rows(text, int(np.searchsorted(text.starts, 3)), list(range(1, 8)), 8, time)
-    if len(bodies) != count or len(text.values) != 3 + 8 * count:
-        _wrong_count(text, count, 3 + 8 * count)
-    return bodies
-
-
-def _stoa(text: Text, named: bool) -> Bodies:
-    """The first frame. The rest of the file must be further blocks and frames."""
-    count, (_, dimensions, time), values = _count(text, 0), _header(text, 3), text.values
-    if dimensions != 3:
-        text.refuse(text.line_of(1), f"the dimension must be 3, not {dimensions:g}")
-    # After the seven numbers of each body may come its potential, its acceleration, or both.
-    frames, seen, more = [0], set(), False
-    while frames and len(values) not in seen:
-        start = frames.pop()
-        for end in (start + 3 + int(values[start]) * each for each in (7, 8, 10, 11)):
-            opens = (
-                end + 3 <= len(values)
-                and values[end + 1] == 3
-                and values[end] >= 0
-                and not values[end] % 1
-            )
-            frames += [end] * bool(opens and end not in seen)
-            seen.add(end)
-            more = more or (not start and end == 3 + 7 * count and bool(opens))
-    if len(values) not in seen:
-        _wrong_count(text, count, 3 + 7 * count)
-    text.check(np.arange(len(values)))
-    blocks = 3 + count * np.array([1, 4, 7])
-    if not (named or more or len(values) == blocks[-1] or np.isin(blocks, text.starts).all()):
-        text.refuse(
-            text.line_of(blocks[-1]),
-            f"more numbers follow the {count:,} bodies. Either the count is wrong, or they are "
-            "potentials or accelerations; if so, give format 'stoa'",
-        )
-    triples = np.arange(3 * count).reshape(count, 3)
-    return _bodies(
-        text,
-        np.column_stack([3 + np.arange(count), blocks[0] + triples, blocks[1] + triples]),
-        time,
-    )
-
-
-# Each takes the text, and whether the caller has named the format.
-_READERS: dict[str, Callable[[Text, bool], Bodies]] = {
-    "phi-gpu": _phi_gpu,
-    "aarseth": _aarseth,
-    "table": _table,
-    "nbabel": _nbabel,
-    "stoa": _stoa,
-}
-
-
-def _looks(text: Text, format: str) -> bool:
-    first, width = text.counts[:4].tolist(), _usual_width(text)
-    whole = text.values[0] >= 0 and float(text.values[0]).is_integer()
-    if format == "phi-gpu":
-        return bool(first == [1, 1, 1, 8] or (first == [1, 1, 1] and text.values[1] == 0))
-    if format == "aarseth":
-        return bool(
-            whole
-            and first[0] == 5
-            and (first[1:2] == [7] or len(text.values) == 5 + 7 * text.values[0])
-        )
-    if format == "stoa":
-        return bool(whole and len(text.values) > 1 and text.values[1] == 3) or first[:3] == [
-            1
-        ] * len(first[:3])
-    return first[0] > 5 and width in ((8,) if format == "nbabel" else (7, _LONG_ROW))
-
-
-def _recognised(text: Text) -> tuple[str, Bodies]:
-    fits, errors = {}, []
-    for format, reader in _READERS.items():
-        if _looks(text, format):
-            try:
-                fits[format] = reader(text, False)
-            except ValueError as error:
-                errors.append(ValueError(f"{error} (read as {format!r}; format names another)"))
-    if len(fits) > 1:
-        names = " and as ".join(map(repr, fits))
-        raise ValueError(
-            f"{text.path} is ambiguous: its numbers fit both as {names}; give the format"
-        )
-    if fits:
-        return fits.popitem()
-    if errors:
-        raise errors[0]
-    text.check(np.arange(len(text.values)))
-    text.refuse(
-        text.lines[0],
-        f"no known format starts with a row of {text.counts[0]} values and goes on with "
-        f"{_usual_width(text)}; name the columns mass, x, y, z, vx, vy, vz, or give the format",
-    )
+def _binary_format(path: Path) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(64)
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
+            return "npz"
+        if is_hdf5(file):
+            return "gadget-hdf5"
+    if is_tipsy(start, strictly=True):
+        return "tipsy"
+    for marks, advice in _FOREIGN:
+        if start.startswith(marks) or start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(
+            marks
+        ):
+            raise ValueError(f"{path} is {advice}")
+    return "tipsy" if is_tipsy(start, strictly=False) else None

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,10 +19,8 @@ _SIGN = r"(?:\#(?!N/A|[A-Z/0]+[!?]|\#*[,;\t][-+]?[0-9])|[%!]|//)"
 _WHOLE_COMMENT = re.compile(rf'[\s"]*{_SIGN}')
 _LATE_COMMENT = re.compile(rf'"[^"]*"|((?<=[0-9])\#|(?<=[0-9.,;])\s+{_SIGN}|\s{_SIGN}\s)')
 _QUOTED = re.compile(r'"[^"]*"')
-_WORD = re.compile(r'"([^"]*)"|([^\s"]+)')
 _SEPARATORS = re.compile(r'[\s,;|"]+')
 _NUMERALS = re.compile(r"[-+0-9.eEdD*\s,;]{24,}")
-_LONGEST_QUOTED_LINE = 100_000
 
 _DECORATION = re.compile(r"[\s_]*\[[^\]]*\]|[\s_]*\([^)0-9][^)]*\)|\([0-9]+\)|\b[0-9]+:")
 _UNITS = ("kg", "g", "msun", "m", "cm", "km", "au", "pc", "kpc", "kms")
@@ -57,9 +56,11 @@ _GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}
 
 
 def number_in(cell: str) -> float | None:
-    if match := _NUMBER.fullmatch(cell):
-        return float(f"{match[1]}e{match[2] or match[3] or 0}")
-    return float(cell) if NOT_FINITE.fullmatch(cell) else None
+    if "_" not in cell:
+        with suppress(ValueError):
+            return float(cell)
+    match = _NUMBER.fullmatch(cell)
+    return float(f"{match[1]}e{match[2] or match[3] or 0}") if match else None
 
 
 def without_comment(line: str) -> str:
@@ -140,12 +141,11 @@ class Dialect(NamedTuple):
     decimal_comma: bool = False
 
     def cells(self, line: str) -> list[str]:
-        if '"' not in line or len(line) > _LONGEST_QUOTED_LINE:
+        if '"' not in line or len(line) > csv.field_size_limit():
             return [cell.strip() for cell in line.split(self.delimiter)]
-        if self.delimiter is None:
-            return [quoted or plain for quoted, plain in _WORD.findall(line)]
-        rows = csv.reader([line], delimiter=self.delimiter, skipinitialspace=True)
-        return [cell.strip() for cell in next(rows)]
+        line = line if self.delimiter else " ".join(line.split())
+        (cells,) = csv.reader([line], delimiter=self.delimiter or " ", skipinitialspace=True)
+        return [cell.strip() for cell in cells]
 
 
 def delimiter_of(rows: list[str], above: list[str]) -> str | None:

@@ -1,7 +1,9 @@
 """A text file as numbers on lines, however it was saved. What they mean is decided elsewhere."""
 
 import codecs
+import io
 import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -30,8 +32,10 @@ _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _WITH_COMMA = re.compile(r"[-+0-9.eEdD]*,[-+0-9.,eEdD]*")
 _SUMMARY = re.compile(r'[\s",;|]*(?:grand )?(?:totals?|sum|mean|average)\b', re.IGNORECASE)
 _COMMENT_SIGN = re.compile("[#%!/]")
-_ODD_CHARACTERS = {"\N{MINUS SIGN}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": "", "\x1a": ""}
-_CHUNK_LINES, _SAMPLE_LINES, _MOST_TITLES = 1 << 14, 1000, 8
+_ODD_CHARACTERS = str.maketrans("\N{MINUS SIGN}", "-", "\N{ZERO WIDTH NO-BREAK SPACE}\x1a")
+# Among decimal commas, a point spoils its number.
+_FORTRAN, _DECIMAL_COMMAS = str.maketrans("Dd", "Ee"), str.maketrans("Dd.,", "Ee'.")
+_HEAD_BYTES, _CHUNK_LINES, _SAMPLE_LINES, _MOST_TITLES = 1 << 16, 1 << 14, 1000, 8
 
 
 def _first_row(whole: list[str], bare: list[str]) -> int:
@@ -47,14 +51,59 @@ def _first_row(whole: list[str], bare: list[str]) -> int:
 
 
 class Text:
-    """`values` has all cells, with NaN for those that are no number, which `check` then names."""
+    """`values` has all cells, with NaN for those that are no number, which `check` then names.
 
-    def __init__(self, path: Path) -> None:
-        self.path, text = path, _decoded(path)
-        whole = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        bare = whole
-        if any(sign in text for sign in "#%!/"):
-            bare = [without_comment(line) if _COMMENT_SIGN.search(line) else line for line in whole]
+    `quickly`, NumPy reads a long file of plain rows by itself. That leaves it without `has_lines`,
+    which the errors need.
+    """
+
+    _rows: list[str]
+
+    def __init__(self, path: Path, *, quickly: bool) -> None:
+        self.path, self.front, self._repeats = path, 0, 0
+        if (size := path.stat().st_size) > MOST_BYTES:
+            raise ValueError(
+                f"{path} is past the {MOST_BYTES >> 30} GiB that text may have; use .npz"
+            )
+        table = self._plain_table() if quickly and size > _HEAD_BYTES else None
+        self.has_lines = table is None
+        if table is None:
+            unended = self._find_rows(_lines(path, path.read_bytes()))
+            chunks = [
+                self._parse(self._rows[n : n + _CHUNK_LINES])
+                for n in range(0, len(self._rows), _CHUNK_LINES)
+            ]
+            self.values = np.concatenate([np.empty(0), *(values for values, _ in chunks)])
+            self.counts = np.concatenate([np.empty(0, np.int64), *(counts for _, counts in chunks)])
+            if unended:
+                self._check_last_number()
+        else:
+            self.values, self.counts = table.ravel(), np.full(len(table), table.shape[1])
+            self.lines = np.zeros(len(table), np.int64)
+        self.written_counts, self.starts = self.counts, np.cumsum(self.counts) - self.counts
+        if self.has_lines:
+            self._drop_empty_margins()
+
+    def _plain_table(self) -> NDArray[Any] | None:
+        with self.path.open("rb") as file, suppress(ValueError, OSError):
+            self._find_rows(_lines(self.path, file.read(_HEAD_BYTES))[:-1])
+            file.seek(-1, os.SEEK_END)
+            if len(self._rows) > 1 and file.read() == b"\n":
+                skipped, sign = self.lines[0] - 1, self.dialect.delimiter
+                return np.loadtxt(
+                    self.path.absolute(),
+                    float,
+                    None,
+                    sign,
+                    skiprows=skipped,
+                    ndmin=2,
+                    encoding="utf-8-sig",
+                )
+        return None
+
+    def _find_rows(self, whole: list[str]) -> bool:
+        """Gives whether the last row has no end."""
+        bare = [without_comment(line) if _COMMENT_SIGN.search(line) else line for line in whole]
         first = _first_row(whole, bare)
         # The lines before the data: each one's number, its text, and whether it is a comment.
         self.preamble = [
@@ -68,18 +117,10 @@ class Text:
             self.refuse(
                 self.lines[-1], "this row seems to sum up the others; remove it, or rename it"
             )
-        self.front = self._repeats = 0
         # R puts a quoted name before each row, and none above those.
         self.has_row_names = bool(kept) and bare[kept[0]].startswith('"')
         self.dialect = self._find_dialect()
-        chunks = [self._parse(start) for start in range(0, len(kept), _CHUNK_LINES)]
-        self.values = np.concatenate([np.empty(0), *(values for values, _ in chunks)])
-        self.counts = np.concatenate([np.empty(0, np.int64), *(counts for _, counts in chunks)])
-        self.starts = np.cumsum(self.counts) - self.counts
-        if kept and kept[-1] == len(whole) - 1 and not text[-1].isspace():
-            self._check_last_number()
-        self.written_counts = self.counts
-        self._drop_empty_margins()
+        return bool(kept) and kept[-1] == len(whole) - 1 and not whole[-1][-1].isspace()
 
     def refuse(self, line: int, cause: str) -> NoReturn:
         raise ValueError(f"{self.path}, line {line}: {cause}")
@@ -104,12 +145,6 @@ class Text:
             )
         return Dialect(delimiter, bool(commas))
 
-    def _spelled(self, rows: list[str]) -> list[str]:
-        """Rows with decimal points. A point that was there already spoils its number."""
-        if not self.dialect.decimal_comma or self.dialect.delimiter == ",":
-            return rows
-        return "\n".join(rows).replace(".", "'").replace(",", ".").split("\n")
-
     def _cells(self, row: str) -> list[str]:
         cells = self.dialect.cells(row)
         if self.dialect.delimiter == "," and not self.dialect.decimal_comma and '"' not in row:
@@ -123,29 +158,20 @@ class Text:
             cells = [word for cell, m in matches for word in ([m[2]] * int(m[1]) if m else [cell])]
         return cells
 
-    def _parse(self, start: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        rows = self._rows[start : start + _CHUNK_LINES]
-        text = "\n".join(self._spelled(rows)).replace("D", "E").replace("d", "e")
+    def _parse(self, rows: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
+        sign, commas = self.dialect
         with suppress(ValueError):
-            table = np.loadtxt(
-                text.split("\n"), delimiter=self.dialect.delimiter, comments=None, ndmin=2
+            text = "\n".join(rows).translate(
+                _DECIMAL_COMMAS if commas and sign != "," else _FORTRAN
             )
+            table = np.loadtxt(text.split("\n"), float, None, sign, ndmin=2)
             if len(table) == len(rows):
                 return table.ravel(), np.full(len(rows), table.shape[1])
         cells = list(map(self._cells, rows))
-        values = [self._value(cell) for row in cells for cell in row]
-        return np.array(values, np.float64), np.array(list(map(len, cells)))
-
-    def _value(self, cell: str) -> float:
-        if self.dialect.decimal_comma:
-            cell = cell.replace(".", "'").replace(",", ".")
-        try:
-            if "_" not in cell:
-                return float(cell)
-        except ValueError:
-            pass
-        number = number_in(cell)
-        return math.nan if number is None else number
+        spelled = (
+            cell.translate(_DECIMAL_COMMAS) if commas else cell for row in cells for cell in row
+        )
+        return np.array(list(map(number_in, spelled)), np.float64), np.array(list(map(len, cells)))
 
     def _drop_empty_margins(self) -> None:
         """Drop a spreadsheet's empty cells around the rows."""
@@ -172,6 +198,8 @@ class Text:
         sound = np.isfinite(values) & ((values >= 0) if are_masses else True)
         if sound.all():
             return values
+        if not self.has_lines:
+            self.refuse(0, "a value is not sound")
         place = int(places[~sound].min())
         row = int(np.searchsorted(self.starts, place, "right")) - 1
         cell = self._cells(self._rows[row])[place - self.starts[row] + self.front]
@@ -210,14 +238,12 @@ class Text:
             )
 
 
-def _decoded(path: Path) -> str:
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(f"{path} is past the {MOST_BYTES >> 30} GiB that text may have; use .npz")
-    data = path.read_bytes()
+def _lines(path: Path, data: bytes) -> list[str]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8", "replace")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if wide else "utf-8", "replace").read()
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file; if it is compressed, unpack it first")
-    for odd, plain in () if text.isascii() else _ODD_CHARACTERS.items():
-        text = text.replace(odd, plain)
-    return text.rstrip("\x1a")
+        raise ValueError(
+            f"{path} is not a text file, nor of a binary format that Dunnage knows; if it is "
+            "compressed, unpack it first"
+        )
+    return (text if text.isascii() else text.translate(_ODD_CHARACTERS)).rstrip("\x1a").split("\n")

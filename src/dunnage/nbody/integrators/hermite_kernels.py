@@ -145,7 +145,7 @@ def pull(
     type: Type,
     held: int,
 ) -> None:
-    """For a stretch of the list: each block holds some targets, and shares a layer of sources out."""
+    """For a stretch of the list: a block holds some targets, and shares out a layer of sources."""
     real, program, step = type.scalar, _program(), k.threads * type.lanes
     last = last.minimum(clock.of(i64)[ACTIVE])  # type: ignore[assignment]
     groups, span = (last - first + held - 1) // held, (stop - start + layers - 1) // layers
@@ -202,7 +202,7 @@ def _stretch(
         [(a - b) * scale for a, b in zip(old[:3], new[:3], strict=True)],
         *([j * h * scale for j in each[3:]] for each in (old, new)),
     )
-    third = _norm([12 * d + 6 * (a + b) for d, a, b in zip(change, j0, j1, strict=True)])
+    third = _norm([d * 12 + (a + b) * 6 for d, a, b in zip(change, j0, j1, strict=True)])
     second = _norm([6 * d + 2 * a + 4 * b for d, a, b in zip(change, j0, j1, strict=True)])
     third, second, first = (third - noise).maximum(0.0), (second - noise).maximum(0.0), _norm(j1)
     above = _norm([a * scale for a in new[:3]]).multiply_add(second, first * first)
@@ -287,8 +287,8 @@ def tell(
     for entry in k.parallel(clock.of(i64)[ACTIVE] if bodies else 0):
         body, record = active.of(i32)[entry], news.of(f64) + CLOCK + entry * (STATE + 1)
         record[STATE] = body.to(f64)
-        for n in range(STATE):
-            record[n] = (state.of(f64) + n * pitch)[body]
+        for row in range(STATE):
+            record[row] = (state.of(f64) + row * pitch)[body]
 
 
 def hear(k: Kernel, clock: Pointer, state: Pointer, pitch: Int, news: Pointer, count: Int) -> None:

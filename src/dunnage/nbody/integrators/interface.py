@@ -51,7 +51,7 @@ class Integrator(ABC):
 
     @abstractmethod
     def extent(self) -> float:
-        """After a step that left the reach of the units: the coordinates that new ones must suit."""
+        """After a step beyond the units' reach: the coordinates that new ones must suit."""
 
     @abstractmethod
     def back_up(self) -> None: ...
