@@ -1,5 +1,10 @@
 """What one process can show. ranks/frameworks has the rest."""
 
+import _thread
+import gc
+import threading
+import time
+import weakref
 from functools import partial
 
 import numpy as np
@@ -87,8 +92,33 @@ def test_bad_input_is_refused_at_tracing():
         trace(lambda x: dj.pad(HALO, x, x[0, 0]))
     with pytest.raises(ValueError, match="cannot hold"):
         trace(lambda x: dj.pad(HALO, x, 300), dtype="u1")
+    for dtype in ("int4", "float4_e2m1fn", jax.random.key(0).dtype):
+        with pytest.raises(TypeError, match="whole bytes"):
+            trace(lambda x: dj.pad(HALO, x), dtype=dtype)
     with pytest.raises(TypeError, match="bool"):
         trace(lambda x: dj.reverse(ROUTE, x), (4,), bool)
+
+
+def test_eager_calls_keep_no_route_alive():
+    route = dn.Route.from_ids([0, 1], [1, 1])
+    alive = weakref.ref(route._runner)
+    assert dj.forward(route, jnp.arange(2.0)).tolist() == [1, 1]
+    del route
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_is_raised_and_skips_no_call():
+    function = jax.jit(
+        lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: dj.forward(ROUTE, x)[:3] + 1, x)
+    )
+    for _ in range(9):
+        assert function(jnp.zeros(3), 2).tolist() == [2] * 3
+        threading.Timer(0.01, _thread.interrupt_main).start()
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            assert function(jnp.zeros(3), 30_000).tolist() == [30_000] * 3
+            time.sleep(9)
 
 
 def test_a_closed_halo_raises_and_harms_no_other():

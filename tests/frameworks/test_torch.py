@@ -1,5 +1,6 @@
 """What one process can show. ranks/frameworks has the rest."""
 
+import copy
 import gc
 import weakref
 from functools import partial
@@ -126,6 +127,13 @@ def test_new_routes_need_no_new_graphs_and_live_until_the_backward_pass():
     del loss
     gc.collect()
     assert alive() is None
+
+
+def test_hooks_on_saved_tensors_and_copies_of_models():
+    with torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, lambda saved: saved):
+        y = dt.forward(dn.Route.from_ids([0, 1], [1, 1]), x := torch.ones(2, requires_grad=True))
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [0, 2]
+    assert copy.deepcopy([HALO, ROUTE]) == [HALO, ROUTE]
 
 
 def test_bad_input():

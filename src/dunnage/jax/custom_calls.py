@@ -23,6 +23,8 @@ Function = Callable[[list[int], int | None, int], object]
 
 _VERSION, _METADATA, _TOKEN, _FAILED_PRECONDITION = (0, 1), 1, 17, 9
 _MOST_BUFFERS = 256
+# How a call ended, unless that is the address of an error's text. And the number of no function.
+_UNKNOWN, _DONE, _INTERRUPTED = 0, 1, -1
 # Words of XLA_FFI_CallFrame, of its lists, of XLA_FFI_Buffer and of XLA_FFI_Api.
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 5, 10, 15
 _COUNT, _ITEMS, _ATTRIBUTE_VALUES = 2, 4, 5
@@ -34,8 +36,7 @@ _functions: dict[int, Function] = {}
 # The functions whose executables are gone, though a last run may not have ended.
 _retired: list[int] = []
 _threads = threading.local()
-# How many calls have raised.
-failures = ctypes.c_int64()
+on_failure: list[Callable[[str], object]] = []
 
 
 def _ask(
@@ -74,27 +75,43 @@ def handle(k: Kernel, frame: Pointer, *, on_gpu: bool) -> Value:
         error.value, ordinal = _ask(k, api[_ORDINAL], frame[_CONTEXT], 0, 28)
         error.value = (failure != 0).select(failure, error.value)
     with k.when(error.value == 0):
-        number = k.pointer(scalar[1], i64)[0]
-        message = k.call(_CALLBACK, number, addresses, count.value, stream, ordinal)
-        with k.when(message != 0):
-            error.value, _ = _ask(k, api[_NEW_ERROR], message, _FAILED_PRECONDITION, 28)
+        number, outcome = k.variable(k.pointer(scalar[1], i64)[0]), k.stack(i64, 1)
+        outcome[0] = _UNKNOWN
+        # Ctrl-C may strike where the callback cannot catch it.
+        with k.loop() as loop:
+            k.call(_CALLBACK, number.value, addresses, count.value, stream, ordinal, outcome)
+            loop.leave_if(outcome[0] != _UNKNOWN)
+            number.value = _INTERRUPTED
+        with k.when(number.value == _INTERRUPTED):
+            k.call("PyErr_SetInterrupt")
+        with k.when(outcome[0] != _DONE):
+            error.value, _ = _ask(k, api[_NEW_ERROR], outcome[0], _FAILED_PRECONDITION, 28)
     return error.value
 
 
-@ctypes.CFUNCTYPE(*[ctypes.c_int64] * 2, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
-def _call(number: int, addresses: Any, count: int, stream: int, ordinal: int) -> int:
-    """Gives the address of an error's text, or 0."""
+_WORD, _WORDS = ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
+
+
+@ctypes.CFUNCTYPE(_WORD, _WORD, _WORDS, _WORD, _WORD, _WORD, _WORDS)
+def _call(number: int, addresses: Any, count: int, stream: int, ordinal: int, outcome: Any) -> int:
     own = vars(_threads)
     try:
         if not own:
             # Python would otherwise make and free this thread's state at every call.
             own["state"] = ctypes.pythonapi.PyGILState_Ensure()
+        if number == _INTERRUPTED:
+            raise InterruptedError("Ctrl-C")
         _functions[number](addresses[:count], None if ordinal < 0 else stream, ordinal)
+    except KeyboardInterrupt:
+        return 0
     except BaseException as error:
-        failures.value += 1
-        text = f"{type(error).__name__}: {error}".encode(errors="replace")
-        own["message"] = ctypes.create_string_buffer(text)
-        return ctypes.addressof(own["message"])
+        text = f"{type(error).__name__}: {error}"
+        for action in on_failure:
+            action(text)
+        own["message"] = ctypes.create_string_buffer(text.encode(errors="replace"))
+        outcome[0] = ctypes.addressof(own["message"])
+    else:
+        outcome[0] = _DONE
     return 0
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 from jax._src import dispatch, effects
+from jax._src.lax.control_flow import loops
 
 from ..routes import Operator
-from .custom_calls import failures
+from .custom_calls import on_failure
 
 
 class Communication(effects.Effect):
@@ -27,10 +28,13 @@ for _allowed in (
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
 ):
     _allowed.add_type(Communication)
 
 _used: weakref.WeakSet[Operator] = weakref.WeakSet()
+_failures = 0
+_jaxs_hoisting = loops._scan_known_hoisting
 _tokens = dispatch.runtime_tokens
 _jaxs_token = type(_tokens).get_token_input
 
@@ -61,8 +65,8 @@ def catch_up() -> None:
 def _token(tokens: Any, effect: object, devices: list[Any]) -> Any:
     """JAX's own way waits for the last dispatch, and after one has failed it fails all others."""
     if effect is EFFECT:
-        if getattr(tokens, "dunnage_failures", 0) != failures.value:
-            tokens.dunnage_failures = failures.value
+        if getattr(tokens, "dunnage_failures", 0) != _failures:
+            tokens.dunnage_failures = _failures
             catch_up()
         token = tokens.current_tokens.get(EFFECT)
         if token is not None and token._buf.devices() == set(devices):
@@ -70,13 +74,33 @@ def _token(tokens: Any, effect: object, devices: list[Any]) -> Any:
     return _jaxs_token(tokens, effect, devices)
 
 
-type(_tokens).get_token_input = _token
+def _hoisted(body: Any, constants: Any, residuals: int, *more: Any) -> Any:
+    """As it differentiates a loop, JAX would move a call on a constant out of it."""
+    if EFFECT in body.effects:
+        return body, constants, [False] * residuals, []
+    return _jaxs_hoisting(body, constants, residuals, *more)
+
+
+def _break_all(cause: str) -> None:
+    for operator in list(_used):
+        operator.runner.group.abandon(RuntimeError(cause))
+
+
+def _failed(cause: str) -> None:
+    """XLA now skips the calls behind this one, and how many those are differs between ranks."""
+    global _failures
+    _failures += 1
+    _break_all(f"a call in one of JAX's compiled functions failed with {cause}")
+
+
+type(_tokens).get_token_input, loops._scan_known_hoisting = _token, _hoisted
+on_failure.append(_failed)
 
 
 @atexit.register
 def _finish() -> None:
     """XLA's threads must have left Python before that shuts down."""
     # After an error that ends the program, the peers may never come.
-    for operator in list(_used) if hasattr(sys, "last_value") else ():
-        operator.runner.group.abandon(RuntimeError("the program is ending with an error"))
+    if hasattr(sys, "last_value"):
+        _break_all("the program is ending with an error")
     catch_up()

@@ -26,6 +26,7 @@ from ..pairs import (
 )
 from ..routes import dense_view
 from .custom_calls import custom_call
+from .eager import run_now
 
 
 class Call(NamedTuple):
@@ -83,12 +84,9 @@ def _bind(call: Call, *arrays: Any) -> jax.Array:
     return _primitive.bind(*arrays, call=call)
 
 
-_jitted = jax.jit(_bind, static_argnums=0)
-
-
 def _eagerly(*arrays: jax.Array, call: Call) -> jax.Array:
-    with jax.disable_jit(False):
-        return _jitted(call, *arrays)
+    shape = _shaped(jax.typeof(arrays[0]), call=call).shape
+    return run_now(arrays, shape, partial(solve, call.problem, call.mode, call.targets))
 
 
 def _shaped(x: Any, *other: Any, call: Call) -> Any:

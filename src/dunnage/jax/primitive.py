@@ -1,17 +1,24 @@
 """The primitive: its shape, derivatives, batching, order, and lowering to a custom call."""
 
 import array
+import re
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ..memory import Dtype, open_gpu
+from ..memory import Dtype, View, open_gpu
+from ..packing import addresses_of, identify
 from ..routes import Operator, Request, dense_view, linear_part
 from .custom_calls import custom_call, forget_retired
+from .eager import run_now
 from .ordering import EFFECT, Communication, catch_up, note_use
+
+# XLA keeps several of these in a byte.
+_PACKED = re.compile("u?int[124]|float[46]_.*")
 
 
 class Call(NamedTuple):
@@ -33,15 +40,24 @@ def bind(x: jax.Array, call: Call) -> jax.Array:
     return _primitive.bind(x, call=call)
 
 
-_jitted = jax.jit(bind, static_argnums=1)
-
-
 def _eagerly(x: jax.Array, *, call: Call) -> jax.Array:
-    with jax.disable_jit(False):
-        return _jitted(x, call)
+    def run(views: list[View], stream: int | None) -> None:
+        key = (call[1:], identify(tuple(views))[0])
+        request = Request(call.transposed, views[0], views[1], call.axis, call.settings)
+        call.operator.run(key, addresses_of(views), stream, lambda: request)
+
+    catch_up()
+    try:
+        shape = _shaped(jax.typeof(x), call=call)[0].shape
+    except (TypeError, ValueError) as error:
+        call.operator.refuse(error)
+        raise
+    return run_now([x], shape, run)
 
 
 def _shaped(x: Any, *, call: Call) -> tuple[Any, set[Communication]]:
+    if not isinstance(x.dtype, np.dtype) or _PACKED.fullmatch(x.dtype.name):
+        raise TypeError(f"Dunnage moves numbers of whole bytes, and not {x.dtype}")
     view = dense_view(0, x.shape, x.dtype)
     shape = call.operator.check(call.transposed, view, call.axis, call.settings)
     return x.update(shape=shape, weak_type=False), {EFFECT}

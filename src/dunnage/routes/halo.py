@@ -275,10 +275,12 @@ class Halo(Geometry):
     ) -> None:
         self._runner.close(politely=kind is None)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """The copy of a model shares this with its original."""
+        return self
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a Halo holds buffers and a communicator, so it cannot be pickled or copied"
-        )
+        raise TypeError("a Halo holds buffers and a communicator, so it cannot be pickled")
 
 
 def _shape(pattern: Pattern, padded: bool, stagger: tuple[int, ...]) -> tuple[int, ...]:

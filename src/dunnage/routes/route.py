@@ -259,5 +259,9 @@ class Route:
     def __repr__(self) -> str:
         return f"<Route from {self.source_shape} to {self.target_shape}>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """The copy of a model shares this with its original."""
+        return self
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a Route holds buffers, so it cannot be pickled or copied")
+        raise TypeError("a Route holds buffers, so it cannot be pickled")

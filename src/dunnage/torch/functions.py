@@ -3,6 +3,7 @@
 import operator as builtin
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result, is_dynamo_compiling
@@ -106,6 +107,10 @@ def _arguments(name: str, operator: Operator, x: Any, axis: int, parts: Any) -> 
         raise TypeError(f"dunnage.torch.{name} takes a tensor, not a {type(x).__name__}")
     ndim, axis, (have, want) = x.dim(), builtin.index(axis), operator.shapes
     settings, stagger = _settings(parts[0], parts[1], parts[2], len(have))
+    if not 0 <= (start := axis + ndim if axis < 0 else axis) <= ndim - len(have):
+        raise ValueError(
+            f"a tensor of {ndim} axes has no {len(have)} mesh axes from axis {axis} on"
+        )
     if stagger:
         have, want = operator.shape(False, stagger), operator.shape(True, stagger)
     if name in ("fold", "reverse"):
@@ -115,7 +120,7 @@ def _arguments(name: str, operator: Operator, x: Any, axis: int, parts: Any) -> 
         and not x.is_contiguous()
         and x.is_contiguous(memory_format=_CHANNELS_LAST[ndim])
     )
-    return have, want, axis + ndim if -ndim <= axis < 0 else axis, settings, last
+    return have, want, start, settings, last
 
 
 @assume_constant_result
@@ -130,6 +135,8 @@ def constant(value: Any) -> Any:
     """The compiler would take a number that changes for a variable, which text cannot hold."""
     if isinstance(value, (list, tuple)):
         return tuple([constant(each) for each in value])
+    if isinstance(value, (np.ndarray, np.generic, Tensor)):
+        raise TypeError("under torch.compile, give Python's own numbers here, as float(x) does")
     if isinstance(value, (int, float)):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
     return value

@@ -43,6 +43,7 @@ _UNUSUAL_KEYS = ~reduce(
 )
 _modes, _dispatch_keys = torch._C._len_torch_dispatch_stack, torch._C._dispatch_keys
 _transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 Shape = Sequence[int]
 
@@ -118,12 +119,12 @@ class Linear(_SingleLevelFunction):
     def forward(
         context: Any, name: str, modes: Any, x: Tensor, handle: Tensor, rest: Any
     ) -> Tensor:
-        context.call = (name, *rest)
+        # Hooks may copy or round what is saved.
+        context.call, context.handle = (name, *rest), handle
         # So a checkpoint repeats this call on every rank, whatever else a rank has saved.
         context.save_for_backward(handle)
         if modes is None:
             return _run(name in _TRANSPOSED, x, handle, *rest)
-        context.save_for_forward(handle)
         # The transforms further out are still recording.
         with torch.set_grad_enabled(modes[1]), forward_ad._set_fwd_grad_enabled(modes[2]):
             return _below_autograd(name, modes[0], x, handle, *rest)
@@ -132,17 +133,26 @@ class Linear(_SingleLevelFunction):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         name, have, want, axis, settings, last = context.call
         rest = (want, have, axis, linear_part(settings), last)
-        (handle,) = context.saved_tensors
-        return None, None, call(_TRANSPOSES[name], gradient, handle, rest), None, None
+        context.saved_tensors  # noqa: B018
+        return None, None, call(_TRANSPOSES[name], gradient, context.handle, rest), None, None
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Tensor:
         name, have, want, axis, settings, last = context.call
         rest = (have, want, axis, linear_part(settings), last)
-        return OPERATIONS[name](tangents[2], *context.saved_tensors, *rest)
+        return OPERATIONS[name](tangents[2], context.handle, *rest)
 
 
 def call(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
+    result = _dispatched(name, x, handle, rest)
+    if not result.requires_grad and _saving_hooks(False):
+        # A checkpoint stops repeating at the last tensor that was saved, on each rank by itself.
+        with torch.enable_grad():
+            torch.empty(0, device="cpu", requires_grad=True).exp()
+    return result
+
+
+def _dispatched(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
     """Where nothing but autograd is watching, this passes the dispatcher by, at half the cost."""
     if _modes():
         # A tracer must be told that this is a constant.

@@ -1,4 +1,5 @@
 import gzip
+from functools import partial
 
 import numpy as np
 import pytest
@@ -99,6 +100,38 @@ def test_a_rank_that_ignores_results_still_makes_the_calls_in_order(comm):
         gradient, found = jax.jit(jax.grad(loss, has_aux=True))(x := whole[halo.slices])
         assert_close(found, halo.pad(x) * (3 if last else 11))
         assert_close(gradient, 3 * halo.fold(np.ones(found.shape)))
+
+
+def test_a_differentiated_scan_keeps_calls_that_are_ignored_or_constant(comm):
+    whole, first = random(ROWS, COLUMNS), world.rank == 0
+
+    def loss(pad, x):
+        def step(u, _):
+            # On the first rank alone, one call is on a constant and the other's result is used.
+            extra = pad(jax.lax.stop_gradient(x if first else u)), pad(2 * u)
+            return smooth(pad(u), (0.5, 0.7)), extra if first else None
+
+        last, extras = jax.lax.scan(step, x, length=3)
+        return last.sum(), extras
+
+    wanted = jax.grad(partial(loss, padded("edge")), has_aux=True)(whole)[0]
+    with image_halo(comm) as halo:
+        split = partial(loss, lambda x: dj.pad(halo, x, "edge"))
+        found = jax.jit(jax.grad(split, has_aux=True))(whole[halo.slices])[0]
+    assert_close(found, np.asarray(wanted)[halo.slices])
+
+
+def test_after_a_failure_in_a_compiled_function_no_call_gets_anothers_values(comm):
+    if world.size not in (2, 3):
+        pytest.skip("is about ranks that are all neighbours")
+    halo = dn.Halo.split(12, 1, comm, periodic=True)
+    function = jax.jit(lambda x: dj.pad(halo, x))
+    with pytest.raises(Exception, match=r"differs|out of step"):
+        function(jnp.ones((*halo.shape, 1 + world.rank))).block_until_ready()
+    with pytest.raises(Exception, match="out of step"):
+        function(jnp.ones(halo.shape)).block_until_ready()
+    halo.close()
+    world.barrier()
 
 
 def test_check_grads_between_ranks(comm):

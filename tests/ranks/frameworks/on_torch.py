@@ -134,6 +134,18 @@ def test_a_rank_that_ignores_results_still_makes_the_calls_in_order(comm, platfo
         assert_close(host(found), host(halo.pad(whole[halo.slices]) * (3 if last else 11)))
 
 
+def test_a_checkpoint_repeats_a_call_that_only_one_rank_uses(comm, platform):
+    with dn.Halo.split(12, 1, comm, periodic=True) as halo:
+
+        def layer(x):
+            y, mask = dt.pad(halo, x).square(), dt.pad(halo, x.detach())
+            return y.sum(), y * mask if world.rank == 0 else None
+
+        x = torch.ones(halo.shape, device=platform, requires_grad=True)
+        checkpoint(layer, x, use_reentrant=False)[0].backward()
+        assert torch.equal(x.grad, halo.fold(2 * halo.pad(x.detach())))
+
+
 def test_gradcheck_between_ranks(comm, platform):
     """Each rank has the whole image and gets the whole result, through routes."""
     boxes = (slice(0, ROWS), slice(0, COLUMNS))
