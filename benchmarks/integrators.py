@@ -51,7 +51,7 @@ def loosest(run, settings):
 
 def cpu():
     print(processor())
-    bodies, etas = plummer(1024), (0.02, 0.01, 0.005, 0.0025, 0.001)
+    bodies, etas = plummer(1024), (0.16, 0.08, 0.04, 0.02, 0.01, 0.005, 0.0025, 0.001)
     hermite(plummer(9), 0.01)
     header("1,024 bodies, one time unit", "eta or epsilon", "seconds", "energy error")
     for threads in (1, 2):

@@ -50,11 +50,12 @@ class Melt:
         """With more `room`, most of the box is empty."""
         self.box, *state = crystal(size)
         self.xp, self.near = xp, forces.within(CUTOFF, self.box * room, SKIN)
+        self.stream = None if xp is np else xp.cuda.get_current_stream()
         self.position, self.velocity = (xp.asarray(each, dtype) for each in state)
         self.velocity += DT / 2 * self.force()
 
     def force(self):
-        return self.xp.asarray(self.near({"position": self.position}))
+        return self.xp.asarray(self.near({"position": self.position}, stream=self.stream))
 
     def run(self, steps):
         """The velocities are half a step ahead."""
@@ -172,8 +173,8 @@ def gpu(size=63):
         "1,000,188 atoms",
         "textbook, forces alone",
         "Dunnage, the same",
-        "a call",
-        "whole steps",
+        "a blocking call",
+        "whole steps, on a stream",
         "at 10 times the atoms",
     )
     for dtype in ("float64", "float32"):
@@ -185,7 +186,9 @@ def gpu(size=63):
             cp.cuda.Device().synchronize()
             rates.append(len(each.position) * STEPS / (time.perf_counter() - start) / 1e6)
         contenders = {"textbook": textbook(cp, melt, dtype), "ours": kernel_time(cp, melt)}
-        contenders["call"] = lambda melt=melt: [melt.force() is None for _ in range(10)]
+        contenders["call"] = lambda melt=melt: [
+            melt.near({"position": melt.position}) is None for _ in range(10)
+        ]
         row(
             dtype,
             *(10 * len(melt.position) / t for t in medians(contenders, 0.1, 7).values()),

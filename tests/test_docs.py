@@ -65,10 +65,12 @@ def test_the_commands_run(tmp_path, monkeypatch):
         dn.Domain,
         dn.ShardedArray,
         dn.ShardedArray.locate,
+        dn.nbody.Simulation,
+        dn.nbody.PairFunction.within,
     ],
 )
 def test_the_examples_in_docstrings_run(function):
-    run_docstrings(function, vars(dn))
+    run_docstrings(function, vars(dn) | vars(dn.nbody))
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

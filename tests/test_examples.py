@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from launching import LAUNCHERS, ROOT, run
+from melting import LAMMPS_MELT
 
 SOLVERS = ["heat", "shallow_water", "poisson", "tracers", "balanced_stencil"]
 # One job runs them all, since starting ranks takes longer than they do.
@@ -70,6 +71,13 @@ def test_the_frameworks_examples(answers, ranks, device):
     wanted = answers(None, 1, *(f"{name} --size 13" for name in names))
     for name, ours, theirs in zip(names, found, wanted, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-9), name
+
+
+@pytest.mark.parametrize(("library", "ranks"), [(None, 1), ("mpi", 4)])
+def test_the_melt_follows_lammps(answers, library, ranks, gpu):
+    lines = [f"lennard_jones.py --size 5 --steps 40 --device {on}" for on in ("cpu", gpu)]
+    for found in answers(library, ranks, *lines):
+        assert found == pytest.approx(LAMMPS_MELT[40], rel=1e-11)
 
 
 def test_shallow_water_restarts_on_another_number_of_ranks(answers, gpu, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import public
 import pytest
 from arrays import expected_message
-from gravitation import close, reference_run
+from gravitation import BURRAU, close, reference_run
 from relay import packets_of, play
 
 import dunnage as dn
@@ -68,6 +68,16 @@ def test_a_stored_checkpoint_goes_on(tmp_path, capsys):
         1.75,
     )
     close(end.position, reference_run(start, 5, 2, 0.125, 0.25)[0], 1e-14)
+
+
+def test_a_stored_checkpoint_of_version_2_goes_on():
+    eps = np.array([0, 0.1, 0.2])
+    stored = dn.nbody.Simulation.load(SAMPLES / "checkpoint-2.npz")
+    fresh = dn.nbody.Simulation(BURRAU, eps, 0.25, integrator="hermite", eta=0.02)
+    assert (stored.steps, stored.integrator, stored.eta, *stored.eps) == (4, "hermite", 0.02, *eps)
+    stored.step(2)
+    fresh.step(6)
+    close(stored.bodies.position, fresh.bodies.position, 1e-12)
 
 
 def test_a_stored_array_of_a_type_that_numpy_lacks():

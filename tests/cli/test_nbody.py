@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +34,25 @@ def test_the_default_run_reports_every_tenth_step(capsys, device):
     assert status_of("--plummer", 30) == 0
     last = capsys.readouterr().out.splitlines()[-1].split()
     close(list(map(float, last[:3])), [99, 0.99, sum(end)], 1e-10)
+
+
+def test_a_ruined_energy_is_named_once_and_hermite_cures_it(capsys):
+    Path("burrau").write_text("1 3 0 0 0 0 3\n-2 -1 0 0 0 0 4\n1 -1 0 0 0 0 5\n")
+    options = ["burrau", "--columns", "x y z vx vy vz m", "--eps", 0, "--json", "--steps", 1000]
+    assert status_of(*options) == 0
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert all(word in warning for word in ("energy", "--integrator hermite", "--dt", "--eps"))
+    assert status_of(*options, "--integrator", "hermite", "--eta", 1e-3, "--checkpoint", "c") == 0
+    assert not capsys.readouterr().err
+    assert status_of("--restart", "c", "--steps", 1500, "--json") == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["integrator"], summary["eta"], summary["steps"]) == ("hermite", 1e-3, 1500)
+    assert abs(summary["reports"][-1]["energy_change"]) < 1e-6
+    for wrong in (
+        ["burrau", "--eta", 0.1],
+        ["--restart", "c", "--steps", 2000, "--integrator", "leapfrog"],
+    ):
+        assert status_of(*wrong) == 1
 
 
 def test_snapshots_a_picture_and_a_stream_show_the_same_run():

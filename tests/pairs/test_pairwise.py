@@ -114,6 +114,7 @@ def test_the_two_directions_share_their_work():
 
 def test_new_constants_and_sizes_compile_nothing_and_globals_are_read_anew():
     scale = [1.5]
+    pairwise(lambda target, source: source.x)({"x": np.ones(3)})  # Moving three numbers in.
 
     @pairwise
     def spring(target, source, *, stiffness):
@@ -167,9 +168,8 @@ def test_bad_sets_are_refused():
         one(np.ones((4, 3)))
 
 
-@pytest.mark.parametrize("name", ["lennard_jones", "jerk"])
-def test_an_example_agrees_with_its_own_numpy(name, device):
-    example = runpy.run_path(str(Path(__file__).parents[2] / f"examples/{name}.py"))
+def test_an_example_agrees_with_its_own_numpy(device):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/jerk.py"))
     assert example["largest_error"](216, device) < 1e-12
 
 

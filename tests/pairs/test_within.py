@@ -1,7 +1,11 @@
 import copy
+import runpy
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from melting import LAMMPS_MELT
 
 import dunnage as dn
 from dunnage.nbody import math as m, pairwise
@@ -119,6 +123,29 @@ def test_neighbours_are_kept_until_a_body_has_moved_half_the_skin(device, monkey
         bodies["position"][7, 0] += move
         check(near, device, bodies, 1, [5, 5])
         assert len(searches) == wanted
+
+
+def test_the_melt_follows_lammps_with_a_skin(device):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/lennard_jones.py"))
+    (box, x, v), dt = example["crystal"](5), example["DT"]
+    near = example["lennard_jones"].within(2.5, box, 0.3)
+    sums = on("cpu", near(on(device, {"position": x})))
+    for step in range(1, 41):
+        v += dt / 2 * sums["force"]
+        x += dt * v
+        sums = on("cpu", near(on(device, {"position": x})))
+        v += dt / 2 * sums["force"]
+        if step in LAMMPS_MELT:
+            found = (1.5 * np.square(v).mean(), sums["energy"].mean(), 3 * (x % box * v).mean())
+            assert found == pytest.approx(LAMMPS_MELT[step], rel=1e-11)
+
+
+def test_on_a_stream_the_results_are_ordered_after_it(gpu):
+    bodies, stream = bodies_in(np.random.default_rng(0), 99, [5, 5]), dn.Stream(gpu)
+    near = probe.within(1, 5, 0.4)
+    for _ in range(3):
+        bodies["position"][0] += 0.15
+        check(partial(near, stream=stream), gpu, bodies, 1, [5, 5])
 
 
 def test_ghosts_need_only_a_sources_fields(device):

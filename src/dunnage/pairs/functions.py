@@ -90,7 +90,7 @@ class PairFunction:
 class NearFunction:
     """A sum within a cutoff. Call it with the bodies, any ghosts, and the function's constants.
 
-    Ghosts are further sources, and get no sums.
+    Ghosts are further sources, and get no sums. With a `stream`, the last kernel is only queued.
     """
 
     __module__ = "dunnage.nbody"
@@ -111,6 +111,8 @@ class NearFunction:
             each.move_into(processor, rows.cut(start, start := start + each.count))
         outs = list(map(view_of, results))
         self._neighbours.sum(processor, traced.program, traced.constants, rows, outs)
+        if stream is None:
+            processor.wait()
         return traced.packaged(results)
 
     def _trace(self, sets: Sequence[Shapes], constants: Mapping[str, Any]) -> tuple[Trace, Dtype]:
@@ -140,10 +142,12 @@ def _prepared(
     """The processor, and new arrays for the results."""
     used = [array for each in sets for array in each.used()]
     views = [view_of(array) for array in used or sets[0].arrays.values()]
-    processor = Processor(next((view.gpu for view in views if view.gpu), None), views, stream)
-    processor.refuse_capture(WAITING)
+    gpu = next((view.gpu for view in views if view.gpu), None)
     shapes = [(sets[0].count, width) if width else sets[0].count for _, width in traced.results]
-    return processor, [empty(shape, dtype, processor.device) for shape in shapes]
+    results = [empty(shape, dtype, gpu.name if gpu else "cpu") for shape in shapes]
+    processor = Processor(gpu, [*views, *map(view_of, results)], stream)
+    processor.refuse_capture(WAITING)
+    return processor, results
 
 
 def pairwise(function: Callable[..., Any]) -> PairFunction:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ...kernel import Float, Int, Kernel, Pointer, Type, Value, Words, i32, i64
 from ..tracing.programs import Pair, Program
 from .grid import GRID_WORDS, Cells, Layout
-from .lists import list_of
+from .lists import GPU_AHEAD, list_of
 
 _QUAD = 4
 
@@ -28,7 +28,6 @@ def arrange(
     listed_pitch: Int,
     records: Pointer,
     leeway: Float,
-    stale: Pointer,
     alarm: Pointer,
     words: Words,
     *,
@@ -36,7 +35,7 @@ def arrange(
     numbers: int,
     layout: Layout,
 ) -> None:
-    """Make the records. Raise both flags if a body is over `leeway` from where it was listed."""
+    """Make the records. Raise the alarm if a body is over `leeway` from where it was listed."""
     cells, length = Cells(k, words, layout), record_length(numbers)
     for at in k.parallel(count):
         body = rows.of(real) + order.of(i32)[at]
@@ -52,7 +51,7 @@ def arrange(
                 d = cells.nearest(values[axis] - (listed.of(real) + axis * listed_pitch)[at], axis)
                 squared = d.multiply_add(d, squared)
             with k.when(~(squared <= (leeway * leeway).to(real))):
-                stale.of(i32)[0], alarm.of(i64)[0] = 1, 1
+                alarm.of(i64)[0] = 1
 
 
 def _loaded(records: Sequence[Pointer], numbers: int) -> list[Value]:
@@ -87,56 +86,60 @@ def sum_neighbours(
     tags: Pointer,
     listed: Pointer,
     listed_pitch: Int,
-    stale: Pointer,
     words: Words,
     *,
     program: Program,
     type: Type,
     widths: tuple[int, ...],
     layout: Layout,
+    crowded: bool,
 ) -> None:
-    """The words are the grid's, the address of each result, and the constants."""
-    k.leave_if(stale.of(i32)[0] != 0)
+    """The words are the grid's, each result's address, and the constants.
+
+    If it is `crowded`, some targets have no list.
+    """
     real, lanes, cells = type.scalar, type.lanes, Cells(k, words, layout)
     records, numbers = records.of(real), program.target_rows
     outs = [k.pointer(words[GRID_WORDS + n], real) for n in range(len(widths))]
     constants = program.constants(words + GRID_WORDS + len(widths), real)
-    length, ahead = record_length(numbers), 4 if lanes == 1 and program.cost < 100 else 1
+    length, ahead = record_length(numbers), GPU_AHEAD if lanes == 1 and program.cost < 100 else 1
 
-    def record(number: Value) -> Pointer:
-        return records + number.to(i64) * length
+    def loaded(sources: Sequence[Value]) -> list[Value]:
+        return _loaded([records + number.to(i64) * length for number in sources], numbers)
 
-    def add(sources: list[Value], counted: Value) -> None:
-        pair = Pair(k, program, type, constants, own, _loaded(list(map(record, sources)), numbers))
+    def add(source: list[Value], counted: Value) -> None:
+        pair = Pair(k, program, type, constants, own, source)
         for total, term in zip(totals, program.forward, strict=True):
             total.value = pair.added(total.value, term, pair.counts(counted))
+
+    def add_listed() -> None:
+        entries, stride = list_of(k, lists, target, width)
+        for at in k.range(0, found, lanes * ahead):
+            # All loads come first, so that they are under way together.
+            firsts = [entries + (at + n) * stride for n in range(ahead)]
+            others = [first.load(i32.vector(lanes), 4) != itself for first in firsts]
+            sources = [loaded([first[n] for n in range(lanes)]) for first in firsts]
+            for source, counted in zip(sources, others, strict=True):
+                add(source, counted)
+
+    def add_from_cells() -> None:
+        place = [(listed.of(real) + n * listed_pitch)[target] for n in range(len(cells.lengths))]
+        for run in cells.runs(starts.of(i32), place):
+            for at in k.range(run.start, run.stop, lanes):
+                near = k.lane_numbers(lanes) + at if lanes > 1 else at
+                tagged = (tags.of(i32) + at).load(near.type, 4) == run.tag
+                add(
+                    loaded([at + n for n in range(lanes)]),
+                    tagged & (near != itself) & (near < run.stop),
+                )
 
     for target in k.parallel(count):
         body, itself = order.of(i32)[target].to(i64), target.to(i32)
         with k.when(body < targets):
-            own, found = _loaded([record(target)], numbers), counts.of(i32)[target]
+            own, found = loaded([target]), counts.of(i32)[target]
             totals = [k.variable(0, type) for _ in program.forward]
-            for has_list in k.cases(found <= limit.to(i32)):
-                if has_list:
-                    entries, stride = list_of(k, lists, target, width)
-                    for at in k.range(0, found, lanes * ahead):
-                        for first in (entries + (at + n) * stride for n in range(ahead)):
-                            add(
-                                [first[n] for n in range(lanes)],
-                                first.load(i32.vector(lanes), 4) != itself,
-                            )
-                    continue
-                place = [
-                    (listed.of(real) + n * listed_pitch)[target] for n in range(len(cells.lengths))
-                ]
-                for run in cells.runs(starts.of(i32), place):
-                    for at in k.range(run.start, run.stop, lanes):
-                        near = k.lane_numbers(lanes) + at if lanes > 1 else at
-                        tagged = (tags.of(i32) + at).load(near.type, 4) == run.tag
-                        add(
-                            [at + n for n in range(lanes)],
-                            tagged & (near != itself) & (near < run.stop),
-                        )
+            for has_list in k.cases(found <= limit.to(i32)) if crowded else [True]:
+                add_listed() if has_list else add_from_cells()
             sums = (total.value.sum_lanes() for total in totals)
             for out, components in zip(outs, widths, strict=True):
                 for n in range(components):

@@ -32,7 +32,8 @@ from .sorting import Sorted
 
 # Entries that may be read or written beyond a list's last.
 SPARE = 16
-_LANES = 8
+# How many candidates the CPU looks at together, and how many bodies a GPU's thread loads at once.
+_LANES, GPU_AHEAD = 8, 4
 # A list may be four times as long as the mean, within these bounds.
 _LEAST_LIMIT, _MOST_LIMIT = 64, 1024
 
@@ -68,7 +69,7 @@ def search(
     real: Type,
     layout: Layout,
 ) -> None:
-    cells, lanes = Cells(k, words, layout), _LANES if k.threads == 1 else 1
+    cells, lanes = Cells(k, words, layout), _LANES if k.threads == 1 else GPU_AHEAD
     rows = [positions.of(real) + n * pitch for n in range(len(layout.periodic))]
     reach, room = cells.reach.to(real), width.to(i32)
     for target in k.parallel(count):
@@ -83,28 +84,32 @@ def search(
                         d = (row + at).load(squared.type, real.size) - x
                         d = cells.nearest(d, axis) if layout.narrow else d
                         squared = d.multiply_add(d, squared)
-                    numbers = k.lane_numbers(lanes) + at if lanes > 1 else at
+                    numbers = k.lane_numbers(lanes) + at
                     near = (squared <= reach * reach) & (numbers != own) & (numbers < run.stop)
                     near &= (tags.of(i32) + at).load(numbers.type, 4) == run.tag
-                    end = entries + found.value.minimum(room) * stride
-                    if lanes == 1:
-                        with k.when(near):
-                            end[0] = at
-                            found.value += 1
+                    if k.threads > 1:
+                        for lane in range(lanes):
+                            with k.when(near.lane(lane)):
+                                entries[found.value.minimum(room) * stride] = at + lane
+                                found.value += 1
                         continue
                     mask = near.bits_as(unsigned(1)).to(u32)
-                    end.store((lanes_set + mask * lanes).load(u8.vector(lanes)).to(i32) + at, 4)
+                    chosen = (lanes_set + mask * lanes).load(u8.vector(lanes)).to(i32) + at
+                    (entries + found.value.minimum(room)).store(chosen, 4)
                     found.value += mask.count_ones().to(i32)
-        for n in range(SPARE if lanes > 1 else 4):
+        for n in range(SPARE if k.threads == 1 else GPU_AHEAD):
             entries[(found.value.minimum(room) + n) * stride] = own
         counts.of(i32)[target] = found.value
 
 
-def measure(k: Kernel, found: Pointer, counts: Pointer, count: Int, *, longest: bool) -> None:
-    combine, total = Value.maximum if longest else Value.__add__, k.variable(0)
+def measure(k: Kernel, found: Pointer, counts: Pointer, count: Int) -> None:
+    """Each block's sum of the counts, and then each one's largest."""
+    total, most = k.variable(0), k.variable(0)
     for at in k.parallel(count):
-        total.value = combine(total.value, counts.of(i32)[at].minimum(_MOST_LIMIT).to(i64))
-    report(k, found, [total], combine)
+        own = counts.of(i32)[at].minimum(_MOST_LIMIT + 1).to(i64)
+        total.value, most.value = total.value + own, most.value.maximum(own)
+    report(k, found, [total], Value.__add__)
+    report(k, found.of(i64) + k.blocks, [most], Value.maximum)
 
 
 class Lists:
@@ -118,14 +123,13 @@ class Lists:
         self.bodies, self.targets = bodies, targets
         self.counts = new_rows(processor, 1, count, np.int32)
         self._search(processor, width)
-        place = (self.counts.address, count)
-        total, most = (
-            Reduction(processor, measure, 1, count, place, longest=longest).run(processor, self)
-            for longest in (False, True)
-        )
+        measuring = Reduction(processor, measure, 2, count, (self.counts.address, count))
+        total, most = measuring.run(processor, self).reshape(2, -1)
         self.limit = min(max(4 * int(total.sum()) // targets, _LEAST_LIMIT), _MOST_LIMIT)
         needed = min(int(most.max()), self.limit)
-        self.next_width = needed + needed // 8 + 2
+        self.crowded = int(most.max()) > self.limit
+        # While the width stays, so does the size of the memory, which a pool can then give again.
+        self.next_width = width if needed <= width <= 2 * needed + 8 else needed + needed // 8 + 2
         if needed > width:
             self._search(processor, self.next_width)
 

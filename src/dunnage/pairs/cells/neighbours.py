@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,13 +15,13 @@ from ..tracing.reach import Reach
 from . import kernels
 from .grid import Grid
 from .lists import Lists
-from .sorting import Sorted, extents, zero
+from .sorting import Sorted, extents
 
 MOST_BODIES = 1 << 30
 
 
 class Neighbours:
-    """Calls take turns. Each returns when its results are there."""
+    """Calls take turns. On a GPU, each leaves its last kernel queued."""
 
     def __init__(self, reach: Reach) -> None:
         self.reach, self._lock = reach, threading.Lock()
@@ -41,24 +42,20 @@ class Neighbours:
         if bodies.count > MOST_BODIES:
             raise ValueError(f"within takes {MOST_BODIES:,} bodies at most, not {bodies.count:,}")
         if not targets:
-            return processor.wait()
-        kind, whole = (
-            (processor.gpu, bodies.dtype, bodies.count, targets, program.axes),
+            return
+        kind = (processor.gpu, bodies.dtype, bodies.count, targets, program.axes)
+        run, whole = (
+            partial(self._run, processor, program, constants, bodies, outs),
             targets == bodies.count,
         )
         with self._lock:
             known, lists = self._kept.pop(whole, (None, None))
-            if (
-                lists is None
-                or known != kind
-                or not self._run(processor, program, constants, bodies, outs, lists, False)
-            ):
+            if lists is None or known != kind or not run(lists, False):
                 lists = None  # Its memory can serve the new ones.
                 lists = self._list(processor, bodies.band(0, program.axes), targets)
-                self._run(processor, program, constants, bodies, outs, lists, True)
+                run(lists, True)
             if self.reach.skin:
                 self._kept[whole] = (kind, lists)
-        return None
 
     def _list(self, processor: Processor, positions: Rows, targets: int) -> Lists:
         if (spread := extents(processor, positions)) is None:
@@ -91,14 +88,14 @@ class Neighbours:
         length = kernels.record_length(bodies.rows)
         # A vector may start at the last record.
         records = new_rows(processor, 1, (count + 16) * length, bodies.dtype)
-        stale, (alarm, alarm_address) = new_rows(processor, 1, 1, np.int32), processor.mailbox(1)
+        alarm, alarm_address = processor.mailbox(1)
         lanes = 1 if processor.gpu else max(4, vector_bytes() // real.size)
         before = (listed.positions.address, listed.positions.pitch)
         arranging = processor.loop(
             kernels.arrange,
             count,
             *(bodies.address, bodies.pitch, count, listed.order.address, *before, records.address),
-            *(-1 if fresh else self.reach.skin / 2, stale.address, alarm_address),
+            *(-1 if fresh else self.reach.skin / 2, alarm_address),
             work=10 * length,
             words=listed.grid.words,
             real=real,
@@ -110,15 +107,19 @@ class Neighbours:
             count,
             *(records.address, count, lists.targets, listed.order.address, lists.entries.address),
             *(lists.width, lists.counts.address, lists.limit, listed.starts.address),
-            *(listed.tags.address, *before, stale.address),
+            *(listed.tags.address, *before),
             work=(8 + lists.width) * program.cost // 4,
             words=(*listed.grid.words, *(out.address for out in outs), *words_of(*constants)),
             program=program,
             type=real.vector(lanes),
+            crowded=lists.crowded,
             widths=tuple(out.shape[1] if len(out.shape) > 1 else 1 for out in outs),
             layout=listed.grid.layout,
         )
-        steps = [processor.loop(zero, 1, stale.address, 1), arranging, summing]
-        processor.run(steps, (bodies, outs, lists, records, stale, alarm))
+        keep = (bodies, outs, lists, records, alarm)
+        processor.run([arranging], keep)
+        # Lists are then whole, for any stream that comes next.
         processor.wait()
+        if not alarm[0]:
+            processor.run([summing], keep)
         return not alarm[0]

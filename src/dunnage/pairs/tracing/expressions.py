@@ -20,7 +20,7 @@ Node = tuple[Any, ...]
 MOST_NODES = 4000
 
 _EVEN, _ODD = ("abs", "cos"), ("sin", "rint")
-_CONDITIONS = ("<", "<=", "==", "!=", "&", "|", "^", "~")
+_CONDITIONS = frozenset(("<", "<=", "==", "!=", "&", "|", "^", "~"))
 _LARGEST_POWER = 64
 
 
@@ -38,22 +38,29 @@ class Graph:
         self.constants: list[float] = []
         self._numbers: dict[object, int] = {}
 
+    def copy(self) -> "Graph":
+        graph = Graph(self._most_nodes)
+        graph.nodes, graph.constants, graph._numbers = (
+            self.nodes[:],
+            self.constants[:],
+            {**self._numbers},
+        )
+        return graph
+
     def add(self, *node: Any, negated: bool = False) -> "Scalar":
-        if node not in self._numbers:
-            if len(self.nodes) >= self._most_nodes:
-                raise TraceError(
-                    f"a pair function may have {self._most_nodes:,} operations at most"
-                )
-            self._numbers[node] = len(self.nodes)
+        number = self._numbers.setdefault(node, count := len(self.nodes))
+        if number == count:
+            if count >= self._most_nodes:
+                raise TraceError(f"a pair function may have {count:,} operations at most")
             self.nodes.append(node)
-        return Scalar(self, self._numbers[node], negated)
+        return Scalar(self, number, negated)
 
     def scalar(self, value: Any) -> "Scalar":
         if isinstance(value, Scalar):
             if value.graph is not self:
                 raise TraceError("this value was kept from another call of a pair function")
             return value
-        if not isinstance(value, (numbers.Real, np.bool_)):
+        if not isinstance(value, (float, int, numbers.Real, np.bool_)):
             raise TraceError(f"{value!r:.60} is not a real number")
         slot = self._numbers.setdefault(float(value).hex(), len(self.constants))
         if slot == len(self.constants):
@@ -62,8 +69,14 @@ class Graph:
 
     def number(self, value: Any) -> "Scalar":
         """A scalar, in which a condition counts as 1 or 0."""
-        scalar = self.scalar(value)
-        return self.add("count", scalar.node) if scalar.is_condition else scalar
+        own = type(value) is Scalar and value.graph is self
+        scalar: Scalar = value if own else self.scalar(value)
+        counted = self.nodes[scalar.node][0] in _CONDITIONS
+        return self.add("count", scalar.node) if counted else scalar
+
+    def _in_order(self, x: Any, y: Any) -> tuple["Scalar", "Scalar"]:
+        a, b = self.number(x), self.number(y)
+        return (a, b) if (a.node, a.negated) <= (b.node, b.negated) else (b, a)
 
     def plain(self, value: Any) -> int:
         """The node of a number, with its sign."""
@@ -77,7 +90,7 @@ class Graph:
     def sum(self, x: Any, y: Any) -> "Scalar":
         if type(x) is int and not x:  # As Python's sum starts.
             return self.number(y)
-        a, b = sorted((self.number(x).signed, self.number(y).signed))
+        a, b = self._in_order(x, y)
         return self.add("+" if a.negated == b.negated else "-", a.node, b.node, negated=a.negated)
 
     def difference(self, x: Any, y: Any) -> "Scalar":
@@ -88,13 +101,11 @@ class Graph:
         return Scalar(self, scalar.node, not scalar.negated)
 
     def product(self, x: Any, y: Any) -> "Scalar":
-        return self.dot([x], [y])
+        a, b = self._in_order(x, y)
+        return self.add("dot", (a.node, b.node, False), negated=a.negated != b.negated)
 
     def dot(self, xs: Sequence[Any], ys: Sequence[Any]) -> "Scalar":
-        pairs = [
-            sorted((self.number(x).signed, self.number(y).signed))
-            for x, y in zip(xs, ys, strict=True)
-        ]
+        pairs = list(map(self._in_order, xs, ys))
         first = pairs[0][0].negated != pairs[0][1].negated
         terms = ((a.node, b.node, (a.negated != b.negated) != first) for a, b in pairs)
         return self.add("dot", *terms, negated=first)
@@ -167,6 +178,8 @@ def components(value: Any) -> Sequence[Any] | None:
     """The components of a vector, or None for a scalar."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
+    if type(value) is Vector and len(value):
+        return value._parts
     if not isinstance(value, (Vector, list, tuple)):
         return None
     if not len(value) or any(isinstance(each, (Vector, list, tuple)) for each in value):
@@ -245,7 +258,8 @@ def dot(x: Any, y: Any) -> "Scalar":
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         operands = operands[::-1] if reflected else operands
-        if all(type(x) in _PLAIN for x in operands):
+        first, last = operands[0], operands[-1]
+        if type(first) in _PLAIN and type(last) in _PLAIN:
             return OPERATIONS[name](operands[-reflected].graph, *operands)
         return each(OPERATIONS[name], *operands)
 

@@ -2,13 +2,14 @@
 
 import traceback
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...kernel import TraceError
-from .expressions import Graph, Signed, Vector, components
+from .expressions import Graph, Scalar, Signed, Vector, components
 from .programs import Program
 
 # So that a warp's bodies and sums fit its shared memory, and the constants a launch.
@@ -91,22 +92,25 @@ def trace(
     targets: Fields,
     sources: Fields | None,
     constants: Mapping[str, Any],
-    within: tuple[float, Sequence[float | None]] | None = None,
+    within: tuple[float, tuple[float | None, ...]] | None = None,
 ) -> Trace:
     """With no `sources`, both directions of a pair within the targets are traced.
 
-    `within` has a cutoff, and the box's length along each axis.
+    `within` has a cutoff, and the box's length along each axis. The position has the first rows.
     """
-    graph, condition = Graph(), None
-    target, source = _Body(graph, "target", targets), _Body(graph, "source", sources or targets)
+    graph, image, condition = Graph(), None, None
+    if within is not None:
+        start, nodes, condition = _nearest(*within)
+        graph = start.copy()
+        parts = [Scalar(graph, *node) for node in nodes]
+        image = parts[0] if targets.place("position")[1] is None else Vector(parts)
+    target = _Body(graph, "target", targets)
+    source = _Body(graph, "source", sources or targets, image)
 
     def call(own: _Body, other: _Body) -> Any:
         given = {key: own[c] if isinstance(c, Variable) else c for key, c in constants.items()}
         return _flattened(graph, function(own, other, **given))
 
-    if within is not None:
-        image, condition = _nearest(graph, target["position"], source["position"], *within)
-        source = _Body(graph, "source", targets, image)
     try:
         container, results, forward = call(target, source)
         backward: tuple[Signed, ...] = ()
@@ -125,18 +129,18 @@ def trace(
     return Trace(program, graph.constants, container, results)
 
 
-def _nearest(
-    graph: Graph, target: Any, source: Any, cutoff: float, box: Sequence[float | None]
-) -> tuple[Any, int]:
-    """The position of the source's nearest image, and the node that says if it is near enough."""
-    here, there = components(target) or [target], components(source) or [source]
+@lru_cache(maxsize=64)
+def _nearest(cutoff: float, box: tuple[float | None, ...]) -> tuple[Graph, list[Signed], int]:
+    """A graph with the source's nearest image, and with the node that says if it is near enough."""
+    graph = Graph()
+    here, there = ([graph.add(side, n) for n in range(len(box))] for side in ("target", "source"))
     image = [
         x if length is None else x - length * graph.images(x - own, 1 / length)
         for x, own, length in zip(there, here, box, strict=True)
     ]
     gaps = [x - own for x, own in zip(image, here, strict=True)]
     near = graph.compare("<", graph.dot(gaps, gaps), cutoff * cutoff)
-    return Vector(image) if isinstance(source, Vector) else image[0], near.node
+    return graph, [x.signed for x in image], near.node
 
 
 def _flattened(
