@@ -27,8 +27,10 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	$(VENV)/bin/python benchmarks/overheads.py
 	$(VENV)/bin/python benchmarks/growth.py
 	$(VENV)/bin/python benchmarks/permutations_cpu.py
-	$(VENV)/bin/python -m pip install -q raptorq zfec rebound pytreegrav
-	for script in ldgm streaming gravity; do $(VENV)/bin/python benchmarks/$$script.py || exit; done
+	$(VENV)/bin/python -m pip install -q raptorq zfec rebound pytreegrav lammps
+	for script in ldgm streaming gravity pairs integrators; do \
+		LD_LIBRARY_PATH=$(VENV)/lib $(VENV)/bin/python benchmarks/$$script.py || exit; \
+	done
 	for env in $(VENV) $(OPEN_MPI); do \
 		$$env/bin/python -m pip install -q numba && \
 		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/halos.py $(if $(MESH),--mesh $(MESH)) && \

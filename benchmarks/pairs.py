@@ -49,13 +49,14 @@ class Melt:
     def __init__(self, size, xp=np, dtype="f8", room=1):
         """With more `room`, most of the box is empty."""
         self.box, *state = crystal(size)
-        self.xp, self.near = xp, forces.within(CUTOFF, self.box * room, SKIN)
+        self.near = forces.within(CUTOFF, self.box * room, SKIN)
         self.stream = None if xp is np else xp.cuda.get_current_stream()
         self.position, self.velocity = (xp.asarray(each, dtype) for each in state)
+        self.out = xp.empty_like(self.position)
         self.velocity += DT / 2 * self.force()
 
     def force(self):
-        return self.xp.asarray(self.near({"position": self.position}, stream=self.stream))
+        return self.near({"position": self.position}, out=self.out, stream=self.stream)
 
     def run(self, steps):
         """The velocities are half a step ahead."""
@@ -143,7 +144,7 @@ def textbook(cp, melt, dtype):
     )
     n, width = len(order), lists.width + dn.pairs.cells.lists.SPARE
     entries = cp.ascontiguousarray(
-        entries.reshape(-1, width, 32).transpose(1, 0, 2).reshape(width, -1)[:, :n]
+        entries.reshape(-1, width // 4, 32, 4).transpose(1, 3, 0, 2).reshape(width, -1)[:, :n]
     )
     atoms, out = cp.pad(melt.position[order], [(0, 0), (0, 1)]), cp.empty((n, 4), dtype)
     source = TEXTBOOK.replace("REAL", {"float64": "double", "float32": "float"}[dtype])

@@ -12,6 +12,7 @@ from dunnage.cli.app import app
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
 FRAMEWORKS = ["torch", "jax"]
+UNMADE = ("Datatype", "Request", "PairFunction", "NearFunction")
 SPECIAL = ("__len__", "__getitem__", "__setitem__", "__enter__", "__array__", "__dlpack__")
 INTRODUCTION = """# API reference
 
@@ -34,13 +35,13 @@ def entry(text, thing, indent=""):
 def class_lines(name, kind):
     """A class that users do not make themselves is listed without arguments."""
     fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
-    made = not issubclass(kind, Exception) and name not in ("Datatype", "Request")
+    made = not issubclass(kind, Exception) and name not in UNMADE
     yield entry(name + (signature(kind).removeprefix("()") if made else ""), kind)
     bases = [base for base in kind.__mro__[::-1] if base.__module__.startswith("dunnage")]
     members = {member: value for base in bases for member, value in vars(base).items()}
     plain = [f"`{special}`" for special in SPECIAL if special in members]
     for member, value in members.items():
-        if member.startswith("_") or member in fields:
+        if (member.startswith("_") and member != "__call__") or member in fields:
             continue
         if callable(getattr(kind, member)):
             yield entry(member + signature(getattr(kind, member)), getattr(kind, member), "  ")

@@ -148,6 +148,23 @@ def test_on_a_stream_the_results_are_ordered_after_it(gpu):
         check(partial(near, stream=stream), gpu, bodies, 1, [5, 5])
 
 
+def test_out_is_filled_or_refused(device):
+    bodies, near = bodies_in(np.random.default_rng(0), 30, [2, 2]), probe.within(1)
+    out = {
+        key: dn.empty(shape, "f8", device)
+        for key, shape in {"image": (30, 2), "pull": (30, 2), "count": 30}.items()
+    }
+    assert near(on(device, bodies), out=out)["pull"] is out["pull"]
+    check(lambda *sets: out, device, bodies, 1, [None] * 2)
+    for wrong in (
+        [],
+        out | {"count": out["pull"][:, 0]},
+        out | {"count": dn.empty(30, "f4", device)},
+    ):
+        with pytest.raises(ValueError, match="out must"):
+            near(on(device, bodies), out=wrong)
+
+
 def test_ghosts_need_only_a_sources_fields(device):
     rng = np.random.default_rng(0)
     bodies, ghosts = bodies_in(rng, 50, [2]), bodies_in(rng, 9, [2])

@@ -7,7 +7,7 @@ from functools import update_wrapper
 from typing import Any
 
 from ..kernel import Processor
-from ..memory import Dtype, StreamLike, empty, public, view_of
+from ..memory import Dtype, StreamLike, begin_write, empty, libraries_of, public, view_of
 from .cells.neighbours import Neighbours
 from .rows import WAITING, new_rows
 from .sets import Arrays, Shapes, precision
@@ -90,7 +90,8 @@ class PairFunction:
 class NearFunction:
     """A sum within a cutoff. Call it with the bodies, any ghosts, and the function's constants.
 
-    Ghosts are further sources, and get no sums. With a `stream`, the last kernel is only queued.
+    Ghosts are further sources, and get no sums. `out` has arrays to fill, held as the results are.
+    With a `stream`, the last kernel is only queued.
     """
 
     __module__ = "dunnage.nbody"
@@ -101,15 +102,21 @@ class NearFunction:
         self._neighbours, kernels_numbered[self._number] = Neighbours(reach), self
 
     def __call__(
-        self, bodies: Any, ghosts: Any = None, *, stream: StreamLike = None, **constants: Any
+        self,
+        bodies: Any,
+        ghosts: Any = None,
+        *,
+        out: Any = None,
+        stream: StreamLike = None,
+        **constants: Any,
     ) -> Any:
         sets = [Arrays(bodies, "bodies"), *([] if ghosts is None else [Arrays(ghosts, "ghosts")])]
         traced, dtype = self._trace(sets, constants)
-        processor, results = _prepared(sets, traced, dtype, stream)
+        processor, results = _prepared(sets, traced, dtype, stream, out)
         rows, start = new_rows(processor, sets[0].fields.rows, sum(s.count for s in sets), dtype), 0
         for each in sets:
             each.move_into(processor, rows.cut(start, start := start + each.count))
-        outs = list(map(view_of, results))
+        begin_write(libraries_of(outs := list(map(view_of, results))))
         self._neighbours.sum(processor, traced.program, traced.constants, rows, outs)
         if stream is None:
             processor.wait()
@@ -137,14 +144,28 @@ def _precision(sets: Sequence[Shapes], traced: Trace) -> Dtype:
 
 
 def _prepared(
-    sets: Sequence[Arrays], traced: Trace, dtype: Dtype, stream: StreamLike
+    sets: Sequence[Arrays], traced: Trace, dtype: Dtype, stream: StreamLike, out: Any = None
 ) -> tuple[Processor, list[Any]]:
-    """The processor, and new arrays for the results."""
+    """The processor, and the arrays for the results."""
     used = [array for each in sets for array in each.used()]
     views = [view_of(array) for array in used or sets[0].arrays.values()]
     gpu = next((view.gpu for view in views if view.gpu), None)
-    shapes = [(sets[0].count, width) if width else sets[0].count for _, width in traced.results]
-    results = [empty(shape, dtype, gpu.name if gpu else "cpu") for shape in shapes]
+    shapes = [(sets[0].count, width) if width else (sets[0].count,) for _, width in traced.results]
+    device = gpu.name if gpu else "cpu"
+    results = (
+        [empty(shape, dtype, device) for shape in shapes] if out is None else traced.unpackaged(out)
+    )
+    for view, shape in zip(map(view_of, results) if out is not None else (), shapes, strict=False):
+        fits = (view.shape, view.dtype, view.gpu) == (shape, dtype, gpu)
+        if (
+            not fits
+            or view.readonly
+            or view.contiguous_bytes() is None
+            or view.address % dtype.itemsize
+        ):
+            raise ValueError(
+                f"out must have a writable, contiguous {dtype} array of shape {shape} on {device}"
+            )
     processor = Processor(gpu, [*views, *map(view_of, results)], stream)
     processor.refuse_capture(WAITING)
     return processor, results

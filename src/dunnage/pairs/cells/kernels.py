@@ -11,7 +11,7 @@ from ..tracing.programs import Pair, Program
 from .grid import GRID_WORDS, Cells, Layout
 from .lists import GPU_AHEAD, list_of
 
-_QUAD = 4
+_QUAD, _MOST_UNROLLED = 4, 100
 
 
 def record_length(rows: int) -> int:
@@ -102,7 +102,7 @@ def sum_neighbours(
     records, numbers = records.of(real), program.target_rows
     outs = [k.pointer(words[GRID_WORDS + n], real) for n in range(len(widths))]
     constants = program.constants(words + GRID_WORDS + len(widths), real)
-    length, ahead = record_length(numbers), GPU_AHEAD if lanes == 1 and program.cost < 100 else 1
+    length = record_length(numbers)
 
     def loaded(sources: Sequence[Value]) -> list[Value]:
         return _loaded([records + number.to(i64) * length for number in sources], numbers)
@@ -114,13 +114,21 @@ def sum_neighbours(
 
     def add_listed() -> None:
         entries, stride = list_of(k, lists, target, width)
-        for at in k.range(0, found, lanes * ahead):
-            # All loads come first, so that they are under way together.
-            firsts = [entries + (at + n) * stride for n in range(ahead)]
-            others = [first.load(i32.vector(lanes), 4) != itself for first in firsts]
-            sources = [loaded([first[n] for n in range(lanes)]) for first in firsts]
-            for source, counted in zip(sources, others, strict=True):
-                add(source, counted)
+        for at in k.range(0, found, lanes if lanes > 1 else GPU_AHEAD):
+            first = entries + at * stride
+            if lanes > 1:
+                add(
+                    loaded([first[n] for n in range(lanes)]),
+                    first.load(i32.vector(lanes), 4) != itself,
+                )
+            elif program.cost > _MOST_UNROLLED:
+                for n in k.range(0, GPU_AHEAD):
+                    add(loaded([first[n]]), first[n] != itself)
+            else:
+                others = list(map(first.load(i32.vector(GPU_AHEAD), 16).lane, range(GPU_AHEAD)))
+                # All loads come first, so that they are under way together.
+                for other, source in [(other, loaded([other])) for other in others]:
+                    add(source, other != itself)
 
     def add_from_cells() -> None:
         place = [(listed.of(real) + n * listed_pitch)[target] for n in range(len(cells.lengths))]

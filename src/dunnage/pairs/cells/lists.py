@@ -1,7 +1,8 @@
 """Neighbour lists: for each sorted target, the sorted bodies that were within reach of it.
 
 All lists have room for `width` entries, and are filled up with the target's own number. On a GPU
-those of a warp are interleaved. A target with far more neighbours than most has no list.
+those of a warp are interleaved, 16 bytes at a time.
+A target with far more neighbours than most has no list.
 """
 
 from functools import cache
@@ -39,9 +40,10 @@ _LEAST_LIMIT, _MOST_LIMIT = 64, 1024
 
 
 def list_of(k: Kernel, lists: Pointer, target: Value, width: Value) -> tuple[Pointer, int]:
-    """A target's first entry, and the stride to its next."""
-    stride = 1 if k.threads == 1 else WARP
-    return lists.of(i32) + (target & -stride) * (width + SPARE) + (target & (stride - 1)), stride
+    """A target's first entry, and by how much to multiply the place of a later group of them."""
+    if k.threads == 1:
+        return lists.of(i32) + target * (width + SPARE), 1
+    return lists.of(i32) + (target & -WARP) * (width + SPARE) + target % WARP * GPU_AHEAD, WARP
 
 
 @cache
@@ -72,9 +74,18 @@ def search(
     cells, lanes = Cells(k, words, layout), _LANES if k.threads == 1 else GPU_AHEAD
     rows = [positions.of(real) + n * pitch for n in range(len(layout.periodic))]
     reach, room = cells.reach.to(real), width.to(i32)
+
+    def append(number: Value) -> None:
+        group.value = group.value.shuffle([1, 2, 3, 3]).with_lane(3, number)
+        with k.when(found.value & 3 == 3):
+            (entries + (found.value - 3).minimum(room) * stride).store(group.value, 16)
+        found.value += 1
+
     for target in k.parallel(count):
         found, (entries, stride) = k.variable(0, i32), list_of(k, lists, target, width)
         own, place = target.to(i32), [row[target] for row in rows]
+        # On a GPU, entries gather here, since each thread's store is a transaction of its own.
+        group = k.variable(own.repeated(GPU_AHEAD))
         with k.when(order.of(i32)[target] < targets.to(i32)):
             for run in cells.runs(starts.of(i32), place):
                 beside = place if layout.narrow else list(map(Value.__add__, place, run.shifts))
@@ -90,16 +101,17 @@ def search(
                     if k.threads > 1:
                         for lane in range(lanes):
                             with k.when(near.lane(lane)):
-                                entries[found.value.minimum(room) * stride] = at + lane
-                                found.value += 1
+                                append(at + lane)
                         continue
                     mask = near.bits_as(unsigned(1)).to(u32)
                     chosen = (lanes_set + mask * lanes).load(u8.vector(lanes)).to(i32) + at
                     (entries + found.value.minimum(room)).store(chosen, 4)
                     found.value += mask.count_ones().to(i32)
-        for n in range(SPARE if k.threads == 1 else GPU_AHEAD):
-            entries[(found.value.minimum(room) + n) * stride] = own
         counts.of(i32)[target] = found.value
+        if k.threads == 1:
+            (entries + found.value.minimum(room)).store(own.repeated(SPARE), 4)
+        for _ in range(GPU_AHEAD - 1 if k.threads > 1 else 0):
+            append(own)
 
 
 def measure(k: Kernel, found: Pointer, counts: Pointer, count: Int) -> None:
@@ -129,7 +141,9 @@ class Lists:
         needed = min(int(most.max()), self.limit)
         self.crowded = int(most.max()) > self.limit
         # While the width stays, so does the size of the memory, which a pool can then give again.
-        self.next_width = width if needed <= width <= 2 * needed + 8 else needed + needed // 8 + 2
+        self.next_width = (
+            width if needed <= width <= 2 * needed + 8 else (needed + needed // 8 + 4) & -4
+        )
         if needed > width:
             self._search(processor, self.next_width)
 

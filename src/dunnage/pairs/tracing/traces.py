@@ -86,6 +86,16 @@ class Trace(NamedTuple):
             return {key: array for (key, _), array in zip(self.results, arrays, strict=True)}
         return tuple(arrays) if self.container else arrays[0]
 
+    def unpackaged(self, out: Any) -> list[Any]:
+        keys = [key for key, _ in self.results]
+        if self.container is dict and isinstance(out, Mapping) and set(out) == set(keys):
+            return [out[key] for key in keys]
+        if self.container is tuple and isinstance(out, (tuple, list)) and len(out) == len(keys):
+            return list(out)
+        if self.container:
+            raise ValueError(f"out must be a {self.container.__name__} with arrays for {keys}")
+        return [out]
+
 
 def trace(
     function: Callable[..., Any],
