@@ -1,16 +1,21 @@
-"""Frames from one process to another over loopback, beside a bare loop of sendto and recv."""
+"""Frames over loopback: speed beside a bare loop of sendto and recv, then cost and latency."""
 
 import math
 import multiprocessing
+import random
+import select
 import socket
+import threading
 import time
+from collections import deque
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from timing import header, processor, row
 
 import dunnage as dn
 
-TOTAL = 512 << 20
+TOTAL, LOSS = 512 << 20, 0.05
 
 
 def frame_of(nbytes):
@@ -78,6 +83,80 @@ def bare():
     row("bare packets, from Python", "none", 8e-9 * 1400 * count / (end - start))
 
 
+def forward(pipe, target, delay):
+    rng, line, packets, nbytes = random.Random(0), deque(), 0, 0
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as opened:
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 << 20)
+        opened.bind(("127.0.0.1", 0))
+        pipe.send(opened.getsockname())
+        while True:
+            wait = max(0, line[0][0] - time.monotonic()) if line else 60
+            ready = select.select([opened, pipe], [], [], wait)[0]
+            if opened in ready:
+                packet = opened.recv(65536)
+                packets, nbytes = packets + 1, nbytes + len(packet) + 28
+                if rng.random() >= LOSS:
+                    line.append((time.monotonic() + delay, packet))
+            elif ready or not line:
+                return pipe.send((packets, nbytes))
+            while line and line[0][0] <= time.monotonic():
+                opened.sendto(line.popleft()[1], target)
+
+
+@contextmanager
+def lossy(target, delay):
+    """An address, and a list that ends up with the packets and the bytes that were sent to it."""
+    own, theirs = multiprocessing.Pipe()
+    process, counts = started(forward, theirs, target, delay), []
+    try:
+        yield own.recv(), counts
+    finally:
+        own.send(None)
+        counts += own.recv()
+        process.join()
+
+
+def small_frames(nbytes, count=10_000, interval=0.002):
+    frame, delays = frame_of(nbytes), []
+
+    def listen():
+        with suppress(TimeoutError):
+            while True:
+                found = receiver.receive_frame(1)
+                delays.append(time.time() - found.timestamp)
+                assert np.array_equal(found.array, frame)
+
+    with dn.udp.Receiver() as receiver:
+        with dn.udp.Sender(receiver.address, LOSS) as sender:
+            sender.send(frame)
+            receiver.receive(10)
+        with (
+            lossy(receiver.address, 0.025) as (address, counts),
+            dn.udp.Sender(address, LOSS) as sender,
+        ):
+            (listener := threading.Thread(target=listen)).start()
+            for _ in range(count):
+                sender.send(frame)
+                time.sleep(interval)
+            listener.join()
+    packets, wire = np.divide(counts, count)
+    p50, p99 = 1e3 * np.percentile(delays, [50, 99])
+    row(f"{nbytes:,}", f"{packets:.0f}", wire / nbytes, f"{len(delays) / count:.2%}", p50, p99)
+
+
+def new_sizes(low, high):
+    data, seconds = frame_of(high), []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as opened:
+        opened.bind(("127.0.0.1", 0))
+        with dn.udp.Sender(opened.getsockname(), LOSS, math.inf, raw=True) as sender:
+            sender.send(data[:100_000])
+            for nbytes in random.Random(0).sample(range(low, high), 1000):
+                start = time.perf_counter()
+                sender.send(data[:nbytes])
+                seconds.append(time.perf_counter() - start)
+    row(f"{low:,} to {high:,}", 1e3 * np.median(seconds), 1e3 * np.mean(seconds))
+
+
 if __name__ == "__main__":
     print(f"{processor()}; packets of 1,400 bytes, with parity for a loss of 5%")
     header("frame bytes", "pace, Gbit/s", "payload, Gbit/s", "frames", "repaired", "lost")
@@ -86,3 +165,9 @@ if __name__ == "__main__":
     stream(8 << 20, math.inf)
     stream(8 << 20, 200e6, b"a key of some length")
     bare()
+    header("frame bytes", "packets", "wire / payload", "whole", "p50, ms", "p99, ms")
+    for nbytes in (64, 4096):
+        small_frames(nbytes)
+    header("raw frames of new sizes", "median send, ms", "mean, ms")
+    for low, high in [(1000, 10_000), (20_000, 60_000), (100_000, 300_000)]:
+        new_sizes(low, high)

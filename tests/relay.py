@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+import zlib
 from contextlib import contextmanager, suppress
 
 from dunnage.udp import Sender
@@ -46,7 +47,7 @@ def relay(target, spoil):
             thread.join()
 
 
-def packets_of(*frames, **options):
+def packets_of(*frames, send=Sender.send, **options):
     """For each frame, the packets that one sender makes of it."""
     caught = [[]]
 
@@ -59,9 +60,25 @@ def packets_of(*frames, **options):
 
     with relay(None, keep) as address, Sender(address, **{"rate": 20e6, **options}) as sender:
         for frame in frames:
-            sender.send(frame)
+            send(sender, frame)
     assert len(caught) == len(frames) + 1
     return caught[:-1]
+
+
+def sealed(packet):
+    blank = packet[:20] + bytes(4) + packet[24:]
+    return packet[:20] + zlib.crc32(blank).to_bytes(4) + packet[24:]
+
+
+def spoiled(rng, data, within):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        new = rng.choice(
+            [rng.randbytes(1), rng.randbytes(4), b"\xff", b"\0", b"9", b"[", b"-", b""]
+        )
+        at = rng.randrange(min(within, len(data)) + 1)
+        data[at : rng.choice([at + len(new)] * 8 + [at + 1, None])] = new
+    return bytes(data)
 
 
 def wait_until(condition):

@@ -37,6 +37,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("u.npy", "v.npy"):
         np.save(name, np.ones((5, 4)))
+    np.save("film.npy", np.zeros((2, 4, 6, 3), "u1"))
     Path("restart.dat").write_bytes(bytes(128 + 28))
     dn.nbody.write("bodies.csv", dn.nbody.plummer(20))
     text = "".join(page.read_text() for page in PAGES)
@@ -67,10 +68,11 @@ def test_the_commands_run(tmp_path, monkeypatch):
         dn.ShardedArray.locate,
         dn.nbody.Simulation,
         dn.nbody.PairFunction.within,
+        dn.udp.Sender,
     ],
 )
 def test_the_examples_in_docstrings_run(function):
-    run_docstrings(function, vars(dn) | vars(dn.nbody))
+    run_docstrings(function, vars(dn) | vars(dn.nbody) | vars(dn.udp))
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

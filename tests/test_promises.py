@@ -36,21 +36,37 @@ def test_a_stored_message(datarep):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("frame", {}), ("signed-frame", {"key": b"a sample key"}), ("raw-frame", {"raw": True})],
-)
-def test_a_stored_frame_is_repaired_and_a_new_one_is_laid_out_alike(name, options):
+def stored_packets(name):
     data, packets = (SAMPLES / f"{name}.packets").read_bytes(), []
     while data:
         end = 2 + int.from_bytes(data[:2])
         packets, data = [*packets, data[2:end]], data[end:]
+    return packets
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("frame", {}), ("signed-frame", {"key": b"a sample key"}), ("raw-frame", {"raw": True})],
+)
+def test_a_stored_frame_is_repaired_and_a_large_new_one_is_laid_out_alike(name, options):
+    packets = stored_packets(name)
     with dn.udp.Receiver(**options) as rx:
         play(rx, packets[1:])
         array = rx.receive(5)
     assert expected_message(array) == expected_message(RECORDS)
     assert array.dtype == ("u1" if "raw" in options else RECORDS.dtype)
-    assert packets_of(RECORDS, **options)[0][0][12:20] == packets[0][12:20]
+    new = packets_of(np.zeros(64_000, "u1"), **options)[0][0]
+    assert new[12:20] == packets[0][12:20]
+    assert "raw" in options or new[48:53] == packets[0][48:53] == b"DNFR\1"
+
+
+def test_a_stored_frame_of_version_2():
+    with dn.udp.Receiver(key=b"a sample key") as rx:
+        play(rx, stored_packets("frame-2")[1:])
+        frame = rx.receive_frame(5)
+    assert (list(frame.array), frame.meta, rx.stats.repaired) == (["records", "u"], {"step": 7}, 1)
+    assert expected_message(frame.array["records"]) == expected_message(RECORDS)
+    assert frame.array["u"].tolist() == list(range(500))
 
 
 def test_a_stored_checkpoint_goes_on(tmp_path, capsys):

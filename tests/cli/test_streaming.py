@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from dunnage.cli import main
 from dunnage.cli.options import parse_rate
+from dunnage.udp import Sender
 
 
 @contextmanager
@@ -65,3 +67,42 @@ def test_rates():
     assert parse_rate("1MiB") == 2**20
     with pytest.raises(ValueError, match="--rate"):
         parse_rate("50Mb")
+
+
+def test_names_and_meta_are_written_and_no_name_is_a_path(tmp_path):
+    names = {
+        "u": "u",
+        "../a": "..%2Fa",
+        "a\0\ud800": "a%00%ED%A0%80",
+        "u.npy": "u%2Enpy",
+        "é 1": "é 1",
+    }
+    with receiving(tmp_path, "--count", "2") as (process, address), Sender(address) as tx:
+        tx.send({name: np.arange(n) for n, name in enumerate(names)}, meta=["\x1b", None])
+        assert "\x1b" not in process.stdout.readline()
+        options = ["--steps", 0, "--send", address, "--loss", "auto"]
+        assert status_of("nbody", "--plummer", 5, *options) == 0
+        assert process.wait(30) == 0
+    with np.load(tmp_path / "frame-000000.npz") as arrays:
+        assert {name: len(arrays[name]) for name in arrays} == {
+            name: n for n, name in enumerate(names.values())
+        }
+    metas = [json.loads((tmp_path / f"frame-00000{n}.json").read_text()) for n in range(2)]
+    assert metas == [["\x1b", None], {"step": 0, "time": 0}]
+    assert np.load(tmp_path / "frame-000001.npy").shape == (5, 3)
+
+
+def test_video(tmp_path, capsys):
+    film, out = np.random.default_rng(0).integers(0, 256, (3, 40, 60, 3), "u1"), tmp_path / "out"
+    np.save(tmp_path / "film.npy", film)
+    np.save(tmp_path / "bad.npy", film[0, :, :, 0])
+    with receiving(out, "--video", "--count", "3") as (process, address):
+        assert (
+            status_of("send", tmp_path / "film.npy", tmp_path / "bad.npy", address, "--video") == 1
+        )
+        assert "bad.npy: a picture is" in capsys.readouterr().err
+        assert status_of("send", tmp_path / "bad.npy", address, "--raw") == 0
+        assert status_of("send", tmp_path / "film.npy", address, "--video", "--burst", 3) == 0
+        assert process.wait(30) == 0
+        assert "1 skipped" in process.stderr.read()
+    assert np.array_equal([np.load(path) for path in sorted(out.iterdir())], film)

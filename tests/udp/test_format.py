@@ -4,13 +4,12 @@ import hmac
 import json
 import random
 import struct
-import zlib
 
 import numpy as np
 import pytest
 from arrays import NESTED, random_bytes
 from ldgm import reference_block, reference_rows
-from relay import all_frames, packets_of, plain_socket, play
+from relay import all_frames, packets_of, plain_socket, play, sealed, spoiled
 
 from dunnage.fec import LDGM
 from dunnage.udp import Receiver
@@ -24,11 +23,6 @@ def raw_packet(block, start, stop, number=0, first=0x80, optional=b"", padding=b
     return (
         struct.pack(">BBHII", first, 22, 0, 0, 7) + optional + words + block[start:stop] + padding
     )
-
-
-def sealed(packet):
-    blank = packet[:20] + bytes(4) + packet[24:]
-    return packet[:20] + zlib.crc32(blank).to_bytes(4) + packet[24:]
 
 
 def framed_packet(payload, number=0):
@@ -78,10 +72,14 @@ def test_raw_numbers_may_be_damaged_very_late_or_far_ahead():
     assert rx.stats.lost == 1998
 
 
-def test_packets_carry_zlibs_checksum_and_an_hmac():
-    (packets,) = packets_of(random_bytes(5001), key=b"k")
+@pytest.mark.parametrize(
+    ("nbytes", "loss", "version"),
+    [(64_000, 0.05, b"\1\1"), (5001, 0.05, b"\2\1"), (64_000, "auto", b"\2\3")],
+)
+def test_packets_carry_zlibs_checksum_and_an_hmac(nbytes, loss, version):
+    (packets,) = packets_of(random_bytes(nbytes), key=b"k", loss=loss)
     for packet in packets:
-        assert packet[12:20] == b"DN\0\2\1\1\0\1"
+        assert packet[12:20] == b"DN\0\2" + version + b"\0\1"
         assert packet == sealed(packet[:-16]) + hmac.digest(b"k", packet[:-16], "sha256")[:16]
 
 
@@ -118,17 +116,6 @@ def test_an_unsound_frame_is_lost_and_the_next_arrives(fields):
         assert (rx.receive(5), rx.stats.lost) == (7, 1)
 
 
-def spoiled(rng, data, within):
-    data = bytearray(data)
-    for _ in range(rng.randint(1, 3)):
-        new = rng.choice(
-            [rng.randbytes(1), rng.randbytes(4), b"\xff", b"\0", b"9", b"[", b"-", b""]
-        )
-        at = rng.randrange(min(within, len(data)) + 1)
-        data[at : rng.choice([at + len(new)] * 8 + [at + 1, None])] = new
-    return bytes(data)
-
-
 @pytest.mark.parametrize("raw", [False, True])
 def test_fuzzed_packets_do_no_harm(raw):
     x, rng = random_bytes(4000), random.Random(raw)
@@ -146,8 +133,19 @@ def test_fuzzed_packets_do_no_harm(raw):
 
 
 def test_fuzzed_headers_are_read_or_refused():
-    rng, sound = random.Random(0), write_header(1, 2.0, (3, 4), NESTED)
-    assert read_header(sound)[:4] == (1, 2.0, (3, 4), NESTED)
+    rng, sound = (
+        random.Random(0),
+        write_header(1, 2.0, [((3, 4), NESTED)] * 2, ["a", "b"], {"step": [7, 1.5]}),
+    )
+    header = read_header(sound)
+    assert (*header[:2], *header.items[1][:2], *header[4:]) == (
+        1,
+        2.0,
+        (3, 4),
+        NESTED,
+        ["a", "b"],
+        {"step": [7, 1.5]},
+    )
     read = 0
     for _ in range(20_000):
         try:
@@ -155,6 +153,7 @@ def test_fuzzed_headers_are_read_or_refused():
         except ValueError:
             continue
         read += 1
-        assert not header.dtype.hasobject
-        assert np.empty(0, header.packed).astype(header.dtype).dtype == header.dtype
+        for item in header.items:
+            assert not item.dtype.hasobject
+            assert np.empty(0, item.packed).astype(item.dtype).dtype == item.dtype
     assert 100 < read < 10_000

@@ -1,6 +1,7 @@
 """Streaming where the process, the C library or the network is not as usual."""
 
 import os
+import shutil
 import socket
 import struct
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from launching import run
 from processes import output_of
 from relay import packets_of, play
 
@@ -23,7 +25,7 @@ def test_a_frame_whose_array_cannot_be_made_is_not_sent_and_blocks_no_receiver(m
             tx.send(empty)
 
         def careless(*fields):
-            header = frames.write_header(*fields[:3], np.dtype(f"{kind}1"))
+            header = frames.write_header(*fields[:2], [((3,), np.dtype(f"{kind}1"))])
             return header.replace(f'{kind}1"'.encode(), f'{kind}0"'.encode())
 
         with monkeypatch.context() as patch:
@@ -38,7 +40,7 @@ def test_a_default_timeout_leaves_a_senders_socket_blocking():
     socket.setdefaulttimeout(5)
     try:
         with Receiver() as rx, Sender(rx.address) as tx:
-            assert os.get_blocking(tx._socket.fileno())
+            assert os.get_blocking(tx._path.socket.fileno())
             tx.send(b"abc")
             assert rx.receive(10).tobytes() == b"abc"
     finally:
@@ -78,10 +80,24 @@ def test_a_link_local_address_keeps_its_scope():
     assert from_sockaddr(raw + struct.pack("II", 3, 0)) == ("fe80::1%3", 5004)
 
 
-def test_a_link_local_sender_can_be_answered():
+@pytest.fixture
+def isolated():
     isolated = ["unshare", "--net", "--map-root-user"]
     if subprocess.run(["sh", "-c", f"{' '.join(isolated)} true"], capture_output=True).returncode:
         pytest.skip("no network namespace can be made here")
+    return isolated
+
+
+def test_between_hosts_on_a_lossy_link(isolated):
+    if not shutil.which("ip"):
+        pytest.skip("needs ip")
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        pytest.skip("no tap device can be made here")
+    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/udp/between_hosts.py"]
+    assert "8 passed" in run([*isolated, sys.executable, *tests])
+
+
+def test_a_link_local_sender_can_be_answered(isolated):
     code = """if True:
         import fcntl, socket, struct, dunnage as dn
         with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as control:

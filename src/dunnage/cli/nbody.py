@@ -69,7 +69,7 @@ def nbody(
     send: Annotated[
         str | None, _option("Stream the positions at each report.", metavar="HOST:PORT")
     ] = None,
-    loss: Loss = 0.05,
+    loss: Loss = "0.05",
     rate: Rate = "50MB",
     key_file: KeyFile = None,
 ) -> None:

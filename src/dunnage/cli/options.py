@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -72,6 +72,15 @@ def parse_rate(text: str) -> float:
     number, prefix, binary, unit = match.groups()
     scale: int = (1024 if binary else 1000) ** ("KMG".index(prefix.upper()) + 1 if prefix else 0)
     return float(number) * scale / (8 if unit in ("bit", "bps") else 1)
+
+
+def parse_loss(text: str) -> float | Literal["auto"]:
+    if text.strip().lower() == "auto":
+        return "auto"
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"--loss is a fraction such as 0.05, or auto, not {text!r:.60}") from None
 
 
 def parse_dtype(text: str) -> tuple[Dtype, Datatype | None]:

@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn
 from .. import udp
 from ..comm import Group
 from ..nbody import Simulation, write
-from .options import parse_rate
+from .options import parse_loss, parse_rate
 from .progress import progress
 from .reports import HEADING, Report, draw, new_figure
 from .stopping import deferred_stop
@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
     restarted: Path | None
     plot: Path | None
     send: str | None
-    loss: float
+    loss: str
     rate: str
     key_file: Path | None
 
@@ -82,7 +82,7 @@ class Run:
                 )
         if outputs.send is not None and self._first:
             rate, key = parse_rate(outputs.rate), read_key(outputs.key_file)
-            self._sender = udp.Sender(outputs.send, outputs.loss, rate, key=key)
+            self._sender = udp.Sender(outputs.send, parse_loss(outputs.loss), rate, key=key)
 
     def __enter__(self) -> Self:
         return self
@@ -172,7 +172,8 @@ class Run:
             if folder and self._first:
                 write(folder / f"step-{simulation.steps:06}.npz", bodies)
             if self._sender is not None and bodies is not None:
-                self._sender.send(bodies.position.astype(simulation.dtype))
+                meta = {"step": simulation.steps, "time": bodies.time}
+                self._sender.send(bodies.position.astype(simulation.dtype), meta=meta)
 
     def _warn_if_ruined(self, simulation: Simulation) -> None:
         change = abs(self._reports[-1].fields(self._reports[0])["energy_change"])

@@ -1,23 +1,18 @@
 """The commands `send` and `receive`."""
 
 import math
-import os
-import re
 import sys
 import time
-from collections.abc import Iterator
-from functools import partial
-from itertools import count
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from .. import udp
-from ..files import write_anew, write_npy
-from ..memory import to_stored
+from .frame_files import FrameFolder
 from .messages import selected
-from .options import parse_rate
+from .options import parse_loss, parse_rate
 from .progress import byte_progress
 from .stopping import deferred_stop
 
@@ -25,10 +20,11 @@ KeyFile = Annotated[
     Path | None, Option(metavar="FILE", help="A file with a secret that both ends share.")
 ]
 Raw = Annotated[bool, Option("--raw", help="Plain bytes in one block, as UltraGrid has them.")]
-Loss = Annotated[float, Option(help="The fraction of packets that may be lost.")]
+Loss = Annotated[
+    str, Option(metavar="FRACTION", help="The fraction of packets that may be lost, or auto.")
+]
+Interface = Annotated[str | None, Option(help="For a multicast group, the network interface.")]
 Rate = Annotated[str, Option(help="Bytes a second on the wire, as in 50MB, or bits, as in 2Gbit.")]
-
-_FRAME_FILE = re.compile(r"frame-([0-9]{6,18})\.npy")
 
 
 def read_key(path: Path | None) -> bytes | None:
@@ -42,10 +38,26 @@ def read_key(path: Path | None) -> bytes | None:
     return key.removeprefix(b"\xef\xbb\xbf").strip()
 
 
-def _free_paths(folder: Path) -> Iterator[Path]:
-    matches = filter(None, map(_FRAME_FILE.fullmatch, os.listdir(folder)))
-    first = max((int(match[1]) + 1 for match in matches), default=0)
-    return (folder / f"frame-{number:06}.npy" for number in count(first))
+def _interface(text: str | None) -> str | int | None:
+    return int(text) if text and text.isdecimal() else text
+
+
+def _pictures(fields: list[str], views: list[Any]) -> list[Any]:
+    """All are checked before the first is sent."""
+    pictures = []
+    for field, view in zip(fields, views, strict=True):
+        try:
+            udp.check_picture(view.shape[view.ndim == 4 :], view.dtype)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{field}: {error}") from None
+        pictures += list(view) if view.ndim == 4 else [view]
+    return pictures
+
+
+def _described(content: Any) -> str:
+    if isinstance(content, Mapping):
+        return ", ".join(f"{name!r:.60} {_described(array)}" for name, array in content.items())
+    return f"{content.dtype} {content.shape}"
 
 
 def send(
@@ -53,11 +65,18 @@ def send(
         list[str], Argument(metavar="FIELD.npy... HOST:PORT", help="What, and where to.")
     ],
     select: Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")] = "...",
-    loss: Loss = 0.05,
+    loss: Loss = "0.05",
     rate: Rate = "50MB",
     packet_bytes: Annotated[int, Option(help="The most that a UDP packet holds.")] = 1400,
     key_file: KeyFile = None,
     raw: Raw = False,
+    video: Annotated[
+        bool, Option("--video", help="Pictures, or stacks of them, as UltraGrid's video.")
+    ] = False,
+    fps: Annotated[float, Option(help="With --video, pictures a second.")] = 30,
+    burst: Annotated[int, Option(help="The longest run of lost packets to survive.")] = 1,
+    ttl: Annotated[int, Option(help="For a multicast group, the routers to pass, plus one.")] = 1,
+    interface: Interface = None,
 ) -> None:
     """Send .npy arrays over UDP, each as one frame."""
     *fields, address = arguments
@@ -65,14 +84,30 @@ def send(
         raise ValueError("send takes one or more .npy files, and then HOST:PORT")
     udp.parse_address(address)
     views, key = selected(map(Path, fields), select), read_key(key_file)
+    views = _pictures(fields, views) if video else views
     with (
         udp.Sender(
-            address, loss, parse_rate(rate), packet_bytes=packet_bytes, key=key, raw=raw
+            address,
+            parse_loss(loss),
+            parse_rate(rate),
+            packet_bytes=packet_bytes,
+            key=key,
+            raw=raw or video,
+            burst=burst,
+            ttl=ttl,
+            interface=_interface(interface),
         ) as sender,
         byte_progress("Sending", sum(view.nbytes for view in views)) as advance,
     ):
+        due = 0.0
         for view in views:
-            sender.send(view)
+            if video:
+                time.sleep(max(0.0, due - time.monotonic()))
+                start = time.monotonic()
+                sender.send_video(view, fps)
+                due = max(due, start - 0.002) + 1 / fps
+            else:
+                sender.send(view)
             advance(view.nbytes)
 
 
@@ -90,12 +125,17 @@ def receive(
     max_frame_bytes: Annotated[int, Option(min=0, help="Larger frames are dropped.")] = 256 << 20,
     key_file: KeyFile = None,
     raw: Raw = False,
+    video: Annotated[
+        bool, Option("--video", help="Write the pictures of UltraGrid's video.")
+    ] = False,
+    interface: Interface = None,
 ) -> None:
-    """Receive frames over UDP into .npy files, until Ctrl-C."""
+    """Receive frames over UDP into .npy and .npz files, until Ctrl-C."""
     limits = {"max_frame_bytes": max_frame_bytes, "max_memory": max(4 * max_frame_bytes, 1 << 30)}
-    with udp.Receiver(address, key=read_key(key_file), raw=raw, **limits) as receiver:
-        output.mkdir(parents=True, exist_ok=True)
-        paths = _free_paths(output)
+    with udp.Receiver(
+        address, key=read_key(key_file), raw=raw or video, interface=_interface(interface), **limits
+    ) as receiver:
+        folder, skipped = FrameFolder(output), 0
         host, port = receiver.address
         print(
             f"Listening on {f'[{host}]' if ':' in host else host}:{port}",
@@ -106,7 +146,7 @@ def receive(
         # After Ctrl-C the frames that have arrived are still written.
         with deferred_stop() as stopping:
             last = math.inf
-            while written != frames and written < last:
+            while written != frames and written + skipped < last:
                 if stopping() and last == math.inf:
                     last = receiver.stats.delivered
                 try:
@@ -115,16 +155,21 @@ def receive(
                     if stopping() or (timeout is not None and time.monotonic() - idle > timeout):
                         break
                     continue
-                array = frame.array
-                path = write_anew(
-                    output, paths, partial(write_npy, array=array, stored=to_stored(array.dtype))
-                )
-                written, idle = written + 1, time.monotonic()
-                print(f"{path}: frame {frame.sequence}, {array.dtype} {array.shape}", flush=True)
+                idle = time.monotonic()
+                if video and frame.video is None:
+                    if not skipped:
+                        print(
+                            "Skipping frames that are not RGB, RGBA or UYVY video", file=sys.stderr
+                        )
+                    skipped += 1
+                    continue
+                content = frame.video.image if video and frame.video else frame.array
+                path, written = folder.write(content, frame.meta), written + 1
+                print(f"{path}: frame {frame.sequence}, {_described(content)}", flush=True)
     stats = receiver.stats
     print(
         f"{written:,} frame(s) written, {stats.repaired:,} repaired and {stats.lost:,} lost; "
-        f"{stats.rejected:,} packet(s) rejected",
+        f"{stats.rejected:,} packet(s) rejected" + f"; {skipped:,} skipped" * bool(skipped),
         file=sys.stderr,
     )
     if frames is not None and written < frames:

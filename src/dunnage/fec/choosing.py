@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ MOST_LOSS = 0.5
 _LEAST_SOURCES, _LEAST_CHECKS = 256, 64
 # UltraGrid refuses rows of more than 128 entries.
 _LONGEST_ROW = 120
-_TRIALS = 200
+_TRIALS, _MOST_ENTRIES = 200, 1 << 15
 
 
 class Parameters(NamedTuple):
@@ -41,38 +42,71 @@ def packet_slices(symbols: int, size: int, room: int) -> NDArray[np.int64]:
     return np.append(starts, symbols * size)
 
 
-def _most_lost(count: int, loss: float, risk: float) -> int:
-    """The number of losses among `count` that is exceeded with no more than this probability."""
-    if not loss:
-        return 0
-    turns = np.arange(1, count + 1)
-    ratios = np.log((count - turns + 1) / turns) + math.log(loss) - math.log1p(-loss)
-    chances = np.exp(count * math.log1p(-loss) + np.cumsum(ratios))
-    return int(np.count_nonzero(np.cumsum(chances[::-1]) > risk))
+class Link(NamedTuple):
+    """The fraction of packets that is lost at random, and a run that is lost beside those.
+
+    A run of one is taken to be among the random losses.
+    """
+
+    loss: float
+    burst: int = 0
+
+    def _random(self, count: int, risk: float) -> int:
+        if not self.loss:
+            return 0
+        turns = np.arange(1, count + 1)
+        ratios = np.log((count - turns + 1) / turns) + math.log(self.loss) - math.log1p(-self.loss)
+        chances = np.exp(count * math.log1p(-self.loss) + np.cumsum(ratios))
+        return int(np.count_nonzero(np.cumsum(chances[::-1]) > risk))
+
+    def worst(self, count: int, risk: float) -> int:
+        """The losses among `count` that are exceeded with no more than this probability."""
+        run = self.burst * (self.burst > 1)
+        return max(run + self._random(max(count - run, 0), risk), self.burst)
+
+    def unchecked(self, code: Parameters, group: int) -> float:
+        """The chance that a run takes all of a lost source's checks, which trials may miss."""
+        run = self.burst * group * (self.burst > 1)
+        return (code.k * self.loss + run / code.c) * min(run / code.m, 1.0) ** code.c
+
+    def worst_patterns(
+        self, symbols: int, group: int, risk: float, trials: int
+    ) -> Iterator[NDArray[np.bool_]]:
+        """Seeded masks of that many packets' symbols, of which each holds a `group`."""
+        packets, random = -(-symbols // group), np.random.default_rng(0)
+        worst, run = min(self.worst(packets, risk), packets), min(self.burst, packets)
+        for trial in range(trials):
+            others = np.zeros(packets - run, bool)
+            others[random.choice(len(others), worst - run, replace=False, shuffle=False)] = True
+            start = random.integers(len(others) + 1)
+            # A run from the start may leave no source, and only checks of even length.
+            start *= run < 2 or trial % 8 > 0
+            lost = np.concatenate([others[:start], np.ones(run, bool), others[start:]])
+            yield lost.repeat(group)[:symbols]
 
 
-def _candidates(k: int, group: int, loss: float, risk: float) -> Iterator[Parameters]:
+def _candidates(k: int, group: int, link: Link, risk: float) -> Iterator[Parameters]:
     """Codes with more and more parity, for symbols that are lost in groups of this many."""
-    m = max(_LEAST_CHECKS, math.ceil(5 * k / _LONGEST_ROW), int(k * loss))
+    m = max(_LEAST_CHECKS, math.ceil(5 * k / _LONGEST_ROW), int(k * link.loss))
     while m <= MOST_SYMBOLS:
-        worst = group * _most_lost(-(-(k + m) // group), loss, risk)
+        worst = group * link.worst(-(-(k + m) // group), risk)
         # Measured: decoding needs up to this many symbols beyond the k of a perfect code.
         needed = worst + 10 + m // 25
         if needed <= m:
             # Checks with under four or five sources leave small sets of symbols undetermined.
-            yield Parameters(k, m, min(max(5, math.ceil(4.5 * m / k)), MOST_CHECKS_A_SYMBOL))
+            least = min(max(5, math.ceil(4.5 * m / k)), MOST_CHECKS_A_SYMBOL)
+            most = max(least, min(MOST_CHECKS_A_SYMBOL, _MOST_ENTRIES // k))
+            codes = (Parameters(k, m, c) for c in range(least, most + 1))
+            yield from islice((code for code in codes if link.unchecked(code, group) <= risk), 1)
         m = max(needed, m + 1) if needed > m else m + max(group // 4, m // 25) | 1
 
 
-def _survives(code: Parameters, group: int, loss: float, risk: float) -> bool:
+def _survives(code: Parameters, group: int, link: Link, risk: float) -> bool:
     """Whether seeded trials at the worst loss that the code is meant for all decode."""
-    symbols, matrix = code.k + code.m, generated(*code, 1)
-    packets = -(-symbols // group)
-    worst, random = _most_lost(packets, loss, risk), np.random.RandomState(0)
-    patterns = random.random_sample((_TRIALS, packets)).argsort(1) < worst
+    matrix = generated(*code, 1)
     try:
-        for pattern in np.unique(patterns, axis=0):
-            with solve(matrix, pattern.repeat(group)[:symbols]):
+        for lost in link.worst_patterns(code.k + code.m, group, risk, _TRIALS):
+            with solve(matrix, lost):
                 pass
     except Unrecoverable:
         return False
@@ -80,7 +114,7 @@ def _survives(code: Parameters, group: int, loss: float, risk: float) -> bool:
 
 
 @lru_cache(maxsize=256)
-def choose(loss: float, frame_bytes: int, rooms: tuple[int, ...], failures: float) -> Parameters:
+def choose(link: Link, frame_bytes: int, rooms: tuple[int, ...], failures: float) -> Parameters:
     """A code that loses at most `failures` of its frames, whichever room a packet has for them."""
     # The rest of the allowance is for patterns that fail though few symbols are lost.
     risk, total, room = failures / 5, frame_bytes + LENGTH_BYTES, min(rooms)
@@ -89,14 +123,15 @@ def choose(loss: float, frame_bytes: int, rooms: tuple[int, ...], failures: floa
     k = max(_LEAST_SOURCES, -(-total // max(4, pieces * room // sharing // 4 * 4)))
     size = symbol_bytes(frame_bytes, k)
     groups = {max(1, each // size) for each in rooms}
-    symbol_loss = 1 - (1 - loss) ** -(-size // room)
-    for code in _candidates(k, max(groups), symbol_loss, risk) if symbol_loss < 0.9 else ():
+    symbols = link._replace(loss=1 - (1 - link.loss) ** -(-size // room))
+    for code in _candidates(k, max(groups), symbols, risk) if symbols.loss < 0.9 else ():
         # Where symbols share packets there are few patterns, and a single bad one would matter.
-        if all(group == 1 or _survives(code, group, loss, risk) for group in groups):
+        tried = [group for group in groups if group > 1 or link.burst > 1]
+        if all(_survives(code, group, link if group > 1 else symbols, risk) for group in tried):
             return code
     advice = "use smaller packets" if sharing > 1 else "cut the frame into several blocks"
     raise ValueError(
-        f"no one block of {frame_bytes:,} bytes survives a loss of {loss:.1%} of packets of "
+        f"no one block of {frame_bytes:,} bytes survives a loss of {link.loss:.1%} of packets of "
         f"{max(rooms):,} bytes; {advice}, as dunnage.udp.Sender does"
     )
 

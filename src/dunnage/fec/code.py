@@ -25,8 +25,9 @@ from ..packing import Transfer, asarray, copy_bytes, in_place
 from . import blocks
 from .arrivals import lost_symbols
 from .blocks import MOST_BLOCK_BYTES
-from .choosing import checked_loss, choose, ultragrid_choice
+from .choosing import Link, checked_loss, choose, ultragrid_choice
 from .matrix import checked_parameters, generated, read_matrix
+from .peeling import ULTRAGRID_ENTRIES, ULTRAGRID_LEAST, ULTRAGRID_SYMBOL_BYTES
 from .solver import solve
 from .xor import LENGTH_BYTES, symbol_bytes
 
@@ -60,7 +61,7 @@ class LDGM:
         frame_bytes = integer(frame_bytes, "frame_bytes", 0)
         most = integer(packet_bytes, "packet_bytes", 2 * _HEADERS)
         code = cls(
-            *choose(checked_loss(loss), frame_bytes, (most - _HEADERS, most), 1e-3), 1, device
+            *choose(Link(checked_loss(loss)), frame_bytes, (most - _HEADERS, most), 1e-3), 1, device
         )
         code.block_bytes(frame_bytes)
         return code
@@ -133,10 +134,10 @@ class LDGM:
         size = self.symbol_bytes(frame_bytes)
         objections = {
             "a packet names its matrix by c and seed, which are unknown": self.c is None,
-            "k and m must be at least 64": min(self.k, self.m) < 64,
-            "c times k may be 24,576 at most": (self.c or 0) * self.k > 24_576,
+            "k and m must be at least 64": min(self.k, self.m) < ULTRAGRID_LEAST,
+            "c times k may be 24,576 at most": (self.c or 0) * self.k > ULTRAGRID_ENTRIES,
             f"rows may have 128 entries, not {self._matrix.width}": self._matrix.width > 128,
-            f"symbols may have 65,532 bytes, not {size:,}": size > 65_532,
+            f"symbols may have 65,532 bytes, not {size:,}": size > ULTRAGRID_SYMBOL_BYTES,
         }
         return [text for text, holds in objections.items() if holds]
 

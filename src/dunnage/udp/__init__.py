@@ -3,10 +3,12 @@
 from ..memory import publish
 from .addresses import parse_address as parse_address
 from .assembly import Stats
-from .receiver import Frame, Receiver
+from .delivery import Frame
+from .receiver import Receiver
 from .sender import Sender
+from .video import Video, check_picture as check_picture
 
 # Only these are public. The other names are for the packages above.
-__all__ = ["Frame", "Receiver", "Sender", "Stats"]
+__all__ = ["Frame", "Receiver", "Sender", "Stats", "Video"]
 
 publish(__name__)

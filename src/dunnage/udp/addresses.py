@@ -1,7 +1,8 @@
-"""Addresses, as pairs or as text, and the sockets for them."""
+"""Addresses, as pairs or as text."""
 
 import re
 import socket
+import struct
 from typing import Any
 
 from ..layout import integer
@@ -30,27 +31,14 @@ def parse_address(address: Any) -> tuple[str, int]:
     return address[0] + (f"%{address[3]}" if len(address) == 4 and address[3] else ""), port
 
 
-def open_socket(address: Any, *, listening: bool) -> socket.socket:
-    """A socket that is bound to the address, or connected to it."""
-    host, port = parse_address(address)
-    if not port and not listening:
-        raise ValueError("frames cannot be sent to port 0")
-    try:
-        # A name with both kinds of address means IPv4, so that the two ends choose alike.
-        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_DGRAM)
-        family, kind, _, _, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        opened = socket.socket(family, kind)
-        try:
-            # A default timeout would make it non-blocking, and a full buffer an error.
-            opened.setblocking(True)
-            (opened.bind if listening else opened.connect)(place)
-        except OSError:
-            opened.close()
-            raise
-    except OSError as error:
-        doing = "listen on" if listening else "send to"
-        raise OSError(error.errno, f"cannot {doing} {host} port {port}: {error.strerror}") from None
-    return opened
+def to_sockaddr(place: tuple[Any, ...]) -> bytes:
+    """Linux's own form of an address that has been resolved."""
+    if len(place) == 2:
+        return struct.pack("H", socket.AF_INET) + struct.pack(
+            ">H4s8x", place[1], socket.inet_pton(socket.AF_INET, place[0])
+        )
+    rest = struct.pack(">H4x16s", place[1], socket.inet_pton(socket.AF_INET6, place[0]))
+    return struct.pack("H", socket.AF_INET6) + rest + struct.pack("I", place[3])
 
 
 def from_sockaddr(raw: bytes) -> tuple[str, int]:

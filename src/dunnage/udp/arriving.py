@@ -1,5 +1,6 @@
 """A frame whose packets are arriving, and its repair."""
 
+import struct
 import threading
 import time
 from typing import NamedTuple
@@ -7,16 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..fec import LENGTH_BYTES, Unrecoverable, generated, new_block, run_on_host, solve
+from ..fec import LENGTH_BYTES, ReedSolomon, Unrecoverable, generated, new_block, run_on_host, solve
 from ..kernel import host_callable
-from .frames import MOST_HEADER_BYTES, Header, read_header
-from .packets import PACKET_COLUMNS, deposit
+from .frames import MOST_HEADER_BYTES, Header, Item, read_header
+from .packets import PACKET_COLUMNS, PLAIN_CODE, deposit
+from .video import TILED_SEED, TILES, joined
 
 MOST_INACTIVE = 2048
 
 # After this many vain tries at one block, solving gets only a share of the time.
 _FREE_TRIES, _REST = 16, 20
 _BOOKKEEPING = 2048
+# The most that Python's objects take for a byte of a header's text.
+_PARSED = 40
 
 Bytes = NDArray[np.uint8]
 
@@ -31,11 +35,21 @@ class Shape(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.code >> 19
+        return self.code >> 19 & 0x1FFF
 
     @property
     def m(self) -> int:
         return self.code >> 6 & 0x1FFF
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is video without a code. The seed and the code then hold its description."""
+        return not self.blocks and self.code & 0xFFFF_FFFF == PLAIN_CODE
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """Its blocks, or the tiles that are known to be of one picture."""
+        return self.blocks or (TILES if self.seed == TILED_SEED and not self.is_plain else 1)
 
     @property
     def symbol_bytes(self) -> int:
@@ -43,12 +57,10 @@ class Shape(NamedTuple):
 
     def least_bytes(self) -> int:
         """No frame in blocks of this size is smaller, whatever its header and padding."""
-        return max(self.blocks, 1) * self.k * (self.symbol_bytes - 8) * 15 // 16 - MOST_HEADER_BYTES
+        return self.count * self.k * (self.symbol_bytes - 8) * 15 // 16 - MOST_HEADER_BYTES
 
     def memory(self) -> int:
-        return max(self.blocks, 1) * (
-            self.block_bytes * 9 // 8 + 5 * (self.k + self.m) + _BOOKKEEPING
-        )
+        return self.count * (self.block_bytes * 9 // 8 + 5 * (self.k + self.m) + _BOOKKEEPING)
 
 
 class Spares:
@@ -97,9 +109,9 @@ class Whole(NamedTuple):
 
 
 class Arriving:
-    def __init__(self, shape: Shape, number: int, stamp: int, spares: Spares) -> None:
+    def __init__(self, shape: Shape, number: int, stamp: int, tile: int, spares: Spares) -> None:
         self._spares = spares
-        self.shape, self.number, self.stamp = shape, number, stamp
+        self.shape, self.number, self.stamp, self.tile = shape, number, stamp, tile
         self.heard, self.repaired = 0.0, False
         self._open: dict[int, _Block] = {}
         self._done: dict[int, Bytes] = {}
@@ -121,10 +133,14 @@ class Arriving:
                 block.counts[0] >= block.enough and self._repair(block, last_chance)
             ):
                 self._done[number] = self._open.pop(number).data
-        return len(self._done) == max(self.shape.blocks, 1)
+        return len(self._done) == self.shape.count
 
     def _repair(self, block: _Block, last_chance: bool) -> bool:
         shape, start = self.shape, time.monotonic()
+        if not shape.code & 63:
+            ReedSolomon(shape.k, shape.m).repair(block.arguments[0], shape.symbol_bytes, block.lost)
+            self.repaired = True
+            return True
         if start < block.rests_until and not last_chance:
             return False
         matrix = generated(shape.k, shape.m, shape.code & 63, shape.seed)
@@ -144,28 +160,36 @@ class Arriving:
 
     def opened(self, sender: tuple[str, int], most_bytes: int) -> Whole:
         """The contents of a whole frame. Raises ValueError if they are unsound, or too large."""
-        payloads = []
+        shape, payloads, byte = self.shape, [], np.dtype(np.uint8)
         for _, block in sorted(self._done.items()):
+            if shape.is_plain:
+                words = (self.tile << 22, 0, len(block), shape.seed, shape.code >> 32)
+                payloads += [np.frombuffer(struct.pack(">3Iqi", *words), byte), block]
+                continue
             length = int(block[:LENGTH_BYTES].view(np.int32)[0])
-            if not 0 <= length <= self.shape.k * self.shape.symbol_bytes - LENGTH_BYTES:
+            if not 0 <= length <= shape.k * shape.symbol_bytes - LENGTH_BYTES:
                 raise ValueError("a block's length lies beyond it")
             payloads.append(block[LENGTH_BYTES:][:length])
-        if self.shape.blocks:
+        if shape.blocks:
             header = read_header(
-                b"".join(part.data for part in _cut(payloads, 0, MOST_HEADER_BYTES))
+                b"".join(part.data for part in cut(payloads, 0, MOST_HEADER_BYTES))
             )
         else:
-            byte = np.dtype(np.uint8)
-            header = Header(self.number, self.stamp / 90_000, payloads[0].shape, byte, byte, 0)
+            payloads = joined(payloads) if shape.count > 1 else payloads
+            items = [Item((sum(map(len, payloads)),), byte, byte)]
+            header = Header(self.number, self.stamp / 90_000, items, 0)
         if header.start + header.nbytes > sum(map(len, payloads)):
             raise ValueError("the frame is shorter than its header says")
         if max(header.nbytes, header.array_bytes) > most_bytes:
             raise ValueError("the array is too large")
-        pieces = _cut(payloads, header.start, header.start + header.nbytes)
-        return Whole(header, pieces, sender, self.shape.memory(), self.blocks())
+        pieces = cut(payloads, header.start, header.start + header.nbytes)
+        if not shape.blocks and shape.count > 1:
+            self._spares.give(self.blocks())
+            return Whole(header, pieces, sender, shape.memory(), [])
+        return Whole(header, pieces, sender, shape.memory() + _PARSED * header.start, self.blocks())
 
 
-def _cut(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:
+def cut(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:
     """The bytes [start, stop) of pieces that follow one another."""
     parts = []
     for piece in pieces:

@@ -4,13 +4,15 @@ import struct
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .addresses import from_sockaddr
 from .arriving import Arriving, Shape, Spares, Whole
 from .packets import NUMBERS
+from .reports import REPORT_SECONDS, WINDOW, LossMeter
 
 MOST_SENDERS = 256
 
@@ -20,7 +22,10 @@ _WINDOW = 1024
 
 @dataclass
 class Stats:
-    """Counts of frames (delivered, repaired, lost) and of packets (received, rejected)."""
+    """Counts of frames (delivered, repaired, lost) and of packets (received, rejected).
+
+    `packet_loss` is the fraction that was lost of about the last 2,000 packets.
+    """
 
     __module__ = "dunnage.udp"
 
@@ -29,6 +34,7 @@ class Stats:
     lost: int = 0
     received: int = 0
     rejected: int = 0
+    packet_loss: float = field(default=0.0, compare=False)
 
 
 class Limits(NamedTuple):
@@ -37,6 +43,14 @@ class Limits(NamedTuple):
     queued: int
     memory: int
     seconds: float
+
+
+# Sends a meter's report, for a source and one of its frames, to an address.
+Answer = Callable[[LossMeter, int, int, tuple[str, int]], object]
+
+
+def _address(sender: tuple[int, ...]) -> tuple[str, int]:
+    return from_sockaddr(struct.pack("4q", *sender[:4]))
 
 
 class _Stream:
@@ -52,7 +66,9 @@ class _Stream:
 class Assembly:
     """One thread calls `take` and `expire`. `changed` guards the queue and the counts."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, answer: Answer) -> None:
+        self._answer, self._heard = answer, 0
+        self._meters: dict[tuple[int, ...], LossMeter] = {}
         self.limits, self.stats = limits, Stats()
         self.spares = Spares()
         self.queue: deque[Whole] = deque()
@@ -64,22 +80,27 @@ class Assembly:
 
     def take(self, runs: list[list[int]], rows: int) -> None:
         now = time.monotonic()
-        for *sender, word, stamp, blocks, nbytes, code, seed, first, end, count in runs:
+        for *sender, word, stamp, blocks, nbytes, code, seed, asking, first, end, count in runs:
             if not count:
                 continue
             shape, (block, number) = Shape(blocks, nbytes, code, seed), divmod(word, NUMBERS)
-            # Raw packets number tiles where ours number blocks, and each tile is a frame.
-            name = ((*sender, 0 if blocks else block), number)
+            self._measure(tuple(sender), (rows, first, end), number if asking else None, now)
+            # Raw packets number tiles where ours number blocks, and each tile may be a frame.
+            tile, block = (block, 0) if not blocks and shape.count == 1 else (0, block)
+            name = ((*sender, tile), number)
             frame = self._frames.get(name)
             sound = (
                 self._fits(shape)
                 if frame is None
                 else frame.shape == shape and (not blocks or frame.stamp == stamp)
             )
+            if block >= shape.count:
+                self.stats.rejected += count
+                continue
             if frame is None and self._is_due(*name, now, count, raw=not blocks):
                 if sound:
                     self._make_room(shape.memory())
-                    frame = Arriving(shape, number, stamp, self.spares)
+                    frame = Arriving(shape, number, stamp, tile, self.spares)
                 else:
                     self.stats.lost += 1
             self.stats.received += count * sound
@@ -87,9 +108,27 @@ class Assembly:
             if frame is not None and sound:
                 self._frames.pop(name, None)
                 self._frames[name], frame.heard = frame, now
-                frame.deposit(block if blocks else 0, rows, first, end)
+                frame.deposit(block, rows, first, end)
                 if frame.is_whole():
                     self._settle(name)
+
+    def _measure(
+        self, sender: tuple[int, ...], packets: tuple[int, int, int], frame: int | None, now: float
+    ) -> None:
+        """`frame` is the packets' own, if they ask for a report."""
+        with self.changed:
+            self._meters[sender] = meter = self._meters.pop(sender, None) or LossMeter()
+            if len(self._meters) > MOST_SENDERS:
+                del self._meters[next(iter(self._meters))]
+            meter.note(*packets)
+            meter.heard = self._heard = self._heard + packets[2] - packets[1]
+        if frame is not None and now - meter.reported >= REPORT_SECONDS:
+            meter.reported = now
+            self._answer(meter, sender[4], frame, _address(sender))
+
+    def packet_loss(self) -> float:
+        counts = [m.counts() for m in self._meters.values() if m.heard > self._heard - WINDOW]
+        return sum(lost for lost, _ in counts) / max(sum(span for _, span in counts), 1)
 
     def _fits(self, shape: Shape) -> bool:
         return (
@@ -163,9 +202,8 @@ class Assembly:
         """Deliver a frame, or count it as lost."""
         frame, whole = self._frames.pop(name), None
         if frame.is_whole(last_chance=True):
-            sender = from_sockaddr(struct.pack("4q", *name[0][:4]))
             with suppress(ValueError):
-                whole = frame.opened(sender, self.limits.frame_bytes)
+                whole = frame.opened(_address(name[0]), self.limits.frame_bytes)
         with self.changed:
             if whole is None:
                 self.stats.lost += 1
@@ -175,7 +213,9 @@ class Assembly:
             self._queued += whole.memory
             self.stats.delivered += 1
             self.stats.repaired += frame.repaired
-            if len(self.queue) > self.limits.queued:
+            while len(self.queue) > (
+                self.limits.queued if self._queued <= self.limits.memory else 1
+            ):
                 self._drop_oldest()
             self.changed.notify()
 

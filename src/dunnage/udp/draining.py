@@ -11,6 +11,7 @@ import numpy as np
 from ..kernel import Arrays, Bundle, Int, Kernel, Pointer, Value, host_callable, i32, i64, u8, u32
 from .checksums import CRC_TABLES, TAG_BYTES, Signer
 from .packets import ADDRESS, LENGTH, PACKET_COLUMNS, SHARED_COLUMNS, SLICE_BYTES, read_packet
+from .reports import LossMeter
 
 RING_BYTES = 64 << 20
 # While the reader keeps up, only this much of the ring is used.
@@ -201,6 +202,12 @@ class Drain:
                 rows[n, SLICE_BYTES], forged = 0, forged + 1
         self._forged += forged
         return forged
+
+    def answer(self, meter: LossMeter, source: int, frame: int, address: tuple[str, int]) -> None:
+        with suppress(OSError):
+            found = socket.getaddrinfo(*address, self._socket.family, flags=socket.AI_NUMERICHOST)
+            report = meter.report(source, frame, self._signer)
+            self._socket.sendto(report, socket.MSG_DONTWAIT, found[0][4])
 
     def interrupt(self) -> None:
         self._halt(self._arrays.address)

@@ -1,11 +1,12 @@
-"""The header that opens a frame, and the array that it describes. Nothing in it is evaluated."""
+"""The header that opens a frame, and the arrays that it describes. Nothing in it is evaluated."""
 
 import json
 import math
 import re
 import struct
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,41 +15,107 @@ from ..memory import Dtype, checked_shape, to_stored
 
 # The magic, the version, the message's byte order, the text's bytes, the sequence and the time.
 _FIXED = struct.Struct(">4sBcHQd")
-_MAGIC, _VERSION = b"DNFR", 1
+_MAGIC = b"DNFR"
 _NATIVE = b"<" if sys.byteorder == "little" else b">"
 MOST_HEADER_BYTES = _FIXED.size + 0xFFFF
 
 _SCALAR = re.compile(r"[<>|](?:[biufcSUV][0-9]{1,9}|[mM]8(?:\[[0-9]{0,9}[A-Za-z]{1,2}\])?)")
-_DEEPEST, _MOST_AXES = 16, 64
+_DEEPEST, _MOST_AXES, _MOST_ARRAYS, _LONGEST_NAME = 16, 64, 256, 255
 
 
-class Header(NamedTuple):
-    sequence: int
-    timestamp: float
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+Described = tuple[tuple[int, ...], Dtype]
+
+
+class Item(NamedTuple):
+    """One array. `packed` is the type of its values as they lie in the frame."""
+
     shape: tuple[int, ...]
     dtype: Dtype
-    # The type of the values as they lie in the frame, and where they start.
     packed: Dtype
-    start: int
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.packed.itemsize
 
+
+class Header(NamedTuple):
+    """The arrays' values follow one another from `start` on. A lone one has no `names`."""
+
+    sequence: int
+    timestamp: float
+    items: list[Item]
+    start: int
+    names: list[str] | None = None
+    meta: Json = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.items)
+
     @property
     def array_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return sum(math.prod(item.shape) * item.dtype.itemsize for item in self.items)
 
 
-def write_header(sequence: int, timestamp: float, shape: tuple[int, ...], dtype: Dtype) -> bytes:
-    checked_shape(shape, dtype)
-    fields = {"dtype": _described(to_stored(dtype), 0), "shape": shape}
+def write_header(
+    sequence: int,
+    timestamp: float,
+    arrays: Sequence[Described],
+    names: list[Any] | None = None,
+    meta: Json = None,
+) -> bytes:
+    listed = [
+        {"dtype": _described(to_stored(dtype), 0), "shape": checked_shape(shape, dtype)[0]}
+        for shape, dtype in arrays
+    ]
+    fields: dict[str, object] = (
+        {**listed[0]} if names is None else {"names": _names(names), "arrays": listed}
+    )
+    if meta is not None:
+        fields["meta"] = _json(meta, 0)
     text = json.dumps(fields, separators=(",", ":")).encode()
     # With the block's length before it, the values then start at a multiple of 16.
     text += b" " * (-(4 + _FIXED.size + len(text)) % 16)
     if _FIXED.size + len(text) > MOST_HEADER_BYTES:
-        raise ValueError(f"this type takes {len(text):,} bytes to describe, and a frame has 65,535")
-    return _FIXED.pack(_MAGIC, _VERSION, _NATIVE, len(text), sequence, timestamp) + text
+        raise ValueError(
+            f"types, names and meta take {len(text):,} bytes to describe, and a frame has 65,535"
+        )
+    version = 1 if names is None and meta is None else 2
+    return _FIXED.pack(_MAGIC, version, _NATIVE, len(text), sequence, timestamp) + text
+
+
+def _names(names: Any) -> list[str]:
+    if type(names) is not list or len(names) > _MOST_ARRAYS:
+        raise ValueError(f"a frame may have {_MOST_ARRAYS} arrays at most")
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"an array's name must be text, not {name!r:.60}")
+        if not 0 < len(name) <= _LONGEST_NAME:
+            raise ValueError(
+                f"an array's name has 1 to {_LONGEST_NAME} characters, not {len(name):,}"
+            )
+    if len(set(names)) < len(names):
+        raise ValueError("two arrays have one name")
+    return names
+
+
+def _json(value: Any, depth: int) -> Json:
+    """The value in Python's plain types, if JSON can hold it as it is."""
+    value = value.item() if isinstance(value, (np.number, np.bool_)) else value
+    if depth > _DEEPEST:
+        raise ValueError(f"meta may be nested {_DEEPEST} deep at most")
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _json(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_json(each, depth + 1) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"meta is JSON, which has no {value}")
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    raise TypeError(
+        f"meta holds numbers, text, None, lists, and dicts with text for keys, not {value!r:.60}"
+    )
 
 
 def _described(dtype: Dtype, depth: int) -> object:
@@ -70,18 +137,29 @@ def read_header(data: bytes) -> Header:
     """Raises ValueError for anything but a sound header."""
     try:
         magic, version, order, length, sequence, timestamp = _FIXED.unpack_from(data)
-        if (magic, version) != (_MAGIC, _VERSION) or order not in b"<>":
+        if magic != _MAGIC or version not in (1, 2) or order not in b"<>":
             raise ValueError("its start is unknown")
         fields = json.loads(data[_FIXED.size :][:length].decode())
-        dtype, shape = _dtype(fields["dtype"], 0), _shape(fields["shape"])
-        if math.prod(size or 1 for size in shape) * max(dtype.itemsize, 1) >= 1 << 62:
-            raise ValueError("its shape is too large")
-        # A frame whose array cannot be made would stay at the head of the queue for good.
-        checked_shape(shape, dtype)
-        packed = value_type(dtype) if order == _NATIVE else value_type(dtype).newbyteorder()
+        names = _names(fields["names"]) if version == 2 and "names" in fields else None
+        listed = [fields] if names is None else fields["arrays"]
+        if names is not None and (type(listed) is not list or len(listed) != len(names)):
+            raise ValueError("its names are not those of its arrays")
+        items = [_item(each, order) for each in listed]
+        meta = _json(fields.get("meta"), 0) if version == 2 else None
     except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"this is no frame's header: {error}") from None
-    return Header(sequence, timestamp, shape, dtype, packed, _FIXED.size + length)
+    return Header(sequence, timestamp, items, _FIXED.size + length, names, meta)
+
+
+def _item(fields: Any, order: bytes) -> Item:
+    dtype, shape = _dtype(fields["dtype"], 0), _shape(fields["shape"])
+    if math.prod(size or 1 for size in shape) * max(dtype.itemsize, 1) >= 1 << 62:
+        raise ValueError("its shape is too large")
+    # A frame whose array cannot be made would stay at the head of the queue for good.
+    checked_shape(shape, dtype)
+    return Item(
+        shape, dtype, value_type(dtype) if order == _NATIVE else value_type(dtype).newbyteorder()
+    )
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:

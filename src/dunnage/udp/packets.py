@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 
+from ..fec import MOST_REED_SOLOMON_SYMBOLS
 from ..kernel import Int, Kernel, Pointer, Value, i64, u8, u16, u32, u64
 from .checksums import crc32
 
@@ -11,16 +12,19 @@ MOST_BLOCKS = 1 << 10
 NUMBERS = 1 << 22
 # A matrix with more entries is more work than a stranger's header may ask for.
 MOST_ENTRIES = 1 << 16
+# One source symbol, and no parity.
+PLAIN_CODE = 1 << 19
 
-_PAYLOAD_TYPE, _MARKER = 22, 0x80
+_PAYLOAD_TYPE, _PLAIN_VIDEO, _MARKER = 22, 20, 0x80
 _RTP, _PADDED, _EXTENDED = 0x80, 0x20, 0x10
 _PROFILE = 0x444E_0002
-_VERSION = 1
+# Version 1 has only the first flag, and only LDGM codes.
+SIGNED, ASKING = 1, 2
 _CHECKSUM, _WORDS = 20, 20
 
 # What `read_packet` finds: a packet's own columns, and those that a block's packets share.
-ADDRESS, LENGTH, SLICE, SLICE_BYTES, OFFSET, PACKET_COLUMNS = range(6)
-SHARED_COLUMNS = 7
+ADDRESS, LENGTH, SLICE, SLICE_BYTES, OFFSET, SEQUENCE, PACKET_COLUMNS = range(7)
+SHARED_COLUMNS = 8
 
 
 def header(
@@ -29,16 +33,17 @@ def header(
     place: tuple[int, int],
     nbytes: int,
     code: Sequence[int],
-    framing: tuple[int, bool] | None,
+    framing: tuple[int, int] | None,
 ) -> bytes:
     """What all packets of a block start with.
 
-    `place` is (block, frame), `code` is (k, m, c, seed), and `framing` is (blocks, signed).
+    `place` is (block, frame), `code` is (k, m, c, seed), and `framing` is (blocks, flags).
     """
     k, m, c, seed = code
     text = struct.pack(">BBHII", _RTP | _EXTENDED * bool(framing), _PAYLOAD_TYPE, 0, stamp, source)
     if framing:
-        text += struct.pack(">IB?HI", _PROFILE, _VERSION, framing[1], framing[0], 0)
+        version = 1 if c and framing[1] <= SIGNED else 2
+        text += struct.pack(">IBBHI", _PROFILE, version, framing[1], framing[0], 0)
     number = place[0] * NUMBERS + place[1] % NUMBERS
     return text + struct.pack(">5I", number, 0, nbytes, k << 19 | m << 6 | c, seed)
 
@@ -90,12 +95,16 @@ def read_packet(
         end.value = length - tag_bytes
         checks.leave_if(end.value <= RAW_HEADER)
         flags = packet[0].to(i64)
-        checks.leave_if(((flags & 0xC0) != _RTP) | ((packet[1] & 0x7F) != _PAYLOAD_TYPE))
+        plain, asking = ((packet[1] & 0x7F) == _PLAIN_VIDEO) & (raw != 0), k.variable(0)
+        checks.leave_if(((flags & 0xC0) != _RTP) | (((packet[1] & 0x7F) != _PAYLOAD_TYPE) & ~plain))
+        later = (raw == 0) & (packet[16] == 2)
         ours = (flags == _RTP | _EXTENDED) & (word(12) == _PROFILE)
         checks.leave_if(ours == (raw != 0))
         for framed in k.cases(ours):
             if framed:
-                checks.leave_if((packet[16] != _VERSION) | (packet[17] != (tag_bytes > 0).to(u8)))
+                asking.value = later.select(packet[17].to(i64) & ASKING, 0)
+                checks.leave_if((packet[16] != 1) & ~later)
+                checks.leave_if(packet[17].to(i64) - asking.value != (tag_bytes > 0).to(i64))
                 stated = (packet + _CHECKSUM).load(u32)
                 (packet + _CHECKSUM).store(k.constant(0, u32))
                 found = crc32(k, tables, packet, end.value).swap_bytes(4)
@@ -113,16 +122,25 @@ def read_packet(
                 start.value += 4 + 4 * (word(start.value - _WORDS) & 0xFFFF)
             with k.when((flags & _PADDED) != 0):
                 end.value -= packet[end.value - 1].to(i64)
-        checks.leave_if(start.value >= end.value)
+        checks.leave_if(start.value + 4 * plain.to(i64) >= end.value)
         number, offset, nbytes, code, seed = (word(start.value + 4 * n - _WORDS) for n in range(5))
         sources, m, c = code >> 19, (code >> 6) & 0x1FFF, code & 63
-        checks.leave_if((sources < 2) | (c < 2) | (c > m) | (c * sources > MOST_ENTRIES))
-        checks.leave_if((seed == 0) | (seed >= (1 << 31) - 1) | (nbytes >= 1 << 31))
-        checks.leave_if(nbytes % (4 * (sources + m)) != 0)
+        ldgm = (sources >= 2) & (c >= 2) & (c <= m) & (c * sources <= MOST_ENTRIES)
+        ldgm &= (seed != 0) & (seed < (1 << 31) - 1)
+        few = (sources >= 1) & (sources + m <= MOST_REED_SOLOMON_SYMBOLS)
+        checks.leave_if(
+            ~(plain | ldgm | (later & few & (c == 0) & (seed == 0))) | (nbytes >= 1 << 31)
+        )
+        checks.leave_if(~plain & (nbytes % (4 * (sources + m)).maximum(1) != 0))
+        # Video without a code is one symbol. The rest of its header takes the place of the recipe.
+        seed = plain.select(code << 32 | seed, seed)
+        code = plain.select(word(start.value - 4 * (~plain).to(i64)) << 32 | PLAIN_CODE, code)
+        start.value += 4 * plain.to(i64)
         checks.leave_if(offset + end.value - start.value > nbytes)
         own[ADDRESS], own[LENGTH], own[OFFSET] = packet.address, length, offset
         own[SLICE], own[SLICE_BYTES] = packet.address + start.value, end.value - start.value
-        for n, value in enumerate((word(8), number, word(4), blocks.value, nbytes, code, seed)):
+        own[SEQUENCE], frame = word(0) & 0xFFFF, (word(8), number, word(4), blocks.value)
+        for n, value in enumerate((*frame, nbytes, code, seed, asking.value)):
             shared[n] = value
         sound.value = 1
         checks.leave_if(sound.value != 0)

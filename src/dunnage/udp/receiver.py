@@ -6,34 +6,22 @@ import os
 import threading
 import time
 import weakref
-from typing import Any, NamedTuple, NoReturn, Self
-
-import numpy as np
+from typing import Any, NoReturn, Self
 
 from ..kernel import host_callable
-from ..layout import integer, real, value_type
-from ..memory import StreamLike, empty, from_stored, is_native, parse_device, public, uninterrupted
-from ..packing import Transfer, contents, copy
-from .addresses import LOOPBACK, open_socket, parse_address
+from ..layout import integer, real
+from ..memory import StreamLike, parse_device, public, uninterrupted
+from .addresses import LOOPBACK, parse_address
 from .arriving import Whole
 from .assembly import Assembly, Limits, Stats
 from .checksums import signer_for
+from .delivery import Frame, frame_of
 from .draining import Drain
 from .packets import deposit
+from .reports import note_packets
+from .sockets import Interface, listening_socket
 
 _TICK_SECONDS, _BUSY_TICK_SECONDS = 0.05, 30
-
-
-class Frame(NamedTuple):
-    """An array, with its number and its time at the sender, and that sender's address."""
-
-    array: Any
-    sequence: int
-    timestamp: float
-    sender: tuple[str, int]
-
-
-Frame.__module__ = "dunnage.udp"
 
 
 class _Worker(threading.Thread):
@@ -72,7 +60,20 @@ class _Worker(threading.Thread):
 
 
 class Receiver:
-    """Listens in the background, and queues the frames that arrive whole or can be repaired."""
+    """Listens in the background, and queues the frames that arrive whole or can be repaired.
+
+    Args:
+        address: as for a Sender, or a port on loopback. A multicast group is joined.
+        key: the secret with which all packets must be signed.
+        raw: take plain bytes and video, in UltraGrid's packets.
+        max_frame_bytes, max_in_flight, max_queued, max_memory: beyond these, frames are lost.
+        frame_timeout: the seconds after which a frame of which nothing more is heard is lost.
+        interface: for a group, the name, the index or the IPv4 address of the one to listen on.
+
+    Raises:
+        TypeError, ValueError: for a bad argument.
+        OSError: if the address is taken, or is not this machine's.
+    """
 
     __module__ = "dunnage.udp"
 
@@ -87,6 +88,7 @@ class Receiver:
         max_queued: int = 1024,
         max_memory: int = 1 << 30,
         frame_timeout: float = 2.0,
+        interface: Interface = None,
     ) -> None:
         signer = signer_for(key, raw)
         limits = Limits(
@@ -96,11 +98,14 @@ class Receiver:
             integer(max_memory, "max_memory", 1),
             real(frame_timeout, "frame_timeout", 0, math.inf),
         )
-        host_callable(deposit, brief=True)
+        for function in (deposit, note_packets):
+            host_callable(function, brief=True)
+        self._raw = bool(raw)
         with uninterrupted():
-            opened = open_socket(address, listening=True)
+            opened = listening_socket(address, interface)
             self._address = parse_address(opened.getsockname())
-            self._worker = _Worker(Drain(opened, bool(raw), signer), Assembly(limits))
+            drain = Drain(opened, self._raw, signer)
+            self._worker = _Worker(drain, Assembly(limits, drain.answer))
             self._worker.start()
             self._stop = weakref.finalize(self, self._worker.stop)
 
@@ -114,13 +119,16 @@ class Receiver:
     def stats(self) -> Stats:
         """The counts so far."""
         with uninterrupted(), self._worker.assembly.changed:
-            stats = self._worker.assembly.stats
-            return dataclasses.replace(stats, rejected=stats.rejected + self._worker.drain.rejected)
+            assembly = self._worker.assembly
+            rejected = assembly.stats.rejected + self._worker.drain.rejected
+            return dataclasses.replace(
+                assembly.stats, rejected=rejected, packet_loss=assembly.packet_loss()
+            )
 
     def receive(
         self, timeout: float | None = None, device: str = "cpu", stream: StreamLike = None
     ) -> Any:
-        """The next frame's array, on a device. Raises TimeoutError if none comes in time."""
+        """The next frame's array or dict. Raises TimeoutError if none comes in time."""
         return self.receive_frame(timeout, device=device, stream=stream).array
 
     def receive_frame(
@@ -144,9 +152,9 @@ class Receiver:
                 if whole is not None:
                     frame = None
                     try:
-                        array, header = _array(whole, out, device, stream), whole.header
+                        made = frame_of(whole, self._raw, out, device, stream)
                         if interrupts.held is None:
-                            frame = Frame(array, header.sequence, header.timestamp, whole.sender)
+                            frame = made
                             assembly.spares.give(whole.blocks)
                             return frame
                     finally:
@@ -185,45 +193,3 @@ class Receiver:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Receiver holds a socket, so it cannot be pickled or copied")
-
-
-def _array(whole: Whole, out: Any, device: str, stream: StreamLike) -> Any:
-    header, dtype = whole.header, from_stored(whole.header.dtype)
-    if out is not None:
-        target = Transfer([out], "native")
-        shape, kind = contents(out, target.views[0])
-        if not isinstance(kind, np.dtype):
-            fits = target.message.nbytes == header.nbytes
-        else:
-            fits = shape == header.shape and value_type(kind) == value_type(dtype)
-        if not fits:
-            raise (TypeError if shape == header.shape else ValueError)(
-                f"out has shape {shape} and type {kind}, but the next frame has shape "
-                f"{header.shape} and type {dtype}"
-            )
-    elif header.packed == header.dtype and is_native(dtype):
-        # As plain bytes, so that no type of a stranger's makes us compile a kernel.
-        out = empty(header.shape, dtype, device)
-        target = Transfer([out.reshape(-1).view(np.uint8)] if header.nbytes else [], "native")
-    if out is not None and is_native(header.packed):
-        start = 0
-        # Blocks are cut at any byte, and a value cannot be cast in parts.
-        for piece in [np.concatenate(whole.pieces)] if target.message.casts else whole.pieces:
-            target.unpack(start, piece, stream, whole=False)
-            start += len(piece)
-        return out
-    array = np.zeros(header.shape, header.dtype)
-    if header.nbytes:
-        array[...] = np.concatenate(whole.pieces).view(header.packed).reshape(header.shape)
-    array = array.view(dtype) if dtype != header.dtype else array
-    if out is None:
-        if device == "cpu":
-            return array
-        if device != "pinned":
-            array = array.astype(dtype if is_native(dtype) else dtype.newbyteorder("="), copy=False)
-        out = empty(array.shape, array.dtype, device)
-        if array.nbytes:
-            copy(out.reshape(-1).view(np.uint8), array.reshape(-1).view(np.uint8), stream)
-        return out
-    copy(out, array, stream)
-    return out

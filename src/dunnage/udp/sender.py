@@ -5,46 +5,85 @@ import os
 import secrets
 import threading
 import time
-from typing import Any, NoReturn, Self
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from ..fec import LDGM, LENGTH_BYTES, checked_loss, choose, new_block, packet_slices
+from ..fec import LDGM, LENGTH_BYTES, Link, checked_loss, new_block, packet_slices
 from ..layout import Datatype, integer, real
 from ..memory import StreamLike
-from ..packing import Transfer, contents
-from . import packets
-from .addresses import open_socket
+from ..packing import Transfer, contents, in_place, is_array
+from . import cutting, packets, video
 from .checksums import TAG_BYTES, signer_for
-from .frames import write_header
+from .cutting import Cut
+from .frames import Described, Json, write_header
+from .reports import Follower
+from .sockets import Interface, Path
 from .transmitting import MOST_PACKET_BYTES, Transmitter
 
 # Bytes a second: 400 Mbit/s, which leaves room on a gigabit link.
 DEFAULT_RATE = 50e6
+MOST_BURST = 1000
 
-_LEAST_PACKET_BYTES, _LEAST_ROOM = 192, 128
-# More would need a little less parity, and much more solving.
-_BLOCK_SOURCES = 2048
-_RTP_CLOCK = 90_000
+_LEAST_PACKET_BYTES, _SMALL_BYTES, _RTP_CLOCK = 192, 64_000, 90_000
+
+# A header, the selections whose message follows it, and where in those a block starts.
+_Part = tuple[bytes, Transfer, int]
 
 
 class Sender:
-    """Sends frames to one address, so that 99.9% survive if `loss` of the packets are lost."""
+    """Sends frames to one address, so that 99.9% survive if `loss` of the packets are lost.
+
+    Args:
+        address: a (host, port) pair, "host:port" or "[::1]:port". The host may be a group.
+        loss: the fraction of packets, up to 0.5, that is lost at random. With "auto" the
+            sender follows its receivers' reports, between 0.03 and 0.3.
+        rate: bytes a second on the wire, by default 50 million.
+        packet_bytes: the most that a UDP packet holds. It is less where the route takes less.
+        key: a secret with which all packets are signed.
+        raw: send plain bytes or video, in UltraGrid's packets.
+        code: for a raw sender, the code to use in place of its own choice.
+        burst: the longest run of lost packets, up to 1,000, that a frame survives beside `loss`.
+        ttl: how many routers a group's packets may pass, plus one.
+        interface: for a group, the name, the index or the IPv4 address of the one to send on.
+
+    Raises:
+        TypeError, ValueError: for a bad argument.
+        OSError: if the address is unknown, or has no route.
+
+    >>> with Receiver() as rx, Sender(rx.address) as tx:
+    ...     tx.send({"u": np.eye(2)}, meta={"step": 7})
+    ...     frame = rx.receive_frame(timeout=10)
+    0
+    >>> frame.array["u"].shape, frame.meta
+    ((2, 2), {'step': 7})
+    """
 
     __module__ = "dunnage.udp"
 
     def __init__(
         self,
         address: Any,
-        loss: float = 0.05,
+        loss: float | Literal["auto"] = 0.05,
         rate: float | None = None,
         *,
         packet_bytes: int = 1400,
         key: bytes | str | None = None,
         raw: bool = False,
         code: LDGM | None = None,
+        burst: int = 1,
+        ttl: int = 1,
+        interface: Interface = None,
     ) -> None:
-        self._loss, signer = checked_loss(loss), signer_for(key, raw)
+        follows, signer = isinstance(loss, str) and loss == "auto", signer_for(key, raw)
+        if follows and raw:
+            raise ValueError("raw packets cannot ask for reports, so loss must be a number")
+        if integer(burst, "burst", 1) > MOST_BURST:
+            raise ValueError(f"burst must be {MOST_BURST:,} at most, not {burst:,}")
+        self._link = Link(0.0 if follows else checked_loss(loss), int(burst))
         rate = real(DEFAULT_RATE if rate is None else rate, "rate", 1, math.inf)
         if not _LEAST_PACKET_BYTES <= integer(packet_bytes, "packet_bytes") <= MOST_PACKET_BYTES:
             raise ValueError(
@@ -53,70 +92,147 @@ class Sender:
             )
         if code is not None:
             _check_code(code, raw)
-        self._raw, self._code, self._signed = bool(raw), code, signer is not None
-        self._room = int(packet_bytes) - (packets.RAW_HEADER if raw else packets.HEADER)
-        self._room -= TAG_BYTES * self._signed
+        self._raw, self._code, self._most_bytes = bool(raw), code, int(packet_bytes)
+        self._flags = packets.SIGNED * bool(signer) | packets.ASKING * follows
+        self._own_bytes = (packets.RAW_HEADER if raw else packets.HEADER) + TAG_BYTES * bool(signer)
         # A new source, so that a receiver does not take a restarted sender's frames for old ones.
-        self._source, self._sequence = secrets.randbits(32), 0
+        self._source, self._sequence, self._ticks = secrets.randbits(32), 0, 0
         self._blocks: dict[str, Any] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
-        self._socket = open_socket(address, listening=False)
-        self._transmitter = Transmitter(self._socket, rate, signer)
+        self._path = path = Path(address, ttl, interface, follows)
+        self._transmitter = Transmitter(path, rate, signer)
+        self._follower = Follower(path.socket, self._source, signer) if follows else None
 
-    def send(self, frame: object, stream: StreamLike = None) -> int:
-        """Send a selection, and return its sequence number once the last packet has left."""
-        source = Transfer([frame], "native")
+    @property
+    def loss(self) -> float:
+        """The loss that the last frame was prepared for."""
+        return self._follower.loss if self._follower else self._link.loss
+
+    @property
+    def packet_bytes(self) -> int:
+        """The most that a packet now holds: what was asked for, or what the route takes whole."""
+        return max(min(self._most_bytes, self._path.most_bytes()), _LEAST_PACKET_BYTES)
+
+    def send(self, frame: object, stream: StreamLike = None, *, meta: Json = None) -> int:
+        """Send a frame, and return its sequence number once the last packet has left.
+
+        Args:
+            frame: a selection on any device, or a mapping of names to up to 256 of them.
+            stream: orders the reading of a GPU's arrays.
+            meta: a JSON value to go with it. With the names and the types it may take 65,000 bytes.
+
+        Raises:
+            TypeError, ValueError: for what is past a limit, or no JSON. Nothing has been sent.
+        """
+        named = isinstance(frame, Mapping)
+        if self._raw and (named or meta is not None):
+            raise ValueError("a raw frame is plain bytes, and has no room for names or meta")
+        names, selections = (
+            ([*frame], [*frame.values()]) if isinstance(frame, Mapping) else (None, [frame])
+        )
+        source, arrays = _source(selections, stream)
         nbytes = source.message.nbytes
-        shape, dtype = contents(frame, source.views[0])
-        if isinstance(dtype, Datatype):
-            shape, dtype = (nbytes,), np.dtype(np.uint8)
-        if source.message.casts:
-            # Blocks are cut at any byte, and a value cannot be cast in parts.
-            source = Transfer([source.pack(0, nbytes, None, stream)], "native")
+        with self._turn() as (link, room):
+            now = time.time()
+            header = b"" if self._raw else write_header(self._sequence, now, arrays, names, meta)
+            total = len(header) + nbytes
+            if self._raw:
+                cut = self._raw_cut(total, room, link)
+            else:
+                small = cutting.small_frame(total, room, link) if nbytes < _SMALL_BYTES else None
+                cut = small or cutting.large_frame(total, room, link)
+            parts = [(header, source, n * cut.share) for n in range(cut.blocks)]
+            return self._transmit(parts, cut, now, stream)
+
+    def _raw_cut(self, nbytes: int, room: int, link: Link) -> Cut:
+        if self._code is not None:
+            return Cut(self._code, 1, nbytes, room)
+        if cut := cutting.for_ultragrid(nbytes, room, link):
+            return cut
+        cut = cutting.one_block(nbytes, room, link)
+        warnings.warn(
+            "no code within UltraGrid's limits suits this frame at this loss and burst, so only "
+            "Dunnage can receive it; send_video would cut a picture into tiles",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return cut
+
+    def send_video(self, image: object, fps: float = 30, stream: StreamLike = None) -> int:
+        """Send a picture as UltraGrid's uncompressed video. The sender must be raw.
+
+        Args:
+            image: uint8 on any device, as (h, w, 3) RGB, (h, w, 4) RGBA or (h, w, 2) UYVY.
+            fps: the rate that the header states. The pace of the calls is yours.
+            stream: orders the reading of a GPU's array.
+
+        Returns:
+            The sequence number, once the last packet has left.
+
+        Raises:
+            TypeError, ValueError: if UltraGrid could not take it. Nothing has been sent.
+        """
+        if not self._raw:
+            raise ValueError("video goes in UltraGrid's packets, so it needs Sender(raw=True)")
+        source, ((shape, dtype),) = _source([image], stream)
+        video.check_picture(shape, dtype)
+        rate, nbytes = video.rate_word(fps), video.HEADER_BYTES + math.prod(shape)
+        with self._turn() as (link, room):
+            room = min(room, video.MOST_PACKET_BYTES - self._own_bytes)
+            if self._code is not None and (objections := self._code.ultragrid_objections(nbytes)):
+                raise ValueError(
+                    f"UltraGrid cannot take this picture in {self._code}: {objections[0]}"
+                )
+            cut = (
+                Cut(self._code, 1, nbytes, room)
+                if self._code
+                else cutting.for_ultragrid(nbytes, room, link)
+            )
+            parts = [(video.write_video_header(shape, rate), source, 0)]
+            if cut is None:
+                cut = _tiled(shape, room, link)
+                whole = (
+                    in_place(image)
+                    if is_array(image)
+                    else source.pack(0, math.prod(shape), None, stream).reshape(shape)
+                )
+                parts = [
+                    (video.write_video_header(tile.shape, rate, n), Transfer([tile], "native"), 0)
+                    for n, tile in enumerate(video.tiles_of(whole))
+                ]
+            return self._transmit(parts, cut, time.time(), stream)
+
+    @contextmanager
+    def _turn(self) -> Iterator[tuple[Link, int]]:
+        """Gives what the next frame must survive, and the room in a packet."""
         if os.getpid() != self._process:
             raise ValueError("a Sender does not survive a fork; make one in this process")
         with self._lock:
-            if self._socket.fileno() < 0:
+            if self._path.socket.fileno() < 0:
                 raise ValueError("this sender has been closed")
-            sequence, now = self._sequence, time.time()
-            header = b"" if self._raw else write_header(sequence, now, shape, dtype)
-            # A small frame in a few full packets would need many times its size in parity.
-            room = min(self._room, _LEAST_ROOM * (1 + (len(header) + nbytes) // 1024))
-            room = self._room if self._code else room
-            code, count, share = self._cut(len(header) + nbytes, room)
-            block = self._block(code.block_bytes(share), source.views[0].gpu is not None)
-            slices = packet_slices(code.k + code.m, code.symbol_bytes(share), room)
-            payload, stamp = block[LENGTH_BYTES:][:share], int(now * _RTP_CLOCK) % (1 << 32)
-            recipe = (code.k, code.m, code.c or 0, code.seed or 0)
-            framing = None if self._raw else (count, self._signed)
-            for number in range(count):
-                _fill(payload, header, source, number * share, stream)
-                code.encode(payload, block)
-                # From its first packet on, a frame has used its number up.
-                self._sequence = sequence + 1
-                place = (number, sequence)
-                start = packets.header(stamp, self._source, place, len(block), recipe, framing)
-                self._transmitter.send(start, block.ctypes.data, slices, number == count - 1)
-        return sequence
+            if self._follower:
+                self._follower.update(self._sequence, packets.NUMBERS)
+            yield self._link._replace(loss=self.loss), self.packet_bytes - self._own_bytes
 
-    def _cut(self, nbytes: int, room: int) -> tuple[LDGM, int, int]:
-        """The code for a frame, its number of blocks, and the bytes of the frame in each."""
-        count, share = 1, nbytes
-        if not self._raw:
-            most = _BLOCK_SOURCES * (self._room // 4 * 4) - LENGTH_BYTES
-            count = math.ceil(nbytes / most)
-            if count > packets.MOST_BLOCKS:
-                raise ValueError(
-                    f"a frame of {nbytes:,} bytes is past the limit of "
-                    f"{packets.MOST_BLOCKS * most:,}, which grows with packet_bytes"
-                )
-            share = math.ceil(nbytes / count)
-            if share < most // 8:
-                # Such codes are tried out before use, so frames of similar sizes share one.
-                step = 1 << max(share.bit_length() - 5, 0)
-                share = -(-share // step) * step
-        code = self._code or LDGM(*choose(self._loss, share, (room,), 1e-3 / count))
-        return code, count, share
+    def _transmit(self, parts: Sequence[_Part], cut: Cut, now: float, stream: StreamLike) -> int:
+        (code, count, share, room, copies), sequence = cut, self._sequence
+        block = self._block(code.block_bytes(share), any(view.gpu for view in parts[0][1].views))
+        slices = packet_slices(code.k + code.m * (not copies), code.symbol_bytes(share), room)
+        # UltraGrid tells frames apart by their times, and drops those that go back.
+        self._ticks = max(int(now * _RTP_CLOCK), self._ticks + 1)
+        payload, stamp = block[LENGTH_BYTES:][:share], self._ticks % (1 << 32)
+        recipe = (code.k, code.m, code.c or 0, code.seed or 0)
+        framing = None if self._raw else (count, self._flags)
+        for number, part in enumerate(parts):
+            _fill(payload, *part, stream)
+            code.encode(payload, block)
+            # From its first packet on, a frame has used its number up.
+            self._sequence, place = sequence + 1, (number, sequence)
+            start = packets.header(stamp, self._source, place, len(block), recipe, framing)
+            for left in reversed(range(copies or 1)):
+                last = number == count - 1 and not left
+                self._transmitter.send(start, block.ctypes.data, slices, last)
+        return sequence
 
     def _block(self, nbytes: int, from_gpu: bool) -> Any:
         device = "pinned" if from_gpu else "cpu"
@@ -126,7 +242,7 @@ class Sender:
 
     def close(self) -> None:
         with self._lock:
-            self._socket.close()
+            self._path.close()
             self._blocks.clear()
 
     def __enter__(self) -> Self:
@@ -137,6 +253,40 @@ class Sender:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sender holds a socket, so it cannot be pickled or copied")
+
+
+def _source(selections: Sequence[object], stream: StreamLike) -> tuple[Transfer, list[Described]]:
+    source, arrays = Transfer(selections, "native"), list[Described]()
+    for selection, view, layout in zip(
+        selections, source.views, source.message.layouts, strict=True
+    ):
+        shape, dtype = contents(selection, view)
+        arrays.append(
+            ((layout.nbytes,), np.dtype(np.uint8))
+            if isinstance(dtype, Datatype)
+            else (shape, dtype)
+        )
+    if source.message.casts:
+        # Blocks are cut at any byte, and a value cannot be cast in parts.
+        source = Transfer([source.pack(0, source.message.nbytes, None, stream)], "native")
+    return source, arrays
+
+
+def _tiled(shape: tuple[int, ...], room: int, link: Link) -> Cut:
+    height, width, depth = shape
+    share = video.HEADER_BYTES + math.prod(shape) // video.TILES
+    cut = cutting.for_ultragrid(share, room, link, video.TILES, video.TILED_SEED)
+    if cut is None or height % 2 or width % (4 if depth == 2 else 2):
+        tiles = (
+            "nor does any for a quarter of it"
+            if cut is None
+            else "and its sides cannot be halved for tiles"
+        )
+        raise ValueError(
+            f"no code within UltraGrid's limits takes a picture of {shape} through a loss of "
+            f"{link.loss:.1%} and bursts of {link.burst}, {tiles}"
+        )
+    return cut
 
 
 def _check_code(code: LDGM, raw: bool) -> None:

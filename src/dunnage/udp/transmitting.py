@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernel import host_callable
+from .addresses import to_sockaddr
 from .checksums import CRC_TABLES, TAG_BYTES, Signer
 from .packets import write_packets
+from .sockets import Path
 
 MOST_PACKET_BYTES = 65_507
 
@@ -35,20 +37,24 @@ def _send_some(descriptor: int, messages: ctypes.c_void_p, count: int) -> int:
 
 
 class Transmitter:
-    def __init__(self, opened: socket.socket, rate: float, signer: Signer | None) -> None:
-        self._socket, self._rate, self._signer = opened, rate, signer
+    def __init__(self, path: Path, rate: float, signer: Signer | None) -> None:
+        self._socket, self._rate, self._signer = path.socket, rate, signer
         self._spare = TAG_BYTES * bool(signer)
-        # The headers of UDP and IP count on the wire too.
-        self._lower_bytes = 28 if opened.family == socket.AF_INET else 48
+        self._lower_bytes, self._target = path.lower_bytes, [path.target] * bool(path.target)
         self._sequence, self._due = secrets.randbits(16), 0.0
         self._buffer = np.zeros(MOST_PACKET_BYTES, np.uint8)
         self._vectors = np.zeros((_MOST_PACKETS, 2), np.int64)
         self._messages = np.zeros((_MOST_PACKETS, _MESSAGE_WORDS), np.int64)
         self._messages[:, _VECTOR] = self._vectors.ctypes.data + 16 * np.arange(_MOST_PACKETS)
         self._messages[:, _VECTORS] = 1
+        if path.target:
+            self._name = np.frombuffer(to_sockaddr(path.target), np.uint8)
+            self._messages[:, :_VECTOR] = self._name.ctypes.data, len(self._name)
+        # Packets of this size or more could not be cut by the kernel.
+        self._unsegmented = MOST_PACKET_BYTES + 1
         self._write = host_callable(write_packets, brief=True)
         try:
-            opened.getsockopt(socket.IPPROTO_UDP, _UDP_SEGMENT)
+            self._socket.getsockopt(socket.IPPROTO_UDP, _UDP_SEGMENT)
             self._segmenting = True
         except OSError:
             self._segmenting = False
@@ -74,7 +80,8 @@ class Transmitter:
                     low, high = ends[n] - ends[first], ends[n + 1] - ends[first] - TAG_BYTES
                     data[high : high + TAG_BYTES] = self._signer.tag(data[low:high])
             self._wait_turn(nbytes + count * self._lower_bytes)
-            if not (alike and self._segmenting and self._send_segments(data[:nbytes], size)):
+            cuttable = alike and self._segmenting and size < self._unsegmented
+            if not (cuttable and self._send_segments(data[:nbytes], size)):
                 self._send_each(sizes[first : first + count])
 
     def _wait_turn(self, nbytes: int) -> None:
@@ -87,10 +94,11 @@ class Transmitter:
         """Let the kernel, or the network card, cut one buffer into packets."""
         option = (socket.IPPROTO_UDP, _UDP_SEGMENT, struct.pack("H", size))
         try:
-            self._socket.sendmsg([packets], [option])
+            self._socket.sendmsg([packets], [option], 0, *self._target)
         except OSError as error:
             # It cannot where the packets are larger than the path's, for one.
-            self._segmenting = error.errno not in (errno.EINVAL, errno.EIO, errno.EMSGSIZE)
+            if error.errno in (errno.EINVAL, errno.EIO, errno.EMSGSIZE):
+                self._unsegmented = size
             return False
         return True
 

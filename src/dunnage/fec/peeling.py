@@ -1,0 +1,64 @@
+"""Codes that suit UltraGrid, whose decoder makes four passes over the checks and no more."""
+
+import math
+from functools import lru_cache
+
+from ..kernel import Int, Kernel, Pointer, Value, host_callable, i32, i64, u16
+from .choosing import Link, Parameters
+from .matrix import MOST_SYMBOLS, generated
+
+ULTRAGRID_LEAST, ULTRAGRID_ENTRIES, ULTRAGRID_SYMBOL_BYTES = 64, 24_576, 65_532
+_PASSES, _TRIALS, _LONGEST_ROW, _MOST_PARITY = 4, 300, 120, 6
+
+
+def four_passes(
+    k: Kernel, starts: Pointer, rows: Pointer, checks: Int, lost: Pointer, sources: Int
+) -> Value:
+    """Gives how many sources stay lost."""
+    for _ in k.range(0, _PASSES):
+        for check in k.range(0, checks):
+            unknown, which = k.variable(0), k.variable(0)
+            for at in k.range(starts.of(i32)[check], starts.of(i32)[check + 1]):
+                symbol = rows.of(u16)[at].to(i64)
+                unknown.value += lost[symbol].to(i64)
+                which.value += lost[symbol].to(i64) * symbol
+            with k.when(unknown.value == 1):
+                lost[which.value] = 0
+    left = k.variable(0)
+    for source in k.range(0, sources):
+        left.value += lost[source].to(i64)
+    return left.value
+
+
+def _survives(code: Parameters, group: int, link: Link, risk: float, seed: int) -> bool:
+    matrix, decode = generated(*code, seed), host_callable(four_passes, brief=True)
+    for lost in link.worst_patterns(code.k + code.m, group, risk, _TRIALS):
+        if decode(*matrix.row_addresses, code.m, lost.ctypes.data, code.k):
+            return False
+    return True
+
+
+@lru_cache(maxsize=1024)
+def for_four_passes(
+    k: int, group: int, pieces: int, link: Link, failures: float, seed: int
+) -> Parameters | None:
+    """The least parity that passes seeded trials at the worst loss, if any does.
+
+    A packet holds a `group` of symbols, or a symbol takes several `pieces`.
+    """
+    c, risk = min(5, ULTRAGRID_ENTRIES // k), failures / 5
+    if pieces > 1:
+        link = Link(
+            1 - (1 - link.loss) ** pieces,
+            link.burst // pieces + 2 if link.burst > 1 else link.burst,
+        )
+    m = max(ULTRAGRID_LEAST, math.ceil(c * k / _LONGEST_ROW))
+    while m <= min(MOST_SYMBOLS, _MOST_PARITY * k) and link.loss < 0.9:
+        # Peeling needs at least a quarter more than a perfect code.
+        enough = 1.25 * group * link.worst(-(-(k + m) // group), risk) <= m
+        code = Parameters(k, m, c)
+        enough = enough and link.unchecked(code, group) <= 2 * risk
+        if enough and _survives(code, group, link, risk, seed):
+            return code
+        m = -(-(m + max(m // 25, 1)) // group) * group
+    return None

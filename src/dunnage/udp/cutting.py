@@ -1,0 +1,140 @@
+"""Choosing how a frame travels: its blocks, their code, and the bytes that a packet holds."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..fec import (
+    LDGM,
+    LENGTH_BYTES,
+    MOST_REED_SOLOMON_SYMBOLS,
+    ULTRAGRID_ENTRIES,
+    ULTRAGRID_LEAST,
+    ULTRAGRID_SYMBOL_BYTES,
+    Link,
+    ReedSolomon,
+    choose,
+    for_four_passes,
+    symbol_bytes,
+)
+from .packets import MOST_BLOCKS
+
+FAILURES = 1e-3
+# More would need a little less parity, and much more solving.
+_BLOCK_SOURCES = 2048
+_LEAST_ROOM = 128
+# What a packet costs beside its slice: its headers, and as much again for handling it.
+_PACKET_COST = 150
+_LEAST_SOURCES, _LEAST_PACKETS, _MOST_REPEATED = 128, 8, 64
+
+_code = lru_cache(maxsize=64)(LDGM)
+
+
+class Cut(NamedTuple):
+    """`share` of the frame's bytes go in each block. With `copies`, those replace the parity."""
+
+    code: LDGM | ReedSolomon
+    blocks: int
+    share: int
+    room: int
+    copies: int = 0
+
+
+def large_frame(nbytes: int, room: int, link: Link) -> Cut:
+    most = _BLOCK_SOURCES * (room // 4 * 4) - LENGTH_BYTES
+    if (count := math.ceil(nbytes / most)) > MOST_BLOCKS:
+        raise ValueError(
+            f"a frame of {nbytes:,} bytes is past the limit of {MOST_BLOCKS * most:,}, which grows "
+            "with packet_bytes"
+        )
+    share = math.ceil(nbytes / count)
+    return one_block(_rounded_up(share) if share < most // 8 else share, room, link, count)
+
+
+def _rounded_up(nbytes: int) -> int:
+    """Small codes are tried out before use, so frames of similar sizes share one."""
+    step = 1 << max(nbytes.bit_length() - 5, 0)
+    return -(-nbytes // step) * step
+
+
+def one_block(share: int, room: int, link: Link, blocks: int = 1) -> Cut:
+    # A small frame in a few full packets would need many times its size in parity.
+    room = min(room, _LEAST_ROOM * (1 + share // 1024), max(4, 8 * share // max(link.burst, 1)))
+    return Cut(_code(*choose(link, share, (room,), FAILURES / blocks)), blocks, share, room)
+
+
+def small_frame(nbytes: int, room: int, link: Link) -> Cut | None:
+    """A symbol a packet, in a code that any k of them decode, unless they would be too many."""
+    code = _cheapest(_rounded_up(nbytes), room, link) or _cheapest(nbytes, room, link)
+    return code and Cut(code, 1, nbytes, code.symbol_bytes(nbytes))
+
+
+@lru_cache(maxsize=1024)
+def _cheapest(nbytes: int, room: int, link: Link) -> ReedSolomon | None:
+    least = -(-(nbytes + LENGTH_BYTES) // (room // 4 * 4))
+    codes = [ReedSolomon(k, m) for k in range(least, least + 4) if (m := _parity(k, link))]
+    return min(
+        codes,
+        key=lambda code: code.block_bytes(nbytes) + _PACKET_COST * (code.k + code.m),
+        default=None,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _parity(k: int, link: Link) -> int | None:
+    m = 1
+    while k + m <= MOST_REED_SOLOMON_SYMBOLS:
+        if (worst := link.worst(k + m, 0.4 * FAILURES)) <= m:
+            return m
+        m = worst
+    return None
+
+
+def for_ultragrid(nbytes: int, room: int, link: Link, blocks: int = 1, seed: int = 1) -> Cut | None:
+    """The cheapest way that is within UltraGrid's limits and suits its decoder, if there is one.
+
+    Codes depend on a rounded number of packets and not on the size, so new sizes cost nothing.
+    """
+    failures, cuts = FAILURES / blocks, []
+    size = symbol_bytes(nbytes, ULTRAGRID_LEAST)
+    packets = -(-ULTRAGRID_LEAST // (room // size)) if size <= room else _MOST_REPEATED + 1
+    if packets <= _MOST_REPEATED:
+        copies = math.ceil(math.log(0.4 * failures / packets, link.loss)) if link.loss else 1
+        copies = max(2, copies + -(-link.burst // packets) * (link.burst > 1))
+        code = _code(ULTRAGRID_LEAST, ULTRAGRID_LEAST, 5, seed)
+        cuts.append(Cut(code, blocks, nbytes, room, copies))
+    for k, group, pieces in _layouts(nbytes, room) if packets > 1 else ():
+        if found := for_four_passes(k, group, pieces, link, failures, seed):
+            size = symbol_bytes(nbytes, k)
+            cuts.append(Cut(_code(*found, seed), blocks, nbytes, min(group * size, room)))
+    return min(cuts, key=_cost, default=None)
+
+
+def _cost(cut: Cut) -> float:
+    symbols = cut.copies * cut.code.k or cut.code.k + cut.code.m
+    return symbols * symbol_bytes(cut.share, cut.code.k) * (1 + _PACKET_COST / cut.room)
+
+
+def _layouts(nbytes: int, room: int) -> Iterator[tuple[int, int, int]]:
+    """k, the symbols in a packet, and the packets for a symbol."""
+    total, room = nbytes + LENGTH_BYTES, room // 4 * 4
+    for c in (5, 4):
+        most = ULTRAGRID_ENTRIES // c
+        pieces = -(-total // (most * room))
+        count = _rung(max(-(-total // (pieces * room)), _LEAST_PACKETS))
+        while (group := -(-_LEAST_SOURCES // count)) * symbol_bytes(
+            nbytes, count * group
+        ) > pieces * room:
+            count = _rung(count + 1)
+        k = min(count * group, most)
+        if symbol_bytes(nbytes, k) <= ULTRAGRID_SYMBOL_BYTES:
+            yield k, group, pieces
+        if pieces == 1:
+            return
+
+
+def _rung(count: int) -> int:
+    """Rounded up to three binary digits."""
+    step = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // step) * step

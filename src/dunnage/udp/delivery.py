@@ -1,0 +1,139 @@
+"""A whole frame's bytes as the arrays that the user gets."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..layout import value_type
+from ..memory import DeviceArray, StreamLike, empty, from_stored, is_native, view_of
+from ..packing import Transfer, contents, copy, in_place, is_array
+from .arriving import Bytes, Whole, cut
+from .frames import Item, Json
+from .video import HEADER_BYTES, Video, read_video_header
+
+
+class _Fields(NamedTuple):
+    array: Any
+    sequence: int
+    timestamp: float
+    sender: tuple[str, int]
+
+
+class Frame(_Fields):
+    """An array or a dict of them, with its number and its time at the sender, and that sender.
+
+    Beside those four it has the sender's `meta`, and for a raw frame that is a picture its `video`.
+    """
+
+    __module__ = "dunnage.udp"
+
+    meta: Json = None
+    video: Video | None = None
+
+
+def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
+    """If `out` does not suit it, this raises and writes nothing."""
+    header, video = whole.header, None
+    if header.names is None and isinstance(out, Mapping):
+        raise TypeError("out is a mapping, but the next frame is one array")
+    if (
+        header.names is not None
+        and out is not None
+        and (not isinstance(out, Mapping) or set(out) != set(header.names))
+    ):
+        raise ValueError(
+            f"the next frame is named arrays, so out must map {header.names!r:.300} to arrays"
+        )
+    if raw and (
+        found := read_video_header(
+            b"".join(part.data for part in cut(whole.pieces, 0, HEADER_BYTES)), header.nbytes
+        )
+    ):
+        array, video = _picture(whole, *found, out, device, stream)
+    else:
+        outs = [out] if header.names is None else [out and out[name] for name in header.names]
+        targets = [
+            None if each is None else _target(each, item)
+            for each, item in zip(outs, header.items, strict=True)
+        ]
+        arrays, start = [], 0
+        for item, each, target in zip(header.items, outs, targets, strict=True):
+            pieces = cut(whole.pieces, start, start := start + item.nbytes)
+            arrays.append(_array(item, pieces, each, target, device, stream))
+        array = arrays[0] if header.names is None else dict(zip(header.names, arrays, strict=True))
+    frame = Frame(array, header.sequence, header.timestamp, whole.sender)
+    frame.meta, frame.video = header.meta, video
+    return frame
+
+
+def _picture(
+    whole: Whole, shape: tuple[int, ...], video: Video, out: Any, device: str, stream: StreamLike
+) -> tuple[Any, Video]:
+    """`out` may be for all the bytes, or for the picture alone."""
+    (item,) = whole.header.items
+    pixels, pieces = item._replace(shape=shape), cut(whole.pieces, HEADER_BYTES, item.nbytes)
+    if out is not None and contents(out, Transfer([out], "native").views[0])[0] == shape:
+        return out, video._replace(
+            image=_array(pixels, pieces, out, _target(out, pixels), device, stream)
+        )
+    array = _array(
+        item, whole.pieces, out, None if out is None else _target(out, item), device, stream
+    )
+    if is_array(array) and view_of(array).contiguous_bytes() is not None:
+        flat = array if isinstance(array, (np.ndarray, DeviceArray)) else in_place(array)
+        return array, video._replace(image=flat[HEADER_BYTES:].reshape(shape))
+    return array, video._replace(image=_array(pixels, pieces, None, None, device, stream))
+
+
+def _target(out: Any, item: Item) -> Transfer:
+    target, dtype = Transfer([out], "native"), from_stored(item.dtype)
+    shape, kind = contents(out, target.views[0])
+    if not isinstance(kind, np.dtype):
+        fits = target.message.nbytes == item.nbytes
+    else:
+        fits = shape == item.shape and value_type(kind) == value_type(dtype)
+    if not fits:
+        raise (TypeError if shape == item.shape else ValueError)(
+            f"out has shape {shape} and type {kind}, but the next frame has shape "
+            f"{item.shape} and type {dtype}"
+        )
+    target.check_writable()
+    return target
+
+
+def _array(
+    item: Item,
+    pieces: list[Bytes],
+    out: Any,
+    target: Transfer | None,
+    device: str,
+    stream: StreamLike,
+) -> Any:
+    dtype = from_stored(item.dtype)
+    if out is None and item.packed == item.dtype and is_native(dtype):
+        # As plain bytes, so that no type of a stranger's makes us compile a kernel.
+        out = empty(item.shape, dtype, device)
+        target = Transfer([out.reshape(-1).view(np.uint8)] if item.nbytes else [], "native")
+    if target is not None and is_native(item.packed):
+        start = 0
+        # Blocks are cut at any byte, and a value cannot be cast in parts.
+        for piece in [np.concatenate(pieces)] if target.message.casts and pieces else pieces:
+            target.unpack(start, piece, stream, whole=False)
+            start += len(piece)
+        return out
+    array = np.zeros(item.shape, item.dtype)
+    if item.nbytes:
+        array[...] = np.concatenate(pieces).view(item.packed).reshape(item.shape)
+    array = array.view(dtype) if dtype != item.dtype else array
+    if out is None:
+        if device == "cpu":
+            return array
+        if device != "pinned":
+            array = array.astype(dtype if is_native(dtype) else dtype.newbyteorder("="), copy=False)
+        out = empty(array.shape, array.dtype, device)
+        if array.nbytes:
+            copy(out.reshape(-1).view(np.uint8), array.reshape(-1).view(np.uint8), stream)
+        return out
+    copy(out, array, stream)
+    return out
