@@ -1,6 +1,7 @@
 """What users rely on from release to release. The files in samples/ must never be made anew."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,18 @@ def test_a_stored_frame_of_version_2():
     assert (list(frame.array), frame.meta, rx.stats.repaired) == (["records", "u"], {"step": 7}, 1)
     assert expected_message(frame.array["records"]) == expected_message(RECORDS)
     assert frame.array["u"].tolist() == list(range(500))
+
+
+def test_the_released_homes_of_public_names():
+    for module, name in [
+        ("pairs", "pairwise"),
+        ("pairs", "PairFunction"),
+        ("reading", "read"),
+        ("writing", "write"),
+    ]:
+        assert pickle.loads(f"cdunnage.nbody.{module}\n{name}\n.".encode()) is getattr(
+            dn.nbody, name
+        )
 
 
 def test_a_stored_checkpoint_goes_on(tmp_path, capsys):

@@ -145,6 +145,33 @@ def test_pair_sums_and_their_derivatives(name):
     check_grads(function, inputs(), order=1, eps=1e-6)
 
 
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda m, x, y, e: m.sqrt(e) * (x - y) ** 2,
+        lambda m, x, y, e: m.maximum(1 - abs(x - y), 0) ** 2.5,
+        lambda m, x, y, e: m.maximum(0.5 - abs(x - y), 0) ** 1.5,
+        lambda m, x, y, e: y**2.2,
+        lambda m, x, y, e: y ** (1 + e),
+        lambda m, x, y, e: (1 + x) ** y,
+    ],
+)
+def test_pair_gradients_where_a_part_has_an_infinite_slope(derivative, term):
+    x, e = jnp.array([0, 0.5, 3]), jnp.array([0.0, 1, 1])
+    sums = dj.pairwise(
+        dn.nbody.pairwise(
+            lambda a, b: {
+                "used": term(dn.nbody.math, a.x, b.x, b.e),
+                "not": dn.nbody.math.sqrt(a.x),
+            }
+        )
+    )
+    found = derivative(lambda x: sums({"x": x, "e": e})["used"].sum())(x)
+    wanted = derivative(lambda x: (term(jnp, x[:, None], x, e) * (1 - jnp.eye(3))).sum())(x)
+    np.testing.assert_allclose(found, wanted, 1e-12, equal_nan=False)
+
+
 def test_pair_sums_in_batches_and_scans():
     near = dj.pairwise(
         dn.nbody.pairwise(lambda a, b: (b.position - a.position) ** 3).within(1, skin=0.2)

@@ -99,6 +99,18 @@ def test_gadget_in_one_file_and_in_several(tmp_path):
         assert (rows_of(bodies).tolist(), bodies.time) == (WANTED.tolist(), 0.5)
 
 
+def test_black_holes_tracers_and_bodies_that_the_header_leaves_out(tmp_path):
+    gadget(path := tmp_path / "s.hdf5", {3: ROWS[:2], 5: ROWS[2:]}, [0, 0, 0, 2, 0, 7])
+    with pytest.importorskip("h5py").File(path, "a") as file:
+        file.move("PartType5/Masses", "PartType5/DynamicalMasses")
+        file.move("PartType3/Coordinates", "PartType3/TracerID")
+    assert rows_of(read(path)).tolist() == ROWS[2:].tolist()
+    with pytest.importorskip("h5py").File(path, "a") as file:
+        file.copy("PartType5", "PartType4")
+    with pytest.raises(ValueError, match=r"PartType4/Coordinates.*shape \(0, 3\)"):
+        read(path)
+
+
 def test_a_snapshot_that_lacks_a_file_or_has_a_strangers(tmp_path):
     first, second, _ = split(tmp_path)
     gadget(second, {}, [9] * 6, 3)

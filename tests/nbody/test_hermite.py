@@ -129,6 +129,21 @@ def test_a_body_whose_pulls_cancel_and_units_far_from_1(dtype):
     assert energy_error(simulation, 4) < 1e-5
 
 
+def test_float32_keeps_a_tight_binary_far_from_the_origin(device):
+    position, speed = [[100, 0, 0], [100 + 1e-5, 0, 0]], 0.5e5**0.5
+    binary = Bodies([1, 1], position, [[0, speed, 0], [0, -speed, 0]])
+    sim = Simulation(binary, 0.0, 2.0**-21, devices=device, dtype="float32", integrator="hermite")
+    sim.step()
+    assert np.linalg.norm(np.subtract(*sim.bodies.position)) == pytest.approx(1e-5, 1e-3)
+
+
+def test_float32s_noise_does_not_shorten_the_steps_without_end(device):
+    sim = Simulation(BURRAU, 0.0, 0.125, devices=device, dtype="f4", integrator="hermite", eta=1e-4)
+    before = sum(sim.energy())
+    sim.step(40)
+    assert sum(sim.energy()) == pytest.approx(before, 1e-2)
+
+
 def test_no_bodies_and_one(device):
     for n in (0, 1):
         simulation = hermite(Bodies(np.ones(n), np.zeros((n, 3)), np.ones((n, 3))), devices=device)

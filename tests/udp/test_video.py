@@ -7,6 +7,7 @@ import struct
 import subprocess
 import time
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def picture(*shape):
 
 def video_packets(image, fps=30, **options):
     send = lambda sender, frame: sender.send_video(frame, fps)  # noqa: E731
-    return packets_of(image, send=send, raw=True, **options)[0]
+    return packets_of(image, send=send, raw=True, rate=50e6, **options)[0]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,7 @@ def test_pictures_go_from_any_device_to_any_other(device):
         (np.zeros((4, 4, 3), "u1"), 2000, {}, "fps"),
         (np.zeros((4, 4, 3), "u1"), 30, {"raw": False}, "raw=True"),
         (np.zeros((4, 4, 3), "u1"), 30, {"code": LDGM(8000, 800, 5)}, "UltraGrid cannot"),
+        (np.zeros((720, 1280, 2), "u1"), 30, {"rate": 2e6}, "needs a rate of 2,"),
         (np.broadcast_to(np.uint8(0), (20_000, 20_000, 4)), 30, {}, "UltraGrid's limits"),
     ],
 )
@@ -209,13 +211,13 @@ def free_port():
 @pytest.mark.parametrize(("height", "width"), SIZES)
 def test_pictures_from_a_running_ultragrid(tmp_path, height, width, code):
     (image := picture(height, width, 2)).tofile(tmp_path / "picture")
-    card = f"testcard:size={width}x{height}:codec=UYVY:fps=5:file=picture:still"
+    card = f"testcard:size={width}x{height}:codec=UYVY:fps=6:file=picture:still"
     with Receiver(free_port(), raw=True) as rx:
         ports = f"{free_port()}:{rx.address[1]}"
         with running_ultragrid(tmp_path, "-t", card, "-f", code, "-P", ports):
             for _ in range(3):
                 video = rx.receive_frame(30).video
-                assert (video.codec, video.fps) == ("UYVY", 5)
+                assert (video.codec, video.fps) == ("UYVY", 6)
                 assert np.array_equal(video.image, image)
 
 
@@ -227,23 +229,29 @@ def test_a_running_ultragrid_shows_pictures_through_loss(tmp_path, shape, loss):
     lose = lambda packet: [packet] if packet and rng.random() > loss else []  # noqa: E731
     seen = set()
 
-    def collect(keep):
-        for path in sorted((tmp_path / "shown").glob("0*"))[: -keep or None]:
-            found = np.fromfile(path, "u1")[-image.nbytes :]
-            assert np.array_equal(found[1:], image.ravel()[1:])
-            seen.add(int(found[0]))
-            path.unlink()
+    def collect():
+        """It writes a file for each tile."""
+        paths = sorted((tmp_path / "shown").glob("0*"))
+        for files in [list(group) for _, group in groupby(paths, lambda path: path.name[:8])][:-1]:
+            parts = [np.fromfile(path, "u1") for path in files]
+            if len(parts) == 4:
+                tiles = np.reshape(parts, (2, 2, shape[0] // 2, -1))
+                parts = [tiles.transpose(0, 2, 1, 3).ravel()]
+            assert np.array_equal(parts[0][1:], image.ravel()[1:])
+            seen.add(int(parts[0][0]))
+            for path in files:
+                path.unlink()
 
     with (
         running_ultragrid(tmp_path, "-d", "dump:shown", "-P", f"{port}:{free_port()}"),
         relay(("127.0.0.1", port), lose) as address,
-        Sender(address, loss, 30e6, raw=True) as tx,
+        Sender(address, loss, 60e6, raw=True) as tx,
     ):
         # It sets itself up on the first frames, and shows a frame once later ones come.
         for number in range(count + 10):
             image[0, 0, 0] = number
             tx.send_video(image, 5)
             time.sleep(0.3 if number < 6 else 0.05)
-            collect(keep=2)
+            collect()
     print(f"{shape}: {len(seen & set(range(6, 6 + count)))} of {count} shown")
     assert len(seen & set(range(6, 6 + count))) >= 0.98 * count

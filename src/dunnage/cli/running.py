@@ -177,12 +177,17 @@ class Run:
 
     def _warn_if_ruined(self, simulation: Simulation) -> None:
         change = abs(self._reports[-1].fields(self._reports[0])["energy_change"])
-        if change <= _RUINOUS or self._warned or not self._first:
+        first = self._reports[0]
+        # On a parabolic orbit the energy is next to 0, and any error is large beside it.
+        size, scale = abs(first.kinetic + first.potential) or 1, first.kinetic - first.potential
+        slight = change <= _RUINOUS or change * size < _RUINOUS**2 * abs(scale)
+        if slight or self._warned or not self._first:
             return
         self._warned = True
         cures = "--integrator hermite, a smaller step --dt, or more softening --eps"
         if simulation.integrator == "hermite":
-            cures = "smaller steps by a smaller --eta, more softening --eps, or float64"
+            cures = "smaller steps by a smaller --eta, or more softening --eps"
+        cures += ", and --precision float64" * (simulation.dtype == np.float32)
         coasting = " With --ni, the bodies that coast also change it." * (
             simulation.ni < len(simulation)
         )

@@ -16,8 +16,10 @@ from ..fec import (
     ReedSolomon,
     choose,
     for_four_passes,
+    packet_slices,
     symbol_bytes,
 )
+from . import video
 from .packets import MOST_BLOCKS
 
 FAILURES = 1e-3
@@ -25,7 +27,7 @@ FAILURES = 1e-3
 _BLOCK_SOURCES = 2048
 _LEAST_ROOM = 128
 # What a packet costs beside its slice: its headers, and as much again for handling it.
-_PACKET_COST = 150
+_PACKET_COST, _MOST_HEADERS = 150, 80
 _LEAST_SOURCES, _LEAST_PACKETS, _MOST_REPEATED = 128, 8, 64
 
 _code = lru_cache(maxsize=64)(LDGM)
@@ -109,6 +111,39 @@ def for_ultragrid(nbytes: int, room: int, link: Link, blocks: int = 1, seed: int
             size = symbol_bytes(nbytes, k)
             cuts.append(Cut(_code(*found, seed), blocks, nbytes, min(group * size, room)))
     return min(cuts, key=_cost, default=None)
+
+
+def picture(shape: tuple[int, ...], room: int, link: Link, code: LDGM | None, rate: float) -> Cut:
+    """In one piece if UltraGrid can take that, or else in tiles."""
+    (height, width, depth), nbytes = shape, video.HEADER_BYTES + math.prod(shape)
+    if code and (objections := code.ultragrid_objections(nbytes)):
+        raise ValueError(f"UltraGrid cannot take this picture in {code}: {objections[0]}")
+    whole = Cut(code, 1, nbytes, room) if code else for_ultragrid(nbytes, room, link)
+    if whole and _wire_bytes(whole) <= rate * video.MOST_SECONDS:
+        return whole
+    halves = not (height % 2 or width % (4 if depth == 2 else 2))
+    share = video.HEADER_BYTES + math.prod(shape) // video.TILES
+    tiled = None
+    if halves and not code:
+        tiled = for_ultragrid(share, room, link, video.TILES, video.TILED_SEED)
+    if tiled and _wire_bytes(tiled) <= rate * video.MOST_SECONDS:
+        return tiled
+    if cuts := [cut for cut in (whole, tiled) if cut]:
+        raise ValueError(
+            "UltraGrid waits only a second for a picture's packets, so this one needs a rate of "
+            f"{math.ceil(min(map(_wire_bytes, cuts)) / video.MOST_SECONDS):,} bytes a second"
+        )
+    tiles = "nor does any for a quarter of it" if halves else "and it cannot be halved for tiles"
+    raise ValueError(
+        f"no code within UltraGrid's limits takes a picture of {shape} through a loss of "
+        f"{link.loss:.1%} and bursts of {link.burst}, {tiles}"
+    )
+
+
+def _wire_bytes(cut: Cut) -> int:
+    symbols = cut.code.k + cut.code.m * (not cut.copies)
+    slices = packet_slices(symbols, cut.code.symbol_bytes(cut.share), cut.room)
+    return cut.blocks * (cut.copies or 1) * (int(slices[-1]) + _MOST_HEADERS * len(slices))
 
 
 def _cost(cut: Cut) -> float:

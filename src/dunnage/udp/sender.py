@@ -176,21 +176,12 @@ class Sender:
             raise ValueError("video goes in UltraGrid's packets, so it needs Sender(raw=True)")
         source, ((shape, dtype),) = _source([image], stream)
         video.check_picture(shape, dtype)
-        rate, nbytes = video.rate_word(fps), video.HEADER_BYTES + math.prod(shape)
+        rate = video.rate_word(fps)
         with self._turn() as (link, room):
             room = min(room, video.MOST_PACKET_BYTES - self._own_bytes)
-            if self._code is not None and (objections := self._code.ultragrid_objections(nbytes)):
-                raise ValueError(
-                    f"UltraGrid cannot take this picture in {self._code}: {objections[0]}"
-                )
-            cut = (
-                Cut(self._code, 1, nbytes, room)
-                if self._code
-                else cutting.for_ultragrid(nbytes, room, link)
-            )
+            cut = cutting.picture(shape, room, link, self._code, self._transmitter.rate)
             parts = [(video.write_video_header(shape, rate), source, 0)]
-            if cut is None:
-                cut = _tiled(shape, room, link)
+            if cut.blocks > 1:
                 whole = (
                     in_place(image)
                     if is_array(image)
@@ -270,23 +261,6 @@ def _source(selections: Sequence[object], stream: StreamLike) -> tuple[Transfer,
         # Blocks are cut at any byte, and a value cannot be cast in parts.
         source = Transfer([source.pack(0, source.message.nbytes, None, stream)], "native")
     return source, arrays
-
-
-def _tiled(shape: tuple[int, ...], room: int, link: Link) -> Cut:
-    height, width, depth = shape
-    share = video.HEADER_BYTES + math.prod(shape) // video.TILES
-    cut = cutting.for_ultragrid(share, room, link, video.TILES, video.TILED_SEED)
-    if cut is None or height % 2 or width % (4 if depth == 2 else 2):
-        tiles = (
-            "nor does any for a quarter of it"
-            if cut is None
-            else "and its sides cannot be halved for tiles"
-        )
-        raise ValueError(
-            f"no code within UltraGrid's limits takes a picture of {shape} through a loss of "
-            f"{link.loss:.1%} and bursts of {link.burst}, {tiles}"
-        )
-    return cut
 
 
 def _check_code(code: LDGM, raw: bool) -> None:

@@ -38,7 +38,7 @@ def _send_some(descriptor: int, messages: ctypes.c_void_p, count: int) -> int:
 
 class Transmitter:
     def __init__(self, path: Path, rate: float, signer: Signer | None) -> None:
-        self._socket, self._rate, self._signer = path.socket, rate, signer
+        self._socket, self.rate, self._signer = path.socket, rate, signer
         self._spare = TAG_BYTES * bool(signer)
         self._lower_bytes, self._target = path.lower_bytes, [path.target] * bool(path.target)
         self._sequence, self._due = secrets.randbits(16), 0.0
@@ -65,7 +65,7 @@ class Transmitter:
         ends, size, total = np.cumsum([0, *sizes.tolist()]).tolist(), int(sizes[0]), len(sizes)
         alike = bool((sizes[:-1] == size).all())
         burst = max(
-            1, min(_MOST_PACKETS, int(min(MOST_PACKET_BYTES, self._rate * _BURST_SECONDS)) // size)
+            1, min(_MOST_PACKETS, int(min(MOST_PACKET_BYTES, self.rate * _BURST_SECONDS)) // size)
         )
         start = np.frombuffer(header, np.uint8)
         fixed = (self._buffer.ctypes.data, start.ctypes.data, len(header), self._spare, block)
@@ -88,7 +88,7 @@ class Transmitter:
         now = time.monotonic()
         if self._due > now:
             time.sleep(self._due - now)
-        self._due = max(self._due, now - _CATCH_UP_SECONDS) + nbytes / self._rate
+        self._due = max(self._due, now - _CATCH_UP_SECONDS) + nbytes / self.rate
 
     def _send_segments(self, packets: memoryview, size: int) -> bool:
         """Let the kernel, or the network card, cut one buffer into packets."""

@@ -15,10 +15,12 @@ HEADER_BYTES = _HEADER.size
 # Packets whose matrix has this seed hold the quarters of one picture, row by row.
 TILED_SEED, TILES = 0x444E_5434, 4
 MOST_PACKET_BYTES = 9000
+# UltraGrid gives up on a picture a second after its first packet.
+MOST_SECONDS = 0.95
 
 # By the bytes of a pixel.
 _CODECS = {3: ("RGB", b"RGB2"), 4: ("RGBA", b"RGBA"), 2: ("UYVY", b"UYVY")}
-_MOST_FRAMES, _MOST_SECONDS, _NTSC = 1023, 15, 1.001
+_MOST_FRAMES, _MOST_DIVISOR, _NTSC = 1023, 15, 1.001
 
 
 class Video(NamedTuple):
@@ -54,7 +56,7 @@ def check_picture(shape: tuple[int, ...], dtype: object) -> None:
 def rate_word(fps: float) -> int:
     fps = real(fps, "fps", 1e-3, _MOST_FRAMES)
     for inverted, rate in enumerate((fps, 1 / fps)):
-        for seconds in range(1, _MOST_SECONDS + 1):
+        for seconds in range(1, _MOST_DIVISOR + 1):
             for slowed, factor in enumerate((1, _NTSC)):
                 frames = round(exact := rate * seconds * factor)
                 if frames <= _MOST_FRAMES and abs(frames - exact) < 2e-4 * exact:
@@ -78,7 +80,7 @@ def read_video_header(start: bytes, nbytes: int) -> tuple[tuple[int, int, int], 
     if not 0 < length == height * width * depth == nbytes - HEADER_BYTES:
         return None
     fps = (
-        (rate >> 19 & _MOST_FRAMES) / (rate >> 15 & _MOST_SECONDS or 1) / _NTSC ** (rate >> 14 & 1)
+        (rate >> 19 & _MOST_FRAMES) / (rate >> 15 & _MOST_DIVISOR or 1) / _NTSC ** (rate >> 14 & 1)
     )
     fps = 1 / fps if fps and rate >> 13 & 1 else fps
     return (height, width, depth), Video(None, _CODECS[depth][0], fps, number >> 22)

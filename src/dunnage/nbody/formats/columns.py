@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from .spelling import NAMES, bare_names, meanings, mentions, spelled_out
 from .text import Text
 
+_OF_UNITS = re.compile(r"\W*(?:\w+ )?units?\b", re.IGNORECASE)
+
 
 def _words(text: Text, line: str) -> list[str]:
     """The names in a line, which need not be parted as the data is."""
@@ -85,7 +87,8 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
 
 def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
     """The columns, if a line lists them with words such as "position". Prose only raises doubt."""
-    for _, line, _ in reversed(text.preamble):
+    lines = [line for _, line, _ in text.preamble if not _OF_UNITS.match(line)]
+    for line in reversed(lines):
         for spelling in (line, re.sub(r"[][()/:]", " ", line)):
             names = spelled_out(spelling)
             if sorted(filter(None, names)) == sorted(NAMES):
@@ -93,7 +96,7 @@ def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
                     return None
                 if len(names) == width:
                     return [names.index(name) for name in NAMES], width
-    order = mentions(" ".join(line for _, line, _ in text.preamble))
+    order = mentions(" ".join(lines))
     if len(order) == 3 and order[0] != "mass" and width >= 7:
         masses = text.values[(text.starts + text.counts - 7 + 3 * order.index("mass")).clip(0)]
         if (masses >= 0).all() and masses.any():

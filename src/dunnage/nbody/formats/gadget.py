@@ -112,14 +112,20 @@ def _contents(file: Any) -> _Part:
     )
     types = {}
     for kind, count in enumerate(counts):
-        if count:
+        if not hasattr(group := file.get(f"PartType{kind}", {}), "keys"):
+            raise _Fault(f"has no group of arrays in PartType{kind}")
+        if "TracerID" in group and "Coordinates" not in group:
+            totals[kind] = 0  # AREPO's tracers ride on other bodies.
+        elif count or len(group.get("Coordinates", ())):
             vectors = [
                 _array(file, kind, name, (count, 3)) for name in ("Coordinates", "Velocities")
             ]
+            # SWIFT's black holes have a second mass, which is not what pulls.
+            named = "DynamicalMasses" if "DynamicalMasses" in group else "Masses"
             own = (
                 np.full(count, masses[kind])
                 if masses[kind]
-                else _array(file, kind, "Masses", (count,))
+                else _array(file, kind, named, (count,))
             )
             types[kind] = (own, *vectors)
     return _Part(numbers("Time", "iuf")[0], numbers("NumFilesPerSnapshot", "iu")[0], totals, types)

@@ -48,8 +48,8 @@ _VECTORS = {
     **dict.fromkeys(("velocity", "velocities", "vel", "v", "vxyz"), "vx vy vz"),
 }
 _MENTIONS = {
-    "mass": "mass|masses|m(?!/)|gm|weights?",
-    "position": "positions?|pos|coordinates|coords|xyz|x",
+    "mass": "(?<!of )mass|masses|m(?![/=]| in )|gm|weights?",
+    "position": "positions?|pos|coordinates|coords|xyz|x(?![0-9]{2}| in )",
     "velocity": "velocity|velocities|vel|momentum|momenta|vx|v",
 }
 _GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}

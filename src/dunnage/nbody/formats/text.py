@@ -30,7 +30,9 @@ _REPEATED = re.compile(r"([1-9][0-9]{0,7})\*(.+)")
 _MOST_REPEATS = 1 << 25
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _WITH_COMMA = re.compile(r"[-+0-9.eEdD]*,[-+0-9.,eEdD]*")
-_SUMMARY = re.compile(r'[\s",;|]*(?:grand )?(?:totals?|sum|mean|average)\b', re.IGNORECASE)
+_SUMMARY = re.compile(
+    r'[\s",;|]*(?:(?:grand )?totals?\b|(?:sum|mean|average)[ ":]*[-+.0-9,;|\t])', re.IGNORECASE
+)
 _COMMENT_SIGN = re.compile("[#%!/]")
 _ODD_CHARACTERS = str.maketrans("\N{MINUS SIGN}", "-", "\N{ZERO WIDTH NO-BREAK SPACE}\x1a")
 # Among decimal commas, a point spoils its number.
@@ -65,6 +67,8 @@ class Text:
             raise ValueError(
                 f"{path} is past the {MOST_BYTES >> 30} GiB that text may have; use .npz"
             )
+        # By these names, NumPy would unpack it.
+        quickly = quickly and path.suffix not in (".gz", ".bz2", ".xz", ".lzma")
         table = self._plain_table() if quickly and size > _HEAD_BYTES else None
         self.has_lines = table is None
         if table is None:
@@ -121,6 +125,11 @@ class Text:
         self.has_row_names = bool(kept) and bare[kept[0]].startswith('"')
         self.dialect = self._find_dialect()
         return bool(kept) and kept[-1] == len(whole) - 1 and not whole[-1][-1].isspace()
+
+    @property
+    def opens_with_column_numbers(self) -> bool:
+        """As pandas writes a table that has no names."""
+        return self._rows[0].strip().lstrip(",").startswith("0,1,2,3,4,5,6")
 
     def refuse(self, line: int, cause: str) -> NoReturn:
         raise ValueError(f"{self.path}, line {line}: {cause}")

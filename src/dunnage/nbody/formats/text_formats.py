@@ -48,7 +48,12 @@ def _interpreted(
     elif not len(text.values):
         raise ValueError(f"{text.path} holds no numbers")
     elif columns:
-        if (width := int(text.counts.max())) != columns[1]:
+        if text.opens_with_column_numbers:
+            text.refuse(text.lines[0], "this row may number the columns; remove it, or write 0.0")
+        width, places = int(text.counts.max()), [place - text.front for place in columns[0]]
+        if text.written_counts.max() == columns[1] and 0 <= min(places) <= max(places) < width:
+            columns = places, width  # It counts the empty columns at the edges.
+        if width != columns[1]:
             cause = f"this row has {width} values, but columns names {columns[1]}"
             text.refuse(text.lines[text.counts.argmax()], f"{cause}; _ stands for one to skip")
         format, bodies = "table", _rows(text, 0, *columns, ragged=True)

@@ -47,7 +47,9 @@ class _Part:
             new_rows(processor, STATE, count, "f8"),
             new_rows(processor, 1, CLOCK, "i8"),
         )
-        predicted = new_rows(processor, kernels.PREDICTED, count, settings.dtype)
+        predicted = new_rows(
+            processor, kernels.PREDICTED[settings.dtype.itemsize], count, settings.dtype
+        )
         active, sums = (
             new_rows(processor, 1, len(own), "i4"),
             new_rows(processor, layers * TOTALS, len(own), "f8"),

@@ -5,7 +5,7 @@ be queued at once: those after the last do nothing. Positive floats compare as t
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ...kernel import Float, Int, Kernel, Pointer, Type, Value, f64, i32, i64
@@ -13,8 +13,10 @@ from ...pairs import Fields, Pair, Program, dot, rsqrt, trace
 
 # A body's state, in float64 and its own units: four vectors, its time and its step.
 POSITION, VELOCITY, ACCELERATION, JERK, TIME, STEP, STATE = 0, 3, 6, 9, 12, 13, 14
-# What the sums see of it, in their type and units.
-SOFTENING, MASS, PREDICTED = 6, 7, 8
+# What the sums see of it, in their type and units. In float32 that ends with what rounding left of
+# the position, without which a binary far from the origin would have no separation to speak of.
+SOFTENING, MASS, REST = 6, 7, 8
+PREDICTED = {4: 11, 8: 8}
 # The pull, its rate of change, and the sums of m / r^2 and m / r^3.
 TOTALS = 8
 NOW, NEXT, ACTIVE, HALTED, FAULT, CLOCK = range(6)
@@ -24,8 +26,9 @@ SHORTEST_STEP = 2.0**-52
 _EXPONENT = 0x7FF << 52
 
 
-def _pull(target: Any, source: Any) -> tuple[Any, ...]:
+def _pull(target: Any, source: Any, rest: bool) -> tuple[Any, ...]:
     d, v = source.position - target.position, source.velocity - target.velocity
+    d = d + (source.rest - target.rest) if rest else d
     inverse = rsqrt(dot(d, d) + (target.softening + source.softening))
     square = inverse * inverse
     strength = source.mass * square
@@ -34,12 +37,13 @@ def _pull(target: Any, source: Any) -> tuple[Any, ...]:
 
 
 @cache
-def _program() -> Program:
+def _program(rest: bool) -> Program:
     widths = {"position": 3, "velocity": 3, "softening": None, "mass": None}
+    widths |= {"rest": 3} if rest else {}
     fields = Fields(tuple(widths), widths.get)
     for name in widths:
         fields.place(name)
-    return trace(_pull, fields, fields, {}).program
+    return trace(partial(_pull, rest=rest), fields, fields, {}).program
 
 
 def _bits(k: Kernel, number: float) -> Value:
@@ -105,7 +109,10 @@ def predict(
                 h.multiply_add((h * (1 / 2)).multiply_add((h * (1 / 3)).multiply_add(j, a), v), x)
             )
             moving = h.multiply_add((h * (1 / 2)).multiply_add(j, a), v)
-            for row, value in ((POSITION, places[-1] * length), (VELOCITY, moving * speed)):
+            seen = {POSITION: places[-1] * length, VELOCITY: moving * speed}
+            if real.size == 4:
+                seen[REST] = seen[POSITION] - seen[POSITION].to(real).to(f64)
+            for row, value in seen.items():
                 (predicted.of(real) + (row + axis) * predicted_pitch + at).store(
                     value.to(real), real.size
                 )
@@ -146,14 +153,15 @@ def pull(
     held: int,
 ) -> None:
     """For a stretch of the list: a block holds some targets, and shares out a layer of sources."""
-    real, program, step = type.scalar, _program(), k.threads * type.lanes
+    real, program, step = type.scalar, _program(type.scalar.size == 4), k.threads * type.lanes
     last = last.minimum(clock.of(i64)[ACTIVE])  # type: ignore[assignment]
     groups, span = (last - first + held - 1) // held, (stop - start + layers - 1) // layers
     tile = k.shared(f64, held * TOTALS * (k.threads + 1))
 
     def body(at: Value, type: Type) -> list[Value]:
         return [
-            (predicted.of(real) + n * pitch + at).load(type, real.size) for n in range(PREDICTED)
+            (predicted.of(real) + n * pitch + at).load(type, real.size)
+            for n in range(PREDICTED[real.size])
         ]
 
     for item in k.range(k.block.to(i64), groups * layers, k.blocks.to(i64)):
@@ -257,7 +265,8 @@ def correct(
                 )
                 rows[axis] = x + h / 2 * (v + end + h / 6 * (a - new[axis]))
             size = abs(rows[0]).maximum(abs(rows[1])).maximum(abs(rows[2])) * length
-            noise = (1 + 3 * size * weight / strength) * 2.0 ** (-19 if real.size == 4 else -48)
+            of_sums, of_places = (2.0**-16, 2.0**-43) if real.size == 4 else (2.0**-48, 2.0**-48)
+            noise = of_sums + 3 * size * weight / strength * of_places
             stretch = (typical > 0.0).select(_stretch(old, new, h, 1.0 / typical, noise, eta), 2.0)
             # A step starts at a multiple of its length.
             doubles = (now / (2 * rows[STEP])).floor() * (2 * rows[STEP]) == now

@@ -34,8 +34,17 @@ def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
         return
     if name == "dot":
         for a, b, minus in operands:
-            yield a, partial(graph.product, Scalar(graph, b, minus))
-            yield b, partial(graph.product, Scalar(graph, a, minus))
+            if a == b and graph.nodes[a][0] == "sqrt":
+                yield graph.nodes[a][1], graph.negative if minus else graph.number
+                continue
+            for own, factor in ((a, b), (b, a)):
+                times = _times_root if graph.nodes[own][0] == "sqrt" else Graph.product
+                yield own, partial(times, graph, Scalar(graph, factor, minus))
+        return
+    if name == "exp" and (power := _power(graph, graph.nodes[operands[0]])):
+        base, exponent = power
+        yield base.node, lambda change: exponent * graph.power(base, exponent - 1) * change
+        yield exponent.node, lambda c: graph.where(y != 0, y * graph.apply("log", base) * c, 0)
         return
     x, *more = (Scalar(graph, operand, False) for operand in operands)
     if name in ("+", "-", "%"):
@@ -51,11 +60,31 @@ def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
         yield operands[1], lambda change: graph.where(x, change, 0)
         yield operands[2], lambda change: graph.where(x, 0, change)
     elif name in _CHOICES:
-        for own, other in ((x, more[0]), (more[0], x)):
-            chosen = own < other if name == "minimum" else own > other
-            yield own.node, partial(_share, graph, chosen, own == other)
+        for one, other in ((x, more[0]), (more[0], x)):
+            chosen = one < other if name == "minimum" else one > other
+            yield one.node, partial(_share, graph, chosen, one == other)
     elif name in _SLOPES:
         yield x.node, lambda change: _SLOPES[name](graph, x, y) * change
+
+
+def _times_root(graph: Graph, factor: Scalar, change: Scalar) -> Scalar:
+    """x ** 1.5 is x * sqrt(x), whose slope at 0 is 0 though the root's is infinite."""
+    return graph.where(factor != 0, factor * change, 0)
+
+
+def _power(graph: Graph, node: Node) -> tuple[Scalar, Scalar] | None:
+    """x and y, if the node is y * log(x). At x = 0, its exponential has a slope and it has none."""
+    for a, b in (node[1][:2], node[1][1::-1]) if node[0] == "dot" and len(node) == 2 else ():
+        if graph.nodes[a][0] == "log":
+            return Scalar(graph, graph.nodes[a][1], False), Scalar(graph, b, False)
+    return None
+
+
+def _passed(graph: Graph, number: int, change: Change, amount: Scalar) -> Scalar:
+    """No change gives none, even where the slope is NaN, as in an unused branch or result."""
+    if graph.nodes[number][0] in ("+", "-", "neg", *_CHOICES):
+        return change(amount)
+    return graph.where(amount != 0, change(amount), 0)
 
 
 def _share(graph: Graph, chosen: Scalar, equal: Scalar, change: Scalar) -> Scalar:
@@ -75,7 +104,10 @@ def _moving(graph: Graph, inputs: Sequence[int], last: int) -> set[int]:
 def _tangents(graph: Graph, outputs: Sequence[Scalar], given: dict[int, Scalar]) -> list[Any]:
     tangents = dict(given)
     for number in range(max(output.node for output in outputs) + 1):
-        terms = [change(tangents[n]) for n, change in _changes(graph, number) if n in tangents]
+        changes = _changes(graph, number)
+        terms = [
+            _passed(graph, number, change, tangents[n]) for n, change in changes if n in tangents
+        ]
         if terms:
             tangents[number] = sum(terms)  # type: ignore[assignment]
     return [-tangents.get(y.node, 0) if y.negated else tangents.get(y.node, 0) for y in outputs]
@@ -84,23 +116,17 @@ def _tangents(graph: Graph, outputs: Sequence[Scalar], given: dict[int, Scalar])
 def _gradients(
     graph: Graph, outputs: Sequence[Scalar], weights: Sequence[Scalar], inputs: Sequence[Scalar]
 ) -> list[Any]:
-    last, terms, chosen = max(y.node for y in outputs), defaultdict(list), set[int]()
+    last, terms = max(y.node for y in outputs), defaultdict(list)
     moving = _moving(graph, [x.node for x in inputs], last)
     for y, weight in zip(outputs, weights, strict=True):
         terms[y.node].append(-weight if y.negated else weight)
     for number in range(last, -1, -1):
         if number not in terms or graph.nodes[number][0] in _LEAVES:
             continue
-        total, name = sum(terms[number]), graph.nodes[number][0]
+        total = graph.number(sum(terms[number]))
         for operand, change in _changes(graph, number):
             if operand in moving:
-                term = change(total)  # type: ignore[arg-type]
-                if number in chosen and name not in ("+", "-", "neg", *_CHOICES):
-                    # In a branch that was not taken, the slope may be NaN.
-                    term = graph.where(total != 0, term, 0)
-                terms[operand].append(term)
-                if number in chosen or name in _CHOICES:
-                    chosen.add(operand)
+                terms[operand].append(_passed(graph, number, change, total))
     return [sum(terms[x.node]) for x in inputs]
 
 

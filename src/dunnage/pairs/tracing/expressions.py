@@ -130,9 +130,11 @@ class Graph:
             if not isinstance(y, Scalar) and not y % 1:
                 raise TraceError(f"a whole power may be {_LARGEST_POWER} at most, not {y}")
             result = self.apply("exp", self.product(y, self.apply("log", x)))
-            return (
-                self.where(self.compare("==", y, 0), 1, result) if isinstance(y, Scalar) else result
-            )
+            if not isinstance(y, Scalar):
+                return result
+            # Where the result is 1 by itself, it keeps its slope.
+            zero = self.logical("&", self.compare("==", y, 0), self.compare("!=", result, 1))
+            return self.where(zero, 1, result)
         if y < 0:
             return self.quotient(1, self.power(x, -y))
         if y % 1:
