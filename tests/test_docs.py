@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from launching import mpiexec, run, script
 
 import dunnage as dn
 from dunnage.cli import main
@@ -29,6 +30,13 @@ def test_the_examples_run(page, gpu):
         if "import cupy" in example and gpu.startswith("sim"):
             continue
         exec(compile(example.replace("cuda:0", gpu), page.name, "exec"), names)
+
+
+def test_the_tutorial_runs_on_four_ranks(tmp_path):
+    pytest.importorskip("torch")
+    code = "".join(examples(ROOT / "docs/tutorial.md")).replace("cuda:0", "sim:0")
+    job = script(tmp_path, code + "print('blocks', halo.ranks, flush=True)")
+    assert run([*mpiexec(4), job]).count("(2, 2)") == 4
 
 
 def test_the_commands_run(tmp_path, monkeypatch):
