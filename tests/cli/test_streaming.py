@@ -9,7 +9,7 @@ import pytest
 
 from dunnage.cli import main
 from dunnage.cli.options import parse_rate
-from dunnage.udp import Sender
+from dunnage.udp import Receiver, Sender
 
 
 @contextmanager
@@ -90,6 +90,14 @@ def test_names_and_meta_are_written_and_no_name_is_a_path(tmp_path):
     metas = [json.loads((tmp_path / f"frame-00000{n}.json").read_text()) for n in range(2)]
     assert metas == [["\x1b", None], {"step": 0, "time": 0}]
     assert np.load(tmp_path / "frame-000001.npy").shape == (5, 3)
+
+
+def test_video_that_falls_behind_says_so(tmp_path, capsys):
+    np.save(tmp_path / "film.npy", np.zeros((3, 200, 200, 3), "u1"))
+    with Receiver(raw=True) as rx:
+        options = ["--video", "--fps", 500, "--rate", "5MB"]
+        assert status_of("send", tmp_path / "film.npy", rx.address[1], *options) == 0
+    assert "--rate of about 78MB" in capsys.readouterr().err
 
 
 def test_video(tmp_path, capsys):

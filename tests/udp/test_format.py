@@ -144,7 +144,7 @@ def test_fuzzed_headers_are_read_or_refused():
         (3, 4),
         NESTED,
         ["a", "b"],
-        {"step": [7, 1.5]},
+        '{"step": [7, 1.5]}',
     )
     read = 0
     for _ in range(20_000):

@@ -51,6 +51,7 @@ def nested(depth):
     ("frame", "meta", "cause"),
     [
         ({1: b"x"}, None, "must be text"),
+        ({"step": 3}, None, "'step' is no array"),
         ({"": b"x"}, None, "1 to 255"),
         ({"x" * 256: b"x"}, None, "1 to 255"),
         ({str(n): b"x" for n in range(257)}, None, "256 arrays"),
@@ -60,7 +61,7 @@ def nested(depth):
         (b"x", [math.nan], "no nan"),
         (b"x", nested(17), "16 deep"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_past_a_limit_is_refused_and_takes_no_number(frame, meta, cause):
     with Receiver() as rx, Sender(rx.address) as tx:

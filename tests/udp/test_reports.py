@@ -50,6 +50,17 @@ def test_only_a_sender_that_asks_is_answered_and_with_fewer_bytes(key):
     assert len(answers[0]) < len(packets[0])
 
 
+def test_a_slow_streams_reports_tell_of_its_latest_packets():
+    (packets,) = packets_of(random_bytes(4_000_000), loss="auto")
+    with Receiver() as rx, plain_socket() as source:
+        play(rx, packets[:2000] + packets[2000:2400:2], source)
+        for packet in packets[2400:2414:2]:
+            time.sleep(0.21)
+            play(rx, [packet], source)
+        loss = int.from_bytes(waiting(source)[-1][0][5:7]) / 0xFFFF
+        assert (loss, rx.stats.packet_loss) == pytest.approx((0.5, 0.1), abs=0.01)
+
+
 @pytest.mark.parametrize("key", [None, b"k"])
 def test_a_forged_report_raises_the_parity_to_the_cap_at_worst(key, monkeypatch):
     rng = random.Random(0)

@@ -73,6 +73,18 @@ def test_a_picture_too_large_for_one_code_goes_in_tiles(device):
         assert np.array_equal(rx.receive_frame(10).video.image, image)
 
 
+def test_a_sender_that_has_sent_tiles_keeps_to_them():
+    def send(sender, image):
+        sender.send_video(image)
+        with pytest.raises(ValueError, match="expects tiles"):
+            sender.send_video(picture(3, 4, 3))
+
+    images = picture(2160, 3840, 4), picture(48, 64, 3)
+    _, packets = packets_of(*images, send=send, raw=True, rate=50e6)
+    assert len(ultragrid.payloads(packets)) == 4
+    assert np.array_equal(ultragrid.shown(packets)[2], images[1])
+
+
 def test_raw_bytes_of_any_size_suit_four_passes():
     rng = random.Random(1)
     frames = [rng.randbytes(int(1.9**power)) for power in range(1, 20)]

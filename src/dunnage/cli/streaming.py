@@ -99,16 +99,23 @@ def send(
         ) as sender,
         byte_progress("Sending", sum(view.nbytes for view in views)) as advance,
     ):
-        due = 0.0
+        due, late = 0.0, 0
         for view in views:
             if video:
                 time.sleep(max(0.0, due - time.monotonic()))
                 start = time.monotonic()
                 sender.send_video(view, fps)
                 due = max(due, start - 0.002) + 1 / fps
+                late += time.monotonic() > start + 1.05 / fps
             else:
                 sender.send(view)
             advance(view.nbytes)
+    if late > max(1, len(views) // 2):
+        print(
+            f"Warning: the pictures went slower than --fps {fps:g}, which takes a --rate of about "
+            f"{1.3e-6 * fps * views[-1].nbytes:.0f}MB, and a processor that keeps up",
+            file=sys.stderr,
+        )
 
 
 def receive(

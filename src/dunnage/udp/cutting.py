@@ -113,12 +113,16 @@ def for_ultragrid(nbytes: int, room: int, link: Link, blocks: int = 1, seed: int
     return min(cuts, key=_cost, default=None)
 
 
-def picture(shape: tuple[int, ...], room: int, link: Link, code: LDGM | None, rate: float) -> Cut:
-    """In one piece if UltraGrid can take that, or else in tiles."""
+def picture(
+    shape: tuple[int, ...], room: int, link: Link, code: LDGM | None, rate: float, tiling: bool
+) -> Cut:
+    """In one piece if UltraGrid can take that, or else in tiles, which it then expects."""
     (height, width, depth), nbytes = shape, video.HEADER_BYTES + math.prod(shape)
     if code and (objections := code.ultragrid_objections(nbytes)):
         raise ValueError(f"UltraGrid cannot take this picture in {code}: {objections[0]}")
-    whole = Cut(code, 1, nbytes, room) if code else for_ultragrid(nbytes, room, link)
+    whole = Cut(code, 1, nbytes, room) if code else None
+    if not (code or tiling):
+        whole = for_ultragrid(nbytes, room, link)
     if whole and _wire_bytes(whole) <= rate * video.MOST_SECONDS:
         return whole
     halves = not (height % 2 or width % (4 if depth == 2 else 2))
@@ -132,6 +136,10 @@ def picture(shape: tuple[int, ...], room: int, link: Link, code: LDGM | None, ra
         raise ValueError(
             "UltraGrid waits only a second for a picture's packets, so this one needs a rate of "
             f"{math.ceil(min(map(_wire_bytes, cuts)) / video.MOST_SECONDS):,} bytes a second"
+        )
+    if tiling and not halves:
+        raise ValueError(
+            f"UltraGrid expects tiles once it has had some, and {shape} cannot be halved for them"
         )
     tiles = "nor does any for a quarter of it" if halves else "and it cannot be halved for tiles"
     raise ValueError(

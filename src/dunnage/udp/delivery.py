@@ -1,5 +1,6 @@
 """A whole frame's bytes as the arrays that the user gets."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
             arrays.append(_array(item, pieces, each, target, device, stream))
         array = arrays[0] if header.names is None else dict(zip(header.names, arrays, strict=True))
     frame = Frame(array, header.sequence, header.timestamp, whole.sender)
-    frame.meta, frame.video = header.meta, video
+    frame.meta, frame.video = json.loads(header.meta), video
     return frame
 
 
@@ -73,7 +74,8 @@ def _picture(
     """`out` may be for all the bytes, or for the picture alone."""
     (item,) = whole.header.items
     pixels, pieces = item._replace(shape=shape), cut(whole.pieces, HEADER_BYTES, item.nbytes)
-    if out is not None and contents(out, Transfer([out], "native").views[0])[0] == shape:
+    given = () if out is None else contents(out, Transfer([out], "native").views[0])[0]
+    if len(given) > 1:
         return out, video._replace(
             image=_array(pixels, pieces, out, _target(out, pixels), device, stream)
         )

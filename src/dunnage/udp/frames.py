@@ -47,7 +47,8 @@ class Header(NamedTuple):
     items: list[Item]
     start: int
     names: list[str] | None = None
-    meta: Json = None
+    # As JSON. While it waits in the queue, its objects would take fifty times the memory.
+    meta: str = "null"
 
     @property
     def nbytes(self) -> int:
@@ -145,7 +146,7 @@ def read_header(data: bytes) -> Header:
         if names is not None and (type(listed) is not list or len(listed) != len(names)):
             raise ValueError("its names are not those of its arrays")
         items = [_item(each, order) for each in listed]
-        meta = _json(fields.get("meta"), 0) if version == 2 else None
+        meta = json.dumps(_json(fields.get("meta"), 0)) if version == 2 else "null"
     except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"this is no frame's header: {error}") from None
     return Header(sequence, timestamp, items, _FIXED.size + length, names, meta)

@@ -139,7 +139,24 @@ class Receiver:
         device: str = "cpu",
         stream: StreamLike = None,
     ) -> Frame:
-        """The next frame, in `out` or in a new array. One that does not fit `out` stays queued."""
+        """The next frame, in `out` or in a new array. One that does not fit `out` stays queued.
+
+        Args:
+            timeout: in seconds. None waits for good.
+            out: a selection of the frame's shape and type, or for named arrays a dict of them.
+            device: where a new array goes.
+            stream: orders the writing of a GPU's array.
+
+        Raises:
+            TimeoutError: if no frame comes in time.
+            TypeError, ValueError: if `out` does not fit. Nothing has been written.
+
+        >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
+        ...     tx.send(b"ab") == rx.receive_frame(10, out := np.zeros(2, "u1")).sequence
+        True
+        >>> out.tobytes()
+        b'ab'
+        """
         device, worker = parse_device(device).name, self._worker
         seconds = math.inf if timeout is None else real(timeout, "timeout", 0, math.inf)
         if os.getpid() != worker.process:

@@ -3,6 +3,7 @@
 import socket
 import struct
 import time
+from collections import deque
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..kernel import Int, Kernel, Pointer, host_callable, i64, signed
 from .checksums import TAG_BYTES, Signer
 from .packets import PACKET_COLUMNS, SEQUENCE, SLICE_BYTES
 
-WINDOW, REPORT_SECONDS = 2048, 0.2
+WINDOW, REPORT_SECONDS, _LEAST_REPORTED = 2048, 0.2, 256
 # The losses that "auto" prepares for. It starts at the first, and the last is its cap.
 LEVELS = (0.03, 0.05, 0.08, 0.12, 0.16, 0.2, 0.25, 0.3)
 
@@ -50,21 +51,25 @@ class LossMeter:
         self._address: int = self._state.ctypes.data
         # How many packets the receiver had had when it last heard this one, and when it reported.
         self.heard, self.reported = 0, -REPORT_SECONDS
+        # The highest number at each of the last second's reports.
+        self._marks: deque[int] = deque(maxlen=6)
 
     def note(self, rows: int, first: int, end: int) -> None:
         host_callable(note_packets, brief=True)(
             self._address, rows + 8 * PACKET_COLUMNS * first, end - first
         )
 
-    def counts(self) -> tuple[int, int]:
-        """How many were lost, and of how many."""
+    def counts(self, most: int = WINDOW) -> tuple[int, int]:
+        """How many of the latest were lost, and of how many."""
         state = self._state.copy()
-        span = int(state[_SPAN])
-        return span - int(np.count_nonzero(state[_WORDS:].view(np.uint8))), span
+        span = min(int(state[_SPAN]), most)
+        seen = state[_WORDS:].view(np.uint8)[(state[_HIGHEST] - np.arange(span)) % WINDOW]
+        return span - int(np.count_nonzero(seen)), span
 
     def report(self, source: int, frame: int, signer: Signer | None) -> bytes:
-        """It is shorter than any packet."""
-        lost, span = self.counts()
+        """It is shorter than any packet. A slow stream's whole window would be old news."""
+        self._marks.append(int(self._state[_HIGHEST]))
+        lost, span = self.counts(max(self._marks[-1] - self._marks[0], _LEAST_REPORTED))
         text = _REPORT.pack(_MAGIC, _VERSION, 0xFFFF * lost // max(span, 1), source, frame)
         return text + (signer.tag(memoryview(text)) if signer else b"")
 

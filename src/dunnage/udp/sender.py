@@ -98,6 +98,7 @@ class Sender:
         # A new source, so that a receiver does not take a restarted sender's frames for old ones.
         self._source, self._sequence, self._ticks = secrets.randbits(32), 0, 0
         self._blocks: dict[str, Any] = {}
+        self._tiling = False
         self._lock, self._process = threading.Lock(), os.getpid()
         self._path = path = Path(address, ttl, interface, follows)
         self._transmitter = Transmitter(path, rate, signer)
@@ -130,6 +131,9 @@ class Sender:
         names, selections = (
             ([*frame], [*frame.values()]) if isinstance(frame, Mapping) else (None, [frame])
         )
+        for name, value in zip(names or (), selections, strict=False):
+            if value is None or type(value) in (bool, int, float, str, list, dict):
+                raise TypeError(f"{name!r:.60} is no array; plain values go in meta")
         source, arrays = _source(selections, stream)
         nbytes = source.message.nbytes
         with self._turn() as (link, room):
@@ -179,9 +183,12 @@ class Sender:
         rate = video.rate_word(fps)
         with self._turn() as (link, room):
             room = min(room, video.MOST_PACKET_BYTES - self._own_bytes)
-            cut = cutting.picture(shape, room, link, self._code, self._transmitter.rate)
+            cut = cutting.picture(
+                shape, room, link, self._code, self._transmitter.rate, self._tiling
+            )
             parts = [(video.write_video_header(shape, rate), source, 0)]
             if cut.blocks > 1:
+                self._tiling = True
                 whole = (
                     in_place(image)
                     if is_array(image)

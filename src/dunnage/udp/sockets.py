@@ -68,9 +68,8 @@ def _opening(doing: str, address: Any, interface: Interface) -> Iterator[tuple[_
             stack.pop_all()
     except OSError as error:
         unrouted = error.errno in (errno.ENODEV, errno.ENETUNREACH, errno.EINVAL)
-        hint = "; name an interface for this group" * bool(
-            place and place.group.is_multicast and unrouted
-        )
+        hint = f"; name {'an' if interface is None else 'another'} interface for this group"
+        hint *= bool(place and place.group.is_multicast and unrouted)
         raise OSError(
             error.errno, f"cannot {doing} {host} port {port}: {error.strerror}{hint}"
         ) from None
@@ -103,7 +102,7 @@ class Path:
     def __init__(self, address: Any, ttl: int, interface: Interface, answered: bool) -> None:
         if not parse_address(address)[1]:
             raise ValueError("frames cannot be sent to port 0")
-        if integer(ttl, "ttl", 0) > 255:
+        if integer(ttl, "ttl", 1) > 255:
             raise ValueError(f"ttl must be 255 at most, not {ttl}")
         with _opening("send to", address, interface) as (place, stack):
             self.socket, self._probe = both = [_new_socket(place, stack) for _ in range(2)]
