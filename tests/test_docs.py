@@ -2,11 +2,13 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import shlex
 from pathlib import Path
 
 import numpy as np
+import public
 import pytest
 from launching import mpiexec, run, script
 
@@ -62,25 +64,21 @@ def test_the_commands_run(tmp_path, monkeypatch):
     assert shapes == [(5, 2), (3, 4), (16384, 3), (16384, 3)]
 
 
+def documented():
+    for module in public.MODULES:
+        for name in module.__all__:
+            thing = getattr(module, name)
+            members = dir(thing) if inspect.isclass(thing) else []
+            for each in (thing, *(getattr(thing, m) for m in members if not m.startswith("_"))):
+                if callable(each) and ">>>" in (each.__doc__ or ""):
+                    yield each
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "function",
-    [
-        dn.cast,
-        dn.array_module,
-        dn.Field,
-        dn.Halo,
-        dn.Route,
-        dn.Domain,
-        dn.ShardedArray,
-        dn.ShardedArray.locate,
-        dn.nbody.Simulation,
-        dn.nbody.PairFunction.within,
-        dn.udp.Sender,
-    ],
-)
-def test_the_examples_in_docstrings_run(function):
-    run_docstrings(function, vars(dn) | vars(dn.nbody) | vars(dn.udp))
+@pytest.mark.parametrize("function", list(documented()), ids=lambda each: each.__qualname__)
+def test_the_examples_in_docstrings_run(function, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_docstrings(function, vars(dn) | vars(dn.nbody) | vars(dn.udp) | {"dn": dn})
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
@@ -94,6 +92,6 @@ def test_the_frameworks_docstrings_run(framework):
 def run_docstrings(function, names):
     names = {**names, "np": np}
     runner = doctest.DocTestRunner()
-    for example in doctest.DocTestFinder().find(function, module=False, globs=names):
+    for example in doctest.DocTestFinder(recurse=False).find(function, module=False, globs=names):
         runner.run(example)
     assert (runner.failures, bool(runner.tries)) == (0, True)

@@ -41,6 +41,18 @@ class LDGM:
     """A code of k source symbols and m parity symbols, with c checks on each source symbol.
 
     It computes on `device`, or else where the data is. Several threads may use it at once.
+
+    Args:
+        k, m: from 2 to 8,191.
+        c: from 2 to 63, and `m` at most.
+        seed: deals out the checks. Both ends need the same.
+        device: "cpu", or a GPU such as "cuda:0".
+
+    Raises:
+        TypeError, ValueError: for a number outside its range.
+
+    >>> dn.fec.LDGM(64, 32).block_bytes(1000)
+    1536
     """
 
     __module__ = "dunnage.fec"
@@ -57,7 +69,21 @@ class LDGM:
     def for_loss(
         cls, loss: float, frame_bytes: int, packet_bytes: int = 1400, *, device: str | None = None
     ) -> Self:
-        """A code whose frames of this size survive random packet loss 99.9% of the time."""
+        """A code whose frames of this size survive random packet loss 99.9% of the time.
+
+        Args:
+            loss: the fraction of packets, up to 0.5.
+            frame_bytes: the size of a frame.
+            packet_bytes: the size of a packet, with up to 64 bytes of headers.
+            device: as for the constructor.
+
+        Raises:
+            ValueError: if no one block of that size can.
+
+        >>> code = dn.fec.LDGM.for_loss(0.05, 1_000_000)
+        >>> 0.05 < code.m / code.k < 0.2
+        True
+        """
         frame_bytes = integer(frame_bytes, "frame_bytes", 0)
         most = integer(packet_bytes, "packet_bytes", 2 * _HEADERS)
         code = cls(
@@ -145,7 +171,19 @@ class LDGM:
         return data.gpu if self._device is None else parse_device(self._device).gpu
 
     def encode(self, frame: object, out: Any = None, stream: StreamLike = None) -> Any:
-        """The block of any selection's message: in `out`, or in new bytes on the frame's device."""
+        """The block of any selection's message: in `out`, or in new bytes on the frame's device.
+
+        Args:
+            frame: a selection on any device.
+            out: a contiguous buffer of `block_bytes` bytes.
+            stream: with it, encoding within one GPU does not block.
+
+        Raises:
+            ValueError: if `out` has another size, or the block would take 2 GiB.
+
+        >>> dn.fec.LDGM(8, 8, 3).encode(b"abc")[4:7].tobytes()
+        b'abc'
+        """
         if (
             stream is None
             and self._device is None
@@ -174,7 +212,19 @@ class LDGM:
     ) -> Any:
         """Repair a block in place, and return a view of its frame's bytes.
 
-        Give the (offset, length) intervals that were `received`, or a mask of the symbols `lost`.
+        Args:
+            block: its lost bytes may hold anything. A read-only one is copied first.
+            received: the (offset, length) intervals that arrived, in any order.
+            lost: in place of those, a mask of the k + m symbols.
+            stream: orders the work on a GPU. The call waits for it.
+
+        Raises:
+            Unrecoverable: if what arrived does not determine the frame. Nothing has been written.
+
+        >>> block = (code := dn.fec.LDGM(8, 8, 3)).encode(b"abc")
+        >>> block[:8] = 0
+        >>> code.decode(block, received=[(8, len(block) - 8)]).tobytes()
+        b'abc'
         """
         view, symbols = _as_bytes(block, "the block"), self.k + self.m
         nbytes, device = view.shape[0], view.gpu.name if view.gpu else "cpu"

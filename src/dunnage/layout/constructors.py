@@ -25,14 +25,22 @@ def _public(constructor: F) -> F:
 
 @_public
 def contiguous(count: int, oldtype: Datatype) -> Datatype:
-    """`count` elements, one after another."""
+    """`count` elements, one after another.
+
+    >>> dn.types.contiguous(3, dn.types.INT).size
+    12
+    """
     count, oldtype = integer(count, "count", 0), check_type(oldtype, "oldtype")
     return define(Recipe(contiguous, (count, oldtype)), Loops(oldtype, [(count, oldtype.extent)]))
 
 
 @_public
 def vector(count: int, blocklength: int, stride: int, oldtype: Datatype) -> Datatype:
-    """`count` blocks of `blocklength` elements, which start `stride` elements apart."""
+    """`count` blocks of `blocklength` elements, which start `stride` elements apart.
+
+    >>> dn.types.vector(2, 1, 3, dn.types.INT).extent
+    16
+    """
     return _vector(
         vector, count, blocklength, stride, oldtype, check_type(oldtype, "oldtype").extent
     )
@@ -40,7 +48,11 @@ def vector(count: int, blocklength: int, stride: int, oldtype: Datatype) -> Data
 
 @_public
 def hvector(count: int, blocklength: int, stride: int, oldtype: Datatype) -> Datatype:
-    """Like `vector`, with the stride in bytes."""
+    """Like `vector`, with the stride in bytes.
+
+    >>> dn.types.hvector(2, 1, 12, dn.types.INT).extent
+    16
+    """
     return _vector(hvector, count, blocklength, stride, check_type(oldtype, "oldtype"), 1)
 
 
@@ -55,28 +67,44 @@ def _vector(
 
 @_public
 def indexed(blocklengths: ArrayLike, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
-    """Blocks of these lengths at these displacements, both counted in elements."""
+    """Blocks of these lengths at these displacements, both counted in elements.
+
+    >>> dn.pack(dn.typed(b"abcd", dn.types.indexed([1, 2], [3, 0], dn.types.BYTE))).tobytes()
+    b'dab'
+    """
     lengths = integer_list(blocklengths, "blocklengths", 0)
     return _indexed(indexed, lengths, displacements, oldtype, check_type(oldtype, "oldtype").extent)
 
 
 @_public
 def hindexed(blocklengths: ArrayLike, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
-    """Like `indexed`, with the displacements in bytes."""
+    """Like `indexed`, with the displacements in bytes.
+
+    >>> dn.types.hindexed([1, 2], [16, 4], dn.types.INT).lb
+    4
+    """
     lengths = integer_list(blocklengths, "blocklengths", 0)
     return _indexed(hindexed, lengths, displacements, check_type(oldtype, "oldtype"), 1)
 
 
 @_public
 def indexed_block(blocklength: int, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
-    """Like `indexed`, with one length for all blocks."""
+    """Like `indexed`, with one length for all blocks.
+
+    >>> dn.types.indexed_block(2, [0, 5], dn.types.INT).extent
+    28
+    """
     length, unit = integer(blocklength, "blocklength", 0), check_type(oldtype, "oldtype").extent
     return _indexed(indexed_block, length, displacements, oldtype, unit)
 
 
 @_public
 def hindexed_block(blocklength: int, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
-    """Like `hindexed`, with one length for all blocks."""
+    """Like `hindexed`, with one length for all blocks.
+
+    >>> dn.types.hindexed_block(2, [0, 20], dn.types.INT).extent
+    28
+    """
     length = integer(blocklength, "blocklength", 0)
     return _indexed(hindexed_block, length, displacements, check_type(oldtype, "oldtype"), 1)
 
@@ -100,7 +128,14 @@ def _indexed(
 def struct(
     blocklengths: ArrayLike, displacements: ArrayLike, types: Iterable[Datatype]
 ) -> Datatype:
-    """Blocks of different types, at displacements in bytes."""
+    """Blocks of different types, at displacements in bytes.
+
+    Raises:
+        ValueError: if the three lists differ in length.
+
+    >>> dn.types.struct([1, 3], [0, 8], [dn.types.INT, dn.types.DOUBLE]).size
+    28
+    """
     lengths = integer_list(blocklengths, "blocklengths", 0)
     offsets = integer_list(displacements, "displacements")
     members = tuple(check_type(member, "each of types") for member in _entries(types, "types"))
@@ -113,7 +148,11 @@ def struct(
 
 @_public
 def resized(oldtype: Datatype, lb: int, extent: int) -> Datatype:
-    """The same values with other bounds. Types built from it carry these bounds along."""
+    """The same values with other bounds. Types built from it carry these bounds along.
+
+    >>> dn.pack(dn.typed(b"abcd", dn.types.resized(dn.types.BYTE, 0, 2), 2)).tobytes()
+    b'ac'
+    """
     oldtype, lb, extent = (
         check_type(oldtype, "oldtype"),
         integer(lb, "lb"),
@@ -126,7 +165,15 @@ def resized(oldtype: Datatype, lb: int, extent: int) -> Datatype:
 def subarray(
     sizes: ArrayLike, subsizes: ArrayLike, starts: ArrayLike, oldtype: Datatype, order: str = "C"
 ) -> Datatype:
-    """A box of `subsizes` at `starts`, in an array of `sizes`. Its extent is the whole array's."""
+    """A box of `subsizes` at `starts`, in an array of `sizes`. Its extent is the whole array's.
+
+    Raises:
+        ValueError: if the box leaves the array, or `order` is not "C" or "F".
+
+    >>> box = dn.types.subarray([2, 3], [2, 1], [0, 2], dn.types.BYTE)
+    >>> dn.pack(dn.typed(b"abcdef", box)).tobytes()
+    b'cf'
+    """
     whole, box = _per_axis(sizes, "sizes", 1), _per_axis(subsizes, "subsizes", 1)
     corner = _per_axis(starts, "starts", 0)
     _check_lengths(sizes=whole, subsizes=box, starts=corner)
@@ -155,7 +202,21 @@ def darray(
 ) -> Datatype:
     """One rank's part of an array that is dealt out, axis by axis, over a grid of `psizes` ranks.
 
-    An axis is dealt in "block"s, "cyclic"ally, or "none" at all. Its darg is the block's length.
+    Args:
+        size, rank: the number of ranks, and the one whose part this is.
+        gsizes: the shape of the whole array.
+        distribs: "block", "cyclic" or "none" for each axis.
+        dargs: the length of a block along each axis, or None for MPI's default.
+        psizes: the ranks along each axis, numbered row-major.
+        oldtype: the type of an element.
+        order: "C" or "F".
+
+    Raises:
+        ValueError: if the grid has not `size` ranks, or the blocks do not cover an axis.
+
+    >>> odd = dn.types.darray(2, 1, [6], ["cyclic"], [None], [2], dn.types.BYTE)
+    >>> dn.pack(dn.typed(b"abcdef", odd)).tobytes()
+    b'bdf'
     """
     size, rank = integer(size, "size", 1), integer(rank, "rank", 0)
     whole, grid = _per_axis(gsizes, "gsizes", 1), _per_axis(psizes, "psizes", 1)

@@ -37,7 +37,11 @@ _BY_CLASS: dict[type, Datatype] = {
 
 
 def from_numpy(dtype: DTypeLike) -> Datatype:
-    """The type of one element of a NumPy array, which must be in native byte order."""
+    """The type of one element of a NumPy array, which must be in native byte order.
+
+    >>> dn.types.from_numpy(np.dtype("u1,f8", align=True)).extent
+    16
+    """
     dtype = np.dtype(dtype)
     if dtype.names is not None:
         fields = fields_of(dtype)

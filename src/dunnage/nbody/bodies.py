@@ -67,7 +67,11 @@ def bodies_in_file(bodies: Any, path: object) -> Bodies:
 
 
 def plummer(n: int, seed: int = 0) -> Bodies:
-    """A Plummer sphere of equal masses at rest as a whole, with G = 1, M = 1 and E near -1/4."""
+    """A Plummer sphere of equal masses at rest as a whole, with G = 1, M = 1 and E near -1/4.
+
+    >>> dn.nbody.plummer(4, seed=1).mass.tolist()
+    [0.25, 0.25, 0.25, 0.25]
+    """
     if integer(n, "n", 0) > MOST_BODIES:
         raise ValueError(f"n may be {MOST_BODIES:,} at most, not {n:,}")
     random = np.random.default_rng(integer(seed, "seed", 0))

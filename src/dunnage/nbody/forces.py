@@ -124,6 +124,23 @@ def gravity(
 
     They are computed on the device and in the precision of `position`, with Plummer softening.
     `eps` may have a length for each body. A pair then takes the mean of its two squares.
+
+    Args:
+        position: (n, 3). Its device and precision are those of the sums and the results.
+        mass: (n,), and not negative.
+        eps: Plummer's softening length, or one for each body.
+        G: the constant of gravity.
+        ni: how many bodies get results.
+        targets: (t, 3) points at which to take the field instead.
+        stream: orders the work on a GPU. The call waits for it.
+
+    Raises:
+        ValueError: naming a NaN, a negative mass, or two bodies at one point with no softening.
+        OverflowError: for a result too large for the precision.
+
+    >>> pull, potential = dn.nbody.gravity(np.array([[0.0, 0, 0], [2, 0, 0]]), np.ones(2))
+    >>> pull[0].round(9).tolist(), potential.round(9).tolist()
+    ([0.25, 0.0, 0.0], [-0.5, -0.5])
     """
     position, mass = _points(position, "position"), in_place(mass)
     eps, g, count = checked_eps(eps, len(position)), real(G, "G"), len(position)

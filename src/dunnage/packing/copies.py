@@ -171,6 +171,14 @@ class CopyPlan:
     """Copies that are checked and compiled once, and run together: `CopyPlan((dst, src), ...)`.
 
     Each follows the rules of `copy`, and all sources are read as they were before the run.
+
+    Raises:
+        TypeError, ValueError: if a pair does not match.
+
+    >>> u = np.array([0, 1, 2, 0])
+    >>> dn.CopyPlan((u[:1], u[2:3]), (u[3:], u[1:2])).run()
+    >>> u.tolist()
+    [2, 1, 2, 1]
     """
 
     __module__ = "dunnage"

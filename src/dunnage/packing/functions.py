@@ -40,7 +40,23 @@ _BYTE = np.dtype(np.uint8)
 def pack(
     *selections: object, out: Any = None, datarep: str = "native", stream: StreamLike = None
 ) -> Any:
-    """The selections' values as one message: in `out`, or in a new array of bytes."""
+    """The selections' values as one message: in `out`, or in a new array of bytes.
+
+    Args:
+        selections: strided arrays of any library and device, or what `take`, `cast` and `typed`
+            give.
+        out: a contiguous buffer of exactly the message's size, on any device.
+        datarep: "native", or MPI's portable "external32".
+        stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+    Raises:
+        TypeError, ValueError: for a bad argument. Nothing has been written.
+        OverflowError: for a value too large for its external32 type.
+
+    >>> u = np.arange(6, dtype="u1").reshape(2, 3)
+    >>> dn.pack(u[:, 1], u[0]).tolist()
+    [1, 4, 0, 1, 2]
+    """
     name = _PACK if datarep is _NATIVE else (_PACK, check_datarep(datarep))
     fresh = out is None
     if fresh:
@@ -67,7 +83,22 @@ def pack(
 def unpack(
     message: Any, *selections: object, datarep: str = "native", stream: StreamLike = None
 ) -> None:
-    """Write a message's values into the selections."""
+    """Write a message's values into the selections.
+
+    Args:
+        message: a contiguous buffer of exactly the selections' size, on any device.
+        selections: where the values go, in order. None may name a byte twice.
+        datarep: "native", or MPI's portable "external32".
+        stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+    Raises:
+        TypeError, ValueError: for a wrong size or a read-only array. Nothing has been written.
+
+    >>> u = np.zeros((2, 2), "u1")
+    >>> dn.unpack(bytes([7, 8]), u[:, 1])
+    >>> u.tolist()
+    [[0, 7], [0, 8]]
+    """
     name = _UNPACK if datarep is _NATIVE else (_UNPACK, check_datarep(datarep))
     if not run_familiar(name, (message, *selections), stream):
         transfer = Transfer(selections, check_datarep(datarep))
@@ -75,7 +106,21 @@ def unpack(
 
 
 def copy(dst: object, src: object, stream: StreamLike = None) -> None:
-    """Copy one selection to another of the same shape and type, between any two devices."""
+    """Copy one selection to another of the same shape and type, between any two devices.
+
+    Args:
+        dst: the selection to write. It may overlap `src`, which is then read first.
+        src: the selection to read. For another type, give a `cast` of it.
+        stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+    Raises:
+        TypeError, ValueError: if the two do not match. Nothing has been written.
+
+    >>> u = np.arange(4)
+    >>> dn.copy(u, u[::-1])
+    >>> u.tolist()
+    [3, 2, 1, 0]
+    """
     if not run_familiar(_COPY, (dst, src), stream):
         Copies((dst,), (src,)).run(stream, _COPY)
 
@@ -113,7 +158,19 @@ def cast(selection: object, dtype: DTypeLike) -> Selection:
 def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None) -> Selection:
     """What `np.take(a, index, axis)` would give, as a selection: the array is not copied.
 
-    The index is, so it may change afterwards. It is read after the work queued on `stream`.
+    Args:
+        a: a strided array of any library and device.
+        index: integers of any shape, on any device. They are copied and checked at once.
+        axis: the axis that they index. None counts through the whole array.
+        stream: orders the reading of an index on a GPU.
+
+    Raises:
+        IndexError: for an index that is out of range.
+
+    >>> u = np.zeros(4, int)
+    >>> dn.copy(dn.take(u, [3, 0]), np.array([7, 8]))
+    >>> u.tolist()
+    [8, 0, 0, 7]
     """
     if isinstance(a, Selection):
         raise TypeError("take selects from an array, not from another selection")
@@ -164,8 +221,17 @@ def in_place(x: object) -> Any:
 def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
     """`x`, contiguous and on that device. It is copied only if it must be.
 
-    The result is a NumPy array on "cpu" and "pinned". On a GPU it is a DeviceArray, in native
-    byte order.
+    Args:
+        x: a strided array or a `take`, of any library.
+        device: "cpu" or "pinned" for a NumPy array, or a GPU such as "cuda:0" for a DeviceArray,
+            which is in native byte order.
+        stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+    Raises:
+        DeviceError: if the GPU is missing or full.
+
+    >>> dn.asarray(dn.asarray(np.eye(2).T, "sim:0"), "cpu").tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
     """
     name, kind, gpu = parse_device(device)
     if isinstance(x, (list, tuple, range, int, float, complex)):

@@ -23,6 +23,19 @@ class Plan:
     """Selections that are checked and compiled once, to be packed and unpacked many times.
 
     A plan keeps its arrays alive, and may be used from several threads at once.
+
+    Args:
+        selections: as for `pack`.
+        datarep: "native", or MPI's portable "external32".
+
+    Raises:
+        TypeError, ValueError: for a bad selection.
+
+    >>> u = np.zeros((2, 2), "u1")
+    >>> plan = dn.Plan(u[:, 0])
+    >>> u += 5
+    >>> plan.pack().tolist()
+    [5, 5]
     """
 
     __module__ = "dunnage"
@@ -48,7 +61,18 @@ class Plan:
         return self._transfer.message.datarep
 
     def pack(self, out: Any = None, stream: StreamLike = None) -> Any:
-        """Pack the selections into `out`, or into a new array, and return that."""
+        """Pack the selections into `out`, or into a new array, and return that.
+
+        Args:
+            out: a contiguous buffer of `nbytes` bytes, on any device.
+            stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+        Raises:
+            ValueError: if `out` has another size.
+
+        >>> dn.Plan(b"ab", b"c").pack(bytearray(3))
+        bytearray(b'abc')
+        """
         if stream is None and out is not None and self._pack_entry(out):
             return out
         bound = self._current()
@@ -61,7 +85,19 @@ class Plan:
         return out
 
     def unpack(self, message: Any, stream: StreamLike = None) -> None:
-        """Write a message's values into the selections."""
+        """Write a message's values into the selections.
+
+        Args:
+            message: a contiguous buffer of `nbytes` bytes, on any device.
+            stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+        Raises:
+            ValueError: if it has another size. Nothing has been written.
+
+        >>> dn.Plan(u := bytearray(2)).unpack(b"ab")
+        >>> u
+        bytearray(b'ab')
+        """
         if stream is None and self._unpack_entry(message):
             return
         bound = self._current()
@@ -72,7 +108,19 @@ class Plan:
             self._unpack_entry = bound.entry(unpacking=True) or _no_entry
 
     def pack_range(self, start: int, stop: int, out: Any = None, stream: StreamLike = None) -> Any:
-        """Pack only the bytes [start, stop) of the message."""
+        """Pack only the bytes [start, stop) of the message.
+
+        Args:
+            start, stop: places in the message.
+            out: a contiguous buffer of that many bytes, on any device.
+            stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+        Raises:
+            ValueError: if the range leaves the message, or splits an external32 value.
+
+        >>> dn.Plan(b"ab", b"cd").pack_range(1, 3).tobytes()
+        b'bc'
+        """
         start, stop = operator.index(start), operator.index(stop)
         self._check_range(start, stop)
         bound = self._current()
@@ -83,13 +131,36 @@ class Plan:
         return out
 
     def unpack_range(self, piece: Any, start: int, stream: StreamLike = None) -> None:
-        """Write the values in `piece`, which holds the message's bytes from `start` on."""
+        """Write the values in `piece`, which holds the message's bytes from `start` on.
+
+        Args:
+            piece: a contiguous buffer, on any device.
+            start: its place in the message.
+            stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+        Raises:
+            ValueError: if it leaves the message, or splits an external32 value.
+
+        >>> dn.Plan(u := bytearray(b"....")).unpack_range(b"bc", 1)
+        >>> u
+        bytearray(b'.bc.')
+        """
         start = operator.index(start)
         self._check_range(start, start)
         self._current().transfer.unpack(start, piece, stream, whole=False)
 
     def rebind(self, *arrays: object) -> "Plan":
-        """The same plan over other arrays of the same shapes and types, one for each selection."""
+        """The same plan over other arrays of the same shapes and types, one for each selection.
+
+        Args:
+            arrays: their strides and devices may differ. For `take` and `typed`, the array inside.
+
+        Raises:
+            TypeError, ValueError: for another number, shape or type.
+
+        >>> dn.Plan(dn.take(b"abc", [2, 0])).rebind(b"xyz").pack().tobytes()
+        b'zx'
+        """
         transfer = self._transfer
         if len(arrays) != len(transfer.selections):
             raise ValueError(

@@ -172,5 +172,15 @@ def _prepared(
 
 
 def pairwise(function: Callable[..., Any]) -> PairFunction:
-    """Make `function(target, source, **constants)` into a kernel that sums it over the sources."""
+    """Make `function(target, source, **constants)` into a kernel that sums it over the sources.
+
+    The function sees a field of shape (n,) as a scalar, and one of (n, c) as a vector. It returns
+    those, or a dict or a tuple of them. It may use arithmetic, comparisons and
+    `dunnage.nbody.math`. For anything else, such as `if` on a field, a call of the kernel raises
+    TypeError.
+
+    >>> pull = dn.nbody.pairwise(lambda target, source, *, k: k * (source.x - target.x))
+    >>> pull({"x": np.array([0.0, 1, 3])}, k=2).tolist()
+    [8.0, 2.0, -10.0]
+    """
     return PairFunction(function)

@@ -79,6 +79,9 @@ class Domain:
             halo: from `Halo.split` or `Halo.grid`. It gives the ranks and the periodic axes.
             box: what the whole grid spans. By default a cell is 1 long, and the grid starts at 0.
             transport: as for a halo.
+
+        >>> dn.Domain.from_halo(dn.Halo.split((8,), 1)).bounds
+        ((0.0, 8.0),)
         """
         if not isinstance(halo, Halo) or not hasattr(halo, "ranks"):
             raise TypeError("halo must come from Halo.split or Halo.grid")
@@ -124,6 +127,10 @@ class Domain:
         Raises:
             TypeError, ValueError: on every rank, if a position is NaN, or must be wrapped and is
                 read-only. Nothing has changed.
+
+        >>> x = np.array([[12.5]])
+        >>> dn.Domain([10.0], periodic=True).migrate(x).forward(x).tolist()
+        [[2.5]]
         """
         with self._group as group:
             with group.together():
@@ -147,6 +154,10 @@ class Domain:
 
         Raises:
             TypeError, ValueError: on every rank, if a position is NaN or outside its rank's part.
+
+        >>> route, shift = dn.Domain([10.0], periodic=True).ghosts(x := np.array([[0.5]]), 1)
+        >>> (route.forward(x) + shift).tolist()
+        [[10.5]]
         """
         with self._group as group:
             with group.together() as agreed:
@@ -162,7 +173,11 @@ class Domain:
                 return self._route(own, counts, group.reduce(own.most > 1, operator.or_)), shift
 
     def wrap(self, position: ArrayT, *, stream: StreamLike = None) -> ArrayT:
-        """A new array of the positions, wrapped into the box. JAX's need this before `migrate`."""
+        """A new array of the positions, wrapped into the box. JAX's need this before `migrate`.
+
+        >>> dn.Domain([10.0], periodic=True).wrap(np.array([[-1.0]])).tolist()
+        [[9.0]]
+        """
         wrapped: ArrayT = self._positions(position, stream).wrapped()
         return wrapped
 

@@ -90,16 +90,32 @@ class Halo(Geometry):
     @classmethod
     def grid(
         cls,
-        shape: Any,
-        width: Any,
+        shape: int | Sequence[int],
+        width: Width,
         comm: Comm = None,
-        ranks: Any = None,
-        periodic: Any = UNSET,
+        ranks: Sequence[int] | None = None,
+        periodic: bool | Sequence[bool] = UNSET,  # type: ignore[assignment]
         corners: bool = True,
         *,
         transport: str | None = None,
     ) -> Self:
-        """The halo, `width` deep, of a block of `shape` cells in a grid of `ranks` blocks."""
+        """The halo, `width` deep, of a block of `shape` cells in a grid of `ranks` blocks.
+
+        Args:
+            shape: this rank's owned cells, on up to 8 axes. Blocks may be uneven, or empty.
+            width: a number, or a number or a (low, high) pair for each axis.
+            comm: an mpi4py communicator, a process group, or None for one process.
+            ranks: the blocks along each axis, numbered row-major. By default the squarest grid.
+            periodic: one flag, or one for each axis.
+            corners: False fills only the faces.
+            transport: by default DUNNAGE_TRANSPORT, or else "auto".
+
+        Raises:
+            TypeError, ValueError: on every rank, for a bad argument or blocks that do not fit.
+
+        >>> dn.Halo.grid((4, 3), 1).owned
+        (slice(1, 5, None), slice(1, 4, None))
+        """
         group = open_group(comm, "Halo.grid")
         pattern = partial(Grid, group, comm, shape, width, ranks, periodic, corners)
         return cls._of(pattern, group, transport)
@@ -108,7 +124,19 @@ class Halo(Geometry):
     def from_ids(
         cls, owned: Any, ghosts: Any, comm: Comm = None, *, transport: str | None = None
     ) -> Self:
-        """The halo of fields that hold the points with these global ids: owned, then ghosts."""
+        """The halo of fields that hold the points with these global ids: owned, then ghosts.
+
+        Args:
+            owned, ghosts: 64-bit integers. Each ghost's id must be owned exactly once.
+            comm: an mpi4py communicator, a process group, or None for one process.
+            transport: by default DUNNAGE_TRANSPORT, or else "auto".
+
+        Raises:
+            TypeError, ValueError: on every rank, naming an id with no owner or several.
+
+        >>> dn.Halo.from_ids([10, 20], [20]).pad(np.array([1, 2])).tolist()
+        [1, 2, 2]
+        """
         group = open_group(comm, "Halo.from_ids")
         return cls._of(partial(mesh_from_ids, group, owned, ghosts), group, transport)
 
@@ -116,7 +144,20 @@ class Halo(Geometry):
     def from_lists(
         cls, send: Any, recv: Any, comm: Comm = None, *, transport: str | None = None
     ) -> Self:
-        """The halo that sends and receives these local indices, given as {rank: indices}."""
+        """The halo that sends and receives these local indices, given as {rank: indices}.
+
+        Args:
+            send, recv: no point may be received twice, or be both sent and received.
+            comm: an mpi4py communicator, a process group, or None for one process.
+            transport: by default DUNNAGE_TRANSPORT, or else "auto".
+
+        Raises:
+            TypeError, ValueError: on every rank, if the two ends of a list differ in length.
+
+        >>> dn.Halo.from_lists({0: [0]}, {0: [2]}).exchange(u := np.array([7, 8, 0]))
+        >>> u.tolist()
+        [7, 8, 7]
+        """
         group = open_group(comm, "Halo.from_lists")
         return cls._of(partial(from_lists, group, send, recv), group, transport)
 
@@ -147,7 +188,20 @@ class Halo(Geometry):
         return self
 
     def exchange(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> None:
-        """Fill the fields' ghosts from their owners. The mesh axes start at `axis`."""
+        """Fill the fields' ghosts from their owners. The mesh axes start at `axis`.
+
+        Args:
+            fields: arrays with their ghosts, or Fields. They must not share memory.
+            axis: the axes that are not the mesh's are components.
+            stream: orders the moves on a GPU. The call returns when they are done.
+
+        Raises:
+            TypeError, ValueError: here and on the neighbours, if a field does not suit the halo.
+
+        >>> dn.Halo.grid((2,), 1, periodic=True).exchange(u := np.array([0, 1, 2, 0]))
+        >>> u.tolist()
+        [2, 1, 2, 1]
+        """
         runner, exchange = self._runner, _EXCHANGE[self._own]
         if stream is not None or type(axis) is not int or not runner.repeat(exchange, fields, axis):
             runner.run(partial(runner.binder.load, fields, axis, exchange), stream)
@@ -221,14 +275,33 @@ class Halo(Geometry):
         return self._outputs.run((x,), lambda: operation, axis, out, stream, boundary)
 
     def start(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> Pending:
-        """Begin an exchange. The owned values are read now, and may change before `wait`."""
+        """Begin an exchange. The owned values are read now, and may change before `wait`.
+
+        It has the arguments and errors of `exchange`. A halo has one exchange under way at a time.
+
+        >>> pending = dn.Halo.grid((2,), 1, periodic=True).start(u := np.array([0, 1, 2, 0]))
+        >>> pending.wait()
+        >>> u.tolist()
+        [2, 1, 2, 1]
+        """
         runner = self._runner
         return runner.start(partial(runner.binder.load, fields, axis, _START), stream)
 
     def accumulate(
         self, *fields: object, op: str = "sum", axis: int = 0, stream: StreamLike = None
     ) -> None:
-        """Combine the ghosts into their owners, by "sum", "min" or "max". The ghosts stay."""
+        """Combine the ghosts into their owners, by "sum", "min" or "max". The ghosts stay.
+
+        The other arguments are as for `exchange`. The order is fixed, so every run has the same
+        bits.
+
+        Raises:
+            TypeError, ValueError: as for `exchange`, and for a type that `op` cannot combine.
+
+        >>> dn.Halo.grid((2,), 1, periodic=True).accumulate(u := np.array([10, 1, 2, 20]))
+        >>> u.tolist()
+        [10, 21, 12, 20]
+        """
         runner = self._runner
         runner.run(lambda: runner.binder.load(fields, axis, _accumulating(op)), stream)
 

@@ -174,6 +174,9 @@ class Route:
         Raises:
             TypeError, ValueError: here and on the peers, if a field does not suit the route, or
                 is a tensor that autograd tracks. Nothing has been written.
+
+        >>> dn.Route.from_ids([5, 6], [6, 6, 5]).forward(np.array([1, 2])).tolist()
+        [2, 2, 1]
         """
         return self._outputs.run(fields, lambda: _FORWARD, axis, out, stream)
 
@@ -220,6 +223,10 @@ class Route:
 
         Raises:
             TypeError, ValueError: on every rank, if any rank's arrays do not suit the route.
+
+        >>> dn.Route.from_ids([5, 6], [6]).plan(np.array([1, 2]), out=(y := np.array([0]))).run()
+        >>> y.tolist()
+        [2]
         """
 
         def request() -> tuple[tuple[Any, ...], int, Operation]:

@@ -68,7 +68,25 @@ class ShardedArray(Attributes):
         *,
         grid: Integers | None = None,
     ) -> Self:
-        """An array whose values are not set."""
+        """An array whose values are not set.
+
+        Args:
+            shape, dtype: those of the whole array.
+            devices: this rank's, as a list or as text such as "cpu=1,cuda:0=3".
+            axis: the axis to split, or a tuple of them.
+            weights, sizes: the shards' proportions, or their exact lengths. By default they are
+                even.
+            halo: the layers, or a (low, high) pair, that `Shard.padded` has along a split axis.
+            periodic: whether those go round the ends.
+            comm: an mpi4py communicator, a process group, or None for one process.
+            grid: with several axes, the number of shards along each.
+
+        Raises:
+            TypeError, ValueError: on every rank, for a bad argument on any.
+
+        >>> dn.ShardedArray.empty((8, 3), "f4", ["cpu", "sim:0"], weights=[1, 3]).sizes
+        (2, 6)
+        """
         with Ranks.of(comm) as ranks:
             with ranks.group.together() as agreed:
                 shape, dtype = checked_shape(shape, dtype)
@@ -93,7 +111,13 @@ class ShardedArray(Attributes):
         *,
         grid: Integers | None = None,
     ) -> Self:
-        """An array of zeros."""
+        """An array of zeros.
+
+        It has the arguments and errors of `empty`.
+
+        >>> dn.ShardedArray.zeros(3, int, "cpu,cpu").gather().tolist()
+        [0, 0, 0]
+        """
         self = cls.empty(
             shape, dtype, devices, axis, weights, sizes, halo, periodic, comm, grid=grid
         )
@@ -120,6 +144,11 @@ class ShardedArray(Attributes):
 
         `x` is an array of any library, or anything with a shape, a dtype and slicing, such as
         h5py's and zarr's arrays. Those are read in bounded slabs.
+
+        The other arguments, and the errors, are those of `empty`.
+
+        >>> dn.ShardedArray.from_array(np.arange(4), "cpu,cpu").shards[1].array.tolist()
+        [2, 3]
         """
         comm = Ranks.of(comm)
         with comm.group.together():
@@ -172,7 +201,14 @@ class ShardedArray(Attributes):
         *,
         grid: Integers | None = None,
     ) -> Self:
-        """The array in a .npy file, of which each rank reads its own part."""
+        """The array in a .npy file, of which each rank reads its own part.
+
+        The other arguments are those of `empty`. All ranks must see the same folder.
+
+        >>> dn.ShardedArray.zeros(4).save("a.npy")
+        >>> dn.ShardedArray.load("a.npy", "cpu,cpu").sizes
+        (2, 2)
+        """
         with Ranks.of(comm) as ranks:
             with ranks.group.together():
                 x = map_array(Path(path))
@@ -240,7 +276,13 @@ class ShardedArray(Attributes):
         )
 
     def gather(self, device: str = "cpu", *, root: int | None = None, out: Any = None) -> Any:
-        """The whole array, new on `device` or in `out`. With `root`, other ranks get None."""
+        """The whole array, new on `device` or in `out`. With `root`, other ranks get None.
+
+        Collective. `out` has the whole shape, and may lie on any device.
+
+        >>> dn.ShardedArray.from_array(np.arange(3), "cpu,sim:0").gather(root=0).tolist()
+        [0, 1, 2]
+        """
         with self._storage.group:
             storage = self._storage
             with storage.group.together() as agreed:
@@ -267,7 +309,13 @@ class ShardedArray(Attributes):
         periodic: bool | Sequence[bool] | None = None,
         grid: Integers | None = None,
     ) -> Self:
-        """A new array of the same values. What is not given stays as it is here."""
+        """A new array of the same values. What is not given stays as it is here.
+
+        It has the arguments and errors of `empty`. New devices with no weights get even shares.
+
+        >>> dn.ShardedArray.zeros((4, 6), devices="cpu,cpu").reshard(axis=1).sizes
+        (3, 3)
+        """
         storage, changes = self._storage, (devices, axis, weights, sizes, halo, periodic, grid)
         with storage.group as group:
             with group.together() as agreed:
@@ -289,7 +337,18 @@ class ShardedArray(Attributes):
                 self._halo.exchange(*[shard.padded for shard in shards])
 
     def map(self, function: Callable[..., Any], *others: "ShardedArray") -> list[Any]:
-        """`function(shard, *other_shards)` for all of this process's shards at once."""
+        """`function(shard, *other_shards)` for all of this process's shards at once.
+
+        Args:
+            function: runs on a thread for each shard, with that shard's GPU current.
+            others: arrays of the same devices and sizes.
+
+        Raises:
+            ValueError: if they are split otherwise.
+
+        >>> dn.ShardedArray.zeros(5, devices="cpu,cpu").map(lambda shard: len(shard.array))
+        [3, 2]
+        """
         storage = self._storage
         with storage.group.together():
             self._storage.check_open()
@@ -357,6 +416,10 @@ class ShardedArray(Attributes):
 
         Raises:
             TypeError, ValueError: on every rank, if the target is of another shape.
+
+        >>> dn.ShardedArray.zeros(2).store(target := np.ones(2))
+        >>> target.tolist()
+        [0.0, 0.0]
         """
         with self._storage.group:
             sliced.store(self._storage, target)

@@ -26,7 +26,13 @@ thread_count = ctypes.c_int64(0)
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads for large moves on the host."""
+    """Use at most `n` threads for large moves on the host.
+
+    Raises:
+        ValueError: unless `n` is from 1 to 1,024.
+
+    >>> dn.set_num_threads(dn.get_num_threads())
+    """
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"the number of threads must be an integer, not {n!r}")
     if not 1 <= operator.index(n) <= MOST_THREADS:

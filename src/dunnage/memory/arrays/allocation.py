@@ -47,7 +47,19 @@ def checked_shape(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[tuple[i
 
 
 def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
-    """A new array: NumPy's on "cpu" and "pinned", and a DeviceArray on a GPU."""
+    """A new array: NumPy's on "cpu" and "pinned", and a DeviceArray on a GPU.
+
+    Args:
+        shape: a size, or one for each axis.
+        dtype: any fixed-size NumPy type.
+        device: "cpu", "pinned", or a GPU such as "cuda:0", "cuda:local" or "sim:0".
+
+    Raises:
+        DeviceError: if the GPU is missing or full.
+
+    >>> dn.empty((2, 3), "f4", "sim:0").nbytes
+    24
+    """
     sizes, dtype = checked_shape(shape, dtype)
     nbytes = math.prod(sizes) * dtype.itemsize
     name, kind, gpu = parse_device(device)

@@ -54,6 +54,10 @@ def read(
     Raises:
         ValueError: if the file is ambiguous, damaged, cut off or of another format. It says which.
         ImportError: for HDF5, if h5py is not installed.
+
+    >>> np.savetxt("a.txt", [[1, 2, 3, 4, 5, 6, 7]])
+    >>> dn.nbody.read("a.txt", columns="x y z vx vy vz m").mass.tolist()
+    [7.0]
     """
     return read_with_notes(path, format, columns)[0]
 

@@ -26,7 +26,20 @@ def _format_for(path: str | os.PathLike[str], format: str | None) -> str:
 
 
 def write(path: str | os.PathLike[str], bodies: Any, format: str | None = None) -> None:
-    """Write bodies as "npz" (.npz), "table" (.csv, .tsv, .txt, .dat) or "stoa" (any other name)."""
+    """Write bodies as "npz" (.npz), "table" (.csv, .tsv, .txt, .dat) or "stoa" (any other name).
+
+    Args:
+        path: .npz gives "npz"; .csv, .tsv, .txt and .dat a "table"; and any other "stoa".
+        bodies: a Bodies, or anything with its attributes.
+        format: overrules the name.
+
+    Raises:
+        TypeError, ValueError: for unsound bodies. An older file stays as it was.
+
+    >>> dn.nbody.write("a.csv", dn.nbody.plummer(5))
+    >>> len(dn.nbody.read("a.csv"))
+    5
+    """
     format, bodies = _format_for(path, format), checked_bodies(bodies)
     if format == "npz":
         write_npz(path, bodies)

@@ -59,12 +59,30 @@ def _buffer_size(view: View) -> int:
 
 
 def typed(buffer: object, datatype: Datatype, count: int = 1, origin: int = 0) -> Selection:
-    """`count` elements of a datatype, as a selection. Displacement 0 is at byte `origin`."""
+    """`count` elements of a datatype, as a selection. Displacement 0 is at byte `origin`.
+
+    Args:
+        buffer: an array that is contiguous in C or Fortran order. It counts as plain bytes.
+        datatype: from `dunnage.types`.
+        count: how many elements follow one another, an extent apart.
+        origin: above 0 for a type that reaches backwards.
+
+    Raises:
+        ValueError: if the type reaches outside the buffer.
+
+    >>> dn.pack(dn.typed(b"abcdef", dn.types.vector(2, 1, 3, dn.types.BYTE))).tobytes()
+    b'ad'
+    """
     return Typed(buffer, datatype, count, origin)
 
 
 def address(array: object) -> int:
-    """Where an array's first element lies, on any device: MPI's Get_address."""
+    """Where an array's first element lies, on any device: MPI's Get_address.
+
+    >>> u = np.zeros(4, "f8")
+    >>> dn.address(u[1:]) - dn.address(u)
+    8
+    """
     return view_of(array).address
 
 
@@ -72,6 +90,19 @@ def absolute(datatype: Datatype, *arrays: object, count: int = 1) -> tuple[Selec
     """A type whose displacements are addresses in these arrays, as with MPI_BOTTOM.
 
     The result is a tuple of `typed` selections, in order, for `pack(*selections)` and the like.
+
+    Args:
+        datatype: one whose displacements come from `address`.
+        arrays: all that it reaches into.
+        count: how many elements follow one another, an extent apart.
+
+    Raises:
+        ValueError: for an address outside these arrays.
+
+    >>> u = np.arange(5, dtype="u1")
+    >>> last = dn.types.hindexed([2], [dn.address(u[3:])], dn.types.BYTE)
+    >>> dn.pack(*dn.absolute(last, u)).tolist()
+    [3, 4]
     """
     views = [view_of(array) for array in arrays]
     spans = [(view.address, view.address + _buffer_size(view)) for view in views]
