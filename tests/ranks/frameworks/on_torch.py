@@ -172,6 +172,11 @@ def test_one_ranks_mistake_raises_on_its_neighbours(comm, platform):
                 ValueError, match=r"a boundary rule is|failed on rank 0|out of step"
             ):
                 dt.pad(halo, x, "edge" if world.rank else "egde")
+            if x.is_cuda:
+                with pytest.raises(ValueError, match="out of step"):
+                    dt.pad(halo, x)
+            else:
+                assert dt.pad(halo, x).sum() == len(x) + 2
 
 
 class Network(torch.nn.Module):
