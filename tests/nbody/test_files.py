@@ -216,6 +216,11 @@ def test_odd_names_of_files_and_bodies_and_empty_edge_columns(tmp_path):
         read(path, columns="x y z vx vy vz m")
 
 
+def test_a_title_may_start_as_starlabs_and_quotes_may_part_cells(reading):
+    assert reading("(Particle data)\n1 0 0 0 0 0 0\n").mass.tolist() == [1]
+    assert reading('name m x y z vx vy vz\n"a b"2 0 0 0 0 0 0\n').mass.tolist() == [2]
+
+
 def test_fortran_may_repeat_a_mass(reading):
     assert reading("100 3 0\n100*0.01\n600*0.5\n").mass.tolist() == [0.01] * 100
 

@@ -26,7 +26,7 @@ _FOREIGN = [
         "one of NEMO's structured files; convert it with NEMO's stoa",
     ),
     (
-        (b"(Particle",),
+        (b"(Particle\n", b"(Particle\r"),
         "in Starlab's format; convert it with Starlab's dumbp, and name its columns",
     ),
     (

@@ -19,6 +19,7 @@ _SIGN = r"(?:\#(?!N/A|[A-Z/0]+[!?]|\#*[,;\t][-+]?[0-9])|[%!]|//)"
 _WHOLE_COMMENT = re.compile(rf'[\s"]*{_SIGN}')
 _LATE_COMMENT = re.compile(rf'"[^"]*"|((?<=[0-9])\#|(?<=[0-9.,;])\s+{_SIGN}|\s{_SIGN}\s)')
 _QUOTED = re.compile(r'"[^"]*"')
+_WORD = re.compile(r'"([^"]*)"|([^\s"]+)')
 _SEPARATORS = re.compile(r'[\s,;|"]+')
 _NUMERALS = re.compile(r"[-+0-9.eEdD*\s,;]{24,}")
 
@@ -143,8 +144,9 @@ class Dialect(NamedTuple):
     def cells(self, line: str) -> list[str]:
         if '"' not in line or len(line) > csv.field_size_limit():
             return [cell.strip() for cell in line.split(self.delimiter)]
-        line = line if self.delimiter else " ".join(line.split())
-        (cells,) = csv.reader([line], delimiter=self.delimiter or " ", skipinitialspace=True)
+        if self.delimiter is None:
+            return [quoted or plain for quoted, plain in _WORD.findall(line)]
+        (cells,) = csv.reader([line], delimiter=self.delimiter, skipinitialspace=True)
         return [cell.strip() for cell in cells]
 
 
