@@ -1,7 +1,10 @@
 """The public API as the page docs/api.md. After adding to it: python tests/public.py"""
 
+import ast
 import importlib.util
 import inspect
+import re
+import textwrap
 from pathlib import Path
 
 import typer.main
@@ -13,73 +16,129 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
 FRAMEWORKS = ["torch", "jax"]
 UNMADE = ("Datatype", "Request", "PairFunction", "NearFunction")
-SPECIAL = ("__len__", "__getitem__", "__setitem__", "__enter__", "__array__", "__dlpack__")
+DESCRIBED = ("__call__", "__getitem__", "__setitem__")
+SPECIAL = ("__len__", "__enter__", "__array__", "__dlpack__")
 INTRODUCTION = """# API reference
 
 These names, arguments and flags are the public API, and keep working in later releases. Anything
-else that can be imported is private. The other pages say how they work together.
+else that can be imported is private. The other pages say how they work together. This one is made
+from the docstrings, whose examples have `numpy` as `np` and `dunnage` as `dn`.
 """
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    return str(inspect.Signature(bare)).replace("<class 'float'>", "float")
+def definition(function):
+    """From the source, which has aliases by their names. None for a method that Python wrote."""
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError):
+        return None
 
 
-def entry(text, thing, indent=""):
-    summary = " ".join((thing.__doc__ or "").split("\n\n")[0].split())
-    return f"{indent}- `{text}`" + (f": {summary}" if summary else "")
+def signature(thing):
+    node = definition(thing.__init__ if inspect.isclass(thing) else thing)
+    if node is None:
+        given = inspect.signature(thing).parameters.values()
+        return str(inspect.Signature([p.replace(annotation=p.empty) for p in given]))
+    text = (
+        re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
+        .replace("=UNSET", "=False")
+        .replace("=", " = ")
+    )
+    result = "" if inspect.isclass(thing) else f" -> {ast.unparse(node.returns)}"
+    return f"({text}){result}"
 
 
-def class_lines(name, kind):
-    """A class that users do not make themselves is listed without arguments."""
-    fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
-    made = not issubclass(kind, Exception) and name not in UNMADE
-    yield entry(name + (signature(kind).removeprefix("()") if made else ""), kind)
-    bases = [base for base in kind.__mro__[::-1] if base.__module__.startswith("dunnage")]
-    members = {member: value for base in bases for member, value in vars(base).items()}
-    plain = [f"`{special}`" for special in SPECIAL if special in members]
-    for member, value in members.items():
-        if (member.startswith("_") and member != "__call__") or member in fields:
-            continue
-        if callable(getattr(kind, member)):
-            yield entry(member + signature(getattr(kind, member)), getattr(kind, member), "  ")
-        elif isinstance(value, property) and value.__doc__:
-            yield entry(member, value, "  ")
+def markdown(docstring):
+    for part in filter(None, inspect.cleandoc(docstring or "").split("\n\n")):
+        title, *rest = re.split(r"\n    (?! )", part)
+        rest = [" ".join(line.split()) for line in rest]
+        if title.startswith(">>>"):
+            yield f"```pycon\n{part}\n```"
+        elif title == "Args:":
+            yield "\n".join(re.sub(r"(.*?):", r"- `\1`:", line, count=1) for line in rest)
+        elif title == "Raises:":
+            yield "\n".join(f"Raises {line}" for line in rest)
         else:
-            plain.append(f"`{member}`")
-    if plain:
-        yield f"  - {', '.join(sorted(plain))}"
+            yield " ".join(part.split())
 
 
-def module_lines(module):
-    constants = []
+def entry(level, name, thing, called=True):
+    yield f"{'#' * level} `{name}`"
+    if called:
+        yield f"`{name.rpartition('.')[2]}{signature(thing)}`"
+    yield from markdown(thing.__doc__)
+
+
+def is_made_by_users(kind):
+    return not issubclass(kind, Exception) and kind.__name__ not in UNMADE
+
+
+def members(kind):
+    fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
+    bases = [base for base in kind.__mro__[::-1] if base.__module__.startswith("dunnage")]
+    return {
+        name: getattr(kind, name)
+        for base in bases
+        for name in vars(base)
+        if name not in fields and (name[0] != "_" or name in DESCRIBED + SPECIAL)
+    }
+
+
+def class_parts(name, kind):
+    yield from entry(3, name, kind, is_made_by_users(kind) and signature(kind) != "()")
+    attributes, methods = [], []
+    for member, value in members(kind).items():
+        if callable(value) and member not in SPECIAL:
+            methods += entry(4, f"{name}.{member}", value)
+        elif isinstance(value, property):
+            attributes.append(f"- `{member}`: {' '.join(markdown(value.__doc__))}".rstrip(": "))
+        else:
+            attributes.append(f"- `{member}`")
+    yield from ["Members:", "\n".join(attributes)] * bool(attributes) + methods
+
+
+def module_text(module):
+    parts, constants = [], []
     for name in sorted(module.__all__, key=str.lower):
         value = getattr(module, name)
         if inspect.isclass(value):
-            yield from class_lines(name, value)
+            parts += class_parts(name, value)
         elif callable(value):
-            yield entry(name + signature(value), value)
+            parts += entry(3, name, value)
         elif not inspect.ismodule(value):
             constants.append(f"`{name}`")
-    if constants:
-        yield f"- {', '.join(constants)}"
+    return "\n\n".join(parts + ["### Constants", ", ".join(constants)] * bool(constants)) + "\n"
+
+
+def functions(modules):
+    """Each public function, constructor and method, with its name."""
+    for module in modules:
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.isclass(value):
+                if is_made_by_users(value):
+                    yield name, value
+                for member, method in members(value).items():
+                    if callable(method) and member not in SPECIAL:
+                        yield f"{name}.{member}", method
+            elif callable(value):
+                yield name, value
 
 
 def framework_section(name):
     """Without the framework, the page's own text stays."""
     if importlib.util.find_spec(name) is None:
         return PAGE.read_text().split(f"## dunnage.{name}\n\n")[1].split("\n## ")[0]
-    return "\n".join(module_lines(importlib.import_module(f"dunnage.{name}"))) + "\n"
+    return module_text(importlib.import_module(f"dunnage.{name}"))
 
 
 def page():
     parts = [INTRODUCTION]
     for module in MODULES:
-        parts += [f"## {module.__name__}\n", "\n".join(module_lines(module)) + "\n"]
+        parts += [f"## {module.__name__}\n", module_text(module)]
     for name in FRAMEWORKS:
         parts += [f"## dunnage.{name}\n", framework_section(name)]
+    parts += ["## dunnage.typing\n", dn.typing.__doc__]
     parts.append("## Commands\n")
     for name, command in typer.main.get_command(app).commands.items():
         flags = [

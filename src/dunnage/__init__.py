@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import mpi, types
+from . import mpi, types, typing
 from .comm import world
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, array_module, empty, publish as _publish
@@ -61,6 +61,7 @@ __all__ = [
     "take",
     "typed",
     "types",
+    "typing",
     "udp",
     "unpack",
     "world",

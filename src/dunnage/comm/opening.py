@@ -1,10 +1,12 @@
 """From what a user passes as `comm` to a group."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from . import orphans
 from .channels import BrokenError, give_up_abandoned
@@ -16,8 +18,20 @@ from .wires import MOST_LOBBIES, Wire
 
 T = TypeVar("T")
 
-# An mpi4py communicator, a torch.distributed process group, or None for one process.
-Comm = Any
+
+class MpiComm(Protocol):
+    def Get_rank(self) -> int: ...
+
+    def Get_size(self) -> int: ...
+
+
+class ProcessGroup(Protocol):
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
+
+
+Comm: TypeAlias = MpiComm | ProcessGroup | None
 
 _alone: dict[object, Any] = {}
 
@@ -72,9 +86,15 @@ def world() -> Comm:
 
     That is MPI's world, or PyTorch's default group, which is set up if need be. For one process it
     is None, and no library is started.
+
+    Raises:
+        ImportError: if a launcher has started several ranks, and its library is not installed.
+
+    >>> dn.Halo.split((4, 6), 1, comm=dn.world()).global_shape
+    (4, 6)
     """
     if os.environ.get("WORLD_SIZE", "1") != "1" and "MASTER_ADDR" in os.environ:
-        return torch_distributed.world()
+        return cast(Comm, torch_distributed.world())
     sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
     several = any(os.environ.get(name, "1") != "1" for name in sizes)
     return mpi.mpi().COMM_WORLD if several or "PMIX_RANK" in os.environ else None
@@ -83,7 +103,7 @@ def world() -> Comm:
 def abort_all(comm: Comm, status: int) -> None:
     """End this process at once, in such a way that the launcher ends the other ranks."""
     if mpi.is_mpi(comm):
-        comm.Abort(status)
+        cast(Any, comm).Abort(status)
     os._exit(status)
 
 

@@ -1,5 +1,7 @@
 """The public functions."""
 
+from __future__ import annotations
+
 import operator as builtin
 from typing import Any
 
@@ -10,7 +12,7 @@ from ..routes import Boundary, Field, Halo, Route, field_parts, handle_of, setti
 from .primitive import Call, bind
 
 
-def pad(halo: Halo, x: ArrayLike | Field, boundary: Boundary = 0, axis: int = 0) -> jax.Array:
+def pad(halo: Halo, x: ArrayLike | Field[Any], boundary: Boundary = 0, axis: int = 0) -> jax.Array:
     """A new array that has `x` in its owned cells, and its ghosts filled. Collective.
 
     Args:
@@ -30,7 +32,9 @@ def pad(halo: Halo, x: ArrayLike | Field, boundary: Boundary = 0, axis: int = 0)
     return _apply("pad", halo, x, boundary, axis)
 
 
-def fold(halo: Halo, padded: ArrayLike | Field, boundary: Boundary = 0, axis: int = 0) -> jax.Array:
+def fold(
+    halo: Halo, padded: ArrayLike | Field[Any], boundary: Boundary = 0, axis: int = 0
+) -> jax.Array:
     """A new array of the owned cells, with each ghost added to where it came from. Collective.
 
     This is the transpose of `pad`, and has its arguments and errors.
@@ -42,7 +46,7 @@ def fold(halo: Halo, padded: ArrayLike | Field, boundary: Boundary = 0, axis: in
     return _apply("fold", halo, padded, boundary, axis)
 
 
-def forward(route: Route, x: ArrayLike | Field, axis: int = 0) -> jax.Array:
+def forward(route: Route, x: ArrayLike | Field[Any], axis: int = 0) -> jax.Array:
     """A new array of the route's target, with the values that the sources hold. Collective.
 
     Args:
@@ -60,7 +64,7 @@ def forward(route: Route, x: ArrayLike | Field, axis: int = 0) -> jax.Array:
     return _apply("forward", route, x, None, axis)
 
 
-def reverse(route: Route, y: ArrayLike | Field, axis: int = 0) -> jax.Array:
+def reverse(route: Route, y: ArrayLike | Field[Any], axis: int = 0) -> jax.Array:
     """A new array of the route's source, with the sums of what its targets hold. Collective.
 
     This is the transpose of `forward`, and has its arguments and errors.

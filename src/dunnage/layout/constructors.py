@@ -1,5 +1,7 @@
 """MPI's type constructors. They follow the standard where its libraries do not."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar

@@ -1,5 +1,7 @@
 """The datatypes of NumPy's types."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

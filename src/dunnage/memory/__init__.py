@@ -23,6 +23,7 @@ from .arrays.foreign import fix_in_place, readers, view_of
 from .arrays.likeness import Maker, maker_like
 from .arrays.modules import array_module
 from .arrays.ordering import follow_demands, follow_libraries, wait_for
+from .arrays.protocols import Array, ArrayT, DtypeLike, Index, Ints
 from .arrays.pytorch import TorchLibrary
 from .arrays.sharing import SharedBytes
 from .arrays.structs import INLINE_AXES, NumpyStruct, numpy_words, torch_struct, word_at
@@ -52,15 +53,20 @@ __all__ = [
     "INLINE_AXES",
     "LEGACY_STREAM",
     "WAIT",
+    "Array",
+    "ArrayT",
     "Block",
     "CudaGpu",
     "Device",
     "DeviceArray",
     "DeviceError",
     "Dtype",
+    "DtypeLike",
     "Event",
     "Flag",
     "Gpu",
+    "Index",
+    "Ints",
     "Launch",
     "Library",
     "Maker",

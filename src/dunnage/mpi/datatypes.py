@@ -4,9 +4,11 @@ The libraries give some types other bounds than the standard does. So each level
 type is resized to the bounds of the original, and both then address the same bytes.
 """
 
+from __future__ import annotations
+
 from contextlib import ExitStack, suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from .. import layout
 from ..comm import mpi
 from ..layout import MOST_NESTING, NAMED, Datatype, check_type, recipe_of, resized
 from ..memory import word_at
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 _DISTRIBUTIONS = ("block", "cyclic", "none")
 _OPEN_MPI_TYPE_BYTES = 256
@@ -35,8 +40,16 @@ def _named_by_handle() -> dict[int, Datatype]:
     return {theirs.handle: ours for theirs, ours in live if theirs}
 
 
-def from_mpi(datatype: Any) -> Datatype:
-    """The type that addresses the same bytes as a live mpi4py datatype, which may then be freed."""
+def from_mpi(datatype: MPI.Datatype) -> Datatype:
+    """The type that addresses the same bytes as a live mpi4py datatype, which may then be freed.
+
+    Raises:
+        TypeError, ValueError: for anything else, a freed type, or one nested over 64 deep.
+
+    >>> from mpi4py import MPI
+    >>> dn.types.from_mpi(MPI.INT.Create_vector(2, 1, 3)).extent
+    16
+    """
     library = _running_mpi()
     if not isinstance(datatype, library.Datatype):
         raise TypeError(f"from_mpi takes an mpi4py Datatype, not {datatype!r}")
@@ -141,12 +154,20 @@ def _rebuild(combiner: str, given: dict[str, Any], parts: list[Datatype]) -> Dat
     return ours
 
 
-def to_mpi(t: Datatype) -> Any:
-    """A committed mpi4py datatype that addresses the same bytes. Its `free()` releases it."""
+def to_mpi(t: Datatype) -> MPI.Datatype:
+    """A committed mpi4py datatype that addresses the same bytes. Its `free()` releases it.
+
+    Raises:
+        ValueError: if MPI is not running, or lacks one of the named types in `t`.
+
+    >>> theirs = dn.types.to_mpi(dn.types.vector(2, 1, 3, dn.types.INT))
+    >>> theirs.size, theirs.extent, theirs.free()
+    (8, 16, None)
+    """
     check_type(t, "the argument of to_mpi")
     _running_mpi()
     with ExitStack() as made:
-        theirs = _Writer(made).write(t)
+        theirs: MPI.Datatype = _Writer(made).write(t)
         # A copy, which is ours alone to return. For a named type it is only a second handle.
         return type(theirs)(theirs) if theirs.is_predefined else theirs.Dup().Commit()
 

@@ -1,8 +1,10 @@
 """Selections as messages between ranks. The bytes on the wire are the plain message."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,10 +20,13 @@ from ..comm import (
 )
 from ..layout import check_datarep, integer
 from ..memory import StreamLike, View, host_view, stream_handle
-from ..packing import Transfer
+from ..packing import Selectable, Transfer
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 # MPI may still use the buffer of a request that its caller has dropped.
-_unfinished: set["Request"] = set()
+_unfinished: set[Request] = set()
 keep_for_good(_unfinished)
 
 
@@ -39,10 +44,10 @@ class Request:
     ) -> None:
         self._request, self._finish, self._peer = request, finish, peer
         self._buffer: View | None = buffer
-        self._status = mpi().Status()
+        self._status: MPI.Status = mpi().Status()
         _unfinished.add(self)
 
-    def wait(self) -> Any:
+    def wait(self) -> MPI.Status:
         """Block until it is done, and any values have been unpacked. Returns mpi4py's Status."""
         poll(self._complete, lambda: _named(self._peer))
         return self._status
@@ -119,14 +124,32 @@ def _packed(transfer: Transfer, stream: StreamLike) -> View:
 
 
 def send(
-    comm: Any,
+    comm: MPI.Comm,
     dest: int,
-    *selections: object,
+    *selections: Selectable,
     tag: int = 0,
     datarep: str = "native",
     stream: StreamLike = None,
 ) -> None:
-    """Send the selections' values as one message of bytes."""
+    """Send the selections' values as one message of bytes, which any MPI program can receive.
+
+    Args:
+        comm: an mpi4py communicator.
+        dest: a rank, or MPI.PROC_NULL.
+        selections: as for `dunnage.pack`, on any device. The MPI need not be GPU-aware.
+        tag: from 0 to the MPI's largest.
+        datarep, stream: as for `dunnage.pack`.
+
+    Raises:
+        TypeError, ValueError: for a bad argument. Nothing has been sent.
+        TimeoutError: after DUNNAGE_TIMEOUT seconds.
+
+    >>> from mpi4py import MPI
+    >>> receiving = MPI.COMM_SELF.Irecv(u := bytearray(2))
+    >>> dn.mpi.send(MPI.COMM_SELF, 0, dn.take(b"abc", [2, 0]))
+    >>> receiving.Wait(), u
+    (True, bytearray(b'ca'))
+    """
     peer = _check_peer(comm, dest, tag, receiving=False)
     transfer = Transfer(selections, check_datarep(datarep))
     if (in_place := _in_place(transfer, stream)) is not None:
@@ -136,14 +159,23 @@ def send(
 
 
 def isend(
-    comm: Any,
+    comm: MPI.Comm,
     dest: int,
-    *selections: object,
+    *selections: Selectable,
     tag: int = 0,
     datarep: str = "native",
     stream: StreamLike = None,
 ) -> Request:
-    """Start a send. The values are packed before this returns, so the arrays may then change."""
+    """Start a send. The values are packed before this returns, so the arrays may then change.
+
+    It has the arguments and errors of `send`.
+
+    >>> from mpi4py import MPI
+    >>> sending = dn.mpi.isend(MPI.COMM_SELF, 0, b"a", b"b")
+    >>> MPI.COMM_SELF.Recv(u := bytearray(2))
+    >>> u, sending.test()
+    (bytearray(b'ab'), True)
+    """
     peer = _check_peer(comm, dest, tag, receiving=False)
     buffer = _packed(Transfer(selections, check_datarep(datarep)), stream)
     return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None, peer[0])
@@ -159,28 +191,47 @@ def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) 
 
 
 def recv(
-    comm: Any,
+    comm: MPI.Comm,
     source: int,
-    *selections: object,
+    *selections: Selectable,
     tag: int = 0,
     datarep: str = "native",
     stream: StreamLike = None,
-) -> Any:
-    """Receive one message into the selections. Returns mpi4py's Status."""
+) -> MPI.Status:
+    """Receive one message into the selections.
+
+    Args:
+        comm: an mpi4py communicator.
+        source: a rank, MPI.ANY_SOURCE or MPI.PROC_NULL.
+        selections: where the values go, as for `dunnage.unpack`.
+        tag: the message's, or MPI.ANY_TAG.
+        datarep, stream: as for `dunnage.unpack`.
+
+    Raises:
+        ValueError: for a bad argument, before a message is taken; or for a message of another
+            size, of which nothing is written.
+        TimeoutError: after DUNNAGE_TIMEOUT seconds.
+
+    >>> from mpi4py import MPI
+    >>> sending, u = dn.mpi.isend(MPI.COMM_SELF, 0, b"ab"), bytearray(2)
+    >>> dn.mpi.recv(MPI.COMM_SELF, 0, u).source, u, sending.test()
+    (0, bytearray(b'ab'), True)
+    """
     peer = _check_peer(comm, source, tag, receiving=True)
     transfer, library = _receiver(selections, datarep, stream), mpi()
-    status, nbytes = library.Status(), transfer.message.nbytes
+    status: MPI.Status = library.Status()
+    nbytes = transfer.message.nbytes
     in_place = _in_place(transfer, stream)
     buffer = in_place or host_view(nbytes, transfer.views)
     # The size is known before a byte is written.
-    matches = [None]
+    matches: list[Any] = [None]
 
     def matched() -> bool:
         matches[0] = comm.Improbe(*peer, status)
         return matches[0] is not None
 
     poll(matched, lambda: _named(peer[0]))
-    size, message = status.Get_elements(library.BYTE), cast(Any, matches[0])
+    size, message = status.Get_elements(library.BYTE), matches[0]
     if peer[0] == library.PROC_NULL:
         return status
     buffer = buffer if size == nbytes else host_view(size, [])
@@ -198,14 +249,23 @@ def recv(
 
 
 def irecv(
-    comm: Any,
+    comm: MPI.Comm,
     source: int,
-    *selections: object,
+    *selections: Selectable,
     tag: int = 0,
     datarep: str = "native",
     stream: StreamLike = None,
 ) -> Request:
-    """Start a receive. The selections are written when the request is waited for."""
+    """Start a receive. The selections are written when the request is waited for.
+
+    It has the arguments of `recv`. A message of another size raises in `wait` or `test`.
+
+    >>> from mpi4py import MPI
+    >>> receiving = dn.mpi.irecv(MPI.COMM_SELF, 0, u := bytearray(2))
+    >>> MPI.COMM_SELF.Send(b"ab", 0)
+    >>> receiving.wait().source, u
+    (0, bytearray(b'ab'))
+    """
     peer = _check_peer(comm, source, tag, receiving=True)
     transfer = _receiver(selections, datarep, stream)
     nbytes = transfer.message.nbytes
@@ -230,17 +290,17 @@ def irecv(
 
 
 def sendrecv(
-    comm: Any,
+    comm: MPI.Comm,
     dest: int,
-    send: object,
+    send: Selectable | Sequence[Selectable],
     source: int,
-    recv: object,
+    recv: Selectable | Sequence[Selectable],
     *,
     tag: int = 0,
     recvtag: int | None = None,
     datarep: str = "native",
     stream: StreamLike = None,
-) -> Any:
+) -> MPI.Status:
     """Send one message and receive another, in such a way that a ring of ranks cannot deadlock.
 
     The values that leave are read first, so the two sides may overlap.
@@ -258,6 +318,11 @@ def sendrecv(
     Raises:
         ValueError: for a bad argument, before anything is sent; or for a message of another size,
             of which nothing is written.
+
+    >>> from mpi4py import MPI
+    >>> u = np.arange(4)
+    >>> dn.mpi.sendrecv(MPI.COMM_SELF, 0, u[:3], 0, u[1:]).source, u.tolist()
+    (0, [0, 0, 1, 2])
     """
     sent, filled = (tuple(s) if isinstance(s, (tuple, list)) else (s,) for s in (send, recv))
     recvtag = tag if recvtag is None else recvtag

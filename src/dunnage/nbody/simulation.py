@@ -224,14 +224,14 @@ class Simulation:
     @classmethod
     def load(cls, path: str | os.PathLike[str], devices: Any = None, comm: Comm = None) -> Self:
         """Go on from a checkpoint: bit for bit, on the same devices and ranks."""
-        comm = Ranks.of(comm, "Simulation")
-        with comm.group.together():
+        ranks = Ranks.of(comm, "Simulation")
+        with ranks.group.together():
             bodies, settings, carried, notes = read_checkpoint(Path(path))
         start_time, steps = settings.pop("start_time"), settings.pop("steps")
         self = object.__new__(cls)
-        with comm:
+        with ranks:
             self._start(
-                bodies, [settings[name] for name in Settings._fields], devices, comm, carried
+                bodies, [settings[name] for name in Settings._fields], devices, ranks, carried
             )
         self._start_time, self._progress, self._notes = start_time, (steps, False), notes
         return self

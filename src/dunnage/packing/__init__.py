@@ -9,7 +9,7 @@ from .copies import Copies, CopyPlan, copy_parts
 from .functions import asarray, cast, clear, copy, in_place, is_array, on_host, pack, take, unpack
 from .plan import Plan
 from .resident import resident_list
-from .selections.base import contents
+from .selections.base import Selectable, Selection, contents
 from .selections.casts import scalar_of
 from .selections.typed import absolute, address, typed
 from .transfers import Transfer, copy_bytes
@@ -22,6 +22,8 @@ __all__ = [
     "Found",
     "Plan",
     "Rounds",
+    "Selectable",
+    "Selection",
     "Transfer",
     "Watch",
     "absolute",

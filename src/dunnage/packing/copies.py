@@ -1,5 +1,7 @@
 """Copies from selection to selection, with no message in between."""
 
+from __future__ import annotations
+
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +14,7 @@ from .calls.binding import Binding, run_batch
 from .calls.recent import recall, remember
 from .calls.structure import identify
 from .calls.watching import Watch
-from .selections.base import contents
+from .selections.base import Selectable, contents
 from .transfers import Transfer, scratch
 
 # Selections whose loops do not line up go through a buffer of this size, on a host or a GPU.
@@ -26,7 +28,7 @@ class Copies:
     source: Transfer
 
     def __init__(
-        self, dsts: Sequence[object], srcs: Sequence[object], before: "Copies | None" = None
+        self, dsts: Sequence[object], srcs: Sequence[object], before: Copies | None = None
     ) -> None:
         self.target = target = Transfer(dsts, "native", before.target.message if before else None)
         self.source = source = Transfer(srcs, "native", before.source.message if before else None)
@@ -183,7 +185,7 @@ class CopyPlan:
 
     __module__ = "dunnage"
 
-    def __init__(self, *pairs: tuple[object, object]) -> None:
+    def __init__(self, *pairs: tuple[Selectable, Selectable]) -> None:
         for entry in pairs:
             if not isinstance(entry, (tuple, list)) or len(entry) != 2:
                 raise TypeError(f"a CopyPlan takes (dst, src) pairs, not {type(entry).__name__}")
@@ -201,7 +203,7 @@ class CopyPlan:
         return self._state[0].source.message.nbytes
 
     def run(self, stream: StreamLike = None) -> None:
-        """Run all the copies."""
+        """Run all the copies. With a GPU's `stream` they are only queued."""
         copies, binding, watch, _ = self._state
         if watch.changed():
             self._bind(Copies(copies.target.selections, copies.source.selections, copies))

@@ -1,13 +1,19 @@
 """The calls that need no plan."""
 
-from typing import Any
+from __future__ import annotations
+
+import typing
+from typing import Any, Literal, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, NDArray
 
 from ..layout import Datatype, check_datarep, dtype_layout, integers
 from ..memory import (
+    Array,
+    ArrayT,
     DeviceArray,
+    DtypeLike,
     Gpu,
     StreamLike,
     View,
@@ -28,7 +34,7 @@ from .calls.binding import Binding, main_gpu, run_familiar
 from .calls.recent import recall, remember
 from .calls.structure import identify
 from .copies import Copies
-from .selections.base import Selection, Taken, contents
+from .selections.base import Selectable, Selection, Taken, contents
 from .selections.casts import Cast
 from .transfers import Transfer
 
@@ -37,8 +43,23 @@ _PACK, _UNPACK, _COPY, _FRESH, _NATIVE = "pack", "unpack", "copy", "fresh", "nat
 _BYTE = np.dtype(np.uint8)
 
 
+@overload
 def pack(
-    *selections: object, out: Any = None, datarep: str = "native", stream: StreamLike = None
+    *selections: Selectable, out: ArrayT, datarep: str = ..., stream: StreamLike = ...
+) -> ArrayT: ...
+@overload
+def pack(
+    *selections: NDArray[Any], out: None = ..., datarep: str = ..., stream: StreamLike = ...
+) -> NDArray[np.uint8]: ...
+@overload
+def pack(
+    *selections: Selectable, out: Array | None = ..., datarep: str = ..., stream: StreamLike = ...
+) -> Any: ...
+def pack(
+    *selections: Selectable,
+    out: Array | None = None,
+    datarep: str = "native",
+    stream: StreamLike = None,
 ) -> Any:
     """The selections' values as one message: in `out`, or in a new array of bytes.
 
@@ -48,6 +69,9 @@ def pack(
         out: a contiguous buffer of exactly the message's size, on any device.
         datarep: "native", or MPI's portable "external32".
         stream: queues the work on a GPU. Without it, the call returns when all is done.
+
+    Returns:
+        `out`, or uint8: NumPy's for selections on the host, and else a DeviceArray.
 
     Raises:
         TypeError, ValueError: for a bad argument. Nothing has been written.
@@ -81,7 +105,7 @@ def pack(
 
 
 def unpack(
-    message: Any, *selections: object, datarep: str = "native", stream: StreamLike = None
+    message: Array, *selections: Selectable, datarep: str = "native", stream: StreamLike = None
 ) -> None:
     """Write a message's values into the selections.
 
@@ -105,7 +129,7 @@ def unpack(
         transfer.unpack(0, message, stream, whole=True, name=name)
 
 
-def copy(dst: object, src: object, stream: StreamLike = None) -> None:
+def copy(dst: Selectable, src: Selectable, stream: StreamLike = None) -> None:
     """Copy one selection to another of the same shape and type, between any two devices.
 
     Args:
@@ -125,17 +149,18 @@ def copy(dst: object, src: object, stream: StreamLike = None) -> None:
         Copies((dst,), (src,)).run(stream, _COPY)
 
 
-def clear(array: object) -> None:
+def clear(array: Array) -> None:
     """Set all of an array's values to zero bytes."""
     view = view_of(array)
     if 0 not in view.shape:
         zeros = np.zeros(view.dtype.itemsize, _BYTE)
         zero = view_of(asarray(zeros, view.gpu.name) if view.gpu else zeros)
         spread = (zero.address, view.shape, (0,) * len(view.shape), view.dtype)
-        copy(array, View(None, *spread, True, zero.gpu, keep=zero))
+        source: Any = View(None, *spread, True, zero.gpu, keep=zero)
+        copy(array, source)
 
 
-def cast(selection: object, dtype: DTypeLike) -> Selection:
+def cast(selection: Selectable, dtype: DtypeLike) -> Selection:
     """A strided array or a `take`, seen in another type. Values are converted as they move.
 
     Reading it gives `dtype`, and writing it turns `dtype` into the array's own. The values are
@@ -155,7 +180,9 @@ def cast(selection: object, dtype: DTypeLike) -> Selection:
     return Cast(selection, dtype)
 
 
-def take(a: object, index: Any, axis: int | None = 0, stream: StreamLike = None) -> Selection:
+def take(
+    a: Array, index: Array | ArrayLike, axis: int | None = 0, stream: StreamLike = None
+) -> Selection:
     """What `np.take(a, index, axis)` would give, as a selection: the array is not copied.
 
     Args:
@@ -218,7 +245,13 @@ def in_place(x: object) -> Any:
     return view.as_numpy()
 
 
-def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
+@overload
+def asarray(
+    x: Selectable | ArrayLike, device: Literal["cpu", "pinned"], stream: StreamLike = ...
+) -> NDArray[Any]: ...
+@overload
+def asarray(x: Selectable | ArrayLike, device: str, stream: StreamLike = ...) -> Any: ...
+def asarray(x: Selectable | ArrayLike, device: str, stream: StreamLike = None) -> Any:
     """`x`, contiguous and on that device. It is copied only if it must be.
 
     Args:
@@ -254,5 +287,5 @@ def asarray(x: object, device: str, stream: StreamLike = None) -> Any:
         elif kind == "device" and is_native(dtype):
             return wrap(view, name)
     result = empty_for(shape, dtype, name)
-    copy(result, x, stream)
+    copy(result, typing.cast(Selectable, x), stream)
     return result

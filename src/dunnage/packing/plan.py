@@ -1,14 +1,16 @@
 """Plans: selections that are checked and compiled once."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, overload
 
 from ..layout import Datarep, check_datarep
-from ..memory import StreamLike, view_of
+from ..memory import Array, ArrayT, StreamLike, view_of
 from .bound import Bound, Overflow
 from .messages import Message
-from .selections.base import Selection
+from .selections.base import Selectable, Selection
 from .selections.typed import Typed
 from .transfers import Transfer
 
@@ -40,7 +42,7 @@ class Plan:
 
     __module__ = "dunnage"
 
-    def __init__(self, *selections: object, datarep: str = "native") -> None:
+    def __init__(self, *selections: Selectable, datarep: str = "native") -> None:
         self._overflow = Overflow()
         self._bind(selections, check_datarep(datarep), None)
 
@@ -58,9 +60,14 @@ class Plan:
 
     @property
     def datarep(self) -> str:
+        """The message's format: "native" or "external32"."""
         return self._transfer.message.datarep
 
-    def pack(self, out: Any = None, stream: StreamLike = None) -> Any:
+    @overload
+    def pack(self, out: ArrayT, stream: StreamLike = ...) -> ArrayT: ...
+    @overload
+    def pack(self, out: None = ..., stream: StreamLike = ...) -> Any: ...
+    def pack(self, out: Array | None = None, stream: StreamLike = None) -> Any:
         """Pack the selections into `out`, or into a new array, and return that.
 
         Args:
@@ -84,7 +91,7 @@ class Plan:
             bound.transfer.pack(0, self._nbytes, out, stream)
         return out
 
-    def unpack(self, message: Any, stream: StreamLike = None) -> None:
+    def unpack(self, message: Array, stream: StreamLike = None) -> None:
         """Write a message's values into the selections.
 
         Args:
@@ -107,7 +114,9 @@ class Plan:
         if self._unpack_entry is _no_entry and self._pack_entry is not _no_entry:
             self._unpack_entry = bound.entry(unpacking=True) or _no_entry
 
-    def pack_range(self, start: int, stop: int, out: Any = None, stream: StreamLike = None) -> Any:
+    def pack_range(
+        self, start: int, stop: int, out: Array | None = None, stream: StreamLike = None
+    ) -> Any:
         """Pack only the bytes [start, stop) of the message.
 
         Args:
@@ -130,7 +139,7 @@ class Plan:
             bound.transfer.pack(start, stop, out, stream)
         return out
 
-    def unpack_range(self, piece: Any, start: int, stream: StreamLike = None) -> None:
+    def unpack_range(self, piece: Array, start: int, stream: StreamLike = None) -> None:
         """Write the values in `piece`, which holds the message's bytes from `start` on.
 
         Args:
@@ -149,7 +158,7 @@ class Plan:
         self._check_range(start, start)
         self._current().transfer.unpack(start, piece, stream, whole=False)
 
-    def rebind(self, *arrays: object) -> "Plan":
+    def rebind(self, *arrays: Array) -> Plan:
         """The same plan over other arrays of the same shapes and types, one for each selection.
 
         Args:
@@ -201,7 +210,7 @@ class Plan:
                     f"but the plan was made for shape {old.shape} and type {old.dtype}"
                 )
 
-    def _like(self, selections: Sequence[object], overflow: Overflow) -> "Plan":
+    def _like(self, selections: Sequence[object], overflow: Overflow) -> Plan:
         plan = object.__new__(Plan)
         plan._overflow = overflow
         plan._bind(selections, self._transfer.message.datarep, self._transfer.message)

@@ -2,9 +2,9 @@
 
 from .blocks import block_halo
 from .boundaries import Boundary
-from .domain import Domain
-from .fields import Field
-from .halo import Halo
+from .domain import Domain, Lengths
+from .fields import Field, FieldLike
+from .halo import Halo, Width
 from .operators.handles import Handle
 from .operators.operator import Operator, Request, dense_view, operator_numbered
 from .operators.settings import linear_part, read_settings, settings_text
@@ -12,7 +12,7 @@ from .owners import field_parts, handle_of
 from .patterns.axes import Axis, low_and_high
 from .patterns.topology import as_flag, even_edges, per_axis, squarest
 from .plans import ExchangePlan
-from .route import Route
+from .route import Box, Route
 from .running.engine import PeerError
 from .running.runner import Pending
 from .slabs import Load, Loads, Repeats, Slabs, Turns
@@ -20,11 +20,14 @@ from .slabs import Load, Loads, Repeats, Slabs, Turns
 __all__ = [
     "Axis",
     "Boundary",
+    "Box",
     "Domain",
     "ExchangePlan",
     "Field",
+    "FieldLike",
     "Halo",
     "Handle",
+    "Lengths",
     "Load",
     "Loads",
     "Operator",
@@ -35,6 +38,7 @@ __all__ = [
     "Route",
     "Slabs",
     "Turns",
+    "Width",
     "as_flag",
     "block_halo",
     "dense_view",

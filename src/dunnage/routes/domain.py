@@ -1,17 +1,19 @@
 """Domains: a box that is cut among ranks, and the routes of the particles in it."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
 from ..comm import Comm, Group, announce, chosen_transport, open_group
 from ..layout import real
-from ..memory import StreamLike
-from .halo import ArrayT, Halo
+from ..memory import Array, ArrayT, StreamLike
+from .halo import Halo
 from .particles.lists import Binned, Sorted
 from .particles.parts import Cuts, checked_box
 from .particles.positions import Positions
@@ -19,7 +21,7 @@ from .patterns.topology import UNSET, least_halo, per_axis, topology
 from .route import Route
 
 # For each axis a length, or a (low, high) pair.
-Box = float | Sequence[float | Sequence[float]]
+Lengths: TypeAlias = float | Sequence[float | Sequence[float]]
 
 
 class Domain:
@@ -51,7 +53,7 @@ class Domain:
 
     def __init__(
         self,
-        box: Box,
+        box: Lengths,
         comm: Comm = None,
         ranks: Sequence[int] | None = None,
         periodic: bool | Sequence[bool] = UNSET,  # type: ignore[assignment]
@@ -72,7 +74,9 @@ class Domain:
             self._open(group, map(Cuts.of, ends, marks, periods, map(int, place)), transport)
 
     @classmethod
-    def from_halo(cls, halo: Halo, box: Box | None = None, *, transport: str | None = None) -> Self:
+    def from_halo(
+        cls, halo: Halo, box: Lengths | None = None, *, transport: str | None = None
+    ) -> Self:
         """The domain whose parts are a grid's blocks, even where those are uneven.
 
         Args:
@@ -115,7 +119,7 @@ class Domain:
         """This rank's place among them."""
         return tuple(axis.place for axis in self._cuts)
 
-    def migrate(self, position: Any, *, stream: StreamLike = None) -> Route:
+    def migrate(self, position: Array, *, stream: StreamLike = None) -> Route:
         """Wrap the positions into the box, in place, and give the route to their owners.
 
         Particles arrive in the order of the ranks that had them, and keep their order there.
@@ -200,7 +204,7 @@ class Domain:
         return Route._over(Binned(group.rank, own, coming, repeats), group, self._transport, True)
 
     def close(self) -> None:
-        """The routes that it has made work on."""
+        """Refuse further calls. The routes that it has made go on working."""
         self._closed = True
 
     def __enter__(self) -> Self:

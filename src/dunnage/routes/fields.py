@@ -5,20 +5,21 @@ import pickle
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..layout import Layout, Step, array_layout, axes_layout, cast_layout, integer, value_type
-from ..memory import Dtype, View, value_dtype, view_of
+from ..memory import Array, Dtype, DtypeLike, View, value_dtype, view_of
 from ..packing import scalar_of
 from .boundaries import Boundary, Rules, rules_of, spelled
 from .patterns.regions import Region, is_negated, travels
 
+_Held = TypeVar("_Held", bound=Array, covariant=True)
+
 
 @dataclass(frozen=True, eq=False)
-class Field:
+class Field(Generic[_Held]):
     """An array with settings of its own, for an exchange.
 
     Args:
@@ -39,12 +40,15 @@ class Field:
 
     __module__ = "dunnage"
 
-    array: Any
+    array: _Held
     axis: int = 0
     stagger: Sequence[int] | int = ()
     _: KW_ONLY
     boundary: Boundary = None
-    dtype: DTypeLike | None = None
+    dtype: DtypeLike | None = None
+
+
+FieldLike: TypeAlias = Array | Field[Array]
 
 
 class Form(NamedTuple):

@@ -1,15 +1,18 @@
 """Halos: filling ghost points from their owners, and accumulating them back."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import sub
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeAlias
 
 from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import COMBINATIONS
-from ..memory import StreamLike, public
+from ..memory import ArrayT, Ints, StreamLike, public
 from .boundaries import Boundary
+from .fields import Field, FieldLike
 from .geometry import Geometry
 from .operators.handles import Handle
 from .operators.operator import Operator
@@ -25,9 +28,8 @@ from .running.runner import Pending, Runner
 from .running.schedule import EARLY, LATE, Operation, Scheduler
 from .running.scheduling import schedule_of
 
-ArrayT = TypeVar("ArrayT")
 # One number, or for each axis a number or a (low, high) pair.
-Width = int | Sequence[int | Sequence[int]]
+Width: TypeAlias = int | Sequence[int | Sequence[int]]
 
 _START = Operation()
 # Where a neighbour may fail, a call that returns only when it is done writes nothing before.
@@ -122,7 +124,7 @@ class Halo(Geometry):
 
     @classmethod
     def from_ids(
-        cls, owned: Any, ghosts: Any, comm: Comm = None, *, transport: str | None = None
+        cls, owned: Ints, ghosts: Ints, comm: Comm = None, *, transport: str | None = None
     ) -> Self:
         """The halo of fields that hold the points with these global ids: owned, then ghosts.
 
@@ -142,7 +144,12 @@ class Halo(Geometry):
 
     @classmethod
     def from_lists(
-        cls, send: Any, recv: Any, comm: Comm = None, *, transport: str | None = None
+        cls,
+        send: Mapping[int, Ints],
+        recv: Mapping[int, Ints],
+        comm: Comm = None,
+        *,
+        transport: str | None = None,
     ) -> Self:
         """The halo that sends and receives these local indices, given as {rank: indices}.
 
@@ -187,7 +194,7 @@ class Halo(Geometry):
             self._runner.connections.start_nccl()
         return self
 
-    def exchange(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> None:
+    def exchange(self, *fields: FieldLike, axis: int = 0, stream: StreamLike = None) -> None:
         """Fill the fields' ghosts from their owners. The mesh axes start at `axis`.
 
         Args:
@@ -208,7 +215,7 @@ class Halo(Geometry):
 
     def pad(
         self,
-        x: ArrayT,
+        x: ArrayT | Field[ArrayT],
         boundary: Boundary = 0,
         axis: int = 0,
         stream: StreamLike = None,
@@ -237,7 +244,7 @@ class Halo(Geometry):
 
     def fold(
         self,
-        padded: ArrayT,
+        padded: ArrayT | Field[ArrayT],
         boundary: Boundary = 0,
         axis: int = 0,
         stream: StreamLike = None,
@@ -274,7 +281,7 @@ class Halo(Geometry):
                 return result
         return self._outputs.run((x,), lambda: operation, axis, out, stream, boundary)
 
-    def start(self, *fields: object, axis: int = 0, stream: StreamLike = None) -> Pending:
+    def start(self, *fields: FieldLike, axis: int = 0, stream: StreamLike = None) -> Pending:
         """Begin an exchange. The owned values are read now, and may change before `wait`.
 
         It has the arguments and errors of `exchange`. A halo has one exchange under way at a time.
@@ -288,7 +295,7 @@ class Halo(Geometry):
         return runner.start(partial(runner.binder.load, fields, axis, _START), stream)
 
     def accumulate(
-        self, *fields: object, op: str = "sum", axis: int = 0, stream: StreamLike = None
+        self, *fields: FieldLike, op: str = "sum", axis: int = 0, stream: StreamLike = None
     ) -> None:
         """Combine the ghosts into their owners, by "sum", "min" or "max". The ghosts stay.
 
@@ -305,7 +312,7 @@ class Halo(Geometry):
         runner = self._runner
         runner.run(lambda: runner.binder.load(fields, axis, _accumulating(op)), stream)
 
-    def plan(self, *fields: object, axis: int = 0, op: str | None = None) -> ExchangePlan:
+    def plan(self, *fields: FieldLike, axis: int = 0, op: str | None = None) -> ExchangePlan:
         """An exchange of these very arrays, which on a GPU's stream need not block. Collective.
 
         Args:

@@ -1,5 +1,7 @@
 """Plans: exchanges of given arrays, which a GPU's stream can run with no help from the host."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType

@@ -1,15 +1,17 @@
 """Routes: which places of a source go to which places of each rank's target."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias, overload
 
 from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import COMBINATIONS
-from ..memory import StreamLike, public, refuse_tracked
-from .fields import arrays_of
+from ..memory import Array, ArrayT, Ints, StreamLike, public, refuse_tracked
+from .fields import Field, FieldLike, arrays_of
 from .operators.handles import Handle
 from .operators.operator import Operator
 from .patterns.boxes import Boxes
@@ -22,9 +24,7 @@ from .running.runner import Runner
 from .running.schedule import EARLY, LATE, Operation
 from .running.scheduling import schedule_of
 
-# A list or an array of integers, of any library and device.
-Ints = Any
-Box = Sequence[slice] | slice | None
+Box: TypeAlias = Sequence[slice] | slice | None
 
 # A route may be for one step alone, so its first exchanges map no memory.
 _PASSING = 3
@@ -157,8 +157,41 @@ class Route:
         """For each peer, the transport that was last chosen for sending to it."""
         return self._runner.transports()
 
+    @overload
     def forward(
-        self, *fields: Any, axis: int = 0, out: Any = None, stream: StreamLike = None
+        self,
+        field: ArrayT | Field[ArrayT],
+        /,
+        *,
+        axis: int = ...,
+        out: ArrayT | None = ...,
+        stream: StreamLike = ...,
+    ) -> ArrayT: ...
+    @overload
+    def forward(
+        self,
+        first: ArrayT | Field[ArrayT],
+        second: ArrayT | Field[ArrayT],
+        /,
+        *more: ArrayT | Field[ArrayT],
+        axis: int = ...,
+        out: Sequence[ArrayT] | None = ...,
+        stream: StreamLike = ...,
+    ) -> tuple[ArrayT, ...]: ...
+    @overload
+    def forward(
+        self,
+        *fields: FieldLike,
+        axis: int = ...,
+        out: Array | Sequence[Array] | None = ...,
+        stream: StreamLike = ...,
+    ) -> Any: ...
+    def forward(
+        self,
+        *fields: FieldLike,
+        axis: int = 0,
+        out: Array | Sequence[Array] | None = None,
+        stream: StreamLike = None,
     ) -> Any:
         """Copy the sources' values to the targets. Several fields share one message a peer.
 
@@ -180,12 +213,44 @@ class Route:
         """
         return self._outputs.run(fields, lambda: _FORWARD, axis, out, stream)
 
+    @overload
     def reverse(
         self,
-        *fields: Any,
+        field: ArrayT | Field[ArrayT],
+        /,
+        *,
+        op: str = ...,
+        axis: int = ...,
+        out: ArrayT | None = ...,
+        stream: StreamLike = ...,
+    ) -> ArrayT: ...
+    @overload
+    def reverse(
+        self,
+        first: ArrayT | Field[ArrayT],
+        second: ArrayT | Field[ArrayT],
+        /,
+        *more: ArrayT | Field[ArrayT],
+        op: str = ...,
+        axis: int = ...,
+        out: Sequence[ArrayT] | None = ...,
+        stream: StreamLike = ...,
+    ) -> tuple[ArrayT, ...]: ...
+    @overload
+    def reverse(
+        self,
+        *fields: FieldLike,
+        op: str = ...,
+        axis: int = ...,
+        out: Array | Sequence[Array] | None = ...,
+        stream: StreamLike = ...,
+    ) -> Any: ...
+    def reverse(
+        self,
+        *fields: FieldLike,
         op: str = "sum",
         axis: int = 0,
-        out: Any = None,
+        out: Array | Sequence[Array] | None = None,
         stream: StreamLike = None,
     ) -> Any:
         """Take the targets' values back to where they came from. A sum is `forward`'s transpose.
@@ -212,7 +277,9 @@ class Route:
             fields, lambda: Operation(self._checked_op(op, out), False, LATE), axis, out, stream
         )
 
-    def plan(self, *fields: Any, out: Any, axis: int = 0, op: str | None = None) -> ExchangePlan:
+    def plan(
+        self, *fields: FieldLike, out: Array | Sequence[Array], axis: int = 0, op: str | None = None
+    ) -> ExchangePlan:
         """A run on these very arrays, which on a GPU's stream need not block.
 
         Args:

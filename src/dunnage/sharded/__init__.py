@@ -1,8 +1,9 @@
 """One array over many devices and ranks."""
 
+from .arguments import Devices, Shares, Sliced
 from .array import ShardedArray
 from .mapping import run_at_once
 from .shards import Shard
 from .storage import Ranks
 
-__all__ = ["Ranks", "Shard", "ShardedArray", "run_at_once"]
+__all__ = ["Devices", "Ranks", "Shard", "ShardedArray", "Shares", "Sliced", "run_at_once"]

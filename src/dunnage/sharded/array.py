@@ -1,5 +1,7 @@
 """The ShardedArray."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,17 +9,29 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..comm import Comm
 from ..files import map_array
 from ..layout import integer
-from ..memory import DeviceArray, Dtype, checked_shape, empty_for, from_stored, parse_device
+from ..memory import (
+    Array,
+    ArrayT,
+    DeviceArray,
+    Dtype,
+    DtypeLike,
+    Index,
+    checked_shape,
+    empty_for,
+    from_stored,
+    parse_device,
+)
 from ..packing import clear
-from ..routes import Axis, Halo, block_halo
+from ..routes import Axis, Halo, Width, block_halo
+from .arguments import Devices, Shares, Sliced
 from .attributes import Attributes
 from .copying.keys import parse_key
 from .copying.values import as_array, checked_out
@@ -31,8 +45,7 @@ from .storage import Ranks, ShardStorage
 from .stores import npy, sliced
 from .writes import write
 
-# One integer, or one for each split axis.
-Integers = int | Sequence[int]
+T = TypeVar("T")
 
 
 class ShardedArray(Attributes):
@@ -57,16 +70,16 @@ class ShardedArray(Attributes):
     def empty(
         cls,
         shape: int | Iterable[int],
-        dtype: DTypeLike = float,
-        devices: Any = None,
-        axis: Integers = 0,
-        weights: Any = None,
-        sizes: Any = None,
-        halo: Any = 0,
+        dtype: DtypeLike = float,
+        devices: Devices | None = None,
+        axis: int | Sequence[int] = 0,
+        weights: Shares | None = None,
+        sizes: Shares | None = None,
+        halo: Width = 0,
         periodic: bool | Sequence[bool] = False,
         comm: Comm = None,
         *,
-        grid: Integers | None = None,
+        grid: int | Sequence[int] | None = None,
     ) -> Self:
         """An array whose values are not set.
 
@@ -100,16 +113,16 @@ class ShardedArray(Attributes):
     def zeros(
         cls,
         shape: int | Iterable[int],
-        dtype: DTypeLike = float,
-        devices: Any = None,
-        axis: Integers = 0,
-        weights: Any = None,
-        sizes: Any = None,
-        halo: Any = 0,
+        dtype: DtypeLike = float,
+        devices: Devices | None = None,
+        axis: int | Sequence[int] = 0,
+        weights: Shares | None = None,
+        sizes: Shares | None = None,
+        halo: Width = 0,
         periodic: bool | Sequence[bool] = False,
         comm: Comm = None,
         *,
-        grid: Integers | None = None,
+        grid: int | Sequence[int] | None = None,
     ) -> Self:
         """An array of zeros.
 
@@ -129,16 +142,16 @@ class ShardedArray(Attributes):
     @classmethod
     def from_array(
         cls,
-        x: Any,
-        devices: Any = None,
-        axis: Integers = 0,
-        weights: Any = None,
-        sizes: Any = None,
-        halo: Any = 0,
+        x: Array | Sliced | ArrayLike,
+        devices: Devices | None = None,
+        axis: int | Sequence[int] = 0,
+        weights: Shares | None = None,
+        sizes: Shares | None = None,
+        halo: Width = 0,
         periodic: bool | Sequence[bool] = False,
         comm: Comm = None,
         *,
-        grid: Integers | None = None,
+        grid: int | Sequence[int] | None = None,
     ) -> Self:
         """A copy of `x`. Every rank passes the whole of it, and reads only its own part.
 
@@ -150,24 +163,37 @@ class ShardedArray(Attributes):
         >>> dn.ShardedArray.from_array(np.arange(4), "cpu,cpu").shards[1].array.tolist()
         [2, 3]
         """
-        comm = Ranks.of(comm)
-        with comm.group.together():
+        ranks = Ranks.of(comm)
+        with ranks.group.together():
             if isinstance(x, ShardedArray):
                 raise TypeError("x is a ShardedArray already; its reshard() makes another")
             if x is None:
                 raise TypeError("x is None, but every rank must pass the whole array")
             in_parts = sliced.is_sliced(x)
-            x = x if in_parts else as_array(x)
+            whole: Any = x if in_parts else as_array(x)
         self = cls.empty(
-            x.shape, x.dtype, devices, axis, weights, sizes, halo, periodic, comm, grid=grid
+            whole.shape,
+            whole.dtype,
+            devices,
+            axis,
+            weights,
+            sizes,
+            halo,
+            periodic,
+            ranks.comm,
+            grid=grid,
         )
         with self._filling(), self._storage.group.together():
-            (sliced.read_own if in_parts else ShardStorage.write_own)(self._storage, x)
+            (sliced.read_own if in_parts else ShardStorage.write_own)(self._storage, whole)
         return self
 
     @classmethod
     def from_shards(
-        cls, arrays: Any, axis: Integers = 0, grid: Integers | None = None, comm: Comm = None
+        cls,
+        arrays: Array | Sequence[Array],
+        axis: int | Sequence[int] = 0,
+        grid: int | Sequence[int] | None = None,
+        comm: Comm = None,
     ) -> Self:
         """Your own arrays as one, with no copy. Closing it leaves them alone.
 
@@ -191,15 +217,15 @@ class ShardedArray(Attributes):
     def load(
         cls,
         path: str | os.PathLike[str],
-        devices: Any = None,
-        axis: Integers = 0,
-        weights: Any = None,
-        sizes: Any = None,
-        halo: Any = 0,
+        devices: Devices | None = None,
+        axis: int | Sequence[int] = 0,
+        weights: Shares | None = None,
+        sizes: Shares | None = None,
+        halo: Width = 0,
         periodic: bool | Sequence[bool] = False,
         comm: Comm = None,
         *,
-        grid: Integers | None = None,
+        grid: int | Sequence[int] | None = None,
     ) -> Self:
         """The array in a .npy file, of which each rank reads its own part.
 
@@ -215,7 +241,7 @@ class ShardedArray(Attributes):
             ranks.group.agree(path=os.fsdecode(path))
             x = x.view(from_stored(x.dtype))
             return cls.from_array(
-                x, devices, axis, weights, sizes, halo, periodic, ranks, grid=grid
+                x, devices, axis, weights, sizes, halo, periodic, ranks.comm, grid=grid
             )
 
     @classmethod
@@ -248,7 +274,15 @@ class ShardedArray(Attributes):
             self.__exit__(type(error), error, None)
             raise
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Any:
+        """A NumPy copy of what the key selects, on every rank. Each rank may have its own key.
+
+        Raises:
+            IndexError: on every rank, for a key that NumPy would refuse, or several index arrays.
+
+        >>> dn.ShardedArray.from_array(np.arange(6), "cpu,sim:0")[::2].tolist()
+        [0, 2, 4]
+        """
         with self._storage.group:
             storage = self._storage
             with storage.group.together():
@@ -258,7 +292,8 @@ class ShardedArray(Attributes):
             storage.read(parsed, out)
             return out[()] if parsed.scalar else out
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index, value: Array | ArrayLike | ShardedArray) -> None:
+        """Assign as NumPy does. `b[...] = a` copies a ShardedArray that is split in any way."""
         with self._storage.group:
             write(self._storage, key, value._storage if isinstance(value, ShardedArray) else value)
 
@@ -275,7 +310,19 @@ class ShardedArray(Attributes):
             as_array(self.gather(), None if dtype is None else np.dtype(dtype)), dtype
         )
 
-    def gather(self, device: str = "cpu", *, root: int | None = None, out: Any = None) -> Any:
+    @overload
+    def gather(
+        self, device: Literal["cpu", "pinned"] = ..., *, root: None = ..., out: None = ...
+    ) -> NDArray[Any]: ...
+    @overload
+    def gather(self, device: str = ..., *, root: None = ..., out: ArrayT) -> ArrayT: ...
+    @overload
+    def gather(
+        self, device: str = ..., *, root: int | None = ..., out: Array | None = ...
+    ) -> Any: ...
+    def gather(
+        self, device: str = "cpu", *, root: int | None = None, out: Array | None = None
+    ) -> Any:
         """The whole array, new on `device` or in `out`. With `root`, other ranks get None.
 
         Collective. `out` has the whole shape, and may lie on any device.
@@ -300,14 +347,14 @@ class ShardedArray(Attributes):
 
     def reshard(
         self,
-        devices: Any = None,
-        axis: Integers | None = None,
-        weights: Any = None,
-        sizes: Any = None,
+        devices: Devices | None = None,
+        axis: int | Sequence[int] | None = None,
+        weights: Shares | None = None,
+        sizes: Shares | None = None,
         *,
-        halo: Any = None,
+        halo: Width | None = None,
         periodic: bool | Sequence[bool] | None = None,
-        grid: Integers | None = None,
+        grid: int | Sequence[int] | None = None,
     ) -> Self:
         """A new array of the same values. What is not given stays as it is here.
 
@@ -330,13 +377,20 @@ class ShardedArray(Attributes):
             return other
 
     def exchange_halos(self) -> None:
-        """Fill each shard's halo from the owners. Beyond a non-periodic edge it is left alone."""
+        """Fill each shard's halo from the owners. Beyond a non-periodic edge it is left alone.
+
+        >>> a = dn.ShardedArray.from_array(np.arange(4), "cpu,cpu", halo=1)
+        >>> a.shards[1].array[0] = 9
+        >>> a.exchange_halos()
+        >>> a.shards[0].padded.tolist()
+        [0, 0, 1, 9]
+        """
         with self._storage.group:
             shards = self.shards
             if self._halo is not None:
                 self._halo.exchange(*[shard.padded for shard in shards])
 
-    def map(self, function: Callable[..., Any], *others: "ShardedArray") -> list[Any]:
+    def map(self, function: Callable[..., T], *others: ShardedArray) -> list[T]:
         """`function(shard, *other_shards)` for all of this process's shards at once.
 
         Args:
@@ -374,7 +428,16 @@ class ShardedArray(Attributes):
         return [result for result, _ in outcomes]
 
     def balanced(self) -> Self:
-        """A new array, with shares in proportion to the speeds that `map` has lately measured."""
+        """A new array, with shares in proportion to the speeds that `map` has lately measured.
+
+        Raises:
+            ValueError: if `map` has not been called on this array.
+
+        >>> a = dn.ShardedArray.zeros(100, devices="cpu,cpu")
+        >>> totals = a.map(lambda shard: shard.array.sum())
+        >>> sum(a.balanced().sizes)
+        100
+        """
         with self._storage.group as group:
             with group.together():
                 own = self._speeds.usual(len(self.shards))
@@ -389,7 +452,14 @@ class ShardedArray(Attributes):
             return other
 
     def table(self, device: str) -> DeviceArray:
-        """A row of int64 for each shard, on a GPU: its starts and stops, address, and strides."""
+        """A row of int64 for each shard, on a GPU: its starts and stops, address, and strides.
+
+        Raises:
+            ValueError: with several ranks, or if that GPU cannot address a shard.
+
+        >>> dn.ShardedArray.zeros(4, devices="sim:0,pinned").table("sim:0").shape
+        (2, 4)
+        """
         storage, gpu = self._storage, parse_device(device).gpu
         storage.check_open()
         if gpu is None:
@@ -401,11 +471,19 @@ class ShardedArray(Attributes):
         return table
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one .npy file, of exactly that name. It replaces an old one whole or not at all."""
+        """Write one .npy file, of exactly that name. It replaces an old one whole or not at all.
+
+        Raises:
+            OSError: on every rank, if it cannot be written. All ranks must see the same folder.
+
+        >>> dn.ShardedArray.from_array(np.arange(3), "cpu,cpu").save("a.npy")
+        >>> np.load("a.npy").tolist()
+        [0, 1, 2]
+        """
         with self._storage.group:
             npy.save(self._storage, path)
 
-    def store(self, target: Any) -> None:
+    def store(self, target: Sliced | None) -> None:
         """Write the values into an array of this shape, by slice assignment, in bounded slabs.
 
         Each rank writes its own part, and ranks that share a chunk take turns.

@@ -22,22 +22,27 @@ class Attributes:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis of the whole array."""
         return self._storage.shape
 
     @property
     def dtype(self) -> Dtype:
+        """The type of its values."""
         return self._storage.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its values take."""
         return self.size * self.dtype.itemsize
 
     @property

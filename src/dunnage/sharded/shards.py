@@ -37,6 +37,7 @@ class Shard:
 
     @property
     def device(self) -> str:
+        """Where it lies, such as "cpu" or "cuda:0"."""
         return self._place.device
 
     @property
@@ -47,6 +48,7 @@ class Shard:
 
     @property
     def stop(self) -> Any:
+        """Where it ends along the split axis, or a tuple with that of each."""
         stops = tuple(points.stop for points in self._place.ranges)
         return stops if self._place.several else stops[0]
 

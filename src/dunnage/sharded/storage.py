@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ Pairs = list[tuple[Part, Part]]
 
 
 class Ranks(NamedTuple):
-    """An array's group, and its communicator's buffers. Given as `comm`, it is shared."""
+    """An array's group, and its communicator's buffers."""
 
     group: Group
     slabs: Slabs
@@ -43,6 +43,11 @@ class Ranks(NamedTuple):
     @classmethod
     def of(cls, comm: Comm, purpose: str = "ShardedArray") -> "Ranks":
         return comm if isinstance(comm, cls) else cls(open_group(comm, purpose), Slabs.of(comm))
+
+    @property
+    def comm(self) -> Comm:
+        """What to pass as `comm` for another array to share these."""
+        return cast(Comm, self)
 
     def __enter__(self) -> Self:
         self.group.__enter__()

@@ -1,5 +1,7 @@
 """The public functions. torch.compile traces them, down to the registered operations."""
 
+from __future__ import annotations
+
 import operator as builtin
 from typing import Any
 
@@ -24,7 +26,7 @@ from .operations import OPERATIONS, call
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def pad(halo: Halo, x: Tensor | Field, boundary: Boundary = 0, axis: int = 0) -> Tensor:
+def pad(halo: Halo, x: Tensor | Field[Tensor], boundary: Boundary = 0, axis: int = 0) -> Tensor:
     """A new tensor that has `x` in its owned cells, and its ghosts filled. Collective.
 
     Args:
@@ -45,7 +47,9 @@ def pad(halo: Halo, x: Tensor | Field, boundary: Boundary = 0, axis: int = 0) ->
     return _apply("pad", halo, x, boundary, axis)
 
 
-def fold(halo: Halo, padded: Tensor | Field, boundary: Boundary = 0, axis: int = 0) -> Tensor:
+def fold(
+    halo: Halo, padded: Tensor | Field[Tensor], boundary: Boundary = 0, axis: int = 0
+) -> Tensor:
     """A new tensor of the owned cells, with each ghost added to where it came from. Collective.
 
     This is the transpose of `pad`, and has its arguments and errors.
@@ -57,7 +61,7 @@ def fold(halo: Halo, padded: Tensor | Field, boundary: Boundary = 0, axis: int =
     return _apply("fold", halo, padded, boundary, axis)
 
 
-def forward(route: Route, x: Tensor | Field, axis: int = 0) -> Tensor:
+def forward(route: Route, x: Tensor | Field[Tensor], axis: int = 0) -> Tensor:
     """A new tensor of the route's target, with the values that the sources hold. Collective.
 
     Args:
@@ -75,7 +79,7 @@ def forward(route: Route, x: Tensor | Field, axis: int = 0) -> Tensor:
     return _apply("forward", route, x, None, axis)
 
 
-def reverse(route: Route, y: Tensor | Field, axis: int = 0) -> Tensor:
+def reverse(route: Route, y: Tensor | Field[Tensor], axis: int = 0) -> Tensor:
     """A new tensor of the route's source, with the sums of what its targets hold. Collective.
 
     This is the transpose of `forward`, and has its arguments and errors.

@@ -1,18 +1,21 @@
 """New arrays, on any device."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import NDArray
 
 from ..devices.errors import OutOfDeviceMemoryError
 from ..devices.pools import Block
 from ..devices.registry import parse_device, pinning_gpu
 from .device_array import PooledLibrary, mark_exported, value_dtype, wrap
 from .dtypes import is_native
+from .protocols import DtypeLike
 from .views import Dtype, View, c_strides
 
 
@@ -32,7 +35,7 @@ def empty_for(shape: tuple[int, ...], dtype: Dtype, device: str) -> Any:
     return empty(shape, dtype if as_it_is else dtype.newbyteorder("="), device)
 
 
-def checked_shape(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[tuple[int, ...], Dtype]:
+def checked_shape(shape: int | Iterable[int], dtype: DtypeLike) -> tuple[tuple[int, ...], Dtype]:
     """The shape and the type of a new array."""
     dtype = value_dtype(dtype)
     if not dtype.itemsize and dtype.kind in "SU":
@@ -46,7 +49,13 @@ def checked_shape(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[tuple[i
     return sizes, dtype
 
 
-def empty(shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
+@overload
+def empty(
+    shape: int | Iterable[int], dtype: DtypeLike, device: Literal["cpu", "pinned"] = ...
+) -> NDArray[Any]: ...
+@overload
+def empty(shape: int | Iterable[int], dtype: DtypeLike, device: str) -> Any: ...
+def empty(shape: int | Iterable[int], dtype: DtypeLike, device: str = "cpu") -> Any:
     """A new array: NumPy's on "cpu" and "pinned", and a DeviceArray on a GPU.
 
     Args:

@@ -1,13 +1,15 @@
 """Dunnage's own arrays."""
 
+from __future__ import annotations
+
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ..devices.current_streams import LEGACY_STREAM, current_streams
 from ..devices.gpu import Gpu
@@ -17,6 +19,7 @@ from . import dlpack
 from .dtypes import is_native, named_dtype
 from .foreign import readers, view_of
 from .ordering import follow_libraries
+from .protocols import DtypeLike, Index
 from .views import Dtype, Library, View, libraries_of
 
 _JAX_ALIGNMENT = 16
@@ -49,7 +52,14 @@ class _Memory:
 
 
 class DeviceArray:
-    """An array in a GPU's memory, made by `empty`, `asarray` or `pack`."""
+    """An array in a GPU's memory, made by `empty`, `asarray` or `pack`.
+
+    It does no arithmetic. CuPy, PyTorch and JAX take it with no copy, through DLPack.
+
+    >>> u = dn.asarray(np.arange(6), "sim:0").reshape(2, 3)
+    >>> dn.asarray(u.T[1], "cpu").tolist()
+    [1, 4]
+    """
 
     __module__ = "dunnage"
     __slots__ = ("__weakref__", "_exported", "_geometry", "_memory")
@@ -90,6 +100,7 @@ class DeviceArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._geometry[1]
 
     @property
@@ -99,26 +110,32 @@ class DeviceArray:
 
     @property
     def dtype(self) -> Dtype:
+        """The type of its values."""
         return self._geometry[3]
 
     @property
     def device(self) -> str:
+        """Where it lies, such as "cuda:0"."""
         return self._memory.device
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its values take."""
         return self.size * self.dtype.itemsize
 
     @property
     def T(self) -> Self:
+        """A view with the axes reversed."""
         return self._derived(self._stand_in().T)
 
     def __len__(self) -> int:
@@ -126,8 +143,8 @@ class DeviceArray:
             raise TypeError("a 0-d DeviceArray has no length")
         return self.shape[0]
 
-    def __getitem__(self, key: Any) -> Self:
-        """A view: by integers, slices, None and Ellipsis, or by a field's name."""
+    def __getitem__(self, key: Index | str) -> Self:
+        """A view: by integers, slices, None and Ellipsis, or by a field's name. No index lists."""
         if isinstance(key, str):
             return self._derived(self._stand_in()[key])
         parts = [_basic_index(part) for part in (key if isinstance(key, tuple) else (key,))]
@@ -135,12 +152,12 @@ class DeviceArray:
             parts.append(Ellipsis)  # So that NumPy gives a 0-d view, and does not read a value.
         return self._derived(self._stand_in()[tuple(parts)])
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
         """A view with another shape. Raises ValueError where that would need a copy."""
-        wanted = shape[0] if len(shape) == 1 else shape
+        wanted: Any = shape[0] if len(shape) == 1 else shape
         return self._derived(self._stand_in().reshape(wanted, copy=False))
 
-    def view(self, dtype: DTypeLike) -> Self:
+    def view(self, dtype: DtypeLike) -> Self:
         """The same bytes as another type."""
         return self._derived(self._stand_in().view(value_dtype(dtype)))
 
@@ -305,7 +322,7 @@ def _basic_index(part: Any) -> Any:
     )
 
 
-def value_dtype(dtype: DTypeLike) -> Dtype:
+def value_dtype(dtype: Any) -> Dtype:
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     result = named_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)

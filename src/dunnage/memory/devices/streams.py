@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from . import cuda
 from .current_streams import LEGACY_STREAM
@@ -12,13 +12,23 @@ from .gpu import Gpu
 from .registry import open_gpu, open_gpus, parse_device
 from .sim import SimGpu
 
-StreamLike = Any
-
 _LOWEST_ADDRESS = 4096
 
 
 class Stream:
-    """A queue of GPU work, for programs that have none from CuPy or PyTorch."""
+    """A queue of GPU work, for programs that have none from CuPy or PyTorch.
+
+    Args:
+        device: a GPU, such as "cuda:0" or "sim:0".
+
+    Raises:
+        ValueError: for the host.
+        DeviceError: if the GPU is missing.
+
+    >>> stream, u = dn.Stream("sim:0"), dn.empty(2, "i4", "sim:0")
+    >>> dn.copy(u, np.array([1, 2], "i4"), stream)
+    >>> stream.synchronize()
+    """
 
     __module__ = "dunnage"
 
@@ -32,6 +42,7 @@ class Stream:
 
     @property
     def device(self) -> str:
+        """The GPU that it belongs to."""
         return self._gpu.name
 
     @property
@@ -51,12 +62,29 @@ class Stream:
         return f"Stream({self.device!r})"
 
 
+class SupportsCudaStream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
+class TorchStream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+
+class CupyStream(Protocol):
+    @property
+    def ptr(self) -> int: ...
+
+
+StreamLike: TypeAlias = Stream | SupportsCudaStream | TorchStream | CupyStream | int | None
+
+
 def _free(gpu: Gpu, handle: int) -> None:
     if not gpu.inherited:
         gpu.free_stream(handle)
 
 
-def stream_handle(stream: StreamLike, gpu: Gpu | None = None) -> int:
+def stream_handle(stream: Any, gpu: Gpu | None = None) -> int:
     """The driver's handle of any library's stream. With `gpu`, one that can be used there."""
     if type(stream) is Stream:
         if gpu is not None and gpu is not stream._gpu:

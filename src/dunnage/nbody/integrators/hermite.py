@@ -203,7 +203,7 @@ class Hermite(Integrator):
         fixed = np.stack([softening, np.ldexp(bodies.mass, units.mass)])[:, order].astype(
             settings.dtype
         )
-        with ShardedArray.empty((settings.ni, 0), devices=devices, comm=comm) as shares:
+        with ShardedArray.empty((settings.ni, 0), devices=devices, comm=comm.comm) as shares:
             self._alone = len(shares.sizes) == 1
             places = [(shard.device, range(shard.start, shard.stop)) for shard in shares.shards]
         with self._group.together():

@@ -43,10 +43,10 @@ class Leapfrog(Integrator):
             self._scaled(bodies.velocity, self._speed),
         )
         # The shares are those of the bodies that cost work. Any that coast join the last shard.
-        with ShardedArray.empty((ni, 0), devices=devices, comm=comm) as shares:
+        with ShardedArray.empty((ni, 0), devices=devices, comm=comm.comm) as shares:
             sizes = [*shares.sizes[:-1], shares.sizes[-1] + count - ni]
         self._position, self._velocity = (
-            ShardedArray.from_array(array, devices, sizes=sizes, comm=comm) for array in arrays
+            ShardedArray.from_array(array, devices, sizes=sizes, comm=comm.comm) for array in arrays
         )
         kick = units.factors(g * drift / 2, 2, self._speed + duration)
         self._rules = Rules(

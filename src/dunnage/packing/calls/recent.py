@@ -38,6 +38,11 @@ def _forget() -> None:
 
 
 def release_memory() -> None:
-    """Wait for the GPUs, and give back the memory that Dunnage keeps only for reuse."""
+    """Wait for the GPUs, and give back the memory that Dunnage keeps only for reuse.
+
+    Arrays and plans stay valid. The next unplanned call of each shape is planned anew.
+
+    >>> dn.release_memory()
+    """
     _forget()
     clear_pools()

@@ -3,19 +3,19 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from typing import NoReturn, Self
+from typing import NoReturn, Self, TypeAlias
 
 import numpy as np
 
 from ...layout import Datarep, Datatype, Integers, Layout, Step, array_layout, axes_layout, listed
-from ...memory import Dtype, View, view_of
+from ...memory import Array, Dtype, View, view_of
 
 # A shape, and the type of its elements.
 Contents = tuple[tuple[int, ...], Dtype | Datatype]
 
 
 class Selection(ABC):
-    """Part of an array. It holds the array itself, which is looked at anew in each call."""
+    """Part of an array, from `take`, `cast` or `typed`. Each call looks at the array anew."""
 
     array: object
 
@@ -39,6 +39,9 @@ class Selection(ABC):
         other = object.__new__(type(self))
         vars(other).update(vars(self), array=array)
         return other
+
+
+Selectable: TypeAlias = Array | Selection
 
 
 def resolve(selection: object, datarep: Datarep) -> tuple[View, Layout]:

@@ -3,10 +3,8 @@
 from functools import lru_cache
 from typing import Self
 
-from numpy.typing import DTypeLike
-
 from ...layout import Datarep, Layout, Scalar, cast_layout, number
-from ...memory import Dtype, View, dtype_name, value_dtype, view_of
+from ...memory import Dtype, DtypeLike, View, dtype_name, value_dtype, view_of
 from .base import Contents, Selection, Taken, contents, layout_of
 
 _cast_layout = lru_cache(maxsize=256)(cast_layout)
@@ -21,7 +19,7 @@ def scalar_of(dtype: Dtype) -> Scalar:
 class Cast(Selection):
     """An array or a `take`, whose values are converted as they are read or written."""
 
-    def __init__(self, selection: object, dtype: DTypeLike) -> None:
+    def __init__(self, selection: object, dtype: DtypeLike) -> None:
         if isinstance(selection, Selection) and not isinstance(selection, Taken):
             raise TypeError("cast takes an array or a take, and not a typed selection or a cast")
         if dtype is None:

@@ -1,5 +1,7 @@
 """Selections that MPI datatypes describe."""
 
+from __future__ import annotations
+
 from ...layout import (
     Datarep,
     Datatype,
@@ -10,7 +12,7 @@ from ...layout import (
     split_among,
     type_layout,
 )
-from ...memory import View, view_of
+from ...memory import Array, View, view_of
 from .base import Contents, Selection
 
 
@@ -58,7 +60,7 @@ def _buffer_size(view: View) -> int:
     return size
 
 
-def typed(buffer: object, datatype: Datatype, count: int = 1, origin: int = 0) -> Selection:
+def typed(buffer: Array, datatype: Datatype, count: int = 1, origin: int = 0) -> Selection:
     """`count` elements of a datatype, as a selection. Displacement 0 is at byte `origin`.
 
     Args:
@@ -76,7 +78,7 @@ def typed(buffer: object, datatype: Datatype, count: int = 1, origin: int = 0) -
     return Typed(buffer, datatype, count, origin)
 
 
-def address(array: object) -> int:
+def address(array: Array) -> int:
     """Where an array's first element lies, on any device: MPI's Get_address.
 
     >>> u = np.zeros(4, "f8")
@@ -86,7 +88,7 @@ def address(array: object) -> int:
     return view_of(array).address
 
 
-def absolute(datatype: Datatype, *arrays: object, count: int = 1) -> tuple[Selection, ...]:
+def absolute(datatype: Datatype, *arrays: Array, count: int = 1) -> tuple[Selection, ...]:
     """A type whose displacements are addresses in these arrays, as with MPI_BOTTOM.
 
     The result is a tuple of `typed` selections, in order, for `pack(*selections)` and the like.

@@ -10,9 +10,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ...memory import dtype_name, value_dtype
+from ...memory import DtypeLike, dtype_name, value_dtype
 from ...packing import scalar_of
 from ..boundaries import MIRRORS, Boundary, checked_rule, pairs_of
 from ..fields import Field, staggered
@@ -27,11 +26,11 @@ class Settings(NamedTuple):
     stagger: tuple[int, ...]
     wire: str | None
 
-    def field(self, array: object, axis: int) -> Field:
+    def field(self, array: object, axis: int) -> Field[Any]:
         return Field(array, axis, self.stagger, boundary=self.boundary, dtype=self.wire)
 
 
-def settings_text(boundary: Boundary, stagger: Any, wire: DTypeLike | None, axes: int) -> str:
+def settings_text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes: int) -> str:
     try:
         # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
         key = pickle.dumps((boundary, stagger, wire, axes))
@@ -44,7 +43,7 @@ def settings_text(boundary: Boundary, stagger: Any, wire: DTypeLike | None, axes
     return text
 
 
-def _text(boundary: Boundary, stagger: Any, wire: DTypeLike | None, axes: int) -> str:
+def _text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes: int) -> str:
     rules = ";".join(",".join(map(_word, pair)) for pair in pairs_of(boundary, axes))
     faces = ",".join(map(str, staggered(stagger, axes)))
     if wire is not None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ...kernel import Processor, f32, f64
 from ...layout import array_layout, repeats_a_byte
 from ...memory import (
+    Array,
     Dtype,
     Gpu,
     StreamLike,
@@ -124,7 +125,7 @@ class Positions:
 
     def _unusable(self) -> ValueError:
         """The error for the first position that a kernel has noted."""
-        values = asarray(self.view, "cpu").reshape(self._count, -1).astype(float)
+        values = asarray(cast(Array, self.view), "cpu").reshape(self._count, -1).astype(float)
         bad = np.isnan(values) | (np.isinf(values) & self._periodic)
         why = "; positions must be numbers, and finite along periodic axes"
         if not bad.any():

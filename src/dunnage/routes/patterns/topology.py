@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...comm import Comm, is_mpi, mpi
+from ...comm import is_mpi, mpi
 from ...layout import integer
 
 MOST_AXES = 8
@@ -42,7 +42,7 @@ def per_axis(value: Any, name: str, axes: int) -> list[Any]:
 
 
 def topology(
-    comm: Comm, size: int, axes: int, grid: Any, periodic: Any, default: Callable[[], Sequence[int]]
+    comm: Any, size: int, axes: int, grid: Any, periodic: Any, default: Callable[[], Sequence[int]]
 ) -> tuple[Counts, tuple[bool, ...]]:
     """The process grid and the periods: a Cartesian communicator's, or else those given."""
     flags = per_axis(False if isinstance(periodic, Unset) else periodic, "periodic", axes)
