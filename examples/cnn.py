@@ -44,22 +44,22 @@ def main():
     noisy = clean + 0.3 * torch.randn_like(clean)
 
     halo = dn.Halo.split((n, n), 1, comm)
-    clean, noisy = (image[..., *halo.slices].to(device) for image in (clean, noisy))
-    model, ranks = Network(halo).to(device, torch.float64), comm.size() if comm else 1
+    clean, noisy = (halo.part(image, axis=2).to(device) for image in (clean, noisy))
+    model = Network(halo).to(device, torch.float64)
     if options.compile:
         model.compile(fullgraph=True)
-    if comm:
+    if comm.size > 1:
         model = nn.parallel.DistributedDataParallel(model)
 
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(options.steps):
         optimizer.zero_grad()
         # DistributedDataParallel averages the ranks' gradients, and the whole loss is their sum.
-        loss = (model(noisy) - clean).square().sum() * ranks / (4 * n * n)
+        loss = (model(noisy) - clean).square().sum() * comm.size / (4 * n * n)
         loss.backward()
         optimizer.step()
 
-    if not any(halo.coords):
+    if comm.rank == 0:
         print("Each layer's norm; the answer:", *(p.norm().item() for p in model.parameters()))
 
 

@@ -2,15 +2,14 @@
 
 mpiexec -n 4 python examples/edge_solver.py [--mesh FILE.npz] [--steps 100] [--device cuda:0]
 
-Each rank works on the edges whose first point it owns. It needs the fields at their far ends,
-which `exchange` brings, and it adds fluxes to those ends, which `accumulate` takes home.
+Each rank works on the edges that touch its points. It needs the fields at their far ends, which
+`exchange` brings.
 A mesh file holds `points` and `edges`, and may hold the owners for N ranks as `partN`.
 """
 
 import argparse
 
 import numpy as np
-from mpi4py import MPI
 
 import dunnage as dn
 
@@ -37,7 +36,7 @@ def main():
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--device", default="cpu", help="cpu, sim:0, or a GPU, which needs CuPy")
     options = parser.parse_args()
-    xp, comm = dn.array_module(options.device), MPI.COMM_WORLD
+    xp, comm = dn.array_module(options.device), dn.world()
 
     mesh = np.load(options.mesh) if options.mesh else generated_mesh(options.size)
     points, edges = mesh["points"], mesh["edges"]
@@ -46,33 +45,22 @@ def main():
     owner = mesh.get(f"part{comm.size}", strips)
     step = 0.5 / np.bincount(edges.ravel()).max()
 
-    edges = edges[owner[edges[:, 0]] == comm.rank]
-    owned = np.flatnonzero(owner == comm.rank)
-    ghosts = np.setdiff1d(edges, owned)
-    ids = np.concatenate([owned, ghosts])
-    local = np.empty(len(points), np.int64)
-    local[ids] = np.arange(len(ids))
-    left, right = xp.asarray(local[edges.T])
-    direction = xp.asarray(points[edges[:, 1], 0] - points[edges[:, 0], 0])
+    halo = dn.Halo.from_graph(edges, owner, comm)
+    x, y = xp.asarray(points[halo.ids, :2].T)
+    left, right = xp.asarray(halo.elements.T)
 
     # Density, three momenta and energy, each an array of its own.
-    x, y = points[ids, 0], points[ids, 1]
-    fields = [xp.asarray(2 + np.sin(3 * (n + 1) * x) * np.cos(5 * y + n)) for n in range(5)]
-    with dn.Halo.from_ids(owned, ghosts, comm) as halo:
-        for _ in range(options.steps):
-            halo.exchange(*fields)
-            velocity = fields[1] / fields[0]
-            drift = 0.2 * (velocity[left] + velocity[right]) * direction
-            changes = xp.zeros((5, len(ids)))
-            for field, change in zip(fields, changes, strict=True):
-                flux = field[left] - field[right] + drift * (field[left] + field[right]) / 2
-                xp.add.at(change, left, -flux)
-                xp.add.at(change, right, flux)
-            halo.accumulate(changes, axis=1)
-            for field, change in zip(fields, changes, strict=True):
-                field += step * change
+    fields = [2 + xp.sin(3 * (n + 1) * x) * xp.cos(5 * y + n) for n in range(5)]
+    for _ in range(options.steps):
+        halo.exchange(*fields)
+        velocity = fields[1] / fields[0]
+        drift = 0.2 * (velocity[left] + velocity[right]) * (x[right] - x[left])
+        for field in fields:
+            flux = field[left] - field[right] + drift * (field[left] + field[right]) / 2
+            xp.add.at(field, left, -step * flux)
+            xp.add.at(field, right, step * flux)
 
-    squares = comm.reduce(np.array([float((field[: len(owned)] ** 2).sum()) for field in fields]))
+    squares = comm.allreduce(xp.square(xp.stack(fields)[:, *halo.owned]).sum(1))
     if comm.rank == 0:
         print("Each field's sum of squares; the answer:", *squares.tolist())
 

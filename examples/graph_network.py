@@ -45,31 +45,30 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     options = parser.parse_args()
     comm, count, device = dn.world(), options.size**2, torch.device(options.device)
-    rank, ranks = (comm.rank(), comm.size()) if comm else (0, 1)
     if device.type == "cuda" and device.index is None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
     torch.manual_seed(0)
     edges, u = triangles(options.size), torch.randn(count, 1, dtype=torch.float64)
 
-    points = np.array_split(np.arange(count), ranks)[rank]  # Or any partitioner's.
+    points = np.array_split(np.arange(count), comm.size)[comm.rank]  # Or any partitioner's.
     ends = dn.Route.from_ids(points, edges[np.isin(edges[:, 0], points)].ravel(), comm)
     u = u[points].to(device)
     pairs = ends.forward(u).reshape(-1, 2)
     laplacian = ends.reverse((pairs.flip(1) - pairs).reshape(-1, 1))
 
     model = Network(ends).to(device, torch.float64)
-    if comm:
+    if comm.size > 1:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(options.steps):
         optimizer.zero_grad()
         # DistributedDataParallel averages the ranks' gradients, and the whole loss is their sum.
-        loss = (model(u) - laplacian).square().sum() * ranks / count
+        loss = (model(u) - laplacian).square().sum() * comm.size / count
         loss.backward()
         optimizer.step()
 
-    if rank == 0:
+    if comm.rank == 0:
         print("Each layer's norm; the answer:", *(p.norm().item() for p in model.parameters()))
 
 

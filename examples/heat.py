@@ -63,8 +63,7 @@ def main():
     for number in range(done, options.steps):
         step(number)
 
-    own = fields[options.steps % 2][halo.owned]
-    heat = dn.ShardedArray.from_shards(own, (0, 1, 2), halo.ranks, comm).gather(root=0)
+    heat = halo.gather(fields[options.steps % 2][halo.owned], root=0)
     halo.close()
     if heat is not None:
         print("Total heat, and that at the hot wall; the answer:", heat.sum(), heat[0].sum())

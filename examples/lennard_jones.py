@@ -65,9 +65,9 @@ def main():
         velocity += DT / 2 * force
 
     by_atom = xp.stack([xp.square(velocity).sum(1) / 2, energy, (position * velocity).sum(1)], 1)
-    whole = dn.ShardedArray.from_shards(by_atom, comm=comm).gather(root=0)
-    if whole is not None:
-        print("An atom's kinetic and potential energy, and its x . v; the answer:", *whole.mean(0))
+    means = comm.allreduce(by_atom.sum(0)) / comm.allreduce(len(by_atom))
+    if comm.rank == 0:
+        print("An atom's kinetic and potential energy, and its x . v; the answer:", *means.tolist())
 
 
 if __name__ == "__main__":

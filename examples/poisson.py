@@ -54,7 +54,7 @@ def main():
     if own[0].size and (error := float(abs(own[0] - xp.asarray(solution)).max())) > 1e-12:
         raise SystemExit(f"The solution is wrong by {error:.1e}")
     line = a[:, 1, 2].real
-    if not any(a.shards[0].start):
+    if comm.rank == 0:
         print("Exact to 1e-12. Two of the values; the answer:", line[1], line[-2])
 
 

@@ -73,7 +73,7 @@ def main():
     wholes = [
         dn.ShardedArray.from_shards(own[halo.owned], (0, 1), halo.ranks, comm) for own in (h, u, v)
     ]
-    first = not any(halo.coords)
+    first = comm.rank == 0
     with opened(first and options.save, "w") as file:
         for name, whole in zip(state, wholes, strict=True) if options.save else ():
             whole.store(file.create_dataset(name, shape, "f8") if first else None)

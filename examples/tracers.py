@@ -47,7 +47,7 @@ def main():
         position, dye = domain.migrate(position).forward(position, dye)
 
     own = halo.fold(deposit(xp, position - xp.asarray(halo.offset), dye, halo.shape))
-    density = dn.ShardedArray.from_shards(own, (0, 1), halo.ranks, comm).gather(root=0)
+    density = halo.gather(own, root=0)
     if density is not None:
         print("All dye, and that in one row; the answer:", density.sum(), density[n // 2].sum())
 

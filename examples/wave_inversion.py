@@ -50,12 +50,9 @@ def main():
     for _ in range(options.descents):
         guess = descend(guess)
 
-    both = np.stack([guess, guess - truth], -1)
-    whole = dn.ShardedArray.from_shards(both, (0, 1), halo.ranks, comm).gather(root=0)
-    if whole is not None:
-        print(
-            "The norms of the state and its error; the answer:", *np.linalg.norm(whole, axis=(0, 1))
-        )
+    norms = comm.allreduce(jnp.array([jnp.square(u).sum() for u in (guess, guess - truth)])) ** 0.5
+    if comm.rank == 0:
+        print("The norms of the state and its error; the answer:", *norms.tolist())
 
 
 if __name__ == "__main__":

@@ -35,10 +35,15 @@ def install(monkeypatch, folder):
             for side, work in enumerate((self._send, self._receive)):
                 for peer, *boxes in pairs:
                     if boxes[side] is not None and boxes[side].shape[0]:
-                        self.gpu.enqueue(stream, SharedWork(work, peer, boxes[side]))
+                        # NCCL has only the address, which keeps no memory alive.
+                        (box := boxes[side].bare()).keep = None
+                        self.gpu.enqueue(stream, SharedWork(work, peer, box))
 
         def abort(self):
             self._aborted = True
+
+        def check(self):
+            pass
 
         def close(self):
             pass

@@ -8,7 +8,7 @@ import pytest
 from launching import LAUNCHERS, ROOT, run
 from melting import LAMMPS_MELT
 
-SOLVERS = ["heat", "shallow_water", "poisson", "tracers", "balanced_stencil"]
+SOLVERS = ["heat", "shallow_water", "poisson", "tracers", "balanced_stencil", "edge_solver"]
 # One job runs them all, since starting ranks takes longer than they do.
 JOB = """
 import runpy, sys
@@ -37,12 +37,10 @@ def answers(tmp_path_factory):
 
 
 def compare(answers, library, ranks, devices):
-    # This one makes its own calls to MPI.
-    names = SOLVERS + ["edge_solver"] * (library == "mpi")
-    lines = [f"{name}.py --size 13 --steps 9" for name in names]
+    lines = [f"{name}.py --size 13 --steps 9" for name in SOLVERS]
     wanted = answers(None, 1, *lines) * len(devices)
     found = answers(library, ranks, *(f"{line} --device {on}" for on in devices for line in lines))
-    for name, ours, theirs in zip(names * len(devices), found, wanted, strict=True):
+    for name, ours, theirs in zip(SOLVERS * len(devices), found, wanted, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-12), name
 
 

@@ -5,7 +5,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import mpi, types, typing
-from .comm import world
 from .kernel import get_num_threads, set_num_threads
 from .memory import DeviceArray, DeviceError, Stream, array_module, empty, publish as _publish
 from .packing import (
@@ -22,7 +21,7 @@ from .packing import (
     typed,
     unpack,
 )
-from .routes import Domain, ExchangePlan, Field, Halo, Pending, Route
+from .routes import Communicator, Domain, ExchangePlan, Field, Halo, Pending, Route, world
 from .sharded import Shard, ShardedArray
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Communicator",
     "CopyPlan",
     "DeviceArray",
     "DeviceError",

@@ -4,7 +4,7 @@
 - `ArrayT`: the same, where a result is of the argument's library.
 - `Boundary`: one rule, or for each axis a rule or a (low, high) pair.
 - `Box`: slices of a global array, or None for nothing.
-- `Comm`: an mpi4py communicator, a torch.distributed process group, or None for one process.
+- `Comm`: a `Communicator`, one of mpi4py, a torch.distributed process group, or None for one rank.
 - `Devices`: a device, text such as "cpu=1,cuda:0=3", or a list of devices that may be nested.
 - `DtypeLike`: what NumPy takes as a type, or one of PyTorch's.
 - `FieldLike`: an array, or a `Field` of one.

@@ -172,3 +172,46 @@ def test_a_communicator_from_a_session_needs_no_world(tmp_path):
         print("fine")
     """
     assert run([*mpiexec(2), script(tmp_path, code)]).count("fine") == 2
+
+
+def test_a_notice_on_a_freed_communicator_never_reaches_a_new_one(tmp_path):
+    code = """
+        import contextlib, gc, os
+        import numpy as np, dunnage as dn
+        from mpi4py.MPI import COMM_WORLD as world
+
+        pairs, comm = [world.Split(world.rank > 0) for _ in range(2)], world.Dup()
+        halo = dn.Halo.split(12, 1, comm, periodic=True, transport="mpi")
+        halo.pad(np.ones(4))
+        world.Barrier()
+        if not world.rank:
+            os.environ["DUNNAGE_TIMEOUT"] = "0.1"
+            with contextlib.suppress(TimeoutError):
+                halo.pad(np.ones(4))
+        world.Barrier()
+        halo.close()
+        comm.Free()
+        del halo
+        for pair in pairs if world.rank else ():
+            gc.collect()
+            ring = dn.Halo.split(2, 1, pair, periodic=True, transport="mpi")
+            assert ring.pad(np.array([pair.rank]))[0] == 1 - pair.rank
+        print("fine")
+    """
+    assert run([*mpiexec(3), script(tmp_path, code)]).count("fine") == 3
+
+
+def test_a_backward_pass_on_a_thread_that_mpi_forbids_is_refused(tmp_path):
+    pytest.importorskip("torch")
+    code = """
+        import mpi4py
+        mpi4py.rc.thread_level = "funneled"
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, dunnage as dn, dunnage.torch as dt
+        from mpi4py import MPI
+
+        loss = dt.pad(dn.Halo.split(4, 1, dn.world()), torch.ones(2, requires_grad=True)).sum()
+        error = ThreadPoolExecutor().submit(loss.backward).exception()
+        print((MPI.Query_thread() > MPI.THREAD_FUNNELED) != ("THREAD_SERIALIZED" in str(error)))
+    """
+    assert run([*mpiexec(2), script(tmp_path, code)]).count("True") == 2

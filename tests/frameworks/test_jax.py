@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -9,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from launching import run, script
 from pair_functions import KERNELS, applied, inputs
 
 import dunnage as dn
@@ -191,3 +193,15 @@ def test_pair_sums_in_batches_and_scans():
     np.testing.assert_allclose(found, wanted, 1e-10)
     with pytest.raises(TypeError, match="only once"):
         jax.hessian(partial(loss, near))(batch[0])
+
+
+def test_a_program_may_end_while_a_pair_sum_is_running(tmp_path):
+    code = """
+        import faulthandler, jax, dunnage as dn, dunnage.jax as dj
+
+        sums = dj.pairwise(dn.nbody.pairwise(lambda a, b: (a.x - b.x) ** 2))
+        steps = jax.jit(lambda x: jax.lax.fori_loop(0, 999, lambda _, x: sums({"x": x}) / 500, x))
+        print("dispatched", steps(jax.numpy.linspace(0, 1, 500)).shape)
+        faulthandler.dump_traceback_later(60, exit=True)
+    """
+    assert "dispatched" in run([sys.executable, script(tmp_path, code)])

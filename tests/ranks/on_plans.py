@@ -1,5 +1,6 @@
 """Plans on streams, over each transport that a GPU can drive."""
 
+import gc
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from launching import world
 from routing import KINDS, random_model
 
 import dunnage as dn
+from dunnage.comm import orphans
 from dunnage.memory import SharedBytes, parse_device
 
 
@@ -183,3 +185,24 @@ def test_a_bad_plan_raises_on_all_ranks(comm, device):
             plan.run()
     with pytest.raises(ValueError, match="closed"):
         plan.run()
+
+
+@pytest.mark.skipif(world.size < 2, reason="needs a peer")
+def test_a_plan_dropped_after_its_start_keeps_the_buffers_that_are_still_written(comm, gpu, driven):
+    halo, stream = ring(comm, transport=driven), dn.Stream(gpu)
+    plan = halo.plan(dn.asarray(np.full(5, 7.0), gpu))
+    if world.rank:
+        world.barrier()
+    plan.start(stream)
+    del plan
+    fresh = []
+    if not world.rank:
+        for _ in range(2):
+            stream.synchronize()
+            gc.collect()
+        orphans.collect()
+        fresh = [dn.asarray(np.zeros(64), gpu) for _ in range(8)]
+        world.barrier()
+    parse_device(gpu).gpu.synchronize(None)
+    world.barrier()
+    assert not any(dn.asarray(array, "cpu").any() for array in fresh)

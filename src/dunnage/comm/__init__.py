@@ -3,7 +3,7 @@
 from .connections import Connections, Departure, chosen_transport
 from .deliveries import announce, deliver, split, transfer
 from .groups import Group
-from .opening import Comm, abort_all, attached, open_group, world
+from .opening import Comm, WrappedComm, abort_all, attached, native, open_group, world
 from .orphans import keep_for_good
 from .streams import StreamLinks, stream_transports
 from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
@@ -24,6 +24,7 @@ __all__ = [
     "Header",
     "Queued",
     "StreamLinks",
+    "WrappedComm",
     "abort_all",
     "announce",
     "attached",
@@ -36,6 +37,7 @@ __all__ = [
     "keep_for_good",
     "largest_tag",
     "mpi",
+    "native",
     "nccl_version",
     "open_group",
     "poll",

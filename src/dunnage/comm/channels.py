@@ -44,6 +44,8 @@ class Channel:
         self.within = within
         self.fault: BaseException | None = None
         self.on_fault: list[Callable[[], object]] = []
+        # Each raises if a transport has failed in such a way that a wait would never end.
+        self.probes: list[Callable[[], object]] = []
         # For each request under way: its buffer, itself, and whether it receives.
         self._posted: list[list[Any]] = []
         if wire and number >= 0:
@@ -101,7 +103,7 @@ class Channel:
             numbers = (self.number, self.within.number if self.within else self.number)
             if (rank := wire.abandoned.get(numbers[0], wire.abandoned.get(numbers[1]))) is None:
                 return
-            self.abandon(BrokenError(f"a call was interrupted or timed out on rank {rank}"))
+            self.abandon(BrokenError(f"a call failed, was interrupted or timed out on rank {rank}"))
         assert self.fault is not None
         self.abandon(self.fault)
         cause = str(self.fault) if isinstance(self.fault, Exception) else "a call was interrupted"
@@ -110,6 +112,11 @@ class Channel:
         self.abandon(error)
         raise error
 
+    def _probe(self) -> None:
+        self.check()
+        for probe in self.probes:
+            probe()
+
     def poll(
         self,
         done: Callable[[], object],
@@ -117,7 +124,7 @@ class Channel:
         patience: float = math.inf,
     ) -> bool:
         try:
-            return poll(done, late, self.check, patience)
+            return poll(done, late, self._probe, patience)
         except BaseException as error:
             self.abandon(error)
             raise

@@ -93,6 +93,7 @@ class Connections:
         if gpu is not None and self.nccl is None and not self._why_no_nccl:
             self.nccl = nccl.Communicator(self.group, gpu)
             self.group.on_fault.append(self.nccl.abort)
+            self.group.probes.append(self.nccl.check)
         return not self._why_no_nccl
 
     def check_nccl(self, gpu: Gpu) -> None:

@@ -31,9 +31,26 @@ class ProcessGroup(Protocol):
     def size(self) -> int: ...
 
 
-Comm: TypeAlias = MpiComm | ProcessGroup | None
+class WrappedComm:
+    """The base of the public Communicator, which stands on a higher floor."""
+
+    _native: Any
+
+
+Comm: TypeAlias = WrappedComm | MpiComm | ProcessGroup | None
 
 _alone: dict[object, Any] = {}
+
+
+def native(comm: Comm) -> Any:
+    """The library's own object, or None."""
+    return comm._native if isinstance(comm, WrappedComm) else comm
+
+
+def _attachments(comm: Comm) -> Any:
+    """What lives as long as the communicator. One rank alone has nothing."""
+    comm = native(comm)
+    return None if comm is None else _library_of(comm).attachments(comm)
 
 
 def _library_of(comm: Comm) -> Any:
@@ -43,13 +60,13 @@ def _library_of(comm: Comm) -> Any:
         return torch_distributed
     raise TypeError(
         "comm must be an mpi4py communicator, a torch.distributed process group or None, "
-        f"not {comm!r}"
+        f"or come from dunnage.world(), not {comm!r}"
     )
 
 
 def attached(comm: Comm, make: Callable[[], T]) -> T:
     """What `make` gave the first time for this communicator. All of one rank share theirs."""
-    things = (_library_of(comm).attachments(comm) if comm is not None else None) or _alone
+    things = _attachments(comm) or _alone
     if make not in things:
         things[make] = make()
     thing: T = things[make]
@@ -58,7 +75,7 @@ def attached(comm: Comm, make: Callable[[], T]) -> T:
 
 def open_group(comm: Comm, purpose: str) -> Group:
     """A new group for one object. This is collective."""
-    things = None if comm is None else _library_of(comm).attachments(comm)
+    things = _attachments(comm)
     if things is None:
         return Group(None)
     wire: Wire = things[Wire]
@@ -82,17 +99,7 @@ def open_group(comm: Comm, purpose: str) -> Group:
 
 
 def world() -> Comm:
-    """What to pass as `comm` for all the ranks that mpiexec, srun or torchrun has started.
-
-    That is MPI's world, or PyTorch's default group, which is set up if need be. For one process it
-    is None, and no library is started.
-
-    Raises:
-        ImportError: if a launcher has started several ranks, and its library is not installed.
-
-    >>> dn.Halo.split((4, 6), 1, comm=dn.world()).global_shape
-    (4, 6)
-    """
+    """The library's own object for all the ranks that a launcher has started, or None."""
     if os.environ.get("WORLD_SIZE", "1") != "1" and "MASTER_ADDR" in os.environ:
         return cast(Comm, torch_distributed.world())
     sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

@@ -58,6 +58,9 @@ class Wire(ABC):
         """Whether all ranks have joined. Nothing else may be called before."""
         return True
 
+    def check_thread(self) -> None:  # noqa: B027
+        """Raise ValueError if this thread may not use it."""
+
     @abstractmethod
     def send(self, buffer: Buffer, peer: int, tag: int) -> Request: ...
 

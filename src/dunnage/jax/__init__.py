@@ -5,7 +5,7 @@ import importlib.util
 if importlib.util.find_spec("jax") is None:
     raise ImportError("dunnage.jax needs JAX 0.10 or later: pip install jax", name="jax")
 
-from .functions import fold, forward, pad, reverse
+from .functions import allreduce, fold, forward, pad, reverse
 from .pair_sums import pairwise
 
-__all__ = ["fold", "forward", "pad", "pairwise", "reverse"]
+__all__ = ["allreduce", "fold", "forward", "pad", "pairwise", "reverse"]

@@ -36,6 +36,8 @@ _functions: dict[int, Function] = {}
 # The functions whose executables are gone, though a last run may not have ended.
 _retired: list[int] = []
 _threads = threading.local()
+# Those that have calls which no token follows.
+unordered_platforms: set[str] = set()
 on_failure: list[Callable[[str], object]] = []
 
 
@@ -152,6 +154,8 @@ def custom_call(
     if token is not None:
         context.module_context.add_keepalive(mark := _Mark())
         weakref.finalize(mark, _retired.append, number).atexit = False
+    else:
+        unordered_platforms.update(context.module_context.platforms)
     tokens = [] if token is None else [token]
     avals = [abstract_token] * len(tokens)
     inner = context.replace(

@@ -8,7 +8,17 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from ..routes import Boundary, Field, Halo, Route, field_parts, handle_of, settings_text
+from ..routes import (
+    Boundary,
+    Communicator,
+    Field,
+    Halo,
+    Route,
+    field_parts,
+    handle_of,
+    levels_of,
+    settings_text,
+)
 from .primitive import Call, bind
 
 
@@ -74,6 +84,28 @@ def reverse(route: Route, y: ArrayLike | Field[Any], axis: int = 0) -> jax.Array
     [2, 0, 4]
     """
     return _apply("reverse", route, y, None, axis)
+
+
+def allreduce(comm: Communicator, x: ArrayLike) -> jax.Array:
+    """The sum of all ranks' `x`, with the same bits on each. Collective.
+
+    Args:
+        comm: from `dunnage.world()` or `dunnage.Communicator`.
+        x: of one shape and type on all ranks, on the host or a GPU.
+
+    Raises:
+        TypeError, ValueError: for another `comm`, or one that has been closed.
+
+    >>> import dunnage as dn, jax
+    >>> allreduce(dn.world(), jax.numpy.array([1.0, 2.0])).tolist()
+    [1.0, 2.0]
+    """
+    levels, point = levels_of(comm), jax.numpy.asarray(x)[None]
+    for level in levels:
+        point = fold(level, point)
+    for level in levels[::-1]:
+        point = pad(level, point)
+    return point[0]
 
 
 def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> jax.Array:

@@ -11,7 +11,7 @@ from jax._src import dispatch, effects
 from jax._src.lax.control_flow import loops
 
 from ..routes import Operator
-from .custom_calls import on_failure
+from .custom_calls import on_failure, unordered_platforms
 
 
 class Communication(effects.Effect):
@@ -104,3 +104,7 @@ def _finish() -> None:
     if hasattr(sys, "last_value"):
         _break_all("the program is ending with an error")
     catch_up()
+    # A device runs its work in order, so this waits for the calls that have no token.
+    for device in [d for name in unordered_platforms for d in jax.local_devices(backend=name)]:
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda n: n + 1)(jax.device_put(0, device)).block_until_ready()

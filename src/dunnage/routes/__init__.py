@@ -2,9 +2,11 @@
 
 from .blocks import block_halo
 from .boundaries import Boundary
+from .communicator import Communicator, levels_of, world
 from .domain import Domain, Lengths
 from .fields import Field, FieldLike
-from .halo import Halo, Width
+from .halo import Halo
+from .halo_constructors import Width
 from .operators.handles import Handle
 from .operators.operator import Operator, Request, dense_view, operator_numbered
 from .operators.settings import linear_part, read_settings, settings_text
@@ -21,6 +23,7 @@ __all__ = [
     "Axis",
     "Boundary",
     "Box",
+    "Communicator",
     "Domain",
     "ExchangePlan",
     "Field",
@@ -45,6 +48,7 @@ __all__ = [
     "even_edges",
     "field_parts",
     "handle_of",
+    "levels_of",
     "linear_part",
     "low_and_high",
     "operator_numbered",
@@ -52,4 +56,5 @@ __all__ = [
     "read_settings",
     "settings_text",
     "squarest",
+    "world",
 ]

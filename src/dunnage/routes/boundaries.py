@@ -10,6 +10,12 @@ from ..memory import Dtype, dtype_name
 from ..packing import cast, pack
 
 MIRRORS = ("edge", "symmetric", "reflect", "antisymmetric")
+# For other libraries' names.
+_HINTS = {
+    **dict.fromkeys(("wrap", "periodic", "circular"), "pass periodic=True to the halo instead"),
+    **dict.fromkeys(("replicate", "nearest"), "here that is 'edge'"),
+    **dict.fromkeys(("constant", "zeros"), "give the number itself"),
+}
 
 _Rule: TypeAlias = complex | str | None
 # One rule, or for each axis a rule or a (low, high) pair.
@@ -66,7 +72,7 @@ def checked_rule(rule: Any) -> Any:
     if rule is None or (isinstance(rule, str) and rule in MIRRORS):
         return rule and str(rule)
     if not isinstance(rule, (numbers.Complex, np.bool_)):
-        hint = "; pass periodic=True to the halo instead" * (str(rule) in ("wrap", "periodic"))
+        hint = f"; {_HINTS[rule]}" if isinstance(rule, str) and rule in _HINTS else ""
         raise (ValueError if isinstance(rule, str) else TypeError)(
             f"a boundary rule is None, a number, or one of {list(MIRRORS)}, not {rule!r:.60}{hint}"
         )

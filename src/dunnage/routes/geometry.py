@@ -1,13 +1,22 @@
 """Where a rank's block lies: in the whole grid, and in a field with ghosts."""
 
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..layout import integer
 from .patterns.grids import Grid
+from .patterns.lists import Mesh
 from .patterns.regions import Pattern
 
-Slices = tuple[slice, ...]
+T = TypeVar("T")
 
 
 class Geometry:
-    """A halo's attributes. A mesh from ids has `shape` and `owned`, and a grid has all."""
+    """A halo's attributes. Grids and meshes have `shape`, `owned` and `part` in common."""
 
     _pattern: Pattern
 
@@ -18,7 +27,7 @@ class Geometry:
         return self._pattern
 
     @property
-    def owned(self) -> Slices:
+    def owned(self) -> tuple[slice, ...]:
         """The owned cells, as slices of a padded field."""
         try:
             region = self._pattern.owned(())
@@ -47,7 +56,7 @@ class Geometry:
         return tuple(axis.edges[-1] for axis in self._grid.cuts)
 
     @property
-    def slices(self) -> Slices:
+    def slices(self) -> tuple[slice, ...]:
         """This rank's block, as slices of the global array."""
         places = zip(self._grid.cuts, self.coords, strict=True)
         return tuple(slice(*axis.edges[at : at + 2]) for axis, at in places)
@@ -58,7 +67,7 @@ class Geometry:
         return tuple(part.start for part in self.slices)
 
     @property
-    def inner(self) -> Slices:
+    def inner(self) -> tuple[slice, ...]:
         """In a padded field, the owned cells whose stencil, as wide as the halo, reads no ghost."""
         parts = []
         for axis, owned in zip(self._grid.cuts, self.owned, strict=True):
@@ -67,7 +76,7 @@ class Geometry:
         return tuple(parts)
 
     @property
-    def shell(self) -> list[Slices]:
+    def shell(self) -> list[tuple[slice, ...]]:
         """The other owned cells, as disjoint boxes in a padded field. None is empty."""
         inner, owned = self.inner, self.owned
         boxes = (
@@ -76,3 +85,98 @@ class Geometry:
             for side in (slice(a.start, b.start), slice(b.stop, a.stop))
         )
         return [box for box in boxes if all(part.start < part.stop for part in box)]
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """On a mesh, a copy of the global ids of a padded field's points: owned, then ghosts."""
+        if not isinstance(self._pattern, Mesh) or self._pattern.ids is None:
+            raise AttributeError("only a halo from Halo.from_ids or Halo.from_graph has ids")
+        return self._pattern.ids.copy()
+
+    def _elements(self, side: int) -> NDArray[np.int64]:
+        if not isinstance(self._pattern, Mesh) or self._pattern.elements is None:
+            raise AttributeError("only a halo from Halo.from_graph has elements")
+        return self._pattern.elements[side].copy()
+
+    @property
+    def elements(self) -> NDArray[np.int64]:
+        """From `from_graph`, a copy of the rows with an owned point, to index a padded field."""
+        return self._elements(1)
+
+    @property
+    def element_ids(self) -> NDArray[np.int64]:
+        """Which rows of the whole mesh those are, in rising order."""
+        return self._elements(0)
+
+    def part(self, whole: T, axis: int = 0) -> T:
+        """The owned cells of a global array: a view of a grid's block, or a copy of mesh points.
+
+        Args:
+            whole: anything with a shape and indexing. On a mesh, its index is the points' id.
+            axis: where the mesh axes start.
+
+        Raises:
+            ValueError: if it has not the whole grid's shape.
+
+        >>> dn.Halo.from_ids([2, 0], []).part(np.array([10, 11, 12])).tolist()
+        [12, 10]
+        """
+        array: Any = whole
+        shape, axes, axis = tuple(array.shape), self._pattern.axes, integer(axis, "axis")
+        if not 0 <= (start := axis + len(shape) if axis < 0 else axis) <= len(shape) - axes:
+            raise ValueError(f"the shape {shape} has no {axes} mesh axes from axis {axis} on")
+        own: tuple[Any, ...]
+        if not isinstance(self._pattern, Grid):
+            own = (ids := self.ids[self.owned],)
+            if len(ids) and not 0 <= ids.min() <= ids.max() < shape[start]:
+                raise ValueError(
+                    f"this rank owns ids from {ids.min()} to {ids.max()}, but the array has "
+                    f"{shape[start]:,} points along axis {axis}"
+                )
+        elif shape[start : start + axes] == self.global_shape:
+            own = self.slices
+        else:
+            raise ValueError(
+                f"the whole grid has the shape {self.global_shape}, but the array has "
+                f"{shape[start:]} from axis {axis} on"
+            )
+        key = (slice(None),) * start + own
+        result: T = array[key if len(key) > 1 else key[0]]
+        return result
+
+    def at(self, *index: int | slice, axis: int = 0) -> tuple[slice, ...]:
+        """The key of this rank's owned cells among those that a global index selects.
+
+        On other ranks it selects nothing. An integer keeps its axis, with a length of 1 or 0.
+
+        Args:
+            index: for the grid's first axes, integers or slices that step forwards.
+            axis: how many axes of components come before those.
+
+        Raises:
+            IndexError: for too many entries, or an integer that is out of range.
+
+        >>> u = np.zeros((halo := dn.Halo.split((2, 3), 1)).shape, int)
+        >>> u[halo.at(-1, slice(1, None))] = 7
+        >>> u.tolist()
+        [[0, 0, 0], [0, 7, 7]]
+        """
+        if len(index) > len(self.slices):
+            raise IndexError(f"the index has {len(index)} entries for {len(self.slices)} axes")
+        own = map(_within, index, self.global_shape, self.slices)
+        return (slice(None),) * integer(axis, "axis", 0) + tuple(own)
+
+
+def _within(entry: int | slice, length: int, block: slice) -> slice:
+    if isinstance(entry, slice):
+        points = range(length)[entry]
+        if points.step < 0:
+            raise ValueError(f"a slice must step forwards, unlike {entry}")
+    elif -length <= integer(entry, "each entry that is no slice") < length:
+        points = range(entry % length, entry % length + 1)
+    else:
+        raise IndexError(f"index {entry} is out of range for an axis of {length} cells")
+    first, last = (len(range(points.start, end, points.step)) for end in (block.start, block.stop))
+    if not (own := points[first:last]):
+        return slice(0, 0)
+    return slice(own[0] - block.start, own[-1] + 1 - block.start, own.step)

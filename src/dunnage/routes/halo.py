@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
 from functools import partial
-from operator import sub
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, Self, overload
 
-from ..comm import Comm, Group, chosen_transport, open_group
-from ..layout import COMBINATIONS
-from ..memory import ArrayT, Ints, StreamLike, public
+from ..comm import Group
+from ..layout import COMBINATIONS, integer
+from ..memory import ArrayT, StreamLike, public, refuse_tracked
 from .boundaries import Boundary
-from .fields import Field, FieldLike
-from .geometry import Geometry
-from .operators.handles import Handle
-from .operators.operator import Operator
+from .fields import Field, FieldLike, describe
+from .halo_constructors import HaloConstructors, shape_of
+from .patterns.boxes import Boxes
 from .patterns.grids import Grid
-from .patterns.ids import mesh_from_ids
-from .patterns.lists import from_lists
-from .patterns.regions import Pattern
-from .patterns.topology import UNSET
+from .patterns.ids import route_from_ids
 from .plans import ExchangePlan
-from .running.binding import Binder
-from .running.outputs import Outputs
-from .running.runner import Pending, Runner
-from .running.schedule import EARLY, LATE, Operation, Scheduler
-from .running.scheduling import schedule_of
-
-# One number, or for each axis a number or a (low, high) pair.
-Width: TypeAlias = int | Sequence[int | Sequence[int]]
+from .route import Route
+from .running.runner import Pending
+from .running.schedule import EARLY, LATE, Operation
 
 _START = Operation()
 # Where a neighbour may fail, a call that returns only when it is done writes nothing before.
@@ -38,7 +28,7 @@ _PAD = {own: Operation(None, False, own, True) for own in (EARLY, LATE)}
 _FOLD = {own: Operation("sum", False, own, True) for own in (EARLY, LATE)}
 
 
-class Halo(Geometry):
+class Halo(HaloConstructors):
     """The ghost points of this rank, and who owns them. Make one with a class method.
 
     Constructors are collective, and so are the exchanges and `close`.
@@ -46,153 +36,8 @@ class Halo(Geometry):
 
     __module__ = "dunnage"
 
-    _runner: Runner
-    _outputs: Outputs
-    _handle: Handle | None
-    # When a blocking call copies what stays on this rank.
-    _own: int
-
     def __init__(self) -> None:
-        raise TypeError("a Halo comes from Halo.split, grid, from_ids or from_lists")
-
-    @classmethod
-    def split(
-        cls,
-        global_shape: int | Sequence[int],
-        width: Width,
-        comm: Comm = None,
-        ranks: Sequence[int] | None = None,
-        periodic: bool | Sequence[bool] = UNSET,  # type: ignore[assignment]
-        corners: bool = True,
-        *,
-        transport: str | None = None,
-    ) -> Self:
-        """Cut a global grid into a block for each rank, as `np.array_split` does along each axis.
-
-        Args:
-            global_shape: the cells of the whole grid, on up to 8 axes.
-            width: the ghosts' depth: one number, or for each axis one or a (low, high) pair.
-            comm: an mpi4py communicator, a torch.distributed process group, or None.
-            ranks: the number of blocks along each axis. By default, that with the least halo.
-            periodic: one flag, or one for each axis.
-            corners: whether to fill the ghosts that lie beyond the block along several axes.
-            transport: one of those that the manual lists. By default the fastest.
-
-        Raises:
-            TypeError, ValueError: on every rank, if any rank's arguments are bad or differ.
-
-        >>> halo = Halo.split((6, 4), 1)
-        >>> halo.slices, halo.owned
-        ((slice(0, 6, None), slice(0, 4, None)), (slice(1, 7, None), slice(1, 5, None)))
-        """
-        group = open_group(comm, "Halo.split")
-        pattern = partial(Grid, group, comm, global_shape, width, ranks, periodic, corners, True)
-        return cls._of(pattern, group, transport)
-
-    @classmethod
-    def grid(
-        cls,
-        shape: int | Sequence[int],
-        width: Width,
-        comm: Comm = None,
-        ranks: Sequence[int] | None = None,
-        periodic: bool | Sequence[bool] = UNSET,  # type: ignore[assignment]
-        corners: bool = True,
-        *,
-        transport: str | None = None,
-    ) -> Self:
-        """The halo, `width` deep, of a block of `shape` cells in a grid of `ranks` blocks.
-
-        Args:
-            shape: this rank's owned cells, on up to 8 axes. Blocks may be uneven, or empty.
-            width: a number, or a number or a (low, high) pair for each axis.
-            comm: an mpi4py communicator, a process group, or None for one process.
-            ranks: the blocks along each axis, numbered row-major. By default the squarest grid.
-            periodic: one flag, or one for each axis.
-            corners: False fills only the faces.
-            transport: by default DUNNAGE_TRANSPORT, or else "auto".
-
-        Raises:
-            TypeError, ValueError: on every rank, for a bad argument or blocks that do not fit.
-
-        >>> dn.Halo.grid((4, 3), 1).owned
-        (slice(1, 5, None), slice(1, 4, None))
-        """
-        group = open_group(comm, "Halo.grid")
-        pattern = partial(Grid, group, comm, shape, width, ranks, periodic, corners)
-        return cls._of(pattern, group, transport)
-
-    @classmethod
-    def from_ids(
-        cls, owned: Ints, ghosts: Ints, comm: Comm = None, *, transport: str | None = None
-    ) -> Self:
-        """The halo of fields that hold the points with these global ids: owned, then ghosts.
-
-        Args:
-            owned, ghosts: 64-bit integers. Each ghost's id must be owned exactly once.
-            comm: an mpi4py communicator, a process group, or None for one process.
-            transport: by default DUNNAGE_TRANSPORT, or else "auto".
-
-        Raises:
-            TypeError, ValueError: on every rank, naming an id with no owner or several.
-
-        >>> dn.Halo.from_ids([10, 20], [20]).pad(np.array([1, 2])).tolist()
-        [1, 2, 2]
-        """
-        group = open_group(comm, "Halo.from_ids")
-        return cls._of(partial(mesh_from_ids, group, owned, ghosts), group, transport)
-
-    @classmethod
-    def from_lists(
-        cls,
-        send: Mapping[int, Ints],
-        recv: Mapping[int, Ints],
-        comm: Comm = None,
-        *,
-        transport: str | None = None,
-    ) -> Self:
-        """The halo that sends and receives these local indices, given as {rank: indices}.
-
-        Args:
-            send, recv: no point may be received twice, or be both sent and received.
-            comm: an mpi4py communicator, a process group, or None for one process.
-            transport: by default DUNNAGE_TRANSPORT, or else "auto".
-
-        Raises:
-            TypeError, ValueError: on every rank, if the two ends of a list differ in length.
-
-        >>> dn.Halo.from_lists({0: [0]}, {0: [2]}).exchange(u := np.array([7, 8, 0]))
-        >>> u.tolist()
-        [7, 8, 7]
-        """
-        group = open_group(comm, "Halo.from_lists")
-        return cls._of(partial(from_lists, group, send, recv), group, transport)
-
-    @classmethod
-    def _of(cls, make: Callable[[], Pattern], group: Group, transport: str | None) -> Self:
-        with group:
-            pattern = make()
-            scheduler = partial(schedule_of, pattern, group.rank)
-            self = cls._over(group, pattern.axes, scheduler, pattern.neighbours, transport)
-        self._pattern, self._outputs = pattern, Outputs(self._runner, partial(_shape, pattern))
-        self._handle = _handle_of(self._runner, pattern)
-        return self
-
-    @classmethod
-    def _over(
-        cls,
-        group: Group,
-        axes: int,
-        scheduler: Scheduler,
-        peers: Sequence[int],
-        transport: str | None,
-    ) -> Self:
-        self, name = object.__new__(cls), chosen_transport(group, transport)
-        self._runner = Runner("halo", group, Binder(axes, scheduler, group.rank), peers, name)
-        self._own = LATE if peers else EARLY
-        if name == "nccl":
-            self._runner.connections.start_nccl()
-        return self
+        raise TypeError("a Halo comes from Halo.split, grid, from_graph, from_ids or from_lists")
 
     def exchange(self, *fields: FieldLike, axis: int = 0, stream: StreamLike = None) -> None:
         """Fill the fields' ghosts from their owners. The mesh axes start at `axis`.
@@ -281,6 +126,57 @@ class Halo(Geometry):
                 return result
         return self._outputs.run((x,), lambda: operation, axis, out, stream, boundary)
 
+    @overload
+    def gather(self, x: ArrayT, axis: int = ..., *, root: None = ...) -> ArrayT: ...
+    @overload
+    def gather(self, x: ArrayT, axis: int = ..., *, root: int) -> ArrayT | None: ...
+    def gather(self, x: ArrayT, axis: int = 0, *, root: int | None = None) -> ArrayT | None:
+        """The global array of all ranks' owned cells. This undoes `part`.
+
+        Args:
+            x: this rank's owned cells, of any library and device. The result is like it.
+            axis: where the mesh axes start.
+            root: the one rank that gets it, while the others get None. By default all do.
+
+        Raises:
+            TypeError, ValueError: on every rank, if an `x` does not suit the halo, or a mesh's ids
+                are not those from 0 to n - 1.
+
+        >>> dn.Halo.from_ids([1, 0], []).gather(np.array([11, 10])).tolist()
+        [10, 11]
+        """
+        with self._runner.group as group:
+            with group.together() as agreed:
+                self._runner.check_ready()
+                if root is not None and not 0 <= integer(root, "root") < group.size:
+                    raise ValueError(f"root {root} is not one of the {group.size} rank(s)")
+                refuse_tracked((x,))
+                form = describe(x, axis, self._pattern.axes, "x", False)[1]
+                if form.mesh_shape != (shape := shape_of(self._pattern, False, ())):
+                    raise ValueError(
+                        f"x has the shape {form.mesh_shape} along its mesh axes, but this rank "
+                        f"owns {shape} cells"
+                    )
+                agreed.update({"root": root, "the type and the components of x": form.agreed()})
+            wanted = root in (None, group.rank)
+            if root not in self._gathers:
+                self._gathers[root] = self._gathering(group, wanted)
+            whole = self._gathers[root].forward(x, axis=axis)
+        return whole if wanted else None
+
+    def _gathering(self, parent: Group, wanted: bool) -> Route:
+        group, transport = parent.child("Halo.gather"), self._runner.connections.transport
+        if isinstance(self._pattern, Grid):
+            whole = tuple(map(slice, [0] * len(self.ranks), self.global_shape)) if wanted else None
+            return Route._of(partial(Boxes, group, self.slices, whole), group, transport)
+        own = self.ids[self.owned]
+        count = parent.reduce(len(own), operator.add)
+        with parent.together():
+            if len(stray := own[(own < 0) | (own >= count)]):
+                raise ValueError(f"gather needs ids from 0 to {count - 1}, but one is {stray[0]}")
+        want = range(count * wanted)
+        return Route._of(partial(route_from_ids, group, own, want), group, transport)
+
     def start(self, *fields: FieldLike, axis: int = 0, stream: StreamLike = None) -> Pending:
         """Begin an exchange. The owned values are read now, and may change before `wait`.
 
@@ -342,7 +238,7 @@ class Halo(Geometry):
 
     def close(self) -> None:
         """Finish any exchange under way, and free the buffers and the plans."""
-        self._runner.close()
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
@@ -353,7 +249,11 @@ class Halo(Geometry):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._runner.close(politely=kind is None)
+        try:
+            self._runner.close(politely=kind is None)
+        finally:
+            while self._gathers:
+                self._gathers.popitem()[1].__exit__(kind, error, traceback)
 
     def __deepcopy__(self, memo: object) -> Self:
         """The copy of a model shares this with its original."""
@@ -361,22 +261,6 @@ class Halo(Geometry):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Halo holds buffers and a communicator, so it cannot be pickled")
-
-
-def _shape(pattern: Pattern, padded: bool, stagger: tuple[int, ...]) -> tuple[int, ...]:
-    if padded:
-        return pattern.padded_shape(stagger)
-    return tuple(points.turns for points in pattern.owned(stagger))
-
-
-def _handle_of(runner: Runner, pattern: Pattern) -> Handle | None:
-    try:
-        shapes = [_shape(pattern, padded, ()) for padded in (False, True)]
-    except ValueError:
-        return None  # A halo from lists has no pad.
-    every = tuple(range(pattern.axes))
-    faces = [map(sub, _shape(pattern, bool(n), every), shape) for n, shape in enumerate(shapes)]
-    return Handle(Operator(runner, True, tuple(shapes), tuple(map(tuple, faces))))
 
 
 def _accumulating(op: object) -> Operation:

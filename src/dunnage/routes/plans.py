@@ -20,6 +20,10 @@ from .running.schedule import Operation
 Request = Callable[[], tuple[tuple[Any, ...], int, Operation]]
 
 
+# A transport may still write into the buffers of these, even if their callers have dropped them.
+_under_way: set[PlanState] = set()
+
+
 class PlanState:
     """Making it is collective."""
 
@@ -95,6 +99,7 @@ class PlanState:
                 if self._watch.changed():
                     raise ValueError("a field was resized or moved between start() and wait()")
                 queued.end(started)
+                _under_way.discard(self)
             except Exception as error:
                 # The turn cannot be left half done.
                 self.group.abandon(error)
@@ -180,6 +185,7 @@ class ExchangePlan:
             return state.runner.start(state.load, stream)
         with state.group:
             started = state.begin(state.queued, START, stream)
+            _under_way.add(state)
             state.pending.append(Pending._of(partial(state.finish, state.queued, started)))
             return state.pending[0]
 

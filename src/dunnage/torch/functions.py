@@ -12,12 +12,14 @@ from torch.compiler import assume_constant_result, is_dynamo_compiling
 
 from ..routes import (
     Boundary,
+    Communicator,
     Field,
     Halo,
     Operator,
     Route,
     field_parts,
     handle_of,
+    levels_of,
     read_settings,
     settings_text,
 )
@@ -89,6 +91,31 @@ def reverse(route: Route, y: Tensor | Field[Tensor], axis: int = 0) -> Tensor:
     [2, 0, 4]
     """
     return _apply("reverse", route, y, None, axis)
+
+
+def allreduce(comm: Communicator, x: Tensor) -> Tensor:
+    """The sum of all ranks' `x`, with the same bits on each. Collective.
+
+    Args:
+        comm: from `dunnage.world()` or `dunnage.Communicator`.
+        x: of one shape and type on all ranks, on the host or a GPU.
+
+    Raises:
+        TypeError, ValueError: for another `comm`, or one that has been closed.
+
+    >>> import dunnage as dn, torch
+    >>> allreduce(dn.world(), torch.tensor([1.0, 2.0])).tolist()
+    [1.0, 2.0]
+    """
+    levels = levels_of(comm)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"dunnage.torch.allreduce takes a tensor, not a {type(x).__name__}")
+    point = x[None] if levels else x[None].clone()
+    for level in levels:
+        point = fold(level, point)
+    for level in levels[::-1]:
+        point = pad(level, point)
+    return point[0]
 
 
 def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> Tensor:

@@ -178,3 +178,18 @@ def test_gpu_values_stay_on_the_gpu(comm, platform, tmp_path):
     trace = gzip.decompress(next(tmp_path.rglob("*.trace.json.gz")).read_bytes()).decode()
     assert "copy_words" in trace
     assert "MemcpyD2H" not in trace
+
+
+def test_a_normalised_images_gradient_is_one_processs(comm, monkeypatch):
+    def loss(x, total):
+        return jnp.sin(x / jnp.sqrt(total(jnp.square(x - total(x.sum()) / 9).sum()))).sum()
+
+    monkeypatch.setattr("dunnage.routes.communicator.FAN_IN", 2)
+    whole = random(ROWS, COLUMNS)
+    wanted = jax.jit(jax.grad(partial(loss, total=lambda x: x)))(whole)
+    with image_halo(comm) as halo, dn.Communicator(comm) as ranks:
+        found = jax.jit(jax.grad(partial(loss, total=partial(dj.allreduce, ranks))))(
+            halo.part(whole)
+        )
+        assert_close(halo.gather(found), wanted)
+        assert_close(ranks.allreduce(found.sum()), wanted.sum())

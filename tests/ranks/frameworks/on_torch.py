@@ -249,3 +249,25 @@ def test_a_cuda_graph_replays_the_calls(comm):
             x.normal_()
             graph.replay()
             assert torch.equal(y, halo.fold(halo.pad(x)))
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_a_normalised_images_gradient_is_one_processs(comm, platform, way, monkeypatch):
+    def loss(x, total):
+        mean = total(x.sum((1, 2))) / (ROWS * COLUMNS)
+        return (x / total((x - mean[:, None, None]).square().sum()).sqrt()).sin().sum()
+
+    monkeypatch.setattr("dunnage.routes.communicator.FAN_IN", 2)
+    whole = leaf(random(2, ROWS, COLUMNS), platform)
+    (wanted,) = torch.autograd.grad(loss(whole, lambda x: x), whole)
+    with image_halo(comm) as halo, dn.Communicator(comm) as ranks:
+
+        def split(x):
+            return loss(x, lambda x: dt.allreduce(ranks, x))
+
+        x = leaf(host(halo.part(whole, 1)), platform)
+        (found,) = torch.autograd.grad((compiled(split) if way == "compiled" else split)(x), x)
+        assert_close(host(halo.gather(found, 1)), host(wanted))
+        assert_close(host(ranks.allreduce(found.sum())), host(wanted.sum()))
+        with pytest.raises(ValueError, match=r"dunnage\.torch"):
+            ranks.allreduce(x)

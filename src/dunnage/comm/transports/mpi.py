@@ -21,7 +21,7 @@ _LARGEST_TAG = 32767
 
 _wires: weakref.WeakSet["MpiWire"] = weakref.WeakSet()
 # The collector may run on any thread, so it only lists these, and the next wire frees them.
-_unused: list[Any] = []
+_unused: list[tuple[Any, dict[int, int]]] = []
 
 
 @cache
@@ -111,7 +111,10 @@ class MpiWire(Wire):
         super().__init__(comm.Get_rank(), comm.Get_size(), largest_tag(comm))
         library = mpi()
         while _unused:
-            _unused.pop().Free()
+            old, abandoned = _unused.pop()
+            # A new communicator may reuse its context, and would get any message that is left.
+            if not (abandoned or old.Iprobe() or old.Iprobe()):
+                old.Free()
         self.threaded = (
             library.Is_initialized() and library.Query_thread() == library.THREAD_MULTIPLE
         )
@@ -124,8 +127,18 @@ class MpiWire(Wire):
 
     def ready(self) -> bool:
         if self._joining and self._joining.Test():
-            weakref.finalize(self, _unused.append, self._comm).atexit = False
+            weakref.finalize(self, _unused.append, (self._comm, self.abandoned)).atexit = False
         return not self._joining
+
+    def check_thread(self) -> None:
+        library = mpi()
+        if self.threaded or not library.Is_initialized() or library.Is_thread_main():
+            return
+        if library.Query_thread() < library.THREAD_SERIALIZED:
+            raise ValueError(
+                "this call comes from another thread than MPI's, as a GPU's backward pass does, "
+                "so MPI needs MPI_THREAD_SERIALIZED or MPI_THREAD_MULTIPLE"
+            )
 
     def send(self, buffer: Buffer, peer: int, tag: int) -> Request:
         if isinstance(buffer, bytearray):

@@ -31,7 +31,7 @@ from .interface import (
 )
 
 _NAME, _BYTES = "libnccl.so.2", 1
-_ENDING_SECONDS = 3
+_CALL_SECONDS, _ENDING_SECONDS = 0.1, 3
 
 # Each is a peer, what goes to it, and where its bytes land.
 Pairs = Sequence[tuple[int, View | None, View | None]]
@@ -44,6 +44,8 @@ class _Id(ctypes.Structure):
 @cache
 def library() -> Any:
     """The library of NVIDIA's wheel, or else the system's. Raises DeviceError if there is none."""
+    # Each object has a communicator, and NCCL may deadlock unless it orders them as the host does.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     wheels = importlib.util.find_spec("nvidia")
     folders = wheels.submodule_search_locations or () if wheels else ()
     paths = [path for f in folders if (path := Path(f, "nccl/lib", _NAME)).exists()]
@@ -94,6 +96,8 @@ class Communicator:
         self.gpu, self.stream = gpu, gpu.new_stream()
         # NCCL cannot be freed while a graph holds it.
         self.captured = False
+        # No thread may be in NCCL while another aborts.
+        self._busy = threading.RLock()
         self._handle, name = ctypes.c_void_p(), _Id()
         with group.together(), gpu.current():
             _check(library().ncclGetUniqueId(ctypes.byref(name)) if group.rank == 0 else 0)
@@ -105,22 +109,41 @@ class Communicator:
     def transfer(self, pairs: Pairs, stream: int) -> None:
         """Queue the transfers. The first with a peer waits until that has connected."""
         nccl = library()
-        if not self._handle:
-            raise DeviceError("NCCL was stopped after a fault")
-        with self.gpu.current():
+        with self._busy, self.gpu.current():
+            if not (handle := self._handle):
+                raise DeviceError("NCCL was stopped after a fault")
             _check(nccl.ncclGroupStart())
             try:
                 for peer, *boxes in pairs:
                     for function, box in zip((nccl.ncclSend, nccl.ncclRecv), boxes, strict=True):
                         if box is not None and box.shape[0]:
                             place = (box.address, box.shape[0], _BYTES)
-                            _check(function(*place, peer, self._handle, stream))
+                            _check(function(*place, peer, handle, stream))
             finally:
                 _check(nccl.ncclGroupEnd())
 
+    def check(self) -> None:
+        """Raise if the network has failed, after which the queued transfers would never end."""
+        with self._busy:
+            if handle := self._handle:
+                state = ctypes.c_int()
+                _check(library().ncclCommGetAsyncError(handle, ctypes.byref(state)))
+                _check(state.value)
+
     def abort(self) -> None:
         """End its kernels, which may be waiting for a peer."""
-        self._end(library().ncclCommAbort)
+        self._end(self._stop)
+
+    def _stop(self, handle: ctypes.c_void_p) -> None:
+        nccl = library()
+        idle = self._busy.acquire(timeout=_CALL_SECONDS)
+        if not idle and hasattr(nccl, "ncclCommRevoke"):
+            # This frees a thread that waits in NCCL for a peer, and keeps what that thread reads.
+            nccl.ncclCommRevoke(handle, 0)
+            idle = self._busy.acquire(timeout=10 * _CALL_SECONDS)
+        if idle:
+            self._busy.release()
+        nccl.ncclCommAbort(handle)
 
     def close(self) -> None:
         if not self.captured and self._end(library().ncclCommDestroy):
@@ -212,7 +235,10 @@ class StreamNccl(StreamTransport):
         # Connect now, so that no run has to wait for that.
         with group.together():
             communicator.transfer(self._pairs, communicator.stream)
-            gpu.synchronize(communicator.stream)
+            connected = gpu.record(communicator.stream)
+        gpu.urge(connected)
+        group.poll(partial(gpu.happened, connected), sent.keys)
+        gpu.release(connected)
 
     def _fork(self, stream: int) -> None:
         communicator = self._communicator

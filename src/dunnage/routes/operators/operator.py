@@ -95,6 +95,8 @@ class Operator:
         self, key: Hashable, addresses: bytes, stream: int | None, request: Callable[[], Request]
     ) -> None:
         engine, lanes, loaded = self.runner.engine, self._lanes, list[Any]()
+        if (wire := self.runner.group.wire) is not None:
+            wire.check_thread()
 
         def load() -> Loaded:
             binding, views = self.runner.binder.bind(*self._arguments(request()))

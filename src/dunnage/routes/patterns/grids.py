@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...comm import Comm, Group, is_mpi, mpi
+from ...comm import Comm, Group, is_mpi, mpi, native
 from ...layout import integer
 from ..boundaries import Constant, Rules
 from .axes import NOBODY, Axis, Stretch, low_and_high
@@ -39,11 +39,13 @@ class Grid(Pattern):
         periodic: Any,
         corners: Any,
         split: bool = False,
+        multiple: Any = 1,
     ) -> None:
         def default() -> Any:
             if split:
-                return least_halo(ranks.size, shape, list(map(sum, widths)), self._corners)
-            return (mpi().Compute_dims if is_mpi(comm) else squarest)(ranks.size, self.axes)
+                depths = [sum(pair) / unit for pair, unit in zip(widths, units, strict=True)]
+                return least_halo(ranks.size, lengths, depths, self.corners)
+            return (mpi().Compute_dims if is_mpi(native(comm)) else squarest)(ranks.size, self.axes)
 
         with ranks.together() as agreed:
             shape = tuple(integer(n, "each size in shape", 0) for n in as_list(shape))
@@ -51,13 +53,18 @@ class Grid(Pattern):
             if not 1 <= self.axes <= MOST_AXES:
                 raise ValueError(f"shape must have from 1 to {MOST_AXES} axes, not {self.axes}")
             widths = tuple(map(low_and_high, per_axis(width, "width", self.axes)))
-            self._corners = as_flag(corners, "corners")
+            units = [integer(n, "multiple", 1) for n in per_axis(multiple, "multiple", self.axes)]
+            lengths = [-(-n // unit) for n, unit in zip(shape, units, strict=True)]
+            self.corners = as_flag(corners, "corners")
             self.grid, periods = topology(comm, ranks.size, self.axes, grid, periodic, default)
             agreed.update(global_shape=shape if split else None, ranks=self.grid, width=widths)
-            agreed.update(periodic=periods, corners=self._corners)
+            agreed.update(periodic=periods, corners=self.corners, multiple=units)
         self.place = tuple(int(n) for n in np.unravel_index(ranks.rank, self.grid))
         if split:
-            edges = list(map(even_edges, shape, self.grid))
+            edges = [
+                tuple(min(edge * unit, n) for edge in even_edges(length, parts))
+                for n, unit, length, parts in zip(shape, units, lengths, self.grid, strict=True)
+            ]
         else:
             edges = _edges(ranks, self.grid, self.place, shape)
         self.cuts = list(map(Axis, edges, widths, periods))
@@ -69,7 +76,7 @@ class Grid(Pattern):
             for axis, mine in zip(self.cuts, self.place, strict=True)
         ]
         places = (
-            p for p in product(*reach) if self._corners or sum(map(int.__ne__, p, self.place)) == 1
+            p for p in product(*reach) if self.corners or sum(map(int.__ne__, p, self.place)) == 1
         )
         self.neighbours = sorted({self._rank_at(place) for place in places} - {ranks.rank})
 
@@ -105,7 +112,7 @@ class Grid(Pattern):
         return self.cuts[a].stretches(block, a in stagger, *boundary[a : a + 1])
 
     def _is_left_out(self, box: tuple[Stretch, ...]) -> bool:
-        return not self._corners and sum(stretch.is_ghost for stretch in box) > 1
+        return not self.corners and sum(stretch.is_ghost for stretch in box) > 1
 
     def _regions(self, per_axis: list[list[tuple[int, Stretch]]], side: str) -> Regions:
         """The ghost boxes that (block, stretch) pairs along the axes make, by the blocks' rank."""

@@ -40,20 +40,27 @@ class _Found(NamedTuple):
 
 
 def route_from_ids(group: Group, have: Any, want: Any) -> ListedRoute:
-    send, recv, lengths, repeats = _find(group, have, want, _OF_ROUTES)
+    send, recv, lengths, repeats = _find(group, _checked(group, have, want, _OF_ROUTES), _OF_ROUTES)
     repeats = group.reduce(repeats, operator.or_)
     return ListedRoute(group.rank, as_lists(send), as_lists(recv), lengths[0], repeats)
 
 
 def mesh_from_ids(group: Group, owned: Any, ghosts: Any) -> Mesh:
-    send, recv, lengths, _ = _find(group, owned, ghosts, _OF_HALOS)
+    lists = _checked(group, owned, ghosts, _OF_HALOS)
+    ids = np.concatenate(lists)
+    send, recv, lengths, _ = _find(group, lists, _OF_HALOS)
     recv = {peer: lengths[0] + points for peer, points in recv.items()}
-    return Mesh(group.rank, as_lists(send), as_lists(recv), lengths)
+    return Mesh(group.rank, as_lists(send), as_lists(recv), (ids, lengths[0]))
 
 
-def _find(group: Group, have: Any, want: Any, words: _Words) -> _Found:
+def _checked(group: Group, have: Any, want: Any, words: _Words) -> list[Integers]:
     with group.together():
-        have, want = host_list(have, words.have), host_list(want, words.want)
+        return [host_list(have, words.have), host_list(want, words.want)]
+
+
+def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
+    """This empties `lists`, so that their memory is free as soon as they are sorted."""
+    want, have = lists.pop(), lists.pop()
     lengths = (len(have), len(want))
     share = group.reduce(len(have), operator.add) // group.size
     shift = max((share // _BLOCKS_A_RANK).bit_length() - 1, 0)

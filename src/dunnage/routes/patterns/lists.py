@@ -58,18 +58,25 @@ class Listed(Pattern):
 
 
 class Mesh(Listed):
-    """A halo's, whose fields have so many owned points and ghosts, or any that the lists fit."""
+    """A halo's. `points` has the ids of a field's points and how many are owned, if known."""
 
-    def __init__(self, rank: int, send: Lists, recv: Lists, counts: tuple[int, int] | None) -> None:
+    ids: Integers | None
+    # From a graph: the numbers of this rank's elements, and their points' places in a field.
+    elements: tuple[Integers, Integers] | None = None
+
+    def __init__(
+        self, rank: int, send: Lists, recv: Lists, points: tuple[Integers, int] | None
+    ) -> None:
         super().__init__(rank, send, recv)
-        self._counts, self._length = counts, None if counts is None else sum(counts)
+        self.ids, self._owned = (None, 0) if points is None else points
+        self._length = None if self.ids is None else len(self.ids)
         lists = (*self._send.values(), *self._recv.values())
         self._least = max((p.start + p.step.bounds(p.turns)[1] + 1 for p in lists), default=0)
 
     def owned(self, stagger: tuple[int, ...]) -> Region:
-        if self._counts is None:
+        if self.ids is None:
             return super().owned(stagger)
-        return (Points(0, self._counts[0], travels=False),)
+        return (Points(0, self._owned, travels=False),)
 
     def padded_shape(self, stagger: tuple[int, ...]) -> tuple[int, ...]:
         return (self._length or self.owned(stagger)[0].turns,)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...comm import is_mpi, mpi
+from ...comm import Comm, is_mpi, mpi, native
 from ...layout import integer
 
 MOST_AXES = 8
@@ -42,15 +42,15 @@ def per_axis(value: Any, name: str, axes: int) -> list[Any]:
 
 
 def topology(
-    comm: Any, size: int, axes: int, grid: Any, periodic: Any, default: Callable[[], Sequence[int]]
+    comm: Comm, size: int, axes: int, grid: Any, periodic: Any, default: Callable[[], Sequence[int]]
 ) -> tuple[Counts, tuple[bool, ...]]:
     """The process grid and the periods: a Cartesian communicator's, or else those given."""
     flags = per_axis(False if isinstance(periodic, Unset) else periodic, "periodic", axes)
     periods = tuple(as_flag(flag, "periodic") for flag in flags)
     if grid is not None:
         grid = tuple(integer(n, "each size in ranks", 1) for n in as_list(grid))
-    if is_mpi(comm) and comm.Get_topology() == mpi().CART:
-        dims, wraps, _ = mpi().Cartcomm(comm).Get_topo()
+    if is_mpi(library := native(comm)) and library.Get_topology() == mpi().CART:
+        dims, wraps, _ = mpi().Cartcomm(library).Get_topo()
         own = (tuple(dims), tuple(map(bool, wraps)))
         if grid not in (None, own[0]) or not (isinstance(periodic, Unset) or periods == own[1]):
             raise ValueError(

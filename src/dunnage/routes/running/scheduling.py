@@ -176,9 +176,11 @@ def _fitted(pattern: Pattern, form: Form, name: str, is_source: bool, operation:
         return form
     owned = pattern.owned(form.stagger)
     if form.mesh_shape != (shape := tuple(points.turns for points in owned)):
+        fitting = [a for a in range(len(form.shape)) if form.shape[a : a + form.axes] == shape]
         raise ValueError(
             f"{name} has the shape {form.mesh_shape} along its mesh axes, but this rank's owned "
             f"points, with no ghosts, have {shape}"
+            + "".join(f"; did you mean axis={axis}?" for axis in fitting[:1])
         )
     return form._replace(origin=tuple(points.start for points in owned))
 

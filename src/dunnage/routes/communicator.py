@@ -1,0 +1,215 @@
+"""Communicators: a rank's number and sums over all ranks, the same under every launcher."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any, NoReturn, Self, overload
+
+import numpy as np
+
+from ..comm import Comm, WrappedComm, native, open_group, world as launched
+from ..layout import combining
+from ..memory import ArrayT, StreamLike, maker_like, refuse_tracked, view_of, wait_for
+from ..packing import copy
+from .halo import Halo
+
+# How many ranks' values meet on one of them, at each level of the tree.
+FAN_IN = 16
+
+# NaN wins, as in `accumulate`.
+_OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "min": lambda a, b: a if a <= b or a != a else b,
+    "max": lambda a, b: a if a >= b or a != a else b,
+}
+
+
+class Communicator(WrappedComm):
+    """Some ranks, with the same calls whatever library joins them. It serves as any `comm`.
+
+    `dunnage.world()` gives that of the whole job. Making one, `allreduce` and `close` are
+    collective.
+
+    Args:
+        comm: an mpi4py communicator, a torch.distributed process group, or None for one process.
+
+    Raises:
+        TypeError: for anything else.
+
+    >>> comm = dn.Communicator(None)
+    >>> comm.rank, comm.size
+    (0, 1)
+    """
+
+    __module__ = "dunnage"
+
+    def __init__(self, comm: Comm) -> None:
+        self._native, self._closed = native(comm), False
+        self._group = group = open_group(comm, "Communicator")
+        # Each level is a halo of one point, which the first of its ranks owns.
+        self._levels: list[Halo] = []
+        step = 1
+        while step < group.size:
+            point, first = [group.rank // (step * FAN_IN)], not group.rank % (step * FAN_IN)
+            ghosts = point * (not first and not group.rank % step)
+            self._levels.append(Halo.from_ids(point * first, ghosts, comm))
+            step *= FAN_IN
+        # A rank that leaves one level must not be waited for in another.
+        cause = RuntimeError("a sum over all ranks was cut short")
+        group.on_fault += [partial(level._runner.group.abandon, cause) for level in self._levels]
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._group.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._group.size
+
+    @property
+    def native(self) -> Any:
+        """The mpi4py communicator or the process group, for that library's calls. Or None."""
+        return self._native
+
+    @overload
+    def allreduce(self, x: ArrayT, op: str = ..., *, stream: StreamLike = ...) -> ArrayT: ...
+    @overload
+    def allreduce(self, x: int, op: str = ..., *, stream: StreamLike = ...) -> int: ...
+    @overload
+    def allreduce(self, x: float, op: str = ..., *, stream: StreamLike = ...) -> float: ...
+    @overload
+    def allreduce(self, x: complex, op: str = ..., *, stream: StreamLike = ...) -> complex: ...
+    def allreduce(self, x: ArrayT | complex, op: str = "sum", *, stream: StreamLike = None) -> Any:
+        """All ranks' values, combined one by one. Every rank and every run gets the same bits.
+
+        Args:
+            x: a number on every rank, or arrays of one shape and type, of any library and device.
+            op: "sum", "min" or "max".
+            stream: orders the moves on a GPU. The call returns when they are done.
+
+        Returns:
+            A number, or a new array like `x`.
+
+        Raises:
+            TypeError, ValueError: on every rank, if the ranks' arguments are bad or differ, or one
+                is a tensor that autograd tracks.
+
+        >>> dn.world().allreduce(np.array([1.0, 2.0]), "max").tolist()
+        [1.0, 2.0]
+        """
+        with self._group:
+            self._check_open()
+            if isinstance(x, (numbers.Complex, np.bool_)):
+                return self._of_numbers(x, op)
+            return self._of_arrays(x, op, stream)
+
+    def _of_numbers(self, x: Any, op: object) -> Any:
+        """A dot product waits for this, so the check and the value share their messages."""
+        x = int(x) if isinstance(x, (bool, np.bool_)) else x
+        valid = isinstance(op, str) and op in _OF_NUMBERS
+        own = (op if valid and (op == "sum" or isinstance(x, numbers.Real)) else None, x)
+        agreed, result = self._group.reduce(own, _combined, b"sum of numbers")
+        if agreed is None:
+            raise ValueError(
+                "op must be the same on all ranks: 'sum', or for real numbers 'min' or 'max'. "
+                f"Here it is {op!r}"
+            )
+        return result
+
+    def _of_arrays(self, x: Any, op: str, stream: StreamLike) -> Any:
+        with self._group.together() as agreed:
+            refuse_tracked((x,))
+            view = view_of(x)
+            combining(op, view.dtype)
+            new, finish = maker_like(x, view, view.shape)
+            result = new()
+            if stream is not None:
+                # New memory may still be in use on its library's own stream.
+                wait_for([view_of(result)], None)
+            copy(result, x, stream)
+            agreed.update(op=op, shape=view.shape, dtype=view.dtype)
+        point = result[None]
+        fields = [point[: len(level.ids)] for level in self._levels]
+        for level, field in zip(self._levels, fields, strict=True):
+            level.accumulate(field, op=op, stream=stream)
+        for level, field in zip(self._levels[::-1], fields[::-1], strict=True):
+            level.exchange(field, stream=stream)
+        return finish(result) if finish else result
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("this communicator has been closed")
+
+    def close(self) -> None:
+        """Free its buffers. The objects that were made on it go on working."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._closed = True
+        for level in self._levels:
+            level.__exit__(kind, error, traceback)
+
+    def __repr__(self) -> str:
+        return f"<Communicator, rank {self.rank} of {self.size}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """The copy of a model shares this with its original."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Communicator cannot be pickled")
+
+
+def _combined(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
+    op = first[0]
+    if op is None or op != second[0]:
+        return None, None
+    return op, _OF_NUMBERS[op](first[1], second[1])
+
+
+def levels_of(comm: object) -> list[Halo]:
+    """For the frameworks, whose sum is a `fold` up these and a `pad` down them."""
+    if not isinstance(comm, Communicator):
+        raise TypeError(
+            "allreduce first takes a Communicator, as from dunnage.world(), "
+            f"not a {type(comm).__name__}"
+        )
+    comm._check_open()
+    return comm._levels
+
+
+_world: Communicator | None = None
+
+
+def world() -> Communicator:
+    """All the ranks that mpiexec, srun or torchrun has started. The first call is collective.
+
+    They are MPI's world, or PyTorch's default group, which is set up if need be. For one process
+    no library is started.
+
+    Raises:
+        ImportError: if a launcher has started several ranks, and its library is not installed.
+
+    >>> comm = dn.world()
+    >>> comm.allreduce(dn.Halo.split(6, 1, comm).shape[0])
+    6
+    """
+    global _world
+    comm = launched()
+    if _world is None or _world._closed or _world.native is not comm:
+        _world = Communicator(comm)
+    return _world
