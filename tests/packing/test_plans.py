@@ -107,6 +107,21 @@ def test_records_that_do_not_line_up_are_relayed(monkeypatch, device):
     twin.check()
 
 
+@pytest.mark.parametrize("casting", ["source", "target"])
+def test_a_relay_never_ends_within_a_cast_value(monkeypatch, device, casting):
+    monkeypatch.setattr(copies, "_HOST_RELAY", 1024)
+    monkeypatch.setattr(copies, "_GPU_RELAY", 1024)
+    index = np.random.default_rng(0).permutation(400).reshape(20, 20)
+    values, rows = np.arange(400, dtype="f4"), np.zeros((20, 21), "f8")
+    twin = Twin(rows, device)
+    dst, src = twin.of(rows[:, :20]), dn.take(twin_of(values, device), index)
+    pair = (dst, dn.cast(src, "f8")) if casting == "source" else (dn.cast(dst, "f4"), src)
+    # Three bytes before them put the values off any multiple of their size.
+    dn.CopyPlan((dn.empty(3, "u1", device), dn.empty(3, "u1", device)), pair).run()
+    rows[:, :20] = values[index]
+    twin.check()
+
+
 def test_one_plan_from_many_threads(device):
     host = random_array((400, 700) if device == "cpu" else (40, 70))
     plan = dn.Plan(twin_of(host, device).T, dn.take(twin_of(host, device), [3, 9, 4]))

@@ -51,14 +51,14 @@ class Copies:
             written = range(len(target.views))
             run_batch(self.batch, self.views, written, stream, familiar=familiar)
             return
-        size = nbytes = source.message.nbytes
+        size, casts = source.message.nbytes, source.message.casts or target.message.casts
         if not self.overlap:
             size = min(size, _GPU_RELAY if any(view.gpu for view in self.views) else _HOST_RELAY)
         relay = scratch(size, self.views, stream)
         with uninterrupted():
-            for start in range(0, nbytes, size):
-                piece = relay[: min(size, nbytes - start)]
-                source.pack(start, start + len(piece), piece, stream)
+            for start, stop in source.message.spans(size, whole_casts=casts):
+                piece = relay[: stop - start]
+                source.pack(start, stop, piece, stream)
                 target.unpack(start, piece, stream, whole=False)
 
 

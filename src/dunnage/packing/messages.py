@@ -1,11 +1,15 @@
 """The batches between some layouts and their message, which is in slot 0."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import accumulate
 
 from ..layout import Datarep, Layout, Move, drops_imaginary, lazy, repeats_a_byte, within
 from .calls.batch import Batch
 from .calls.recent import recall, remember
+
+# The size of every type that can be cast divides this.
+_WIDEST_CAST = 16
 
 
 class Message:
@@ -71,6 +75,16 @@ class Message:
         """The number of the first selection that names a byte twice."""
         bad = {layout for layout in set(self.layouts) if repeats_a_byte(layout)}
         return next((n for n, layout in enumerate(self.layouts) if layout in bad), None)
+
+    def spans(self, limit: int, *, whole_casts: bool) -> Iterator[tuple[int, int]]:
+        """The message in ranges of up to `limit` bytes. With `whole_casts`, none splits a cast."""
+        start = 0
+        while start < self.nbytes:
+            stop = min(start + limit, self.nbytes)
+            if whole_casts:
+                stop -= (stop - self._starts[bisect_right(self._starts, stop) - 1]) % _WIDEST_CAST
+            yield start, stop
+            start = stop
 
     def part(self, start: int, stop: int, unpacking: bool) -> Batch:
         """The batch for the bytes [start, stop), which are all that slot 0 holds."""
