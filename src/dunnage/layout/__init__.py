@@ -33,7 +33,7 @@ from .index import Index, IndexTable, Integers, Step, listed
 from .integers import integer, integer_list, integers, real
 from .layouts import Layout
 from .lazy import lazy
-from .moves import Item, Level, Move, Run
+from .moves import Item, Level, Move, Run, item_sizes
 from .named import NAMED, numpy_code
 from .normal import enclose, normalise
 from .overlap import first_meeting, repeats_a_byte, sets_meet, share_a_byte
@@ -86,6 +86,7 @@ __all__ = [
     "integer",
     "integer_list",
     "integers",
+    "item_sizes",
     "lazy",
     "listed",
     "named",

@@ -53,6 +53,11 @@ class Run(NamedTuple):
 Item = tuple[Run, ...]
 
 
+def item_sizes(item: Item) -> tuple[int, int]:
+    """The bytes that an item reads, and those that it writes."""
+    return sum(run.src_size for run in item), sum(run.dst_size for run in item)
+
+
 class Level(NamedTuple):
     """One loop of a nest."""
 

@@ -12,13 +12,11 @@ import numpy as np
 
 from ..layout import lazy
 from ..memory import (
-    Gpu,
     NumpyStruct,
     PooledLibrary,
     StreamLike,
     View,
     fix_in_place,
-    host_view,
     refuse_tracing,
     stream_handle,
     view_of,
@@ -26,41 +24,16 @@ from ..memory import (
 from .calls.binding import Binding, main_gpu, structure_of
 from .calls.call import Queued
 from .calls.entry import host_entry
+from .calls.recent import put_bounded
 from .calls.structure import Found, identify
 from .calls.watching import Watch
 from .gpu.program import Place
-from .transfers import OVERFLOW, Transfer
+from .overflow import LIKE_A_FLAG, Overflow
+from .transfers import Transfer
 
 _MOST_BINDINGS = 64
 
-# What a range check's flag is like.
-_FLAG = View(None, 0, (1,), (1,), np.dtype(np.uint8), library=PooledLibrary)
-
 Span = tuple[int, int]
-
-
-class Overflow:
-    """The flag that queued range checks set."""
-
-    view: View | None = None
-
-    def flag(self, views: list[View], gpu: Gpu | None) -> View:
-        if self.view is None:
-            fresh = host_view(1, views, gpu)
-            fresh.as_numpy()[0] = 0
-            # With the pool's rules, a graph that sets the flag keeps it for good.
-            fresh.library = PooledLibrary
-            vars(self).setdefault("view", fresh)
-        assert self.view is not None
-        return self.view
-
-    def check(self) -> None:
-        if self.view is not None and self.view.as_numpy()[0]:
-            error = OverflowError(
-                f"{OVERFLOW}; a message packed on a stream by this plan is invalid"
-            )
-            self.view.as_numpy()[0] = 0
-            raise error
 
 
 def _is_same_tensor(found: Found, asked: bool, tensor: object) -> bool:
@@ -123,9 +96,8 @@ class Bound:
         if known is None:
             buffer = view_of(arrays[0])
             known = self._bind(buffer, unpacking, span)
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings.clear()
-            self._bindings[structure_of(arrays, [buffer]), unpacking, span] = known
+            key = (structure_of(arrays, [buffer]), unpacking, span)
+            put_bounded(self._bindings, key, known, _MOST_BINDINGS)
         address, nbytes = int.from_bytes(found[1], byteorder), span[1] - span[0]
         lows, reach = self._spans
         near = reach[bisect_left(lows, address + nbytes)] > address
@@ -154,9 +126,7 @@ class Bound:
             unchanged = view_of  # This raises if it has been closed.
         else:
             return
-        if len(self._queued) >= _MOST_BINDINGS:
-            self._queued.clear()
-        self._queued[name] = (weakref.ref(queued), unchanged)
+        put_bounded(self._queued, name, (weakref.ref(queued), unchanged), _MOST_BINDINGS)
 
     def _bind(self, buffer: View, unpacking: bool, span: Span) -> tuple[Binding, Binding | None]:
         transfer = self.transfer
@@ -166,6 +136,8 @@ class Bound:
             transfer.check_writable()
         written = range(1, 1 + len(transfer.views)) if unpacking else [0]
         check = (
-            Binding(checks, [_FLAG], [], transfer.views) if (checks := batch.range_check) else None
+            Binding(checks, [LIKE_A_FLAG], [], transfer.views)
+            if (checks := batch.range_check)
+            else None
         )
         return Binding(batch, [buffer], written, transfer.views), check

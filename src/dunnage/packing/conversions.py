@@ -98,7 +98,7 @@ def store_values(k: Kernel, run: Run, dst: Pointer, value: Value, align: int = 1
 
 def _combine(operation: str, old: Value, new: Value) -> Value:
     # A float32 sum of two half floats rounds to their own type as the exact sum would.
-    half = new.type.scalar in (f16, bf16)
+    half = new.type.is_half
     a, b = (value.to(f32) if half else value for value in (old, new))
     if operation == "sum":
         return (a + b).to(new.type.scalar) if half else a + b

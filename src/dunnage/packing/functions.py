@@ -34,7 +34,7 @@ from .calls.binding import Binding, main_gpu, run_familiar
 from .calls.recent import recall, remember
 from .calls.structure import identify
 from .copies import Copies
-from .selections.base import Selectable, Selection, Taken, contents
+from .selections.base import Selectable, Selection, Taken, contents, view_under
 from .selections.casts import Cast
 from .transfers import Transfer
 
@@ -269,7 +269,7 @@ def asarray(x: Selectable | ArrayLike, device: str, stream: StreamLike = None) -
     name, kind, gpu = parse_device(device)
     if isinstance(x, (list, tuple, range, int, float, complex)):
         x = np.asarray(x)
-    view = view_of(x.array if isinstance(x, Selection) else x)
+    view = view_under(x)
     shape, dtype = contents(x, view)
     if isinstance(dtype, Datatype):
         raise TypeError("a typed selection has no shape; pack it, or copy it into an array")

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, overload
 
 from ..layout import Datarep, check_datarep
-from ..memory import Array, ArrayT, StreamLike, view_of
-from .bound import Bound, Overflow
+from ..memory import Array, ArrayT, StreamLike
+from .bound import Bound
 from .messages import Message
-from .selections.base import Selectable, Selection
+from .overflow import Overflow
+from .selections.base import Selectable, Selection, view_under
 from .selections.typed import Typed
 from .transfers import Transfer
 
@@ -198,12 +199,10 @@ class Plan:
         for number, (old, selection) in enumerate(
             zip(self._transfer.views, selections, strict=True)
         ):
-            new = view_of(selection.array if isinstance(selection, Selection) else selection)
+            new = view_under(selection)
+            alike = (old.shape, old.dtype) == (new.shape, new.dtype)
             # To a datatype, any buffer that is long enough is the same.
-            if not isinstance(selection, Typed) and (old.shape, old.dtype) != (
-                new.shape,
-                new.dtype,
-            ):
+            if not alike and not isinstance(selection, Typed):
                 error = ValueError if old.shape != new.shape else TypeError
                 raise error(
                     f"array {number} has shape {new.shape} and type {new.dtype}, "

@@ -11,7 +11,6 @@ from ..memory import (
     StreamLike,
     View,
     check_write,
-    host_view,
     libraries_of,
     new_bytes,
     view_of,
@@ -20,12 +19,11 @@ from .calls.batch import Batch
 from .calls.binding import Binding, main_gpu, run_batch
 from .calls.recent import recall, remember
 from .messages import Message, message_of
-from .selections.base import contents, resolve
+from .overflow import OVERFLOW, new_flag
+from .selections.base import contents, layout_of, view_under
 
 _BYTE = np.dtype(np.uint8)
 _OTHER_SIZES = {"f": (2, 4, 8), "c": (8, 16), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}
-
-OVERFLOW = "a value is too large for external32, where a LONG has 32 bits and a character has 16"
 
 
 class Transfer:
@@ -40,9 +38,9 @@ class Transfer:
         self.views: list[View] = []
         layouts, foreign = [], False
         for selection in selections:
-            view, layout = resolve(selection, datarep)
+            view = view_under(selection)
             self.views.append(view)
-            layouts.append(layout)
+            layouts.append(layout_of(selection, view, datarep))
             foreign = foreign or view.library is not None
         key = tuple(layouts)
         self.message = (
@@ -196,8 +194,7 @@ class Transfer:
 
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)
-        flag = host_view(1, self.views, gpu)
-        flag.as_numpy()[0] = 0
+        flag = new_flag(self.views, gpu)
         run_batch(check, [flag, *self.views], [], stream, wait=True)
         if flag.as_numpy()[0]:
             raise OverflowError(OVERFLOW)

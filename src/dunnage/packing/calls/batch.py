@@ -7,6 +7,7 @@ from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import Place
 from .call import GpuCall, GpuRounds, HostCall
+from .recent import put_bounded
 
 _MOST_CALLS = 16
 
@@ -33,9 +34,8 @@ class Batch:
         pinning = on_stream and any(pinned[m.src_slot] and pinned[m.dst_slot] for m in self.moves)
         call = self._calls.get((places, gpu, pinning))
         if call is None:
-            if len(self._calls) >= _MOST_CALLS:
-                self._calls.clear()
-            call = self._calls[places, gpu, pinning] = GpuCall(self.moves, places, gpu, pinning)
+            call = GpuCall(self.moves, places, gpu, pinning)
+            put_bounded(self._calls, (places, gpu, pinning), call, _MOST_CALLS)
         return call
 
     @lazy

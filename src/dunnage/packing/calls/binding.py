@@ -20,7 +20,7 @@ from ...memory import (
 from ..gpu.program import Place
 from .batch import Batch
 from .call import Call, GpuCall, Queued
-from .recent import recall, remember
+from .recent import put_bounded, recall, remember
 from .structure import Found, addresses_of, identify, meet_tensor
 
 _MOST_CALLS = 16
@@ -93,10 +93,9 @@ class Binding:
         key = (gpu, stream is None, places)
         call = self._calls.get(key)
         if call is None:
-            if len(self._calls) >= _MOST_CALLS:
-                self._calls.clear()
             places += tuple([_place(view, judge) for view in self._fixed])
-            call = self._calls[key] = self._batch.on_gpu(places, gpu, stream is not None)
+            call = self._batch.on_gpu(places, gpu, stream is not None)
+            put_bounded(self._calls, key, call, _MOST_CALLS)
         return call
 
     def run(

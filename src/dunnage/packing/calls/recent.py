@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from ...layout import Move
 from ...memory import clear_pools
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 # Counted in bytes, roughly. Indices are what can make an entry large.
@@ -35,6 +36,13 @@ def _forget() -> None:
     global _used
     _entries.clear()
     _used = 0
+
+
+def put_bounded(entries: dict[K, T], key: K, value: T, most: int) -> None:
+    """For an object's own cache, which must go when it does, and so cannot be an lru_cache."""
+    if len(entries) >= most:
+        entries.clear()
+    entries[key] = value
 
 
 def release_memory() -> None:

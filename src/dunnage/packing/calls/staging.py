@@ -11,6 +11,8 @@ from ..gpu.program import GpuProgram, Place
 
 _BUFFERS = 3
 _LEAST_CHUNK, _MOST_CHUNK = 1 << 20, 16 << 20
+# Each move starts on a line of its own in a buffer.
+_ALIGNMENT = 64
 _BUFFER = Place(None, True, 0)
 
 
@@ -63,7 +65,7 @@ class Pipeline:
             first, second = through(piece, 0, used)
             inward.append(first)
             outward.append(second.reversed())
-            used += -(-piece.nbytes // 64) * 64
+            used += -(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT
         yield inward, outward
 
     def _leg(self, moves: list[Move], gpu: Gpu | None, outward: bool) -> _Leg:
@@ -86,8 +88,9 @@ class Pipeline:
         """Run the moves to their end."""
         gpus = [gpu for gpu in (self._src, self._dst) if gpu is not None]
         pool = min(gpus, key=lambda gpu: gpu.simulated).pinned_pool
-        size = min(self._chunk_bytes, self._total + 64 * len(self._chunks[0][0].ends))
-        size = size if len(self._chunks) == 1 else self._chunk_bytes
+        size = self._chunk_bytes
+        if len(self._chunks) == 1:
+            size = min(size, self._total + _ALIGNMENT * len(self._chunks[0][0].ends))
         buffers = [pool.take(size) for _ in self._chunks[:_BUFFERS]]
         filled: list[Any] = [None] * len(buffers)
         drained: list[Any] = [None] * len(buffers)

@@ -183,7 +183,7 @@ def _choose_fill(tile: Tile, targets: list[int], streams: Run | None) -> _Fill:
     while len(columns) > 1 and tile.length(columns[:-1]) >= 16:
         columns.pop()
     kernel = host_function(tiles.fill_items, width=width, exact=width == size, streams=streams)
-    group = 2 * LINE // width if width < 32 else 1
+    group = tiles.items_a_step(width)
     return _Fill(kernel, rows, columns, tile.length(rows) * -(-tile.length(columns) // group), 4)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...kernel import host_function, vector_bytes
-from ...layout import Level, Move, Run, Step
+from ...layout import Level, Move, Run, Step, item_sizes
 from ..conversions import most_lanes
 from .kernels import LINE, Walk, copy_items, copy_runs, stream_runs
 from .shuffles import MOST_FIELDS, sieve_group, sieve_items
+from .table import ONCE
 from .tile_plans import TilePlan, plan_tiles
 from .tiles import walk_tiles
 
@@ -18,8 +19,6 @@ _CACHED_SPAN = 4 << 20
 # For reading, and for writing, which the store buffer already hides in part.
 _CACHED_ITEMS = (1 << 13, 1 << 17)
 _SHUFFLED_ITEMS = 1024
-
-ONCE = Level(1, Step(0), Step(0))
 
 
 class Choice(NamedTuple):
@@ -110,7 +109,7 @@ def _items(move: Move) -> Choice:
     if not exact:
         item = (run._replace(length=1 << (run.length.bit_length() - 1)),)
     inner = move.levels[-1] if move.levels else ONCE
-    sizes = (sum(run.src_size for run in item), sum(run.dst_size for run in item))
+    sizes = item_sizes(item)
     walks = tuple(
         Walk(
             step.width, size if exact and step.stride == size else None, _is_far(step, move, cached)

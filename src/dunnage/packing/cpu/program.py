@@ -19,7 +19,7 @@ from ...kernel import (
 )
 from ...layout import Move, lazy
 from . import table
-from .choice import ONCE, Choice, choose, fused_rows
+from .choice import Choice, choose, fused_rows
 from .kernels import LINE
 
 # Work is counted in bytes moved, with a cache line for each item that is smaller.
@@ -126,7 +126,7 @@ def _work(move: Move) -> int:
 
 def _record(choice: Choice) -> list[int]:
     move = choice.move
-    levels = [*move.levels[::-1], *[ONCE] * (table.LEAST_DEPTH - len(move.levels))]
+    levels = [*move.levels[::-1], *[table.ONCE] * (table.LEAST_DEPTH - len(move.levels))]
     split, grain = -1, 1
     if max(_work(move), choice.tiles.nbytes if choice.tiles else 0) >= _SHARED_WORK:
         grains = [*choice.grains, *[1] * (len(levels) - 2)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...kernel import Int, Kernel, Pointer, Value, i32, i64
 from ...layout import Level, Step
 
+# WORDS is the record's length, and SIZE the bytes that the first run of its item reads.
 # SPLIT is the level that threads share, in multiples of GRAIN turns; -1 leaves the move whole.
 WORDS, KERNEL, SRC_SLOT, DST_SLOT, SRC_OFFSET, DST_OFFSET, DEPTH, SPLIT, GRAIN, SIZE = range(10)
 # FIRST is the turn at which a thread's share starts, and PLAN the address of any further words.
@@ -17,7 +18,9 @@ FIRST, PLAN, HEADER = range(10, 13)
 # A level is its turns, then for each side a stride, an index's address and its entries' width.
 _SRC, _DST, _LEVEL_WORDS = 1, 4, 7
 
+# A move with fewer levels is padded with ones of a single turn.
 LEAST_DEPTH = 3
+ONCE = Level(1, Step(0), Step(0))
 # A move has fewer than 2**63 items, and every level that is no padding has two turns or more.
 _MOST_DEPTH = 64 + LEAST_DEPTH
 

@@ -11,6 +11,7 @@ from . import tiles
 from .buffer_plans import plan_buffers
 from .kernels import LINE
 from .line_plans import plan_lines, plan_runs
+from .table import ONCE
 
 _LEAST_ITEMS = 1024
 # The longest items that gain from tiles: within the cache, and beyond it.
@@ -62,10 +63,10 @@ def plan_tiles(move: Move, streaming: bool) -> TilePlan | None:
     )
     numbers |= {tiles.AXIS_COUNT: len(cut), **{at: t.ctypes.data for at, t in tables.items()}}
     plan = array.array("q", [numbers.get(place, 0) for place in range(tiles.PLAN_WORDS)])
-    counting, once = Level(tile.tiles, Step(0), Step(0)), Level(1, Step(0), Step(0))
+    counting = Level(tile.tiles, Step(0), Step(0))
     listed = (level for level in move.levels if not level.strided)
     return TilePlan(
-        move._replace(levels=(*listed, once, counting)),
+        move._replace(levels=(*listed, ONCE, counting)),
         move.nbytes,
         plan.buffer_info()[0],
         (plan, tables),

@@ -153,6 +153,11 @@ class Fill:
             self._errands.run_until(self._due.value >> PACE_BITS)
 
 
+def items_a_step(width: int) -> int:
+    """The columns that `fill_items` moves between errands. Its plan paces them by this."""
+    return 2 * LINE // width if width < 32 else 1
+
+
 def fill_items(
     k: Kernel,
     plan: Pointer,
@@ -168,7 +173,7 @@ def fill_items(
     fill = Fill(k, plan, src, out, told, streams)
     sources = k.pointer(fill.plan[COLUMN_SOURCES], i64)
     size = k.constant(width) if exact else fill.plan[ITEM_BYTES]
-    group = max(1, 2 * LINE // width) if width < 32 else 1
+    group = items_a_step(width)
     for source, target in fill.planes():
         for first in k.range(0, fill.row_count, 4):
             for start in k.range(0, fill.column_count, group):

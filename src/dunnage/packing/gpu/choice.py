@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from ...kernel import KernelFunction
-from ...layout import Level, Move, Run, Step
+from ...layout import Level, Move, Run, Step, item_sizes
 from ..items import alignment
 from .kernels import THREADS, copy_records, copy_words
 from .table import MOST_TURNS, Entry, Pattern
@@ -160,7 +160,7 @@ def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
             start if d else whole
             for start, whole, d in zip(starts, _aligns(part, low_bits), dense, strict=True)
         )
-        sizes = (sum(run.src_size for run in part.item), sum(run.dst_size for run in part.item))
+        sizes = item_sizes(part.item)
         if sum(sizes) * THREADS > _SHARED_BYTES and all(dense):
             dense, aligns = (False, True), (_aligns(part, low_bits)[0], starts[1])
         unroll = max(1, min(8, 64 // max(sizes)))

@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-from ...kernel import Int, Kernel, Pointer, Value, Words, i64, u8, u32, u64, unsigned
-from ...layout import Item, Run
+from ...kernel import Int, Kernel, Pointer, Value, Words, i64, u8, u32, u64
+from ...layout import Item, Run, item_sizes
 from ..conversions import converted, word as word_type
 from ..items import alignment, move_item
 from .table import Pattern, Record
@@ -71,7 +71,7 @@ def copy_records(
     per_block = unroll * k.threads
     first = record.block * per_block
     count = (record.count - first).minimum(per_block)
-    sizes = (sum(run.src_size for run in item), sum(run.dst_size for run in item))
+    sizes = item_sizes(item)
     tiles = [
         k.shared(u8, per_block * size) if d else None for size, d in zip(sizes, dense, strict=True)
     ]
@@ -92,7 +92,7 @@ def copy_records(
 
 
 def _copy_together(k: Kernel, src: Pointer, dst: Pointer, size: Value, align: int) -> None:
-    word = u64.vector(2) if align == 16 else unsigned(align)
+    word = word_type(align)
     for n in k.range(k.thread, size // align, k.threads):
         dst.of(word)[n] = src.of(word)[n]
     for n in k.range((size & -align) + k.thread, size, k.threads):

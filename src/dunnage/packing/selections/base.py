@@ -44,9 +44,9 @@ class Selection(ABC):
 Selectable: TypeAlias = Array | Selection
 
 
-def resolve(selection: object, datarep: Datarep) -> tuple[View, Layout]:
-    view = view_of(selection.array if isinstance(selection, Selection) else selection)
-    return view, layout_of(selection, view, datarep)
+def view_under(selection: object) -> View:
+    """The view of the whole array that a selection is part of."""
+    return view_of(selection.array if isinstance(selection, Selection) else selection)
 
 
 def layout_of(selection: object, view: View, datarep: Datarep) -> Layout:
