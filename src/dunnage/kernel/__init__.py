@@ -4,7 +4,7 @@ from .cache import cache_folder
 from .compiler import counts
 from .language import elementary
 from .language.bundles import Arrays, Bundle
-from .language.definition import Definition, Float, Int, KernelFunction, words_of
+from .language.definition import Float, Int, KernelFunction, words_of
 from .language.kernels import Kernel, Pointer, Variable, Words
 from .language.types import (
     Type,
@@ -37,7 +37,6 @@ __all__ = [
     "MOST_WORDS",
     "Arrays",
     "Bundle",
-    "Definition",
     "Float",
     "Grid",
     "Int",

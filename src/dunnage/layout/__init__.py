@@ -1,6 +1,5 @@
 """Datatypes and the normal form. Nothing here touches hardware."""
 
-from . import named
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
 from .casts import cast_layout, drops_imaginary, number
@@ -89,7 +88,6 @@ __all__ = [
     "item_sizes",
     "lazy",
     "listed",
-    "named",
     "normalise",
     "number",
     "numpy_code",

@@ -34,7 +34,6 @@ from .devices.errors import DeviceError, OutOfDeviceMemoryError
 from .devices.gpu import WAIT, Event, Flag, Gpu, Launch
 from .devices.pools import Block
 from .devices.registry import (
-    Device,
     clear_pools,
     current_gpu,
     is_pinned,
@@ -57,7 +56,6 @@ __all__ = [
     "ArrayT",
     "Block",
     "CudaGpu",
-    "Device",
     "DeviceArray",
     "DeviceError",
     "Dtype",

@@ -93,11 +93,6 @@ def share(
         (pool + _BUSY).atomic_swap(0)
 
 
-def _callable(function: KernelFunction, *types: type) -> Callable[..., int]:
-    # ctypes releases the GIL for the call.
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *types)(host_function(function))
-
-
 class _Pool:
     def __init__(self) -> None:
         libc = ctypes.CDLL(None)
@@ -118,7 +113,7 @@ class _Pool:
     def hire(self, workers: int) -> None:
         if self.words[_WORKERS] >= workers or not self._usable:
             return
-        life = _callable(serve, ctypes.c_void_p)
+        life = host_callable(serve)
         with uninterrupted(), self._lock:
             while self.words[_WORKERS] < workers:
                 try:
@@ -134,8 +129,9 @@ os.register_at_fork(after_in_child=_pool.reset)
 
 @cache
 def _share() -> Callable[..., int]:
+    """`host_callable`, but for arguments that come as bytes."""
     word = ctypes.c_int64
-    return _callable(share, word, word, ctypes.c_char_p, word, word)
+    return ctypes.CFUNCTYPE(word, word, word, ctypes.c_char_p, word, word)(host_function(share))
 
 
 class HostLaunchable:

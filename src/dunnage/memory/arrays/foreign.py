@@ -158,6 +158,11 @@ Reader = Callable[[Any], View]
 readers: dict[type, Reader] = {np.ndarray: _from_numpy, View: lambda view: view}
 
 
+def is_instance(array: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a library that is not imported just to ask."""
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
 def _reader_for(array: object) -> Reader:
     known: list[tuple[str, str, Reader]] = [
         ("numpy.ma", "MaskedArray", _from_masked),
@@ -168,7 +173,7 @@ def _reader_for(array: object) -> Reader:
         ("jax", "Array", _from_jax),
     ]
     for module, name, reader in known:
-        if isinstance(array, getattr(sys.modules.get(module), name, ())):
+        if is_instance(array, module, name):
             return reader
     return _from_anything
 

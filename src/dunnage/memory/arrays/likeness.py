@@ -11,6 +11,7 @@ import numpy as np
 from ..devices.host_pool import LEAST_BYTES, new_host_array
 from .allocation import empty
 from .device_array import DeviceArray
+from .foreign import is_instance
 from .modules import SimulatedArray
 from .views import View
 
@@ -22,16 +23,12 @@ class Maker(NamedTuple):
     finish: Callable[[Any], Any] | None = None
 
 
-def _is_of(array: object, module: str, name: str) -> bool:
-    return isinstance(array, getattr(sys.modules.get(module), name, ()))
-
-
 def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
     """For an array of any other library, the new ones are NumPy's or DeviceArrays."""
-    if _is_of(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         torch = sys.modules["torch"]
         return Maker(partial(torch.empty, shape, dtype=array.dtype, device=array.device))
-    if _is_of(array, "cupy", "ndarray"):
+    if is_instance(array, "cupy", "ndarray"):
         return Maker(partial(_new_cupy, shape, array.dtype, array.device.id))
     if isinstance(array, SimulatedArray):
         return Maker(partial(type(array), shape, view.dtype))
@@ -41,7 +38,7 @@ def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
     else:
         name = array.device if isinstance(array, DeviceArray) else view.gpu.name
         new = partial(empty, shape, view.dtype, name)
-    if not _is_of(array, "jax", "Array"):
+    if not is_instance(array, "jax", "Array"):
         return Maker(new)
     jax, (device,) = sys.modules["jax"], array.devices()
     return Maker(new, jax.numpy.from_dlpack if view.gpu else partial(jax.device_put, device=device))

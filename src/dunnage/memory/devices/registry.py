@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from functools import cache
 from typing import NamedTuple
 
 from . import cuda, sim
@@ -15,7 +16,6 @@ _NAME = re.compile(r"(cpu|pinned)|(cuda|managed|sim|sim-managed)(?::([0-9]{1,4}|
 
 _lock = threading.Lock()
 _gpus: dict[tuple[bool, int], Gpu] = {}
-_devices: dict[str, "Device"] = {}
 
 
 class Device(NamedTuple):
@@ -31,12 +31,10 @@ def parse_device(device: object) -> Device:
     name = str(device) if type(device).__module__ == "torch" else device
     if not isinstance(name, str):
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:0', not {device!r}")
-    known = _devices.get(name)
-    if known is None:
-        known = _devices[name] = _parsed(name)
-    return known
+    return _parsed(name)
 
 
+@cache
 def _parsed(name: str) -> Device:
     match = _NAME.fullmatch(name)
     if match is None:
@@ -128,7 +126,7 @@ def is_pinned(low: int, high: int, gpu: Gpu) -> bool:
 def _disown_gpus() -> None:
     global _lock
     _lock = threading.Lock()
-    _devices.clear()
+    _parsed.cache_clear()
     for key, gpu in list(_gpus.items()):
         gpu.inherited = True
         if gpu.simulated:
