@@ -68,12 +68,12 @@ class Machine(NamedTuple):
 
     def module(self) -> Any:
         module = ir.Module(context=ir.Context())
-        module.triple, module.data_layout = self.triple, str(_shared(self).target_data)
+        module.triple, module.data_layout = self.triple, str(_target_machine(self).target_data)
         return module
 
 
 @cache
-def _shared(machine: Machine) -> Any:
+def _target_machine(machine: Machine) -> Any:
     return machine.llvm()
 
 
@@ -103,7 +103,7 @@ def translate(module: Any, entry: Any, machine: Machine) -> tuple[str, bytes]:
 
 
 def _compile(text: str, entry: str, name: str, machine: Machine) -> bytes:
-    target = _shared(machine)
+    target = _target_machine(machine)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
         module.get_function(entry).name = name

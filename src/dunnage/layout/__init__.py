@@ -34,7 +34,7 @@ from .layouts import Layout
 from .lazy import lazy
 from .moves import Item, Level, Move, Run, item_sizes
 from .named import NAMED, numpy_code
-from .normal import enclose, normalise
+from .normal_form import enclose, normalise
 from .overlap import first_meeting, repeats_a_byte, sets_meet, share_a_byte
 from .pairing import pair
 from .regions import clusters

@@ -7,7 +7,7 @@ import numpy as np
 from .index import Integers, Step, listed
 from .layouts import Layout, repeat
 from .moves import Level, Move
-from .normal import enclose
+from .normal_form import enclose
 
 # So few blocks are placed one by one, which lets them become the fields of one record.
 FEW_BLOCKS = 16

@@ -42,7 +42,7 @@ def drops_imaginary(run: Run) -> bool:
     return complexes != sorted(complexes)
 
 
-def joined(read: Run, write: Run) -> Run:
+def paired_cast(read: Run, write: Run) -> Run:
     """From two runs into the same message values, of which one casts, a run between them."""
     seen = read.dst if read.casts else write.dst
     src, dst = (

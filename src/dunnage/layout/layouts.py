@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from .index import Step
 from .lazy import lazy
 from .moves import Level, Move, Run
-from .normal import enclose, join_runs, untyped
+from .normal_form import enclose, join_runs, untyped
 from .scalars import BYTE, Basic, Datarep
 
 # An item of several runs is compiled as straight-line code, so items are kept small and few.

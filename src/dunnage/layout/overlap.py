@@ -8,7 +8,7 @@ import numpy as np
 
 from .index import Integers
 from .layouts import Layout
-from .regions import Region, clusters, regions_of, suspects
+from .regions import Region, candidate_groups, clusters, regions_of
 
 # Past these, two layouts are taken to overlap, which costs a temporary but is never wrong.
 _SOLVER_WORK: Any = 100_000
@@ -103,7 +103,7 @@ def first_meeting(layouts: Sequence[Placed]) -> tuple[int, int] | None:
 def _regions_meet(ours: list[Region], theirs: list[Region]) -> bool | None:
     """None means that finding out would take too long."""
     answer: bool | None = False
-    for first, second in suspects(ours, theirs):
+    for first, second in candidate_groups(ours, theirs):
         pairs, runs = len(first) * len(second), sum(region.runs for region in first + second)
         meets: list[bool | None] = [None]
         if _are_strided(first + second) and pairs <= max(_PAIRS, len(first), len(second)):

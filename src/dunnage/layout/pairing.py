@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from .casts import joined
+from .casts import paired_cast
 from .index import Step
 from .layouts import Layout
 from .moves import Item, Level, Move, Run
@@ -29,7 +29,7 @@ def pair(src: Layout, dst: Layout) -> list[Move] | None:
     if reader.item[0].casts or writer.item[0].casts:
         if len(reader.item + writer.item) > 2:
             return None
-        item = (joined(reader.item[0], writer.item[0]),)
+        item = (paired_cast(reader.item[0], writer.item[0]),)
     return [Move(reader.src_offset, writer.src_offset, levels, item)]
 
 

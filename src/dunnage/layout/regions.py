@@ -89,7 +89,7 @@ class _Shadow(NamedTuple):
         return [self._replace(shape=shape._replace(offset=shape.offset - at)) for at in starts]
 
 
-def suspects(
+def candidate_groups(
     ours: Iterable[Region], theirs: Iterable[Region]
 ) -> Iterator[tuple[list[Region], list[Region]]]:
     """Parts of both sides, such that any two regions that meet come up together.

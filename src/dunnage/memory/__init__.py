@@ -1,6 +1,7 @@
 """Devices, streams, pools, and the arrays of other libraries."""
 
 from .arrays.allocation import checked_shape, empty, empty_for
+from .arrays.array_module import array_module
 from .arrays.autograd import refuse_tracing, refuse_tracked, torch_parts, use_tensors
 from .arrays.buffers import bytes_in, device_view, host_view, new_bytes
 from .arrays.device_array import (
@@ -19,13 +20,12 @@ from .arrays.dtypes import (
     named_dtype,
     to_stored,
 )
+from .arrays.empty_like import Maker, maker_like
 from .arrays.foreign import fix_in_place, readers, view_of
-from .arrays.likeness import Maker, maker_like
-from .arrays.modules import array_module
 from .arrays.ordering import follow_demands, follow_libraries, wait_for
 from .arrays.protocols import Array, ArrayT, DtypeLike, Index, Ints
 from .arrays.pytorch import TorchLibrary
-from .arrays.sharing import SharedBytes
+from .arrays.shared_bytes import SharedBytes
 from .arrays.structs import INLINE_AXES, NumpyStruct, numpy_words, torch_struct, word_at
 from .arrays.views import Dtype, Library, View, begin_write, c_strides, check_write, libraries_of
 from .devices.cuda import CudaGpu

@@ -84,16 +84,20 @@ def copy_parts(
     if copies.batch is None:
         copies.run(stream)
         return None
-    homes = _homes(copies.target.views, dsts, 0) + _homes(copies.source.views, srcs, len(dsts))
+    places = _slots_and_offsets(copies.target.views, dsts, 0) + _slots_and_offsets(
+        copies.source.views, srcs, len(dsts)
+    )
     moves = []
     for move in copies.batch.moves:
-        (src, src_offset), (dst, dst_offset) = homes[move.src_slot], homes[move.dst_slot]
+        (src, src_offset), (dst, dst_offset) = places[move.src_slot], places[move.dst_slot]
         moves.append(move.shifted(src_offset, dst_offset).between(src, dst))
     run_batch(Batch(moves), wholes, range(len(dsts)), stream, familiar=(name, tuple(wholes)))
     return None
 
 
-def _homes(parts: Sequence[View], wholes: Sequence[View], first: int) -> list[tuple[int, int]]:
+def _slots_and_offsets(
+    parts: Sequence[View], wholes: Sequence[View], first: int
+) -> list[tuple[int, int]]:
     """For each part, the slot of the last array to start at or before it, and its offset there.
 
     That is the part's own array, or one that meets it and so keeps its distance.

@@ -35,13 +35,13 @@ class Message:
     def casts(self) -> bool:
         return any(run.casts for move in self.moves for run in move.item)
 
-    def can(self, unpacking: bool) -> bool:
+    def keeps_imaginary(self, unpacking: bool) -> bool:
         """Whether no cast would drop an imaginary part in this direction."""
         runs = (run for move in self.moves for run in move.item) if self.casts else ()
         return not any(drops_imaginary(run.reversed() if unpacking else run) for run in runs)
 
     def check(self, *, unpacking: bool) -> None:
-        if not self.can(unpacking):
+        if not self.keeps_imaginary(unpacking):
             raise TypeError(
                 "a cast from a complex type to a real one would drop the imaginary part; select "
                 "the array's real part instead"
@@ -49,7 +49,9 @@ class Message:
 
     def batches(self) -> list[Batch]:
         """Those that a plan may come to run on the whole message."""
-        whole = [self.part(0, self.nbytes, way) for way in (False, True) if self.can(way)]
+        whole = [
+            self.part(0, self.nbytes, way) for way in (False, True) if self.keeps_imaginary(way)
+        ]
         return whole + [batch.range_check for batch in whole if batch.range_check]
 
     @lazy
@@ -71,7 +73,7 @@ class Message:
         return Batch((move.reversed() for move in self.moves), range(1, len(self.layouts) + 1))
 
     @lazy
-    def repeating(self) -> int | None:
+    def first_repeating(self) -> int | None:
         """The number of the first selection that names a byte twice."""
         bad = {layout for layout in set(self.layouts) if repeats_a_byte(layout)}
         return next((n for n, layout in enumerate(self.layouts) if layout in bad), None)

@@ -17,12 +17,12 @@ def new_flag(views: list[View], gpu: Gpu | None) -> View:
     return flag
 
 
-class Overflow:
+class OverflowFlag:
     """A plan's flag, which range checks on a stream set for a later call to find."""
 
     view: View | None = None
 
-    def flag(self, views: list[View], gpu: Gpu | None) -> View:
+    def get(self, views: list[View], gpu: Gpu | None) -> View:
         if self.view is None:
             fresh = new_flag(views, gpu)
             # With the pool's rules, a graph that sets the flag keeps it for good.

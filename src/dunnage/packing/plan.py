@@ -8,14 +8,14 @@ from typing import Any, NoReturn, overload
 
 from ..layout import Datarep, check_datarep
 from ..memory import Array, ArrayT, StreamLike
-from .bound import Bound
+from .bound_transfer import BoundTransfer
 from .messages import Message
-from .overflow import Overflow
+from .overflow import OverflowFlag
 from .selections.base import Selectable, Selection, view_under
 from .selections.typed import Typed
 from .transfers import Transfer
 
-Entry = Callable[[object], object]
+HostEntry = Callable[[object], object]
 
 
 def _no_entry(message: object) -> bool:
@@ -44,15 +44,15 @@ class Plan:
     __module__ = "dunnage"
 
     def __init__(self, *selections: Selectable, datarep: str = "native") -> None:
-        self._overflow = Overflow()
+        self._overflow = OverflowFlag()
         self._bind(selections, check_datarep(datarep), None)
 
     def _bind(self, selections: Sequence[object], datarep: Datarep, like: Message | None) -> None:
         self._transfer = transfer = Transfer(selections, datarep, like)
         self._nbytes = transfer.message.nbytes
-        self._bound = Bound(transfer, self._overflow)
-        self._pack_entry: Entry = self._bound.entry(unpacking=False) or _no_entry
-        self._unpack_entry: Entry = _no_entry
+        self._bound = BoundTransfer(transfer, self._overflow)
+        self._pack_entry: HostEntry = self._bound.entry(unpacking=False) or _no_entry
+        self._unpack_entry: HostEntry = _no_entry
 
     @property
     def nbytes(self) -> int:
@@ -182,7 +182,7 @@ class Plan:
             for old, array in zip(transfer.selections, arrays, strict=True)
         )
         self._check_alike(selections)
-        return self._like(selections, Overflow())
+        return self._like(selections, OverflowFlag())
 
     def check(self) -> None:
         """Raise OverflowError if a finished pack on a stream met a value too large to pack."""
@@ -209,13 +209,13 @@ class Plan:
                     f"but the plan was made for shape {old.shape} and type {old.dtype}"
                 )
 
-    def _like(self, selections: Sequence[object], overflow: Overflow) -> Plan:
+    def _like(self, selections: Sequence[object], overflow: OverflowFlag) -> Plan:
         plan = object.__new__(Plan)
         plan._overflow = overflow
         plan._bind(selections, self._transfer.message.datarep, self._transfer.message)
         return plan
 
-    def _current(self) -> Bound:
+    def _current(self) -> BoundTransfer:
         """The arrays as they are now. They can be moved or reshaped in place."""
         if self._overflow.view is not None:
             self.check()

@@ -94,9 +94,9 @@ class Transfer:
                 isinstance(view.array, np.ndarray) and not view.array.flags.writeable
             ):
                 raise ValueError(f"{self._name(number)} is read-only, so it cannot be written")
-        if self.message.repeating is not None:
+        if (repeating := self.message.first_repeating) is not None:
             raise ValueError(
-                f"{self._name(self.message.repeating)} names some bytes twice (through a repeated "
+                f"{self._name(repeating)} names some bytes twice (through a repeated "
                 "index, a zero stride or overlapping parts), so it cannot be written"
             )
 

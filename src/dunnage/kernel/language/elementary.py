@@ -14,7 +14,7 @@ _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 _LARGEST_ANGLE = 2.0**40
 
 
-def _format(x: Value) -> tuple[Type, int, int]:
+def _float_format(x: Value) -> tuple[Type, int, int]:
     """The integer type of the same size, the bits of the fraction, and the exponent's bias."""
     whole = signed(x.type.bits // 8).vector(x.type.lanes)
     return (whole, 52, 1023) if x.type.bits == 64 else (whole, 23, 127)
@@ -29,7 +29,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
     """The whole number nearest to x * factor, as a float and as an integer."""
-    whole, fraction, _ = _format(x)
+    whole, fraction, _ = _float_format(x)
     magic = x.like(1.5 * 2.0**fraction)
     shifted = x.multiply_add(factor, magic)
     return shifted - magic, shifted.bits_as(whole) - magic.bits_as(whole)
@@ -37,7 +37,7 @@ def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
 
 def rounded_product(x: Value, factor: Value) -> Value:
     """The whole number nearest to a product below 2**22, or in float64 2**51, in two operations."""
-    magic = x.like(1.5 * 2.0 ** _format(x)[1])
+    magic = x.like(1.5 * 2.0 ** _float_format(x)[1])
     return x.multiply_add(factor, magic) - magic
 
 
@@ -50,7 +50,7 @@ def divided(x: Value, y: Value) -> tuple[Value, Value]:
     return over.select(count - 1.0, count), over.select(rest + y, rest)
 
 
-def _less(x: Value, count: Value, parts: Sequence[float]) -> Value:
+def _minus_multiple(x: Value, count: Value, parts: Sequence[float]) -> Value:
     for part in parts:
         x = count.multiply_add(-part, x)
     return x
@@ -59,7 +59,7 @@ def _less(x: Value, count: Value, parts: Sequence[float]) -> Value:
 def rsqrt(k: Kernel, x: Value) -> Value:
     """1 / sqrt(x), within two units in the last place. At 0 and infinity it may be NaN."""
     y, bits = k.rsqrt_estimate(x)
-    order = -(-(_format(x)[1] - 1) // bits)
+    order = -(-(_float_format(x)[1] - 1) // bits)
     if order == 1:
         return y
     # The series of (1 - e) ** -0.5.
@@ -70,13 +70,13 @@ def rsqrt(k: Kernel, x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    _, fraction, bias = _format(x)
+    _, fraction, bias = _float_format(x)
     wide = x.type.bits == 64
     limit = 1.1 * math.log(2) * (bias + fraction)
     x = (x > limit).select(limit, (x < -limit).select(-limit, x))
     count, power = _nearest(x, 1 / math.log(2))
     terms = [1 / math.factorial(n) for n in range(14 if wide else 8)]
-    result = _polynomial(_less(x, count, _LN2_WIDE if wide else _LN2), terms)
+    result = _polynomial(_minus_multiple(x, count, _LN2_WIDE if wide else _LN2), terms)
     # In two halves, so that overflow and subnormal results come out right.
     for half in (power >> 1, power - (power >> 1)):
         result *= ((half + bias) << fraction).bits_as(x.type)
@@ -84,7 +84,7 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    whole, fraction, bias = _format(x)
+    whole, fraction, bias = _float_format(x)
     wide, tiny = x.type.bits == 64, x < 2.0 ** (1 - bias)
     bits = tiny.select(x * 2.0**fraction, x).bits_as(whole)
     power = (bits - x.like(math.sqrt(0.5)).bits_as(whole)) >> fraction
@@ -92,15 +92,18 @@ def log(x: Value) -> Value:
     count = tiny.select(power - fraction, power).to(x.type.scalar)
     s = (mantissa - 1.0) / (mantissa + 1.0)
     series = s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(11 if wide else 5)])
-    result = _less(series, -count, (_LN2_WIDE if wide else _LN2)[::-1])
+    result = _minus_multiple(series, -count, (_LN2_WIDE if wide else _LN2)[::-1])
     special = (x == 0.0).select(-math.inf, (x > 0.0).select(x, math.nan))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
-def _wave(x: Value, quadrants_ahead: int) -> Value:
+def _shifted_sine(x: Value, quadrants_ahead: int) -> Value:
     angle, terms = x.to(f64), 9 if x.type.bits == 64 else 6
     count, quadrant = _nearest(angle, 2 / math.pi)
-    rest, quadrant = _less(angle, count, _HALF_PI).to(x.type.scalar), quadrant + quadrants_ahead
+    rest, quadrant = (
+        _minus_multiple(angle, count, _HALF_PI).to(x.type.scalar),
+        quadrant + quadrants_ahead,
+    )
     sine, cosine = (
         _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + odd) for n in range(terms)])
         for odd in (1, 0)
@@ -112,8 +115,8 @@ def _wave(x: Value, quadrants_ahead: int) -> Value:
 
 def sin(x: Value) -> Value:
     """NaN beyond 2**40, where neighbouring floats are too far apart to say much."""
-    return _wave(x, 0)
+    return _shifted_sine(x, 0)
 
 
 def cos(x: Value) -> Value:
-    return _wave(x, 1)
+    return _shifted_sine(x, 1)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
 
-from . import halves
+from . import half_floats
 from .types import Type, boolean, f32, f64, i32
 
 Operand: TypeAlias = "Value | int | float"
@@ -112,7 +112,9 @@ class Value:
             return self
         if old.is_half or new.is_half:
             result: Value = (
-                halves.widened(self).to(scalar) if old.is_half else halves.rounded(self, scalar)
+                half_floats.widened(self).to(scalar)
+                if old.is_half
+                else half_floats.rounded(self, scalar)
             )
             return result
         if old.kind == "float" and new.kind != "float":

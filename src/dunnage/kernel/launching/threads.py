@@ -25,7 +25,7 @@ _BUSY, _FUNCTION, _ARGUMENTS, _BLOCKS, _HELPERS, _WORKERS = range(6)
 _LEFT, _DONE, _SEATS, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
 
 # A worker stays awake for this many yields, a fraction of a millisecond, in case more work comes.
-_PATIENCE = 1000
+_IDLE_YIELDS = 1000
 
 
 def _wake_two(k: Kernel, pool: Pointer) -> None:
@@ -50,7 +50,7 @@ def serve(k: Kernel, pool: Pointer) -> None:
     with k.loop():
         with k.loop() as asleep:  # A signal ends the wait too.
             asleep.leave_if(k.call("sem_wait", pool + _SEMAPHORE, result=i32) == 0)
-        patience = k.variable(_PATIENCE)
+        yields_left = k.variable(_IDLE_YIELDS)
         with k.loop() as awake:
             with (
                 k.when((pool + _SEATS).atomic_load() > 0),
@@ -58,9 +58,9 @@ def serve(k: Kernel, pool: Pointer) -> None:
             ):
                 _wake_two(k, pool)
                 _work(k, pool)
-                patience.value = _PATIENCE
-            patience.value -= 1
-            awake.leave_if(patience.value == 0)
+                yields_left.value = _IDLE_YIELDS
+            yields_left.value -= 1
+            awake.leave_if(yields_left.value == 0)
             k.call("sched_yield", result=i32)
         (pool + _AWAKE).atomic_add(-1)
 
@@ -110,14 +110,14 @@ class _Pool:
             ctypes.c_void_p(self.address + 8 * _SEMAPHORE), 0, 0
         )
 
-    def hire(self, workers: int) -> None:
+    def start_workers(self, workers: int) -> None:
         if self.words[_WORKERS] >= workers or not self._usable:
             return
-        life = host_callable(serve)
+        worker = host_callable(serve)
         with uninterrupted(), self._lock:
             while self.words[_WORKERS] < workers:
                 try:
-                    threading.Thread(None, life, "dunnage", [self.address], daemon=True).start()
+                    threading.Thread(None, worker, "dunnage", [self.address], daemon=True).start()
                 except RuntimeError:
                     return  # Out of threads, or at exit: the caller does the work.
                 self.words[_WORKERS] += 1
@@ -149,7 +149,7 @@ class HostLaunchable:
             self._run(self._pack(*arguments), 0, 1)
         elif blocks:
             threads = min(blocks, threads or get_num_threads())
-            _pool.hire(threads - 1)
+            _pool.start_workers(threads - 1)
             _share()(_pool.address, self.address, self._pack(*arguments), blocks, threads)
 
 
@@ -189,7 +189,7 @@ def repeat_tasks(tasks: Sequence[HostTask], times: int, until: int) -> None:
     table = array.array("q")
     for task, words in zip(tasks, packed, strict=True):
         threads = max(1, min(task.blocks, task.threads or get_num_threads()))
-        _pool.hire(threads - 1)
+        _pool.start_workers(threads - 1)
         table.extend((task.kernel.address, words.buffer_info()[0], task.blocks, threads))
     sharing, place = host_function(share), table.buffer_info()[0]
     host_callable(repeat)(_pool.address, sharing, place, len(tasks), times, until)

@@ -65,10 +65,10 @@ def bases_of(tensors: Sequence[Any]) -> list[Any]:
 def use_tensors(written: Sequence[Any]) -> None:
     """All the rules of a call on tensors of a known kind, of which it writes these."""
     refuse_tracing()
-    begin_write(written, bases_of(written))
+    begin_tensor_write(written, bases_of(written))
 
 
-def check_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
+def check_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
     for base in bases:
         if base.requires_grad and base.is_leaf:
             raise ValueError(
@@ -82,14 +82,14 @@ def check_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
         raise ValueError(f"{current_call()} cannot write a dual tensor, whose tangent would stay")
 
 
-def begin_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
+def begin_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
     """Spoil the saved values of these tensors, and bar gradients from passing through them."""
     parts = torch_parts()
     tracked = parts.forward_mode._current_level >= 0
     for base in bases:
         tracked |= base.requires_grad
     if tracked:
-        check_write(tensors, bases)
+        check_tensor_write(tensors, bases)
     parts.increment_version(bases)
     if tracked:
         _bar_gradients(tensors, bases)

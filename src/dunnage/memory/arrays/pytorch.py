@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from ..devices.current_streams import torch_stream
 from ..devices.gpu import Gpu
 from ..devices.registry import open_gpu
-from .autograd import bases_of, begin_write, check_write, refuse_tracing
+from .autograd import bases_of, begin_tensor_write, check_tensor_write, refuse_tracing
 from .dtypes import named_dtype
 from .structs import torch_words
 from .views import Dtype, Library, View
@@ -63,10 +63,10 @@ class TorchLibrary(Library):
             view.readonly = view.array.requires_grad
 
     def _check_write(self) -> None:
-        check_write(self._tensors, self._bases)
+        check_tensor_write(self._tensors, self._bases)
 
     def _begin_write(self) -> None:
-        begin_write(self._tensors, self._bases)
+        begin_tensor_write(self._tensors, self._bases)
 
 
 class _State(NamedTuple):

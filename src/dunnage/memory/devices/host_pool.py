@@ -44,10 +44,14 @@ def new_host_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]
     nbytes = math.prod(shape) * dtype.itemsize
     if not LEAST_BYTES <= nbytes <= _MOST_IDLE_BYTES // 2:
         return np.empty(shape, dtype)
-    return np.asarray(_Lease(_taken(size_class(nbytes) + _LINE), nbytes)).view(dtype).reshape(shape)
+    return (
+        np.asarray(_Lease(_take_block(size_class(nbytes) + _LINE), nbytes))
+        .view(dtype)
+        .reshape(shape)
+    )
 
 
-def _taken(size: int) -> NDArray[np.uint8]:
+def _take_block(size: int) -> NDArray[np.uint8]:
     """The latest block of that size, which is the likeliest to be cached."""
     others = []
     try:

@@ -66,7 +66,7 @@ class Pool:
         self.gpu.tickets.collect()
         size = size_class(nbytes) if nbytes <= self.limit else nbytes
         with self._lock:
-            self._settle()
+            self._take_back_returned()
             if may_wait and size not in self._idle and self._should_unpark():
                 self._unpark()
             address = self._pop(size) if size in self._idle else None
@@ -95,15 +95,15 @@ class Pool:
         if not self._lock.locked():
             # A failed GPU says so at the next call, where it can be caught.
             with suppress(DeviceError), self._lock:
-                self._settle()
+                self._take_back_returned()
 
     def clear(self) -> None:
         """Hand all idle memory back to the driver."""
         with self._lock:
-            self._settle()
+            self._take_back_returned()
             self._shrink(0)
 
-    def _settle(self) -> None:
+    def _take_back_returned(self) -> None:
         while self._returned:
             address, size, exported = self._returned.popleft()
             self.live_bytes -= size

@@ -59,7 +59,7 @@ class _Queue:
     work: deque[Work] = field(default_factory=deque)
     queued: int = 0
     done: int = 0
-    signalled: int = 0
+    background_until: int = 0
     graph: list[Work] | None = None
 
     def advance(self, until: int) -> bool:
@@ -77,19 +77,22 @@ class _Queue:
         while not self.advance(until):
             time.sleep(_PAUSE)
 
-    def pursue(self, until: int) -> None:
+    def run_in_background(self, until: int) -> None:
         """Run so far on a thread, for another process that waits."""
         with uninterrupted(), _lock:
-            idle, self.signalled = not self.signalled, max(self.signalled, until)
+            idle, self.background_until = (
+                not self.background_until,
+                max(self.background_until, until),
+            )
             if idle and until:
-                threading.Thread(target=self._pursue, daemon=True).start()
+                threading.Thread(target=self._catch_up, daemon=True).start()
 
-    def _pursue(self) -> None:
+    def _catch_up(self) -> None:
         while True:
-            self.run(self.signalled)
+            self.run(self.background_until)
             with _lock:
-                if self.done >= self.signalled:
-                    self.signalled = 0
+                if self.done >= self.background_until:
+                    self.background_until = 0
                     return
 
 
@@ -168,7 +171,7 @@ class SimGpu(Gpu):
                 queue.work.append(work)
                 queue.queued += 1
                 if type(work) is SharedWork:
-                    queue.pursue(queue.queued)
+                    queue.run_in_background(queue.queued)
 
     def upload(self, dst: int, src: int, size: int) -> None:
         ctypes.memmove(dst, src, size)
@@ -201,7 +204,7 @@ class SimGpu(Gpu):
         self._queues[stream] = _Queue()
         return stream
 
-    def made(self, stream: int) -> bool:
+    def has_stream(self, stream: int) -> bool:
         return stream != LEGACY_STREAM and stream in self._queues
 
     def free_stream(self, stream: int) -> None:
@@ -220,7 +223,7 @@ class SimGpu(Gpu):
             return bool(event.queue.done >= event.position)
 
     def urge(self, event: Event) -> None:
-        event.queue.pursue(event.position)
+        event.queue.run_in_background(event.position)
 
     def wait(self, event: Event) -> None:
         event.queue.run(event.position)

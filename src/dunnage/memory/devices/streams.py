@@ -131,4 +131,6 @@ def stream_gpu(stream: StreamLike, gpus: Sequence[Gpu]) -> Gpu | None:
             ordinal if type(ordinal) is int and ordinal >= 0 else cuda.current_ordinal()
         )
     except DeviceError:
-        return next((g for g in open_gpus() if isinstance(g, SimGpu) and g.made(handle)), None)
+        return next(
+            (g for g in open_gpus() if isinstance(g, SimGpu) and g.has_stream(handle)), None
+        )

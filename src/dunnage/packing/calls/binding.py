@@ -19,9 +19,9 @@ from ...memory import (
 )
 from ..gpu.program import Place
 from .batch import Batch
-from .call import Call, GpuCall, Queued
+from .call import Call, GpuCall, QueuedCall
 from .recent import put_bounded, recall, remember
-from .structure import Found, addresses_of, identify, meet_tensor
+from .structure import Found, addresses_of, identify, register_tensor_type
 
 _MOST_CALLS = 16
 
@@ -48,37 +48,39 @@ class Binding:
         written: Container[int],
         fixed: Sequence[View] = (),
     ) -> None:
-        self._batch, self._fixed, self._tail = batch, fixed, addresses_of(fixed)
+        self._batch, self._fixed, self._fixed_addresses = batch, fixed, addresses_of(fixed)
         # A structure may name these by their addresses.
         self._dtypes = [view.dtype for view in views]
         self._all_gpus = list(dict.fromkeys(v.gpu for v in (*views, *fixed) if v.gpu is not None))
-        self._gpus = {view.gpu for view in views if view.library is TorchLibrary}
+        self._tensor_gpus = {view.gpu for view in views if view.library is TorchLibrary}
         self._calls: dict[Hashable, Call] = {}
         # Each of these has what is written, and then what is read.
-        self._ruled: tuple[list[int], list[int]] = ([], [])
+        self._library_slots: tuple[list[int], list[int]] = ([], [])
         own: tuple[list[View], list[View]] = ([], [])
         for slot, view in enumerate((*views, *fixed)):
             if view.library is not None and slot < len(views):
-                self._ruled[slot not in written].append(slot)
+                self._library_slots[slot not in written].append(slot)
             elif view.library is not None:
                 own[slot not in written].append(view)
-        self._own = (libraries_of(own[0]), libraries_of(own[1]))
+        self._fixed_libraries = (libraries_of(own[0]), libraries_of(own[1]))
         self._idle_on_stream = all(
             view.library is None or view.library.idle_on_stream for view in (*views, *fixed)
         )
         # Where a host array meets a GPU, whether it is pinned must be asked each time.
-        self._usual: Call | None = None
-        self._settled = len(self._all_gpus) == 1 and all(view.gpu for view in views)
-        if self._settled and not all(view.gpu for view in fixed):
+        self._usual_call: Call | None = None
+        self._always_usual = len(self._all_gpus) == 1 and all(view.gpu for view in views)
+        if self._always_usual and not all(view.gpu for view in fixed):
             # So must who runs a move within host memory, which depends on the stream.
             ends = [view.gpu for view in (*views, *fixed)]
-            self._settled = all(ends[m.src_slot] or ends[m.dst_slot] for m in batch.moves)
-        if self._settled or not self._all_gpus:
-            self._usual = self.call(views, None)
-        plain = not self._all_gpus and not any(self._ruled + self._own)
+            self._always_usual = all(ends[m.src_slot] or ends[m.dst_slot] for m in batch.moves)
+        if self._always_usual or not self._all_gpus:
+            self._usual_call = self.call(views, None)
+        plain = not self._all_gpus and not any(self._library_slots + self._fixed_libraries)
         # Where all is on the host and has no rules, this runs the batch on all slots' addresses.
         self.plain = batch.on_host.program.run if plain else None
-        self._on_tensors = None if self._all_gpus or any(self._own) else batch.on_host.program.run
+        self._on_tensors = (
+            None if self._all_gpus or any(self._fixed_libraries) else batch.on_host.program.run
+        )
 
     def call(self, views: Sequence[View], stream: StreamLike) -> Call:
         """The batch for the places of these arrays."""
@@ -100,11 +102,11 @@ class Binding:
 
     def run(
         self, arrays: Sequence[Any], found: Found, stream: StreamLike, wait: bool = False
-    ) -> Queued | None:
+    ) -> QueuedCall | None:
         """Run on arrays that `identify` has found to be of the structure that was bound."""
         _, addresses, views = found
         if stream is None and self.plain:
-            self.plain(addresses + self._tail)
+            self.plain(addresses + self._fixed_addresses)
             return None
         # Host tensors have rules, but no streams to follow while PyTorch uses no GPU.
         if (
@@ -113,35 +115,37 @@ class Binding:
             and self._on_tensors
             and not torch_parts().cuda._initialized
         ):
-            use_tensors([arrays[slot] for slot in self._ruled[0]])
-            self._on_tensors(addresses + self._tail)
+            use_tensors([arrays[slot] for slot in self._library_slots[0]])
+            self._on_tensors(addresses + self._fixed_addresses)
             return None
-        call = self._usual
-        if call is None or not (stream is None or self._settled):
+        call = self._usual_call
+        if call is None or not (stream is None or self._always_usual):
             views = views or list(map(view_of, arrays))
             call = self.call(views, stream)
-        written, read = self._own
+        written, read = self._fixed_libraries
         if self._idle_on_stream and stream is not None and call.can_queue:
             written = read = []
         else:
-            if self._ruled[0]:
-                written = self._libraries(self._ruled[0], arrays, views) + written
-            if self._ruled[1]:
-                read = self._libraries(self._ruled[1], arrays, views) + read
-        return call.run(addresses + self._tail, written, read, stream, (self, arrays, views), wait)
+            if self._library_slots[0]:
+                written = self._libraries(self._library_slots[0], arrays, views) + written
+            if self._library_slots[1]:
+                read = self._libraries(self._library_slots[1], arrays, views) + read
+        return call.run(
+            addresses + self._fixed_addresses, written, read, stream, (self, arrays, views), wait
+        )
 
     def _libraries(
         self, slots: list[int], arrays: Sequence[Any], views: list[View] | None
     ) -> list[Library]:
         if views is None:
-            return [TorchLibrary.of_tensors([arrays[slot] for slot in slots], self._gpus)]
+            return [TorchLibrary.of_tensors([arrays[slot] for slot in slots], self._tensor_gpus)]
         return libraries_of([views[slot] for slot in slots])
 
     def launches(self, addresses: bytes) -> list[Launch]:
         """Where all slots are on one GPU: what to queue. That needs this binding kept."""
-        call = self._usual
+        call = self._usual_call
         assert isinstance(call, GpuCall)
-        return call.launches_at(addresses + self._tail)
+        return call.launches_at(addresses + self._fixed_addresses)
 
     def run_on(self, views: list[View], stream: StreamLike, wait: bool = False) -> None:
         self.run(views, (None, addresses_of(views), views), stream, wait)
@@ -166,7 +170,7 @@ def structure_of(arrays: tuple[object, ...], views: Sequence[View]) -> Hashable 
     """The structure under which arrays that have passed their checks will next be found."""
     for view in views:
         if view.library is TorchLibrary:
-            meet_tensor(view.array)
+            register_tensor_type(view.array)
     return identify(arrays)[0]
 
 

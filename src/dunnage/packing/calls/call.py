@@ -71,7 +71,7 @@ class GpuCall:
         self._gpus = {each for ends in groups for each in ends if each is not None}
         self.can_queue = not self._host and not self._pipelines and self._gpus <= {gpu}
         own = self.programs.get(gpu)
-        self.launches_at = _nothing if own is None else own.launches_at
+        self.launches_at = _no_launches if own is None else own.launches_at
 
     def run(
         self,
@@ -81,7 +81,7 @@ class GpuCall:
         stream: StreamLike,
         keep: object,
         wait: bool,
-    ) -> "Queued | None":
+    ) -> "QueuedCall | None":
         """Run with slot i at the i-th of `addresses`. `keep` must stay alive while it is queued."""
         gpu, libraries = self.gpu, written + read
         if stream is None:
@@ -92,7 +92,7 @@ class GpuCall:
                 if library.demanding:
                     follow_demands([library], gpu, handle)
             if self.can_queue and not wait:
-                queued = Queued(
+                queued = QueuedCall(
                     self, addresses, self.launches_at(addresses), written, libraries, keep
                 )
                 queued.on(handle)
@@ -126,7 +126,7 @@ class GpuCall:
                     owner.synchronize(handle)
 
 
-class Queued:
+class QueuedCall:
     """A call at its addresses. It lives until the work that it has queued is known to be done."""
 
     __slots__ = (
@@ -182,7 +182,7 @@ class GpuRounds(GpuCall):
                 call._run_in_steps(addresses, stream)
 
 
-def _nothing(addresses: bytes) -> list[Launch]:
+def _no_launches(addresses: bytes) -> list[Launch]:
     return []
 
 

@@ -75,7 +75,7 @@ def _read_array(k: Kernel, key: _Key, item: Value, place: Pointer) -> Value:
 
 
 def _read_tensor(k: Kernel, key: _Key, item: Value, place: Pointer, state: Pointer) -> Value:
-    impl, sound = _field(k, item, state[_IMPL]), k.variable(k.constant(0) != 0)
+    impl, readable = _field(k, item, state[_IMPL]), k.variable(k.constant(0) != 0)
     storage, sizes = _field(k, impl, state[_STORAGE]), impl + state[_NDIM] + 8
     ndim, rest = _field(k, sizes, -8), sizes + 16 * INLINE_AXES
     # The type and the device, with the flags above them left out.
@@ -90,8 +90,8 @@ def _read_tensor(k: Kernel, key: _Key, item: Value, place: Pointer, state: Point
         key.add(kind, keys, deleter, on_gpu.select(address & 15, 0))
         _, high = _add_axes(k, key, ndim, sizes, sizes + 8 * INLINE_AXES, size)
         place[0], place[1], place[2] = address, address, address + high + size
-        sound.value = (start != 0) & (place[2] <= start + _field(k, storage, state[_NBYTES]))
-    return sound.value
+        readable.value = (start != 0) & (place[2] <= start + _field(k, storage, state[_NBYTES]))
+    return readable.value
 
 
 def read_structure(k: Kernel, bound: Int, arrays: Int) -> Value:
@@ -99,14 +99,14 @@ def read_structure(k: Kernel, bound: Int, arrays: Int) -> Value:
     state = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64)
     count, key = k.call("PyTuple_Size", arrays), _Key(k.stack(i64, _KEY_WORDS), k.variable(0))
     places, addresses = k.stack(i64, 3 * _MOST_ARRAYS), k.stack(i64, _MOST_ARRAYS)
-    sound = k.variable(count <= _MOST_ARRAYS)
+    readable = k.variable(count <= _MOST_ARRAYS)
     for n in k.range(0, count):
         item, place = k.call("PyTuple_GetItem", arrays, n), places + 3 * n
         kind = _field(k, item, NumpyStruct.TYPE)
-        sound.value &= (kind == state[_ARRAY]) | (kind == state[_TENSOR])
-        with k.when(sound.value):
+        readable.value &= (kind == state[_ARRAY]) | (kind == state[_TENSOR])
+        with k.when(readable.value):
             for is_array in k.cases(kind == state[_ARRAY]):
-                sound.value = (
+                readable.value = (
                     _read_array(k, key, item, place)
                     if is_array
                     else _read_tensor(k, key, item, place, state)
@@ -117,7 +117,7 @@ def read_structure(k: Kernel, bound: Int, arrays: Int) -> Value:
                 with k.when((other[1] < place[2]) & (place[1] < other[2])):
                     key.add(-1 - m, place[0] - other[0])
     result, none = k.variable(0), state[_NONE]
-    for known in k.cases(sound.value):
+    for known in k.cases(readable.value):
         if not known:
             k.call("Py_IncRef", none)
             result.value = none
@@ -153,7 +153,7 @@ def identify(arrays: tuple[object, ...]) -> Found:
             return _UNKNOWN
         views.append(reader(each))
     if len(views) == 1:
-        return _form(views[0]), _pack_word(views[0].address), views
+        return _view_structure(views[0]), _pack_word(views[0].address), views
     bounds, distances = [view.bounds() for view in views], []
     for (_, high), (low, _) in pairwise(sorted(bounds)):
         if low < high:
@@ -163,10 +163,10 @@ def identify(arrays: tuple[object, ...]) -> Found:
                 for n in group[1:]
             )
             break
-    return (*map(_form, views), *distances), addresses_of(views), views
+    return (*map(_view_structure, views), *distances), addresses_of(views), views
 
 
-def _form(view: View) -> tuple[Any, ...]:
+def _view_structure(view: View) -> tuple[Any, ...]:
     place = view.gpu and (view.gpu, view.address & 15)
     return view.shape, view.strides, view.dtype, view.readonly, view.library, place
 
@@ -175,7 +175,7 @@ def addresses_of(views: Sequence[View]) -> bytes:
     return array.array("q", [view.address for view in views]).tobytes()
 
 
-def meet_tensor(tensor: Any) -> None:
+def register_tensor_type(tensor: Any) -> None:
     """Let the compiled code read tensors of this type, which Python has found to be sound."""
     layout = torch_struct()
     if layout is not None:

@@ -10,7 +10,7 @@ from ...layout import DST, SRC, Integers, Run, Tile, grown
 from . import tiles
 from .kernels import LINE
 from .shuffles import LANE, MOST_FIELDS, field_count, fill_joined, fill_split, fill_transposed
-from .tile_tables import Words, crowded, row_bytes, rows_and_columns
+from .tile_tables import PlanWords, crowded, row_bytes, rows_and_columns
 
 _TILE_BYTES, _LARGE_TILE_BYTES = 32 << 10, 128 << 10
 # The proportions of the source's runs and the destination's that are tried.
@@ -27,7 +27,7 @@ class _Fill(NamedTuple):
     height: int
 
 
-def plan_buffers(item: Tile, unit: Run, streaming: bool) -> Words | None:
+def plan_buffers(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     # The runs of a large tile may be too many for the buffer. Then a smaller one is tried.
     for large in (_LARGE_TILE_BYTES, _LARGE_TILE_BYTES // 2) * streaming + (0,):
         shapes = product((_TILE_BYTES, large) if large else (_TILE_BYTES,), _SHAPES)
@@ -37,7 +37,7 @@ def plan_buffers(item: Tile, unit: Run, streaming: bool) -> Words | None:
     return None
 
 
-def _buffered(tile: Tile, unit: Run, streaming: bool) -> Words | None:
+def _buffered(tile: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     """None if the tile's runs are too short for a buffer, or too many."""
     streams = unit if streaming and tile.run_bytes(DST) >= LINE else None
     buffered = streams is not None or unit != Run(0, 0, 1)
@@ -73,7 +73,7 @@ def _ways(tile: Tile) -> list[tuple[list[int], list[int]]]:
     ]
 
 
-def _plan(tile: Tile, buffered: bool, streams: Run | None) -> Words:
+def _plan(tile: Tile, buffered: bool, streams: Run | None) -> PlanWords:
     size, chain, sources = tile.sizes[SRC], tile.chain(DST), tile.strides(SRC)
     runs, carry = tile.run_starts(DST), tiles.carry_bytes(streams) if streams else 0
     pitch = tile.length(chain) * size + carry

@@ -12,7 +12,7 @@ from . import tiles
 from .kernels import LINE
 from .lines import MOST_ROWS, fill_lines, fill_runs
 from .shuffles import LANE
-from .tile_tables import Words, crowded, row_bytes, rows_and_columns
+from .tile_tables import PlanWords, crowded, row_bytes, rows_and_columns
 
 # The lengths that are wanted of a tile's runs, in the source and in the destination.
 _ROW_BYTES, _COLUMN_BYTES = 4096, (256, 512)
@@ -52,7 +52,7 @@ def _costs(item: Tile) -> Iterator[tuple[float, _Shape]]:
             yield tile.overlap * (1 + ends), shape
 
 
-def plan_lines(item: Tile, unit: Run, streaming: bool) -> Words | None:
+def plan_lines(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     # Within the cache narrow items gain nothing here, and their kernels are slow to compile.
     if not set(item.sizes) <= ({1, 2, 4, 8, 16} if streaming else {4, 8, 16}):
         return None
@@ -73,7 +73,7 @@ def plan_lines(item: Tile, unit: Run, streaming: bool) -> Words | None:
     return words
 
 
-def plan_runs(item: Tile, unit: Run) -> Words | None:
+def plan_runs(item: Tile, unit: Run) -> PlanWords | None:
     size = item.sizes[SRC]
     if unit.converts or size < 2 * LANE or math.gcd(size, *item.strides(DST)) % LANE:
         return None

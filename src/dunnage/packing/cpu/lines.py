@@ -21,7 +21,7 @@ def fill_lines(
     plan: Pointer,
     src: Pointer,
     dst: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     run: Run,
     size: int,
@@ -32,7 +32,7 @@ def fill_lines(
 
     A kernel that `streams` prefetches its source, and writes past the cache.
     """
-    plan, told = plan.of(i64), told.of(i64)
+    plan, progress = plan.of(i64), progress.of(i64)
     out, width = size // run.src.size * run.dst.size, LANE // size
     height = LINE // out
     rows, count, length = (
@@ -42,17 +42,17 @@ def fill_lines(
     )
     # For each column and one more, whether it starts where the one before ends.
     columns, joined = k.pointer(plan[tiles.COLUMNS], i64), k.pointer(plan[tiles.JOINED], i64)
-    before, after = told[tiles.BEFORE_THIS], told[tiles.AFTER_THIS]
+    before, after = progress[tiles.BEFORE_THIS], progress[tiles.AFTER_THIS]
     continued, continuing = ((step >= LINE) & (step <= count * out) for step in (before, after))
     skew, wraps = (dst.address & (LINE - 1)) // out, joined[1] != 0
 
     starts = k.stack(i64, LINE + 3 * MOST_ROWS) + LINE
-    origin = continued.select(told[tiles.LAST_SOURCE], src.address - size)
+    origin = continued.select(progress[tiles.LAST_SOURCE], src.address - size)
     for n in k.range(-skew, 0):
         starts[n] = origin + rows[continued.select(before // out, count) + n]
     for n in k.range(0, count):
         starts[n] = src.address + rows[n]
-        starts[count + n] = starts[2 * count + n] = told[tiles.NEXT_SOURCE] + rows[n]
+        starts[count + n] = starts[2 * count + n] = progress[tiles.NEXT_SOURCE] + rows[n]
     first = (continued | wraps).select(-skew, -skew & (height - 1))
     last = first + ((count - first) & -height)
 
@@ -106,10 +106,10 @@ def fill_lines(
 
 
 def fill_runs(
-    k: Kernel, plan: Pointer, src: Pointer, dst: Pointer, told: Pointer, *, run: Run
+    k: Kernel, plan: Pointer, src: Pointer, dst: Pointer, progress: Pointer, *, run: Run
 ) -> None:
     """Items of whole lanes need no shuffling. Each column but its ends is streamed in order."""
-    plan, later = plan.of(i64), k.pointer(told.of(i64)[tiles.NEXT_SOURCE])
+    plan, later = plan.of(i64), k.pointer(progress.of(i64)[tiles.NEXT_SOURCE])
     rows, columns = (k.pointer(plan[table], i64) for table in (tiles.ROWS, tiles.COLUMNS))
     size, count, length = (plan[n] for n in (tiles.ITEM_BYTES, tiles.ROW_COUNT, tiles.COLUMN_COUNT))
     for column in k.range(0, length):

@@ -44,7 +44,7 @@ def fill_transposed(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     size: int,
     block: tuple[int, int],
@@ -55,7 +55,7 @@ def fill_transposed(
 
     Many rows may not fit one set of the cache, so `staged` ones are copied a whole line at a time.
     """
-    fill, (height, width) = Fill(k, plan, src, out, told, streams), block
+    fill, (height, width) = Fill(k, plan, src, out, progress, streams), block
     group = LINE // size if staged else width
     stage = k.shared(word(32), 2 * height).of(u8)
     for source, target in fill.planes():
@@ -183,14 +183,14 @@ def fill_split(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     size: int,
     fields: int,
     streams: Run | None,
 ) -> None:
     """AoS to SoA: the rows are one run of records of a few `fields`."""
-    fill, (count, part) = Fill(k, plan, src, out, told, streams), _field_shape(k, size)
+    fill, (count, part) = Fill(k, plan, src, out, progress, streams), _field_shape(k, size)
     for source, target in fill.planes():
         first, ends = source + fill.rows[0], [target + fill.columns[n] for n in range(fields)]
         for at in covering(k, fill.row_count, count):
@@ -216,14 +216,14 @@ def fill_joined(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     size: int,
     fields: int,
     streams: Run | None,
 ) -> None:
     """SoA to AoS: the columns are one run of records of a few `fields`."""
-    fill, (count, part) = Fill(k, plan, src, out, told, streams), _field_shape(k, size)
+    fill, (count, part) = Fill(k, plan, src, out, progress, streams), _field_shape(k, size)
     for source, target in fill.planes():
         starts = [source + fill.rows[n] for n in range(fields)]
         for at in covering(k, fill.column_count, count):

@@ -35,7 +35,7 @@ def _step_words(step: Step) -> tuple[int, int, int]:
     return step.stride, step.indices.table.address + step.indices.start * step.width, step.width
 
 
-class Side(NamedTuple):
+class TracedStep(NamedTuple):
     """One side of a level, as a kernel reads it from a record."""
 
     k: Kernel
@@ -56,18 +56,20 @@ class Side(NamedTuple):
         return turn * self.stride
 
 
-class Loop(NamedTuple):
+class TracedLevel(NamedTuple):
     """A level, as a kernel reads it from a record."""
 
     turns: Value
-    src: Side
-    dst: Side
+    src: TracedStep
+    dst: TracedStep
 
 
-def read_level(k: Kernel, record: Pointer, number: Value | int) -> Loop:
+def read_level(k: Kernel, record: Pointer, number: Value | int) -> TracedLevel:
     words = record.of(i64) + (HEADER + number * _LEVEL_WORDS)
-    src, dst = (Side(k, words[at], k.pointer(words[at + 1]), words[at + 2]) for at in (_SRC, _DST))
-    return Loop(words[0], src, dst)
+    src, dst = (
+        TracedStep(k, words[at], k.pointer(words[at + 1]), words[at + 2]) for at in (_SRC, _DST)
+    )
+    return TracedLevel(words[0], src, dst)
 
 
 def run_moves(k: Kernel, table: Pointer, first: Int, others: Pointer) -> None:

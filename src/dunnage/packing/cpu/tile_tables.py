@@ -11,7 +11,7 @@ from .kernels import LINE
 Tables = dict[int, Integers]
 
 
-class Words(NamedTuple):
+class PlanWords(NamedTuple):
     """A tile and the words of its plan, by their places: numbers, and tables to point to."""
 
     tile: Tile
@@ -19,7 +19,9 @@ class Words(NamedTuple):
     tables: Tables
 
 
-def rows_and_columns(tile: Tile, rows: list[int], columns: list[int], targets: list[int]) -> Words:
+def rows_and_columns(
+    tile: Tile, rows: list[int], columns: list[int], targets: list[int]
+) -> PlanWords:
     """The words for these axes. The columns are put in the source's rising order."""
     sources = tile.offsets(columns, tile.strides(SRC))
     rising = np.argsort(sources, kind="stable")
@@ -33,7 +35,7 @@ def rows_and_columns(tile: Tile, rows: list[int], columns: list[int], targets: l
         tiles.COLUMNS: tile.offsets(columns, targets)[rising],
         tiles.COLUMN_SOURCES: sources[rising] - sources[rising[0]],
     }
-    return Words(tile, numbers, tables)
+    return PlanWords(tile, numbers, tables)
 
 
 def row_bytes(tile: Tile, chain: list[int]) -> int:

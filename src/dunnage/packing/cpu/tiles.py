@@ -32,17 +32,21 @@ AXIS_WORDS = 5
 # buffer's, and then the destination's and its run's.
 LOW_BITS, PACE_BITS = 20, 12
 
-# What a fill and a drain are told: the neighbouring tiles, and the steps in the destination that
-# lead to the tile before, to this one and to the next.
+# The walk's progress, as a fill and a drain get it: the neighbouring tiles, the next errand, and
+# the steps in the destination that lead to the tile before, to this one and to the next.
 NEXT_SOURCE, LAST_SOURCE, _DONE_BUFFER, _DONE_TARGET, _ERRAND = range(5)
-_BEFORE, BEFORE_THIS, AFTER_THIS, _TOLD_WORDS = range(5, 9)
+_BEFORE, BEFORE_THIS, AFTER_THIS, _PROGRESS_WORDS = range(5, 9)
 
 
 def walk_tiles(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> None:
     """The inner level counts tiles."""
     plan, first = k.pointer(record.of(i64)[PLAN], i64), record.of(i64)[FIRST]
     axes, buffers = k.pointer(plan[AXES], i64), k.shared(u8, BUFFER_BYTES)
-    turns, rest, told = k.stack(i64, MOST_AXES), k.variable(first), k.stack(i64, _TOLD_WORDS)
+    turns, rest, progress = (
+        k.stack(i64, MOST_AXES),
+        k.variable(first),
+        k.stack(i64, _PROGRESS_WORDS),
+    )
     for n in k.range(0, plan[AXIS_COUNT]):
         turns[n] = rest.value % axes[n * AXIS_WORDS]
         rest.value //= axes[n * AXIS_WORDS]
@@ -59,23 +63,23 @@ def walk_tiles(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> None:
 
     source, target = map(k.variable, locate(False))
     count = read_level(k, record, 0).turns
-    for place in range(_TOLD_WORDS):
-        told[place] = 0
+    for place in range(_PROGRESS_WORDS):
+        progress[place] = 0
     for tile in k.range(0, count + 1):
         following, buffer = locate(True), buffers + (plan[CARRY] + (tile & 1) * plan[BUFFER])
-        told[NEXT_SOURCE], told[_ERRAND] = following[0], plan[ERRANDS]
-        told[AFTER_THIS] = (tile + 1 < count).select(following[1] - target.value, 0)
+        progress[NEXT_SOURCE], progress[_ERRAND] = following[0], plan[ERRANDS]
+        progress[AFTER_THIS] = (tile + 1 < count).select(following[1] - target.value, 0)
         with k.when(tile < count):
             out = (plan[DRAIN] == 0).select(target.value, buffer.address)
-            k.call(plan[FILL], plan, source.value, out, told)
+            k.call(plan[FILL], plan, source.value, out, progress)
         with k.when((plan[DRAIN] != 0) & (tile > 0)):
-            k.call(plan[DRAIN], plan, buffer, told)
-        told[_DONE_BUFFER], told[_DONE_TARGET], told[_BEFORE] = (
+            k.call(plan[DRAIN], plan, buffer, progress)
+        progress[_DONE_BUFFER], progress[_DONE_TARGET], progress[_BEFORE] = (
             buffer.address,
             target.value,
-            told[BEFORE_THIS],
+            progress[BEFORE_THIS],
         )
-        told[BEFORE_THIS], told[LAST_SOURCE] = told[AFTER_THIS], source.value
+        progress[BEFORE_THIS], progress[LAST_SOURCE] = progress[AFTER_THIS], source.value
         source.value, target.value = following
 
 
@@ -90,19 +94,25 @@ class _Errands:
     Where the next tile continues the runs, the end of each waits in the buffer for its line's rest.
     """
 
-    def __init__(self, k: Kernel, plan: Pointer, src: Value, told: Pointer, run: Run) -> None:
-        self._k, self._run, self._sources = k, run, (src, told[NEXT_SOURCE])
-        self.buffer, self.target = k.pointer(told[_DONE_BUFFER]), k.pointer(told[_DONE_TARGET])
+    def __init__(self, k: Kernel, plan: Pointer, src: Value, progress: Pointer, run: Run) -> None:
+        self._k, self._run, self._sources = k, run, (src, progress[NEXT_SOURCE])
+        self.buffer, self.target = (
+            k.pointer(progress[_DONE_BUFFER]),
+            k.pointer(progress[_DONE_TARGET]),
+        )
         self.size, self.cursor, self._onward = (
             plan[RUN_BYTES],
-            k.variable(told[_ERRAND]),
+            k.variable(progress[_ERRAND]),
             plan[ERRANDS_ONWARD],
         )
         self.continued, self.continuing = (
-            (told[step] >= LINE) & (told[step] <= self.size) for step in (_BEFORE, BEFORE_THIS)
+            (progress[step] >= LINE) & (progress[step] <= self.size)
+            for step in (_BEFORE, BEFORE_THIS)
         )
         # Lines that would cut a value in two cannot be streamed.
-        self.streams = (told[_DONE_TARGET] & (run.dst.size - 1) == 0) & (told[_DONE_BUFFER] != 0)
+        self.streams = (progress[_DONE_TARGET] & (run.dst.size - 1) == 0) & (
+            progress[_DONE_BUFFER] != 0
+        )
         self._lowest = self.continued.select(1 - LINE, 0)
         self._starts = self.streams.select(self.size - LINE + 1 - self._lowest, 0).to(u64)
 
@@ -130,10 +140,10 @@ class Fill:
         plan: Pointer,
         src: Pointer,
         out: Pointer,
-        told: Pointer,
+        progress: Pointer,
         streams: Run | None,
     ) -> None:
-        self._k, self._src, self._out, self._told = k, src, out, told.of(i64)
+        self._k, self._src, self._out, self._told = k, src, out, progress.of(i64)
         self.plan = plan = plan.of(i64)
         self.rows, self.columns = k.pointer(plan[ROWS], i64), k.pointer(plan[COLUMNS], i64)
         self.row_count, self.column_count = plan[ROW_COUNT], plan[COLUMN_COUNT]
@@ -163,14 +173,14 @@ def fill_items(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     width: int,
     exact: bool,
     streams: Run | None,
 ) -> None:
     """Item by item, in words of `width` bytes. The columns need not be next to each other."""
-    fill = Fill(k, plan, src, out, told, streams)
+    fill = Fill(k, plan, src, out, progress, streams)
     sources = k.pointer(fill.plan[COLUMN_SOURCES], i64)
     size = k.constant(width) if exact else fill.plan[ITEM_BYTES]
     group = items_a_step(width)
@@ -187,24 +197,24 @@ def fill_items(
                         (there + (size - width)).store((here + (size - width)).load(word(width)))
 
 
-def drain_cached(k: Kernel, plan: Pointer, filled: Int, told: Pointer, *, run: Run) -> None:
+def drain_cached(k: Kernel, plan: Pointer, filled: Int, progress: Pointer, *, run: Run) -> None:
     """Write out the tile before, with ordinary stores."""
-    plan, told = plan.of(i64), told.of(i64)
+    plan, progress = plan.of(i64), progress.of(i64)
     runs, size, pitch = k.pointer(plan[RUNS], i64), plan[RUN_BYTES], plan[PITCH]
-    buffer, target = k.pointer(told[_DONE_BUFFER]), k.pointer(told[_DONE_TARGET])
+    buffer, target = k.pointer(progress[_DONE_BUFFER]), k.pointer(progress[_DONE_TARGET])
     for n in k.range(0, plan[RUN_COUNT]):
         write_cached(k, run, buffer + n * pitch, target + runs[n], size)
 
 
-def drain_rest(k: Kernel, plan: Pointer, filled: Pointer, told: Pointer, *, run: Run) -> None:
+def drain_rest(k: Kernel, plan: Pointer, filled: Pointer, progress: Pointer, *, run: Run) -> None:
     """What the errands have left of the tile before: the ends of its runs, most of all."""
-    plan, told = plan.of(i64), told.of(i64)
-    errands = _Errands(k, plan, told[NEXT_SOURCE], told, run)
+    plan, progress = plan.of(i64), progress.of(i64)
+    errands = _Errands(k, plan, progress[NEXT_SOURCE], progress, run)
     errands.run_until(plan[ERRANDS_END])
     runs, size, pitch = k.pointer(plan[RUNS], i64), errands.size, plan[PITCH]
     count, carried = plan[RUN_COUNT], range(-carry_bytes(run), 0, 32)
     with k.when(errands.continuing):
-        ends = errands.buffer + told[BEFORE_THIS] // run.dst.size * run.src.size
+        ends = errands.buffer + progress[BEFORE_THIS] // run.dst.size * run.src.size
         for n in k.range(0, count * pitch, pitch):
             for at in carried:
                 (filled + (n + at)).store((ends + (n + at)).load(word(32)))

@@ -22,7 +22,7 @@ _LONGEST_TILED_ITEM = 1024
 _SHARED_BYTES = 32 << 10
 
 
-class Kind(NamedTuple):
+class LaunchKind(NamedTuple):
     """Moves of one kind share a launch. `indexed` is their pattern, up to the last index."""
 
     function: KernelFunction
@@ -30,9 +30,9 @@ class Kind(NamedTuple):
     structure: tuple[tuple[str, Hashable], ...]
 
 
-def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[Kind, list[Entry]]:
+def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[LaunchKind, list[Entry]]:
     """The launches for normalised moves, given the low four bits of each slot's address."""
-    kinds: dict[Kind, list[Entry]] = {}
+    kinds: dict[LaunchKind, list[Entry]] = {}
     plain: list[tuple[Move, int]] = []
     for move in (part for whole in moves for part in _parts(whole, low_bits)):
         run = move.item[0]
@@ -71,12 +71,12 @@ def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[Kind, list[En
     return kinds if large else _merged(kinds)
 
 
-def _merged(kinds: dict[Kind, list[Entry]]) -> dict[Kind, list[Entry]]:
+def _merged(kinds: dict[LaunchKind, list[Entry]]) -> dict[LaunchKind, list[Entry]]:
     """Kinds that differ only in which levels have an index, as one that looks at run time."""
-    families: dict[Kind, list[Kind]] = {}
+    families: dict[LaunchKind, list[LaunchKind]] = {}
     for kind in kinds:
         families.setdefault(kind._replace(indexed=()), []).append(kind)
-    merged: dict[Kind, list[Entry]] = {}
+    merged: dict[LaunchKind, list[Entry]] = {}
     for family, members in families.items():
         levels = zip_longest(*(kind.indexed for kind in members), fillvalue=(0, 0))
         widths = [[set(side) for side in zip(*level, strict=True)] for level in levels]
@@ -138,17 +138,19 @@ def _countable(move: Move) -> Iterator[Move]:
         yield from _countable(move.cut(start, min(start + size, turns)))
 
 
-def _words(move: Move, word: Run, aligns: tuple[int, int], most: int) -> list[tuple[Kind, Entry]]:
+def _words(
+    move: Move, word: Run, aligns: tuple[int, int], most: int
+) -> list[tuple[LaunchKind, Entry]]:
     chosen = []
     for part in _countable(_in_units(move, word)):
         unroll = min(most, 4) if len(part.levels) > 4 else most
         structure = (("word", word), ("aligns", aligns), ("unroll", unroll))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
-        chosen.append((Kind(copy_words, _pattern(part), structure), entry))
+        chosen.append((LaunchKind(copy_words, _pattern(part), structure), entry))
     return chosen
 
 
-def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
+def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]]:
     if len(move.item) == 1:
         move = _in_units(move, move.item[0]._replace(length=1))
     chosen = []
@@ -166,7 +168,7 @@ def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
         unroll = max(1, min(8, 64 // max(sizes)))
         structure = (("item", part.item), ("aligns", aligns), ("dense", dense), ("unroll", unroll))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
-        chosen.append((Kind(copy_records, _pattern(part), structure), entry))
+        chosen.append((LaunchKind(copy_records, _pattern(part), structure), entry))
     return chosen
 
 
@@ -189,7 +191,7 @@ def _is_run(move: Move) -> bool:
     return True
 
 
-def _tiles(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
+def _tiles(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]]:
     """The move in tiles, if its ends lie close along different levels, or its words are narrow."""
     run, levels = move.item[0], move.levels
     values = move.items * max(1, run.src_size // 16)
@@ -208,10 +210,10 @@ def _tiles(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
     if plan is None:
         return []
     entry = Entry(move._replace(levels=()), plan.blocks, plan.tables)
-    return [(Kind(permute_tiles, (), plan.structure), entry)]
+    return [(LaunchKind(permute_tiles, (), plan.structure), entry)]
 
 
-def _casts(move: Move, low_bits: Sequence[int]) -> list[tuple[Kind, Entry]]:
+def _casts(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]]:
     run, (src, dst) = move.item[0], _aligns(move, low_bits)
     if dst < run.dst.size:
         return _records(move, low_bits)

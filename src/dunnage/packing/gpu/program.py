@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...kernel import MOST_WORDS, Grid, bind_grids, gpu_kernel
 from ...layout import BYTE, Index, IndexTable, Move
 from ...memory import Block, Gpu, Launch
-from .choice import Kind, choose
+from .choice import LaunchKind, choose
 from .kernels import THREADS
 from .table import MOST_TURNS, Entry, build_table
 
@@ -44,7 +44,7 @@ class GpuProgram:
         self.grids = [
             self._launch(kind, entries, slots)
             for kind, all_entries in choose(rest, [place.low_bits for place in places]).items()
-            for entries, slots in _launch_loads(all_entries)
+            for entries, slots in _launch_groups(all_entries)
         ]
         self._at = bind_grids(gpu, self.grids)
 
@@ -60,7 +60,7 @@ class GpuProgram:
             launches.append(self.gpu.prepare_copy(dst, src, move.nbytes))
         return launches
 
-    def _launch(self, kind: Kind, entries: list[Entry], slots: dict[int, int]) -> Grid:
+    def _launch(self, kind: LaunchKind, entries: list[Entry], slots: dict[int, int]) -> Grid:
         depth = max(1, *(len(entry.move.levels) for entry in entries))
         if depth > 4:
             depth = 1 << (depth - 1).bit_length()
@@ -106,17 +106,17 @@ def _suits_a_copy_engine(move: Move, places: Sequence[Place]) -> bool:
     )
 
 
-def _launch_loads(entries: list[Entry]) -> Iterator[tuple[list[Entry], dict[int, int]]]:
+def _launch_groups(entries: list[Entry]) -> Iterator[tuple[list[Entry], dict[int, int]]]:
     """The entries in as few groups as the limits of a launch allow, each with its own slots."""
-    load: list[Entry] = []
+    group: list[Entry] = []
     slots: dict[int, int] = {}
     blocks = 0
     for entry in entries:
-        if len(slots) + 2 > _MOST_SLOTS or (load and blocks + entry.blocks > MOST_TURNS // 2):
-            yield load, slots
-            load, slots, blocks = [], {}, 0
-        load.append(entry)
+        if len(slots) + 2 > _MOST_SLOTS or (group and blocks + entry.blocks > MOST_TURNS // 2):
+            yield group, slots
+            group, slots, blocks = [], {}, 0
+        group.append(entry)
         blocks += entry.blocks
         for slot in (entry.move.src_slot, entry.move.dst_slot):
             slots.setdefault(slot, len(slots))
-    yield load, slots
+    yield group, slots

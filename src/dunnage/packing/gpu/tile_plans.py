@@ -43,7 +43,7 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
         tile = min(
             grown(item, most, (1, 1), _SECTOR), grown(item, most, (1, 1), _LINE, True), key=_cost
         )
-        load, (lanes, loose) = _load(tile, starts[SRC]), _store(tile, starts[DST])
+        load, (lanes, loose) = _source_word(tile, starts[SRC]), _destination_word(tile, starts[DST])
         reads = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])
         if reads * load[0] * 9 // 8 <= tiles.SHARED_BYTES:
             break
@@ -67,7 +67,7 @@ def _cost(tile: Tile) -> float:
     return tile.overlap * (1 + ends + 1024 / (tile.items * tile.sizes[SRC]))
 
 
-def _store(tile: Tile, start: int) -> tuple[int, bool]:
+def _destination_word(tile: Tile, start: int) -> tuple[int, bool]:
     """The units in a word of the destination, and whether it is loose: aligned only at run time."""
     aligned, (unit, width) = _aligned(tile, DST, start), tile.sizes
     loose = aligned < 4 and tile.run_bytes(DST) >= 16
@@ -82,7 +82,7 @@ def _aligned(tile: Tile, side: int, start: int) -> int:
     return alignment(ends, tile.run_bytes(side), *steps)
 
 
-def _load(tile: Tile, start: int) -> tuple[int, int]:
+def _source_word(tile: Tile, start: int) -> tuple[int, int]:
     """The bytes of a source word, and its alignment. Odd ones come from aligned words."""
     aligned, unit = _aligned(tile, SRC, start), tile.sizes[SRC]
     if aligned >= max(4, unit):

@@ -68,7 +68,7 @@ def enter(k: Kernel, bound: Int, message: Pointer) -> Value:
             with k.when(usable.value):
                 usable.value = text[1] == 0
     with k.when(usable.value):
-        usable.value = _all_is_well(k, state, buffer)
+        usable.value = _may_run(k, state, buffer)
     with k.when(usable.value):
         run_alone(k, k.pointer(state[_PROGRAM], i64), buffer[_DATA], state[_SLOTS])
     with k.when(exported.value):
@@ -93,14 +93,14 @@ def _read_bytes_array(k: Kernel, state: Pointer, message: Pointer, buffer: Point
     return found.value
 
 
-def _all_is_well(k: Kernel, state: Pointer, buffer: Pointer) -> Value:
+def _may_run(k: Kernel, state: Pointer, buffer: Pointer) -> Value:
     start, stop = buffer[_DATA], buffer[_DATA] + buffer[_LENGTH]
     alone = k.pointer(state[_THREADS], i64)[0] == 1
-    well = k.variable((buffer[_LENGTH] == state[_NBYTES]) & alone)
+    allowed = k.variable((buffer[_LENGTH] == state[_NBYTES]) & alone)
     spans = k.pointer(state[_SPANS], i64)
     for n in k.range(0, state[_SPAN_COUNT]):
-        well.value &= (stop <= spans[2 * n]) | (spans[2 * n + 1] <= start)
-    return well.value & ~words_differ(k, k.pointer(state[_WATCHED], i64))
+        allowed.value &= (stop <= spans[2 * n]) | (spans[2 * n + 1] <= start)
+    return allowed.value & ~words_differ(k, k.pointer(state[_WATCHED], i64))
 
 
 def host_entry(

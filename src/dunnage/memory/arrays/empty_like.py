@@ -10,9 +10,9 @@ import numpy as np
 
 from ..devices.host_pool import LEAST_BYTES, new_host_array
 from .allocation import empty
+from .array_module import SimulatedArray
 from .device_array import DeviceArray
 from .foreign import is_instance
-from .modules import SimulatedArray
 from .views import View
 
 

@@ -22,13 +22,13 @@ from ..memory import (
     view_of,
 )
 from .calls.binding import Binding, main_gpu, structure_of
-from .calls.call import Queued
-from .calls.entry import host_entry
+from .calls.call import QueuedCall
+from .calls.host_entry import host_entry
 from .calls.recent import put_bounded
 from .calls.structure import Found, identify
 from .calls.watching import Watch
 from .gpu.program import Place
-from .overflow import LIKE_A_FLAG, Overflow
+from .overflow import LIKE_A_FLAG, OverflowFlag
 from .transfers import Transfer
 
 _MOST_BINDINGS = 64
@@ -42,15 +42,15 @@ def _is_same_tensor(found: Found, asked: bool, tensor: object) -> bool:
     return identify((tensor,)) == found
 
 
-class Bound:
+class BoundTransfer:
     """Runs a transfer wherever the general path would have nothing to add."""
 
-    def __init__(self, transfer: Transfer, overflow: Overflow) -> None:
+    def __init__(self, transfer: Transfer, overflow: OverflowFlag) -> None:
         self.transfer, self.watch, self._overflow = transfer, Watch(transfer.views), overflow
         self._fixed = [fix_in_place(view) for view in transfer.views]
         # For each kind of buffer, the move and any range check before it.
         self._bindings: dict[Hashable, tuple[Binding, Binding | None]] = {}
-        self._queued: dict[Hashable, tuple[weakref.ref[Queued], Callable[[Any], object]]] = {}
+        self._queued: dict[Hashable, tuple[weakref.ref[QueuedCall], Callable[[Any], object]]] = {}
         message, self._gpu = transfer.message, main_gpu(transfer.views, None)
         one_gpu = self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views)
         self._repeats = one_gpu and not any(library.demanding for library in transfer.libraries)
@@ -71,7 +71,7 @@ class Bound:
     def entry(self, *, unpacking: bool) -> Callable[[object], object] | None:
         """A compiled function of the message, where all is on the host and needs no rules."""
         transfer, message = self.transfer, self.transfer.message
-        if self._gpu is not None or not message.can(unpacking):
+        if self._gpu is not None or not message.keeps_imaginary(unpacking):
             return None
         batch = message.unpacking if unpacking else message.packing
         program = batch.on_host.program
@@ -108,13 +108,13 @@ class Bound:
             if stream is None or not (call := binding.call([view_of(arrays[0])], stream)).can_queue:
                 return False
             # The check cannot be waited for, so it leaves a flag for a later call to find.
-            check.run_on([self._overflow.flag(self.transfer.views, call.gpu)], stream)
+            check.run_on([self._overflow.get(self.transfer.views, call.gpu)], stream)
         queued = binding.run(arrays, found, stream)
         if queued is not None and check is None and arrays[0] is message and self._repeats:
             self._remember(message, found, (id(message), unpacking, span), queued)
         return True
 
-    def _remember(self, message: Any, found: Found, name: Hashable, queued: Queued) -> None:
+    def _remember(self, message: Any, found: Found, name: Hashable, queued: QueuedCall) -> None:
         """Keep a way to queue the same again, for a message whose changes are quick to see."""
         library = found[2] and found[2][0].library
         if found[2] is None and not isinstance(message, np.ndarray):
