@@ -203,6 +203,7 @@ def type_layout(datatype: Datatype, datarep: Datarep, count: int = 1, origin: in
         else:
             one = type_layout(datatype, datarep)
             layout = repeat(one, count, Step(datatype.extent)).shifted(origin)
+        # The first two stay: they are usually one element's layouts, from which the rest are made.
         for old in list(known)[2:] if len(known) >= _MOST_LAYOUTS else ():
             known.pop(old, None)
         known[key] = layout

@@ -17,7 +17,7 @@ _INT32 = np.iinfo(np.int32)
 class IndexTable:
     """The values of one index list. Equal lists are one table, so identity compares them."""
 
-    # For a list that lies on a GPU already: that, its address, and the block which holds it.
+    # For a list that lies on a GPU already: the GPU, its address, and the block that holds it.
     home: tuple[Any, int, Any] | None = None
 
     def __init__(self, values: Integers, low: int, high: int) -> None:

@@ -29,7 +29,7 @@ class Axis(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """`sizes` has the bytes of an item on each side."""
+    """So many turns of each axis of a move. `sizes` has the bytes of an item on each side."""
 
     axes: tuple[Axis, ...]
     sizes: tuple[int, int]
@@ -127,6 +127,7 @@ class Tile(NamedTuple):
 
 
 def one_item(levels: Sequence[Level], sizes: tuple[int, int]) -> Tile:
+    """The smallest tile of some strided levels, for `grown` or `lengthened` to start from."""
     axes = (Axis(level.turns, 1, (level.src.stride, level.dst.stride)) for level in levels)
     return Tile(tuple(axes), sizes)
 

@@ -37,19 +37,21 @@ Span = tuple[int, int]
 
 
 def _is_same_tensor(found: Found, asked: bool, tensor: object) -> bool:
+    """`asked` says that the plan's watch has refused a tracer already."""
     if not asked:
         refuse_tracing()
     return identify((tensor,)) == found
 
 
 class BoundTransfer:
-    """Runs a transfer wherever the general path would have nothing to add."""
+    """A plan's quick paths. What they decline, its `Transfer` does with all the checks."""
 
     def __init__(self, transfer: Transfer, overflow: OverflowFlag) -> None:
         self.transfer, self.watch, self._overflow = transfer, Watch(transfer.views), overflow
         self._fixed = [fix_in_place(view) for view in transfer.views]
         # For each kind of buffer, the move and any range check before it.
         self._bindings: dict[Hashable, tuple[Binding, Binding | None]] = {}
+        # For each message, its last call on a stream, and a test that the message is unchanged.
         self._queued: dict[Hashable, tuple[weakref.ref[QueuedCall], Callable[[Any], object]]] = {}
         message, self._gpu = transfer.message, main_gpu(transfer.views, None)
         one_gpu = self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views)
@@ -74,6 +76,7 @@ class BoundTransfer:
         if self._gpu is not None or not message.keeps_imaginary(unpacking):
             return None
         batch = message.unpacking if unpacking else message.packing
+        # Compiled with the plan, even where there will be no entry.
         program = batch.on_host.program
         if transfer.libraries or batch.range_check is not None or not NumpyStruct.known:
             return None
@@ -121,7 +124,7 @@ class BoundTransfer:
             asked = refuse_tracing in self.watch.questions
             unchanged: Callable[[Any], object] = partial(_is_same_tensor, found, asked)
         elif library and library.idle_on_stream:
-            unchanged = id
+            unchanged = id  # Always true: its library has no rules to apply on a stream.
         elif library is PooledLibrary:
             unchanged = view_of  # This raises if it has been closed.
         else:

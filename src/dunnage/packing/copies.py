@@ -159,6 +159,7 @@ def _overlap(target: Transfer, source: Transfer) -> bool:
 
 def _direct_batch(target: Transfer, source: Transfer) -> Batch | None:
     writes, reads = target.message.layouts, source.message.layouts
+    # In a tuple, so that having no batch can be remembered too.
     known: tuple[Batch | None] | None = recall((reads, writes))
     if known is None:
         moves: list[Move] = []

@@ -66,6 +66,7 @@ class Message:
 
     @lazy
     def streamed_packing(self) -> Batch:
+        """`packing`, with stores that go past the CPU's cache."""
         return Batch(self.moves, streamed=[0])
 
     @lazy

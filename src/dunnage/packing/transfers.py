@@ -27,7 +27,7 @@ _OTHER_SIZES = {"f": (2, 4, 8), "c": (8, 16), "i": (1, 2, 4, 8), "u": (1, 2, 4, 
 
 
 class Transfer:
-    """Some selections, as the arrays are now."""
+    """Some selections, with views of their arrays as they are now, and their message."""
 
     __slots__ = ("libraries", "message", "selections", "views")
 

@@ -42,4 +42,5 @@ class Arrays:
         self._table[list(self._types).index(name)] = array.ctypes.data
 
     def __getattr__(self, name: str) -> NDArray[Any]:
+        # Only here to tell a type checker what the attributes are.
         raise AttributeError(name)

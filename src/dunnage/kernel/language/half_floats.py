@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from .types import Type, f32, f64, i32, u16, u32
 
-# A Value. Its own conversions come here.
+# A Value, which cannot be imported here, since its own conversions call these.
 Lanes = Any
 
 _INFINITY = 0x7F80_0000

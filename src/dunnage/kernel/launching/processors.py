@@ -106,7 +106,7 @@ class Processor:
                 task()
 
     def repeat(self, tasks: Sequence[Task], times: int, keep: object, until: int = 0) -> None:
-        """`run`, several times. The CPU stops once any word at `until` is set, not for Ctrl-C."""
+        """`run`, several times. The CPU stops once the word at `until` is set, not for Ctrl-C."""
         if self.gpu is not None or times == 1:
             self.run([*tasks] * times, keep)
         else:

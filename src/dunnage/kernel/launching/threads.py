@@ -21,7 +21,8 @@ from .cores import get_num_threads
 
 # The pool's words. It runs one job at a time, and the job's words change only between jobs.
 _BUSY, _FUNCTION, _ARGUMENTS, _BLOCKS, _HELPERS, _WORKERS = range(6)
-# These change all the time, so each has a cache line of its own.
+# The blocks left and done, the workers that may still join, and those awake. These change all the
+# time, so each has a cache line of its own.
 _LEFT, _DONE, _SEATS, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
 
 # A worker stays awake for this many yields, a fraction of a millisecond, in case more work comes.

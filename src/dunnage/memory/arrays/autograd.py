@@ -63,7 +63,7 @@ def bases_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 def use_tensors(written: Sequence[Any]) -> None:
-    """All the rules of a call on tensors of a known kind, of which it writes these."""
+    """What `TorchLibrary` would do for a call that writes these host tensors, with no views."""
     refuse_tracing()
     begin_tensor_write(written, bases_of(written))
 

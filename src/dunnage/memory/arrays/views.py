@@ -49,6 +49,7 @@ class View:
         self.readonly = readonly
         self.gpu = gpu
         self.library = library
+        # Whatever else holds the memory, or what the library must know of it.
         self.keep = keep
 
     def bare(self) -> "View":

@@ -55,6 +55,7 @@ class Pool:
         self._returned: deque[tuple[int, int, bool]] = deque()
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._idle_blocks = 0
+        # Exported blocks, which can be used again only once the GPU has been idle.
         self._parked: list[tuple[int, int]] = []
 
     def take(self, nbytes: int, *, may_wait: bool = False) -> Block:

@@ -40,7 +40,7 @@ class Batch:
 
     @lazy
     def range_check(self) -> "Batch | None":
-        """Moves that write only the first byte of a slot, and only if a value would not fit it."""
+        """Moves that set the destination's first byte if an integer is too large to be narrowed."""
         checks = []
         for move in self.moves:
             levels = tuple(Level(level.turns, level.src, Step(0)) for level in move.levels)

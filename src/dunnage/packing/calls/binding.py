@@ -49,12 +49,12 @@ class Binding:
         fixed: Sequence[View] = (),
     ) -> None:
         self._batch, self._fixed, self._fixed_addresses = batch, fixed, addresses_of(fixed)
-        # A structure may name these by their addresses.
+        # A structure may hold these types' addresses, which no other type may get meanwhile.
         self._dtypes = [view.dtype for view in views]
         self._all_gpus = list(dict.fromkeys(v.gpu for v in (*views, *fixed) if v.gpu is not None))
         self._tensor_gpus = {view.gpu for view in views if view.library is TorchLibrary}
         self._calls: dict[Hashable, Call] = {}
-        # Each of these has what is written, and then what is read.
+        # The slots whose library has rules, and the fixed arrays' libraries: written, then read.
         self._library_slots: tuple[list[int], list[int]] = ([], [])
         own: tuple[list[View], list[View]] = ([], [])
         for slot, view in enumerate((*views, *fixed)):

@@ -43,7 +43,7 @@ class HostCall:
 
 
 class GpuCall:
-    """Moves in order with a stream of `gpu`. That runs those within pinned memory, if `pinning`."""
+    """Moves in order with a stream of `gpu`, which if `pinning` also runs pinned-to-pinned ones."""
 
     def __init__(
         self, moves: Sequence[Move], places: Sequence[Place], gpu: Gpu, pinning: bool

@@ -94,6 +94,7 @@ def _read_bytes_array(k: Kernel, state: Pointer, message: Pointer, buffer: Point
 
 
 def _may_run(k: Kernel, state: Pointer, buffer: Pointer) -> Value:
+    """The message has the right size and meets no array, none has moved, and one thread will do."""
     start, stop = buffer[_DATA], buffer[_DATA] + buffer[_LENGTH]
     alone = k.pointer(state[_THREADS], i64)[0] == 1
     allowed = k.variable((buffer[_LENGTH] == state[_NBYTES]) & alone)

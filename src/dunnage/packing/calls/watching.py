@@ -29,7 +29,7 @@ def compare_words(k: Kernel, bound: Int, unused: Int) -> Value:
 
 
 class Watch:
-    """Some views, as they are now."""
+    """Tells whether the arrays under some views have changed since it was made."""
 
     def __init__(self, views: Sequence[View]) -> None:
         addresses: list[int] = []

@@ -16,7 +16,7 @@ from .tiles import walk_tiles
 _LONGEST_ITEM = 128
 _STREAMED_RUN = 512
 _CACHED_SPAN = 4 << 20
-# For reading, and for writing, which the store buffer already hides in part.
+# The items from which prefetching pays: for reads, and for writes, which the store buffer hides.
 _CACHED_ITEMS = (1 << 13, 1 << 17)
 _SHUFFLED_ITEMS = 1024
 

@@ -26,10 +26,12 @@ from .kernels import LINE
 # A sleeping thread wakes in about the time that this much of it takes.
 THREAD_WORK = 2 << 20
 _WORK_A_THREAD = 1 << 19
+# A move with less work goes whole to one thread.
 _SHARED_WORK = 1 << 17
 # Below this much work, handing the GIL over would cost more than it frees.
 _UNLOCK_WORK = 1 << 18
 _BLOCKS_A_THREAD = 4
+# The least work in a round, and in each move's share of one.
 _ROUND_WORK, _SHARE_WORK = 1 << 20, 1 << 13
 
 

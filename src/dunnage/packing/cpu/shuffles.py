@@ -13,7 +13,6 @@ from .tiles import Fill
 
 MOST_FIELDS = 8
 
-
 # Shuffles within so many bytes are cheap at any item size, and wide vectors do several at once.
 LANE = 16
 
@@ -158,7 +157,7 @@ def sieve_items(
 
     wanted = [lane_at(n * stride + byte) for n in range(group) for byte in range(0, size, lane)]
     for source, target in rows_of(k, record, src, dst):
-        # So the last item goes alone: nothing need lie beyond it.
+        # The last item goes alone, since a group's loads would reach past it.
         for at in covering(k, turns - 1, group):
             loaded = [(source + (at * stride + low + start)).load(vector) for start in starts]
             for n in range(0, len(wanted), vector.lanes):
