@@ -1,6 +1,5 @@
 """Datatypes and the normal form. Nothing here touches hardware."""
 
-from . import named
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
 from .casts import cast_layout, drops_imaginary, number
@@ -33,9 +32,9 @@ from .index import Index, IndexTable, Integers, Step, listed
 from .integers import integer, integer_list, integers, real
 from .layouts import Layout
 from .lazy import lazy
-from .moves import Item, Level, Move, Run
+from .moves import Item, Level, Move, Run, item_sizes
 from .named import NAMED, numpy_code
-from .normal import enclose, normalise
+from .normal_form import enclose, normalise
 from .overlap import first_meeting, repeats_a_byte, sets_meet, share_a_byte
 from .pairing import pair
 from .regions import clusters
@@ -86,9 +85,9 @@ __all__ = [
     "integer",
     "integer_list",
     "integers",
+    "item_sizes",
     "lazy",
     "listed",
-    "named",
     "normalise",
     "number",
     "numpy_code",

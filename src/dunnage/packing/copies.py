@@ -51,14 +51,14 @@ class Copies:
             written = range(len(target.views))
             run_batch(self.batch, self.views, written, stream, familiar=familiar)
             return
-        size = nbytes = source.message.nbytes
+        size, casts = source.message.nbytes, source.message.casts or target.message.casts
         if not self.overlap:
             size = min(size, _GPU_RELAY if any(view.gpu for view in self.views) else _HOST_RELAY)
         relay = scratch(size, self.views, stream)
         with uninterrupted():
-            for start in range(0, nbytes, size):
-                piece = relay[: min(size, nbytes - start)]
-                source.pack(start, start + len(piece), piece, stream)
+            for start, stop in source.message.spans(size, whole_casts=casts):
+                piece = relay[: stop - start]
+                source.pack(start, stop, piece, stream)
                 target.unpack(start, piece, stream, whole=False)
 
 
@@ -84,16 +84,20 @@ def copy_parts(
     if copies.batch is None:
         copies.run(stream)
         return None
-    homes = _homes(copies.target.views, dsts, 0) + _homes(copies.source.views, srcs, len(dsts))
+    places = _slots_and_offsets(copies.target.views, dsts, 0) + _slots_and_offsets(
+        copies.source.views, srcs, len(dsts)
+    )
     moves = []
     for move in copies.batch.moves:
-        (src, src_offset), (dst, dst_offset) = homes[move.src_slot], homes[move.dst_slot]
+        (src, src_offset), (dst, dst_offset) = places[move.src_slot], places[move.dst_slot]
         moves.append(move.shifted(src_offset, dst_offset).between(src, dst))
     run_batch(Batch(moves), wholes, range(len(dsts)), stream, familiar=(name, tuple(wholes)))
     return None
 
 
-def _homes(parts: Sequence[View], wholes: Sequence[View], first: int) -> list[tuple[int, int]]:
+def _slots_and_offsets(
+    parts: Sequence[View], wholes: Sequence[View], first: int
+) -> list[tuple[int, int]]:
     """For each part, the slot of the last array to start at or before it, and its offset there.
 
     That is the part's own array, or one that meets it and so keeps its distance.
@@ -155,6 +159,7 @@ def _overlap(target: Transfer, source: Transfer) -> bool:
 
 def _direct_batch(target: Transfer, source: Transfer) -> Batch | None:
     writes, reads = target.message.layouts, source.message.layouts
+    # In a tuple, so that having no batch can be remembered too.
     known: tuple[Batch | None] | None = recall((reads, writes))
     if known is None:
         moves: list[Move] = []

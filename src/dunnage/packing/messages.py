@@ -1,11 +1,15 @@
 """The batches between some layouts and their message, which is in slot 0."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import accumulate
 
 from ..layout import Datarep, Layout, Move, drops_imaginary, lazy, repeats_a_byte, within
 from .calls.batch import Batch
 from .calls.recent import recall, remember
+
+# The size of every type that can be cast divides this.
+_WIDEST_CAST = 16
 
 
 class Message:
@@ -31,13 +35,13 @@ class Message:
     def casts(self) -> bool:
         return any(run.casts for move in self.moves for run in move.item)
 
-    def can(self, unpacking: bool) -> bool:
+    def keeps_imaginary(self, unpacking: bool) -> bool:
         """Whether no cast would drop an imaginary part in this direction."""
         runs = (run for move in self.moves for run in move.item) if self.casts else ()
         return not any(drops_imaginary(run.reversed() if unpacking else run) for run in runs)
 
     def check(self, *, unpacking: bool) -> None:
-        if not self.can(unpacking):
+        if not self.keeps_imaginary(unpacking):
             raise TypeError(
                 "a cast from a complex type to a real one would drop the imaginary part; select "
                 "the array's real part instead"
@@ -45,7 +49,9 @@ class Message:
 
     def batches(self) -> list[Batch]:
         """Those that a plan may come to run on the whole message."""
-        whole = [self.part(0, self.nbytes, way) for way in (False, True) if self.can(way)]
+        whole = [
+            self.part(0, self.nbytes, way) for way in (False, True) if self.keeps_imaginary(way)
+        ]
         return whole + [batch.range_check for batch in whole if batch.range_check]
 
     @lazy
@@ -60,6 +66,7 @@ class Message:
 
     @lazy
     def streamed_packing(self) -> Batch:
+        """`packing`, with stores that go past the CPU's cache."""
         return Batch(self.moves, streamed=[0])
 
     @lazy
@@ -67,10 +74,20 @@ class Message:
         return Batch((move.reversed() for move in self.moves), range(1, len(self.layouts) + 1))
 
     @lazy
-    def repeating(self) -> int | None:
+    def first_repeating(self) -> int | None:
         """The number of the first selection that names a byte twice."""
         bad = {layout for layout in set(self.layouts) if repeats_a_byte(layout)}
         return next((n for n, layout in enumerate(self.layouts) if layout in bad), None)
+
+    def spans(self, limit: int, *, whole_casts: bool) -> Iterator[tuple[int, int]]:
+        """The message in ranges of up to `limit` bytes. With `whole_casts`, none splits a cast."""
+        start = 0
+        while start < self.nbytes:
+            stop = min(start + limit, self.nbytes)
+            if whole_casts:
+                stop -= (stop - self._starts[bisect_right(self._starts, stop) - 1]) % _WIDEST_CAST
+            yield start, stop
+            start = stop
 
     def part(self, start: int, stop: int, unpacking: bool) -> Batch:
         """The batch for the bytes [start, stop), which are all that slot 0 holds."""

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, overload
 
 from ..layout import Datarep, check_datarep
-from ..memory import Array, ArrayT, StreamLike, view_of
-from .bound import Bound, Overflow
+from ..memory import Array, ArrayT, StreamLike
+from .bound_transfer import BoundTransfer
 from .messages import Message
-from .selections.base import Selectable, Selection
+from .overflow import OverflowFlag
+from .selections.base import Selectable, Selection, view_under
 from .selections.typed import Typed
 from .transfers import Transfer
 
-Entry = Callable[[object], object]
+HostEntry = Callable[[object], object]
 
 
 def _no_entry(message: object) -> bool:
@@ -43,15 +44,15 @@ class Plan:
     __module__ = "dunnage"
 
     def __init__(self, *selections: Selectable, datarep: str = "native") -> None:
-        self._overflow = Overflow()
+        self._overflow = OverflowFlag()
         self._bind(selections, check_datarep(datarep), None)
 
     def _bind(self, selections: Sequence[object], datarep: Datarep, like: Message | None) -> None:
         self._transfer = transfer = Transfer(selections, datarep, like)
         self._nbytes = transfer.message.nbytes
-        self._bound = Bound(transfer, self._overflow)
-        self._pack_entry: Entry = self._bound.entry(unpacking=False) or _no_entry
-        self._unpack_entry: Entry = _no_entry
+        self._bound = BoundTransfer(transfer, self._overflow)
+        self._pack_entry: HostEntry = self._bound.entry(unpacking=False) or _no_entry
+        self._unpack_entry: HostEntry = _no_entry
 
     @property
     def nbytes(self) -> int:
@@ -181,7 +182,7 @@ class Plan:
             for old, array in zip(transfer.selections, arrays, strict=True)
         )
         self._check_alike(selections)
-        return self._like(selections, Overflow())
+        return self._like(selections, OverflowFlag())
 
     def check(self) -> None:
         """Raise OverflowError if a finished pack on a stream met a value too large to pack."""
@@ -198,25 +199,23 @@ class Plan:
         for number, (old, selection) in enumerate(
             zip(self._transfer.views, selections, strict=True)
         ):
-            new = view_of(selection.array if isinstance(selection, Selection) else selection)
+            new = view_under(selection)
+            alike = (old.shape, old.dtype) == (new.shape, new.dtype)
             # To a datatype, any buffer that is long enough is the same.
-            if not isinstance(selection, Typed) and (old.shape, old.dtype) != (
-                new.shape,
-                new.dtype,
-            ):
+            if not alike and not isinstance(selection, Typed):
                 error = ValueError if old.shape != new.shape else TypeError
                 raise error(
                     f"array {number} has shape {new.shape} and type {new.dtype}, "
                     f"but the plan was made for shape {old.shape} and type {old.dtype}"
                 )
 
-    def _like(self, selections: Sequence[object], overflow: Overflow) -> Plan:
+    def _like(self, selections: Sequence[object], overflow: OverflowFlag) -> Plan:
         plan = object.__new__(Plan)
         plan._overflow = overflow
         plan._bind(selections, self._transfer.message.datarep, self._transfer.message)
         return plan
 
-    def _current(self) -> Bound:
+    def _current(self) -> BoundTransfer:
         """The arrays as they are now. They can be moved or reshaped in place."""
         if self._overflow.view is not None:
             self.check()

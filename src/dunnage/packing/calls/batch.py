@@ -7,6 +7,7 @@ from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import Place
 from .call import GpuCall, GpuRounds, HostCall
+from .recent import put_bounded
 
 _MOST_CALLS = 16
 
@@ -33,14 +34,13 @@ class Batch:
         pinning = on_stream and any(pinned[m.src_slot] and pinned[m.dst_slot] for m in self.moves)
         call = self._calls.get((places, gpu, pinning))
         if call is None:
-            if len(self._calls) >= _MOST_CALLS:
-                self._calls.clear()
-            call = self._calls[places, gpu, pinning] = GpuCall(self.moves, places, gpu, pinning)
+            call = GpuCall(self.moves, places, gpu, pinning)
+            put_bounded(self._calls, (places, gpu, pinning), call, _MOST_CALLS)
         return call
 
     @lazy
     def range_check(self) -> "Batch | None":
-        """Moves that write only the first byte of a slot, and only if a value would not fit it."""
+        """Moves that set the destination's first byte if an integer is too large to be narrowed."""
         checks = []
         for move in self.moves:
             levels = tuple(Level(level.turns, level.src, Step(0)) for level in move.levels)

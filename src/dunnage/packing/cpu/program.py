@@ -19,17 +19,19 @@ from ...kernel import (
 )
 from ...layout import Move, lazy
 from . import table
-from .choice import ONCE, Choice, choose, fused_rows
+from .choice import Choice, choose, fused_rows
 from .kernels import LINE
 
 # Work is counted in bytes moved, with a cache line for each item that is smaller.
 # A sleeping thread wakes in about the time that this much of it takes.
 THREAD_WORK = 2 << 20
 _WORK_A_THREAD = 1 << 19
+# A move with less work goes whole to one thread.
 _SHARED_WORK = 1 << 17
 # Below this much work, handing the GIL over would cost more than it frees.
 _UNLOCK_WORK = 1 << 18
 _BLOCKS_A_THREAD = 4
+# The least work in a round, and in each move's share of one.
 _ROUND_WORK, _SHARE_WORK = 1 << 20, 1 << 13
 
 
@@ -126,7 +128,7 @@ def _work(move: Move) -> int:
 
 def _record(choice: Choice) -> list[int]:
     move = choice.move
-    levels = [*move.levels[::-1], *[ONCE] * (table.LEAST_DEPTH - len(move.levels))]
+    levels = [*move.levels[::-1], *[table.ONCE] * (table.LEAST_DEPTH - len(move.levels))]
     split, grain = -1, 1
     if max(_work(move), choice.tiles.nbytes if choice.tiles else 0) >= _SHARED_WORK:
         grains = [*choice.grains, *[1] * (len(levels) - 2)]

@@ -13,7 +13,6 @@ from .tiles import Fill
 
 MOST_FIELDS = 8
 
-
 # Shuffles within so many bytes are cheap at any item size, and wide vectors do several at once.
 LANE = 16
 
@@ -44,7 +43,7 @@ def fill_transposed(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     size: int,
     block: tuple[int, int],
@@ -55,7 +54,7 @@ def fill_transposed(
 
     Many rows may not fit one set of the cache, so `staged` ones are copied a whole line at a time.
     """
-    fill, (height, width) = Fill(k, plan, src, out, told, streams), block
+    fill, (height, width) = Fill(k, plan, src, out, progress, streams), block
     group = LINE // size if staged else width
     stage = k.shared(word(32), 2 * height).of(u8)
     for source, target in fill.planes():
@@ -158,7 +157,7 @@ def sieve_items(
 
     wanted = [lane_at(n * stride + byte) for n in range(group) for byte in range(0, size, lane)]
     for source, target in rows_of(k, record, src, dst):
-        # So the last item goes alone: nothing need lie beyond it.
+        # The last item goes alone, since a group's loads would reach past it.
         for at in covering(k, turns - 1, group):
             loaded = [(source + (at * stride + low + start)).load(vector) for start in starts]
             for n in range(0, len(wanted), vector.lanes):
@@ -183,14 +182,14 @@ def fill_split(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     size: int,
     fields: int,
     streams: Run | None,
 ) -> None:
     """AoS to SoA: the rows are one run of records of a few `fields`."""
-    fill, (count, part) = Fill(k, plan, src, out, told, streams), _field_shape(k, size)
+    fill, (count, part) = Fill(k, plan, src, out, progress, streams), _field_shape(k, size)
     for source, target in fill.planes():
         first, ends = source + fill.rows[0], [target + fill.columns[n] for n in range(fields)]
         for at in covering(k, fill.row_count, count):
@@ -216,14 +215,14 @@ def fill_joined(
     plan: Pointer,
     src: Pointer,
     out: Pointer,
-    told: Pointer,
+    progress: Pointer,
     *,
     size: int,
     fields: int,
     streams: Run | None,
 ) -> None:
     """SoA to AoS: the columns are one run of records of a few `fields`."""
-    fill, (count, part) = Fill(k, plan, src, out, told, streams), _field_shape(k, size)
+    fill, (count, part) = Fill(k, plan, src, out, progress, streams), _field_shape(k, size)
     for source, target in fill.planes():
         starts = [source + fill.rows[n] for n in range(fields)]
         for at in covering(k, fill.column_count, count):

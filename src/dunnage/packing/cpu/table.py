@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...kernel import Int, Kernel, Pointer, Value, i32, i64
 from ...layout import Level, Step
 
+# WORDS is the record's length, and SIZE the bytes that the first run of its item reads.
 # SPLIT is the level that threads share, in multiples of GRAIN turns; -1 leaves the move whole.
 WORDS, KERNEL, SRC_SLOT, DST_SLOT, SRC_OFFSET, DST_OFFSET, DEPTH, SPLIT, GRAIN, SIZE = range(10)
 # FIRST is the turn at which a thread's share starts, and PLAN the address of any further words.
@@ -17,7 +18,9 @@ FIRST, PLAN, HEADER = range(10, 13)
 # A level is its turns, then for each side a stride, an index's address and its entries' width.
 _SRC, _DST, _LEVEL_WORDS = 1, 4, 7
 
+# A move with fewer levels is padded with ones of a single turn.
 LEAST_DEPTH = 3
+ONCE = Level(1, Step(0), Step(0))
 # A move has fewer than 2**63 items, and every level that is no padding has two turns or more.
 _MOST_DEPTH = 64 + LEAST_DEPTH
 
@@ -32,7 +35,7 @@ def _step_words(step: Step) -> tuple[int, int, int]:
     return step.stride, step.indices.table.address + step.indices.start * step.width, step.width
 
 
-class Side(NamedTuple):
+class TracedStep(NamedTuple):
     """One side of a level, as a kernel reads it from a record."""
 
     k: Kernel
@@ -53,18 +56,20 @@ class Side(NamedTuple):
         return turn * self.stride
 
 
-class Loop(NamedTuple):
+class TracedLevel(NamedTuple):
     """A level, as a kernel reads it from a record."""
 
     turns: Value
-    src: Side
-    dst: Side
+    src: TracedStep
+    dst: TracedStep
 
 
-def read_level(k: Kernel, record: Pointer, number: Value | int) -> Loop:
+def read_level(k: Kernel, record: Pointer, number: Value | int) -> TracedLevel:
     words = record.of(i64) + (HEADER + number * _LEVEL_WORDS)
-    src, dst = (Side(k, words[at], k.pointer(words[at + 1]), words[at + 2]) for at in (_SRC, _DST))
-    return Loop(words[0], src, dst)
+    src, dst = (
+        TracedStep(k, words[at], k.pointer(words[at + 1]), words[at + 2]) for at in (_SRC, _DST)
+    )
+    return TracedLevel(words[0], src, dst)
 
 
 def run_moves(k: Kernel, table: Pointer, first: Int, others: Pointer) -> None:

@@ -12,72 +12,47 @@ import numpy as np
 
 from ..layout import lazy
 from ..memory import (
-    Gpu,
     NumpyStruct,
     PooledLibrary,
     StreamLike,
     View,
     fix_in_place,
-    host_view,
     refuse_tracing,
     stream_handle,
     view_of,
 )
 from .calls.binding import Binding, main_gpu, structure_of
-from .calls.call import Queued
-from .calls.entry import host_entry
+from .calls.call import QueuedCall
+from .calls.host_entry import host_entry
+from .calls.recent import put_bounded
 from .calls.structure import Found, identify
 from .calls.watching import Watch
 from .gpu.program import Place
-from .transfers import OVERFLOW, Transfer
+from .overflow import LIKE_A_FLAG, OverflowFlag
+from .transfers import Transfer
 
 _MOST_BINDINGS = 64
-
-# What a range check's flag is like.
-_FLAG = View(None, 0, (1,), (1,), np.dtype(np.uint8), library=PooledLibrary)
 
 Span = tuple[int, int]
 
 
-class Overflow:
-    """The flag that queued range checks set."""
-
-    view: View | None = None
-
-    def flag(self, views: list[View], gpu: Gpu | None) -> View:
-        if self.view is None:
-            fresh = host_view(1, views, gpu)
-            fresh.as_numpy()[0] = 0
-            # With the pool's rules, a graph that sets the flag keeps it for good.
-            fresh.library = PooledLibrary
-            vars(self).setdefault("view", fresh)
-        assert self.view is not None
-        return self.view
-
-    def check(self) -> None:
-        if self.view is not None and self.view.as_numpy()[0]:
-            error = OverflowError(
-                f"{OVERFLOW}; a message packed on a stream by this plan is invalid"
-            )
-            self.view.as_numpy()[0] = 0
-            raise error
-
-
 def _is_same_tensor(found: Found, asked: bool, tensor: object) -> bool:
+    """`asked` says that the plan's watch has refused a tracer already."""
     if not asked:
         refuse_tracing()
     return identify((tensor,)) == found
 
 
-class Bound:
-    """Runs a transfer wherever the general path would have nothing to add."""
+class BoundTransfer:
+    """A plan's quick paths. What they decline, its `Transfer` does with all the checks."""
 
-    def __init__(self, transfer: Transfer, overflow: Overflow) -> None:
+    def __init__(self, transfer: Transfer, overflow: OverflowFlag) -> None:
         self.transfer, self.watch, self._overflow = transfer, Watch(transfer.views), overflow
         self._fixed = [fix_in_place(view) for view in transfer.views]
         # For each kind of buffer, the move and any range check before it.
         self._bindings: dict[Hashable, tuple[Binding, Binding | None]] = {}
-        self._queued: dict[Hashable, tuple[weakref.ref[Queued], Callable[[Any], object]]] = {}
+        # For each message, its last call on a stream, and a test that the message is unchanged.
+        self._queued: dict[Hashable, tuple[weakref.ref[QueuedCall], Callable[[Any], object]]] = {}
         message, self._gpu = transfer.message, main_gpu(transfer.views, None)
         one_gpu = self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views)
         self._repeats = one_gpu and not any(library.demanding for library in transfer.libraries)
@@ -98,9 +73,10 @@ class Bound:
     def entry(self, *, unpacking: bool) -> Callable[[object], object] | None:
         """A compiled function of the message, where all is on the host and needs no rules."""
         transfer, message = self.transfer, self.transfer.message
-        if self._gpu is not None or not message.can(unpacking):
+        if self._gpu is not None or not message.keeps_imaginary(unpacking):
             return None
         batch = message.unpacking if unpacking else message.packing
+        # Compiled with the plan, even where there will be no entry.
         program = batch.on_host.program
         if transfer.libraries or batch.range_check is not None or not NumpyStruct.known:
             return None
@@ -123,9 +99,8 @@ class Bound:
         if known is None:
             buffer = view_of(arrays[0])
             known = self._bind(buffer, unpacking, span)
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings.clear()
-            self._bindings[structure_of(arrays, [buffer]), unpacking, span] = known
+            key = (structure_of(arrays, [buffer]), unpacking, span)
+            put_bounded(self._bindings, key, known, _MOST_BINDINGS)
         address, nbytes = int.from_bytes(found[1], byteorder), span[1] - span[0]
         lows, reach = self._spans
         near = reach[bisect_left(lows, address + nbytes)] > address
@@ -136,27 +111,25 @@ class Bound:
             if stream is None or not (call := binding.call([view_of(arrays[0])], stream)).can_queue:
                 return False
             # The check cannot be waited for, so it leaves a flag for a later call to find.
-            check.run_on([self._overflow.flag(self.transfer.views, call.gpu)], stream)
+            check.run_on([self._overflow.get(self.transfer.views, call.gpu)], stream)
         queued = binding.run(arrays, found, stream)
         if queued is not None and check is None and arrays[0] is message and self._repeats:
             self._remember(message, found, (id(message), unpacking, span), queued)
         return True
 
-    def _remember(self, message: Any, found: Found, name: Hashable, queued: Queued) -> None:
+    def _remember(self, message: Any, found: Found, name: Hashable, queued: QueuedCall) -> None:
         """Keep a way to queue the same again, for a message whose changes are quick to see."""
         library = found[2] and found[2][0].library
         if found[2] is None and not isinstance(message, np.ndarray):
             asked = refuse_tracing in self.watch.questions
             unchanged: Callable[[Any], object] = partial(_is_same_tensor, found, asked)
         elif library and library.idle_on_stream:
-            unchanged = id
+            unchanged = id  # Always true: its library has no rules to apply on a stream.
         elif library is PooledLibrary:
             unchanged = view_of  # This raises if it has been closed.
         else:
             return
-        if len(self._queued) >= _MOST_BINDINGS:
-            self._queued.clear()
-        self._queued[name] = (weakref.ref(queued), unchanged)
+        put_bounded(self._queued, name, (weakref.ref(queued), unchanged), _MOST_BINDINGS)
 
     def _bind(self, buffer: View, unpacking: bool, span: Span) -> tuple[Binding, Binding | None]:
         transfer = self.transfer
@@ -166,6 +139,8 @@ class Bound:
             transfer.check_writable()
         written = range(1, 1 + len(transfer.views)) if unpacking else [0]
         check = (
-            Binding(checks, [_FLAG], [], transfer.views) if (checks := batch.range_check) else None
+            Binding(checks, [LIKE_A_FLAG], [], transfer.views)
+            if (checks := batch.range_check)
+            else None
         )
         return Binding(batch, [buffer], written, transfer.views), check
