@@ -40,7 +40,7 @@ def test_a_default_timeout_leaves_a_senders_socket_blocking():
     socket.setdefaulttimeout(5)
     try:
         with Receiver() as rx, Sender(rx.address) as tx:
-            assert os.get_blocking(tx._path.socket.fileno())
+            assert os.get_blocking(tx._destination.socket.fileno())
             tx.send(b"abc")
             assert rx.receive(10).tobytes() == b"abc"
     finally:
@@ -68,7 +68,7 @@ def test_frames_are_sent_without_sendmmsg():
 def test_python_never_stores_into_the_rings_shared_words():
     # Only compiled code has stores with release ordering.
     with Receiver() as rx, Sender(rx.address) as tx:
-        rx._worker.drain._arrays.state.flags.writeable = False
+        rx._worker.reader._arrays.state.flags.writeable = False
         for n in range(3):
             tx.send(np.full(5000, n))
             assert rx.receive(10).tolist() == [n] * 5000

@@ -216,7 +216,7 @@ def test_the_sender_keeps_its_pace(monkeypatch):
         (),
         {"monotonic": lambda: now[0], "sleep": lambda s: now.__setitem__(0, now[0] + s)},
     )
-    monkeypatch.setattr("dunnage.udp.transmitting.time", clock)
+    monkeypatch.setattr("dunnage.udp.transmitter.time", clock)
     (packets,) = packets_of(random_bytes(100_000), rate=1e6)
     assert now[0] - 100 == pytest.approx(sum(len(p) + 28 for p in packets) / 1e6, abs=0.004)
 
@@ -275,7 +275,7 @@ def test_sending_to_nobody_is_no_error():
 
 def test_closing_or_dropping_a_receiver_ends_its_threads():
     def threads():
-        return sum(t.name in ("dunnage-drain", "dunnage-receiver") for t in threading.enumerate())
+        return sum(t.name in ("dunnage-reader", "dunnage-receiver") for t in threading.enumerate())
 
     rx = Receiver()
     threading.Timer(0.05, rx.close).start()

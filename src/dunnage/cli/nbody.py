@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
 from ..comm import Comm, Group, abort_all, open_group, world
-from .running import Course, Outputs, Run
+from .nbody_run import Outputs, Run, RunOptions
 from .streaming import KeyFile, Loss, Rate
 
 _PRECISIONS = {
@@ -96,25 +96,25 @@ def nbody(
             if group.rank == 0:
                 _check_places([*filter(None, (output, checkpoint, plot))])
             # A restart keeps the first run's choices, unless they are made anew.
-            course = Course.kept_in(gravity.read_notes(restart) if restart else {}, group.size)
+            options = RunOptions.kept_in(gravity.read_notes(restart) if restart else {}, group.size)
             if (
                 restart
                 and group.rank == 0
-                and (course.ranks, devices or course.devices) != (group.size, course.devices)
+                and (options.ranks, devices or options.devices) != (group.size, options.devices)
             ):
                 _note(
                     restart,
-                    f"it ran on {course.ranks} rank(s) of {course.devices}, so bits will differ",
+                    f"it ran on {options.ranks} rank(s) of {options.devices}, so bits will differ",
                 )
             chosen: Any = {"goal": steps, "every": every, "devices": devices, "coasting": coasting}
-            course = course._replace(
+            options = options._replace(
                 **{k: v for k, v in chosen.items() if v is not None}, ranks=group.size
             )
-            run = Run(group, outputs, course)
+            run = Run(group, outputs, options)
         with run:
             if restart is not None:
-                simulation = gravity.Simulation.load(restart, course.devices, comm)
-                _check_unchanged(simulation, settings, course.goal)
+                simulation = gravity.Simulation.load(restart, options.devices, comm)
+                _check_unchanged(simulation, settings, options.goal)
             else:
                 simulation = _started(
                     group,
@@ -123,7 +123,7 @@ def nbody(
                     (format, columns),
                     seed,
                     settings,
-                    course.devices,
+                    options.devices,
                 )
             with simulation:
                 signal = run.go(simulation)

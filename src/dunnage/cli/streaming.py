@@ -14,7 +14,7 @@ from .frame_files import FrameFolder
 from .messages import selected
 from .options import parse_loss, parse_rate
 from .progress import byte_progress
-from .stopping import deferred_stop
+from .signals import deferred_stop
 
 KeyFile = Annotated[
     Path | None, Option(metavar="FILE", help="A file with a secret that both ends share.")

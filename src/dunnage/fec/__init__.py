@@ -10,17 +10,17 @@ from .choosing import (
 )
 from .code import LDGM
 from .matrix import generated as generated
-from .peeling import (
-    ULTRAGRID_ENTRIES as ULTRAGRID_ENTRIES,
-    ULTRAGRID_LEAST as ULTRAGRID_LEAST,
-    ULTRAGRID_SYMBOL_BYTES as ULTRAGRID_SYMBOL_BYTES,
-    for_four_passes as for_four_passes,
-)
 from .reed_solomon import (
     MOST_REED_SOLOMON_SYMBOLS as MOST_REED_SOLOMON_SYMBOLS,
     ReedSolomon as ReedSolomon,
 )
 from .solver import Unrecoverable, solve as solve
+from .ultragrid import (
+    ULTRAGRID_ENTRIES as ULTRAGRID_ENTRIES,
+    ULTRAGRID_LEAST as ULTRAGRID_LEAST,
+    ULTRAGRID_SYMBOL_BYTES as ULTRAGRID_SYMBOL_BYTES,
+    for_four_passes as for_four_passes,
+)
 from .xor import (
     LENGTH_BYTES as LENGTH_BYTES,
     run_on_host as run_on_host,

@@ -27,8 +27,8 @@ from .arrivals import lost_symbols
 from .blocks import MOST_BLOCK_BYTES
 from .choosing import Link, checked_loss, choose, ultragrid_choice
 from .matrix import checked_parameters, generated, read_matrix
-from .peeling import ULTRAGRID_ENTRIES, ULTRAGRID_LEAST, ULTRAGRID_SYMBOL_BYTES
 from .solver import solve
+from .ultragrid import ULTRAGRID_ENTRIES, ULTRAGRID_LEAST, ULTRAGRID_SYMBOL_BYTES
 from .xor import LENGTH_BYTES, symbol_bytes
 
 _BYTE = np.dtype(np.uint8)

@@ -13,7 +13,7 @@ from ..memory import Dtype, Gpu, StreamLike, empty, view_of
 from ..packing import Copies, asarray, in_place, recall, remember, take
 from ..pairs import WAITING, check_real, converting, move_in, moving_out, new_rows
 from .bodies import check_values
-from .input_ranges import Survey
+from .input_ranges import RangeFinder
 from .newton import (
     ROWS,
     TOTALS,
@@ -47,7 +47,7 @@ class _Workspace:
             self._masses,
             self._places.cut(0, start),
         ]
-        self.survey = Survey(processor, rows, masses, start)
+        self.ranges = RangeFinder(processor, rows, masses, start)
         self.totals = new_rows(processor, TOTALS, start + ni, np.float64)
         self.alarm, self.alarm_address = processor.mailbox(1)
         self._summed: tuple[object, list[Task], object] = (None, [], None)
@@ -164,7 +164,7 @@ def gravity(
         work = _Workspace(processor, size)
     fields = list(zip(work.landings, (position, mass, points), strict=True))
     move_in(processor, fields if start else fields[:2])
-    extent, lightest, heaviest, massless = work.survey.run(processor)
+    extent, lightest, heaviest, massless = work.ranges.run(processor)
     if not math.isfinite(extent) or not math.isfinite(heaviest):
         given = {"mass": mass, "position": position, "targets": points}
         check_values(**{name: asarray(array, "cpu") for name, array in given.items()})

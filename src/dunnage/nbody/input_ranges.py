@@ -10,7 +10,7 @@ from ..pairs import Reduction, Rows, real_type, report
 _INFINITY = 0x7FF << 52
 
 
-def survey(
+def find_ranges(
     k: Kernel,
     found: Pointer,
     rows: Pointer,
@@ -39,7 +39,7 @@ def survey(
     report(k, found, best, Value.maximum)
 
 
-class Findings(NamedTuple):
+class Ranges(NamedTuple):
     """The first and the third are not finite if some value is not sound."""
 
     extent: float
@@ -48,17 +48,17 @@ class Findings(NamedTuple):
     massless: bool
 
 
-class Survey:
+class RangeFinder:
     def __init__(self, processor: Processor, rows: Rows, masses: Rows, start: int) -> None:
         self._rows, real, weight = (rows, masses), real_type(rows.dtype), real_type(masses.dtype)
         arguments = (rows.address, rows.pitch, masses.address, start, rows.count)
         self._reduction = Reduction(
-            processor, survey, 4, rows.count, arguments, real=real, weight=weight
+            processor, find_ranges, 4, rows.count, arguments, real=real, weight=weight
         )
 
-    def run(self, processor: Processor) -> Findings:
+    def run(self, processor: Processor) -> Ranges:
         extent, heaviest, lightest, massless = self._reduction.run(processor, self).max(0).tolist()
         extent, lightest, heaviest = struct.unpack(
             "3d", struct.pack("3q", extent, -lightest, heaviest)
         )
-        return Findings(extent, min(lightest, heaviest), heaviest, bool(massless))
+        return Ranges(extent, min(lightest, heaviest), heaviest, bool(massless))

@@ -10,7 +10,7 @@ from ..kernel import Processor
 from ..memory import Dtype, StreamLike, begin_write, empty, libraries_of, public, view_of
 from .cells.neighbours import Neighbours
 from .rows import WAITING, new_rows
-from .sets import Arrays, Shapes, precision
+from .sets import SetArrays, SetShapes, precision
 from .tiles.summing import sum_all_pairs
 from .tracing.reach import Reach
 from .tracing.traces import Trace, trace
@@ -39,8 +39,8 @@ class PairFunction:
         self, targets: Any, sources: Any = None, *, stream: StreamLike = None, **constants: Any
     ) -> Any:
         sets = [
-            Arrays(targets, "targets"),
-            *([] if sources is None else [Arrays(sources, "sources")]),
+            SetArrays(targets, "targets"),
+            *([] if sources is None else [SetArrays(sources, "sources")]),
         ]
         traced, dtype = self._trace(sets, constants)
         processor, results = _prepared(sets, traced, dtype, stream)
@@ -53,7 +53,9 @@ class PairFunction:
         processor.wait()
         return traced.packaged(results)
 
-    def _trace(self, sets: Sequence[Shapes], constants: Mapping[str, Any]) -> tuple[Trace, Dtype]:
+    def _trace(
+        self, sets: Sequence[SetShapes], constants: Mapping[str, Any]
+    ) -> tuple[Trace, Dtype]:
         """Anew at each call, since the function may read globals, or branch on its constants."""
         traced = trace(
             self._function, sets[0].fields, sets[1].fields if sets[1:] else None, constants
@@ -110,7 +112,10 @@ class NearFunction:
         stream: StreamLike = None,
         **constants: Any,
     ) -> Any:
-        sets = [Arrays(bodies, "bodies"), *([] if ghosts is None else [Arrays(ghosts, "ghosts")])]
+        sets = [
+            SetArrays(bodies, "bodies"),
+            *([] if ghosts is None else [SetArrays(ghosts, "ghosts")]),
+        ]
         traced, dtype = self._trace(sets, constants)
         processor, results = _prepared(sets, traced, dtype, stream, out)
         rows, start = new_rows(processor, sets[0].fields.rows, sum(s.count for s in sets), dtype), 0
@@ -122,7 +127,9 @@ class NearFunction:
             processor.wait()
         return traced.packaged(results)
 
-    def _trace(self, sets: Sequence[Shapes], constants: Mapping[str, Any]) -> tuple[Trace, Dtype]:
+    def _trace(
+        self, sets: Sequence[SetShapes], constants: Mapping[str, Any]
+    ) -> tuple[Trace, Dtype]:
         fields = sets[0].fields
         if "position" not in fields.names:
             raise ValueError(
@@ -139,12 +146,12 @@ class NearFunction:
         return type(self), (self._function, self._reach)
 
 
-def _precision(sets: Sequence[Shapes], traced: Trace) -> Dtype:
+def _precision(sets: Sequence[SetShapes], traced: Trace) -> Dtype:
     return precision([dtype for each in sets for dtype in each.used_types()], traced.constants)
 
 
 def _prepared(
-    sets: Sequence[Arrays], traced: Trace, dtype: Dtype, stream: StreamLike, out: Any = None
+    sets: Sequence[SetArrays], traced: Trace, dtype: Dtype, stream: StreamLike, out: Any = None
 ) -> tuple[Processor, list[Any]]:
     """The processor, and the arrays for the results."""
     used = [array for each in sets for array in each.used()]

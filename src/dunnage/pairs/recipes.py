@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..memory import value_dtype
 from .functions import NearFunction, PairFunction, kernels_numbered
-from .sets import Shapes, fields_in
+from .sets import SetShapes, fields_in
 from .tracing.traces import Variable
 
 # For each field or variable constant: its name, its shape without the bodies' axis, and its type.
@@ -55,7 +55,7 @@ def recipe_for(
     kernel = kernels_numbered[number]
     reach = [number, *kernel._reach] if isinstance(kernel, NearFunction) else None
     shapes = [
-        Shapes({key: ((0, *shape), value_dtype(dtype)) for key, shape, dtype in forms}, name)
+        SetShapes({key: ((0, *shape), value_dtype(dtype)) for key, shape, dtype in forms}, name)
         for forms, name in zip(
             sets, ("bodies", "ghosts") if reach else ("targets", "sources"), strict=False
         )
@@ -77,7 +77,7 @@ def recipe_for(
     )
 
 
-def _columns(own: Shapes, placed: Shapes, rows: int) -> tuple[Columns, ...]:
+def _columns(own: SetShapes, placed: SetShapes, rows: int) -> tuple[Columns, ...]:
     columns: list[Columns] = []
     for key, (_, width) in placed.fields.used.items():
         if isinstance(key, Variable):

@@ -27,7 +27,7 @@ def fields_in(given: Any) -> Any:
     return given
 
 
-class Shapes:
+class SetShapes:
     """The fields of a set, by their shapes and types alone."""
 
     def __init__(self, forms: Mapping[str, tuple[tuple[int, ...], Dtype]], name: str) -> None:
@@ -48,7 +48,7 @@ class Shapes:
             raise TypeError(f"the field {key!r} has shape {shape}, and not (n,) or (n, c)")
         return shape[1] if len(shape) == 2 else None
 
-    def follow(self, bodies: "Shapes") -> None:
+    def follow(self, bodies: "SetShapes") -> None:
         """For ghosts, whose fields get the rows of the bodies'. Those of targets alone may lack."""
         for key, place in bodies.fields.used.items():
             if key not in self.forms and key in bodies.fields.of_sources:
@@ -66,7 +66,7 @@ class Shapes:
         return [self.forms[key][1] for key in self.fields.used if key in self.forms]
 
 
-class Arrays(Shapes):
+class SetArrays(SetShapes):
     """A mapping of arrays, or an array of records."""
 
     def __init__(self, given: Any, name: str) -> None:

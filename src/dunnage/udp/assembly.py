@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .addresses import from_sockaddr
-from .arriving import Arriving, Shape, Spares, Whole
 from .packets import NUMBERS
+from .partial_frames import FrameCoding, PartialFrame, SpareBlocks, WholeFrame
 from .reports import REPORT_SECONDS, WINDOW, LossMeter
 
 MOST_SENDERS = 256
@@ -70,37 +70,37 @@ class Assembly:
         self._answer, self._heard = answer, 0
         self._meters: dict[tuple[int, ...], LossMeter] = {}
         self.limits, self.stats = limits, Stats()
-        self.spares = Spares()
-        self.queue: deque[Whole] = deque()
+        self.spares = SpareBlocks()
+        self.queue: deque[WholeFrame] = deque()
         self._queued = 0
         self.changed = threading.Condition()
         self._streams: dict[tuple[int, ...], _Stream] = {}
         # The frame that was heard of longest ago comes first.
-        self._frames: dict[tuple[tuple[int, ...], int], Arriving] = {}
+        self._frames: dict[tuple[tuple[int, ...], int], PartialFrame] = {}
 
     def take(self, runs: list[list[int]], rows: int) -> None:
         now = time.monotonic()
         for *sender, word, stamp, blocks, nbytes, code, seed, asking, first, end, count in runs:
             if not count:
                 continue
-            shape, (block, number) = Shape(blocks, nbytes, code, seed), divmod(word, NUMBERS)
+            coding, (block, number) = FrameCoding(blocks, nbytes, code, seed), divmod(word, NUMBERS)
             self._measure(tuple(sender), (rows, first, end), number if asking else None, now)
             # Raw packets number tiles where ours number blocks, and each tile may be a frame.
-            tile, block = (block, 0) if not blocks and shape.count == 1 else (0, block)
+            tile, block = (block, 0) if not blocks and coding.count == 1 else (0, block)
             name = ((*sender, tile), number)
             frame = self._frames.get(name)
             sound = (
-                self._fits(shape)
+                self._fits(coding)
                 if frame is None
-                else frame.shape == shape and (not blocks or frame.stamp == stamp)
+                else frame.coding == coding and (not blocks or frame.stamp == stamp)
             )
-            if block >= shape.count:
+            if block >= coding.count:
                 self.stats.rejected += count
                 continue
             if frame is None and self._is_due(*name, now, count, raw=not blocks):
                 if sound:
-                    self._make_room(shape.memory())
-                    frame = Arriving(shape, number, stamp, tile, self.spares)
+                    self._make_room(coding.memory())
+                    frame = PartialFrame(coding, number, stamp, tile, self.spares)
                 else:
                     self.stats.lost += 1
             self.stats.received += count * sound
@@ -130,9 +130,10 @@ class Assembly:
         counts = [m.counts() for m in self._meters.values() if m.heard > self._heard - WINDOW]
         return sum(lost for lost, _ in counts) / max(sum(span for _, span in counts), 1)
 
-    def _fits(self, shape: Shape) -> bool:
+    def _fits(self, coding: FrameCoding) -> bool:
         return (
-            shape.least_bytes() <= self.limits.frame_bytes and shape.memory() <= self.limits.memory
+            coding.least_bytes() <= self.limits.frame_bytes
+            and coding.memory() <= self.limits.memory
         )
 
     def _is_due(
@@ -172,7 +173,7 @@ class Assembly:
         while True:
             with self.changed:
                 queued = self._queued
-                arriving = sum(frame.shape.memory() for frame in self._frames.values())
+                arriving = sum(frame.coding.memory() for frame in self._frames.values())
                 if queued + arriving + memory <= self.limits.memory:
                     self.spares.shrink(
                         min(self.limits.memory - queued - arriving - memory, 2 * memory)
@@ -183,12 +184,12 @@ class Assembly:
                     continue
             self._settle(next(iter(self._frames)))
 
-    def pop(self) -> Whole:
+    def pop(self) -> WholeFrame:
         whole = self.queue.popleft()
         self._queued -= whole.memory
         return whole
 
-    def put_back(self, whole: Whole) -> None:
+    def put_back(self, whole: WholeFrame) -> None:
         self.queue.appendleft(whole)
         self._queued += whole.memory
         self.changed.notify()

@@ -9,8 +9,8 @@ import numpy as np
 from ..layout import value_type
 from ..memory import DeviceArray, StreamLike, empty, from_stored, is_native, view_of
 from ..packing import Transfer, contents, copy, in_place, is_array
-from .arriving import Bytes, Whole, cut
 from .frames import Item, Json
+from .partial_frames import Bytes, WholeFrame, byte_range
 from .video import HEADER_BYTES, Video, read_video_header
 
 
@@ -33,7 +33,7 @@ class Frame(_Fields):
     video: Video | None = None
 
 
-def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
+def frame_of(whole: WholeFrame, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
     """If `out` does not suit it, this raises and writes nothing."""
     header, video = whole.header, None
     if header.names is None and isinstance(out, Mapping):
@@ -48,7 +48,7 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
         )
     if raw and (
         found := read_video_header(
-            b"".join(part.data for part in cut(whole.pieces, 0, HEADER_BYTES)), header.nbytes
+            b"".join(part.data for part in byte_range(whole.pieces, 0, HEADER_BYTES)), header.nbytes
         )
     ):
         array, video = _picture(whole, *found, out, device, stream)
@@ -60,7 +60,7 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
         ]
         arrays, start = [], 0
         for item, each, target in zip(header.items, outs, targets, strict=True):
-            pieces = cut(whole.pieces, start, start := start + item.nbytes)
+            pieces = byte_range(whole.pieces, start, start := start + item.nbytes)
             arrays.append(_array(item, pieces, each, target, device, stream))
         array = arrays[0] if header.names is None else dict(zip(header.names, arrays, strict=True))
     frame = Frame(array, header.sequence, header.timestamp, whole.sender)
@@ -69,11 +69,16 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
 
 
 def _picture(
-    whole: Whole, shape: tuple[int, ...], video: Video, out: Any, device: str, stream: StreamLike
+    whole: WholeFrame,
+    shape: tuple[int, ...],
+    video: Video,
+    out: Any,
+    device: str,
+    stream: StreamLike,
 ) -> tuple[Any, Video]:
     """`out` may be for all the bytes, or for the picture alone."""
     (item,) = whole.header.items
-    pixels, pieces = item._replace(shape=shape), cut(whole.pieces, HEADER_BYTES, item.nbytes)
+    pixels, pieces = item._replace(shape=shape), byte_range(whole.pieces, HEADER_BYTES, item.nbytes)
     given = () if out is None else contents(out, Transfer([out], "native").views[0])[0]
     if len(given) > 1:
         return out, video._replace(

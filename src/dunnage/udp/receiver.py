@@ -12,13 +12,13 @@ from ..kernel import host_callable
 from ..layout import integer, real
 from ..memory import StreamLike, parse_device, public, uninterrupted
 from .addresses import LOOPBACK, parse_address
-from .arriving import Whole
 from .assembly import Assembly, Limits, Stats
 from .checksums import signer_for
 from .delivery import Frame, frame_of
-from .draining import Drain
 from .packets import deposit
+from .partial_frames import WholeFrame
 from .reports import note_packets
+from .socket_reader import SocketReader
 from .sockets import Interface, listening_socket
 
 _TICK_SECONDS, _BUSY_TICK_SECONDS = 0.05, 30
@@ -27,22 +27,22 @@ _TICK_SECONDS, _BUSY_TICK_SECONDS = 0.05, 30
 class _Worker(threading.Thread):
     """Assembles frames in the background. It does not keep its Receiver alive."""
 
-    def __init__(self, drain: Drain, assembly: Assembly) -> None:
+    def __init__(self, reader: SocketReader, assembly: Assembly) -> None:
         super().__init__(name="dunnage-receiver", daemon=True)
-        self.drain, self.assembly, self.process = drain, assembly, os.getpid()
+        self.reader, self.assembly, self.process = reader, assembly, os.getpid()
         self.failure: BaseException | None = None
         self.ended = False
         self._stopping = threading.Lock()
         self._stopping.acquire()
 
     def run(self) -> None:
-        drain, assembly, ticked = self.drain, self.assembly, time.monotonic()
+        reader, assembly, ticked = self.reader, self.assembly, time.monotonic()
         try:
-            while not drain.stopped:
+            while not reader.stopped:
                 now = time.monotonic()
-                assembly.take(drain.take(_TICK_SECONDS), drain.rows)
+                assembly.take(reader.take(_TICK_SECONDS), reader.rows)
                 # A frame that seems silent may have its packets among those that wait.
-                if now > ticked + (_BUSY_TICK_SECONDS if drain.behind else _TICK_SECONDS):
+                if now > ticked + (_BUSY_TICK_SECONDS if reader.behind else _TICK_SECONDS):
                     assembly.expire(ticked := now)
             assembly.expire(math.inf)
         except Exception as error:
@@ -51,11 +51,11 @@ class _Worker(threading.Thread):
             self.ended = True
             assembly.changed.notify_all()
         with self._stopping:
-            drain.close()
+            reader.close()
 
     def stop(self) -> None:
         if os.getpid() == self.process:
-            self.drain.interrupt()
+            self.reader.interrupt()
             self._stopping.release()
 
 
@@ -104,8 +104,8 @@ class Receiver:
         with uninterrupted():
             opened = listening_socket(address, interface)
             self._address = parse_address(opened.getsockname())
-            drain = Drain(opened, self._raw, signer)
-            self._worker = _Worker(drain, Assembly(limits, drain.answer))
+            reader = SocketReader(opened, self._raw, signer)
+            self._worker = _Worker(reader, Assembly(limits, reader.answer))
             self._worker.start()
             self._stop = weakref.finalize(self, self._worker.stop)
 
@@ -120,7 +120,7 @@ class Receiver:
         """The counts so far."""
         with uninterrupted(), self._worker.assembly.changed:
             assembly = self._worker.assembly
-            rejected = assembly.stats.rejected + self._worker.drain.rejected
+            rejected = assembly.stats.rejected + self._worker.reader.rejected
             return dataclasses.replace(
                 assembly.stats, rejected=rejected, packet_loss=assembly.packet_loss()
             )
@@ -181,7 +181,7 @@ class Receiver:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"no frame came in {timeout} seconds")
 
-    def _next(self, seconds: float) -> Whole | None:
+    def _next(self, seconds: float) -> WholeFrame | None:
         worker = self._worker
         queue, changed = worker.assembly.queue, worker.assembly.changed
         with changed:

@@ -74,7 +74,7 @@ class LossMeter:
         return text + (signer.tag(memoryview(text)) if signer else b"")
 
 
-class Follower:
+class LossFollower:
     """The loss to prepare for. It is that of the worst recent report, which none can lower."""
 
     def __init__(self, opened: socket.socket, source: int, signer: Signer | None) -> None:

@@ -20,9 +20,9 @@ from . import cutting, packets, video
 from .checksums import TAG_BYTES, signer_for
 from .cutting import Cut
 from .frames import Described, Json, write_header
-from .reports import Follower
-from .sockets import Interface, Path
-from .transmitting import MOST_PACKET_BYTES, Transmitter
+from .reports import LossFollower
+from .sockets import Destination, Interface
+from .transmitter import MOST_PACKET_BYTES, Transmitter
 
 # Bytes a second: 400 Mbit/s, which leaves room on a gigabit link.
 DEFAULT_RATE = 50e6
@@ -100,9 +100,9 @@ class Sender:
         self._blocks: dict[str, Any] = {}
         self._tiling = False
         self._lock, self._process = threading.Lock(), os.getpid()
-        self._path = path = Path(address, ttl, interface, follows)
-        self._transmitter = Transmitter(path, rate, signer)
-        self._follower = Follower(path.socket, self._source, signer) if follows else None
+        self._destination = destination = Destination(address, ttl, interface, follows)
+        self._transmitter = Transmitter(destination, rate, signer)
+        self._follower = LossFollower(destination.socket, self._source, signer) if follows else None
 
     @property
     def loss(self) -> float:
@@ -112,7 +112,7 @@ class Sender:
     @property
     def packet_bytes(self) -> int:
         """The most that a packet now holds: what was asked for, or what the route takes whole."""
-        return max(min(self._most_bytes, self._path.most_bytes()), _LEAST_PACKET_BYTES)
+        return max(min(self._most_bytes, self._destination.most_bytes()), _LEAST_PACKET_BYTES)
 
     def send(self, frame: object, stream: StreamLike = None, *, meta: Json = None) -> int:
         """Send a frame, and return its sequence number once the last packet has left.
@@ -206,7 +206,7 @@ class Sender:
         if os.getpid() != self._process:
             raise ValueError("a Sender does not survive a fork; make one in this process")
         with self._lock:
-            if self._path.socket.fileno() < 0:
+            if self._destination.socket.fileno() < 0:
                 raise ValueError("this sender has been closed")
             if self._follower:
                 self._follower.update(self._sequence, packets.NUMBERS)
@@ -240,7 +240,7 @@ class Sender:
 
     def close(self) -> None:
         with self._lock:
-            self._path.close()
+            self._destination.close()
             self._blocks.clear()
 
     def __enter__(self) -> Self:

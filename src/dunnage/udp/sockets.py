@@ -19,7 +19,7 @@ _LOOK_SECONDS = 0.1
 Interface = str | int | None
 
 
-class _Place:
+class _Endpoint:
     """An address, resolved, with the interface for a group."""
 
     def __init__(self, address: Any, interface: Interface) -> None:
@@ -59,12 +59,14 @@ class _Place:
 
 
 @contextmanager
-def _opening(doing: str, address: Any, interface: Interface) -> Iterator[tuple[_Place, ExitStack]]:
+def _opening(
+    doing: str, address: Any, interface: Interface
+) -> Iterator[tuple[_Endpoint, ExitStack]]:
     """Whatever is put on the stack is closed if the body fails."""
     host, port, place = *parse_address(address), None
     try:
         with ExitStack() as stack:
-            yield (place := _Place(address, interface)), stack
+            yield (place := _Endpoint(address, interface)), stack
             stack.pop_all()
     except OSError as error:
         unrouted = error.errno in (errno.ENODEV, errno.ENETUNREACH, errno.EINVAL)
@@ -75,7 +77,7 @@ def _opening(doing: str, address: Any, interface: Interface) -> Iterator[tuple[_
         ) from None
 
 
-def _new_socket(place: _Place, stack: ExitStack) -> socket.socket:
+def _new_socket(place: _Endpoint, stack: ExitStack) -> socket.socket:
     opened = stack.enter_context(socket.socket(place.family, socket.SOCK_DGRAM))
     # A default timeout would make it non-blocking, and a full buffer an error.
     opened.setblocking(True)
@@ -96,7 +98,7 @@ def listening_socket(address: Any, interface: Interface) -> socket.socket:
     return opened
 
 
-class Path:
+class Destination:
     """A socket to send from, and its route. One that is `answered` hears from any address."""
 
     def __init__(self, address: Any, ttl: int, interface: Interface, answered: bool) -> None:
@@ -124,11 +126,11 @@ class Path:
     def most_bytes(self) -> int:
         """The largest packet that is not fragmented, as far as the system has learnt by now."""
         if (now := time.monotonic()) - self._looked >= _LOOK_SECONDS:
-            self._looked, old = now, self.lower_bytes == 28
+            self._looked, ipv4 = now, self.lower_bytes == 28
             with suppress(OSError):
                 # Only connecting looks the route up again.
                 self._probe.connect(self._place)
-                option = (socket.IPPROTO_IP, _IP_MTU) if old else (socket.IPPROTO_IPV6, _IPV6_MTU)
+                option = (socket.IPPROTO_IP, _IP_MTU) if ipv4 else (socket.IPPROTO_IPV6, _IPV6_MTU)
                 self._most = self._probe.getsockopt(*option) - self.lower_bytes
         return self._most
 

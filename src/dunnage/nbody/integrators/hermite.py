@@ -56,8 +56,10 @@ class _Part:
         )
         copy(predicted.band(kernels.SOFTENING, 2).array(), fixed)
         self.load(state)
-        self.news, self._news = processor.mailbox(CLOCK + (not alone) * count * (STATE + 1))
-        self._keep = (self._state, self._clock, predicted, active, sums, self.news)
+        self.mailbox, self._mailbox_address = processor.mailbox(
+            CLOCK + (not alone) * count * (STATE + 1)
+        )
+        self._keep = (self._state, self._clock, predicted, active, sums, self.mailbox)
 
         clock, real, duration = (
             self._clock.address,
@@ -133,9 +135,14 @@ class _Part:
             ]
             for flag in (False, True)
         ]
-        told = 0 if alone else len(own)
-        self._telling = processor.loop(
-            kernels.tell, told, *bodies, active.address, self._news, bodies=not alone
+        mailed = 0 if alone else len(own)
+        self._mailing = processor.loop(
+            kernels.write_mailbox,
+            mailed,
+            *bodies,
+            active.address,
+            self._mailbox_address,
+            bodies=not alone,
         )
         self.most_at_once = min(
             _MOST_AT_ONCE[on_gpu], 1 + (_BATCH_PAIRS << 10 * on_gpu) // (1 + work + count)
@@ -160,21 +167,28 @@ class _Part:
         self.processor.run([self._beginning[starting]], self._keep)
 
     def run(self, starting: bool, times: int) -> None:
-        """Some block steps, or all that are left. `news` then has the clock."""
+        """Some block steps, or all that are left. `mailbox` then has the clock."""
         self.processor.repeat(
             self._steps[starting], times, self._keep, self._clock.address + 8 * HALTED
         )
-        self.processor.run([self._telling], self._keep)
+        self.processor.run([self._mailing], self._keep)
         self.processor.wait()
 
     def records(self, count: int) -> NDArray[Any]:
-        records: NDArray[Any] = self.news[CLOCK:][: count * (STATE + 1)].reshape(count, STATE + 1)
+        records: NDArray[Any] = self.mailbox[CLOCK:][: count * (STATE + 1)].reshape(
+            count, STATE + 1
+        )
         return records
 
-    def hear(self, records: NDArray[Any]) -> None:
+    def take_over(self, records: NDArray[Any]) -> None:
         self.records(count := len(records))[...] = records
         self.processor.run(
-            [self.processor.loop(kernels.hear, count, *self._bodies, self._news, count)], self._keep
+            [
+                self.processor.loop(
+                    kernels.read_mailbox, count, *self._bodies, self._mailbox_address, count
+                )
+            ],
+            self._keep,
         )
 
 
@@ -228,15 +242,15 @@ class Hermite(Integrator):
         else:
             self._each(lambda part: part.run(starting, 1))
         own = [
-            (p.news[:CLOCK].tolist(), p.records(0 if self._alone else p.news[ACTIVE]))
+            (p.mailbox[:CLOCK].tolist(), p.records(0 if self._alone else p.mailbox[ACTIVE]))
             for p in self._parts
         ]
         clocks, records = zip(
-            *(news for theirs in self._group.gather(own) for news in theirs), strict=True
+            *(each for theirs in self._group.gather(own) for each in theirs), strict=True
         )
         if not self._alone:
             changed = np.concatenate(records)
-            self._each(lambda part: part.hear(changed))
+            self._each(lambda part: part.take_over(changed))
         self._fault = min(clock[FAULT] for clock in clocks)
         return self._fault != NO_FAULT or bool(clocks[0][HALTED])
 

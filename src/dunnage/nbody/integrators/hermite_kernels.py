@@ -280,30 +280,32 @@ def correct(
             _lower(k, clock + FAULT, 4 * body + (sound != 0.0).select(NOT_FINITE, TOO_CLOSE))
 
 
-def tell(
+def write_mailbox(
     k: Kernel,
     clock: Pointer,
     state: Pointer,
     pitch: Int,
     active: Pointer,
-    news: Pointer,
+    mailbox: Pointer,
     *,
     bodies: bool,
 ) -> None:
     """For the host: the clock, and perhaps each listed body's number and state."""
     for n in k.parallel(CLOCK):
-        news.of(i64)[n] = clock.of(i64)[n]
+        mailbox.of(i64)[n] = clock.of(i64)[n]
     for entry in k.parallel(clock.of(i64)[ACTIVE] if bodies else 0):
-        body, record = active.of(i32)[entry], news.of(f64) + CLOCK + entry * (STATE + 1)
+        body, record = active.of(i32)[entry], mailbox.of(f64) + CLOCK + entry * (STATE + 1)
         record[STATE] = body.to(f64)
         for row in range(STATE):
             record[row] = (state.of(f64) + row * pitch)[body]
 
 
-def hear(k: Kernel, clock: Pointer, state: Pointer, pitch: Int, news: Pointer, count: Int) -> None:
-    """Take over bodies as `tell` gives them."""
+def read_mailbox(
+    k: Kernel, clock: Pointer, state: Pointer, pitch: Int, mailbox: Pointer, count: Int
+) -> None:
+    """Take over bodies as `write_mailbox` wrote them."""
     for entry in k.parallel(count):
-        record = news.of(f64) + CLOCK + entry * (STATE + 1)
+        record = mailbox.of(f64) + CLOCK + entry * (STATE + 1)
         for n in range(STATE):
             (state.of(f64) + n * pitch)[record[STATE].to(i64)] = record[n]
         _lower(k, clock.of(i64) + NEXT, (record[TIME] + record[STEP]).bits_as(i64))

@@ -14,7 +14,7 @@ from ...sharded import Ranks, ShardedArray, run_at_once
 from ..bodies import Bodies
 from ..newton import Units, explain, half_squares, ordered
 from .interface import Carried, Integrator, Settings
-from .leapfrog_shards import LeapfrogShard, Rules
+from .leapfrog_shards import LeapfrogShard, StepConstants
 
 # Steps run in batches of about this many pairs, and of at most so many launches.
 _CPU_PAIRS, _GPU_PAIRS, _COMPILED_STEPS, _LAUNCHED_STEPS = 1 << 26, 1 << 32, 1 << 16, 64
@@ -49,7 +49,7 @@ class Leapfrog(Integrator):
             ShardedArray.from_array(array, devices, sizes=sizes, comm=comm.comm) for array in arrays
         )
         kick = units.factors(g * drift / 2, 2, self._speed + duration)
-        self._rules = Rules(
+        self._constants = StepConstants(
             ni,
             self.sources,
             math.ldexp(eps, units.length) if isinstance(eps, float) else 0,
@@ -62,7 +62,9 @@ class Leapfrog(Integrator):
             if not isinstance(eps, float):
                 fixed.append(self._scaled(half_squares(eps, units), 0))
             shards = zip(self._position.shards, self._velocity.shards, strict=True)
-            self._parts = [LeapfrogShard(*pair, np.stack(fixed), self._rules) for pair in shards]
+            self._parts = [
+                LeapfrogShard(*pair, np.stack(fixed), self._constants) for pair in shards
+            ]
             on_gpu = any(part.processor.gpu for part in self._parts)
             self._everyone = (
                 empty((count, 3), dtype, "pinned" if on_gpu else "cpu") if len(sizes) > 1 else None

@@ -49,7 +49,7 @@ def advance(
                 alarm.of(i64)[0] = 1
 
 
-class Rules(NamedTuple):
+class StepConstants(NamedTuple):
     """What all shards share, in the units of the state."""
 
     ni: int
@@ -63,22 +63,24 @@ class Rules(NamedTuple):
 class LeapfrogShard:
     """Beside its own bodies it has rows of everyone's places, and the `fixed` ones after those."""
 
-    def __init__(self, position: Shard, velocity: Shard, fixed: Any, rules: Rules) -> None:
+    def __init__(
+        self, position: Shard, velocity: Shard, fixed: Any, constants: StepConstants
+    ) -> None:
         self.device, self.start, self.stop = position.device, position.start, position.stop
         self.position, self.velocity = state = position.array, velocity.array
         self.processor = processor = Processor(parse_device(self.device).gpu)
-        self._rules, self._rows = (
-            rules,
+        self._constants, self._rows = (
+            constants,
             new_rows(processor, 3 + len(fixed), fixed.shape[1], fixed.dtype),
         )
         copy(self._rows.band(3, len(fixed)).array(), fixed)
-        pulled = range(min(self.start, rules.ni), min(self.stop, rules.ni))
+        pulled = range(min(self.start, constants.ni), min(self.stop, constants.ni))
         self.totals, summing = self._summing(pulled)
         self.alarm, alarm = processor.mailbox(1)
         views, own = list(map(view_of, state)), self._rows.cut(self.start, self.stop)
         arguments = [views[0].address, views[1].address, own.count]
         arguments += [self.totals.address, self.totals.pitch, len(pulled), own.address, own.pitch]
-        numbers = (*rules.kick, rules.drift, rules.farthest, alarm)
+        numbers = (*constants.kick, constants.drift, constants.farthest, alarm)
         advancing = partial(processor.loop, advance, own.count, *arguments, *numbers, work=32)
         self.opening = [advancing(real=real_type(fixed.dtype), drifts=True)]
         self.forces = summing.steps
@@ -88,9 +90,12 @@ class LeapfrogShard:
         self._back_up, self._restore = CopyPlan(*copies), CopyPlan(*(pair[::-1] for pair in copies))
 
     def _summing(self, targets: range) -> tuple[Rows, Summing]:
-        totals, rules = new_rows(self.processor, TOTALS, len(targets), np.float64), self._rules
+        totals, constants = (
+            new_rows(self.processor, TOTALS, len(targets), np.float64),
+            self._constants,
+        )
         return totals, summing_of(
-            self.processor, self._rows, targets, rules.sources, totals, rules.eps
+            self.processor, self._rows, targets, constants.sources, totals, constants.eps
         )
 
     def depths(self, targets: range) -> Any:

@@ -14,7 +14,7 @@ from .packets import ADDRESS, LENGTH, PACKET_COLUMNS, SHARED_COLUMNS, SLICE_BYTE
 from .reports import LossMeter
 
 RING_BYTES = 64 << 20
-# While the reader keeps up, only this much of the ring is used.
+# While parsing keeps up, only this much of the ring is used.
 _WARM_BYTES = 4 << 20
 
 # A record in the ring has these words, then the data of one call: a packet, or several of one size.
@@ -48,7 +48,7 @@ def _past_jump(state: Pointer, place: Value) -> Value:
     return jumped.select(place + RING_BYTES - place % RING_BYTES, place)
 
 
-def drain(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
+def read_socket(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
     """Receive until `stop` can be read. A byte written to `bell` tells of new records."""
     t, rung = _RING.open(k, table), k.variable(0)
     message, vector, control, polled = (k.stack(i64, 8) for _ in range(4))
@@ -129,7 +129,7 @@ def parse(k: Kernel, table: Pointer, raw: Int, tag_bytes: Int, end: Pointer) -> 
     return runs.value
 
 
-class Drain:
+class SocketReader:
     """Takes over a socket. Only `interrupt` may be called from a second thread."""
 
     def __init__(self, opened: socket.socket, raw: bool, signer: Signer | None) -> None:
@@ -150,7 +150,7 @@ class Drain:
         self._end, self._parse, receive = (
             np.zeros(1, np.int64),
             host_callable(parse),
-            host_callable(drain),
+            host_callable(read_socket),
         )
         self._release, self._halt = (host_callable(f, brief=True) for f in (release, halt))
         # A plain store would not be ordered with the other thread's accesses on every processor.
@@ -162,7 +162,7 @@ class Drain:
         for descriptor in (self._bell[0], self._stop[0]):
             self._poll.register(descriptor, select.POLLIN)
         arguments = (self._arrays.address, opened.fileno(), self._bell[1], self._stop[0])
-        self._thread = threading.Thread(None, receive, "dunnage-drain", arguments, daemon=True)
+        self._thread = threading.Thread(None, receive, "dunnage-reader", arguments, daemon=True)
         self._thread.start()
 
     @property

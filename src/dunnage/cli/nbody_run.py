@@ -17,10 +17,10 @@ from rich.progress import MofNCompleteColumn
 from .. import udp
 from ..comm import Group
 from ..nbody import Simulation, write
+from .nbody_reports import HEADING, Report, draw, new_figure
 from .options import parse_loss, parse_rate
 from .progress import progress
-from .reports import HEADING, Report, draw, new_figure
-from .stopping import deferred_stop
+from .signals import deferred_stop
 from .streaming import read_key
 
 # Between looks at Ctrl-C. Open MPI kills its ranks a second after it has told them to stop.
@@ -50,7 +50,7 @@ class Outputs(NamedTuple):
         return shlex.join(map(str, words + ["--json"] * self.json))
 
 
-class Course(NamedTuple):
+class RunOptions(NamedTuple):
     """What a checkpoint keeps of the command's own choices."""
 
     goal: int
@@ -60,14 +60,14 @@ class Course(NamedTuple):
     ranks: int
 
     @classmethod
-    def kept_in(cls, notes: dict[str, Any], ranks: int) -> "Course":
+    def kept_in(cls, notes: dict[str, Any], ranks: int) -> "RunOptions":
         usual = cls(99, 10, True, os.environ.get("DUNNAGE_DEVICES", "").strip() or "cpu", ranks)
         return usual._replace(**{name: notes[name].item() for name in cls._fields if name in notes})
 
 
 class Run:
-    def __init__(self, group: Group, outputs: Outputs, course: Course) -> None:
-        self._course = course
+    def __init__(self, group: Group, outputs: Outputs, options: RunOptions) -> None:
+        self._options = options
         self._stopping: Callable[[], int] = lambda: 0
         self._group, self._outputs, self._first = group, outputs, group.rank == 0
         self._reports: list[Report] = []
@@ -136,13 +136,13 @@ class Run:
         return signal
 
     def _save(self, simulation: Simulation) -> Path:
-        simulation.notes.update(self._course._asdict(), reports=np.array(self._reports))
+        simulation.notes.update(self._options._asdict(), reports=np.array(self._reports))
         path = self._outputs.checkpoint or self._outputs.restarted or _unused_name()
         simulation.save(path)
         return path
 
     def _step(self, simulation: Simulation) -> int:
-        goal, every = self._course.goal, self._course.every
+        goal, every = self._options.goal, self._options.every
         batch, seconds, done = 1, 0.0, 0
         bar = progress("Steps", goal - simulation.steps, MofNCompleteColumn())
         with bar if self._first else nullcontext(bool) as advance:
@@ -163,7 +163,7 @@ class Run:
         return 0
 
     def _report(self, simulation: Simulation, rate: float) -> None:
-        self._reports.append(Report.of(simulation, rate, self._course.coasting))
+        self._reports.append(Report.of(simulation, rate, self._options.coasting))
         folder = self._outputs.snapshots
         bodies = simulation.bodies if folder or self._outputs.send else None
         with self._group.together():

@@ -25,7 +25,7 @@ _PARSED = 40
 Bytes = NDArray[np.uint8]
 
 
-class Shape(NamedTuple):
+class FrameCoding(NamedTuple):
     """What all packets of a frame say about it. A raw frame says that it has 0 blocks."""
 
     blocks: int
@@ -63,7 +63,7 @@ class Shape(NamedTuple):
         return self.count * (self.block_bytes * 9 // 8 + 5 * (self.k + self.m) + _BOOKKEEPING)
 
 
-class Spares:
+class SpareBlocks:
     """Blocks of the size last used, kept because fresh pages fill slower than packets come."""
 
     def __init__(self) -> None:
@@ -88,17 +88,17 @@ class Spares:
 
 
 class _Block:
-    def __init__(self, shape: Shape, data: Bytes) -> None:
+    def __init__(self, coding: FrameCoding, data: Bytes) -> None:
         self.data = data
-        self.lost = np.ones(shape.k + shape.m, bool)
-        self.counts = np.zeros(2 + shape.k + shape.m, np.uint32)
-        self.bits = np.zeros(shape.block_bytes // 64 + 1, np.uint64)
+        self.lost = np.ones(coding.k + coding.m, bool)
+        self.counts = np.zeros(2 + coding.k + coding.m, np.uint32)
+        self.bits = np.zeros(coding.block_bytes // 64 + 1, np.uint64)
         tables = (table.ctypes.data for table in (self.lost, self.counts, self.bits))
-        self.arguments = (self.data.ctypes.data, shape.symbol_bytes, shape.k, *tables)
-        self.enough, self.tries, self.rests_until = shape.k, 0, 0.0
+        self.arguments = (self.data.ctypes.data, coding.symbol_bytes, coding.k, *tables)
+        self.enough, self.tries, self.rests_until = coding.k, 0, 0.0
 
 
-class Whole(NamedTuple):
+class WholeFrame(NamedTuple):
     """A frame's header, and its values in pieces."""
 
     header: Header
@@ -108,10 +108,12 @@ class Whole(NamedTuple):
     blocks: list[Bytes]
 
 
-class Arriving:
-    def __init__(self, shape: Shape, number: int, stamp: int, tile: int, spares: Spares) -> None:
+class PartialFrame:
+    def __init__(
+        self, coding: FrameCoding, number: int, stamp: int, tile: int, spares: SpareBlocks
+    ) -> None:
         self._spares = spares
-        self.shape, self.number, self.stamp, self.tile = shape, number, stamp, tile
+        self.coding, self.number, self.stamp, self.tile = coding, number, stamp, tile
         self.heard, self.repaired = 0.0, False
         self._open: dict[int, _Block] = {}
         self._done: dict[int, Bytes] = {}
@@ -121,32 +123,34 @@ class Arriving:
         if number not in self._done:
             block = self._open.get(number)
             if block is None:
-                data = self._spares.take(self.shape.block_bytes)
-                block = self._open[number] = _Block(self.shape, data)
+                data = self._spares.take(self.coding.block_bytes)
+                block = self._open[number] = _Block(self.coding, data)
             first_row = rows + 8 * PACKET_COLUMNS * first
             host_callable(deposit, brief=True)(*block.arguments, first_row, end - first)
 
     def is_whole(self, last_chance: bool = False) -> bool:
         """Repair the blocks that can be, and say whether that is all."""
         for number, block in list(self._open.items()):
-            if block.counts[1] == self.shape.k or (
+            if block.counts[1] == self.coding.k or (
                 block.counts[0] >= block.enough and self._repair(block, last_chance)
             ):
                 self._done[number] = self._open.pop(number).data
-        return len(self._done) == self.shape.count
+        return len(self._done) == self.coding.count
 
     def _repair(self, block: _Block, last_chance: bool) -> bool:
-        shape, start = self.shape, time.monotonic()
-        if not shape.code & 63:
-            ReedSolomon(shape.k, shape.m).repair(block.arguments[0], shape.symbol_bytes, block.lost)
+        coding, start = self.coding, time.monotonic()
+        if not coding.code & 63:
+            ReedSolomon(coding.k, coding.m).repair(
+                block.arguments[0], coding.symbol_bytes, block.lost
+            )
             self.repaired = True
             return True
         if start < block.rests_until and not last_chance:
             return False
-        matrix = generated(shape.k, shape.m, shape.code & 63, shape.seed)
+        matrix = generated(coding.k, coding.m, coding.code & 63, coding.seed)
         try:
             with solve(matrix, block.lost, MOST_INACTIVE) as schedule:
-                run_on_host(schedule, block.arguments[0], shape.symbol_bytes)
+                run_on_host(schedule, block.arguments[0], coding.symbol_bytes)
         except Unrecoverable as error:
             block.enough, block.tries = int(block.counts[0]) + error.missing, block.tries + 1
             if block.tries > _FREE_TRIES:
@@ -158,38 +162,40 @@ class Arriving:
     def blocks(self) -> list[Bytes]:
         return [*self._done.values(), *(block.data for block in self._open.values())]
 
-    def opened(self, sender: tuple[str, int], most_bytes: int) -> Whole:
+    def opened(self, sender: tuple[str, int], most_bytes: int) -> WholeFrame:
         """The contents of a whole frame. Raises ValueError if they are unsound, or too large."""
-        shape, payloads, byte = self.shape, [], np.dtype(np.uint8)
+        coding, payloads, byte = self.coding, [], np.dtype(np.uint8)
         for _, block in sorted(self._done.items()):
-            if shape.is_plain:
-                words = (self.tile << 22, 0, len(block), shape.seed, shape.code >> 32)
+            if coding.is_plain:
+                words = (self.tile << 22, 0, len(block), coding.seed, coding.code >> 32)
                 payloads += [np.frombuffer(struct.pack(">3Iqi", *words), byte), block]
                 continue
             length = int(block[:LENGTH_BYTES].view(np.int32)[0])
-            if not 0 <= length <= shape.k * shape.symbol_bytes - LENGTH_BYTES:
+            if not 0 <= length <= coding.k * coding.symbol_bytes - LENGTH_BYTES:
                 raise ValueError("a block's length lies beyond it")
             payloads.append(block[LENGTH_BYTES:][:length])
-        if shape.blocks:
+        if coding.blocks:
             header = read_header(
-                b"".join(part.data for part in cut(payloads, 0, MOST_HEADER_BYTES))
+                b"".join(part.data for part in byte_range(payloads, 0, MOST_HEADER_BYTES))
             )
         else:
-            payloads = joined(payloads) if shape.count > 1 else payloads
+            payloads = joined(payloads) if coding.count > 1 else payloads
             items = [Item((sum(map(len, payloads)),), byte, byte)]
             header = Header(self.number, self.stamp / 90_000, items, 0)
         if header.start + header.nbytes > sum(map(len, payloads)):
             raise ValueError("the frame is shorter than its header says")
         if max(header.nbytes, header.array_bytes) > most_bytes:
             raise ValueError("the array is too large")
-        pieces = cut(payloads, header.start, header.start + header.nbytes)
-        if not shape.blocks and shape.count > 1:
+        pieces = byte_range(payloads, header.start, header.start + header.nbytes)
+        if not coding.blocks and coding.count > 1:
             self._spares.give(self.blocks())
-            return Whole(header, pieces, sender, shape.memory(), [])
-        return Whole(header, pieces, sender, shape.memory() + _PARSED * header.start, self.blocks())
+            return WholeFrame(header, pieces, sender, coding.memory(), [])
+        return WholeFrame(
+            header, pieces, sender, coding.memory() + _PARSED * header.start, self.blocks()
+        )
 
 
-def cut(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:
+def byte_range(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:
     """The bytes [start, stop) of pieces that follow one another."""
     parts = []
     for piece in pieces:

@@ -15,7 +15,7 @@ from ..kernel import host_callable
 from .addresses import to_sockaddr
 from .checksums import CRC_TABLES, TAG_BYTES, Signer
 from .packets import write_packets
-from .sockets import Path
+from .sockets import Destination
 
 MOST_PACKET_BYTES = 65_507
 
@@ -37,18 +37,21 @@ def _send_some(descriptor: int, messages: ctypes.c_void_p, count: int) -> int:
 
 
 class Transmitter:
-    def __init__(self, path: Path, rate: float, signer: Signer | None) -> None:
-        self._socket, self.rate, self._signer = path.socket, rate, signer
+    def __init__(self, destination: Destination, rate: float, signer: Signer | None) -> None:
+        self._socket, self.rate, self._signer = destination.socket, rate, signer
         self._spare = TAG_BYTES * bool(signer)
-        self._lower_bytes, self._target = path.lower_bytes, [path.target] * bool(path.target)
+        self._lower_bytes, self._target = (
+            destination.lower_bytes,
+            [destination.target] * bool(destination.target),
+        )
         self._sequence, self._due = secrets.randbits(16), 0.0
         self._buffer = np.zeros(MOST_PACKET_BYTES, np.uint8)
         self._vectors = np.zeros((_MOST_PACKETS, 2), np.int64)
         self._messages = np.zeros((_MOST_PACKETS, _MESSAGE_WORDS), np.int64)
         self._messages[:, _VECTOR] = self._vectors.ctypes.data + 16 * np.arange(_MOST_PACKETS)
         self._messages[:, _VECTORS] = 1
-        if path.target:
-            self._name = np.frombuffer(to_sockaddr(path.target), np.uint8)
+        if destination.target:
+            self._name = np.frombuffer(to_sockaddr(destination.target), np.uint8)
             self._messages[:, :_VECTOR] = self._name.ctypes.data, len(self._name)
         # Packets of this size or more could not be cut by the kernel.
         self._unsegmented = MOST_PACKET_BYTES + 1
