@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
 
-from ..files import write_anew, write_npy
+from ..files import write_anew, write_archive, write_npy
 from ..memory import to_stored
 
 _FRAME_FILE = re.compile(r"frame-([0-9]{6,18})\.(?:npy|npz|json)")
@@ -27,9 +26,8 @@ class FrameFolder:
         self._numbers = count(max((int(match[1]) + 1 for match in matches), default=0))
 
     def write(self, content: Any, meta: object) -> Path:
-        named = isinstance(content, Mapping)
-        paths = self._free_paths(".npz" if named else ".npy")
-        path = write_anew(self._folder, paths, partial(_write_all if named else _write, content))
+        paths = self._free_paths(".npz" if isinstance(content, Mapping) else ".npy")
+        path = write_anew(self._folder, paths, partial(_write, content))
         if meta is not None:
             text = json.dumps(meta).encode() + b"\n"
             write_anew(self._folder, [path.with_suffix(".json")], lambda file: file.write(text))
@@ -42,15 +40,11 @@ class FrameFolder:
                 yield path
 
 
-def _write(array: Any, file: IO[bytes]) -> None:
-    write_npy(file, array, to_stored(array.dtype))
-
-
-def _write_all(arrays: Mapping[str, Any], file: IO[bytes]) -> None:
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{_member(name)}.npy", "w", force_zip64=True) as member:
-                _write(array, member)
+def _write(content: Any, file: IO[bytes]) -> None:
+    if isinstance(content, Mapping):
+        write_archive(file, {_member(name): array for name, array in content.items()}, to_stored)
+    else:
+        write_npy(file, content, to_stored)
 
 
 def _member(name: str) -> str:

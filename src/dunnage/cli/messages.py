@@ -19,13 +19,14 @@ from .progress import byte_progress
 _SLAB_BYTES = 64 << 20
 
 Output = Annotated[str, Option("--output", "-o", metavar="FILE", help="The file to write, or -.")]
+Select = Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")]
 DatarepOption = Annotated[str, Option(help="native, or MPI's portable external32.")]
 
 
 def pack(
     fields: Annotated[list[Path], Argument(metavar="FIELD.npy", help="The arrays.")],
     output: Output,
-    select: Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")] = "...",
+    select: Select = "...",
     datarep: DatarepOption = "native",
     device: Annotated[str, Option(help="Where to reorder and convert, as in cuda:0.")] = "cpu",
     cast: Annotated[

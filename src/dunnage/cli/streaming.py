@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from .. import udp
 from .frame_files import FrameFolder
-from .messages import selected
+from .messages import Select, selected
 from .options import parse_loss, parse_rate
 from .progress import byte_progress
 from .signals import deferred_stop
@@ -64,7 +64,7 @@ def send(
     arguments: Annotated[
         list[str], Argument(metavar="FIELD.npy... HOST:PORT", help="What, and where to.")
     ],
-    select: Annotated[str, Option(help="The part of each array, as in ':, 2:4'.")] = "...",
+    select: Select = "...",
     loss: Loss = "0.05",
     rate: Rate = "50MB",
     packet_bytes: Annotated[int, Option(help="The most that a UDP packet holds.")] = 1400,

@@ -1,4 +1,4 @@
-"""Choosing a code for a packet loss: by a model that is tried out, or from UltraGrid's table."""
+"""Choosing a code for a packet loss, by a model that is then tried out."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ MOST_LOSS = 0.5
 # With fewer source symbols, the few spare ones that decoding needs would cost whole packets.
 _LEAST_SOURCES, _LEAST_CHECKS = 256, 64
 # UltraGrid refuses rows of more than 128 entries.
-_LONGEST_ROW = 120
+LONGEST_ROW = 120
 _TRIALS, _MOST_ENTRIES = 200, 1 << 15
 
 
@@ -87,7 +87,7 @@ class Link(NamedTuple):
 
 def _candidates(k: int, group: int, link: Link, risk: float) -> Iterator[Parameters]:
     """Codes with more and more parity, for symbols that are lost in groups of this many."""
-    m = max(_LEAST_CHECKS, math.ceil(5 * k / _LONGEST_ROW), int(k * link.loss))
+    m = max(_LEAST_CHECKS, math.ceil(5 * k / LONGEST_ROW), int(k * link.loss))
     while m <= MOST_SYMBOLS:
         worst = group * link.worst(-(-(k + m) // group), risk)
         # Measured: decoding needs up to this many symbols beyond the k of a perfect code.
@@ -134,34 +134,3 @@ def choose(link: Link, frame_bytes: int, rooms: tuple[int, ...], failures: float
         f"no one block of {frame_bytes:,} bytes survives a loss of {link.loss:.1%} of packets of "
         f"{max(rooms):,} bytes; {advice}, as dunnage.udp.Sender does"
     )
-
-
-# By nominal frame size: the codes for a loss of up to 2, 5 and 10%.
-_STANDARD = {
-    144_000: ((750, 120, 5), (1500, 450, 6), (1000, 500, 7)),
-    177_000: ((1500, 240, 5), (1250, 375, 6), (1500, 750, 8)),
-    217_000: ((1500, 240, 6), (1500, 450, 6), (1500, 750, 8)),
-    4_147_200: ((1500, 250, 5), (1500, 650, 6), (1500, 1500, 8)),
-}
-_JUMBO = {4_147_200: ((1500, 180, 5), (1000, 300, 6), (1000, 500, 7))}
-_JUMBO_PACKET, _LEAST_JUMBO_FRAME = 5250, 2_000_000
-
-
-def ultragrid_choice(loss: float, frame_bytes: int, packet_bytes: int) -> tuple[Parameters, int]:
-    """The code in UltraGrid's table, and the frame size that it is meant for."""
-    if not 0 < loss <= 0.1:
-        raise ValueError(f"UltraGrid's table covers losses above 0 and up to 0.1, not {loss}")
-    jumbo = packet_bytes >= _JUMBO_PACKET
-    if jumbo and frame_bytes < _LEAST_JUMBO_FRAME:
-        raise ValueError(
-            f"with packets of {_JUMBO_PACKET:,} bytes or more, UltraGrid's table needs frames of "
-            f"{_LEAST_JUMBO_FRAME:,} bytes, not {frame_bytes:,}"
-        )
-    table = _JUMBO if jumbo else _STANDARD
-    nominal = min(table, key=lambda size: abs(size - frame_bytes))
-    if abs(nominal - frame_bytes) > 0.5 * frame_bytes:
-        raise ValueError(
-            f"UltraGrid's table has nothing near frames of {frame_bytes:,} bytes; the nearest size "
-            f"is {nominal:,}"
-        )
-    return Parameters(*table[nominal][(loss > 0.02) + (loss > 0.05)]), nominal

@@ -25,10 +25,10 @@ from ..packing import Transfer, asarray, copy_bytes, in_place
 from . import blocks
 from .arrivals import lost_symbols
 from .blocks import MOST_BLOCK_BYTES
-from .choosing import Link, checked_loss, choose, ultragrid_choice
+from .choosing import Link, checked_loss, choose
 from .matrix import checked_parameters, generated, read_matrix
 from .solver import solve
-from .ultragrid import ULTRAGRID_ENTRIES, ULTRAGRID_LEAST, ULTRAGRID_SYMBOL_BYTES
+from .ultragrid import ULTRAGRID_ENTRIES, ULTRAGRID_LEAST, ULTRAGRID_SYMBOL_BYTES, ultragrid_choice
 from .xor import LENGTH_BYTES, symbol_bytes
 
 _BYTE = np.dtype(np.uint8)

@@ -277,11 +277,6 @@ class Schedule:
         self.spans = work.spans[2 * start : 2 * work.counts[_STEPS]]
         self.items = work.items
 
-    @property
-    def inactive(self) -> int:
-        """The size of the dense system."""
-        return int(self._work.counts[_INACTIVES])
-
     def inputs(self) -> NDArray[Any]:
         """The symbols that arrived, and that the steps read."""
         return np.flatnonzero(self._work.live)

@@ -1,14 +1,14 @@
-"""Codes that suit UltraGrid, whose decoder makes four passes over the checks and no more."""
+"""Codes for UltraGrid: those of its own table, and those that its decoder's four passes solve."""
 
 import math
 from functools import lru_cache
 
 from ..kernel import Int, Kernel, Pointer, Value, host_callable, i32, i64, u16
-from .choosing import Link, Parameters
+from .choosing import LONGEST_ROW, Link, Parameters
 from .matrix import MOST_SYMBOLS, generated
 
 ULTRAGRID_LEAST, ULTRAGRID_ENTRIES, ULTRAGRID_SYMBOL_BYTES = 64, 24_576, 65_532
-_PASSES, _TRIALS, _LONGEST_ROW, _MOST_PARITY = 4, 300, 120, 6
+_PASSES, _TRIALS, _MOST_PARITY = 4, 300, 6
 
 
 def four_passes(
@@ -52,7 +52,7 @@ def for_four_passes(
             1 - (1 - link.loss) ** pieces,
             link.burst // pieces + 2 if link.burst > 1 else link.burst,
         )
-    m = max(ULTRAGRID_LEAST, math.ceil(c * k / _LONGEST_ROW))
+    m = max(ULTRAGRID_LEAST, math.ceil(c * k / LONGEST_ROW))
     while m <= min(MOST_SYMBOLS, _MOST_PARITY * k) and link.loss < 0.9:
         # Peeling needs at least a quarter more than a perfect code.
         enough = 1.25 * group * link.worst(-(-(k + m) // group), risk) <= m
@@ -62,3 +62,34 @@ def for_four_passes(
             return code
         m = -(-(m + max(m // 25, 1)) // group) * group
     return None
+
+
+# By nominal frame size: the codes for a loss of up to 2, 5 and 10%.
+_STANDARD = {
+    144_000: ((750, 120, 5), (1500, 450, 6), (1000, 500, 7)),
+    177_000: ((1500, 240, 5), (1250, 375, 6), (1500, 750, 8)),
+    217_000: ((1500, 240, 6), (1500, 450, 6), (1500, 750, 8)),
+    4_147_200: ((1500, 250, 5), (1500, 650, 6), (1500, 1500, 8)),
+}
+_JUMBO = {4_147_200: ((1500, 180, 5), (1000, 300, 6), (1000, 500, 7))}
+_JUMBO_PACKET, _LEAST_JUMBO_FRAME = 5250, 2_000_000
+
+
+def ultragrid_choice(loss: float, frame_bytes: int, packet_bytes: int) -> tuple[Parameters, int]:
+    """The code in UltraGrid's table, and the frame size that it is meant for."""
+    if not 0 < loss <= 0.1:
+        raise ValueError(f"UltraGrid's table covers losses above 0 and up to 0.1, not {loss}")
+    jumbo = packet_bytes >= _JUMBO_PACKET
+    if jumbo and frame_bytes < _LEAST_JUMBO_FRAME:
+        raise ValueError(
+            f"with packets of {_JUMBO_PACKET:,} bytes or more, UltraGrid's table needs frames of "
+            f"{_LEAST_JUMBO_FRAME:,} bytes, not {frame_bytes:,}"
+        )
+    table = _JUMBO if jumbo else _STANDARD
+    nominal = min(table, key=lambda size: abs(size - frame_bytes))
+    if abs(nominal - frame_bytes) > 0.5 * frame_bytes:
+        raise ValueError(
+            f"UltraGrid's table has nothing near frames of {frame_bytes:,} bytes; the nearest size "
+            f"is {nominal:,}"
+        )
+    return Parameters(*table[nominal][(loss > 0.02) + (loss > 0.05)]), nominal

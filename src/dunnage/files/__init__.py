@@ -1,7 +1,7 @@
 """Files that are mapped, and files that are written whole."""
 
 from .mapped import map_array, map_bytes
-from .npy import npy_dtype, npy_header, write_npy
+from .npy import npy_dtype, npy_header, write_archive, write_npy
 from .whole import replacing, whole_file, write_anew
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "replacing",
     "whole_file",
     "write_anew",
+    "write_archive",
     "write_npy",
 ]

@@ -1,9 +1,14 @@
-"""Writing NumPy's .npy format."""
+"""Writing NumPy's .npy and .npz formats."""
 
+import zipfile
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+# Gives a type of the same layout that NumPy has, under whose name an array is written.
+_Stored = Callable[[np.dtype[Any]], np.dtype[Any]]
 
 
 def npy_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -15,12 +20,18 @@ def npy_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype
 
 
-def write_npy(file: IO[bytes], array: NDArray[Any], stored: np.dtype[Any]) -> None:
-    """Write an array, under the name of a type of the same layout that NumPy has."""
+def write_npy(file: IO[bytes], array: NDArray[Any], stored: _Stored) -> None:
+    file.write(npy_header(array.shape, npy_dtype(stored(array.dtype))))
     array = array.astype(npy_dtype(array.dtype), "C", copy=False)
-    file.write(npy_header(array.shape, npy_dtype(stored)))
     if array.nbytes:
         file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def write_archive(file: IO[bytes], arrays: Mapping[str, NDArray[Any]], stored: _Stored) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write_npy(member, array, stored)
 
 
 def npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:

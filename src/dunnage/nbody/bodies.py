@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..layout import integer, real
 from ..packing import asarray, in_place
+from ..pairs import BODY_FIELDS
 
 MOST_BODIES = (1 << 31) - 1
 
@@ -40,7 +41,7 @@ def check_values(**arrays: NDArray[Any]) -> None:
 def checked_bodies(bodies: Any) -> Bodies:
     """Sound bodies in float64 on the host, from anything with their attributes."""
     arrays = {}
-    for name in ("mass", "position", "velocity"):
+    for name in BODY_FIELDS:
         if not hasattr(bodies, name):
             raise TypeError(f"bodies must have a {name}, which a {type(bodies).__name__} lacks")
         array = in_place(getattr(bodies, name))

@@ -7,11 +7,13 @@ from .problems import GRADIENT, ONCE, TANGENT, VALUE, solve
 from .recipes import matrix_of, number_of, recipe_for, sets_of, taken_apart
 from .reducing import Reduction, report
 from .rows import WAITING, Rows, new_rows, real_type
+from .sets import BODY_FIELDS
 from .tiles.summing import Summing
 from .tracing.programs import Pair, Program
 from .tracing.traces import Fields, trace
 
 __all__ = [
+    "BODY_FIELDS",
     "GRADIENT",
     "ONCE",
     "TANGENT",

@@ -13,16 +13,16 @@ from .marshalling import check_real, move_in
 from .rows import Rows
 from .tracing.traces import Fields
 
-_ATTRIBUTES = ("mass", "position", "velocity")
+BODY_FIELDS = ("mass", "position", "velocity")
 
 
 def fields_in(given: Any) -> Any:
     """A mapping of arrays, for one and for anything with the attributes of Bodies."""
-    if not isinstance(given, Mapping) and all(hasattr(given, name) for name in _ATTRIBUTES):
+    if not isinstance(given, Mapping) and all(hasattr(given, name) for name in BODY_FIELDS):
         return (
             given
             if isinstance(given, np.ndarray)
-            else {name: getattr(given, name) for name in _ATTRIBUTES}
+            else {name: getattr(given, name) for name in BODY_FIELDS}
         )
     return given
 

@@ -54,10 +54,10 @@ def large_frame(nbytes: int, room: int, link: Link) -> Cut:
     return one_block(_rounded_up(share) if share < most // 8 else share, room, link, count)
 
 
-def _rounded_up(nbytes: int) -> int:
-    """Small codes are tried out before use, so frames of similar sizes share one."""
-    step = 1 << max(nbytes.bit_length() - 5, 0)
-    return -(-nbytes // step) * step
+def _rounded_up(number: int, digits: int = 5) -> int:
+    """To so many binary digits. Codes are tried out before use, so similar sizes share one."""
+    step = 1 << max(number.bit_length() - digits, 0)
+    return -(-number // step) * step
 
 
 def one_block(share: int, room: int, link: Link, blocks: int = 1) -> Cut:
@@ -165,19 +165,13 @@ def _layouts(nbytes: int, room: int) -> Iterator[tuple[int, int, int]]:
     for c in (5, 4):
         most = ULTRAGRID_ENTRIES // c
         pieces = -(-total // (most * room))
-        count = _rung(max(-(-total // (pieces * room)), _LEAST_PACKETS))
+        count = _rounded_up(max(-(-total // (pieces * room)), _LEAST_PACKETS), 3)
         while (group := -(-_LEAST_SOURCES // count)) * symbol_bytes(
             nbytes, count * group
         ) > pieces * room:
-            count = _rung(count + 1)
+            count = _rounded_up(count + 1, 3)
         k = min(count * group, most)
         if symbol_bytes(nbytes, k) <= ULTRAGRID_SYMBOL_BYTES:
             yield k, group, pieces
         if pieces == 1:
             return
-
-
-def _rung(count: int) -> int:
-    """Rounded up to three binary digits."""
-    step = 1 << max(count.bit_length() - 3, 0)
-    return -(-count // step) * step

@@ -10,7 +10,7 @@ from ..layout import value_type
 from ..memory import DeviceArray, StreamLike, empty, from_stored, is_native, view_of
 from ..packing import Transfer, contents, copy, in_place, is_array
 from .frames import Item, Json
-from .partial_frames import Bytes, WholeFrame, byte_range
+from .partial_frames import Bytes, WholeFrame, byte_range, first_bytes
 from .video import HEADER_BYTES, Video, read_video_header
 
 
@@ -46,11 +46,7 @@ def frame_of(whole: WholeFrame, raw: bool, out: Any, device: str, stream: Stream
         raise ValueError(
             f"the next frame is named arrays, so out must map {header.names!r:.300} to arrays"
         )
-    if raw and (
-        found := read_video_header(
-            b"".join(part.data for part in byte_range(whole.pieces, 0, HEADER_BYTES)), header.nbytes
-        )
-    ):
+    if raw and (found := read_video_header(first_bytes(whole.pieces, HEADER_BYTES), header.nbytes)):
         array, video = _picture(whole, *found, out, device, stream)
     else:
         outs = [out] if header.names is None else [out and out[name] for name in header.names]

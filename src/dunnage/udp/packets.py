@@ -10,6 +10,8 @@ from .checksums import crc32
 RAW_HEADER, HEADER = 32, 44
 MOST_BLOCKS = 1 << 10
 NUMBERS = 1 << 22
+# Ticks a second.
+RTP_CLOCK = 90_000
 # A matrix with more entries is more work than a stranger's header may ask for.
 MOST_ENTRIES = 1 << 16
 # One source symbol, and no parity.

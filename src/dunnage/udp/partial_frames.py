@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..fec import LENGTH_BYTES, ReedSolomon, Unrecoverable, generated, new_block, run_on_host, solve
 from ..kernel import host_callable
 from .frames import MOST_HEADER_BYTES, Header, Item, read_header
-from .packets import PACKET_COLUMNS, PLAIN_CODE, deposit
+from .packets import PACKET_COLUMNS, PLAIN_CODE, RTP_CLOCK, deposit
 from .video import TILED_SEED, TILES, joined
 
 MOST_INACTIVE = 2048
@@ -175,13 +175,11 @@ class PartialFrame:
                 raise ValueError("a block's length lies beyond it")
             payloads.append(block[LENGTH_BYTES:][:length])
         if coding.blocks:
-            header = read_header(
-                b"".join(part.data for part in byte_range(payloads, 0, MOST_HEADER_BYTES))
-            )
+            header = read_header(first_bytes(payloads, MOST_HEADER_BYTES))
         else:
             payloads = joined(payloads) if coding.count > 1 else payloads
             items = [Item((sum(map(len, payloads)),), byte, byte)]
-            header = Header(self.number, self.stamp / 90_000, items, 0)
+            header = Header(self.number, self.stamp / RTP_CLOCK, items, 0)
         if header.start + header.nbytes > sum(map(len, payloads)):
             raise ValueError("the frame is shorter than its header says")
         if max(header.nbytes, header.array_bytes) > most_bytes:
@@ -203,3 +201,7 @@ def byte_range(pieces: list[Bytes], start: int, stop: int) -> list[Bytes]:
             parts.append(piece[max(start, 0) : stop])
         start, stop = start - len(piece), stop - len(piece)
     return parts
+
+
+def first_bytes(pieces: list[Bytes], count: int) -> bytes:
+    return b"".join(part.data for part in byte_range(pieces, 0, count))

@@ -28,7 +28,7 @@ from .transmitter import MOST_PACKET_BYTES, Transmitter
 DEFAULT_RATE = 50e6
 MOST_BURST = 1000
 
-_LEAST_PACKET_BYTES, _SMALL_BYTES, _RTP_CLOCK = 192, 64_000, 90_000
+_LEAST_PACKET_BYTES, _SMALL_BYTES = 192, 64_000
 
 # A header, the selections whose message follows it, and where in those a block starts.
 _Part = tuple[bytes, Transfer, int]
@@ -217,7 +217,7 @@ class Sender:
         block = self._block(code.block_bytes(share), any(view.gpu for view in parts[0][1].views))
         slices = packet_slices(code.k + code.m * (not copies), code.symbol_bytes(share), room)
         # UltraGrid tells frames apart by their times, and drops those that go back.
-        self._ticks = max(int(now * _RTP_CLOCK), self._ticks + 1)
+        self._ticks = max(int(now * packets.RTP_CLOCK), self._ticks + 1)
         payload, stamp = block[LENGTH_BYTES:][:share], self._ticks % (1 << 32)
         recipe = (code.k, code.m, code.c or 0, code.seed or 0)
         framing = None if self._raw else (count, self._flags)

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...files import whole_file, write_npy
+from ...files import whole_file, write_archive
 from ...memory import to_stored
+from ...pairs import BODY_FIELDS
 from ..bodies import Bodies, bodies_in_file
 
-_ARRAYS = ("mass", "position", "velocity")
 _SETTINGS = {
     "eps": "f",
     "dt": "f",
@@ -41,13 +41,13 @@ _DAMAGE = (
     tokenize.TokenError,
 )
 # Deflate packs no tighter than this.
-_BEST_RATIO = 1100
+BEST_RATIO = 1100
 
 Arrays = dict[str, NDArray[Any]]
 
 
 def _read_arrays(path: Path, wanted: Callable[[str], bool]) -> Arrays:
-    arrays, most = {}, _BEST_RATIO * path.stat().st_size
+    arrays, most = {}, BEST_RATIO * path.stat().st_size
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
@@ -72,16 +72,16 @@ def _read_array(file: Any, name: str, nbytes: int) -> NDArray[Any]:
 
 
 def _bodies_of(arrays: Arrays, path: Path) -> Bodies:
-    for name in _ARRAYS:
+    for name in BODY_FIELDS:
         if name not in arrays:
-            raise ValueError(f"{path} has no array {name!r}; it needs {', '.join(_ARRAYS)}")
+            raise ValueError(f"{path} has no array {name!r}; it needs {', '.join(BODY_FIELDS)}")
     return bodies_in_file(SimpleNamespace(**arrays), path)
 
 
 def read_npz(path: Path) -> tuple[Bodies, list[str]]:
     """The bodies, and a note if the file is a checkpoint."""
     settings = ("eps", "dt", "G", "ni", "dtype", *_LATER)
-    arrays = _read_arrays(path, {*_ARRAYS, "time", *settings}.__contains__)
+    arrays = _read_arrays(path, {*BODY_FIELDS, "time", *settings}.__contains__)
     kept = ", ".join(f"{name} {arrays[name]!s:.30}" for name in settings if name in arrays)
     return _bodies_of(arrays, path), [
         f"its own settings ({kept}) do not carry over"
@@ -95,10 +95,8 @@ def write_npz(
     for name, array in arrays.items():
         if array.dtype.hasobject:
             raise TypeError(f"{name} must be a number or an array of them, not {array!r:.60}")
-    with whole_file(os.fsdecode(path)) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                write_npy(member, array, to_stored(array.dtype))
+    with whole_file(os.fsdecode(path)) as file:
+        write_archive(file, arrays, to_stored)
 
 
 def write_checkpoint(

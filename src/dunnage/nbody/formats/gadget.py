@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bodies import Bodies, bodies_in_file
+from .archives import BEST_RATIO
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NUMBERED = re.compile(r"(.*\.)[0-9]+(\.[^.]+)")
 _MOST_TYPES = 64
-# Deflate packs no tighter than this, and no positions pack better in another way.
-_BEST_RATIO = 1100
 
 
 class _Fault(ValueError):
@@ -145,7 +144,8 @@ def _array(file: Any, kind: int, name: str, shape: tuple[int, ...]) -> NDArray[A
     # HDF5 gives zeros for what was never written.
     stored, chunks = dataset.id.get_storage_size(), dataset.chunks
     wanted = chunks and math.prod(-(-n // each) for n, each in zip(shape, chunks, strict=True))
-    ratio = 1 if not chunks else _BEST_RATIO if name == "Coordinates" else math.inf
+    # No positions pack better in another way than by Deflate.
+    ratio = 1 if not chunks else BEST_RATIO if name == "Coordinates" else math.inf
     if (
         not stored
         or stored * ratio < dataset.nbytes

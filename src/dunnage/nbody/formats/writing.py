@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...files import whole_file
 from ..bodies import checked_bodies
 from .archives import write_npz
+from .spelling import NAMES
 
 _TABLES = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
 _ROWS_AT_ONCE = 1 << 16
@@ -52,7 +53,7 @@ def write(path: str | os.PathLike[str], bodies: Any, format: str | None = None) 
                 _write_rows(file, block, " ")
             return
         between = _TABLES.get(Path(path).suffix.lower(), " ")
-        names = between.join(["mass", "x", "y", "z", "vx", "vy", "vz"])
+        names = between.join(NAMES)
         time = f"# time = {bodies.time!r}\n" if bodies.time else ""
         file.write(f"{time}{'# ' * (between == ' ')}{names}\n".encode())
         _write_rows(file, np.hstack(columns), between)

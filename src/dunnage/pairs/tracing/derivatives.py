@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from .expressions import Graph, Node, Scalar, Signed
+from .expressions import LEAVES, Graph, Node, Scalar, Signed
 from .programs import Program
 from .traces import MOST_NUMBERS
 
 # How a change of one operand changes a node. For scalars, that is its own transpose.
 Change = Callable[[Scalar], Scalar]
 
-_LEAVES = ("constant", "target", "source")
 _CHOICES = ("where", "minimum", "maximum")
 _MOST_NODES = 50_000
 # The slope of each function at x, where its value is y.
@@ -30,7 +29,7 @@ _SLOPES: dict[str, Callable[[Graph, Any, Any], Any]] = {
 def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
     """A node's operands that it depends on smoothly."""
     (name, *operands), y = graph.nodes[number], Scalar(graph, number, False)
-    if name in _LEAVES:
+    if name in LEAVES:
         return
     if name == "dot":
         for a, b, minus in operands:
@@ -121,7 +120,7 @@ def _gradients(
     for y, weight in zip(outputs, weights, strict=True):
         terms[y.node].append(-weight if y.negated else weight)
     for number in range(last, -1, -1):
-        if number not in terms or graph.nodes[number][0] in _LEAVES:
+        if number not in terms or graph.nodes[number][0] in LEAVES:
             continue
         total = graph.number(sum(terms[number]))
         for operand, change in _changes(graph, number):

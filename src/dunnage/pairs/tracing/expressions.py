@@ -18,6 +18,8 @@ from ...kernel import TraceError
 Node = tuple[Any, ...]
 
 MOST_NODES = 4000
+# The nodes whose operand is a slot or a row.
+LEAVES = ("constant", "target", "source")
 
 _EVEN, _ODD = ("abs", "cos"), ("sin", "rint")
 _CONDITIONS = frozenset(("<", "<=", "==", "!=", "&", "|", "^", "~"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...kernel import Kernel, Pointer, Type, Value, elementary, f64
-from .expressions import Node, Signed
+from .expressions import LEAVES, Node, Signed
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     # Not a plain negation: a - b with its sign outside must be +0 where the two are equal.
@@ -67,7 +67,7 @@ class Program(NamedTuple):
         for name, *operands in self.nodes:
             if name == "dot":
                 uses.update(factor for term in operands for factor in term[:2])
-            elif name not in ("constant", "target", "source"):
+            elif name not in LEAVES:
                 uses.update(operands)
         return {n for n, node in enumerate(self.nodes) if node[0] == "dot" and uses[n] == 1}
 
