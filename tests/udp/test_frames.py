@@ -153,3 +153,18 @@ def test_a_flood_of_junk_keeps_within_the_memory_limit():
         assert rx.stats.lost > 3000
     # The junk itself takes 3 MB.
     assert peak < limit + (5 << 20)
+
+
+def test_a_frame_shows_its_meta_and_video_and_its_copies_keep_them():
+    with Receiver() as rx, Sender(rx.address) as tx:
+        tx.send(b"x", meta={"step": 7})
+        frame = rx.receive_frame(10)
+    with Receiver(raw=True) as rx, Sender(rx.address, raw=True) as tx:
+        tx.send_video(np.zeros((2, 2, 3), "u1"))
+        picture = rx.receive_frame(10)
+    assert repr(frame).startswith("Frame(array=array([120], dtype=uint8), sequence=0, ")
+    assert repr(frame).endswith(f"sender={frame.sender}, meta={{'step': 7}}, video=None)")
+    assert repr(picture).endswith(f", meta=None, video={picture.video})")
+    changed = frame._replace(sequence=5)
+    assert (changed.sequence, changed.meta, frame.sequence) == (5, {"step": 7}, 0)
+    assert picture._replace(sequence=5).video is picture.video

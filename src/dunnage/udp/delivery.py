@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class Frame(_Fields):
 
     meta: Json = None
     video: Video | None = None
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, meta={self.meta!r}, video={self.video!r})"
+
+    def _replace(self, **fields: Any) -> Self:
+        frame = super()._replace(**fields)
+        frame.meta, frame.video = self.meta, self.video
+        return frame
 
 
 def frame_of(whole: WholeFrame, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
