@@ -169,7 +169,7 @@ class Run:
         with self._group.together():
             self._say(self._reports[-1].line(self._reports[0]))
             self._warn_if_ruined(simulation)
-            if folder and self._first:
+            if folder and self._first and bodies is not None:
                 write(folder / f"step-{simulation.steps:06}.npz", bodies)
             if self._sender is not None and bodies is not None:
                 meta = {"step": simulation.steps, "time": bodies.time}

@@ -49,7 +49,15 @@ _WORK = Bundle(
 
 
 class Unrecoverable(RuntimeError):
-    """The symbols that arrived do not determine the frame. At least `missing` more are needed."""
+    """The symbols that arrived do not determine the frame. At least `missing` more are needed.
+
+    >>> code = dn.fec.LDGM(8, 8, 3)
+    >>> try:
+    ...     code.decode(code.encode(b"abc"), lost=np.arange(16) < 10)
+    ... except dn.fec.Unrecoverable as error:
+    ...     error.missing
+    2
+    """
 
     __module__ = "dunnage.fec"
     missing = 1

@@ -1,5 +1,7 @@
 """Sums over pairs as a primitive on one matrix of bodies."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,12 +44,15 @@ class Call(NamedTuple):
 def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
     """A pair kernel as a function of JAX's arrays, which can be differentiated once.
 
-    The function takes what the kernel does: the targets and any `sources`, or for a kernel from
-    `within` the bodies and any `ghosts`, as mappings of arrays; and the constants. Those that
-    are JAX's arrays, of shape () or (c,), get gradients too.
+    The function takes the targets and any `sources`, or for a kernel from `within` the bodies and
+    any `ghosts`, as mappings of arrays; and the constants, as keywords. Those that are
+    JAX's arrays, of shape () or (c,), get gradients too. It has no `stream` and no `out`.
+
+    Args:
+        kernel: from `dunnage.nbody.pairwise`, or from its `within`.
 
     Raises:
-        TypeError: if `kernel` is not from `dunnage.nbody.pairwise` or its `within`.
+        TypeError: if `kernel` is anything else.
 
     >>> import dunnage as dn, jax
     >>> energy = pairwise(dn.nbody.pairwise(lambda a, b, k: k * (a.x - b.x) ** 2 / 4))

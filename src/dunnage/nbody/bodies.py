@@ -1,13 +1,16 @@
 """Bodies, their checks, and a Plummer sphere of them."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..layout import integer, real
+from ..memory import Array
 from ..packing import asarray, in_place
 from ..pairs import BODY_FIELDS
 
@@ -16,14 +19,36 @@ MOST_BODIES = (1 << 31) - 1
 
 @dataclass(eq=False)
 class Bodies:
-    """Masses of shape (n,), and positions and velocities of shape (n, 3), at one time."""
+    """Masses, positions and velocities at one time. Those that Dunnage makes are NumPy's float64.
+
+    It holds what it is given as it is. The calls that take it check the shapes and the values.
+
+    Args:
+        mass: (n,), and not negative.
+        position, velocity: (n, 3).
+        time: in the same units as those.
+
+    >>> len(dn.nbody.Bodies(np.ones(2), np.eye(2, 3), np.zeros((2, 3))))
+    2
+    """
 
     __module__ = "dunnage.nbody"
 
-    mass: NDArray[Any]
-    position: NDArray[Any]
-    velocity: NDArray[Any]
+    mass: NDArray[np.float64]
+    position: NDArray[np.float64]
+    velocity: NDArray[np.float64]
     time: float = 0.0
+
+    # Written out, since it takes more than the NumPy arrays that our own Bodies hold.
+    def __init__(
+        self,
+        mass: Array | ArrayLike,
+        position: Array | ArrayLike,
+        velocity: Array | ArrayLike,
+        time: float = 0.0,
+    ) -> None:
+        self.mass, self.position, self.velocity = mass, position, velocity  # type: ignore[assignment]
+        self.time = time
 
     def __len__(self) -> int:
         return len(self.mass)
@@ -69,6 +94,13 @@ def bodies_in_file(bodies: Any, path: object) -> Bodies:
 
 def plummer(n: int, seed: int = 0) -> Bodies:
     """A Plummer sphere of equal masses at rest as a whole, with G = 1, M = 1 and E near -1/4.
+
+    Args:
+        n: the number of bodies.
+        seed: not negative. The same seed gives the same bodies.
+
+    Raises:
+        TypeError, ValueError: for what is negative or no integer, or an `n` of 2**31 or more.
 
     >>> dn.nbody.plummer(4, seed=1).mass.tolist()
     [0.25, 0.25, 0.25, 0.25]

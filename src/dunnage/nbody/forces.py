@@ -1,15 +1,17 @@
 """The function `gravity`."""
 
+from __future__ import annotations
+
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..kernel import Processor, Task
 from ..layout import integer, real
-from ..memory import Dtype, Gpu, StreamLike, empty, view_of
+from ..memory import Array, Dtype, Gpu, StreamLike, empty, view_of
 from ..packing import Copies, asarray, in_place, recall, remember, take
 from ..pairs import WAITING, check_real, converting, move_in, moving_out, new_rows
 from .bodies import check_values
@@ -111,49 +113,70 @@ def checked_ni(ni: Any, count: int) -> int:
     return count if ni is None else int(ni)
 
 
+@overload
 def gravity(
-    position: Any,
-    mass: Any,
-    eps: ArrayLike = 0.0,
+    position: NDArray[Any],
+    mass: Array | ArrayLike,
+    eps: Array | ArrayLike = ...,
+    G: float = ...,
+    ni: int | None = ...,
+    targets: Array | ArrayLike | None = ...,
+    stream: StreamLike = ...,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def gravity(
+    position: Array | ArrayLike,
+    mass: Array | ArrayLike,
+    eps: Array | ArrayLike = ...,
+    G: float = ...,
+    ni: int | None = ...,
+    targets: Array | ArrayLike | None = ...,
+    stream: StreamLike = ...,
+) -> tuple[Any, Any]: ...
+def gravity(
+    position: Array | ArrayLike,
+    mass: Array | ArrayLike,
+    eps: Array | ArrayLike = 0.0,
     G: float = 1.0,
     ni: int | None = None,
-    targets: Any = None,
+    targets: Array | ArrayLike | None = None,
     stream: StreamLike = None,
 ) -> tuple[Any, Any]:
     """The acceleration and the potential of each body, of the first `ni`, or at other `targets`.
 
-    They are computed on the device and in the precision of `position`, with Plummer softening.
-    `eps` may have a length for each body. A pair then takes the mean of its two squares.
+    They have the shapes (n, 3) and (n,), and are NumPy arrays, or on a GPU DeviceArrays.
 
     Args:
         position: (n, 3). Its device and precision are those of the sums and the results.
         mass: (n,), and not negative.
-        eps: Plummer's softening length, or one for each body.
+        eps: Plummer's softening length, or one for each body. A pair then takes the mean of its
+            two squares.
         G: the constant of gravity.
         ni: how many bodies get results.
         targets: (t, 3) points at which to take the field instead.
         stream: orders the work on a GPU. The call waits for it.
 
     Raises:
-        ValueError: naming a NaN, a negative mass, or two bodies at one point with no softening.
+        TypeError, ValueError: for a bad type or shape, or both `ni` and `targets`; or naming a
+            NaN, a negative mass, or two bodies at one point with no softening.
         OverflowError: for a result too large for the precision.
 
     >>> pull, potential = dn.nbody.gravity(np.array([[0.0, 0, 0], [2, 0, 0]]), np.ones(2))
     >>> pull[0].round(9).tolist(), potential.round(9).tolist()
     ([0.25, 0.0, 0.0], [-0.5, -0.5])
     """
-    position, mass = _points(position, "position"), in_place(mass)
-    eps, g, count = checked_eps(eps, len(position)), real(G, "G"), len(position)
-    check_real(mass.dtype, "mass")
-    if mass.shape != (count,):
-        raise ValueError(f"mass has the shape {mass.shape}, but there are {count:,} positions")
+    places, masses = _points(position, "position"), in_place(mass)
+    eps, g, count = checked_eps(eps, len(places)), real(G, "G"), len(places)
+    check_real(masses.dtype, "mass")
+    if masses.shape != (count,):
+        raise ValueError(f"mass has the shape {masses.shape}, but there are {count:,} positions")
     if targets is not None and ni is not None:
         raise ValueError("give ni or targets, not both")
     points = np.empty((0, 3)) if targets is None else _points(targets, "targets")
     ni, start = checked_ni(ni, count) if targets is None else 0, len(points)
-    dtype = _precision(position)
-    size = (dtype, _precision(mass), start, count, ni, not isinstance(eps, float))
-    views = [view_of(array) for array in (position, mass, points)]
+    dtype = _precision(places)
+    size = (dtype, _precision(masses), start, count, ni, not isinstance(eps, float))
+    views = [view_of(array) for array in (places, masses, points)]
     processor = Processor(views[0].gpu, views, stream)
     processor.refuse_capture(WAITING)
 
@@ -162,16 +185,16 @@ def gravity(
         work = idle.pop()
     if work is None or work.size != size:
         work = _Workspace(processor, size)
-    fields = list(zip(work.landings, (position, mass, points), strict=True))
+    fields = list(zip(work.landings, (places, masses, points), strict=True))
     move_in(processor, fields if start else fields[:2])
     extent, lightest, heaviest, massless = work.ranges.run(processor)
     if not math.isfinite(extent) or not math.isfinite(heaviest):
-        given = {"mass": mass, "position": position, "targets": points}
+        given = {"mass": masses, "position": places, "targets": points}
         check_values(**{name: asarray(array, "cpu") for name, array in given.items()})
         raise OverflowError(f"targets holds coordinates that are too large for {dtype}")
     order, sources = None, range(count)
     if massless:
-        order, sources = ordered(asarray(mass, "cpu"), ni)
+        order, sources = ordered(asarray(masses, "cpu"), ni)
         move_in(processor, fields[:2], order)
     units = Units.fitting(dtype, float(np.max(eps, initial=extent)), lightest, heaviest)
     if not isinstance(eps, float):
@@ -192,7 +215,7 @@ def gravity(
         Copies([take(array, order[:ni]) for array in unordered], results).run(None)
         results = unordered
     if failed:
-        _blame(results, position, mass, None if targets is None else points, eps)
+        _blame(results, places, masses, None if targets is None else points, eps)
     return results[0], results[1]
 
 

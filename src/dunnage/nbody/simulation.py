@@ -1,5 +1,7 @@
 """The Simulation."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections.abc import Sequence
@@ -11,8 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..comm import Comm
 from ..layout import integer, real
-from ..memory import public
-from ..sharded import Ranks
+from ..memory import Array, public
+from ..pairs import BodiesLike
+from ..sharded import Devices, Ranks
 from .bodies import Bodies, checked_bodies
 from .forces import checked_ni
 from .formats.archives import read_checkpoint, write_checkpoint
@@ -39,13 +42,16 @@ class Simulation:
         dtype: the precision of the sums, float32 or float64.
         comm: an mpi4py communicator, a torch.distributed process group, or None.
         integrator: "leapfrog", or "hermite", in which each body takes steps of its own length.
-        eta: the accuracy of Hermite's steps, by Aarseth's criterion. Errors go as its square.
+        eta: the accuracy of Hermite's steps by Aarseth's criterion, above 0 and up to 1. Errors
+            go as its square.
 
     Raises:
-        TypeError, ValueError: on every rank, for bad bodies or settings.
+        TypeError, ValueError: on every rank, for bad bodies or settings, or two bodies at one
+            point with no softening.
+        OverflowError: for forces or masses that `dtype` cannot hold.
 
-    >>> pair = Bodies(np.ones(2), np.eye(2, 3), np.eye(2, 3, 1) / 2)
-    >>> simulation = Simulation(pair, eps=0.0, dt=1.0, integrator="hermite", eta=0.001)
+    >>> pair = dn.nbody.Bodies(np.ones(2), np.eye(2, 3), np.eye(2, 3, 1) / 2)
+    >>> simulation = dn.nbody.Simulation(pair, eps=0.0, dt=1.0, integrator="hermite", eta=0.001)
     >>> before = sum(simulation.energy())
     >>> simulation.step(5)
     >>> abs(sum(simulation.energy()) - before) < 1e-5
@@ -56,12 +62,12 @@ class Simulation:
 
     def __init__(
         self,
-        bodies: Any,
-        eps: ArrayLike = 0.02,
+        bodies: BodiesLike,
+        eps: Array | ArrayLike = 0.02,
         dt: float = 0.01,
         G: float = 1.0,
         ni: int | None = None,
-        devices: Any = None,
+        devices: Devices | None = None,
         dtype: DTypeLike = "float64",
         comm: Comm = None,
         *,
@@ -118,6 +124,18 @@ class Simulation:
         """Take some steps. After an error or Ctrl-C, the state is that of a whole earlier step.
 
         On several ranks, Ctrl-C or a timeout makes all later calls raise.
+
+        Args:
+            count: the steps of `dt` to take, which may be 0.
+
+        Raises:
+            ValueError: naming two bodies that collide, or if the simulation has been closed.
+            OverflowError: if a force or a position grows too large.
+
+        >>> simulation = dn.nbody.Simulation(dn.nbody.plummer(4), dt=0.25)
+        >>> simulation.step(2)
+        >>> simulation.steps, simulation.time
+        (2, 0.5)
         """
         with self._group:
             with self._group.together() as agreed:
@@ -152,27 +170,33 @@ class Simulation:
 
     @property
     def time(self) -> float:
+        """The time of the bodies that it started from, and `dt` for each step since."""
         return self._start_time + self.steps * self.dt
 
     @property
-    def eps(self) -> float | NDArray[Any]:
+    def eps(self) -> float | NDArray[np.float64]:
+        """The softening length, or a copy of those of all bodies."""
         eps = self._settings.eps
         return eps if isinstance(eps, float) else eps.copy()
 
     @property
     def integrator(self) -> str:
+        """Either "leapfrog" or "hermite"."""
         return self._settings.integrator
 
     @property
     def eta(self) -> float:
+        """The accuracy of Hermite's steps."""
         return self._settings.eta
 
     @property
     def dt(self) -> float:
+        """How far a step advances all bodies."""
         return self._settings.dt
 
     @property
     def G(self) -> float:
+        """The constant of gravity."""
         return self._settings.G
 
     @property
@@ -182,6 +206,7 @@ class Simulation:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The precision of the sums."""
         return self._settings.dtype
 
     @property
@@ -198,22 +223,46 @@ class Simulation:
             return Bodies(state.mass.copy(), state.position(), state.velocity(), self.time)
 
     def energy(self, *, coasting: bool = True) -> tuple[float, float]:
-        """The kinetic and the potential energy. Without `coasting`, of the first `ni` only."""
+        """The kinetic and the potential energy.
+
+        Args:
+            coasting: False counts only the first `ni` bodies, which spares a sum over all pairs.
+
+        Raises:
+            ValueError: if the simulation has been closed.
+            OverflowError: for an energy too large for a float64.
+
+        >>> pair = dn.nbody.Bodies([1, 1], [[0, 0, 0], [2, 0, 0]], [[0, 0, 0], [0, 3, 0]])
+        >>> np.round(dn.nbody.Simulation(pair, eps=0).energy(), 9).tolist()
+        [4.5, -0.5]
+        """
         with self._group:
             return self._settled().energy(coasting)
 
-    def momentum(self) -> NDArray[Any]:
-        """The total momentum."""
+    def momentum(self) -> NDArray[np.float64]:
+        """The total momentum, of shape (3,)."""
         with self._group:
             return self._settled().momentum()
 
-    def centre_of_mass(self) -> NDArray[Any]:
-        """The centre of mass, or the origin if nothing has mass."""
+    def centre_of_mass(self) -> NDArray[np.float64]:
+        """The centre of mass, of shape (3,), or the origin if nothing has mass."""
         with self._group:
             return self._settled().centre_of_mass()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint."""
+        """Write a checkpoint, with the settings and the `notes`. `read` takes it too.
+
+        Args:
+            path: an .npz file, under this very name. Only rank 0 writes it.
+
+        Raises:
+            TypeError: for a note that holds Python objects.
+            OSError: if it cannot be written. An older file stays as it was.
+
+        >>> dn.nbody.Simulation(dn.nbody.plummer(4)).save("run.npz")
+        >>> len(dn.nbody.read("run.npz"))
+        4
+        """
         with self._group:
             bodies, clock = self.bodies, {"start_time": self._start_time, "steps": self.steps}
             settings = {**self._settings._asdict(), **clock, "dtype": self.dtype.name}
@@ -222,8 +271,25 @@ class Simulation:
                     write_checkpoint(path, bodies, settings, self._state.carried(), self._notes)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], devices: Any = None, comm: Comm = None) -> Self:
-        """Go on from a checkpoint: bit for bit, on the same devices and ranks."""
+    def load(
+        cls, path: str | os.PathLike[str], devices: Devices | None = None, comm: Comm = None
+    ) -> Self:
+        """Go on from a checkpoint: bit for bit, on the same devices and ranks.
+
+        Args:
+            path: what `save` wrote. Every rank reads it.
+            devices, comm: as for the constructor. The checkpoint does not keep them.
+
+        Raises:
+            ValueError: if the file is no checkpoint, is damaged, or is from a later Dunnage.
+            OSError: if it cannot be read.
+
+        >>> simulation = dn.nbody.Simulation(dn.nbody.plummer(4))
+        >>> simulation.step(3)
+        >>> simulation.save("run.npz")
+        >>> dn.nbody.Simulation.load("run.npz")
+        <Simulation of 4 bodies in float64, at step 3>
+        """
         ranks = Ranks.of(comm, "Simulation")
         with ranks.group.together():
             bodies, settings, carried, notes = read_checkpoint(Path(path))

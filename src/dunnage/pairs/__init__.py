@@ -1,13 +1,27 @@
 """Sums over pairs: tracing a function of two bodies, and running it on tiles or on cells."""
 
-from .functions import NearFunction, PairFunction, pairwise
+from .functions import Constant, NearFunction, PairFunction, pairwise
 from .marshalling import check_real, converting, move_in, moving_out
-from .math import cos, dot, exp, floor, log, maximum, minimum, rint, rsqrt, sin, sqrt, where
+from .math import (
+    PairValue,
+    cos,
+    dot,
+    exp,
+    floor,
+    log,
+    maximum,
+    minimum,
+    rint,
+    rsqrt,
+    sin,
+    sqrt,
+    where,
+)
 from .problems import GRADIENT, ONCE, TANGENT, VALUE, solve
 from .recipes import matrix_of, number_of, recipe_for, sets_of, taken_apart
 from .reducing import Reduction, report
 from .rows import WAITING, Rows, new_rows, real_type
-from .sets import BODY_FIELDS
+from .sets import BODY_FIELDS, BodiesLike, BodySet
 from .tiles.summing import Summing
 from .tracing.programs import Pair, Program
 from .tracing.traces import Fields, trace
@@ -19,10 +33,14 @@ __all__ = [
     "TANGENT",
     "VALUE",
     "WAITING",
+    "BodiesLike",
+    "BodySet",
+    "Constant",
     "Fields",
     "NearFunction",
     "Pair",
     "PairFunction",
+    "PairValue",
     "Program",
     "Reduction",
     "Rows",

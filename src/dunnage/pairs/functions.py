@@ -1,30 +1,35 @@
 """The `pairwise` decorator, and the kernels that it makes."""
 
+from __future__ import annotations
+
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import update_wrapper
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..kernel import Processor
-from ..memory import Dtype, StreamLike, begin_write, empty, libraries_of, public, view_of
+from ..memory import Array, Dtype, StreamLike, begin_write, empty, libraries_of, public, view_of
 from .cells.neighbours import Neighbours
 from .rows import WAITING, new_rows
-from .sets import SetArrays, SetShapes, precision
+from .sets import BodySet, SetArrays, SetShapes, precision
 from .tiles.summing import sum_all_pairs
 from .tracing.reach import Reach
 from .tracing.traces import Trace, trace
 
+# The function gets it as it is, so it need not be a number.
+Constant: TypeAlias = Hashable | Array | Sequence[Any] | Mapping[Any, Any]
+
 _numbers = itertools.count(1)
 # For a framework's graph, which can only hold a number.
-kernels_numbered: "weakref.WeakValueDictionary[int, PairFunction | NearFunction]" = (
+kernels_numbered: weakref.WeakValueDictionary[int, PairFunction | NearFunction] = (
     weakref.WeakValueDictionary()
 )
 
 
 @public
 class PairFunction:
-    """A sum over pairs. Call it with the targets, any sources, and the function's constants."""
+    """A sum over pairs, from `pairwise`. Call it with targets, any sources, and the constants."""
 
     __module__ = "dunnage.nbody"
 
@@ -36,8 +41,33 @@ class PairFunction:
         kernels_numbered[self._number] = self
 
     def __call__(
-        self, targets: Any, sources: Any = None, *, stream: StreamLike = None, **constants: Any
+        self,
+        targets: BodySet,
+        sources: BodySet | None = None,
+        *,
+        stream: StreamLike = None,
+        **constants: Constant,
     ) -> Any:
+        """Each target's sums, of shape (n,) or (n, c), held as the function holds its results.
+
+        They are computed on the first GPU that holds a field in use, as DeviceArrays, or else on
+        the CPU, as NumPy arrays. They are float32 only if all those fields fit it.
+
+        Args:
+            targets: a mapping of (n,) and (n, c) arrays, an array of records, or Bodies.
+            sources: the same. Without them, each target sums over the other targets.
+            stream: orders the work on a GPU. The call waits for it.
+            constants: the function's keywords. New numbers compile nothing.
+
+        Raises:
+            TypeError: for a field that is not real, or naming the line that cannot be traced.
+            ValueError: if a set's fields differ in length.
+            OverflowError: for an integer past 2**53, or a constant that float32 sums cannot hold.
+
+        >>> gaps = dn.nbody.pairwise(lambda target, source: {"gap": abs(source.x - target.x)})
+        >>> gaps({"x": np.array([0.0, 5])}, sources={"x": np.array([1.0, 2])})
+        {'gap': array([3., 7.])}
+        """
         sets = [
             SetArrays(targets, "targets"),
             *([] if sources is None else [SetArrays(sources, "sources")]),
@@ -64,7 +94,7 @@ class PairFunction:
 
     def within(
         self, cutoff: float, box: float | Sequence[float | None] | None = None, skin: float = 0.0
-    ) -> "NearFunction":
+    ) -> NearFunction:
         """The same sum over the pairs closer than `cutoff` alone, in time proportional to N.
 
         Args:
@@ -75,10 +105,9 @@ class PairFunction:
                 a body has moved half of it.
 
         Raises:
-            ValueError: for a cutoff that is not positive, or over half of a length.
+            TypeError, ValueError: for a cutoff that is not positive, or over half of a length.
 
-        >>> import numpy as np
-        >>> count = pairwise(lambda target, source: 1).within(1.5, box=[10])
+        >>> count = dn.nbody.pairwise(lambda target, source: 1).within(1.5, box=[10])
         >>> count({"position": np.array([[0.0], [1], [5], [9]])}).tolist()
         [2.0, 1.0, 0.0, 1.0]
         """
@@ -90,11 +119,7 @@ class PairFunction:
 
 @public
 class NearFunction:
-    """A sum within a cutoff. Call it with the bodies, any ghosts, and the function's constants.
-
-    Ghosts are further sources, and get no sums. `out` has arrays to fill, held as the results are.
-    With a `stream`, the last kernel is only queued.
-    """
+    """A sum within a cutoff, from `within`. Call it with bodies, any ghosts, and the constants."""
 
     __module__ = "dunnage.nbody"
 
@@ -105,13 +130,31 @@ class NearFunction:
 
     def __call__(
         self,
-        bodies: Any,
-        ghosts: Any = None,
+        bodies: BodySet,
+        ghosts: BodySet | None = None,
         *,
-        out: Any = None,
+        out: Array | Sequence[Array] | Mapping[Any, Array] | None = None,
         stream: StreamLike = None,
-        **constants: Any,
+        **constants: Constant,
     ) -> Any:
+        """Each body's sums over its neighbours, held and placed as a PairFunction's are.
+
+        Args:
+            bodies: a mapping of arrays, an array of records, or Bodies, with the field `position`.
+            ghosts: further sources, which get no sums. They need only a source's fields.
+            out: contiguous arrays to fill, held as the results are.
+            stream: the call waits for the check of the neighbours, and only queues the sum.
+            constants: the function's keywords. New numbers compile nothing.
+
+        Raises:
+            TypeError, OverflowError: as for a PairFunction.
+            ValueError: for a position that is missing or not finite, or if the fields, the box
+                and `out` do not fit one another.
+
+        >>> count = dn.nbody.pairwise(lambda target, source: 1).within(1.5)
+        >>> count({"position": np.array([0.0, 1, 5])}, ghosts={"position": np.array([2.0])})
+        array([1., 2., 0.])
+        """
         sets = [
             SetArrays(bodies, "bodies"),
             *([] if ghosts is None else [SetArrays(ghosts, "ghosts")]),
@@ -181,10 +224,14 @@ def _prepared(
 def pairwise(function: Callable[..., Any]) -> PairFunction:
     """Make `function(target, source, **constants)` into a kernel that sums it over the sources.
 
-    The function sees a field of shape (n,) as a scalar, and one of (n, c) as a vector. It returns
-    those, or a dict or a tuple of them. It may use arithmetic, comparisons and
-    `dunnage.nbody.math`. For anything else, such as `if` on a field, a call of the kernel raises
-    TypeError.
+    Args:
+        function: it reads a body's fields as attributes or items: one of shape (n,) is a scalar,
+            and one of (n, c) a vector. It returns those, or a dict or a tuple of them. It may use
+            arithmetic, comparisons and `dunnage.nbody.math`.
+
+    Raises:
+        TypeError: if `function` cannot be called. For what it may not use, such as `if` on a
+            field, a call of the kernel raises it.
 
     >>> pull = dn.nbody.pairwise(lambda target, source, *, k: k * (source.x - target.x))
     >>> pull({"x": np.array([0.0, 1, 3])}, k=2).tolist()

@@ -2,18 +2,34 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..kernel import Processor
-from ..memory import Dtype
+from ..memory import Array, Dtype
 from ..packing import asarray, in_place
 from .marshalling import check_real, move_in
 from .rows import Rows
 from .tracing.traces import Fields
 
 BODY_FIELDS = ("mass", "position", "velocity")
+
+
+class BodiesLike(Protocol):
+    """Anything with the arrays of a `Bodies`. It may have a `time` too."""
+
+    @property
+    def mass(self) -> Array | ArrayLike: ...
+    @property
+    def position(self) -> Array | ArrayLike: ...
+    @property
+    def velocity(self) -> Array | ArrayLike: ...
+
+
+# The array is one of records.
+BodySet: TypeAlias = Mapping[str, Array | ArrayLike] | BodiesLike | Array
 
 
 def fields_in(given: Any) -> Any:

@@ -3,11 +3,14 @@
 import re
 import socket
 import struct
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..layout import integer
 
 LOOPBACK = "127.0.0.1"
+
+# The tuples are those of Python's sockets, for IPv4 and IPv6.
+Address: TypeAlias = str | int | tuple[str, int] | tuple[str, int, int, int]
 
 _TEXT = re.compile(r"(?:(?:\[([^\]\s]+)\]|([^:\s\[\]]*)):)?([0-9]{1,9})")
 

@@ -22,9 +22,20 @@ _WINDOW = 1024
 
 @dataclass
 class Stats:
-    """Counts of frames (delivered, repaired, lost) and of packets (received, rejected).
+    """A Receiver's counts so far, as its `stats`.
 
-    `packet_loss` is the fraction that was lost of about the last 2,000 packets.
+    Args:
+        delivered: the frames that were queued, and have not been pushed out again.
+        repaired: the frames that needed parity.
+        lost: the frames given up on, skipped in a sender's numbering, or pushed out of the queue.
+        received: the packets that were sound.
+        rejected: the packets that were damaged, unsigned, of an unknown version or past a limit.
+        packet_loss: the fraction that was lost of about the last 2,000 packets. `==` ignores it.
+
+    >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
+    ...     _ = tx.send(b"ab"), rx.receive(10)
+    >>> rx.stats.delivered, rx.stats.lost
+    (1, 0)
     """
 
     __module__ = "dunnage.udp"

@@ -9,7 +9,7 @@ import numpy as np
 from ..layout import value_type
 from ..memory import DeviceArray, StreamLike, empty, from_stored, is_native, view_of
 from ..packing import Transfer, contents, copy, in_place, is_array
-from .frames import Item, Json
+from .frames import Item
 from .partial_frames import Bytes, WholeFrame, byte_range, first_bytes
 from .video import HEADER_BYTES, Video, read_video_header
 
@@ -22,14 +22,27 @@ class _Fields(NamedTuple):
 
 
 class Frame(_Fields):
-    """An array or a dict of them, with its number and its time at the sender, and that sender.
+    """What `Receiver.receive_frame` gives: a tuple of four, with `meta` and `video` beside it.
 
-    Beside those four it has the sender's `meta`, and for a raw frame that is a picture its `video`.
+    Args:
+        array: a NumPy array or a DeviceArray, a dict of them, or the `out` that was given.
+        sequence: its number, which `send` returned.
+        timestamp: the sender's `time.time()`, or for a raw frame RTP's clock in seconds.
+        sender: the host and the port that it came from.
+
+    `meta` is the sender's JSON value, or None. `video` is None but for a raw frame that is a
+    picture.
+
+    >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
+    ...     _ = tx.send(np.arange(3), meta="first")
+    ...     frame = rx.receive_frame(10)
+    >>> frame.array.tolist(), frame.sequence, frame.meta
+    ([0, 1, 2], 0, 'first')
     """
 
     __module__ = "dunnage.udp"
 
-    meta: Json = None
+    meta: Any = None
     video: Video | None = None
 
     def __repr__(self) -> str:

@@ -23,7 +23,9 @@ _SCALAR = re.compile(r"[<>|](?:[biufcSUV][0-9]{1,9}|[mM]8(?:\[[0-9]{0,9}[A-Za-z]
 _DEEPEST, _MOST_AXES, _MOST_ARRAYS, _LONGEST_NAME = 16, 64, 256, 255
 
 
-Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+Json: TypeAlias = (
+    int | float | str | np.number[Any] | np.bool_ | Sequence["Json"] | Mapping[str, "Json"] | None
+)
 Described = tuple[tuple[int, ...], Dtype]
 
 

@@ -1,17 +1,21 @@
 """The Receiver."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import os
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 from ..kernel import host_callable
 from ..layout import integer, real
 from ..memory import StreamLike, parse_device, public, uninterrupted
-from .addresses import LOOPBACK, parse_address
+from ..packing import Selectable
+from .addresses import LOOPBACK, Address, parse_address
 from .assembly import Assembly, Limits, Stats
 from .checksums import signer_for
 from .delivery import Frame, frame_of
@@ -19,7 +23,7 @@ from .packets import deposit
 from .partial_frames import WholeFrame
 from .reports import note_packets
 from .socket_reader import SocketReader
-from .sockets import Interface, listening_socket
+from .sockets import listening_socket
 
 _TICK_SECONDS, _BUSY_TICK_SECONDS = 0.05, 30
 
@@ -63,23 +67,31 @@ class Receiver:
     """Listens in the background, and queues the frames that arrive whole or can be repaired.
 
     Args:
-        address: as for a Sender, or a port on loopback. A multicast group is joined.
+        address: as for a Sender. Port 0 takes a free one, and a multicast group is joined.
         key: the secret with which all packets must be signed.
         raw: take plain bytes and video, in UltraGrid's packets.
-        max_frame_bytes, max_in_flight, max_queued, max_memory: beyond these, frames are lost.
+        max_frame_bytes: larger frames are lost.
+        max_in_flight: beyond so many unfinished frames, the one silent longest is lost.
+        max_queued: beyond so many frames that wait to be received, the oldest is lost.
+        max_memory: beyond so many bytes of unfinished and waiting frames, older ones are lost.
         frame_timeout: the seconds after which a frame of which nothing more is heard is lost.
         interface: for a group, the name, the index or the IPv4 address of the one to listen on.
 
     Raises:
         TypeError, ValueError: for a bad argument.
         OSError: if the address is taken, or is not this machine's.
+
+    >>> with dn.udp.Receiver("127.0.0.1:0") as rx, dn.udp.Sender(rx.address) as tx:
+    ...     _ = tx.send(np.eye(2))
+    ...     rx.receive(timeout=10).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
     """
 
     __module__ = "dunnage.udp"
 
     def __init__(
         self,
-        address: Any = (LOOPBACK, 0),
+        address: Address = (LOOPBACK, 0),
         *,
         key: bytes | str | None = None,
         raw: bool = False,
@@ -88,7 +100,7 @@ class Receiver:
         max_queued: int = 1024,
         max_memory: int = 1 << 30,
         frame_timeout: float = 2.0,
-        interface: Interface = None,
+        interface: str | int | None = None,
     ) -> None:
         signer = signer_for(key, raw)
         limits = Limits(
@@ -128,13 +140,28 @@ class Receiver:
     def receive(
         self, timeout: float | None = None, device: str = "cpu", stream: StreamLike = None
     ) -> Any:
-        """The next frame's array or dict. Raises TimeoutError if none comes in time."""
+        """The next frame's array, with the shape and the type that were sent, or its dict of them.
+
+        Args:
+            timeout: in seconds. None waits for good.
+            device: "cpu" or "pinned" for NumPy arrays, or a GPU such as "cuda:0" for DeviceArrays.
+            stream: orders the writing of a GPU's array.
+
+        Raises:
+            TimeoutError: if no frame comes in time.
+            ValueError: if the receiver has been closed.
+
+        >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
+        ...     _ = tx.send({"ids": np.arange(3, dtype="i2")})
+        ...     rx.receive(10)
+        {'ids': array([0, 1, 2], dtype=int16)}
+        """
         return self.receive_frame(timeout, device=device, stream=stream).array
 
     def receive_frame(
         self,
         timeout: float | None = None,
-        out: Any = None,
+        out: Selectable | Mapping[str, Selectable] | None = None,
         *,
         device: str = "cpu",
         stream: StreamLike = None,
@@ -144,12 +171,13 @@ class Receiver:
         Args:
             timeout: in seconds. None waits for good.
             out: a selection of the frame's shape and type, or for named arrays a dict of them.
-            device: where a new array goes.
+            device: where a new array goes: "cpu", "pinned", or a GPU such as "cuda:0".
             stream: orders the writing of a GPU's array.
 
         Raises:
             TimeoutError: if no frame comes in time.
-            TypeError, ValueError: if `out` does not fit. Nothing has been written.
+            TypeError, ValueError: if `out` does not fit, and then nothing has been written; or if
+                the receiver has been closed.
 
         >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
         ...     tx.send(b"ab") == rx.receive_frame(10, out := np.zeros(2, "u1")).sequence

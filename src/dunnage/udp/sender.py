@@ -1,5 +1,7 @@
 """The Sender."""
 
+from __future__ import annotations
+
 import math
 import os
 import secrets
@@ -15,13 +17,14 @@ import numpy as np
 from ..fec import LDGM, LENGTH_BYTES, Link, checked_loss, new_block, packet_slices
 from ..layout import Datatype, integer, real
 from ..memory import StreamLike
-from ..packing import Transfer, contents, in_place, is_array
+from ..packing import Selectable, Transfer, contents, in_place, is_array
 from . import cutting, packets, video
+from .addresses import Address
 from .checksums import TAG_BYTES, signer_for
 from .cutting import Cut
 from .frames import Described, Json, write_header
 from .reports import LossFollower
-from .sockets import Destination, Interface
+from .sockets import Destination
 from .transmitter import MOST_PACKET_BYTES, Transmitter
 
 # Bytes a second: 400 Mbit/s, which leaves room on a gigabit link.
@@ -29,6 +32,7 @@ DEFAULT_RATE = 50e6
 MOST_BURST = 1000
 
 _LEAST_PACKET_BYTES, _SMALL_BYTES = 192, 64_000
+_PLAIN_TYPES: tuple[type, ...] = (bool, int, float, str, list, dict)
 
 # A header, the selections whose message follows it, and where in those a block starts.
 _Part = tuple[bytes, Transfer, int]
@@ -38,11 +42,13 @@ class Sender:
     """Sends frames to one address, so that 99.9% survive if `loss` of the packets are lost.
 
     Args:
-        address: a (host, port) pair, "host:port" or "[::1]:port". The host may be a group.
+        address: a (host, port) pair, "host:port", "[::1]:port", or a port on loopback. The host
+            may be a multicast group.
         loss: the fraction of packets, up to 0.5, that is lost at random. With "auto" the
             sender follows its receivers' reports, between 0.03 and 0.3.
-        rate: bytes a second on the wire, by default 50 million.
-        packet_bytes: the most that a UDP packet holds. It is less where the route takes less.
+        rate: bytes a second on the wire, by default 50 million. `math.inf` sends unpaced.
+        packet_bytes: the most that a UDP packet holds, from 192 to 65,507. It is less where the
+            route takes less.
         key: a secret with which all packets are signed.
         raw: send plain bytes or video, in UltraGrid's packets.
         code: for a raw sender, the code to use in place of its own choice.
@@ -54,7 +60,7 @@ class Sender:
         TypeError, ValueError: for a bad argument.
         OSError: if the address is unknown, or has no route.
 
-    >>> with Receiver() as rx, Sender(rx.address) as tx:
+    >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
     ...     tx.send({"u": np.eye(2)}, meta={"step": 7})
     ...     frame = rx.receive_frame(timeout=10)
     0
@@ -66,7 +72,7 @@ class Sender:
 
     def __init__(
         self,
-        address: Any,
+        address: Address,
         loss: float | Literal["auto"] = 0.05,
         rate: float | None = None,
         *,
@@ -76,7 +82,7 @@ class Sender:
         code: LDGM | None = None,
         burst: int = 1,
         ttl: int = 1,
-        interface: Interface = None,
+        interface: str | int | None = None,
     ) -> None:
         follows, signer = isinstance(loss, str) and loss == "auto", signer_for(key, raw)
         if follows and raw:
@@ -114,7 +120,13 @@ class Sender:
         """The most that a packet now holds: what was asked for, or what the route takes whole."""
         return max(min(self._most_bytes, self._destination.most_bytes()), _LEAST_PACKET_BYTES)
 
-    def send(self, frame: object, stream: StreamLike = None, *, meta: Json = None) -> int:
+    def send(
+        self,
+        frame: Selectable | Mapping[str, Selectable],
+        stream: StreamLike = None,
+        *,
+        meta: Json = None,
+    ) -> int:
         """Send a frame, and return its sequence number once the last packet has left.
 
         Args:
@@ -123,7 +135,13 @@ class Sender:
             meta: a JSON value to go with it. With the names and the types it may take 65,000 bytes.
 
         Raises:
-            TypeError, ValueError: for what is past a limit, or no JSON. Nothing has been sent.
+            TypeError, ValueError: for what is past a limit or no JSON, for names or `meta` in raw
+                mode, or if the sender has been closed. Nothing has been sent.
+            OSError: if the system refuses the packets.
+
+        >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
+        ...     tx.send(np.arange(6)[::2]), rx.receive(10).tolist()
+        (0, [0, 2, 4])
         """
         named = isinstance(frame, Mapping)
         if self._raw and (named or meta is not None):
@@ -132,7 +150,7 @@ class Sender:
             ([*frame], [*frame.values()]) if isinstance(frame, Mapping) else (None, [frame])
         )
         for name, value in zip(names or (), selections, strict=False):
-            if value is None or type(value) in (bool, int, float, str, list, dict):
+            if value is None or type(value) in _PLAIN_TYPES:
                 raise TypeError(f"{name!r:.60} is no array; plain values go in meta")
         source, arrays = _source(selections, stream)
         nbytes = source.message.nbytes
@@ -162,19 +180,22 @@ class Sender:
         )
         return cut
 
-    def send_video(self, image: object, fps: float = 30, stream: StreamLike = None) -> int:
-        """Send a picture as UltraGrid's uncompressed video. The sender must be raw.
+    def send_video(self, image: Selectable, fps: float = 30, stream: StreamLike = None) -> int:
+        """Send a picture as UltraGrid's uncompressed video, and return its sequence number.
 
         Args:
             image: uint8 on any device, as (h, w, 3) RGB, (h, w, 4) RGBA or (h, w, 2) UYVY.
             fps: the rate that the header states. The pace of the calls is yours.
             stream: orders the reading of a GPU's array.
 
-        Returns:
-            The sequence number, once the last packet has left.
-
         Raises:
-            TypeError, ValueError: if UltraGrid could not take it. Nothing has been sent.
+            TypeError, ValueError: if the sender is not raw or has been closed, or if UltraGrid
+                could not take the picture. Nothing has been sent.
+            OSError: if the system refuses the packets.
+
+        >>> with dn.udp.Receiver(raw=True) as rx, dn.udp.Sender(rx.address, raw=True) as tx:
+        ...     tx.send_video(np.zeros((4, 6, 3), "u1")), rx.receive_frame(10).video.codec
+        (0, 'RGB')
         """
         if not self._raw:
             raise ValueError("video goes in UltraGrid's packets, so it needs Sender(raw=True)")
@@ -239,6 +260,7 @@ class Sender:
         return self._blocks[device][:nbytes]
 
     def close(self) -> None:
+        """Close the socket, once any frame under way has left."""
         with self._lock:
             self._destination.close()
             self._blocks.clear()

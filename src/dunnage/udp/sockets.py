@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ..layout import integer
-from .addresses import parse_address
+from .addresses import Address, parse_address
 
 _IP_MTU, _IPV6_MTU, _IP_MULTICAST_ALL = 14, 24, 49
 _LOOK_SECONDS = 0.1
@@ -22,7 +22,7 @@ Interface = str | int | None
 class _Endpoint:
     """An address, resolved, with the interface for a group."""
 
-    def __init__(self, address: Any, interface: Interface) -> None:
+    def __init__(self, address: Address, interface: Interface) -> None:
         host, port = parse_address(address)
         # A name with both kinds of address means IPv4, so that the two ends choose alike.
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_DGRAM)
@@ -60,7 +60,7 @@ class _Endpoint:
 
 @contextmanager
 def _opening(
-    doing: str, address: Any, interface: Interface
+    doing: str, address: Address, interface: Interface
 ) -> Iterator[tuple[_Endpoint, ExitStack]]:
     """Whatever is put on the stack is closed if the body fails."""
     host, port, place = *parse_address(address), None
@@ -84,7 +84,7 @@ def _new_socket(place: _Endpoint, stack: ExitStack) -> socket.socket:
     return opened
 
 
-def listening_socket(address: Any, interface: Interface) -> socket.socket:
+def listening_socket(address: Address, interface: Interface) -> socket.socket:
     with _opening("listen on", address, interface) as (place, stack):
         opened = _new_socket(place, stack)
         if place.group.is_multicast:
@@ -101,7 +101,7 @@ def listening_socket(address: Any, interface: Interface) -> socket.socket:
 class Destination:
     """A socket to send from, and its route. One that is `answered` hears from any address."""
 
-    def __init__(self, address: Any, ttl: int, interface: Interface, answered: bool) -> None:
+    def __init__(self, address: Address, ttl: int, interface: Interface, answered: bool) -> None:
         if not parse_address(address)[1]:
             raise ValueError("frames cannot be sent to port 0")
         if integer(ttl, "ttl", 1) > 255:

@@ -24,9 +24,19 @@ _MOST_FRAMES, _MOST_DIVISOR, _NTSC = 1023, 15, 1.001
 
 
 class Video(NamedTuple):
-    """A picture of uint8 and shape (h, w, c), its codec "RGB", "RGBA" or "UYVY", and its rate.
+    """A received picture, as a raw frame's `video`.
 
-    `tile` is its number, if it is one of several that UltraGrid has sent side by side.
+    Args:
+        image: uint8 of shape (h, w, c), on the frame's device.
+        codec: "RGB", "RGBA" or "UYVY", for a `c` of 3, 4 or 2.
+        fps: the rate that its header states.
+        tile: its number, if it is one of several that UltraGrid has sent side by side.
+
+    >>> with dn.udp.Receiver(raw=True) as rx, dn.udp.Sender(rx.address, raw=True) as tx:
+    ...     _ = tx.send_video(np.zeros((2, 6, 4), "u1"), fps=25)
+    ...     video = rx.receive_frame(10).video
+    >>> video.image.shape, video.codec, video.fps
+    ((2, 6, 4), 'RGBA', 25.0)
     """
 
     image: Any

@@ -1,5 +1,7 @@
 """Reading particle files, and telling their formats apart."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,6 +55,7 @@ def read(
 
     Raises:
         ValueError: if the file is ambiguous, damaged, cut off or of another format. It says which.
+        OSError: if it cannot be read.
         ImportError: for HDF5, if h5py is not installed.
 
     >>> np.savetxt("a.txt", [[1, 2, 3, 4, 5, 6, 7]])

@@ -1,5 +1,7 @@
 """Writing particle files, with all the digits that reading them back needs."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -8,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...files import whole_file
+from ...pairs import BodiesLike
 from ..bodies import checked_bodies
 from .archives import write_npz
 from .spelling import NAMES
@@ -26,16 +29,17 @@ def _format_for(path: str | os.PathLike[str], format: str | None) -> str:
     return format or ("npz" if ending == ".npz" else "table" if ending in _TABLES else "stoa")
 
 
-def write(path: str | os.PathLike[str], bodies: Any, format: str | None = None) -> None:
-    """Write bodies as "npz" (.npz), "table" (.csv, .tsv, .txt, .dat) or "stoa" (any other name).
+def write(path: str | os.PathLike[str], bodies: BodiesLike, format: str | None = None) -> None:
+    """Write bodies and their time, so that `read` gives them back exactly.
 
     Args:
         path: .npz gives "npz"; .csv, .tsv, .txt and .dat a "table"; and any other "stoa".
         bodies: a Bodies, or anything with its attributes.
-        format: overrules the name.
+        format: one of those three, to overrule the name.
 
     Raises:
-        TypeError, ValueError: for unsound bodies. An older file stays as it was.
+        TypeError, ValueError: for unsound bodies, or another format.
+        OSError: if it cannot be written. After any error, an older file stays as it was.
 
     >>> dn.nbody.write("a.csv", dn.nbody.plummer(5))
     >>> len(dn.nbody.read("a.csv"))
