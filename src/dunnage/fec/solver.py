@@ -49,7 +49,15 @@ _WORK = Bundle(
 
 
 class Unrecoverable(RuntimeError):
-    """The symbols that arrived do not determine the frame. At least `missing` more are needed."""
+    """The symbols that arrived do not determine the frame. At least `missing` more are needed.
+
+    >>> code = dn.fec.LDGM(8, 8, 3)
+    >>> try:
+    ...     code.decode(code.encode(b"abc"), lost=np.arange(16) < 10)
+    ... except dn.fec.Unrecoverable as error:
+    ...     error.missing
+    2
+    """
 
     __module__ = "dunnage.fec"
     missing = 1
@@ -276,11 +284,6 @@ class Schedule:
         self._matrix, self._work, self._start = matrix, work, start
         self.spans = work.spans[2 * start : 2 * work.counts[_STEPS]]
         self.items = work.items
-
-    @property
-    def inactive(self) -> int:
-        """The size of the dense system."""
-        return int(self._work.counts[_INACTIVES])
 
     def inputs(self) -> NDArray[Any]:
         """The symbols that arrived, and that the steps read."""

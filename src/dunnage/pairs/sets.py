@@ -2,32 +2,48 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..kernel import Processor
-from ..memory import Dtype
+from ..memory import Array, Dtype
 from ..packing import asarray, in_place
 from .marshalling import check_real, move_in
 from .rows import Rows
 from .tracing.traces import Fields
 
-_ATTRIBUTES = ("mass", "position", "velocity")
+BODY_FIELDS = ("mass", "position", "velocity")
+
+
+class BodiesLike(Protocol):
+    """Anything with the arrays of a `Bodies`. It may have a `time` too."""
+
+    @property
+    def mass(self) -> Array | ArrayLike: ...
+    @property
+    def position(self) -> Array | ArrayLike: ...
+    @property
+    def velocity(self) -> Array | ArrayLike: ...
+
+
+# The array is one of records.
+BodySet: TypeAlias = Mapping[str, Array | ArrayLike] | BodiesLike | Array
 
 
 def fields_in(given: Any) -> Any:
     """A mapping of arrays, for one and for anything with the attributes of Bodies."""
-    if not isinstance(given, Mapping) and all(hasattr(given, name) for name in _ATTRIBUTES):
+    if not isinstance(given, Mapping) and all(hasattr(given, name) for name in BODY_FIELDS):
         return (
             given
             if isinstance(given, np.ndarray)
-            else {name: getattr(given, name) for name in _ATTRIBUTES}
+            else {name: getattr(given, name) for name in BODY_FIELDS}
         )
     return given
 
 
-class Shapes:
+class SetShapes:
     """The fields of a set, by their shapes and types alone."""
 
     def __init__(self, forms: Mapping[str, tuple[tuple[int, ...], Dtype]], name: str) -> None:
@@ -48,7 +64,7 @@ class Shapes:
             raise TypeError(f"the field {key!r} has shape {shape}, and not (n,) or (n, c)")
         return shape[1] if len(shape) == 2 else None
 
-    def follow(self, bodies: "Shapes") -> None:
+    def follow(self, bodies: "SetShapes") -> None:
         """For ghosts, whose fields get the rows of the bodies'. Those of targets alone may lack."""
         for key, place in bodies.fields.used.items():
             if key not in self.forms and key in bodies.fields.of_sources:
@@ -66,7 +82,7 @@ class Shapes:
         return [self.forms[key][1] for key in self.fields.used if key in self.forms]
 
 
-class Arrays(Shapes):
+class SetArrays(SetShapes):
     """A mapping of arrays, or an array of records."""
 
     def __init__(self, given: Any, name: str) -> None:

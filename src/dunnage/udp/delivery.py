@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..layout import value_type
 from ..memory import DeviceArray, StreamLike, empty, from_stored, is_native, view_of
 from ..packing import Transfer, contents, copy, in_place, is_array
-from .arriving import Bytes, Whole, cut
-from .frames import Item, Json
+from .frames import Item
+from .partial_frames import Bytes, WholeFrame, byte_range, first_bytes
 from .video import HEADER_BYTES, Video, read_video_header
 
 
@@ -22,18 +22,39 @@ class _Fields(NamedTuple):
 
 
 class Frame(_Fields):
-    """An array or a dict of them, with its number and its time at the sender, and that sender.
+    """What `Receiver.receive_frame` gives: a tuple of four, with `meta` and `video` beside it.
 
-    Beside those four it has the sender's `meta`, and for a raw frame that is a picture its `video`.
+    Args:
+        array: a NumPy array or a DeviceArray, a dict of them, or the `out` that was given.
+        sequence: its number, which `send` returned.
+        timestamp: the sender's `time.time()`, or for a raw frame RTP's clock in seconds.
+        sender: the host and the port that it came from.
+
+    `meta` is the sender's JSON value, or None. `video` is None but for a raw frame that is a
+    picture.
+
+    >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
+    ...     _ = tx.send(np.arange(3), meta="first")
+    ...     frame = rx.receive_frame(10)
+    >>> frame.array.tolist(), frame.sequence, frame.meta
+    ([0, 1, 2], 0, 'first')
     """
 
     __module__ = "dunnage.udp"
 
-    meta: Json = None
+    meta: Any = None
     video: Video | None = None
 
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, meta={self.meta!r}, video={self.video!r})"
 
-def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
+    def _replace(self, **fields: Any) -> Self:
+        frame = super()._replace(**fields)
+        frame.meta, frame.video = self.meta, self.video
+        return frame
+
+
+def frame_of(whole: WholeFrame, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
     """If `out` does not suit it, this raises and writes nothing."""
     header, video = whole.header, None
     if header.names is None and isinstance(out, Mapping):
@@ -46,11 +67,7 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
         raise ValueError(
             f"the next frame is named arrays, so out must map {header.names!r:.300} to arrays"
         )
-    if raw and (
-        found := read_video_header(
-            b"".join(part.data for part in cut(whole.pieces, 0, HEADER_BYTES)), header.nbytes
-        )
-    ):
+    if raw and (found := read_video_header(first_bytes(whole.pieces, HEADER_BYTES), header.nbytes)):
         array, video = _picture(whole, *found, out, device, stream)
     else:
         outs = [out] if header.names is None else [out and out[name] for name in header.names]
@@ -60,7 +77,7 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
         ]
         arrays, start = [], 0
         for item, each, target in zip(header.items, outs, targets, strict=True):
-            pieces = cut(whole.pieces, start, start := start + item.nbytes)
+            pieces = byte_range(whole.pieces, start, start := start + item.nbytes)
             arrays.append(_array(item, pieces, each, target, device, stream))
         array = arrays[0] if header.names is None else dict(zip(header.names, arrays, strict=True))
     frame = Frame(array, header.sequence, header.timestamp, whole.sender)
@@ -69,11 +86,16 @@ def frame_of(whole: Whole, raw: bool, out: Any, device: str, stream: StreamLike)
 
 
 def _picture(
-    whole: Whole, shape: tuple[int, ...], video: Video, out: Any, device: str, stream: StreamLike
+    whole: WholeFrame,
+    shape: tuple[int, ...],
+    video: Video,
+    out: Any,
+    device: str,
+    stream: StreamLike,
 ) -> tuple[Any, Video]:
     """`out` may be for all the bytes, or for the picture alone."""
     (item,) = whole.header.items
-    pixels, pieces = item._replace(shape=shape), cut(whole.pieces, HEADER_BYTES, item.nbytes)
+    pixels, pieces = item._replace(shape=shape), byte_range(whole.pieces, HEADER_BYTES, item.nbytes)
     given = () if out is None else contents(out, Transfer([out], "native").views[0])[0]
     if len(given) > 1:
         return out, video._replace(
