@@ -69,7 +69,10 @@ def documented():
         for name in module.__all__:
             thing = getattr(module, name)
             members = dir(thing) if inspect.isclass(thing) else []
-            for each in (thing, *(getattr(thing, m) for m in members if not m.startswith("_"))):
+            for each in (
+                thing,
+                *(getattr(thing, m) for m in members if m[0] != "_" or m in public.DESCRIBED),
+            ):
                 if callable(each) and ">>>" in (each.__doc__ or ""):
                     yield each
 

@@ -11,6 +11,7 @@ import typing
 import numpy.typing
 import public
 import pytest
+from processes import output_of
 
 import dunnage as dn
 
@@ -43,3 +44,13 @@ def test_a_public_function_has_a_docstring_and_types_that_users_can_name(functio
 
 def test_each_alias_is_described():
     assert [name for name in dn.typing.__all__ if f"- `{name}`:" not in dn.typing.__doc__] == []
+
+
+def test_the_types_of_upper_floors_load_when_they_are_asked_for():
+    code = """
+        import sys, dunnage as dn
+        print("dunnage.pairs" in sys.modules, "BodySet" in dir(dn.typing), hasattr(dn.typing, "x"))
+        from dunnage.typing import *
+        print(bool(Address | BodySet | Json | Constant | None))
+    """
+    assert output_of(code).splitlines() == ["False True False", "True"]

@@ -66,3 +66,19 @@ def shards(u: Floats) -> None:
     a[..., 1:] = a.reshard(axis=1)
     assert_type(a.gather(), NDArray[Any])
     assert_type(a.map(lambda shard: "done"), list[str])
+
+
+@dn.nbody.pairwise
+def springs(target: Any, source: Any, *, stiffness: float) -> Any:
+    return stiffness * (source.position - target.position)
+
+
+def bodies_and_frames(u: Floats) -> None:
+    springs.within(0.3, box=[1, 1, None])({"position": u}, stiffness=2.0)
+    assert_type(dn.nbody.gravity(u, [1, 2], eps=0.1), tuple[NDArray[Any], NDArray[Any]])
+    with dn.nbody.Simulation(dn.nbody.plummer(9), devices=["cpu"], comm=dn.world()) as run:
+        assert_type(run.energy(), tuple[float, float])
+    assert_type(dn.fec.LDGM().encode(u), NDArray[np.uint8])
+    with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address, loss="auto") as tx:
+        assert_type(tx.send({"u": u}, meta={"step": 7}), int)
+        tx.send(u, meta=print)  # type: ignore[arg-type]

@@ -205,3 +205,9 @@ def test_pair_sums_under_the_compiler_and_vmap(within, platform):
     (first,) = torch.autograd.grad(ours(x, k), x, create_graph=True)
     with pytest.raises(RuntimeError, match="only once"):
         first.sum().backward()
+
+
+def test_sources_that_are_given_twice_are_refused():
+    sums, bodies = dt.pairwise(dn.nbody.pairwise(lambda a, b: a.x * b.x)), {"x": torch.ones(2)}
+    with pytest.raises(TypeError, match="sources were given twice"):
+        sums(bodies, bodies, sources=bodies)

@@ -5,10 +5,10 @@ from dunnage.layout import (
     Step,
     array_layout,
     axes_layout,
-    listed,
     normalise,
     repeats_a_byte,
     share_a_byte,
+    step_of_list,
 )
 
 
@@ -33,9 +33,9 @@ def test_the_form_does_not_grow_with_the_array():
 
 
 def test_a_regular_list_is_a_stride_and_equal_lists_are_shared():
-    assert listed(np.array([9, 6, 3])) == (9, Step(-3))
-    assert listed(np.array([0, 1, 1, 3]))[1].indices is not None
-    assert listed(np.array([5, 1, 2], "i2")) == listed(np.array([5, 1, 2], "i8"))
+    assert step_of_list(np.array([9, 6, 3])) == (9, Step(-3))
+    assert step_of_list(np.array([0, 1, 1, 3]))[1].indices is not None
+    assert step_of_list(np.array([5, 1, 2], "i2")) == step_of_list(np.array([5, 1, 2], "i8"))
 
 
 @st.composite
@@ -50,7 +50,7 @@ def layouts(draw):
             turns = np.array(
                 [0, *draw(st.lists(st.integers(-9, 9), min_size=count, max_size=count))]
             )
-        step = listed(turns)[1]
+        step = step_of_list(turns)[1]
         axes.append((len(turns), Step(step.stride * stride, step.indices)))
         places = np.add.outer(turns * stride, places).ravel()
     return axes_layout(axes, np.dtype(f"u{size}"), "native"), places

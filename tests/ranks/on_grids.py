@@ -209,7 +209,7 @@ def test_dropped_halos_do_not_use_up_communicators(comm):
     gc.collect()  # What earlier tests dropped.
     for _ in range(5):
         ring(comm).exchange(values(comm, 0)[0])
-    assert len(dn.comm.orphans._later) <= 1
+    assert len(dn.comm.orphan_requests._later) <= 1
 
 
 @pytest.mark.parametrize("transport", ["auto", "mpi"])

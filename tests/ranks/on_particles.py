@@ -7,7 +7,7 @@ from launching import world
 from particles import Cloud
 
 import dunnage as dn
-from dunnage.packing import resident
+from dunnage.packing import resident_lists
 
 SEEDS = int(os.environ.get("DUNNAGE_TEST_SEEDS", "0"))
 
@@ -58,7 +58,7 @@ def test_random_particles_against_numpy(comm, device):
 
 def test_many_particles_keep_their_order_and_their_lists_stay_on_a_gpu(comm, device, monkeypatch):
     if device != "cpu":
-        monkeypatch.setattr(resident, "copy_bytes", None)
+        monkeypatch.setattr(resident_lists, "copy_bytes", None)
     whole = np.random.default_rng(0).random((world.size, 70_000, 2)) * 1.1
     with dn.Domain([1, 1], comm, (world.size, 1), True) as domain:
         position = twin_of(whole[world.rank].copy(), device)

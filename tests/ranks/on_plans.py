@@ -12,7 +12,7 @@ from launching import world
 from routing import KINDS, random_model
 
 import dunnage as dn
-from dunnage.comm import orphans
+from dunnage.comm import orphan_requests
 from dunnage.memory import SharedBytes, parse_device
 
 
@@ -200,7 +200,7 @@ def test_a_plan_dropped_after_its_start_keeps_the_buffers_that_are_still_written
         for _ in range(2):
             stream.synchronize()
             gc.collect()
-        orphans.collect()
+        orphan_requests.collect()
         fresh = [dn.asarray(np.zeros(64), gpu) for _ in range(8)]
         world.barrier()
     parse_device(gpu).gpu.synchronize(None)

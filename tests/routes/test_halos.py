@@ -59,3 +59,16 @@ def test_fields_that_cannot_be_used():
     ]:
         with pytest.raises(error, match=cause):
             call()
+
+
+@pytest.mark.parametrize(
+    ("call", "hint"),
+    [
+        (lambda halo: halo.pad(np.ones((9, 4, 3))), "did you mean axis=1"),
+        (lambda halo: halo.pad(np.ones((4, 3)), "replicate"), "here that is 'edge'"),
+        (lambda halo: dn.Domain([10**400]), "too large for a float"),
+    ],
+)
+def test_a_likely_slip_is_named(call, hint):
+    with pytest.raises(ValueError, match=hint):
+        call(dn.Halo.split((4, 3), 1))

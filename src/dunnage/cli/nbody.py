@@ -10,7 +10,7 @@ import numpy as np
 from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
-from ..comm import Comm, Group, abort_all, open_group, world
+from ..comm import Comm, Group, abort_all, launched_comm, open_group
 from .nbody_run import Outputs, Run, RunOptions
 from .streaming import KeyFile, Loss, Rate
 
@@ -74,7 +74,7 @@ def nbody(
     key_file: KeyFile = None,
 ) -> None:
     """Run bodies under their own gravity. Ctrl-C writes a checkpoint."""
-    comm = world()
+    comm = launched_comm()
     group = open_group(comm, "dunnage nbody")
     try:
         if [file, plummer, restart].count(None) != 2:

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from ..comm import Comm, is_gpu_aware, is_mpi, mpi, nccl_version, open_group, world
+from ..comm import Comm, is_gpu_aware, is_mpi, launched_comm, mpi, nccl_version, open_group
 from ..memory import DeviceError, empty, parse_device
 from ..routes import Halo
 
@@ -14,7 +14,7 @@ _EXCHANGES = 5
 
 def describe_ranks() -> tuple[bool, Rows]:
     """Whether this is rank 0, and the libraries, the group and the transports from rank 0."""
-    comm = world()
+    comm = launched_comm()
     group = open_group(comm, "dunnage info")
     if comm is None:
         return True, [

@@ -1,10 +1,10 @@
 """A group of ranks (one process, mpi4py or torch.distributed), and the transports between them."""
 
-from .connections import Connections, Departure, chosen_transport
-from .deliveries import announce, deliver, split, transfer
+from .connections import Connections, OutgoingMessages, chosen_transport
 from .groups import Group
-from .opening import Comm, WrappedComm, abort_all, attached, native, open_group, world
-from .orphans import keep_for_good
+from .opening import Comm, WrappedComm, abort_all, attached, launched_comm, native, open_group
+from .orphan_requests import keep_for_good
+from .sparse_exchange import announce, deliver, split, transfer
 from .streams import StreamLinks, stream_transports
 from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
 from .transports.mpi import check_comm, is_gpu_aware, is_mpi, largest_tag, mpi, with_bytes
@@ -19,9 +19,9 @@ __all__ = [
     "TURNS",
     "Comm",
     "Connections",
-    "Departure",
     "Group",
     "Header",
+    "OutgoingMessages",
     "Queued",
     "StreamLinks",
     "WrappedComm",
@@ -36,6 +36,7 @@ __all__ = [
     "is_mpi",
     "keep_for_good",
     "largest_tag",
+    "launched_comm",
     "mpi",
     "native",
     "nccl_version",
@@ -46,5 +47,4 @@ __all__ = [
     "timeout",
     "transfer",
     "with_bytes",
-    "world",
 ]

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..memory import View, view_of
-from . import orphans
+from . import orphan_requests
 from .waiting import poll
 from .wires import COLLECTIVE, NOTICE, Request, Wire, this_node
 
@@ -209,11 +209,11 @@ def _tell(wire: Wire, number: int, origin: int) -> None:
     steps = {sign << bit for bit in range(wire.size.bit_length()) for sign in (1, -1)}
     steps = steps if wire.size > _MOST_TOLD else set(range(wire.size))
     for peer in {(wire.rank + step) % wire.size for step in steps} - {wire.rank}:
-        orphans.adopt(wire, wire.send(notice, peer, NOTICE), notice)
+        orphan_requests.adopt(wire, wire.send(notice, peer, NOTICE), notice)
 
 
 def give_up_abandoned() -> None:
-    orphans.keep_for_good(_abandoned)
+    orphan_requests.keep_for_good(_abandoned)
     for channel in _abandoned:
         assert channel.wire is not None
         for _, request, receiving in channel._posted:

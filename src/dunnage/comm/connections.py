@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..memory import DeviceError, Event, Gpu, View, current_gpu, uninterrupted
-from . import orphans
+from . import orphan_requests
 from .groups import Group
 from .links import Link, Outgoing
 from .transports import nccl
@@ -53,7 +53,7 @@ def chosen_transport(group: Group, transport: str | None) -> str:
     return name
 
 
-class Departure(NamedTuple):
+class OutgoingMessages(NamedTuple):
     """A message for each of some links, and the requests and peers of the whole exchange."""
 
     messages: list[Outgoing]
@@ -73,10 +73,10 @@ class Connections:
         self._why_no_nccl: str | None = None
         self._nccl_event: Event = None
         if group.wire is not None:
-            orphans.collect()
+            orphan_requests.collect()
             _open.add(self)
             weakref.finalize(
-                owner, orphans.later, partial(self.close, politely=False)
+                owner, orphan_requests.later, partial(self.close, politely=False)
             ).atexit = False
 
     def start_nccl(self, gpu: Gpu | None = None) -> bool:
@@ -127,6 +127,8 @@ class Connections:
                 raise ValueError(
                     "the transport is 'gpu-aware', but this MPI does not say that it is"
                 )
+            # MPI needs a current context in every call that may move a GPU's bytes on.
+            gpu.claim_thread()
             return GPU_AWARE
         if transport == "nccl" and self.nccl is not None:
             return NCCL
@@ -138,17 +140,17 @@ class Connections:
         header: Header,
         sizes: Mapping[int, int],
         how: tuple[int, Gpu | None, int, bool],
-    ) -> Departure:
+    ) -> OutgoingMessages:
         """Room for payloads of these sizes. `how` has the last arguments of `Link.outgoing`."""
-        orphans.collect()
+        orphan_requests.collect()
         return _of(
             links, [each.outgoing(header._replace(nbytes=sizes[each.rank]), *how) for each in links]
         )
 
-    def failure(self, links: Sequence[Link], prompt: bool) -> Departure:
+    def failure(self, links: Sequence[Link], prompt: bool) -> OutgoingMessages:
         return _of(links, [link.failure(prompt) for link in links])
 
-    def post(self, departure: Departure) -> None:
+    def post(self, departure: OutgoingMessages) -> None:
         if self.nccl is not None:
             self._start_nccl_transfers(self.nccl)
         for message in departure.messages:
@@ -160,7 +162,7 @@ class Connections:
                     action()
         self.group.wire.start(departure.requests)  # type: ignore[union-attr]
 
-    def trade(self, departure: Departure) -> None:
+    def trade(self, departure: OutgoingMessages) -> None:
         """`post` and `wait` in the fewest Python calls, for a steady departure of host fields."""
         wire: Any = self.group.wire
         requests = departure.requests
@@ -186,16 +188,16 @@ class Connections:
 
     def _start_nccl_transfers(self, communicator: nccl.Communicator) -> None:
         pairs = [
-            (rank, lane.outgoing, lane.incoming)
+            (rank, each.outgoing, each.incoming)
             for rank, link in self.links.items()
-            if isinstance(lane := link.transports.get(NCCL), nccl.Nccl)
-            and (lane.outgoing or lane.incoming)
+            if isinstance(each := link.transports.get(NCCL), nccl.Nccl)
+            and (each.outgoing or each.incoming)
         ]
         if pairs:
             communicator.transfer(pairs, communicator.stream)
             self._nccl_event = communicator.gpu.record(communicator.stream)
 
-    def wait(self, departure: Departure) -> None:
+    def wait(self, departure: OutgoingMessages) -> None:
         """Until the headers have come, and the payloads that do not follow them."""
         group = self.group
         group.wait(departure.requests, departure.peers)
@@ -225,9 +227,11 @@ class Connections:
         for link in links:
             if link.following:
                 _unsent[mark := object()] = (group, link.rank)
-                orphans.adopt(link.peer.wire, *link.following, then=partial(_unsent.pop, mark))
+                orphan_requests.adopt(
+                    link.peer.wire, *link.following, then=partial(_unsent.pop, mark)
+                )
                 link.following = None
-        orphans.collect()
+        orphan_requests.collect()
         group.check()
         return headers, payloads
 
@@ -244,7 +248,7 @@ class Connections:
         }
 
         def late() -> list[int]:
-            orphans.collect()
+            orphan_requests.collect()
             lent = [rank for rank, own in tests.items() if not all(test() for test in own)]
             return lent + [rank for group, rank in [*_unsent.values()] if group is self.group]
 
@@ -255,19 +259,19 @@ class Connections:
             self.nccl.close()
 
 
-def _of(links: Sequence[Link], messages: list[Outgoing]) -> Departure:
+def _of(links: Sequence[Link], messages: list[Outgoing]) -> OutgoingMessages:
     requests = [link.messages.receive for link in links] + [each.request for each in messages]
     once = [action for message in messages for action in message.once]
     steady = all(message.steady for message in messages)
-    return Departure(messages, requests, [link.rank for link in links] * 2, once, steady)
+    return OutgoingMessages(messages, requests, [link.rank for link in links] * 2, once, steady)
 
 
 def close_all() -> None:
     """At exit. Requests may be under way, so all memory stays."""
-    orphans.keep_for_good(_open)
+    orphan_requests.keep_for_good(_open)
 
     def late() -> list[int]:
-        orphans.collect()
+        orphan_requests.collect()
         return [rank for group, rank in [*_unsent.values()] if group.is_sound()]
 
     # After an error that ends the program, its peers may never come.

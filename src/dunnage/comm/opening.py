@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
-from . import orphans
+from . import orphan_requests
 from .channels import BrokenError, give_up_abandoned
 from .connections import close_all
 from .groups import Group
@@ -98,7 +98,7 @@ def open_group(comm: Comm, purpose: str) -> Group:
     return group
 
 
-def world() -> Comm:
+def launched_comm() -> Comm:
     """The library's own object for all the ranks that a launcher has started, or None."""
     if os.environ.get("WORLD_SIZE", "1") != "1" and "MASTER_ADDR" in os.environ:
         return cast(Comm, torch_distributed.world())
@@ -120,6 +120,6 @@ def _tidy_up(process: int = os.getpid()) -> None:
     if os.getpid() == process:
         close_all()
         give_up_abandoned()
-        orphans.give_up()
+        orphan_requests.give_up()
         mpi.close_wires()
         torch_distributed.close_wires()

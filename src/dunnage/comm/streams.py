@@ -14,7 +14,7 @@ from itertools import groupby
 import numpy as np
 
 from ..memory import DeviceError, Event, Flag, Gpu, Launch, Ticket, View, host_view
-from . import orphans
+from . import orphan_requests
 from .connections import Connections
 from .transports.interface import Awaited, Queued, StreamTransport
 from .transports.ipc import StreamIpc
@@ -88,7 +88,7 @@ class StreamLinks:
         if self._limit < math.inf:
             self._start_watching()
         for transport in transports:
-            weakref.finalize(self, orphans.later, transport.close).atexit = False
+            weakref.finalize(self, orphan_requests.later, transport.close).atexit = False
         if transports:
             self.group.on_fault.append(partial(_rescue, weakref.ref(self)))
 
@@ -118,7 +118,7 @@ class StreamLinks:
     def rescue(self) -> None:
         """After a fault: see that the work so far on the last stream comes to an end."""
         # A late peer may still write into this memory.
-        orphans.keep_for_good(self.transports)
+        orphan_requests.keep_for_good(self.transports)
         if self.stream is None and self.ticket is None:
             return
         # A stream that is seen to wait needs no event, which a thread could not safely record.

@@ -2,7 +2,7 @@
 
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, value_type
-from .casts import cast_layout, drops_imaginary, number
+from .casts import cast_layout, cast_scalar, drops_imaginary
 from .combining import COMBINATIONS, combining
 from .constructors import (
     contiguous,
@@ -17,7 +17,7 @@ from .constructors import (
     subarray,
     vector,
 )
-from .cutting import pieces, through, within
+from .cutting import cut_to_size, message_part, through_buffer
 from .datatype import (
     MOST_NESTING,
     Datatype,
@@ -28,7 +28,7 @@ from .datatype import (
     type_layout,
 )
 from .dtypes import from_numpy
-from .index import Index, IndexTable, Integers, Step, listed
+from .index import Index, IndexTable, Integers, Step, step_of_list
 from .integers import integer, integer_list, integers, real
 from .layouts import Layout
 from .lazy import lazy
@@ -36,10 +36,10 @@ from .moves import Item, Level, Move, Run, item_sizes
 from .named import NAMED, numpy_code
 from .normal_form import enclose, normalise
 from .overlap import first_meeting, repeats_a_byte, sets_meet, share_a_byte
-from .pairing import pair
+from .pairing import pair_layouts
 from .regions import clusters
 from .scalars import BYTE, Datarep, Scalar, check_datarep
-from .tiling import DST, SRC, Tile, grown, one_item
+from .tiling import DST, SRC, Tile, grow_tile, one_item_tile
 
 __all__ = [
     "BYTE",
@@ -64,11 +64,13 @@ __all__ = [
     "array_layout",
     "axes_layout",
     "cast_layout",
+    "cast_scalar",
     "check_datarep",
     "check_type",
     "clusters",
     "combining",
     "contiguous",
+    "cut_to_size",
     "darray",
     "data_span",
     "drops_imaginary",
@@ -76,7 +78,7 @@ __all__ = [
     "enclose",
     "first_meeting",
     "from_numpy",
-    "grown",
+    "grow_tile",
     "hindexed",
     "hindexed_block",
     "hvector",
@@ -87,13 +89,11 @@ __all__ = [
     "integers",
     "item_sizes",
     "lazy",
-    "listed",
+    "message_part",
     "normalise",
-    "number",
     "numpy_code",
-    "one_item",
-    "pair",
-    "pieces",
+    "one_item_tile",
+    "pair_layouts",
     "real",
     "recipe_of",
     "repeats_a_byte",
@@ -102,11 +102,11 @@ __all__ = [
     "share_a_byte",
     "signature_of",
     "split_among",
+    "step_of_list",
     "struct",
     "subarray",
-    "through",
+    "through_buffer",
     "type_layout",
     "value_type",
     "vector",
-    "within",
 ]

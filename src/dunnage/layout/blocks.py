@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .index import Integers, Step, listed
+from .index import Integers, Step, step_of_list
 from .layouts import Layout, repeat
 from .moves import Level, Move
 from .normal_form import enclose
@@ -70,5 +70,5 @@ def _step_through(places: Integers) -> Step:
     bits = int(np.bitwise_or.reduce(distances))
     unit = bits & -bits or 1
     distances >>= unit.bit_length() - 1
-    step = listed(distances)[1]
+    step = step_of_list(distances)[1]
     return Step(step.stride * unit, step.indices)

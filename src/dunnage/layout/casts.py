@@ -5,7 +5,7 @@ from .moves import Run
 from .scalars import BIG_ENDIAN_IS_SWAPPED, NUMBERS, Datarep, Scalar
 
 
-def number(name: str, swapped: bool = False) -> Scalar:
+def cast_scalar(name: str, swapped: bool = False) -> Scalar:
     """The scalar of a type that can be cast, by NumPy's name for it."""
     kind = "boolean" if name == "bool" else name
     if kind not in NUMBERS:
@@ -18,7 +18,7 @@ def number(name: str, swapped: bool = False) -> Scalar:
 
 def cast_layout(layout: Layout, stored: Scalar, name: str, datarep: Datarep) -> Layout:
     """From the native layout of `stored` values, the layout of a message of another type."""
-    seen = number(name, datarep == "external32" and BIG_ENDIAN_IS_SWAPPED)
+    seen = cast_scalar(name, datarep == "external32" and BIG_ENDIAN_IS_SWAPPED)
 
     def scaled(size: int) -> int:
         return size // stored.size * seen.size

@@ -7,7 +7,7 @@ from .index import Step
 from .moves import Level, Move, Run
 
 
-def within(move: Move, start: int, stop: int, *, split_values: bool) -> Iterator[Move]:
+def message_part(move: Move, start: int, stop: int, *, split_values: bool) -> Iterator[Move]:
     """The part of a layout's move that fills the message bytes [start, stop)."""
     low, high = move.dst_bounds()
     if high <= start or stop <= low:
@@ -24,7 +24,9 @@ def within(move: Move, start: int, stop: int, *, split_values: bool) -> Iterator
             yield move.cut(first, last)
         for turn in sorted({first - 1, last}):
             if turn in turns:
-                yield from within(move.cut(turn, turn + 1), start, stop, split_values=split_values)
+                yield from message_part(
+                    move.cut(turn, turn + 1), start, stop, split_values=split_values
+                )
     else:
         for run in move.item:
             yield from _run_within(move, run, start, stop, split_values)
@@ -56,7 +58,7 @@ def _run_within(move: Move, run: Run, start: int, stop: int, split_values: bool)
         yield move._replace(levels=levels, item=(byte,)).cut(low, high)
 
 
-def pieces(move: Move, limit: int) -> Iterator[Move]:
+def cut_to_size(move: Move, limit: int) -> Iterator[Move]:
     """The move in pieces that each write about `limit` bytes at most."""
     if move.nbytes <= limit:
         yield move
@@ -64,7 +66,7 @@ def pieces(move: Move, limit: int) -> Iterator[Move]:
         turns = move.levels[0].turns
         size = max(1, limit // (move.nbytes // turns))
         for start in range(0, turns, size):
-            yield from pieces(move.cut(start, min(start + size, turns)), limit)
+            yield from cut_to_size(move.cut(start, min(start + size, turns)), limit)
     else:
         for run in move.item:
             size = max(1, limit // run.dst.size)
@@ -72,7 +74,7 @@ def pieces(move: Move, limit: int) -> Iterator[Move]:
                 yield move._replace(item=(run.cut(start, min(start + size, run.length)),))
 
 
-def through(move: Move, slot: int, offset: int) -> tuple[Move, Move]:
+def through_buffer(move: Move, slot: int, offset: int) -> tuple[Move, Move]:
     """A move as two: into consecutive bytes at `offset` of `slot`, converting, and out again."""
     inward, outward, size = [], [], 0
     for run in move.item:

@@ -104,7 +104,7 @@ class Step(NamedTuple):
 _tables: weakref.WeakValueDictionary[tuple[int, int], IndexTable] = weakref.WeakValueDictionary()
 
 
-def listed(values: Integers) -> tuple[int, Step]:
+def step_of_list(values: Integers) -> tuple[int, Step]:
     """A copy of the list `values`, as a start and a step. A regular list becomes a stride."""
     if len(values) < 2:
         return (int(values[0]) if len(values) else 0), Step(0)

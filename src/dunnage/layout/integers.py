@@ -38,7 +38,10 @@ def real(
         value = value[()]
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r:.60}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
     if not least <= number <= most:
         wanted = f"at least {least:g}" if number < least else f"at most {most:g}"
         raise ValueError(

@@ -10,7 +10,7 @@ from .moves import Item, Level, Move, Run
 from .scalars import Scalar
 
 
-def pair(src: Layout, dst: Layout) -> list[Move] | None:
+def pair_layouts(src: Layout, dst: Layout) -> list[Move] | None:
     """Moves from one native layout to another, or None if their loops do not line up."""
     if dst.dense:
         return [move.shifted(0, dst.bounds[0]) for move in src.moves]

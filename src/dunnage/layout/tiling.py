@@ -126,13 +126,13 @@ class Tile(NamedTuple):
         return Tile(tuple(axes), self.sizes)
 
 
-def one_item(levels: Sequence[Level], sizes: tuple[int, int]) -> Tile:
-    """The smallest tile of some strided levels, for `grown` or `lengthened` to start from."""
+def one_item_tile(levels: Sequence[Level], sizes: tuple[int, int]) -> Tile:
+    """The smallest tile of some strided levels, for `grow_tile` or `lengthened` to start from."""
     axes = (Axis(level.turns, 1, (level.src.stride, level.dst.stride)) for level in levels)
     return Tile(tuple(axes), sizes)
 
 
-def grown(
+def grow_tile(
     tile: Tile, most_items: int, wanted: tuple[int, int], grain: int, strict: bool = False
 ) -> Tile:
     """The tile with up to so many items, and runs in proportion to the `wanted` lengths.

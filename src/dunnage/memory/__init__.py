@@ -20,8 +20,8 @@ from .arrays.dtypes import (
     named_dtype,
     to_stored,
 )
-from .arrays.empty_like import Maker, maker_like
-from .arrays.foreign import fix_in_place, readers, view_of
+from .arrays.empty_like import ArrayFactory, maker_like
+from .arrays.foreign import forbid_resize, view_of, view_readers
 from .arrays.ordering import follow_demands, follow_libraries, wait_for
 from .arrays.protocols import Array, ArrayT, DtypeLike, Index, Ints
 from .arrays.pytorch import TorchLibrary
@@ -53,6 +53,7 @@ __all__ = [
     "LEGACY_STREAM",
     "WAIT",
     "Array",
+    "ArrayFactory",
     "ArrayT",
     "Block",
     "CudaGpu",
@@ -67,7 +68,6 @@ __all__ = [
     "Ints",
     "Launch",
     "Library",
-    "Maker",
     "NumpyStruct",
     "OutOfDeviceMemoryError",
     "PooledLibrary",
@@ -92,9 +92,9 @@ __all__ = [
     "empty",
     "empty_for",
     "exported_view",
-    "fix_in_place",
     "follow_demands",
     "follow_libraries",
+    "forbid_resize",
     "from_stored",
     "heed_interrupt",
     "host_view",
@@ -110,7 +110,6 @@ __all__ = [
     "pinning_gpu",
     "public",
     "publish",
-    "readers",
     "real_gpus",
     "rearranged",
     "refuse_tracing",
@@ -125,6 +124,7 @@ __all__ = [
     "use_tensors",
     "value_dtype",
     "view_of",
+    "view_readers",
     "wait_for",
     "word_at",
     "wrap",

@@ -15,7 +15,7 @@ from ..comm import Comm
 from ..layout import integer, real
 from ..memory import Array, public
 from ..pairs import BodiesLike
-from ..sharded import Devices, Ranks
+from ..sharded import ArrayGroup, Devices
 from .bodies import Bodies, checked_bodies
 from .forces import checked_ni
 from .formats.archives import read_checkpoint, write_checkpoint
@@ -74,11 +74,11 @@ class Simulation:
         integrator: str = "leapfrog",
         eta: float = 0.01,
     ) -> None:
-        with Ranks.of(comm, "Simulation") as ranks:
+        with ArrayGroup.of(comm, "Simulation") as ranks:
             self._start(bodies, (eps, dt, G, ni, dtype, integrator, eta), devices, ranks, {})
 
     def _start(
-        self, bodies: Any, choices: Sequence[Any], devices: Any, comm: Ranks, carried: Carried
+        self, bodies: Any, choices: Sequence[Any], devices: Any, comm: ArrayGroup, carried: Carried
     ) -> None:
         self._group = group = comm.group
         with group.together():
@@ -290,7 +290,7 @@ class Simulation:
         >>> dn.nbody.Simulation.load("run.npz")
         <Simulation of 4 bodies in float64, at step 3>
         """
-        ranks = Ranks.of(comm, "Simulation")
+        ranks = ArrayGroup.of(comm, "Simulation")
         with ranks.group.together():
             bodies, settings, carried, notes = read_checkpoint(Path(path))
         start_time, steps = settings.pop("start_time"), settings.pop("steps")

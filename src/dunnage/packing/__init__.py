@@ -2,13 +2,24 @@
 
 from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, structure_of
-from .calls.recent import recall, release_memory, remember
-from .calls.structure import Found, addresses_of, identify
+from .calls.recent import put_bounded, recall, release_memory, remember
+from .calls.structure import Identified, addresses_of, identify
 from .calls.watching import Watch
 from .copies import Copies, CopyPlan, copy_parts
-from .functions import asarray, cast, clear, copy, in_place, is_array, on_host, pack, take, unpack
+from .functions import (
+    asarray,
+    cast,
+    copy,
+    fill_zeros,
+    in_place,
+    is_array,
+    on_host,
+    pack,
+    take,
+    unpack,
+)
 from .plan import Plan
-from .resident import resident_list
+from .resident_lists import resident_list
 from .selections.base import Selectable, Selection, contents
 from .selections.casts import scalar_of
 from .selections.typed import absolute, address, typed
@@ -19,7 +30,7 @@ __all__ = [
     "Binding",
     "Copies",
     "CopyPlan",
-    "Found",
+    "Identified",
     "Plan",
     "Rounds",
     "Selectable",
@@ -31,16 +42,17 @@ __all__ = [
     "addresses_of",
     "asarray",
     "cast",
-    "clear",
     "contents",
     "copy",
     "copy_bytes",
     "copy_parts",
+    "fill_zeros",
     "identify",
     "in_place",
     "is_array",
     "on_host",
     "pack",
+    "put_bounded",
     "recall",
     "release_memory",
     "remember",

@@ -16,7 +16,7 @@ from ..memory import (
     PooledLibrary,
     StreamLike,
     View,
-    fix_in_place,
+    forbid_resize,
     refuse_tracing,
     stream_handle,
     view_of,
@@ -25,7 +25,7 @@ from .calls.binding import Binding, main_gpu, structure_of
 from .calls.call import QueuedCall
 from .calls.host_entry import host_entry
 from .calls.recent import put_bounded
-from .calls.structure import Found, identify
+from .calls.structure import Identified, identify
 from .calls.watching import Watch
 from .gpu.program import Place
 from .overflow import LIKE_A_FLAG, OverflowFlag
@@ -36,7 +36,7 @@ _MOST_BINDINGS = 64
 Span = tuple[int, int]
 
 
-def _is_same_tensor(found: Found, asked: bool, tensor: object) -> bool:
+def _is_same_tensor(found: Identified, asked: bool, tensor: object) -> bool:
     """`asked` says that the plan's watch has refused a tracer already."""
     if not asked:
         refuse_tracing()
@@ -48,7 +48,7 @@ class BoundTransfer:
 
     def __init__(self, transfer: Transfer, overflow: OverflowFlag) -> None:
         self.transfer, self.watch, self._overflow = transfer, Watch(transfer.views), overflow
-        self._fixed = [fix_in_place(view) for view in transfer.views]
+        self._fixed = [forbid_resize(view) for view in transfer.views]
         # For each kind of buffer, the move and any range check before it.
         self._bindings: dict[Hashable, tuple[Binding, Binding | None]] = {}
         # For each message, its last call on a stream, and a test that the message is unchanged.
@@ -117,7 +117,9 @@ class BoundTransfer:
             self._remember(message, found, (id(message), unpacking, span), queued)
         return True
 
-    def _remember(self, message: Any, found: Found, name: Hashable, queued: QueuedCall) -> None:
+    def _remember(
+        self, message: Any, found: Identified, name: Hashable, queued: QueuedCall
+    ) -> None:
         """Keep a way to queue the same again, for a message whose changes are quick to see."""
         library = found[2] and found[2][0].library
         if found[2] is None and not isinstance(message, np.ndarray):

@@ -7,8 +7,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn
 
-from ..layout import Datatype, Move, from_numpy, pair, sets_meet, signature_of, value_type
-from ..memory import StreamLike, View, fix_in_place, uninterrupted
+from ..layout import Datatype, Move, from_numpy, pair_layouts, sets_meet, signature_of, value_type
+from ..memory import StreamLike, View, forbid_resize, uninterrupted
 from .calls.batch import Batch
 from .calls.binding import Binding, run_batch
 from .calls.recent import recall, remember
@@ -164,7 +164,7 @@ def _direct_batch(target: Transfer, source: Transfer) -> Batch | None:
     if known is None:
         moves: list[Move] = []
         for number, (read, written) in enumerate(zip(reads, writes, strict=True)):
-            paired = pair(read, written)
+            paired = pair_layouts(read, written)
             if paired is None:
                 known = (None,)
                 break
@@ -199,7 +199,7 @@ class CopyPlan:
     def _bind(self, copies: Copies) -> None:
         written = range(len(copies.target.views))
         binding = Binding(copies.batch, [], written, copies.views) if copies.batch else None
-        fixed = [fix_in_place(view) for view in copies.views]
+        fixed = [forbid_resize(view) for view in copies.views]
         self._state = (copies, binding, Watch(copies.views), fixed)
 
     @property

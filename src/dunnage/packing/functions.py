@@ -149,7 +149,7 @@ def copy(dst: Selectable, src: Selectable, stream: StreamLike = None) -> None:
         Copies((dst,), (src,)).run(stream, _COPY)
 
 
-def clear(array: Array) -> None:
+def fill_zeros(array: Array) -> None:
     """Set all of an array's values to zero bytes."""
     view = view_of(array)
     if 0 not in view.shape:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from ..layout import Datarep, Layout, Move, drops_imaginary, lazy, repeats_a_byte, within
+from ..layout import Datarep, Layout, Move, drops_imaginary, lazy, message_part, repeats_a_byte
 from .calls.batch import Batch
 from .calls.recent import recall, remember
 
@@ -103,7 +103,7 @@ class Message:
                 if self._starts[number] >= stop:
                     break
                 for move in self._moves_of(number):
-                    for part in within(move, start, stop, split_values=split_values):
+                    for part in message_part(move, start, stop, split_values=split_values):
                         part = part.shifted(0, -start)
                         moves.append(part.reversed() if unpacking else part)
             batch = remember(key, Batch(moves), self.moves)

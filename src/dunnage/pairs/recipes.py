@@ -40,6 +40,8 @@ def sets_of(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The one or two mappings of fields, and the constants."""
     name = "ghosts" if isinstance(kernel, NearFunction) else "sources"
+    if second is not None and keywords.get(name) is not None:
+        raise TypeError(f"{name} were given twice: by position and by keyword")
     second = keywords.get(name) if second is None else second
     sets = [fields_in(first)] if second is None else [fields_in(first), fields_in(second)]
     for each in sets:

@@ -2,27 +2,29 @@
 
 from .blocks import block_halo
 from .boundaries import Boundary
+from .closing import Closing
 from .communicator import Communicator, levels_of, world
 from .domain import Domain, Lengths
 from .fields import Field, FieldLike
+from .framework_arguments import field_parts, handle_of
 from .halo import Halo
 from .halo_constructors import Width
 from .operators.handles import Handle
 from .operators.operator import Operator, Request, dense_view, operator_numbered
 from .operators.settings import linear_part, read_settings, settings_text
-from .owners import field_parts, handle_of
 from .patterns.axes import Axis, low_and_high
 from .patterns.topology import as_flag, even_edges, per_axis, squarest
 from .plans import ExchangePlan
 from .route import Box, Route
 from .running.engine import PeerError
 from .running.runner import Pending
-from .slabs import Load, Loads, Repeats, Slabs, Turns
+from .slabs import Load, Loads, PreparedCopy, RepeatedCopies, Slabs
 
 __all__ = [
     "Axis",
     "Boundary",
     "Box",
+    "Closing",
     "Communicator",
     "Domain",
     "ExchangePlan",
@@ -36,11 +38,11 @@ __all__ = [
     "Operator",
     "PeerError",
     "Pending",
-    "Repeats",
+    "PreparedCopy",
+    "RepeatedCopies",
     "Request",
     "Route",
     "Slabs",
-    "Turns",
     "Width",
     "as_flag",
     "block_halo",

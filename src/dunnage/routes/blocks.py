@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..comm import Group
-from ..layout import Move, pair
+from ..layout import Move, pair_layouts
 from .fields import Form
 from .halo import Halo
 from .patterns.axes import NOBODY, Axis
@@ -76,7 +76,9 @@ def _schedule(
     direct: list[Move] = []
     for src, dst in crossings:
         if src.rank == dst.rank:
-            moves = pair(forms[src.field].layout(src.region), forms[dst.field].layout(dst.region))
+            moves = pair_layouts(
+                forms[src.field].layout(src.region), forms[dst.field].layout(dst.region)
+            )
             if moves is not None:
                 direct += (move.between(src.field, dst.field) for move in moves)
                 continue

@@ -6,15 +6,15 @@ import numbers
 import operator
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
 from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
-from ..comm import Comm, WrappedComm, native, open_group, world as launched
+from ..comm import Comm, WrappedComm, launched_comm, native, open_group
 from ..layout import combining
 from ..memory import ArrayT, StreamLike, maker_like, refuse_tracked, view_of, wait_for
 from ..packing import copy
+from .closing import Closing
 from .halo import Halo
 
 # How many ranks' values meet on one of them, at each level of the tree.
@@ -28,7 +28,7 @@ _OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Communicator(WrappedComm):
+class Communicator(WrappedComm, Closing):
     """Some ranks, with the same calls whatever library joins them. It serves as any `comm`.
 
     `dunnage.world()` gives that of the whole job. Making one, `allreduce` and `close` are
@@ -148,20 +148,12 @@ class Communicator(WrappedComm):
 
     def close(self) -> None:
         """Free its buffers. The objects that were made on it go on working."""
-        self.__exit__(None, None, None)
+        self._close(True)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def _close(self, politely: bool) -> None:
         self._closed = True
         for level in self._levels:
-            level.__exit__(kind, error, traceback)
+            level._close(politely)
 
     def __repr__(self) -> str:
         return f"<Communicator, rank {self.rank} of {self.size}>"
@@ -209,7 +201,7 @@ def world() -> Communicator:
     6
     """
     global _world
-    comm = launched()
+    comm = launched_comm()
     if _world is None or _world._closed or _world.native is not comm:
         _world = Communicator(comm)
     return _world

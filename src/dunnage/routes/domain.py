@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import TracebackType
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from ..comm import Comm, Group, announce, chosen_transport, open_group
 from ..layout import real
 from ..memory import Array, ArrayT, StreamLike
+from .closing import Closing
 from .halo import Halo
 from .particles.lists import Binned, Sorted
 from .particles.parts import Cuts, checked_box
@@ -24,7 +24,7 @@ from .route import Route
 Lengths: TypeAlias = float | Sequence[float | Sequence[float]]
 
 
-class Domain:
+class Domain(Closing):
     """A box in equal parts, one for each rank. A part holds its low edge and not its high one.
 
     On an open axis the outer parts also own all that lies beyond the box. The constructor,
@@ -207,15 +207,7 @@ class Domain:
         """Refuse further calls. The routes that it has made go on working."""
         self._closed = True
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def _close(self, politely: bool) -> None:
         self.close()
 
     def __repr__(self) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from functools import partial
-from types import TracebackType
 from typing import Any, NoReturn, Self, overload
 
 from ..comm import Group
 from ..layout import COMBINATIONS, integer
 from ..memory import ArrayT, StreamLike, public, refuse_tracked
 from .boundaries import Boundary
+from .closing import Closing
 from .fields import Field, FieldLike, describe
 from .halo_constructors import HaloConstructors, shape_of
 from .patterns.boxes import Boxes
@@ -28,7 +28,7 @@ _PAD = {own: Operation(None, False, own, True) for own in (EARLY, LATE)}
 _FOLD = {own: Operation("sum", False, own, True) for own in (EARLY, LATE)}
 
 
-class Halo(HaloConstructors):
+class Halo(HaloConstructors, Closing):
     """The ghost points of this rank, and who owns them. Make one with a class method.
 
     Constructors are collective, and so are the exchanges and `close`.
@@ -238,22 +238,14 @@ class Halo(HaloConstructors):
 
     def close(self) -> None:
         """Finish any exchange under way, and free the buffers and the plans."""
-        self.__exit__(None, None, None)
+        self._close(True)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def _close(self, politely: bool) -> None:
         try:
-            self._runner.close(politely=kind is None)
+            self._runner.close(politely)
         finally:
             while self._gathers:
-                self._gathers.popitem()[1].__exit__(kind, error, traceback)
+                self._gathers.popitem()[1]._close(politely)
 
     def __deepcopy__(self, memo: object) -> Self:
         """The copy of a model shares this with its original."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from ..comm import StreamLinks, stream_transports
-from ..memory import StreamLike, check_write, fix_in_place, libraries_of
+from ..memory import StreamLike, check_write, forbid_resize, libraries_of
 from ..packing import Watch, identify
+from .closing import Closing
 from .running.binding import BoundSchedule
 from .running.engine import Loaded
 from .running.queueing import RUN, START, QueuedSchedule, Started
@@ -65,7 +65,7 @@ class PlanState:
             self.queued.bind(binding, views)
         self._binding: BoundSchedule = binding
         self._loaded: Loaded = (binding, views, identify(views))
-        self._fixed, self._watch = [fix_in_place(view) for view in views], Watch(views)
+        self._fixed, self._watch = [forbid_resize(view) for view in views], Watch(views)
         return binding
 
     def load(self) -> Loaded:
@@ -119,7 +119,7 @@ class PlanState:
                 self.queued = None
 
 
-class ExchangePlan:
+class ExchangePlan(Closing):
     """An exchange of given arrays, checked and bound once. It comes from a halo or a route.
 
     All calls are collective. The plan keeps its arrays alive, and is closed with its maker.
@@ -197,16 +197,8 @@ class ExchangePlan:
         """Wait for the runs that are queued, and free the buffers, unless a graph has them."""
         self._state.close(True)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._state.close(kind is None)
+    def _close(self, politely: bool) -> None:
+        self._state.close(politely)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a plan holds addresses, so it cannot be pickled or copied")

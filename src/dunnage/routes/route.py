@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import TracebackType
 from typing import Any, NoReturn, Self, TypeAlias, overload
 
 from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import COMBINATIONS
 from ..memory import Array, ArrayT, Ints, StreamLike, public, refuse_tracked
+from .closing import Closing
 from .fields import Field, FieldLike, arrays_of
 from .operators.handles import Handle
 from .operators.operator import Operator
@@ -31,7 +31,7 @@ _PASSING = 3
 _FORWARD = Operation(None, False, LATE)
 
 
-class Route:
+class Route(Closing):
     """Which places of this rank's source go to which places of each rank's target.
 
     Make one with a class method. All calls are collective. One that is dropped frees itself.
@@ -319,16 +319,8 @@ class Route:
         """Finish any exchange under way, and free the buffers and the plans."""
         self._runner.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._runner.close(politely=kind is None)
+    def _close(self, politely: bool) -> None:
+        self._runner.close(politely)
 
     def __repr__(self) -> str:
         return f"<Route from {self.source_shape} to {self.target_shape}>"

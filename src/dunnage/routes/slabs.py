@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..comm import Comm, Connections, Group, attached, chosen_transport
 from ..memory import Gpu, View
-from ..packing import Transfer
+from ..packing import Transfer, put_bounded
 from .running.engine import Cargo, Engine, Loaded, PeerError, Step
 
 # Gives the selection for one turn. Two ranks list what passes between them in the same order.
@@ -63,7 +63,7 @@ class _Slab(Cargo):
 Turn = tuple[_Slab, Ends]
 
 
-class _Lanes:
+class _PeerEngines:
     """An engine for each peer, whose buffers serve one array after another."""
 
     def __init__(self, group: Group) -> None:
@@ -108,10 +108,8 @@ class _Lanes:
             moves = source.message.moves + target.message.moves
             # Nor any index, which may be large.
             slab = _Slab(peer, signature, (source, target), not any(m.tables() for m in moves))
-            if len(self._slabs) >= _MOST_SLABS:
-                self._slabs.clear()
             if slab.reusable:
-                self._slabs[key] = slab
+                put_bounded(self._slabs, key, slab, _MOST_SLABS)
         return slab, (source, target)
 
 
@@ -119,7 +117,7 @@ class Slabs:
     """All arrays on a communicator share one. A fault costs the array's group and the buffers."""
 
     def __init__(self) -> None:
-        self._lanes: _Lanes | None = None
+        self._peer_engines: _PeerEngines | None = None
 
     @classmethod
     def of(cls, comm: Comm) -> "Slabs":
@@ -132,34 +130,34 @@ class Slabs:
         the buffers are sound.
         A failure is raised on all ranks, once every turn has been taken.
         """
-        if self._lanes is None or not self._lanes.group.is_sound():
+        if self._peer_engines is None or not self._peer_engines.group.is_sound():
             with group.child("slabs") as fresh:
-                self._lanes = _Lanes(fresh)
-        lanes, errors = self._lanes, list[Exception]()
+                self._peer_engines = _PeerEngines(fresh)
+        engines, errors = self._peer_engines, list[Exception]()
         try:
             own()
         except Exception as error:
             errors.append(error)
-        with lanes.group:
-            lanes.group.within = group
-            for peer in lanes.in_order(loads):
+        with engines.group:
+            engines.group.within = group
+            for peer in engines.in_order(loads):
                 for ends in zip_longest(*loads[peer]):
-                    lanes.turn(peer, partial(lanes.loaded, peer, ends), errors)
-            lanes.group.within = None
+                    engines.turn(peer, partial(engines.loaded, peer, ends), errors)
+            engines.group.within = None
         with group.together():
             for failure in errors:
                 if not isinstance(failure, PeerError):
                     raise failure
 
 
-class Turns(NamedTuple):
+class PreparedCopy(NamedTuple):
     """A copy between ranks that has been worked out. It keeps its arrays' memory alive."""
 
     number: int
     slabs: list[tuple[int, Turn]]
 
 
-class Repeats:
+class RepeatedCopies:
     """Copies into one array that take no collective step, through buffers of their own.
 
     Each write to that array starts with a word to all ranks that any of them involves, which says
@@ -167,40 +165,42 @@ class Repeats:
     """
 
     def __init__(self) -> None:
-        self._lanes: _Lanes | None = None
+        self._peer_engines: _PeerEngines | None = None
         self._peers: list[int] = []
         self._count = 0
         self._words: dict[tuple[int, int], Turn] = {}
 
-    def prepare(self, group: Group, loads: Callable[[], Loads]) -> Turns:
+    def prepare(self, group: Group, loads: Callable[[], Loads]) -> PreparedCopy:
         """This is collective."""
         if group.size == 1:
-            return Turns(0, [])
-        lanes = self._lanes = self._lanes or _Lanes(group.child("assignments"))
+            return PreparedCopy(0, [])
+        engines = self._peer_engines = self._peer_engines or _PeerEngines(
+            group.child("assignments")
+        )
         self._count += 1
         with group.together():
             listed = loads()
             slabs = [
-                (peer, lanes.loaded(peer, ends))
-                for peer in lanes.in_order(listed)
+                (peer, engines.loaded(peer, ends))
+                for peer in engines.in_order(listed)
                 for ends in zip_longest(*listed[peer])
             ]
-        self._peers = lanes.in_order({*self._peers, *listed})
-        return Turns(self._count, slabs)
+        self._peers = engines.in_order({*self._peers, *listed})
+        return PreparedCopy(self._count, slabs)
 
     def decline(self) -> None:
         """Say that this write repeats nothing. If a peer's does, raise PeerError."""
-        self.run(Turns(0, []), tuple)
+        self.run(PreparedCopy(0, []), tuple)
 
-    def run(self, turns: Turns, own: Callable[[], object]) -> None:
+    def run(self, turns: PreparedCopy, own: Callable[[], object]) -> None:
         """A failure is raised here and on the peers, once every turn has been taken."""
-        lanes, errors = self._lanes, list[Exception]()
-        if lanes is None:
+        engines, errors = self._peer_engines, list[Exception]()
+        if engines is None:
             own()
             return
-        with lanes.group:
+        with engines.group:
             for peer in self._peers:
-                lanes.turn(peer, partial(self._word, lanes, peer, turns.number), errors)
+                engines.turn(peer, partial(self._word, engines, peer, turns.number), errors)
             differing = {error.rank for error in errors if isinstance(error, PeerError)}
             try:
                 if not errors:
@@ -209,18 +209,17 @@ class Repeats:
                 errors.append(error)
             for peer, turn in turns.slabs:
                 if peer not in differing:
-                    lanes.turn(peer, partial(tuple, turn), errors)  # type: ignore[arg-type]
+                    engines.turn(peer, partial(tuple, turn), errors)  # type: ignore[arg-type]
         for failure in sorted(errors, key=lambda error: isinstance(error, PeerError)):
             raise failure
 
-    def _word(self, lanes: _Lanes, peer: int, number: int) -> Turn:
+    def _word(self, engines: _PeerEngines, peer: int, number: int) -> Turn:
         if (peer, number) not in self._words:
-            if len(self._words) >= _MOST_SLABS:
-                self._words.clear()
-            self._words[peer, number] = lanes.loaded(peer, (None, None), number)
+            word = engines.loaded(peer, (None, None), number)
+            put_bounded(self._words, (peer, number), word, _MOST_SLABS)
         return self._words[peer, number]
 
     def close(self, politely: bool) -> None:
-        lanes, self._lanes = self._lanes, None
-        if lanes is not None:
-            lanes.connections.close(politely=politely)
+        engines, self._peer_engines = self._peer_engines, None
+        if engines is not None:
+            engines.connections.close(politely=politely)

@@ -4,6 +4,6 @@ from .arguments import Devices, Shares, Sliced
 from .array import ShardedArray
 from .mapping import run_at_once
 from .shards import Shard
-from .storage import Ranks
+from .storage import ArrayGroup
 
-__all__ = ["Devices", "Ranks", "Shard", "ShardedArray", "Shares", "Sliced", "run_at_once"]
+__all__ = ["ArrayGroup", "Devices", "Shard", "ShardedArray", "Shares", "Sliced", "run_at_once"]

@@ -4,51 +4,38 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-from types import TracebackType
 from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..comm import Comm
-from ..files import map_array
 from ..layout import integer
 from ..memory import (
     Array,
     ArrayT,
     DeviceArray,
-    Dtype,
-    DtypeLike,
     Index,
-    checked_shape,
     empty_for,
-    from_stored,
     parse_device,
 )
-from ..packing import clear
-from ..routes import Axis, Halo, Width, block_halo
+from ..routes import Width
 from .arguments import Devices, Shares, Sliced
-from .attributes import Attributes
+from .constructors import Constructors
 from .copying.keys import parse_key
 from .copying.values import as_array, checked_out
 from .mapping import run_at_once
-from .placing.adopting import adopted
-from .placing.placement import Placement
-from .placing.shares import Split, marginals, split
-from .placing.speeds import Speeds
+from .placing.shares import marginals, split
 from .shards import address_table
-from .storage import Ranks, ShardStorage
+from .storage import ArrayGroup
 from .stores import npy, sliced
 from .writes import write
 
 T = TypeVar("T")
 
 
-class ShardedArray(Attributes):
+class ShardedArray(Constructors):
     """One array, split along some axes over devices and ranks. Make one with a class method.
 
     With a communicator, everything but the attributes, `locate` and `table` is collective.
@@ -58,221 +45,10 @@ class ShardedArray(Attributes):
     # NumPy would gather the whole array for arithmetic, without being asked to.
     __array_ufunc__ = None
 
-    _halo: Halo | None
-    _speeds: Speeds
-
     def __init__(self) -> None:
         raise TypeError(
             "a ShardedArray comes from ShardedArray.from_array, from_shards, empty, zeros or load"
         )
-
-    @classmethod
-    def empty(
-        cls,
-        shape: int | Iterable[int],
-        dtype: DtypeLike = float,
-        devices: Devices | None = None,
-        axis: int | Sequence[int] = 0,
-        weights: Shares | None = None,
-        sizes: Shares | None = None,
-        halo: Width = 0,
-        periodic: bool | Sequence[bool] = False,
-        comm: Comm = None,
-        *,
-        grid: int | Sequence[int] | None = None,
-    ) -> Self:
-        """An array whose values are not set.
-
-        Args:
-            shape, dtype: those of the whole array.
-            devices: this rank's, as a list or as text such as "cpu=1,cuda:0=3".
-            axis: the axis to split, or a tuple of them.
-            weights, sizes: the shards' proportions, or their exact lengths. By default they are
-                even.
-            halo: the layers, or a (low, high) pair, that `Shard.padded` has along a split axis.
-            periodic: whether those go round the ends.
-            comm: an mpi4py communicator, a process group, or None for one process.
-            grid: with several axes, the number of shards along each.
-
-        Raises:
-            TypeError, ValueError: on every rank, for a bad argument on any.
-
-        >>> dn.ShardedArray.empty((8, 3), "f4", ["cpu", "sim:0"], weights=[1, 3]).sizes
-        (2, 6)
-        """
-        with Ranks.of(comm) as ranks:
-            with ranks.group.together() as agreed:
-                shape, dtype = checked_shape(shape, dtype)
-                asked = Placement.checked(
-                    shape, devices, axis, weights, sizes, halo, periodic, grid
-                )
-                agreed.update(shape=shape, dtype=dtype, **asked.agreed())
-            return cls._new(ranks, shape, dtype, *split(ranks.group, shape, asked))
-
-    @classmethod
-    def zeros(
-        cls,
-        shape: int | Iterable[int],
-        dtype: DtypeLike = float,
-        devices: Devices | None = None,
-        axis: int | Sequence[int] = 0,
-        weights: Shares | None = None,
-        sizes: Shares | None = None,
-        halo: Width = 0,
-        periodic: bool | Sequence[bool] = False,
-        comm: Comm = None,
-        *,
-        grid: int | Sequence[int] | None = None,
-    ) -> Self:
-        """An array of zeros.
-
-        It has the arguments and errors of `empty`.
-
-        >>> dn.ShardedArray.zeros(3, int, "cpu,cpu").gather().tolist()
-        [0, 0, 0]
-        """
-        self = cls.empty(
-            shape, dtype, devices, axis, weights, sizes, halo, periodic, comm, grid=grid
-        )
-        with self._filling(), self._storage.group.together():
-            for shard in self.shards:
-                clear(shard.array)
-        return self
-
-    @classmethod
-    def from_array(
-        cls,
-        x: Array | Sliced | ArrayLike,
-        devices: Devices | None = None,
-        axis: int | Sequence[int] = 0,
-        weights: Shares | None = None,
-        sizes: Shares | None = None,
-        halo: Width = 0,
-        periodic: bool | Sequence[bool] = False,
-        comm: Comm = None,
-        *,
-        grid: int | Sequence[int] | None = None,
-    ) -> Self:
-        """A copy of `x`. Every rank passes the whole of it, and reads only its own part.
-
-        `x` is an array of any library, or anything with a shape, a dtype and slicing, such as
-        h5py's and zarr's arrays. Those are read in bounded slabs.
-
-        The other arguments, and the errors, are those of `empty`.
-
-        >>> dn.ShardedArray.from_array(np.arange(4), "cpu,cpu").shards[1].array.tolist()
-        [2, 3]
-        """
-        ranks = Ranks.of(comm)
-        with ranks.group.together():
-            if isinstance(x, ShardedArray):
-                raise TypeError("x is a ShardedArray already; its reshard() makes another")
-            if x is None:
-                raise TypeError("x is None, but every rank must pass the whole array")
-            in_parts = sliced.is_sliced(x)
-            whole: Any = x if in_parts else as_array(x)
-        self = cls.empty(
-            whole.shape,
-            whole.dtype,
-            devices,
-            axis,
-            weights,
-            sizes,
-            halo,
-            periodic,
-            ranks.comm,
-            grid=grid,
-        )
-        with self._filling(), self._storage.group.together():
-            (sliced.read_own if in_parts else ShardStorage.write_own)(self._storage, whole)
-        return self
-
-    @classmethod
-    def from_shards(
-        cls,
-        arrays: Array | Sequence[Array],
-        axis: int | Sequence[int] = 0,
-        grid: int | Sequence[int] | None = None,
-        comm: Comm = None,
-    ) -> Self:
-        """Your own arrays as one, with no copy. Closing it leaves them alone.
-
-        Args:
-            arrays: this rank's shard, or a list of them, of any library, device and strides.
-            axis: the split axis, or a tuple of them.
-            grid: the number of shards along each, which go row-major and in rank order.
-            comm: an mpi4py communicator, a torch.distributed process group, or None.
-
-        Raises:
-            TypeError, ValueError: on every rank, if the shards differ in type or do not fit.
-
-        >>> ShardedArray.from_shards([np.zeros((2, 3)), np.ones((1, 3))])[:, 0].tolist()
-        [0.0, 0.0, 1.0]
-        """
-        with Ranks.of(comm) as ranks:
-            arrays, shape, dtype, placement, cut = adopted(ranks.group, arrays, axis, grid)
-            return cls._new(ranks, shape, dtype, cut, placement, arrays)
-
-    @classmethod
-    def load(
-        cls,
-        path: str | os.PathLike[str],
-        devices: Devices | None = None,
-        axis: int | Sequence[int] = 0,
-        weights: Shares | None = None,
-        sizes: Shares | None = None,
-        halo: Width = 0,
-        periodic: bool | Sequence[bool] = False,
-        comm: Comm = None,
-        *,
-        grid: int | Sequence[int] | None = None,
-    ) -> Self:
-        """The array in a .npy file, of which each rank reads its own part.
-
-        The other arguments are those of `empty`. All ranks must see the same folder.
-
-        >>> dn.ShardedArray.zeros(4).save("a.npy")
-        >>> dn.ShardedArray.load("a.npy", "cpu,cpu").sizes
-        (2, 2)
-        """
-        with Ranks.of(comm) as ranks:
-            with ranks.group.together():
-                x = map_array(Path(path))
-            ranks.group.agree(path=os.fsdecode(path))
-            x = x.view(from_stored(x.dtype))
-            return cls.from_array(
-                x, devices, axis, weights, sizes, halo, periodic, ranks.comm, grid=grid
-            )
-
-    @classmethod
-    def _new(
-        cls,
-        ranks: Ranks,
-        shape: tuple[int, ...],
-        dtype: Dtype,
-        cut: Split,
-        placement: Placement,
-        arrays: Sequence[Any] = (),
-    ) -> Self:
-        self = object.__new__(cls)
-        self._placement, self._halo, self._speeds = placement, None, Speeds()
-        if any(map(any, placement.halo)):
-            axes = dict(
-                zip(cut.axes, map(Axis, cut.edges, placement.halo, placement.periodic), strict=True)
-            )
-            self._halo = block_halo(ranks.group, shape, axes, cut.owners)
-        self._storage = ShardStorage(ranks, shape, dtype, cut, placement, arrays)
-        return self
-
-    @contextmanager
-    def _filling(self) -> Iterator[None]:
-        try:
-            with self._storage.group:
-                yield
-                self.exchange_halos()
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
 
     def __getitem__(self, key: Index) -> Any:
         """A NumPy copy of what the key selects, on every rank. Each rank may have its own key.
@@ -369,26 +145,12 @@ class ShardedArray(Attributes):
                 storage.check_open()
                 asked = self._placement.changed(self.shape, *changes)
                 agreed.update(asked.agreed())
-            with Ranks(group.child("ShardedArray"), storage.ranks.slabs) as ranks:
+            with ArrayGroup(group.child("ShardedArray"), storage.ranks.slabs) as ranks:
                 cut, placement = split(ranks.group, self.shape, asked)
                 other = self._new(ranks, self.shape, self.dtype, cut, placement)
                 with other._filling():
                     other._storage.fill_from(storage)
             return other
-
-    def exchange_halos(self) -> None:
-        """Fill each shard's halo from the owners. Beyond a non-periodic edge it is left alone.
-
-        >>> a = dn.ShardedArray.from_array(np.arange(4), "cpu,cpu", halo=1)
-        >>> a.shards[1].array[0] = 9
-        >>> a.exchange_halos()
-        >>> a.shards[0].padded.tolist()
-        [0, 0, 1, 9]
-        """
-        with self._storage.group:
-            shards = self.shards
-            if self._halo is not None:
-                self._halo.exchange(*[shard.padded for shard in shards])
 
     def map(self, function: Callable[..., T], *others: ShardedArray) -> list[T]:
         """`function(shard, *other_shards)` for all of this process's shards at once.
@@ -504,25 +266,7 @@ class ShardedArray(Attributes):
 
     def close(self) -> None:
         """Free the shards."""
-        self.__exit__(None, None, None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if not self._storage.closed:
-            try:
-                self._storage.wait_for_kernels()
-                if self._halo is not None:
-                    self._halo.__exit__(kind, error, traceback)
-            finally:
-                self._halo = None
-                self._storage.close(politely=kind is None)
+        self._close(True)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a ShardedArray cannot be pickled or copied; use save() or reshard()")

@@ -19,7 +19,7 @@ from ..memory import (
     public,
     view_of,
 )
-from ..packing import asarray, clear, in_place
+from ..packing import asarray, fill_zeros, in_place
 
 
 class Shard:
@@ -108,7 +108,7 @@ def new_shard(place: Place, dtype: Dtype, halo: Sequence[tuple[int, int]]) -> Sh
     for axis, (part, widths) in enumerate(zip(owned, halo, strict=True)):
         for side, width in zip((slice(part.start), slice(part.stop, None)), widths, strict=True):
             if width:
-                clear(padded[(*owned[:axis], side)])
+                fill_zeros(padded[(*owned[:axis], side)])
     return shard
 
 

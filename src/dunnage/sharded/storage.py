@@ -16,13 +16,13 @@ from ..memory import (
     View,
     begin_write,
     check_write,
-    fix_in_place,
     follow_libraries,
+    forbid_resize,
     libraries_of,
     rearranged,
 )
 from ..packing import Binding, copy_parts
-from ..routes import Loads, Repeats, Slabs, Turns
+from ..routes import Loads, PreparedCopy, RepeatedCopies, Slabs
 from .copying.keys import Key
 from .copying.parts import Box, Part, copy_within, selections, slab_loads
 from .placing.placement import Placement
@@ -34,14 +34,14 @@ _ON_HOST = ("cpu", "pinned")
 Pairs = list[tuple[Part, Part]]
 
 
-class Ranks(NamedTuple):
+class ArrayGroup(NamedTuple):
     """An array's group, and its communicator's buffers."""
 
     group: Group
     slabs: Slabs
 
     @classmethod
-    def of(cls, comm: Comm, purpose: str = "ShardedArray") -> "Ranks":
+    def of(cls, comm: Comm, purpose: str = "ShardedArray") -> "ArrayGroup":
         return comm if isinstance(comm, cls) else cls(open_group(comm, purpose), Slabs.of(comm))
 
     @property
@@ -62,7 +62,7 @@ class ShardStorage:
 
     def __init__(
         self,
-        ranks: Ranks,
+        ranks: ArrayGroup,
         shape: tuple[int, ...],
         dtype: Dtype,
         split: Split,
@@ -79,7 +79,7 @@ class ShardStorage:
         # GPUs whose kernels were given the shards' addresses.
         self.told: set[Gpu] = set()
         self.shards: list[Shard] = []
-        self.copies = Repeats()
+        self.copies = RepeatedCopies()
         # The arrays that were assigned to this one, and those that it was assigned to.
         self._sources: weakref.WeakKeyDictionary[ShardStorage, _Copy] = weakref.WeakKeyDictionary()
         self._targets: weakref.WeakSet[ShardStorage] = weakref.WeakSet()
@@ -96,7 +96,7 @@ class ShardStorage:
             self.close(False)
             raise
         self._libraries = libraries_of(self._adopted)
-        self._fixed = list(map(fix_in_place, self._adopted))
+        self._fixed = list(map(forbid_resize, self._adopted))
 
     def check_open(self) -> None:
         """Also wait for what may be using the shards behind our back."""
@@ -253,7 +253,7 @@ class ShardStorage:
 
 
 class _Copy:
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: PreparedCopy) -> None:
         self.turns = turns
         self.binding: Binding | None = None
 

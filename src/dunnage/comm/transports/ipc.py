@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in, view_of
-from .. import orphans
+from .. import orphan_requests
 from ..groups import Group
 from ..wires import FAREWELL, PLAN_FAREWELL, this_node
 from .interface import CAPTURED, SPOILT, TURNS, Awaited, Peer, Queued, StreamTransport
@@ -43,11 +43,11 @@ class Ipc(SharedMemory):
         wire, address = peer.wire, (peer.rank, peer.group.tag + FAREWELL)
         notes = [view_of(np.zeros(1, np.uint8)) for _ in range(2)]
         if self._borrowed:
-            orphans.adopt(wire, wire.send(notes[0], *address), notes)
+            orphan_requests.adopt(wire, wire.send(notes[0], *address), notes)
         if not self._lent:
             return lambda: True
         request = wire.receive(notes[1], *address)
-        orphans.adopt(wire, request, (notes, lent), receiving=True, then=gone.set)
+        orphan_requests.adopt(wire, request, (notes, lent), receiving=True, then=gone.set)
         return gone.is_set
 
 
@@ -158,9 +158,9 @@ class StreamIpc(StreamTransport):
             self._theirs.popitem()[1].close()
         for peer in near:
             wire, tag = group.wire, group.tag + PLAN_FAREWELL
-            orphans.adopt(wire, wire.send(note := bytearray(1), peer, tag), note)
+            orphan_requests.adopt(wire, wire.send(note := bytearray(1), peer, tag), note)
             request = wire.receive(note := bytearray(1), peer, tag)
-            orphans.adopt(wire, request, (note, self), receiving=True)
+            orphan_requests.adopt(wire, request, (note, self), receiving=True)
 
 
 def _parts(memory: SharedBytes, place: tuple[int, int, int], nbytes: int) -> tuple[int, list[View]]:

@@ -154,7 +154,12 @@ class Communicator:
         handle, self._handle = self._handle, ctypes.c_void_p()
         if not handle:
             return False
-        thread = threading.Thread(target=function, args=(handle,), daemon=True)
+
+        def end() -> None:
+            with self.gpu.beside_capture():
+                function(handle)
+
+        thread = threading.Thread(target=end, daemon=True)
         thread.start()
         thread.join(_ENDING_SECONDS)
         return not thread.is_alive()

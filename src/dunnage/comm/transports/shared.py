@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...memory import DeviceError, Gpu, SharedBytes, View, bytes_in, view_of
-from .. import orphans
+from .. import orphan_requests
 from ..wires import ANSWER, this_node
 from .interface import Header, Offer, Outbox, Peer, Transport
 
@@ -82,7 +82,7 @@ class SharedMemory(Transport):
     def _await(self, offered: Offered) -> None:
         peer, self._offered, self._mine = self.peer, offered, None
         request = peer.wire.receive(view_of(offered.answer), peer.rank, self._answer_tag)
-        orphans.adopt(peer.wire, request, offered, receiving=True, then=offered.hear)
+        orphan_requests.adopt(peer.wire, request, offered, receiving=True, then=offered.hear)
         peer.changes += 1
 
     @property
@@ -97,7 +97,7 @@ class SharedMemory(Transport):
         except (OSError, DeviceError):
             answer = NEVER
         note = view_of(np.array([answer], np.uint8))
-        orphans.adopt(peer.wire, peer.wire.send(note, peer.rank, self._answer_tag), note)
+        orphan_requests.adopt(peer.wire, peer.wire.send(note, peer.rank, self._answer_tag), note)
 
     def _map(self, handle: bytes) -> int:
         self._theirs = SharedBytes.open(handle, None, False)

@@ -11,7 +11,7 @@ import numpy as np
 from ..devices.gpu import Gpu
 from ..devices.registry import parse_device
 from .device_array import DeviceArray, exported_view
-from .foreign import readers
+from .foreign import view_readers
 from .views import View
 
 
@@ -50,12 +50,12 @@ class SimulatedArray(np.ndarray[Any, Any]):
 @cache
 def _array_type(gpu: Gpu) -> type[SimulatedArray]:
     def read(array: Any) -> View:
-        view = readers[np.ndarray](array)
+        view = view_readers[np.ndarray](array)
         view.gpu = gpu
         return view
 
     kind = type("SimulatedArray", (SimulatedArray,), {})
-    readers[kind] = read
+    view_readers[kind] = read
     return kind
 
 

@@ -17,7 +17,7 @@ from ..devices.pools import Block
 from ..devices.streams import stream_handle
 from . import dlpack
 from .dtypes import is_native, named_dtype
-from .foreign import readers, view_of
+from .foreign import view_of, view_readers
 from .ordering import follow_libraries
 from .protocols import DtypeLike, Index
 from .views import Dtype, Library, View, libraries_of
@@ -260,7 +260,7 @@ class DeviceArray:
         return capsule
 
 
-readers[DeviceArray] = DeviceArray._view
+view_readers[DeviceArray] = DeviceArray._view
 
 
 def _jax_needs_a_copy(view: View, copy: bool | None) -> bool:

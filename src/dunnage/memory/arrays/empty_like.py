@@ -16,22 +16,22 @@ from .foreign import is_instance
 from .views import View
 
 
-class Maker(NamedTuple):
+class ArrayFactory(NamedTuple):
     """`new` gives an array to fill. `finish`, if there is one, makes that the library's own."""
 
     new: Callable[[], Any]
     finish: Callable[[Any], Any] | None = None
 
 
-def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
+def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> ArrayFactory:
     """For an array of any other library, the new ones are NumPy's or DeviceArrays."""
     if is_instance(array, "torch", "Tensor"):
         torch = sys.modules["torch"]
-        return Maker(partial(torch.empty, shape, dtype=array.dtype, device=array.device))
+        return ArrayFactory(partial(torch.empty, shape, dtype=array.dtype, device=array.device))
     if is_instance(array, "cupy", "ndarray"):
-        return Maker(partial(_new_cupy, shape, array.dtype, array.device.id))
+        return ArrayFactory(partial(_new_cupy, shape, array.dtype, array.device.id))
     if isinstance(array, SimulatedArray):
-        return Maker(partial(type(array), shape, view.dtype))
+        return ArrayFactory(partial(type(array), shape, view.dtype))
     if view.gpu is None:
         large = math.prod(shape) * view.dtype.itemsize >= LEAST_BYTES
         new: Any = partial(new_host_array if large else np.empty, shape, view.dtype)
@@ -39,9 +39,11 @@ def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> Maker:
         name = array.device if isinstance(array, DeviceArray) else view.gpu.name
         new = partial(empty, shape, view.dtype, name)
     if not is_instance(array, "jax", "Array"):
-        return Maker(new)
+        return ArrayFactory(new)
     jax, (device,) = sys.modules["jax"], array.devices()
-    return Maker(new, jax.numpy.from_dlpack if view.gpu else partial(jax.device_put, device=device))
+    return ArrayFactory(
+        new, jax.numpy.from_dlpack if view.gpu else partial(jax.device_put, device=device)
+    )
 
 
 def _new_cupy(shape: tuple[int, ...], dtype: object, ordinal: int) -> Any:

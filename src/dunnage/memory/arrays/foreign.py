@@ -34,7 +34,7 @@ def _from_masked(array: Any) -> View:
     raise TypeError("a masked array's mask would be lost; pass its .data and .mask, or .filled()")
 
 
-def fix_in_place(view: View) -> object:
+def forbid_resize(view: View) -> object:
     """While the result lives, NumPy refuses to resize the view's memory, even without refcheck."""
     array = view.array
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
@@ -155,7 +155,7 @@ def _from_anything(array: Any) -> View:
 
 Reader = Callable[[Any], View]
 
-readers: dict[type, Reader] = {np.ndarray: _from_numpy, View: lambda view: view}
+view_readers: dict[type, Reader] = {np.ndarray: _from_numpy, View: lambda view: view}
 
 
 def is_instance(array: object, module: str, name: str) -> bool:
@@ -180,9 +180,9 @@ def _reader_for(array: object) -> Reader:
 
 def view_of(array: object) -> View:
     """The view of any supported array."""
-    reader = readers.get(type(array))
+    reader = view_readers.get(type(array))
     if reader is None:
         reader = _reader_for(array)
         if reader is not _from_anything:
-            readers[type(array)] = reader
+            view_readers[type(array)] = reader
     return reader(array)

@@ -135,9 +135,12 @@ class CudaGpu(Gpu):
         finally:
             self._cu.cuCtxPopCurrent()
 
+    def claim_thread(self) -> None:
+        if not int(self._cu.cuCtxGetCurrent()[1] or 0):
+            _checked(self._cu.cuCtxSetCurrent(self._context), f"use {self.name}")
+
     @contextmanager
-    def _beside_capture(self) -> Iterator[None]:
-        """Allow calls that the driver would take for mistakes while some graph is captured."""
+    def beside_capture(self) -> Iterator[None]:
         exchange = self._cu.cuThreadExchangeStreamCaptureMode
         before = self._call("relax capture", exchange, self._relaxed)
         try:
@@ -154,7 +157,7 @@ class CudaGpu(Gpu):
     def allocate(self, kind: str, size: int) -> int:
         cu = self._cu
         doing = f"allocate {size:,} bytes of {kind} memory"
-        with self._beside_capture():
+        with self.beside_capture():
             if kind == "pinned":
                 flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
                 return int(self._call(doing, cu.cuMemHostAlloc, size, flags))
@@ -165,14 +168,14 @@ class CudaGpu(Gpu):
 
     def free(self, kind: str, address: int) -> None:
         function = self._cu.cuMemFreeHost if kind == "pinned" else self._cu.cuMemFree
-        with self._beside_capture():
+        with self.beside_capture():
             self._call("free memory", function, address)
 
     def free_bytes(self) -> int:
         return int(self._call("measure free memory", lambda: self._cu.cuMemGetInfo()[:2]))
 
     def upload(self, dst: int, src: int, size: int) -> None:
-        with uninterrupted(), self._beside_capture():
+        with uninterrupted(), self.beside_capture():
             self._call("copy", self._cu.cuMemcpyHtoDAsync, dst, src, size, self._upload_stream)
             self.synchronize(self._upload_stream)
 
@@ -236,7 +239,7 @@ class CudaGpu(Gpu):
 
     def new_stream(self) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        with self._beside_capture():
+        with self.beside_capture():
             stream = int(self._call("create a stream", self._cu.cuStreamCreate, flags))
         self._streams.add(stream)
         return stream
@@ -260,11 +263,11 @@ class CudaGpu(Gpu):
             (status,) = self._cu.cuEventQuery(event)
             return (0, False) if status.name == "CUDA_ERROR_NOT_READY" else (status, True)
 
-        with self._beside_capture():
+        with self.beside_capture():
             return bool(self._call("finish the queued work", query))
 
     def wait(self, event: Event) -> None:
-        with self._beside_capture():
+        with self.beside_capture():
             self._call("finish the queued work", self._cu.cuEventSynchronize, event)
 
     def follow(self, stream: int, event: Event) -> None:
@@ -320,14 +323,16 @@ class CudaGpu(Gpu):
         handle = self._cu.CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), text, _IPC_HANDLE_BYTES)
         flags = self._cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
-        return int(self._call("map shared memory", self._cu.cuIpcOpenMemHandle, handle, flags))
+        with self.beside_capture():
+            return int(self._call("map shared memory", self._cu.cuIpcOpenMemHandle, handle, flags))
 
     def ipc_close(self, address: int) -> None:
-        self._call("unmap shared memory", self._cu.cuIpcCloseMemHandle, address)
+        with self.beside_capture():
+            self._call("unmap shared memory", self._cu.cuIpcCloseMemHandle, address)
 
     def load(self, ptx: bytes, name: str) -> int:
         """The kernel `name` in some PTX, which the driver assembles."""
-        with self._beside_capture():
+        with self.beside_capture():
             module = self._call("load a kernel", self._cu.cuModuleLoadData, ptx + b"\0")
             find = self._cu.cuModuleGetFunction
             return int(self._call("load a kernel", find, module, name.encode()))

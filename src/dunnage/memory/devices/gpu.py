@@ -49,6 +49,13 @@ class Gpu(ABC):
         """Make this the calling thread's current GPU, for other libraries too."""
         return nullcontext()
 
+    def claim_thread(self) -> None:  # noqa: B027
+        """Stay the calling thread's current GPU, if that has none."""
+
+    def beside_capture(self) -> AbstractContextManager[None]:
+        """Allow calls that the driver would take for mistakes while some graph is captured."""
+        return nullcontext()
+
     @abstractmethod
     def describe(self) -> str:
         """The model, for people."""

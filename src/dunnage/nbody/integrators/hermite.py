@@ -12,7 +12,7 @@ from ...kernel import Processor, Task, vector_bytes, words_of
 from ...memory import parse_device
 from ...packing import CopyPlan, asarray, copy
 from ...pairs import new_rows, real_type
-from ...sharded import Ranks, ShardedArray, run_at_once
+from ...sharded import ArrayGroup, ShardedArray, run_at_once
 from ..bodies import Bodies
 from ..forces import gravity
 from ..newton import Units, explain, half_squares, ordered
@@ -198,7 +198,7 @@ class Hermite(Integrator):
         bodies: Bodies,
         settings: Settings,
         devices: Any,
-        comm: Ranks,
+        comm: ArrayGroup,
         carried: Carried,
         extent: float = 0,
     ) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...memory import empty
 from ...packing import asarray
-from ...sharded import Ranks, ShardedArray, run_at_once
+from ...sharded import ArrayGroup, ShardedArray, run_at_once
 from ..bodies import Bodies
 from ..newton import Units, explain, half_squares, ordered
 from .interface import Carried, Integrator, Settings
@@ -26,7 +26,7 @@ class Leapfrog(Integrator):
         bodies: Bodies,
         settings: Settings,
         devices: Any,
-        comm: Ranks,
+        comm: ArrayGroup,
         carried: Carried,
         extent: float = 0,
     ) -> None:

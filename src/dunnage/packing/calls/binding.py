@@ -21,7 +21,7 @@ from ..gpu.program import Place
 from .batch import Batch
 from .call import Call, GpuCall, QueuedCall
 from .recent import put_bounded, recall, remember
-from .structure import Found, addresses_of, identify, register_tensor_type
+from .structure import Identified, addresses_of, identify, register_tensor_type
 
 _MOST_CALLS = 16
 
@@ -101,7 +101,7 @@ class Binding:
         return call
 
     def run(
-        self, arrays: Sequence[Any], found: Found, stream: StreamLike, wait: bool = False
+        self, arrays: Sequence[Any], found: Identified, stream: StreamLike, wait: bool = False
     ) -> QueuedCall | None:
         """Run on arrays that `identify` has found to be of the structure that was bound."""
         _, addresses, views = found

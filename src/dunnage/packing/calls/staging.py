@@ -4,7 +4,7 @@ import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...layout import Move, normalise, pieces, through
+from ...layout import Move, cut_to_size, normalise, through_buffer
 from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import GpuProgram, Place
@@ -58,11 +58,11 @@ class Pipeline:
         inward: list[Move] = []
         outward: list[Move] = []
         used = 0
-        for piece in (piece for move in moves for piece in pieces(move, self._chunk_bytes)):
+        for piece in (piece for move in moves for piece in cut_to_size(move, self._chunk_bytes)):
             if used + piece.nbytes > self._chunk_bytes:
                 yield inward, outward
                 inward, outward, used = [], [], 0
-            first, second = through(piece, 0, used)
+            first, second = through_buffer(piece, 0, used)
             inward.append(first)
             outward.append(second.reversed())
             used += -(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT

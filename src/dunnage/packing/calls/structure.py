@@ -15,10 +15,10 @@ import numpy as np
 
 from ...kernel import Int, Kernel, Pointer, Value, Variable, builtin, i32, i64
 from ...layout import clusters
-from ...memory import INLINE_AXES, NumpyStruct, View, readers, torch_struct, word_at
+from ...memory import INLINE_AXES, NumpyStruct, View, torch_struct, view_readers, word_at
 
 # The structure, or None if it is unknown; the addresses as 64-bit words; and any views made.
-Found = tuple[Hashable | None, bytes, list[View] | None]
+Identified = tuple[Hashable | None, bytes, list[View] | None]
 
 _MOST_ARRAYS, _MOST_AXES, _MOST_TYPES = 32, 8, 256
 _KEY_WORDS = _MOST_ARRAYS * (5 + 2 * _MOST_AXES + _MOST_ARRAYS)
@@ -29,7 +29,7 @@ _state = array.array(
     "q", [id(np.ndarray) * NumpyStruct.known, 0, id(None)] + [0] * (5 + _MOST_TYPES)
 )
 
-_UNKNOWN: Found = (None, b"", None)
+_UNKNOWN: Identified = (None, b"", None)
 _pack_word = struct.Struct("q").pack
 
 
@@ -141,14 +141,14 @@ def _read_structure(arrays: object) -> Any:
     return _read_structure(arrays)
 
 
-def identify(arrays: tuple[object, ...]) -> Found:
+def identify(arrays: tuple[object, ...]) -> Identified:
     """The structure and the addresses of some arrays, or of views. It is unknown for selections."""
-    found: Found | None = _read_structure(arrays)
+    found: Identified | None = _read_structure(arrays)
     if found is not None:
         return found
     views = []
     for each in arrays:
-        reader = readers.get(type(each))
+        reader = view_readers.get(type(each))
         if reader is None:
             return _UNKNOWN
         views.append(reader(each))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernel import host_function, vector_bytes
-from ...layout import DST, SRC, Integers, Run, Tile, grown
+from ...layout import DST, SRC, Integers, Run, Tile, grow_tile
 from . import tiles
 from .kernels import LINE
 from .shuffles import LANE, MOST_FIELDS, field_count, fill_joined, fill_split, fill_transposed
@@ -31,7 +31,7 @@ def plan_buffers(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     # The runs of a large tile may be too many for the buffer. Then a smaller one is tried.
     for large in (_LARGE_TILE_BYTES, _LARGE_TILE_BYTES // 2) * streaming + (0,):
         shapes = product((_TILE_BYTES, large) if large else (_TILE_BYTES,), _SHAPES)
-        candidates = (grown(item, n // item.sizes[SRC], shape, LINE) for n, shape in shapes)
+        candidates = (grow_tile(item, n // item.sizes[SRC], shape, LINE) for n, shape in shapes)
         if words := _buffered(min(candidates, key=_traffic), unit, large > 0):
             return words
     return None

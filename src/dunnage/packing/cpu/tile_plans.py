@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...layout import DST, SRC, Level, Move, Step, one_item
+from ...layout import DST, SRC, Level, Move, Step, one_item_tile
 from . import tiles
 from .buffer_plans import plan_buffers
 from .kernels import LINE
@@ -44,7 +44,7 @@ def plan_tiles(move: Move, streaming: bool) -> TilePlan | None:
         or math.prod(level.turns for level in strided) * max(1, sizes[SRC] // 16) < _LEAST_ITEMS
     ):
         return None
-    item, unit = one_item(strided, sizes), run._replace(length=1)
+    item, unit = one_item_tile(strided, sizes), run._replace(length=1)
     # An errand has room for offsets within a terabyte.
     reach = max(
         sum(axis.turns * abs(axis.strides[side]) for axis in item.axes) for side in (SRC, DST)

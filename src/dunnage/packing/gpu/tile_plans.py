@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...kernel import i32, i64
-from ...layout import DST, SRC, Integers, Level, Run, Step, Tile, grown, one_item
+from ...layout import DST, SRC, Integers, Level, Run, Step, Tile, grow_tile, one_item_tile
 from ..items import alignment
 from . import tiles
 from .table import MOST_TURNS, divider
@@ -37,11 +37,13 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     levels = (*levels, inner) if inner.turns > 1 else levels
     if max(level.turns for level in levels) > MOST_TURNS:
         return None
-    item, budget = one_item(levels, (unit.src_size, unit.dst_size)), tiles.TILE_BYTES
+    item, budget = one_item_tile(levels, (unit.src_size, unit.dst_size)), tiles.TILE_BYTES
     while True:
         most = budget // unit.src_size
         tile = min(
-            grown(item, most, (1, 1), _SECTOR), grown(item, most, (1, 1), _LINE, True), key=_cost
+            grow_tile(item, most, (1, 1), _SECTOR),
+            grow_tile(item, most, (1, 1), _LINE, True),
+            key=_cost,
         )
         load, (lanes, loose) = _source_word(tile, starts[SRC]), _destination_word(tile, starts[DST])
         reads = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])

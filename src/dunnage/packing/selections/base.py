@@ -7,7 +7,16 @@ from typing import NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from ...layout import Datarep, Datatype, Integers, Layout, Step, array_layout, axes_layout, listed
+from ...layout import (
+    Datarep,
+    Datatype,
+    Integers,
+    Layout,
+    Step,
+    array_layout,
+    axes_layout,
+    step_of_list,
+)
 from ...memory import Array, Dtype, View, view_of
 
 # A shape, and the type of its elements.
@@ -75,7 +84,7 @@ class Taken(Selection):
         before, after = ((), ()) if axis is None else (view.shape[:axis], view.shape[axis + 1 :])
         self.shape = (*before, *index.shape, *after)
         self._count = index.size
-        self._start, self._step = listed(_in_range(index, length, axis))
+        self._start, self._step = step_of_list(_in_range(index, length, axis))
         self._layouts: dict[object, Layout] = {}
         self.layout(view, "native")
 
@@ -107,7 +116,7 @@ class Taken(Selection):
                 unit = math.gcd(*view.strides) or 1
                 places = np.unravel_index(start + step.offsets(self._count), view.shape)
                 offsets = sum(p * (s // unit) for p, s in zip(places, view.strides, strict=True))
-                (start, step), axes = listed(np.asarray(offsets)), [(0, Step(unit))]
+                (start, step), axes = step_of_list(np.asarray(offsets)), [(0, Step(unit))]
         stride = axes[axis][1].stride
         axes[axis] = (self._count, Step(step.stride * stride, step.indices if stride else None))
         return axes_layout(axes, view.dtype, datarep).shifted(start * stride)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Self
 
-from ...layout import Datarep, Layout, Scalar, cast_layout, number
+from ...layout import Datarep, Layout, Scalar, cast_layout, cast_scalar
 from ...memory import Dtype, DtypeLike, View, dtype_name, value_dtype, view_of
 from .base import Contents, Selection, Taken, contents, layout_of
 
@@ -13,7 +13,7 @@ _cast_layout = lru_cache(maxsize=256)(cast_layout)
 @lru_cache(maxsize=256)
 def scalar_of(dtype: Dtype) -> Scalar:
     name = str(dtype) if dtype.kind in "SUV" and dtype_name(dtype) != "bfloat16" else None
-    return number(name or dtype_name(dtype), not dtype.isnative)
+    return cast_scalar(name or dtype_name(dtype), not dtype.isnative)
 
 
 class Cast(Selection):

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...memory import Dtype, View, c_strides
-from ...packing import identify
+from ...packing import identify, put_bounded
 from ..running.binding import BoundSchedule
 from ..running.engine import Loaded
 from ..running.runner import Runner
 from ..running.schedule import EARLY, Operation
-from .lanes import Greeting, Lanes, StreamBinding
 from .settings import read_settings
+from .stream_buffers import HeadersOnly, StreamBinding, StreamBufferSets
 
 _MOST_REMEMBERED = 64
 _numbers = itertools.count(1)
@@ -51,7 +51,7 @@ class Operator:
             Operation("sum", False, EARLY, padding, zeroing=not padding),
         )
         self._bound: dict[Hashable, tuple[BoundSchedule, StreamBinding | None]] = {}
-        self._lanes = Lanes(runner)
+        self._sets = StreamBufferSets(runner)
         # A framework's thread may be in a call as another closes.
         self._lock = threading.RLock()
         _operators[self.number] = runner.plans[0] = self
@@ -82,9 +82,9 @@ class Operator:
         with self._lock, runner.group:
             runner.check_idle()
             binding, queued = self._bound.get(key) or (None, None)
-            if queued is not None and not queued.lane.closed:
+            if queued is not None and not queued.buffers.closed:
                 if runner.peers:
-                    self._lanes.greet(queued.lane.greeting)
+                    self._sets.trade_headers(queued.buffers.headers)
                 return queued.run(addresses, stream)
             steady = binding is not None and binding.gpu is None
             if not (steady and runner.engine.repeat(binding, (), (None, addresses, None))):  # type: ignore[arg-type]
@@ -94,32 +94,30 @@ class Operator:
     def _run_anew(
         self, key: Hashable, addresses: bytes, stream: int | None, request: Callable[[], Request]
     ) -> None:
-        engine, lanes, loaded = self.runner.engine, self._lanes, list[Any]()
+        engine, buffer_sets, loaded = self.runner.engine, self._sets, list[Any]()
         if (wire := self.runner.group.wire) is not None:
             wire.check_thread()
 
         def load() -> Loaded:
             binding, views = self.runner.binder.bind(*self._arguments(request()))
             loaded.extend((binding, views, identify(views)))
-            if binding.gpu is None or lanes.blocks(binding):
+            if binding.gpu is None or buffer_sets.blocks(binding):
                 return binding, views, loaded[2]
-            return Greeting(binding), (), (None, b"", None)
+            return HeadersOnly(binding), (), (None, b"", None)
 
         exchange = engine.start(load, stream, True)
         binding, queued = loaded[0], None
         if exchange.cargo is binding:
             engine.finish(exchange)
         else:
-            with lanes.in_step():
+            with buffer_sets.in_step():
                 engine.finish(exchange)
-                queued = lanes.bind(binding)
+                queued = buffer_sets.bind(binding)
             if queued is None:
                 engine.finish(engine.start(partial(tuple, loaded), stream, True))
             else:
                 queued.run(addresses, stream)
-        if len(self._bound) >= _MOST_REMEMBERED:
-            self._bound.clear()
-        self._bound[key] = (binding, queued)
+        put_bounded(self._bound, key, (binding, queued), _MOST_REMEMBERED)
 
     def refuse(self, error: Exception) -> None:
         """In place of a run: raise this error here, and tell the peers."""
@@ -137,7 +135,7 @@ class Operator:
     def close(self, politely: bool) -> None:
         with self._lock:
             self._bound.clear()
-            self._lanes.close(politely)
+            self._sets.close(politely)
 
 
 def dense_view(address: int, shape: tuple[int, ...], dtype: Dtype, gpu: Any = None) -> View:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...memory import DtypeLike, dtype_name, value_dtype
-from ...packing import scalar_of
+from ...packing import put_bounded, scalar_of
 from ..boundaries import MIRRORS, Boundary, checked_rule, pairs_of
 from ..fields import Field, staggered
 
@@ -37,9 +37,7 @@ def settings_text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes
     except Exception:
         return _text(boundary, stagger, wire, axes)
     if (text := _texts.get(key)) is None:
-        if len(_texts) >= _MOST_REMEMBERED:
-            _texts.clear()
-        text = _texts[key] = _text(boundary, stagger, wire, axes)
+        put_bounded(_texts, key, text := _text(boundary, stagger, wire, axes), _MOST_REMEMBERED)
     return text
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...layout import Integers, Step, listed
+from ...layout import Integers, Step, step_of_list
 from ..boundaries import Constant, Rules
 
 
@@ -26,7 +26,7 @@ class Points(NamedTuple):
 
     @classmethod
     def listed(cls, values: Integers) -> "Points":
-        start, step = listed(values)
+        start, step = step_of_list(values)
         return cls(start, len(values), step)
 
     def values(self) -> Integers:

@@ -7,7 +7,16 @@ from typing import Any
 
 from ...layout import Move, Run, first_meeting, sets_meet
 from ...memory import Gpu, StreamLike, View, bytes_in, device_view, host_view, is_pinned, view_of
-from ...packing import Batch, Binding, Found, Rounds, copy_bytes, identify, structure_of
+from ...packing import (
+    Batch,
+    Binding,
+    Identified,
+    Rounds,
+    copy_bytes,
+    identify,
+    put_bounded,
+    structure_of,
+)
 from ..boundaries import Boundary
 from ..fields import Form, describe, unwrapped
 from .engine import Cargo, Loaded, Step
@@ -68,7 +77,7 @@ class BoundSchedule(Cargo):
         ]
         send_off = Binding(Batch(moves, range(2 * len(buffers))), [], [], buffers + payloads).run
 
-        def pack(fields: Sequence[Any], found: Found, stream: StreamLike, wait: bool) -> None:
+        def pack(fields: Sequence[Any], found: Identified, stream: StreamLike, wait: bool) -> None:
             gather(fields, found, stream, wait)
             send_off((), (None, b"", None), None)
 
@@ -168,9 +177,7 @@ class Binder:
 
 
 def _keep(remembered: dict[object, Any], key: object, value: Any) -> Any:
-    if len(remembered) >= _MOST_REMEMBERED:
-        remembered.clear()
-    remembered[key] = value
+    put_bounded(remembered, key, value, _MOST_REMEMBERED)
     return value
 
 

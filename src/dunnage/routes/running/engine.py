@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from ...comm import FAILED, FOLLOWS, MESSAGES, Connections, Departure, Header
+from ...comm import FAILED, FOLLOWS, MESSAGES, Connections, Header, OutgoingMessages
 from ...memory import Gpu, StreamLike, View, libraries_of, uninterrupted
-from ...packing import Found, identify
+from ...packing import Identified, identify
 
 # Takes the fields, what `identify` found of them, a stream, and whether to wait for that.
-Step = Callable[[Sequence[Any], Found, StreamLike, bool], object]
+Step = Callable[[Sequence[Any], Identified, StreamLike, bool], object]
 
 _MOST_REMEMBERED = 256
 _ONE_STEP = nullcontext()
@@ -55,7 +55,7 @@ class Cargo(ABC):
             )
 
 
-Loaded = tuple[Cargo, tuple[Any, ...], Found]
+Loaded = tuple[Cargo, tuple[Any, ...], Identified]
 
 
 class Exchange:
@@ -64,9 +64,9 @@ class Exchange:
     __slots__ = ("cargo", "departure", "fields", "found", "prompt", "stream")
 
     cargo: Cargo | None
-    departure: Departure
+    departure: OutgoingMessages
     fields: tuple[Any, ...]
-    found: Found
+    found: Identified
     prompt: bool
     stream: StreamLike
 
@@ -84,7 +84,7 @@ class Engine:
         self._parity, self._changes = 0, -1
         self._arrived: list[memoryview] = []
         # These hold only while the links' buffers stay.
-        self._departures: dict[tuple[Cargo, int, bool], tuple[Step, Departure]] = {}
+        self._departures: dict[tuple[Cargo, int, bool], tuple[Step, OutgoingMessages]] = {}
         self._arrivals: dict[tuple[Cargo, bytes], list[Step]] = {}
 
     def start(self, load: Callable[[], Loaded], stream: StreamLike, prompt: bool) -> Exchange:
@@ -108,7 +108,7 @@ class Engine:
         self._post(exchange.departure)
         return exchange
 
-    def repeat(self, cargo: Cargo, fields: tuple[Any, ...], found: Found) -> bool:
+    def repeat(self, cargo: Cargo, fields: tuple[Any, ...], found: Identified) -> bool:
         """Do a whole exchange whose packing cannot fail, if nothing in it is new."""
         known = self._departures.get((cargo, self._parity ^ 1, True))
         if known is None:
@@ -132,7 +132,7 @@ class Engine:
             for step in steps:
                 step(exchange.fields, exchange.found, exchange.stream, True)
 
-    def _depart(self, cargo: Cargo, prompt: bool) -> tuple[Step, Departure]:
+    def _depart(self, cargo: Cargo, prompt: bool) -> tuple[Step, OutgoingMessages]:
         connections, header = self._connections, Header(cargo.signature, prompt=prompt)
         way = connections.way_for(cargo.gpu) if cargo.one_place and self.links else MESSAGES
         how = (way, cargo.gpu, self._parity, self.passing <= 0)
@@ -146,7 +146,7 @@ class Engine:
             self._departures[cargo, self._parity, prompt] = (pack, departure)
         return pack, departure
 
-    def _post(self, departure: Departure) -> None:
+    def _post(self, departure: OutgoingMessages) -> None:
         if self.links:
             try:
                 self._connections.post(departure)
@@ -154,7 +154,7 @@ class Engine:
                 self._group.abandon(error)
                 raise
 
-    def _arrive(self, cargo: Cargo | None, departure: Departure, prompt: bool) -> list[Step]:
+    def _arrive(self, cargo: Cargo | None, departure: OutgoingMessages, prompt: bool) -> list[Step]:
         """Wait for the messages, check them, and bind the moves out of them."""
         try:
             if self.links:

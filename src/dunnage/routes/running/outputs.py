@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ...memory import Maker, StreamLike, maker_like, refuse_tracked, view_of, wait_for
-from ...packing import clear, identify, structure_of
+from ...memory import ArrayFactory, StreamLike, maker_like, refuse_tracked, view_of, wait_for
+from ...packing import fill_zeros, identify, put_bounded, structure_of
 from ..boundaries import Boundary
 from ..fields import Field, arrays_of, describe, unwrapped
 from .engine import Loaded
@@ -21,7 +21,7 @@ Shaper = Callable[[bool, tuple[int, ...]], tuple[int, ...]]
 class Outputs:
     def __init__(self, runner: Runner, shaper: Shaper) -> None:
         self._runner, self._shaper = runner, shaper
-        self._makers: dict[object, tuple[list[Maker], object]] = {}
+        self._makers: dict[object, tuple[list[ArrayFactory], object]] = {}
 
     def repeat(self, x: Any, operation: Operation, axis: int, boundary: Boundary) -> Any:
         """The result for one familiar array, if nothing in the run is new or can fail here."""
@@ -46,7 +46,7 @@ class Outputs:
         boundary: Boundary = None,
     ) -> Any:
         targets: list[Any] = []
-        makers: list[Maker] = []
+        makers: list[ArrayFactory] = []
 
         def load() -> Loaded:
             operation = checked()
@@ -55,7 +55,7 @@ class Outputs:
                 makers.extend(self._makers_for(fields, axis, operation.op is None))
                 targets.extend(maker.new() for maker in makers)
                 for target in targets if operation.op and not operation.padding else ():
-                    clear(target)
+                    fill_zeros(target)
                 if stream is not None:
                     # New memory may still be in use on its library's own stream.
                     wait_for(list(map(view_of, targets)), None)
@@ -70,7 +70,7 @@ class Outputs:
             results = arrays_of(out if isinstance(out, (tuple, list)) else [out])
         return results[0] if len(results) == 1 else results
 
-    def _makers_for(self, fields: tuple[Any, ...], axis: int, forward: bool) -> list[Maker]:
+    def _makers_for(self, fields: tuple[Any, ...], axis: int, forward: bool) -> list[ArrayFactory]:
         arrays, settings = unwrapped(fields, None)
         name = (forward, operator.index(axis), settings, *map(type, arrays))
         if (known := self._makers.get((*name, identify(arrays)[0]))) is not None:
@@ -83,10 +83,9 @@ class Outputs:
             makers.append(maker_like(array, view, shape))
             views.append(view)
         if (structure := structure_of(arrays, views)) is not None:
-            if len(self._makers) >= _MOST_MAKERS:
-                self._makers.clear()
             # The structure may name the types by their addresses.
-            self._makers[*name, structure] = (makers, [view.dtype for view in views])
+            entry = (makers, [view.dtype for view in views])
+            put_bounded(self._makers, (*name, structure), entry, _MOST_MAKERS)
         return makers
 
 

@@ -47,7 +47,7 @@ def launches_at(work: Work, addresses: bytes) -> list[Launch]:
     return launches
 
 
-class Turns:
+class AlternatingRuns:
     """The runs over some links, which use their buffers in turn."""
 
     def __init__(self, links: StreamLinks, gpu: Gpu, peers: Sequence[int]) -> None:
@@ -87,7 +87,7 @@ class Turns:
         return self._parity
 
 
-class QueuedSchedule(Turns):
+class QueuedSchedule(AlternatingRuns):
     """Turns on given arrays."""
 
     def bind(self, binding: BoundSchedule, views: Sequence[View]) -> None:

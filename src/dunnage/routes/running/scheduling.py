@@ -11,7 +11,7 @@ from ...layout import (
     combining,
     dtype_layout,
     enclose,
-    pair,
+    pair_layouts,
     repeats_a_byte,
 )
 from ...packing import scalar_of
@@ -191,7 +191,7 @@ def _copies(
     """A rank that is its own neighbour copies directly, unless its records do not line up."""
     moves: list[Move] = []
     for source, target in zip(reads, writes, strict=True):
-        paired = pair(reader.layout(source), writer.layout(target))
+        paired = pair_layouts(reader.layout(source), writer.layout(target))
         if paired is None:
             return None
         wire, negated = reader.conversion(source, True)
@@ -208,6 +208,6 @@ def _copies(
 
 
 def _paired(source: Layout, target: Layout) -> list[Move]:
-    moves = pair(source, target)
+    moves = pair_layouts(source, target)
     assert moves is not None, "two layouts of one shape and one scalar always line up"
     return moves

@@ -9,9 +9,9 @@ from ...comm import Group
 from ...layout import value_type
 from ...memory import DeviceArray, Dtype, value_dtype, view_of
 from ...packing import is_array
+from .device_lists import device_tree
 from .placement import Placement, checked_grid, split_axes
 from .shares import Split, fitting_grid
-from .spelling import device_tree
 
 
 def adopted(

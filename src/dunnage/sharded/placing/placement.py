@@ -7,7 +7,7 @@ import numpy as np
 
 from ...layout import integer, real
 from ...routes import as_flag, low_and_high, per_axis
-from .spelling import Tree, device_tree
+from .device_lists import Tree, device_tree
 
 # For each split axis, a sequence or None.
 Shares = tuple[tuple[Any, ...] | None, ...]

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...comm import Group
 from ...routes import even_edges, squarest
+from .device_lists import Tree, leaves
 from .placement import Placement
-from .spelling import Tree, leaves
 
 
 class Split(NamedTuple):

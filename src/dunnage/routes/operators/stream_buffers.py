@@ -11,14 +11,14 @@ from ...comm import StreamLinks, stream_transports
 from ...memory import LEGACY_STREAM, View
 from ..running.binding import BoundSchedule
 from ..running.engine import Cargo, Step
-from ..running.queueing import RUN, Turns, Work, launches_at
+from ..running.queueing import RUN, AlternatingRuns, Work, launches_at
 from ..running.runner import Runner
 
-_MOST_LANES = 64
+_MOST_SETS = 64
 _NOTHING = (None, b"", None)
 
 
-class Greeting(Cargo):
+class HeadersOnly(Cargo):
     """An exchange of headers alone."""
 
     gpu, one_place, reusable = None, False, True
@@ -34,10 +34,10 @@ class Greeting(Cargo):
         return []
 
 
-class Lane(Turns):
+class StreamBuffers(AlternatingRuns):
     """The buffers for the messages of one signature, which is the same on all ranks."""
 
-    greeting: Greeting
+    headers: HeadersOnly
     _handle = 0
 
     @property
@@ -65,31 +65,31 @@ class Lane(Turns):
 
 
 class StreamBinding:
-    """A lane's work for arrays of one structure."""
+    """The work on some buffers, for arrays of one structure."""
 
-    def __init__(self, lane: Lane, binding: BoundSchedule) -> None:
-        self.lane = lane
-        self._work, self._tables = lane.work_of(binding)
+    def __init__(self, buffers: StreamBuffers, binding: BoundSchedule) -> None:
+        self.buffers = buffers
+        self._work, self._tables = buffers.work_of(binding)
 
     def run(self, addresses: bytes, stream: int | None) -> None:
         try:
-            self.lane.queue(self._work, self._tables, addresses, stream or LEGACY_STREAM)
+            self.buffers.queue(self._work, self._tables, addresses, stream or LEGACY_STREAM)
         except BaseException as error:
-            if self.lane.peers:
-                self.lane.links.group.abandon(error)
+            if self.buffers.peers:
+                self.buffers.links.group.abandon(error)
             raise
 
 
-class Lanes:
-    """All ranks make the same calls, and so open and close the same lanes."""
+class StreamBufferSets:
+    """All ranks make the same calls, and so open and close the same sets."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         # None where some rank has no transport that a stream can drive.
-        self._lanes: dict[int, Lane | None] = {}
+        self._sets: dict[int, StreamBuffers | None] = {}
 
     def blocks(self, binding: BoundSchedule) -> bool:
-        return self._lanes.get(binding.signature, True) is None
+        return self._sets.get(binding.signature, True) is None
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -100,39 +100,37 @@ class Lanes:
             self._runner.group.abandon(error)
             raise
 
-    def greet(self, greeting: Greeting) -> None:
+    def trade_headers(self, headers: HeadersOnly) -> None:
         engine = self._runner.engine
         with self.in_step():
-            if not engine.repeat(greeting, (), _NOTHING):
-                engine.finish(engine.start(lambda: (greeting, (), _NOTHING), None, True))
+            if not engine.repeat(headers, (), _NOTHING):
+                engine.finish(engine.start(lambda: (headers, (), _NOTHING), None, True))
 
     def bind(self, binding: BoundSchedule) -> StreamBinding | None:
         """This is collective for a new signature."""
-        if binding.signature not in self._lanes:
-            if len(self._lanes) >= _MOST_LANES and (
-                oldest := self._lanes.pop(next(iter(self._lanes)))
-            ):
+        if binding.signature not in self._sets:
+            if len(self._sets) >= _MOST_SETS and (oldest := self._sets.pop(next(iter(self._sets)))):
                 oldest.close()
-            self._lanes[binding.signature] = self._open(binding)
-        lane = self._lanes[binding.signature]
-        if lane is not None and lane.gpu is not binding.gpu:
-            raise ValueError(f"this {self._runner.noun} has run such arrays on {lane.gpu.name}")
-        return None if lane is None else StreamBinding(lane, binding)
+            self._sets[binding.signature] = self._open(binding)
+        buffers = self._sets[binding.signature]
+        if buffers is not None and buffers.gpu is not binding.gpu:
+            raise ValueError(f"this {self._runner.noun} has run such arrays on {buffers.gpu.name}")
+        return None if buffers is None else StreamBinding(buffers, binding)
 
-    def _open(self, binding: BoundSchedule) -> Lane | None:
+    def _open(self, binding: BoundSchedule) -> StreamBuffers | None:
         runner, gpu = self._runner, binding.gpu
         sent = {peer: binding.sent[peer] for peer in runner.peers}
         transports = stream_transports(runner.connections, gpu, sent, binding.received)
         if transports is None or gpu is None:
             return None
         links = StreamLinks(runner.connections, gpu, transports, binding.local)
-        lane = Lane(links, gpu, runner.peers)
-        lane.greeting = Greeting(binding)
-        return lane
+        buffers = StreamBuffers(links, gpu, runner.peers)
+        buffers.headers = HeadersOnly(binding)
+        return buffers
 
     def close(self, politely: bool) -> None:
-        lanes, self._lanes = self._lanes, {}
+        buffer_sets, self._sets = self._sets, {}
         if politely and self._runner.group.fault is None:
             with self._runner.group:
-                for lane in filter(None, lanes.values()):
-                    lane.close()
+                for buffers in filter(None, buffer_sets.values()):
+                    buffers.close()
