@@ -9,7 +9,7 @@ demo: $(VENV)/has-demo
 	$(VENV)/bin/python examples/halo_demo.py
 
 test: $(VENV)/has-test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-openmpi: $(OPEN_MPI)/ready
 	$(OPEN_MPI)/bin/python -m pytest -q tests/mpi tests/comm/test_ranks.py \

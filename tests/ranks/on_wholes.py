@@ -25,6 +25,7 @@ def values(rank, shape, dtype):
 @pytest.mark.parametrize("fan_in", [2, 16])
 def test_allreduce_of_arrays_is_numpys(comm, device, fan_in, monkeypatch):
     monkeypatch.setattr(communicator, "FAN_IN", fan_in)
+    monkeypatch.setattr(communicator, "SLAB_BYTES", 16)
     cases = [("sum", (), "c16"), ("min", (3, 2), "i2"), ("max", (5,), "f4"), ("sum", (0, 2), "f8")]
     with dn.Communicator(comm) as ranks:
         assert (ranks.rank, ranks.size, ranks.native) == (world.rank, world.size, comm)

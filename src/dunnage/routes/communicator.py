@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from .halo import Halo
 
 # How many ranks' values meet on one of them, at each level of the tree.
 FAN_IN = 16
+# A longer array goes in parts, which bounds the buffers.
+SLAB_BYTES = 2 << 20
 
 # NaN wins, as in `accumulate`.
 _OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
@@ -134,13 +137,17 @@ class Communicator(WrappedComm, Closing):
                 wait_for([view_of(result)], None)
             copy(result, x, stream)
             agreed.update(op=op, shape=view.shape, dtype=view.dtype)
-        point = result[None]
+        values, step = result.reshape(1, math.prod(view.shape)), SLAB_BYTES // view.dtype.itemsize
+        for start in range(0, values.shape[1], step):
+            self._combine(values[:, start : start + step], op, stream)
+        return finish(result) if finish else result
+
+    def _combine(self, point: Any, op: str, stream: StreamLike) -> None:
         fields = [point[: len(level.ids)] for level in self._levels]
         for level, field in zip(self._levels, fields, strict=True):
             level.accumulate(field, op=op, stream=stream)
         for level, field in zip(self._levels[::-1], fields[::-1], strict=True):
             level.exchange(field, stream=stream)
-        return finish(result) if finish else result
 
     def _check_open(self) -> None:
         if self._closed:
