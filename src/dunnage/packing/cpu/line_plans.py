@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from itertools import product, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
-from ...kernel import host_function
+from ...kernel import host_function, host_machine
 from ...layout import DST, SRC, Run, Tile
 from . import tiles
 from .kernels import LINE
@@ -15,10 +16,22 @@ from .shuffles import LANE
 from .tile_tables import PlanWords, crowded, row_bytes, rows_and_columns
 
 # The lengths that are wanted of a tile's runs, in the source and in the destination.
-_ROW_BYTES, _COLUMN_BYTES = 4096, (256, 512)
+_ROW_BYTES = 4096
 _RUN_ROW_BYTES, _RUN_COLUMN_BYTES = 16 << 10, 1024
 # Past this, the ends of the runs cost more than a buffer does.
 _MOST_COST = 2.2
+
+
+class _Tuning(NamedTuple):
+    """What a processor's memory likes, as measured on the standard permutations."""
+
+    column_bytes: tuple[int, ...]
+    # The lines that each column gets at a time, by the power of two in the columns' stride.
+    lines: dict[int, int]
+
+
+_ZEN = _Tuning((256, 512, 1024), {64: 1, 128: 1, 256: 2, 512: 2})
+_OTHERS = _Tuning((256, 512), {64: 1, 128: 2, 256: 2, 512: 4})
 
 _Shape = tuple[Tile, list[int], list[int]]
 
@@ -39,10 +52,10 @@ def _joins(tile: Tile, rows: list[int], columns: list[int]) -> bool:
     return rising and tile.axes[columns[0]].strides[DST] == tile.length(rows) * tile.sizes[DST]
 
 
-def _costs(item: Tile) -> Iterator[tuple[float, _Shape]]:
+def _costs(item: Tile, tuning: _Tuning) -> Iterator[tuple[float, _Shape]]:
     """The tiles whose columns are all aligned alike, with their times beside a plain copy's."""
     height = LINE // item.sizes[DST]
-    for source_axes, length in product(range(1, len(item.axes)), _COLUMN_BYTES):
+    for source_axes, length in product(range(1, len(item.axes)), tuning.column_bytes):
         tile, rows, columns = shape = _shape(item, source_axes, (_ROW_BYTES, length), LINE)
         run = tile.length(columns) * tile.sizes[SRC]
         alike = not math.gcd(*(tile.axes[number].strides[DST] for number in columns)) % LINE
@@ -56,7 +69,8 @@ def plan_lines(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     # Within the cache narrow items gain nothing here, and their kernels are slow to compile.
     if not set(item.sizes) <= ({1, 2, 4, 8, 16} if streaming else {4, 8, 16}):
         return None
-    cost, (tile, rows, columns) = min(_costs(item), default=(math.inf, (item, [], [])))
+    tuning = _ZEN if streaming and host_machine().cpu.startswith("znver") else _OTHERS
+    cost, (tile, rows, columns) = min(_costs(item, tuning), default=(math.inf, (item, [], [])))
     if cost > _MOST_COST or (streaming and crowded(tile, columns, DST)):
         return None
     words, (size, out) = rows_and_columns(tile, rows, columns, tile.strides(DST)), tile.sizes
@@ -64,7 +78,7 @@ def plan_lines(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     words.tables[tiles.JOINED] = np.pad(follows & _joins(tile, rows, columns), 1).astype(np.int64)
     # Memory likes few rows to be read side by side. But where the columns' lines would fall to few
     # of its channels, each column must get several at a time.
-    lines = {64: 1, 512: 4}.get(math.gcd(tile.axes[columns[0]].strides[DST], 512), 2)
+    lines = tuning.lines[math.gcd(tile.axes[columns[0]].strides[DST], 512)]
     words.numbers[tiles.BAND] = max(LINE, lines * LINE * min(out, 4) // 4) // out
     staged = size < 4 or (streaming and crowded(tile, rows, SRC))
     words.numbers[tiles.FILL] = host_function(
