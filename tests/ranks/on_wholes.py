@@ -61,7 +61,7 @@ def test_allreduce_of_numbers_gives_every_rank_the_same(comm):
         ((1.0, "max"), (1j, "max"), "real numbers"),
         ((np.ones(2),), (np.ones(2), "mean"), "op must be"),
         ((np.ones(2),), (np.ones(2, bool),), "cannot be accumulated"),
-        ((np.ones(2),), ([1.0, 1.0],), "not an array"),
+        ((np.ones(2),), ([1.0, 1.0],), "number or an array"),
     ],
 )
 def test_a_bad_allreduce_raises_on_every_rank_and_leaves_them_in_step(comm, good, bad, text):
@@ -71,6 +71,12 @@ def test_a_bad_allreduce_raises_on_every_rank_and_leaves_them_in_step(comm, good
         if world.size > 1:
             with pytest.raises(ValueError, match="shape is"):
                 ranks.allreduce(np.ones(1 + world.rank))
+            with pytest.raises(ValueError, match="a number on some ranks"):
+                ranks.allreduce(np.array(1.0) if world.rank else 0)
+            with pytest.raises(ValueError, match="cannot be combined"):
+                ranks.allreduce(300 if world.rank else np.uint8(1))
+            with np.errstate(all="raise"):
+                assert ranks.allreduce(np.float32(3e38)) == math.inf
         assert ranks.allreduce(np.ones(2)).tolist() == [world.size] * 2
 
 
@@ -100,7 +106,7 @@ def test_gather_undoes_part_on_a_grid(comm, device, shape, root):
 
 
 def test_a_global_index_selects_what_it_would_in_one_process(comm):
-    keys = [(0,), (-1, 2), np.s_[1::3, :-1], np.s_[2:2, 0], np.s_[-99:99:4, 1::2], ()]
+    keys = [(0,), (-1, np.int8(2)), np.s_[1::3, :-1], np.s_[2:2, 0], np.s_[-99:99:4, 1::2], ()]
     with dn.Halo.split((11, 6), 1, comm) as halo:
         for key in keys:
             whole, own = np.zeros((2, 11, 6)), np.zeros((2, *halo.shape))
@@ -144,6 +150,19 @@ def test_a_sum_over_a_graphs_elements_is_one_processs(comm, device, partition):
         own = assembled(halo.pad(halo.part(u)), halo.elements, weights[halo.element_ids])
         found = halo.gather(twin_of(own[halo.owned], device))
     assert np.array_equal(host(found), assembled(u, triangles, weights))
+
+
+def test_a_rank_may_give_only_its_own_elements(comm, device):
+    count = 3 * min(world.size, 3) + (world.size > 3) * (world.size - 3)
+    chain, u = np.arange(count - 1)[:, None] + [0, 1], np.arange(float(count))
+    own = np.isin(chain, np.array_split(range(count), world.size)[world.rank]).any(1)
+    with dn.Halo.from_graph(chain[own], comm=comm) as halo:
+        found = halo.gather(halo.part(dn.asarray(u, device)), root=np.array(world.size - 1))
+        assert found is None or np.array_equal(host(found), u)
+        with pytest.raises(ValueError, match=f"the mesh has {count} points"):
+            halo.part(np.ones(count + 1))
+    with dn.Halo.from_graph([], 2, comm) as halo:
+        assert halo.gather(halo.part(u[:2])).tolist() == [0, 1]
 
 
 def test_bad_graphs_and_ids_are_refused_on_every_rank(comm):

@@ -72,3 +72,10 @@ def test_fields_that_cannot_be_used():
 def test_a_likely_slip_is_named(call, hint):
     with pytest.raises(ValueError, match=hint):
         call(dn.Halo.split((4, 3), 1))
+
+
+def test_pythons_own_errors_name_the_public_class():
+    with pytest.raises(TypeError, match=r"^Halo\.grid\(\) got"):
+        dn.Halo.grid(3, 1, wrong=1)
+    with pytest.raises(TypeError, match=r"^ShardedArray\.zeros\(\) missing"):
+        dn.ShardedArray.zeros()

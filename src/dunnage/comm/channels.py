@@ -43,6 +43,8 @@ class Channel:
         # While set, that channel's faults are this one's too.
         self.within = within
         self.fault: BaseException | None = None
+        # Whether even an ordinary error breaks it, since not all who wait would hear of that.
+        self.brittle = False
         self.on_fault: list[Callable[[], object]] = []
         # Each raises if a transport has failed in such a way that a wait would never end.
         self.probes: list[Callable[[], object]] = []
@@ -68,7 +70,7 @@ class Channel:
 
     def note(self, error: BaseException) -> None:
         """An ordinary error is raised on all ranks that it concerns, and leaves them in step."""
-        if not isinstance(error, Exception) or getattr(error, "out_of_step", False):
+        if self.brittle or not isinstance(error, Exception) or getattr(error, "out_of_step", False):
             self.abandon(error)
 
     def abandon(self, cause: BaseException, *, tell: bool = True) -> None:

@@ -94,7 +94,8 @@ def allreduce(comm: Communicator, x: ArrayLike) -> jax.Array:
         x: of one shape and type on all ranks, on the host or a GPU.
 
     Raises:
-        TypeError, ValueError: for another `comm`, or one that has been closed.
+        TypeError, ValueError: for another `comm`, or one that has been closed. If the ranks'
+            shapes or types differ, all raise, and need a new communicator.
 
     >>> import dunnage as dn, jax
     >>> allreduce(dn.world(), jax.numpy.array([1.0, 2.0])).tolist()

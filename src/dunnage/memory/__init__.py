@@ -46,7 +46,7 @@ from .devices.sim import SimGpu
 from .devices.streams import Stream, StreamLike, stream_gpu, stream_handle
 from .devices.tickets import Ticket
 from .interrupts import heed_interrupt, uninterrupted
-from .public_calls import public, publish
+from .public_calls import part_of, public, publish
 
 __all__ = [
     "INLINE_AXES",
@@ -107,6 +107,7 @@ __all__ = [
     "numpy_words",
     "open_gpu",
     "parse_device",
+    "part_of",
     "pinning_gpu",
     "public",
     "publish",

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -30,6 +30,17 @@ def public(thing: T) -> T:
             if _COMPILER in sys.modules:
                 _run_uncompiled(function.__code__)
     return thing
+
+
+def part_of(name: str) -> Callable[[T], T]:
+    """`public`, for a base that holds some methods of a public class. Errors name that class."""
+
+    def adopt(base: T) -> T:
+        for function in _functions_of(base):
+            function.__qualname__ = f"{name}.{function.__name__}"
+        return public(base)
+
+    return adopt
 
 
 def publish(module: str) -> None:

@@ -7,14 +7,14 @@ import numbers
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, Self, overload
+from typing import Any, NamedTuple, NoReturn, Self, overload
 
 import numpy as np
 
 from ..comm import Comm, WrappedComm, launched_comm, native, open_group
 from ..layout import combining
 from ..memory import ArrayT, StreamLike, maker_like, refuse_tracked, view_of, wait_for
-from ..packing import copy
+from ..packing import copy, is_array
 from .closing import Closing
 from .halo import Halo
 
@@ -23,6 +23,7 @@ FAN_IN = 16
 # A longer array goes in parts, which bounds the buffers.
 SLAB_BYTES = 2 << 20
 
+_NUMBERS = (numbers.Complex, np.bool_)
 # NaN wins, as in `accumulate`.
 _OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
@@ -32,7 +33,7 @@ _OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Communicator(WrappedComm, Closing):
-    """Some ranks, with the same calls whatever library joins them. It serves as any `comm`.
+    """Some ranks, with the same calls whatever library joins them. It serves as any `comm=`.
 
     `dunnage.world()` gives that of the whole job. Making one, `allreduce` and `close` are
     collective.
@@ -62,8 +63,11 @@ class Communicator(WrappedComm, Closing):
             self._levels.append(Halo.from_ids(point * first, ghosts, comm))
             step *= FAN_IN
         # A rank that leaves one level must not be waited for in another.
-        cause = RuntimeError("a sum over all ranks was cut short")
-        group.on_fault += [partial(level._runner.group.abandon, cause) for level in self._levels]
+        cause = RuntimeError("an allreduce has failed, or was cut short")
+        for own in (level._runner.group for level in self._levels):
+            own.brittle = True
+            own.on_fault.append(partial(group.abandon, cause))
+            group.on_fault.append(partial(own.abandon, cause))
 
     @property
     def rank(self) -> int:
@@ -108,26 +112,26 @@ class Communicator(WrappedComm, Closing):
         """
         with self._group:
             self._check_open()
-            if isinstance(x, (numbers.Complex, np.bool_)):
-                return self._of_numbers(x, op)
-            return self._of_arrays(x, op, stream)
+            # A dot product waits for this, so a number travels with the check.
+            number = self._of_numbers(x if isinstance(x, _NUMBERS) else None, op)
+            return self._of_arrays(x, op, stream) if number is None else number
 
     def _of_numbers(self, x: Any, op: object) -> Any:
-        """A dot product waits for this, so the check and the value share their messages."""
-        x = int(x) if isinstance(x, (bool, np.bool_)) else x
+        """None stands for an array."""
+        own = _Partial(op, int(x) if isinstance(x, (bool, np.bool_)) else x)
         valid = isinstance(op, str) and op in _OF_NUMBERS
-        own = (op if valid and (op == "sum" or isinstance(x, numbers.Real)) else None, x)
-        agreed, result = self._group.reduce(own, _combined, b"sum of numbers")
-        if agreed is None:
-            raise ValueError(
-                "op must be the same on all ranks: 'sum', or for real numbers 'min' or 'max'. "
-                f"Here it is {op!r}"
-            )
-        return result
+        if not valid or not (op == "sum" or x is None or isinstance(own.value, numbers.Real)):
+            own = _Partial(problem=f"op must be 'sum', or for real numbers 'min' or 'max': {op!r}")
+        result = self._group.reduce(own, _combined, b"allreduce")
+        if result.problem:
+            raise ValueError(result.problem)
+        return result.value
 
     def _of_arrays(self, x: Any, op: str, stream: StreamLike) -> Any:
         with self._group.together() as agreed:
             refuse_tracked((x,))
+            if not is_array(x):
+                raise TypeError(f"x must be a number or an array, not a {type(x).__name__}")
             view = view_of(x)
             combining(op, view.dtype)
             new, finish = maker_like(x, view, view.shape)
@@ -173,11 +177,27 @@ class Communicator(WrappedComm, Closing):
         raise TypeError("a Communicator cannot be pickled")
 
 
-def _combined(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
-    op = first[0]
-    if op is None or op != second[0]:
-        return None, None
-    return op, _OF_NUMBERS[op](first[1], second[1])
+class _Partial(NamedTuple):
+    op: Any = None
+    value: Any = None
+    problem: str = ""
+
+
+def _combined(first: _Partial, second: _Partial) -> _Partial:
+    """This must not raise, since only some of the ranks would."""
+    if first.problem or second.problem:
+        return first if first.problem else second
+    if first.op != second.op:
+        return _Partial(problem=f"op is {first.op!r} on one rank, but {second.op!r} on another")
+    if (first.value is None) != (second.value is None):
+        return _Partial(problem="x is a number on some ranks, but not on all")
+    if first.value is None:
+        return first
+    try:
+        with np.errstate(all="ignore"):
+            return first._replace(value=_OF_NUMBERS[first.op](first.value, second.value))
+    except (ArithmeticError, TypeError) as error:
+        return _Partial(problem=f"the ranks' numbers cannot be combined: {error}")
 
 
 def levels_of(comm: object) -> list[Halo]:

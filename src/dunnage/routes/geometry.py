@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import integer
+from ..memory import DeviceArray
+from ..packing import asarray, take
 from .patterns.grids import Grid
 from .patterns.lists import Mesh
 from .patterns.regions import Pattern
@@ -105,7 +107,7 @@ class Geometry:
 
     @property
     def element_ids(self) -> NDArray[np.int64]:
-        """Which rows of the whole mesh those are, in rising order."""
+        """Which of the rows that this rank gave those are, in rising order."""
         return self._elements(0)
 
     def part(self, whole: T, axis: int = 0) -> T:
@@ -116,7 +118,7 @@ class Geometry:
             axis: where the mesh axes start.
 
         Raises:
-            ValueError: if it has not the whole grid's shape.
+            ValueError: if it has not the shape of the whole grid or mesh.
 
         >>> dn.Halo.from_ids([2, 0], []).part(np.array([10, 11, 12])).tolist()
         [12, 10]
@@ -128,6 +130,11 @@ class Geometry:
         own: tuple[Any, ...]
         if not isinstance(self._pattern, Grid):
             own = (ids := self.ids[self.owned],)
+            if (count := getattr(self._pattern, "count", None)) not in (None, shape[start]):
+                raise ValueError(
+                    f"the mesh has {count:,} points, but the array has {shape[start]:,} along axis "
+                    f"{axis}; if the last have no element, give from_graph their number as owner"
+                )
             if len(ids) and not 0 <= ids.min() <= ids.max() < shape[start]:
                 raise ValueError(
                     f"this rank owns ids from {ids.min()} to {ids.max()}, but the array has "
@@ -140,9 +147,10 @@ class Geometry:
                 f"the whole grid has the shape {self.global_shape}, but the array has "
                 f"{shape[start:]} from axis {axis} on"
             )
+        if isinstance(array, DeviceArray) and not isinstance(own[0], slice):
+            return cast(T, asarray(take(array, own[0], start), array.device))
         key = (slice(None),) * start + own
-        result: T = array[key if len(key) > 1 else key[0]]
-        return result
+        return cast(T, array[key if len(key) > 1 else key[0]])
 
     def at(self, *index: int | slice, axis: int = 0) -> tuple[slice, ...]:
         """The key of this rank's owned cells among those that a global index selects.
@@ -172,8 +180,8 @@ def _within(entry: int | slice, length: int, block: slice) -> slice:
         points = range(length)[entry]
         if points.step < 0:
             raise ValueError(f"a slice must step forwards, unlike {entry}")
-    elif -length <= integer(entry, "each entry that is no slice") < length:
-        points = range(entry % length, entry % length + 1)
+    elif -length <= (cell := integer(entry, "each entry that is no slice")) < length:
+        points = range(cell % length, cell % length + 1)
     else:
         raise IndexError(f"index {entry} is out of range for an axis of {length} cells")
     first, last = (len(range(points.start, end, points.step)) for end in (block.start, block.stop))

@@ -148,7 +148,8 @@ class Halo(HaloConstructors, Closing):
         with self._runner.group as group:
             with group.together() as agreed:
                 self._runner.check_ready()
-                if root is not None and not 0 <= integer(root, "root") < group.size:
+                root = None if root is None else integer(root, "root")
+                if root is not None and not 0 <= root < group.size:
                     raise ValueError(f"root {root} is not one of the {group.size} rank(s)")
                 refuse_tracked((x,))
                 form = describe(x, axis, self._pattern.axes, "x", False)[1]

@@ -9,7 +9,7 @@ from typing import Self, TypeAlias
 
 from ..comm import Comm, Group, chosen_transport, open_group
 from ..layout import integer
-from ..memory import Array, Ints, public
+from ..memory import Array, Ints, part_of
 from .geometry import Geometry
 from .operators.handles import Handle
 from .operators.operator import Operator
@@ -30,7 +30,7 @@ from .running.scheduling import schedule_of
 Width: TypeAlias = int | Sequence[int | Sequence[int]]
 
 
-@public
+@part_of("Halo")
 class HaloConstructors(Geometry):
     _runner: Runner
     _outputs: Outputs

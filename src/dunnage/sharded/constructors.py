@@ -18,7 +18,7 @@ from ..memory import (
     DtypeLike,
     checked_shape,
     from_stored,
-    public,
+    part_of,
 )
 from ..packing import fill_zeros
 from ..routes import Axis, Closing, Halo, Width, block_halo
@@ -33,7 +33,7 @@ from .storage import ArrayGroup, ShardStorage
 from .stores import sliced
 
 
-@public
+@part_of("ShardedArray")
 class Constructors(Attributes, Closing):
     _halo: Halo | None
     _speeds: Speeds

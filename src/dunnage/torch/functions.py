@@ -101,7 +101,8 @@ def allreduce(comm: Communicator, x: Tensor) -> Tensor:
         x: of one shape and type on all ranks, on the host or a GPU.
 
     Raises:
-        TypeError, ValueError: for another `comm`, or one that has been closed.
+        TypeError, ValueError: for another `comm`, or one that has been closed. If the ranks'
+            shapes or types differ, all raise, and need a new communicator.
 
     >>> import dunnage as dn, torch
     >>> allreduce(dn.world(), torch.tensor([1.0, 2.0])).tolist()

@@ -271,3 +271,9 @@ def test_a_normalised_images_gradient_is_one_processs(comm, platform, way, monke
         assert_close(host(ranks.allreduce(found.sum())), host(wanted.sum()))
         with pytest.raises(ValueError, match=r"dunnage\.torch"):
             ranks.allreduce(x)
+
+
+@pytest.mark.skipif(world.size < 2, reason="needs a peer")
+def test_a_sum_of_unequal_shapes_raises_on_every_rank(comm):
+    with dn.Communicator(comm) as ranks, pytest.raises(ValueError, match=r"differs|out of step"):
+        dt.allreduce(ranks, torch.ones(2 + (world.rank == world.size - 1)))

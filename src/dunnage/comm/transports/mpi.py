@@ -42,7 +42,8 @@ def is_mpi(comm: object) -> bool:
 
 def check_comm(comm: Any) -> None:
     if not isinstance(comm, mpi().Comm):
-        raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}")
+        hint = "; pass its .native" * is_mpi(getattr(comm, "native", None))
+        raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}{hint}")
     if not comm:
         raise ValueError("comm is COMM_NULL: it was freed, or this rank is not part of it")
 

@@ -13,14 +13,18 @@ from .topology import even_edges
 
 
 def mesh_from_graph(group: Group, elements: Any, owner: Any) -> Mesh:
-    with group.together() as agreed:
+    with group.together():
         elements = integers(on_host(elements), "elements")
+        if elements.shape == (0,):
+            elements = elements.reshape(0, 2)
         if elements.ndim != 2:
             raise ValueError(
                 f"elements needs a row of ids for each element, but has shape {elements.shape}"
             )
         low, high = (int(elements.min()), int(elements.max())) if elements.size else (0, -1)
-        mine = _owned(group, high + 1 if owner is None else owner)
+    greatest = group.reduce(high, max)
+    with group.together() as agreed:
+        mine = _owned(group, greatest + 1 if owner is None else owner)
         agreed["the number of points"] = len(mine)
         if low < 0 or high >= len(mine):
             raise ValueError(
@@ -32,6 +36,7 @@ def mesh_from_graph(group: Group, elements: Any, owner: Any) -> Mesh:
     mesh = mesh_from_ids(group, owned, ghosts)
     behind = len(owned) + np.searchsorted(ghosts, ends)
     mesh.elements = rows, np.where(mine[ends], np.searchsorted(owned, ends), behind)
+    mesh.count = len(mine)
     return mesh
 
 

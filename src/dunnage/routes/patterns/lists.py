@@ -61,7 +61,9 @@ class Mesh(Listed):
     """A halo's. `points` has the ids of a field's points and how many are owned, if known."""
 
     ids: Integers | None
-    # From a graph: the numbers of this rank's elements, and their points' places in a field.
+    # From a graph: how many points all ranks have; the numbers of this rank's elements, and their
+    # points' places in a field.
+    count: int | None = None
     elements: tuple[Integers, Integers] | None = None
 
     def __init__(
