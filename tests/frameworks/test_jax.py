@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from launching import run, script
 from pair_functions import KERNELS, applied, inputs
+from processes import output_of
 
 import dunnage as dn
 
@@ -205,3 +206,33 @@ def test_a_program_may_end_while_a_pair_sum_is_running(tmp_path):
         faulthandler.dump_traceback_later(60, exit=True)
     """
     assert "dispatched" in run([sys.executable, script(tmp_path, code)])
+
+
+def test_a_compiled_function_cannot_leave_its_process():
+    from jax.experimental.serialize_executable import serialize
+
+    sums, x = dj.pairwise(dn.nbody.pairwise(lambda a, b: b.x)), jnp.arange(3.0)
+    for function in (partial(dj.forward, ROUTE), lambda x: sums({"x": x})):
+        with pytest.raises(TypeError, match="cannot leave its process"):
+            serialize(jax.jit(function).lower(x).compile())
+        with pytest.raises((NotImplementedError, ValueError), match=r"callbacks|custom calls"):
+            jax.export.export(jax.jit(function))(x)
+
+
+def test_an_executable_from_the_persistent_cache_calls_this_processes_route(tmp_path):
+    program = """
+        import os, jax, dunnage as dn, dunnage.jax as dj
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        route = dn.Route.from_ids(range(3), [int(os.environ["WANTED"])])
+        x = jax.numpy.arange(3.0)
+        events.clear()
+        print(jax.jit(lambda x: dj.forward(route, x))(x), any("cache_hits" in e for e in events))
+    """
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": tmp_path,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    assert output_of(program, WANTED=2, **settings) == "[2.] False"
+    assert output_of(program, WANTED=1, **settings) == "[1.] True"

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 from pair_functions import KERNELS, applied, inputs
+from processes import output_of
 
 import dunnage as dn
 
@@ -113,6 +114,37 @@ def test_inference_mode_export_and_make_fx():
     traced = torch.fx.experimental.proxy_tensor.make_fx(Model(), tracing_mode="symbolic")(x)
     for model in (Model(), torch.export.export(Model(), (x,)).module(), traced):
         assert torch.autograd.grad(model(x).sum(), x)[0].tolist() == [0, 0, 2]
+
+
+def test_a_stored_graph_does_not_take_another_processes_route_or_kernel(tmp_path):
+    program = """
+        import os, torch, dunnage as dn, dunnage.torch as dt
+        storing = not os.listdir(folder := os.environ["FOLDER"])
+        route = dn.Route.from_ids(range(3), [2, 2] if storing else [0, 1])
+        kernel = dn.nbody.pairwise(lambda a, b: b.position[0]).within(1.5 if storing else 0.5)
+        sums, x = dt.pairwise(kernel), torch.arange(3.0)
+
+        class Moving(torch.nn.Module):
+            def forward(self, x):
+                return dt.forward(route, x)
+
+        class Summing(torch.nn.Module):
+            def forward(self, x):
+                return sums({"position": x[:, None]})
+
+        for model in (Summing, Moving):
+            path = f"{folder}/{model.__name__}.pt2"
+            if storing:
+                torch.export.save(torch.export.export(model(), (x,)), path)
+            try:
+                print(torch.export.load(path).module()(x).tolist())
+            except ValueError as error:
+                print(error)
+    """
+    assert output_of(program, FOLDER=tmp_path) == "[1.0, 2.0, 1.0]\n[2.0, 2.0]"
+    sums, moved = output_of(program, FOLDER=tmp_path).splitlines()
+    assert sums == "[1.0, 2.0, 1.0]"
+    assert moved.endswith("is another process's")
 
 
 def test_new_routes_need_no_new_graphs_and_live_until_the_backward_pass():

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -133,6 +133,10 @@ def _target(platform: str) -> str:
 class _Mark:
     """Lives as long as an executable."""
 
+    def __reduce__(self) -> NoReturn:
+        # In another process, its numbers would name other functions.
+        raise TypeError("a compiled function that calls Dunnage cannot leave its process")
+
 
 def forget_retired(wait: Callable[[], object]) -> None:
     """`wait` returns when all that has been dispatched has run."""
@@ -150,9 +154,9 @@ def custom_call(
         raise ValueError(f"a call takes and gives at most {_MOST_BUFFERS - 2} arrays")
     (name,) = {_target(platform) for platform in context.module_context.platforms}
     _functions[number := next(_numbers)] = function
+    context.module_context.add_keepalive(mark := _Mark())
     # Only a token can tell that the last run has ended, so a function without one stays.
     if token is not None:
-        context.module_context.add_keepalive(mark := _Mark())
         weakref.finalize(mark, _retired.append, number).atexit = False
     else:
         unordered_platforms.update(context.module_context.platforms)

@@ -1,6 +1,6 @@
 """An operator: `pad` or `forward` and its transpose, from one address to another."""
 
-import itertools
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -17,7 +17,6 @@ from .settings import read_settings
 from .stream_buffers import HeadersOnly, StreamBinding, StreamBufferSets
 
 _MOST_REMEMBERED = 64
-_numbers = itertools.count(1)
 _operators: weakref.WeakValueDictionary[int, "Operator"] = weakref.WeakValueDictionary()
 
 
@@ -45,7 +44,8 @@ class Operator:
         faces: tuple[tuple[int, ...], ...],
     ) -> None:
         self.runner, self.shapes, self.faces = runner, shapes, faces
-        self.number = next(_numbers)
+        # A stored graph keeps this, and must not find another process's operator by it.
+        self.number = secrets.randbits(63)
         self._operations = (
             Operation(None, False, EARLY, padding),
             Operation("sum", False, EARLY, padding, zeroing=not padding),
@@ -146,4 +146,6 @@ def operator_numbered(number: int) -> Operator:
     try:
         return _operators[number]
     except KeyError:
-        raise ValueError("the halo or the route of this operation no longer exists") from None
+        raise ValueError(
+            "the halo or the route of this operation no longer exists, or is another process's"
+        ) from None
