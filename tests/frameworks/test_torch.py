@@ -243,3 +243,21 @@ def test_sources_that_are_given_twice_are_refused():
     sums, bodies = dt.pairwise(dn.nbody.pairwise(lambda a, b: a.x * b.x)), {"x": torch.ones(2)}
     with pytest.raises(TypeError, match="sources were given twice"):
         sums(bodies, bodies, sources=bodies)
+
+
+@pytest.mark.parametrize("name", ["pairwise", "forward"])
+def test_an_empty_batch_and_another_default_device(name):
+    sums = dt.pairwise(dn.nbody.pairwise(lambda a, b: b.x))
+    function, wanted = {
+        "pairwise": (lambda x: sums({"x": x}), [3, 2, 1]),
+        "forward": (partial(dt.forward, ROUTE), [2, 0, 2, 2]),
+    }[name]
+    none, x = torch.empty(0, 3, requires_grad=True), torch.arange(3.0)
+    result = torch.vmap(function)(none)
+    assert result.shape == (0, len(wanted))
+    assert torch.autograd.grad(result.sum(), none)[0].shape == (0, 3)
+    assert torch.vmap(torch.func.grad(lambda x: function(x).sum()))(none).shape == (0, 3)
+    pull = torch.func.vjp(function, x)[1]
+    assert torch.vmap(pull)(result.detach())[0].shape == (0, 3)
+    with torch.device("meta"):
+        assert function(x).tolist() == wanted

@@ -61,7 +61,7 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
 
     def sums(targets: Any, others: Any = None, /, **constants: Any) -> Any:
         given, constants = sets_of(kernel, targets, others, constants)
-        sets = [{key: torch.as_tensor(value) for key, value in each.items()} for each in given]
+        sets = [{key: _tensor(value) for key, value in each.items()} for each in given]
         variables = {key: value for key, value in constants.items() if isinstance(value, Tensor)}
         description = (
             number_of(kernel),
@@ -82,6 +82,11 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
         return taken_apart(recipe, _operation(x, None, count, recipe[-1], recipe[0], VALUE))
 
     return sums
+
+
+def _tensor(value: Any) -> Tensor:
+    # as_tensor would move a tensor to the default device.
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def _forms(tensors: dict[str, Tensor], skipped: int) -> tuple[Any, ...]:
@@ -146,6 +151,11 @@ def _batched(info: Any, axes: Any, x: Tensor, other: Any, *rest: Any) -> tuple[T
         pair = (t if a is None else t.select(a, n) for t, a in zip((x, other), axes, strict=False))
         return _operation(*pair, *rest)
 
+    if not info.batch_size:
+        # There is nothing to sum, but autograd must still find the way back.
+        batch, axis = (other, axes[1]) if axes[0] is None else (x, axes[0])
+        shape = _shaped(x if axes[0] is None else x.sum(axis), None, *rest).shape
+        return batch.sum().expand(0, *shape), 0
     return torch.stack(list(map(member, range(info.batch_size)))), 0
 
 
