@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from .addresses import from_sockaddr
@@ -60,6 +61,7 @@ class Limits(NamedTuple):
 Answer = Callable[[LossMeter, int, int, tuple[str, int]], object]
 
 
+@lru_cache(MOST_SENDERS)
 def _address(sender: tuple[int, ...]) -> tuple[str, int]:
     return from_sockaddr(struct.pack("4q", *sender[:4]))
 

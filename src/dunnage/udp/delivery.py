@@ -81,7 +81,7 @@ def frame_of(whole: WholeFrame, raw: bool, out: Any, device: str, stream: Stream
             arrays.append(_array(item, pieces, each, target, device, stream))
         array = arrays[0] if header.names is None else dict(zip(header.names, arrays, strict=True))
     frame = Frame(array, header.sequence, header.timestamp, whole.sender)
-    frame.meta, frame.video = json.loads(header.meta), video
+    frame.meta, frame.video = header.meta and json.loads(header.meta), video
     return frame
 
 

@@ -50,7 +50,7 @@ class Header(NamedTuple):
     start: int
     names: list[str] | None = None
     # As JSON. While it waits in the queue, its objects would take fifty times the memory.
-    meta: str = "null"
+    meta: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -148,7 +148,7 @@ def read_header(data: bytes) -> Header:
         if names is not None and (type(listed) is not list or len(listed) != len(names)):
             raise ValueError("its names are not those of its arrays")
         items = [_item(each, order) for each in listed]
-        meta = json.dumps(_json(fields.get("meta"), 0)) if version == 2 else "null"
+        meta = json.dumps(_json(fields.get("meta"), 0)) if version == 2 else None
     except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"this is no frame's header: {error}") from None
     return Header(sequence, timestamp, items, _FIXED.size + length, names, meta)

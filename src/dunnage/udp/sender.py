@@ -14,7 +14,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from ..fec import LDGM, LENGTH_BYTES, Link, checked_loss, new_block, packet_slices
+from ..fec import LDGM, LENGTH_BYTES, Link, checked_loss, new_block
 from ..layout import Datatype, integer, real
 from ..memory import StreamLike
 from ..packing import Selectable, Transfer, contents, in_place, is_array
@@ -236,7 +236,7 @@ class Sender:
     def _transmit(self, parts: Sequence[_Part], cut: Cut, now: float, stream: StreamLike) -> int:
         (code, count, share, room, copies), sequence = cut, self._sequence
         block = self._block(code.block_bytes(share), any(view.gpu for view in parts[0][1].views))
-        slices = packet_slices(code.k + code.m * (not copies), code.symbol_bytes(share), room)
+        slicing = (code.k + code.m * (not copies), code.symbol_bytes(share), room)
         # UltraGrid tells frames apart by their times, and drops those that go back.
         self._ticks = max(int(now * packets.RTP_CLOCK), self._ticks + 1)
         payload, stamp = block[LENGTH_BYTES:][:share], self._ticks % (1 << 32)
@@ -250,7 +250,7 @@ class Sender:
             start = packets.header(stamp, self._source, place, len(block), recipe, framing)
             for left in reversed(range(copies or 1)):
                 last = number == count - 1 and not left
-                self._transmitter.send(start, block.ctypes.data, slices, last)
+                self._transmitter.send(start, block.ctypes.data, slicing, last)
         return sequence
 
     def _block(self, nbytes: int, from_gpu: bool) -> Any:

@@ -7,10 +7,12 @@ import secrets
 import socket
 import struct
 import time
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..fec import packet_slices
 from ..kernel import host_callable
 from .addresses import to_sockaddr
 from .checksums import CRC_TABLES, TAG_BYTES, Signer
@@ -36,6 +38,15 @@ def _send_some(descriptor: int, messages: ctypes.c_void_p, count: int) -> int:
     return -1 if _libc.sendmsg(descriptor, messages, 0) < 0 else 1
 
 
+def _packets_of(
+    symbols: int, size: int, room: int, added: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64], list[int], bool]:
+    """A block's slices, its packets' sizes and ends, and whether all but the last are alike."""
+    slices = packet_slices(symbols, size, room)
+    sizes = np.diff(slices) + added
+    return slices, sizes, [0, *np.cumsum(sizes).tolist()], bool((sizes[:-1] == sizes[0]).all())
+
+
 class Transmitter:
     def __init__(self, destination: Destination, rate: float, signer: Signer | None) -> None:
         self._socket, self.rate, self._signer = destination.socket, rate, signer
@@ -56,17 +67,21 @@ class Transmitter:
         # Packets of this size or more could not be cut by the kernel.
         self._unsegmented = MOST_PACKET_BYTES + 1
         self._write = host_callable(write_packets, brief=True)
+        # Most blocks are cut as the one before.
+        self._packets_of = lru_cache(1)(_packets_of)
         try:
             self._socket.getsockopt(socket.IPPROTO_UDP, _UDP_SEGMENT)
             self._segmenting = True
         except OSError:
             self._segmenting = False
 
-    def send(self, header: bytes, block: int, slices: NDArray[np.int64], last: bool) -> None:
-        """Send the block at an address. The `last` of a frame marks its final packet."""
-        sizes = np.diff(slices) + len(header) + self._spare
-        ends, size, total = np.cumsum([0, *sizes.tolist()]).tolist(), int(sizes[0]), len(sizes)
-        alike = bool((sizes[:-1] == size).all())
+    def send(self, header: bytes, block: int, slicing: tuple[int, int, int], last: bool) -> None:
+        """Send the block at an address, cut as `packet_slices(*slicing)` says.
+
+        The `last` of a frame marks its final packet.
+        """
+        slices, sizes, ends, alike = self._packets_of(*slicing, len(header) + self._spare)
+        size, total = ends[1], len(sizes)
         burst = max(
             1, min(_MOST_PACKETS, int(min(MOST_PACKET_BYTES, self.rate * _BURST_SECONDS)) // size)
         )
