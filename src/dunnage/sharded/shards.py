@@ -99,12 +99,15 @@ def spelled(ranges: Sequence[range], several: bool) -> str:
 
 def new_shard(place: Place, dtype: Dtype, halo: Sequence[tuple[int, int]]) -> Shard:
     """A shard whose halo, which is given for every axis, holds zeros."""
+    shard = object.__new__(Shard)
+    shard._place = place
+    if not any(map(any, halo)):
+        shard._arrays = (empty_for(tuple(map(len, place.box)), dtype, place.device),) * 2
+        return shard
     owned = tuple(slice(low, low + len(p)) for p, (low, _) in zip(place.box, halo, strict=True))
     shape = tuple(part.stop + high for part, (_, high) in zip(owned, halo, strict=True))
     padded = empty_for(shape, dtype, place.device)
-    shard = object.__new__(Shard)
-    shard._place = place
-    shard._arrays = (padded[owned] if any(map(any, halo)) else padded, padded)
+    shard._arrays = (padded[owned], padded)
     for axis, (part, widths) in enumerate(zip(owned, halo, strict=True)):
         for side, width in zip((slice(part.start), slice(part.stop, None)), widths, strict=True):
             if width:

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -25,9 +24,10 @@ from ..packing import Binding, copy_parts
 from ..routes import Loads, PreparedCopy, RepeatedCopies, Slabs
 from .copying.keys import Key
 from .copying.parts import Box, Part, copy_within, selections, slab_loads
+from .geometry import box_of, overlaps, pieces, places_of
 from .placing.placement import Placement
 from .placing.shares import Split
-from .shards import Place, Shard, adopted_shard, free_shard, new_shard, owned_values, whole_views
+from .shards import Shard, adopted_shard, free_shard, new_shard, owned_values, whole_views
 
 _ON_HOST = ("cpu", "pinned")
 
@@ -84,12 +84,12 @@ class ShardStorage:
         self._sources: weakref.WeakKeyDictionary[ShardStorage, _Copy] = weakref.WeakKeyDictionary()
         self._targets: weakref.WeakSet[ShardStorage] = weakref.WeakSet()
         self._adopted: list[View] = []
+        places = places_of(shape, split, self.group.rank, placement.several)
         try:
             with self.group.together():
-                for n in self.numbers:
-                    place = Place(split.devices[n], self.box(n), split.ranges(n), placement.several)
+                for n, place in enumerate(places):
                     if arrays:
-                        shard, view = adopted_shard(place, arrays[n - self.numbers.start])
+                        shard, view = adopted_shard(place, arrays[n])
                         self._adopted.append(view)
                     self.shards.append(shard if arrays else new_shard(place, dtype, self.halo))
         except BaseException:
@@ -137,8 +137,7 @@ class ShardStorage:
         return Key.box([range(size) for size in self.shape])
 
     def box(self, number: int) -> Box:
-        ranges = dict(zip(self.split.axes, self.split.ranges(number), strict=True))
-        return tuple(ranges.get(axis, range(size)) for axis, size in enumerate(self.shape))
+        return box_of(self.shape, self.split, number)
 
     def _part(self, number: int, points: Sequence[Any]) -> Part:
         here = number in self.numbers
@@ -147,14 +146,8 @@ class ShardStorage:
 
     def _parts(self, key: Key) -> Iterator[tuple[int, Part, tuple[Any, ...]]]:
         """Each shard's part of what a key names, with its places in the key's plain shape."""
-        (axes, edges, *_), points = self.split, list(key.points)
-        places: list[Any] = [range(len(chosen)) for chosen in points]
-        for shares in product(*map(key.shares, axes, edges)) if all(places) else ():
-            number = 0
-            for axis, cuts, share in zip(axes, edges, shares, strict=True):
-                at, points[axis], places[axis] = share
-                number = number * (len(cuts) - 1) + at
-            yield number, self._part(number, points), tuple(places)
+        for number, points, places in pieces(self.split, key):
+            yield number, self._part(number, points), places
 
     def _loads(self, pairs: Pairs, on_gpu: bool) -> Loads:
         return slab_loads(self.group, pairs, dtype_layout(self.dtype, "native").nbytes, on_gpu)
@@ -241,15 +234,10 @@ class ShardStorage:
         return copy_parts(key, dsts, srcs, lambda: selections(self._intersections(other), rank))
 
     def _intersections(self, other: "ShardStorage") -> Pairs:
-        """Those that concern this rank, by our shard and then the other's."""
-        found: dict[tuple[int, int], tuple[Part, Part]] = {}
-        for number in self.numbers:
-            for theirs, part, places in other._parts(Key.box(self.box(number))):
-                found[number, theirs] = (self._part(number, places), part)
-        for theirs in other.numbers if self.group.size > 1 else ():
-            for number, part, places in self._parts(Key.box(other.box(theirs))):
-                found[number, theirs] = (part, other._part(theirs, places))
-        return [found[numbers] for numbers in sorted(found)]
+        return [
+            (self._part(each.target, each.in_target), other._part(each.source, each.in_source))
+            for each in overlaps(self.shape, self.split, other.split, self.group.rank)
+        ]
 
 
 class _Copy:
