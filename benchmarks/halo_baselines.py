@@ -136,6 +136,25 @@ def grid_petsc(cells):
     return lambda: grid.localToLocal(local, local)
 
 
+def grid_ghex(fields):
+    """GHEX gets the fields in Fortran's order, which is its own. C's order is no faster."""
+    from ghex.context import make_context
+    from ghex.structured import regular
+    from ghex.structured.cartesian_sets import UnitRange
+
+    cells, context = len(fields[0]) - 2 * WIDTH, make_context(comm)
+    plane = UnitRange(0, cells) * UnitRange(0, cells)
+    own = plane * UnitRange(comm.rank * cells, (comm.rank + 1) * cells)
+    domain = regular.DomainDescriptor(comm.rank, own)
+    halos = regular.HaloGenerator(plane * UnitRange(0, 2 * cells), (WIDTH,) * 3, (True,) * 3)
+    pattern = regular.make_pattern(context, halos, [domain])
+    exchanger = regular.make_communication_object(context)
+    described = [regular.make_field_descriptor(domain, u.T, (WIDTH,) * 3, u.shape) for u in fields]
+    buffers = [pattern(field) for field in described]
+    # Those refer to these, without keeping them alive.
+    return lambda kept=(context, pattern, described): exchanger.exchange(buffers).wait()
+
+
 def mesh_numpy(fields, sent, owned):
     out, into = np.empty((len(fields), len(sent))), np.empty((len(fields), len(fields[0]) - owned))
     requests = [comm.Recv_init(into, other), comm.Send_init(out, other)]

@@ -80,6 +80,8 @@ def grid(options):
         contenders["derived datatypes"] = baselines.grid_datatypes(fields)
         if importlib.util.find_spec("numba"):
             contenders["Numba loops"] = baselines.grid_numba(fields)
+        if importlib.util.find_spec("ghex"):
+            contenders["GHEX"] = baselines.grid_ghex(fields)
         checked(contenders, fields, blanks, wanted)
         if importlib.util.find_spec("petsc4py"):
             contenders["PETSc DMDA"] = baselines.grid_petsc(cells)
