@@ -1,11 +1,13 @@
 """Permutations of any axes, items and alignment, through every kind of tile."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
 from arrays import Twin, assign_values, download, guarded, random_array, random_bytes, upload
 from hypothesis import given, strategies as st
+from processes import output_of
 
 import dunnage as dn
 from dunnage.packing.calls import recent
@@ -60,6 +62,10 @@ def test_a_permutation_equals_numpys(device, pair, skew):
     check(*pair, device, skew)
 
 
+# Whatever this processor is, both run.
+TUNINGS = {1: line_plans._WIDE_ZEN, 3: line_plans._OTHERS}
+
+
 @pytest.fixture(params=[1, 3], ids=["one thread", "three threads"])
 def past_the_cache(request, monkeypatch):
     """Small moves are planned as if they outgrew the cache."""
@@ -70,6 +76,7 @@ def past_the_cache(request, monkeypatch):
     monkeypatch.setattr(line_plans, "_ROW_BYTES", 256)
     before = dn.get_num_threads()
     dn.set_num_threads(request.param)
+    monkeypatch.setattr(line_plans, "_memory_tuning", lambda: TUNINGS[request.param])
     recent._forget()
     yield
     recent._forget()
@@ -124,6 +131,26 @@ def test_a_streamed_cast_equals_numpys(stored, seen):
         for skew in (0, 16, 3):
             out = np.zeros(view.size * np.dtype(seen).itemsize + skew, "u1")[skew:]
             assert dn.pack(dn.cast(view, seen), out=out).tobytes() == view.astype(seen).tobytes()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+def test_no_type_costs_a_kernel_its_streaming_stores(tmp_path):
+    code = """if True:
+        import llvmlite.binding as llvm, numpy as np, dunnage as dn
+        from dunnage.packing.cpu import program
+
+        def emit(target, module, emit=llvm.TargetMachine.emit_object):
+            if "nontemporal" in str(module):
+                print("movnt" in target.emit_assembly(module.clone()))
+            return emit(target, module)
+
+        llvm.TargetMachine.emit_object, program.cache_bytes = emit, lambda: 0
+        for stored, seen in [("f4", "f2"), ("f8", "f2"), ("f2", "f4"), ("f4", "u1")]:
+            dn.pack(dn.cast(np.ones((448, 448), stored).T, seen))
+    """
+    answers = output_of(code, DUNNAGE_CACHE_DIR=str(tmp_path)).split()
+    assert len(answers) >= 4
+    assert set(answers) == {"True"}
 
 
 def test_a_permutation_under_an_index(device):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from .types import Type, boolean, i32, i64, u8
+from .types import Type, boolean, f32, i32, i64, u8
 from .values import Operand, TraceError, Value, call_named, coerce
 
 POINTER = ir.PointerType()
@@ -56,6 +56,10 @@ class Pointer:
     def store(self, value: Value, align: int = 1, *, streaming: bool = False) -> None:
         """Write here. A streaming store bypasses the cache, and needs `k.fence()` after it."""
         builder, value = self.k.builder, self.k.for_storing(value, align)
+        if streaming and value.type.size >= 16:
+            # LLVM would look through to the values' own type, and it streams no float16 vectors.
+            floats = value.bits_as(f32.vector(value.type.size // 4))
+            value = floats._intrinsic("arithmetic.fence", floats=True)
         store = builder.store(value.llvm, self.llvm, self.k.promised_alignment(self, align))
         if streaming:
             store.set_metadata("nontemporal", builder.module.add_metadata([i32.llvm(1)]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...kernel import host_function, host_machine
+from ...kernel import host_function, host_machine, vector_bytes
 from ...layout import DST, SRC, Run, Tile
 from . import tiles
 from .kernels import LINE
@@ -28,12 +28,21 @@ class _Tuning(NamedTuple):
     column_bytes: tuple[int, ...]
     # The lines that each column gets at a time, by the power of two in the columns' stride.
     lines: dict[int, int]
+    # Whether columns that share the cache's sets are better written from a buffer.
+    buffers_crowded: bool = True
 
 
 _ZEN = _Tuning((256, 512, 1024), {64: 1, 128: 1, 256: 2, 512: 2})
+_WIDE_ZEN = _ZEN._replace(buffers_crowded=False)
 _OTHERS = _Tuning((256, 512), {64: 1, 128: 2, 256: 2, 512: 4})
 
 _Shape = tuple[Tile, list[int], list[int]]
+
+
+def _memory_tuning() -> _Tuning:
+    if not host_machine().cpu.startswith("znver"):
+        return _OTHERS
+    return _WIDE_ZEN if vector_bytes() == LINE else _ZEN
 
 
 def _shape(item: Tile, source_axes: int, lengths: tuple[int, int], grain: int) -> _Shape:
@@ -69,9 +78,9 @@ def plan_lines(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     # Within the cache narrow items gain nothing here, and their kernels are slow to compile.
     if not set(item.sizes) <= ({1, 2, 4, 8, 16} if streaming else {4, 8, 16}):
         return None
-    tuning = _ZEN if streaming and host_machine().cpu.startswith("znver") else _OTHERS
+    tuning = _memory_tuning() if streaming else _OTHERS
     cost, (tile, rows, columns) = min(_costs(item, tuning), default=(math.inf, (item, [], [])))
-    if cost > _MOST_COST or (streaming and crowded(tile, columns, DST)):
+    if cost > _MOST_COST or (streaming and tuning.buffers_crowded and crowded(tile, columns, DST)):
         return None
     words, (size, out) = rows_and_columns(tile, rows, columns, tile.strides(DST)), tile.sizes
     follows = np.diff(words.tables[tiles.COLUMNS]) == tile.length(rows) * out

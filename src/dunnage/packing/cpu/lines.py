@@ -11,7 +11,7 @@ from ...layout import Run
 from ..conversions import converted, word
 from . import tiles
 from .kernels import LINE, write_bytes
-from .shuffles import LANE, covering, items_type, transposed
+from .shuffles import LANE, concatenated, covering, items_type, transposed
 
 MOST_ROWS = 512
 
@@ -135,8 +135,14 @@ def _lines_of(k: Kernel, run: Run, rows: list[Value], size: int) -> list[list[Va
     """For each column of some rows, the vectors that make up its line."""
     block = min(len(rows), min(k.vector_bytes, 2 * LANE) // size)
     blocks = [transposed(rows[n : n + block], size) for n in range(0, len(rows), block)]
+    # So many blocks fill a whole vector, even after a cast has narrowed them.
+    count = max(1, k.vector_bytes * len(blocks) // LINE)
+    whole = word(count * block * size)
     return [
-        [converted(run, part.bits_as(word(block * size))) for part in parts]
+        [
+            converted(run, concatenated(list(parts[n : n + count])).bits_as(whole))
+            for n in range(0, len(parts), count)
+        ]
         for parts in zip(*blocks, strict=True)
     ]
 

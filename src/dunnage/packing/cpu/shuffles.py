@@ -23,7 +23,7 @@ def covering(k: Kernel, count: Value, size: int) -> Iterator[Value]:
         yield start.minimum(count - size)
 
 
-def _joined(parts: list[Value]) -> Value:
+def concatenated(parts: list[Value]) -> Value:
     """One vector of several, whose number is a power of two."""
     while len(parts) > 1:
         lanes = range(2 * parts[0].type.lanes)
@@ -80,14 +80,16 @@ def items_type(size: int, count: int) -> Type:
 
 def transposed(rows: list[Value], size: int) -> Iterator[Value]:
     if size == LANE:
-        yield _joined(rows)
+        yield concatenated(rows)
         return
     height, width = len(rows), rows[0].type.lanes
     halves = 2 if height * size > LANE else 1
     tall = height // halves
     count = min(LANE // size, tall * width)
     vectors = [
-        _joined([r for half in range(0, height, tall) for r in rows[half + n :][: count // width]])
+        concatenated(
+            [r for half in range(0, height, tall) for r in rows[half + n :][: count // width]]
+        )
         for n in range(0, tall, count // width)
     ]
     for _ in range(tall.bit_length() - 1):
@@ -196,7 +198,7 @@ def fill_split(
             fill.step()
             records = (first + at * (fields * size)).of(unsigned(size).vector(part))
             loaded = [
-                _joined(
+                concatenated(
                     [
                         (records + m).load(records.type)
                         for m in range(n, count // part * fields, fields)
