@@ -34,6 +34,18 @@ def test_accumulating_rows_of_any_length(device, op, ufunc, dtype):
         np.testing.assert_array_equal(dn.asarray(there, "cpu"), host)
 
 
+@pytest.mark.parametrize("count", [2, 9, 50_000])
+@pytest.mark.parametrize("step", [1, -3, 1 << 40])
+def test_an_id_owned_twice_is_found_though_nobody_wants_it(count, step):
+    rng = np.random.default_rng(count)
+    owned = rng.permutation(count) * step
+    ghosts = owned[:1]
+    assert np.array_equal(dn.Halo.from_ids(owned, ghosts).pad(owned), np.append(owned, ghosts))
+    for at in (1, count - 1, *rng.integers(1, count, 8)):
+        with pytest.raises(ValueError, match=f"id {owned[at]} is owned twice"):
+            dn.Halo.from_ids(np.insert(owned, rng.integers(count + 1), owned[at]), ghosts)
+
+
 def test_fields_that_cannot_be_used():
     halo, u = dn.Halo.grid((2, 2), 1, periodic=True), np.zeros((4, 4))
     halo.exchange(u)

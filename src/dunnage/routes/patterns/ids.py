@@ -7,8 +7,8 @@ import numpy as np
 
 from ...comm import Group, announce, deliver, split, transfer
 from ...layout import Integers
-from .lists import ListedRoute, Mesh, as_lists, first_repeat, host_list
-from .sorting import by_home, by_rank, match
+from .lists import ListedRoute, Mesh, as_lists, host_list
+from .sorting import by_home, by_rank, match, suspected_repeats
 
 # Neighbouring ids share a home, so a rank with one range of them writes to about this many.
 _BLOCKS_A_RANK = 64
@@ -36,6 +36,7 @@ class _Found(NamedTuple):
     send: dict[int, Integers]
     recv: dict[int, Integers]
     lengths: tuple[int, int]
+    # Whether an id is wanted twice. Only a route can rely on it.
     repeats: bool
 
 
@@ -76,11 +77,12 @@ def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
     wanted, askers = deliver(group, split(want, asked_counts))
 
     with group.together():
-        entries, repeats, twice = match(had, wanted)
-        repeated = None if twice is None else had[twice]
-        if words.all_distinct and (at := first_repeat(ordered := np.sort(had))) is not None:
-            repeated = ordered[at]
-        if repeated is not None:
+        # The search finds only the repeats of ids that it seeks.
+        sought = np.append(wanted, suspected_repeats(had)) if words.all_distinct else wanted
+        entries, repeats, twice = match(had, sought)
+        entries = entries[: len(wanted)]
+        if twice is not None:
+            repeated = had[twice]
             first, second = _ranks_at(np.flatnonzero(had == repeated)[:2], tellers)[0]
             raise ValueError(f"id {repeated} {words.twice} rank {first} and by rank {second}")
         if len(lost := np.flatnonzero(entries < 0)[:1]):

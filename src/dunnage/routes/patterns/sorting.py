@@ -131,3 +131,35 @@ def match(had: Integers, wanted: Integers) -> Matches:
     places = (table.ctypes.data, bits, entries.ctypes.data, notes.ctypes.data)
     host_kernel(match_ids).run(1, *lists, *places)
     return Matches(entries, bool(notes[0]), int(notes[1]) - 1 if notes[1] else None)
+
+
+def sift_ids(
+    k: Kernel, ids: Pointer, count: Int, seen: Pointer, bits: Int, suspects: Pointer, found: Pointer
+) -> None:
+    """A Bloom filter. An id's bits share one word, so that it costs one miss of the cache."""
+    ids, seen, suspects = ids.of(i64), seen.of(u64), suspects.of(i64)
+
+    def word_of(key: Value) -> Pointer:
+        return seen + (_hash(key) >> (64 - bits).to(u64)).to(i64)
+
+    total, one = k.variable(0), k.constant(1).to(u64)
+    for n in k.range(0, count):
+        word_of(ids[(n + _AHEAD).minimum(count - 1)]).prefetch()
+        key = ids[n]
+        word, mixed = word_of(key), _hash(key)
+        mask = (one << (mixed >> 20 & 63)) | (one << (mixed >> 26 & 63))
+        with k.when(word[0] & mask == mask):
+            suspects[total.value] = key
+            total.value += 1
+        word[0] |= mask
+    found.of(i64)[0] = total.value
+
+
+def suspected_repeats(ids: Integers) -> Integers:
+    """Every id that occurs twice, among about one in a hundred of the others."""
+    bits = max(len(ids) // 8, 1).bit_length()
+    seen, found = np.zeros(1 << bits, np.uint64), np.zeros(1, np.int64)
+    suspects = np.empty_like(ids)
+    places = (seen.ctypes.data, bits, suspects.ctypes.data, found.ctypes.data)
+    host_kernel(sift_ids).run(1, ids.ctypes.data, len(ids), *places)
+    return suspects[: found[0]].copy()
