@@ -192,3 +192,33 @@ def test_a_queued_run_that_fails_on_one_rank_never_meets_another_run(comm, gpu):
         world.barrier()
         with broken():
             plan.run()
+
+
+@pytest.mark.parametrize("make", [ring, dn.Communicator])
+def test_a_constructor_that_has_returned_on_one_rank_returns_on_all(comm, monkeypatch, make):
+    swap = dn.comm.Group.swap
+
+    def slow_swap(*arguments):
+        values = swap(*arguments)
+        time.sleep(0.05)
+        return values
+
+    def call():
+        return made.exchange(np.ones(3)) if make is ring else made.allreduce(1)
+
+    if world.rank == 1:
+        monkeypatch.setattr(dn.comm.Group, "swap", slow_swap)
+    made = make(comm)
+    if world.rank == 0:
+        monkeypatch.setenv("DUNNAGE_TIMEOUT", "0.001")
+        with pytest.raises(TimeoutError):
+            call()
+    world.barrier()
+    with broken():
+        call()
+
+
+def test_a_communicator_outlives_a_constructor_that_was_left(comm, cut_short):
+    with dn.Communicator(comm) as ranks:
+        cut_short(lambda: ring(comm))
+        assert ranks.allreduce(1) == world.size

@@ -9,12 +9,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
-
 from ..memory import View, view_of
 from . import orphan_requests
 from .waiting import poll
-from .wires import COLLECTIVE, NOTICE, Request, Wire, this_node
+from .wires import COLLECTIVE, NOTICE, NOTICE_FORMAT, Fault, Request, Wire, this_node
 
 # A collective's message: the value's length, the sender's node, the step, and the value's start.
 _FRONT = struct.Struct("=QQ16s")
@@ -43,6 +41,8 @@ class Channel:
         # While set, that channel's faults are this one's too.
         self.within = within
         self.fault: BaseException | None = None
+        # How many collective steps this rank has finished.
+        self.steps = 0
         # Whether even an ordinary error breaks it, since not all who wait would hear of that.
         self.brittle = False
         self.on_fault: list[Callable[[], object]] = []
@@ -83,13 +83,18 @@ class Channel:
             _abandoned.append(self)
             # The error itself would keep its frames alive.
             self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
-        if tell and self.number not in self.wire.abandoned:
-            _tell(self.wire, self.number, self.rank)
+        if tell and self._heard() is None:
+            _tell(self.wire, self.number, Fault(self.rank, self.steps))
         for action in self.on_fault if first else ():
             action()
 
     def is_sound(self) -> bool:
         return self.fault is None and (self.wire is None or self.number not in self.wire.abandoned)
+
+    def _heard(self) -> Fault | None:
+        """A rank that has finished the step that this one is in cannot hold that step up."""
+        fault = self.wire.abandoned.get(self.number) if self.wire else None
+        return fault if fault and fault.steps <= self.steps else None
 
     def check(self) -> None:
         """Raise if any rank is known to have given this channel up."""
@@ -102,9 +107,9 @@ class Channel:
                 _hear(wire, wire.notices())
             if not wire.abandoned:
                 return
-            numbers = (self.number, self.within.number if self.within else self.number)
-            if (rank := wire.abandoned.get(numbers[0], wire.abandoned.get(numbers[1]))) is None:
+            if (heard := self._heard() or (self.within or self)._heard()) is None:
                 return
+            rank = heard.rank
             self.abandon(BrokenError(f"a call failed, was interrupted or timed out on rank {rank}"))
         assert self.fault is not None
         self.abandon(self.fault)
@@ -199,15 +204,16 @@ _PLAIN = (KeyboardInterrupt, SystemExit, TimeoutError, BrokenError)
 
 
 def _hear(wire: Wire, notices: Iterable[Sequence[int]]) -> None:
-    for number, rank in notices:
-        if number not in wire.abandoned and wire.size > _MOST_TOLD:
-            _tell(wire, number, rank)
-        wire.abandoned.setdefault(number, rank)
+    for number, rank, steps in notices:
+        if number not in wire.abandoned or steps < wire.abandoned[number].steps:
+            wire.abandoned[number] = fault = Fault(rank, steps)
+            if wire.size > _MOST_TOLD:
+                _tell(wire, number, fault)
 
 
-def _tell(wire: Wire, number: int, origin: int) -> None:
-    wire.abandoned[number] = origin
-    notice = view_of(np.array([number, origin], np.int64).view(np.uint8))
+def _tell(wire: Wire, number: int, fault: Fault) -> None:
+    wire.abandoned[number] = fault
+    notice = view_of(bytearray(NOTICE_FORMAT.pack(number, *fault)))
     steps = {sign << bit for bit in range(wire.size.bit_length()) for sign in (1, -1)}
     steps = steps if wire.size > _MOST_TOLD else set(range(wire.size))
     for peer in {(wire.rank + step) % wire.size for step in steps} - {wire.rank}:

@@ -51,6 +51,8 @@ class Group(Channel):
         finally:
             # All ranks have now come this far.
             self.within = None
+        # Each meeting in a lobby has a new group, so there the count would mean nothing.
+        self.steps += self.number >= 0
         return value
 
     def together(self) -> AbstractContextManager[dict[str, object]]:

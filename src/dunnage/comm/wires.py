@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..memory import View
 
@@ -16,6 +17,8 @@ Buffer = View | bytearray
 # A group's tags. The wire's own is the one before all groups'.
 COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, PLAN_FAREWELL, TAGS = range(7)
 NOTICE = 0
+# A notice: a group's number, and its `Fault`.
+NOTICE_FORMAT = struct.Struct("=3q")
 # The length of a message that is a header alone.
 BRIEF_BYTES = 256
 # Groups below zero are lobbies, in which the ranks meet to make the others.
@@ -26,6 +29,13 @@ MOST_LOBBIES = 1000
 def this_node() -> int:
     """A number that the ranks of one node share."""
     return int.from_bytes(hashlib.sha256(os.fsencode(os.uname().nodename)).digest()[:7])
+
+
+class Fault(NamedTuple):
+    """A rank that has given a group up, and how many of its collective steps it had finished."""
+
+    rank: int
+    steps: int
 
 
 class Wire(ABC):
@@ -48,8 +58,8 @@ class Wire(ABC):
         self.taken_slots: set[int] = set()
         # The node of each rank that has been heard from.
         self.nodes: dict[int, int] = {}
-        # For each group that was given up, a rank that did so.
-        self.abandoned: dict[int, int] = {}
+        # For each group that was given up, the earliest fault that is known.
+        self.abandoned: dict[int, Fault] = {}
 
     def first_tag(self, number: int) -> int:
         return TAGS * (-number if number < 0 else 1 + MOST_LOBBIES + number % self.slots)
@@ -99,4 +109,4 @@ class Wire(ABC):
 
     @abstractmethod
     def notices(self) -> Iterator[Sequence[int]]:
-        """The pairs of 64-bit numbers that have come from any rank under the tag NOTICE."""
+        """What has come from any rank under the tag NOTICE, unpacked."""

@@ -53,7 +53,10 @@ class Communicator(WrappedComm, Closing):
 
     def __init__(self, comm: Comm) -> None:
         self._native, self._closed = native(comm), False
-        self._group = group = open_group(comm, "Communicator")
+        with open_group(comm, "Communicator") as group:
+            # Until its first step, a group shares the faults of every constructor.
+            group.agree()
+        self._group = group
         # Each level is a halo of one point, which the first of its ranks owns.
         self._levels: list[Halo] = []
         step = 1

@@ -1,6 +1,5 @@
 """MPI: a wire over an mpi4py communicator, and payloads that go to it straight from a GPU."""
 
-import array
 import ctypes
 import importlib
 import os
@@ -11,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from ...memory import Gpu, View, device_view, host_view
-from ..wires import NOTICE, Buffer, Request, Wire
+from ..wires import NOTICE, NOTICE_FORMAT, Buffer, Fault, Request, Wire
 from .interface import Header, Outbox, Transport
 
 # MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
@@ -21,7 +20,7 @@ _LARGEST_TAG = 32767
 
 _wires: weakref.WeakSet["MpiWire"] = weakref.WeakSet()
 # The collector may run on any thread, so it only lists these, and the next wire frees them.
-_unused: list[tuple[Any, dict[int, int]]] = []
+_unused: list[tuple[Any, dict[int, Fault]]] = []
 
 
 @cache
@@ -180,8 +179,8 @@ class MpiWire(Wire):
 
     def notices(self) -> Iterator[Sequence[int]]:
         while message := self._comm.Improbe(self._any, NOTICE):
-            message.Recv([numbers := array.array("q", [0, 0]), mpi().BYTE])
-            yield numbers
+            message.Recv([notice := bytearray(NOTICE_FORMAT.size), mpi().BYTE])
+            yield NOTICE_FORMAT.unpack(notice)
 
 
 def close_wires() -> None:

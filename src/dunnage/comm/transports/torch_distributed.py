@@ -19,7 +19,7 @@ from time import monotonic
 from typing import Any
 
 from ...memory import View, host_view, uninterrupted, view_of
-from ..wires import NOTICE, Buffer, Request, Wire
+from ..wires import NOTICE, NOTICE_FORMAT, Buffer, Request, Wire
 from .mailboxes import Mailbox, open_mailboxes
 
 # Gloo's own limit closes all connections, which would harm other objects.
@@ -151,12 +151,12 @@ class TorchWire(Wire):
         self._mailboxes: dict[int, Mailbox] = {}
         self._joining: _Request | None = _Request(lambda: join, None).start()
         self._gloo: Any = None
-        self._heard: deque[list[int]] = deque()
+        self._heard: deque[Sequence[int]] = deque()
 
     def ready(self) -> bool:
         if self._joining and self.finished([self._joining]):
             (self._gloo, self._mailboxes), self._joining = self._joining.result, None
-            arguments = (self._gloo, self._tensor(host_view(16, [])), self._heard)
+            arguments = (self._gloo, self._tensor(host_view(NOTICE_FORMAT.size, [])), self._heard)
             threading.Thread(target=_listen, args=arguments, daemon=True).start()
             self.close = partial(_disconnect, self._gloo, arguments[1])
             weakref.finalize(self, self.close).atexit = False
@@ -219,10 +219,10 @@ def _ends_soon(request: _Request | _BriefRequest) -> bool:
     return request.done or (isinstance(request, _Request) and request.gate.acquire(True, _MOMENT))
 
 
-def _listen(gloo: Any, buffer: Any, heard: deque[list[int]]) -> None:
+def _listen(gloo: Any, buffer: Any, heard: deque[Sequence[int]]) -> None:
     with suppress(RuntimeError):
         while gloo.recv_anysource([buffer], NOTICE).wait():
-            heard.append(buffer.numpy().view("i8").tolist())
+            heard.append(NOTICE_FORMAT.unpack(buffer.numpy()))
 
 
 def _disconnect(gloo: Any, buffer: Any) -> None:
