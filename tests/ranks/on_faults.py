@@ -214,6 +214,7 @@ def test_a_constructor_that_has_returned_on_one_rank_returns_on_all(comm, monkey
         with pytest.raises(TimeoutError):
             call()
     world.barrier()
+    time.sleep(NEWS_SECONDS)
     with broken():
         call()
 
