@@ -27,9 +27,10 @@ def several_ranks():
 
 @contextmanager
 def ctrl_c_after(seconds):
-    caught = threading.Event()
+    entered, caught = threading.Event(), threading.Event()
 
     def press():
+        entered.wait()
         # Python drops a KeyboardInterrupt that meets a finalizer, so it may take a second one.
         for pause in (seconds, 5):
             if not caught.wait(pause):
@@ -37,6 +38,7 @@ def ctrl_c_after(seconds):
 
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
         threading.Thread(target=press).start()
+        entered.set()
         yield
         time.sleep(10)
     caught.set()
@@ -136,7 +138,7 @@ def test_a_stream_that_waits_too_long_goes_on_with_nan(comm, gpu, driven, monkey
     with ring(comm, transport=driven) as halo:
         halo.plan(u).run()
         world.barrier()
-        monkeypatch.setenv("DUNNAGE_TIMEOUT", "30" if world.rank else "2")
+        monkeypatch.setenv("DUNNAGE_TIMEOUT", "30" if world.rank else "4")
         plan = halo.plan(u)
         plan.run(stream)
         stream.synchronize()
@@ -223,3 +225,14 @@ def test_a_communicator_outlives_a_constructor_that_was_left(comm, cut_short):
     with dn.Communicator(comm) as ranks:
         cut_short(lambda: ring(comm))
         assert ranks.allreduce(1) == world.size
+
+
+@pytest.mark.parametrize("ghosts", [False, True])
+def test_a_route_outlives_a_fault_of_its_domain(comm, cut_short, ghosts):
+    domain = dn.Domain([world.size], comm, periodic=True)
+    x = np.array([[world.rank + 0.25]])
+    route = domain.ghosts(x, 0.5)[0] if ghosts else domain.migrate(x - 1)
+    cut_short(lambda: domain.migrate(x))
+    assert route.forward(np.array([world.rank])).tolist() == [(world.rank + 1) % world.size]
+    with broken():
+        domain.migrate(x)

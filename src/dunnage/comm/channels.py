@@ -205,10 +205,8 @@ _PLAIN = (KeyboardInterrupt, SystemExit, TimeoutError, BrokenError)
 
 def _hear(wire: Wire, notices: Iterable[Sequence[int]]) -> None:
     for number, rank, steps in notices:
-        if number not in wire.abandoned or steps < wire.abandoned[number].steps:
-            wire.abandoned[number] = fault = Fault(rank, steps)
-            if wire.size > _MOST_TOLD:
-                _tell(wire, number, fault)
+        if wire.learn(number, fault := Fault(rank, steps)) and wire.size > _MOST_TOLD:
+            _tell(wire, number, fault)
 
 
 def _tell(wire: Wire, number: int, fault: Fault) -> None:

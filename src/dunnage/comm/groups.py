@@ -46,14 +46,17 @@ class Group(Channel):
                 value = combine(value, theirs) if rank < peer else combine(theirs, value)
             if helpers:
                 self.swap(step, {helpers[0]: value}, [])
+        self.end_step()
+        return value
+
+    def end_step(self) -> None:
+        """For a rank that has heard, if only through others, that all have entered the step."""
         try:
             self.check()
         finally:
-            # All ranks have now come this far.
             self.within = None
         # Each meeting in a lobby has a new group, so there the count would mean nothing.
         self.steps += self.number >= 0
-        return value
 
     def together(self) -> AbstractContextManager[dict[str, object]]:
         """If the body raises on any rank, raise on all. The body itself must not communicate.
@@ -113,16 +116,17 @@ class _Together:
             own = (group.rank, kind, str(failure) if kind >= 0 else repr(failure))
         assert group.wire is not None
         with group:
-            news = (own, dict(group.wire.abandoned), [(group.rank, self._settings)])
+            news = (own, [*group.wire.abandoned.items()], [(group.rank, self._settings)])
             (first, kind, text), abandoned, settings = group.reduce(news, _join, b"together")
-            group.wire.abandoned |= abandoned
+            for number, fault in abandoned:
+                group.wire.learn(number, fault)
         if first < group.size and (failure is None or type(failure) in _SHARED_ERRORS):
             raise _SHARED_ERRORS[kind](f"on rank {first}: {text}") from failure
         return None if failure is not None else _check_agreed(settings)
 
 
 def _join(first: Any, second: Any) -> Any:
-    return min(first[0], second[0]), first[1] | second[1], _first_two(first[2], second[2])
+    return min(first[0], second[0]), {*first[1], *second[1]}, _first_two(first[2], second[2])
 
 
 def _check_agreed(settings: list[Any]) -> None:

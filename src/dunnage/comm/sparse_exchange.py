@@ -25,6 +25,7 @@ def announce(group: Group, counts: Mapping[int, T]) -> dict[int, T]:
         leaving = {(rank + bit) % size: [note for note in notes if note[0] & bit]}
         notes = [note for note in notes if not note[0] & bit]
         notes += group.swap(b"announce", leaving, [(rank - bit) % size])[0]
+    group.end_step()
     return {sender: count for _, sender, count in sorted(notes, key=lambda note: note[1])}
 
 

@@ -61,6 +61,12 @@ class Wire(ABC):
         # For each group that was given up, the earliest fault that is known.
         self.abandoned: dict[int, Fault] = {}
 
+    def learn(self, number: int, fault: Fault) -> bool:
+        """Whether it is the earliest known fault of that group."""
+        if news := number not in self.abandoned or fault.steps < self.abandoned[number].steps:
+            self.abandoned[number] = fault
+        return news
+
     def first_tag(self, number: int) -> int:
         return TAGS * (-number if number < 0 else 1 + MOST_LOBBIES + number % self.slots)
 

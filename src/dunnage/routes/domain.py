@@ -139,9 +139,9 @@ class Domain(Closing):
         with self._group as group:
             with group.together():
                 place = self._positions(position, stream).by_owner(group.rank, group.size)
-            with self._in_step():
+            with self._routes_group() as fresh:
                 own = place()
-                return self._route(own, announce(group, own.counts), False)
+                return self._route(fresh, own, announce(fresh, own.counts), False)
 
     def ghosts(
         self, position: ArrayT, reach: float | Sequence[float], *, stream: StreamLike = None
@@ -170,11 +170,12 @@ class Domain(Closing):
                 positions = self._positions(position, stream)
                 own, segments = positions.by_image(reaches)
                 agreed.update({"reach": reaches, "the positions' type": positions.view.dtype.name})
-            with self._in_step():
-                coming = announce(group, segments)
+            with self._routes_group() as fresh:
+                coming = announce(fresh, segments)
                 counts = {peer: sum(n for n, _ in theirs) for peer, theirs in coming.items()}
                 shift = positions.shifts([each for theirs in coming.values() for each in theirs])
-                return self._route(own, counts, group.reduce(own.most > 1, operator.or_)), shift
+                repeats = fresh.reduce(own.most > 1, operator.or_)
+                return self._route(fresh, own, counts, repeats), shift
 
     def wrap(self, position: ArrayT, *, stream: StreamLike = None) -> ArrayT:
         """A new array of the positions, wrapped into the box. JAX's need this before `migrate`.
@@ -191,16 +192,17 @@ class Domain(Closing):
         return Positions(position, self._cuts, stream)
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def _routes_group(self) -> Iterator[Group]:
         """After the checks, the other ranks can no longer be told of an error."""
-        try:
-            yield
-        except Exception as error:
-            self._group.abandon(error)
-            raise
+        with self._group.child("a domain's route") as fresh:
+            try:
+                yield fresh
+            except Exception as error:
+                fresh.abandon(error)
+                self._group.abandon(error)
+                raise
 
-    def _route(self, own: Sorted, coming: dict[int, int], repeats: bool) -> Route:
-        group = self._group.child("a domain's route")
+    def _route(self, group: Group, own: Sorted, coming: dict[int, int], repeats: bool) -> Route:
         return Route._over(Binned(group.rank, own, coming, repeats), group, self._transport, True)
 
     def close(self) -> None:
