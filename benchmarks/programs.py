@@ -190,6 +190,8 @@ def main():
     if comm.rank == 0:
         print(f"{processor()}; {options.device}; {mpi_library()}; {comm.size} ranks; milliseconds")
     if options.device == "cpu" and not importlib.util.find_spec("mpi4py_fft"):
+        if "pencils" in options.parts:
+            parser.error("pencils needs its peer, mpi4py-fft")
         del parts["pencils"]
     for name in options.parts or parts:
         parts[name](dn.array_module(options.device), options.device)
