@@ -193,7 +193,7 @@ class Domain(Closing):
 
     @contextmanager
     def _routes_group(self) -> Iterator[Group]:
-        """After the checks, the other ranks can no longer be told of an error."""
+        """An error here is on one rank alone, so it breaks the new route and the domain."""
         with self._group.child("a domain's route") as fresh:
             try:
                 yield fresh
