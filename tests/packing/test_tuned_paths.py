@@ -154,6 +154,25 @@ def test_a_move_too_long_to_count_is_cut(monkeypatch, gpu):
     round_trip(base, base.view(PADDED), gpu)
 
 
+@pytest.mark.usefixtures("replanned")
+@pytest.mark.parametrize("dtype", ["u2", "f4", "f8"])
+def test_rows_that_end_within_sectors(monkeypatch, gpu, dtype):
+    monkeypatch.setattr(gpu_choice, "_LARGE_LAUNCH", 1)
+    base = random_array((6, 7, 136), dtype)
+    for width in (1, 2, 4):
+        round_trip(base, base[1:, 1:, width:-width], gpu)
+
+
+def test_a_lone_move_needs_no_table(gpu):
+    base = random_array((3, 5, 7, 11, 13))
+    twin, pool = twin_of(base, gpu), parse_device(gpu).gpu.pool
+    message = dn.empty(base[..., 1:].nbytes, "u1", gpu)
+    before = pool.live_bytes
+    dn.Plan(twin[..., 1:]).pack(message)
+    assert pool.live_bytes <= before
+    assert download(message) == expected_message(base[..., 1:])
+
+
 @pytest.mark.parametrize("message_on", ["pinned", "cpu"])
 def test_large_moves_to_and_from_the_host(gpu, message_on):
     base = random_array((700, 1000))

@@ -26,7 +26,7 @@ from .language.types import (
 from .language.values import Operand, TraceError, Value
 from .launching.builtin import State, builtin
 from .launching.cores import cache_bytes, get_num_threads, set_num_threads, thread_count
-from .launching.grids import Grid, bind_grids, gpu_kernel
+from .launching.grids import GpuLaunchable, Grid, bind_grids, gpu_kernel
 from .launching.processors import Processor, Task
 from .launching.submit import MOST_WORDS
 from .launching.threads import host_kernel
@@ -38,6 +38,7 @@ __all__ = [
     "Arrays",
     "Bundle",
     "Float",
+    "GpuLaunchable",
     "Grid",
     "Int",
     "Kernel",

@@ -66,9 +66,7 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Start bringing this address into the cache. Any address is harmless."""
-        # A read of data into the second level, which can have the most misses outstanding.
-        hints = (i32.llvm(hint) for hint in (0, 2, 1))
-        call_named(self.k.builder, "llvm.prefetch.p0", ir.VoidType(), self.llvm, *hints)
+        self.k.prefetch(self)
 
     # Atomic operations on the integer here give its old value, and order the accesses around them.
 
@@ -189,9 +187,19 @@ class Kernel:
         tile.llvm.align = 64
         return tile
 
-    def start_copy(self, shared: Pointer, src: Pointer, size: int) -> None:
-        """Copy an aligned word of 4, 8 or 16 bytes into shared memory, by the next barrier."""
+    def start_copy(
+        self, shared: Pointer, src: Pointer, size: int, whole_line: bool = False
+    ) -> None:
+        """Copy an aligned word of 4, 8 or 16 bytes into shared memory, by the next barrier.
+
+        With `whole_line`, the rest of the word's line is brought into the cache.
+        """
         raise TraceError("this processor cannot copy straight to shared memory")
+
+    def prefetch(self, pointer: Pointer) -> None:
+        # A read of data into the second level, which can have the most misses outstanding.
+        hints = (i32.llvm(hint) for hint in (0, 2, 1))
+        call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer.llvm, *hints)
 
     def barrier(self) -> None:
         """Wait until all threads of the block are here."""

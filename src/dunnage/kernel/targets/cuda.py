@@ -70,11 +70,22 @@ class CudaKernel(GridKernel):
         estimate = call_named(self.builder, name, x.type.llvm, x.llvm)
         return Value(self.builder, estimate, x.type), 22 if x.type.bits == 32 else 20
 
-    def start_copy(self, shared: Pointer, src: Pointer, size: int) -> None:
+    def start_copy(
+        self, shared: Pointer, src: Pointer, size: int, whole_line: bool = False
+    ) -> None:
         # Only the widest words can pass the first cache by.
-        name = f"llvm.nvvm.cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}"
-        call_named(self.builder, name, ir.VoidType(), shared.llvm, src.llvm)
+        cache, hint = "cg" if size == 16 else "ca", ".L2::128B" * whole_line
+        self._assemble(f"cp.async.{cache}.shared.global{hint} [$0], [$1], {size};", shared, src)
         self._copying = True
+
+    def prefetch(self, pointer: Pointer) -> None:
+        self._assemble("prefetch.global.L2 [$0];", pointer)
+
+    def _assemble(self, text: str, *pointers: Pointer) -> None:
+        """An instruction for which LLVM has no intrinsic, or none for all our GPUs."""
+        signature = ir.FunctionType(ir.VoidType(), [i64.llvm] * len(pointers))
+        addresses = [pointer.address.llvm for pointer in pointers]
+        self.builder.asm(signature, text, ",".join("l" * len(pointers)), addresses, True)
 
     def barrier(self) -> None:
         if self._copying:
@@ -88,7 +99,8 @@ def ptx(definition: Definition, capability: int) -> tuple[str, bytes]:
     chosen = next((known for known in _CAPABILITIES if known <= capability), None)
     if chosen is None:
         raise DeviceError(f"compute capability {capability / 10} is too old; 5.0 is the least")
-    machine = Machine("nvptx64-nvidia-cuda", f"sm_{chosen}")
+    # The hint in `start_copy` needs a later PTX than LLVM would choose for capability 8.0.
+    machine = Machine("nvptx64-nvidia-cuda", f"sm_{chosen}", "+ptx78")
     module = machine.module()
     arguments = ir.ArrayType(i64.llvm, max(1, len(definition.fixed) + definition.words))
     signature = ir.FunctionType(ir.VoidType(), [arguments.as_pointer()])

@@ -65,7 +65,9 @@ class SimKernel(GridKernel):
         # As coarse as the real one, which gives only a float64's upper half.
         return ((1.0 / x.sqrt()).bits_as(i64) & -(1 << 32)).bits_as(x.type), 20
 
-    def start_copy(self, shared: Pointer, src: Pointer, size: int) -> None:
+    def start_copy(
+        self, shared: Pointer, src: Pointer, size: int, whole_line: bool = False
+    ) -> None:
         shared.store(src.load(u32.vector(size // 4), size), size)
 
     def barrier(self) -> None:

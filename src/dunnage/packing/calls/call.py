@@ -1,6 +1,6 @@
 """A batch for arrays in given places: which processor runs each move, and in what order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...layout import Move
 from ...memory import (
@@ -16,7 +16,7 @@ from ...memory import (
     uninterrupted,
 )
 from ..cpu.program import HostProgram
-from ..gpu.program import GpuProgram, Place
+from ..gpu.program import GpuProgram, Place, in_sequence
 from .staging import Pipeline
 
 
@@ -71,7 +71,9 @@ class GpuCall:
         self._gpus = {each for ends in groups for each in ends if each is not None}
         self.can_queue = not self._host and not self._pipelines and self._gpus <= {gpu}
         own = self.programs.get(gpu)
-        self.launches_at = _no_launches if own is None else own.launches_at
+        self.launches_at: Callable[[bytes], list[Launch]] = (
+            _no_launches if own is None else own.launches_at
+        )
 
     def run(
         self,
@@ -172,9 +174,8 @@ class GpuRounds(GpuCall):
     def __init__(self, calls: Sequence[GpuCall]) -> None:
         self.gpu, self._calls = calls[0].gpu, calls
         self.can_queue = all(call.can_queue for call in calls)
-        self.launches_at = lambda addresses: [
-            launch for call in calls for launch in call.launches_at(addresses)
-        ]
+        own = [call.programs[self.gpu] for call in calls if self.gpu in call.programs]
+        self.launches_at = in_sequence(self.gpu, own)
 
     def _run_in_steps(self, addresses: bytes, stream: int) -> None:
         with uninterrupted():

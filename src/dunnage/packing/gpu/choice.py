@@ -1,6 +1,7 @@
 """Choosing a GPU kernel for each move of a batch, so that they need few launches."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -28,18 +29,20 @@ class LaunchKind(NamedTuple):
     function: KernelFunction
     indexed: Pattern
     structure: tuple[tuple[str, Hashable], ...]
+    threads: int = THREADS
 
 
 def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[LaunchKind, list[Entry]]:
     """The launches for normalised moves, given the low four bits of each slot's address."""
     kinds: dict[LaunchKind, list[Entry]] = {}
     plain: list[tuple[Move, int]] = []
+    much = sum(move.nbytes for move in moves) >= _LARGE_LAUNCH
     for move in (part for whole in moves for part in _parts(whole, low_bits)):
         run = move.item[0]
         if len(move.item) > 1 or (run.converts and not run.casts):
-            chosen = _records(move, low_bits)
+            chosen = _records(move, low_bits, much)
         elif run.casts:
-            chosen = _tiles(move, low_bits) or _casts(move, low_bits)
+            chosen = _tiles(move, low_bits) or _casts(move, low_bits, much, len(moves) == 1)
         elif not (chosen := _tiles(move, low_bits)):
             widest = alignment(run.src_size, _aligns(move, low_bits)[1])
             plain.append((move, max(widest, run.src.size)))
@@ -64,9 +67,13 @@ def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[LaunchKind, l
     # Deep unrolling suits a large gather, but makes scattered stores and small launches slower.
     large = sum(move.nbytes for move, _ in sized) >= _LARGE_LAUNCH
     gathering = large and all(_is_run(move.reversed()) for move, _ in sized)
+    sharing = Counter(word for _, word in sized)
     for move, word in sized:
         unroll = 8 if gathering or word.src_size < 16 else 2
-        for kind, entry in _words(move, word, aligns[word], unroll):
+        if sharing[word] == 1:
+            # With no table to look up, 16 bytes a thread keep the memory busiest.
+            unroll = min(8, 16 // word.src_size)
+        for kind, entry in _words(move, word, aligns[word], unroll, large and not gathering):
             kinds.setdefault(kind, []).append(entry)
     return kinds if large else _merged(kinds)
 
@@ -139,18 +146,18 @@ def _countable(move: Move) -> Iterator[Move]:
 
 
 def _words(
-    move: Move, word: Run, aligns: tuple[int, int], most: int
+    move: Move, word: Run, aligns: tuple[int, int], most: int, gaps: bool = False
 ) -> list[tuple[LaunchKind, Entry]]:
     chosen = []
     for part in _countable(_in_units(move, word)):
         unroll = min(most, 4) if len(part.levels) > 4 else most
-        structure = (("word", word), ("aligns", aligns), ("unroll", unroll))
+        structure = (("word", word), ("aligns", aligns), ("unroll", unroll), ("gaps", gaps))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
         chosen.append((LaunchKind(copy_words, _pattern(part), structure), entry))
     return chosen
 
 
-def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]]:
+def _records(move: Move, low_bits: Sequence[int], large: bool) -> list[tuple[LaunchKind, Entry]]:
     if len(move.item) == 1:
         move = _in_units(move, move.item[0]._replace(length=1))
     chosen = []
@@ -165,7 +172,8 @@ def _records(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entr
         sizes = item_sizes(part.item)
         if sum(sizes) * THREADS > _SHARED_BYTES and all(dense):
             dense, aligns = (False, True), (_aligns(part, low_bits)[0], starts[1])
-        unroll = max(1, min(8, 64 // max(sizes)))
+        # A thread's items follow one another, so a small launch is quickest with one for each.
+        unroll = max(1, min(8, 64 // max(sizes))) if large else 1
         structure = (("item", part.item), ("aligns", aligns), ("dense", dense), ("unroll", unroll))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
         chosen.append((LaunchKind(copy_records, _pattern(part), structure), entry))
@@ -209,14 +217,17 @@ def _tiles(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]
     plan = plan_tiles(levels, run, (starts[0] & 15, starts[1] & 15)) if permuted or narrow else None
     if plan is None:
         return []
-    entry = Entry(move._replace(levels=()), plan.blocks, plan.tables)
-    return [(LaunchKind(permute_tiles, (), plan.structure), entry)]
+    entry = Entry(move._replace(levels=()), plan.blocks, plan.tables, plan.head)
+    return [(LaunchKind(permute_tiles, (), plan.structure, plan.threads), entry)]
 
 
-def _casts(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]]:
+def _casts(
+    move: Move, low_bits: Sequence[int], large: bool, lone: bool
+) -> list[tuple[LaunchKind, Entry]]:
     run, (src, dst) = move.item[0], _aligns(move, low_bits)
     if dst < run.dst.size:
-        return _records(move, low_bits)
+        return _records(move, low_bits, large)
     lanes = math.gcd(run.length, 16 // max(run.src.size, run.dst.size), dst // run.dst.size)
     word = run._replace(length=lanes)
-    return _words(move, word, (min(src, word.src_size), word.dst_size), 4)
+    gaps = large and not _is_run(move.reversed())
+    return _words(move, word, (min(src, word.src_size), word.dst_size), 2 if lone else 4, gaps)

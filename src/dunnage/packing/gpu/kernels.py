@@ -2,13 +2,15 @@
 
 from itertools import pairwise
 
-from ...kernel import Int, Kernel, Pointer, Value, Words, i64, u8, u32, u64
+from ...kernel import Kernel, Pointer, Value, Words, i64, u8, u32, u64
 from ...layout import Item, Run, item_sizes
 from ..conversions import converted, word as word_type
 from ..items import alignment, move_item
 from .table import Pattern, Record
 
 THREADS = 256
+# Memory is read and written in whole sectors of these bytes.
+SECTOR = 32
 
 
 def load_anywhere(k: Kernel, src: Pointer, size: int, align: int) -> Value:
@@ -28,22 +30,30 @@ def load_anywhere(k: Kernel, src: Pointer, size: int, align: int) -> Value:
 
 def copy_words(
     k: Kernel,
-    table: Pointer,
-    owners: Pointer,
-    shift: Int,
-    slots: Words,
+    words: Words,
     *,
     pattern: Pattern,
+    inline: int,
     word: Run,
     aligns: tuple[int, int],
     unroll: int,
+    gaps: bool,
 ) -> None:
-    """Neighbouring threads move neighbouring words, and each has `unroll` loads in flight."""
-    record = Record(k, table, owners, shift, slots, pattern)
+    """Neighbouring threads move neighbouring words, and each has `unroll` loads in flight.
+
+    With `gaps` between the destination's rows, a row may end within a sector, which the cache must
+    then complete from memory. That is quicker if it is asked for before the store comes.
+    """
+    record = Record(k, words, pattern, inline)
     numbers = [(record.block * unroll + n) * k.threads + k.thread for n in range(unroll)]
     # Threads past the end read the last word again, which keeps branches from between the loads.
-    ends = [record.locate(record.turns(n.minimum(record.count - 1))) for n in numbers]
+    turns = [record.turns(n.minimum(record.count - 1)) for n in numbers]
+    ends = list(map(record.locate, turns))
     values = [converted(word, load_anywhere(k, src, word.src_size, aligns[0])) for src, _ in ends]
+    for (turn, *_), (_, dst) in zip(turns, ends, strict=True) if gaps else ():
+        for edge, at in ((dst, turn == 0), (dst + word.dst_size, turn == record.row - 1)):
+            with k.when(at & (edge.address.to(u32) & (SECTOR - 1) != 0)):
+                edge.prefetch()
     for number, (_, dst), value in zip(numbers, ends, values, strict=True):
         with k.when(number < record.count):
             dst.store(value, aligns[1])
@@ -51,12 +61,10 @@ def copy_words(
 
 def copy_records(
     k: Kernel,
-    table: Pointer,
-    owners: Pointer,
-    shift: Int,
-    slots: Words,
+    words: Words,
     *,
     pattern: Pattern,
+    inline: int,
     item: Item,
     aligns: tuple[int, int],
     dense: tuple[bool, bool],
@@ -67,7 +75,7 @@ def copy_records(
     A `dense` side is one run of items. It goes through shared memory, so that it is moved in
     wide words however the items' fields are aligned.
     """
-    record = Record(k, table, owners, shift, slots, pattern)
+    record = Record(k, words, pattern, inline)
     per_block = unroll * k.threads
     first = record.block * per_block
     count = (record.count - first).minimum(per_block)

@@ -1,21 +1,20 @@
 """A batch as launches on one GPU, with its tables and indices in that GPU's memory."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernel import MOST_WORDS, Grid, bind_grids, gpu_kernel
+from ...kernel import MOST_WORDS, GpuLaunchable, Grid, bind_grids, gpu_kernel
 from ...layout import BYTE, Index, IndexTable, Move
 from ...memory import Block, Gpu, Launch
 from .choice import LaunchKind, choose
-from .kernels import THREADS
-from .table import MOST_TURNS, Entry, build_table
+from .table import MOST_TURNS, TABLE_WORDS, Entry, build_table, inline_words
 
 # Addresses travel as launch arguments. Room for more of them makes a launch slower.
-_MOST_SLOTS = MOST_WORDS - 3
+_MOST_SLOTS = MOST_WORDS - TABLE_WORDS
 _SLOT_ROOMS = (13, 141, _MOST_SLOTS)
 
 # From this size on, a copy engine beats a kernel at using the link to the host.
@@ -39,7 +38,7 @@ class GpuProgram:
         self.gpu = gpu
         self.blocks: list[Block] = []
         self._tables: dict[bytes, Block] = {}
-        self._copies = [move for move in moves if _suits_a_copy_engine(move, places)]
+        self.copies = [move for move in moves if _suits_a_copy_engine(move, places)]
         rest = [move for move in moves if not _suits_a_copy_engine(move, places)]
         self.grids = [
             self._launch(kind, entries, slots)
@@ -51,7 +50,7 @@ class GpuProgram:
     def launches_at(self, addresses: bytes) -> list[Launch]:
         """What to queue to run the moves, with slot i at the i-th of the 64-bit `addresses`."""
         launches = [self._at(addresses)]
-        for move in self._copies:
+        for move in self.copies:
             words = memoryview(addresses).cast("q")
             src, dst = (
                 words[move.src_slot] + move.src_offset,
@@ -65,9 +64,21 @@ class GpuProgram:
         if depth > 4:
             depth = 1 << (depth - 1).bit_length()
         pattern = kind.indexed + ((0, 0),) * (depth - len(kind.indexed))
-        words = next(room for room in _SLOT_ROOMS if room >= len(slots))
         structure = dict(kind.structure, pattern=pattern)
-        kernel = gpu_kernel(kind.function, self.gpu, THREADS, words, **structure)
+
+        def compiled(words: int, inline: int) -> GpuLaunchable:
+            return gpu_kernel(
+                kind.function, self.gpu, kind.threads, words, inline=inline, **structure
+            )
+
+        if len(entries) == 1:
+            (entry,) = entries
+            words = inline_words(entry, depth, slots, self._address_of)
+            kernel = compiled(len(words) + 2, inline=len(words))
+            ends = (entry.move.src_slot, entry.move.dst_slot)
+            return Grid(kernel, entry.blocks, tuple(words), ends)
+        room = next(room for room in _SLOT_ROOMS if room >= len(slots))
+        kernel = compiled(TABLE_WORDS + room, inline=0)
         table = build_table(entries, depth, slots, self._address_of)
         block = self._upload(table.words)
         self.blocks.append(block)
@@ -93,6 +104,14 @@ class GpuProgram:
         block = self.gpu.pool.take(values.nbytes)
         self.gpu.upload(block.address, values.__array_interface__["data"][0], values.nbytes)
         return block
+
+
+def in_sequence(gpu: Gpu, programs: Sequence[GpuProgram]) -> Callable[[bytes], list[Launch]]:
+    """`launches_at` for one program after another, in one visit to the driver where it can be."""
+    if any(program.copies for program in programs):
+        return lambda addresses: [each for p in programs for each in p.launches_at(addresses)]
+    at = bind_grids(gpu, [grid for program in programs for grid in program.grids])
+    return lambda addresses: [at(addresses)]
 
 
 def _suits_a_copy_engine(move: Move, places: Sequence[Place]) -> bool:

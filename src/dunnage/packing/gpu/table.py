@@ -2,6 +2,9 @@
 
 Each move is a record of 64-bit words: the header below, then its levels from the innermost.
 Records hold offsets only. The arrays' addresses go with each launch, so a table never changes.
+
+A launch of one move has no table: its record travels with it. Looking it up in memory would make
+every block wait for several loads, one after another, before it asks for its first byte.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...kernel import Kernel, Pointer, Value, Words, i32, i64, u32, u64
+from ...kernel import Kernel, Pointer, Value, Words, i32, i64, u8, u32, u64
 from ...layout import Index, Move
 
 _BLOCKS, _SRC_SLOT, _DST_SLOT, _SRC_OFFSET, _DST_OFFSET, _COUNT, _EXTRA, _HEADER = range(8)
@@ -21,17 +24,26 @@ MOST_TURNS = (1 << 31) - (1 << 16)
 
 _MOST_OWNERS = 8192
 
+# A launch's first words say where its table is: the records, the owners, and their shift.
+TABLE_WORDS = 3
+# An inline head is padded to a multiple of these bytes, so that few kernels serve all.
+_HEAD_ROOM = 384
+
 # For each level from the innermost, the width of each side's index entries, or 0 for a stride.
 # Below zero, some moves of the launch have an index of that width there, and some have none.
 Pattern = tuple[tuple[int, int], ...]
 
 
 class Entry(NamedTuple):
-    """A move in a table, with its number of blocks and any further tables of its kernel's."""
+    """A move in a table, with its number of blocks and any further tables of its kernel's.
+
+    All threads read the first `head` bytes of those alike.
+    """
 
     move: Move
     blocks: int
     extra: bytes = b""
+    head: int = 0
 
 
 class Table(NamedTuple):
@@ -49,19 +61,8 @@ def build_table(
     slots: dict[int, int],
     address_of: Callable[[Index | bytes], int],
 ) -> Table:
-    words: list[int] = []
-    for move, count, extra in entries:
-        words += [count, slots[move.src_slot], slots[move.dst_slot]]
-        words += [move.src_offset, move.dst_offset, move.items, address_of(extra) if extra else 0]
-        for turns, src, dst in reversed(move.levels):
-            indices = (
-                0 if step.indices is None else address_of(step.indices) for step in (src, dst)
-            )
-            words += [turns, *divider(turns), src.stride, dst.stride, *indices]
-        words += [1, *divider(1), 0, 0, 0, 0] * (depth - len(move.levels))
+    words = [word for entry in entries for word in _record(entry, depth, slots, address_of)]
     counts = np.array([entry.blocks for entry in entries])
-    if len(entries) == 1:
-        return Table(np.array([*words, 0], np.int64), 8 * len(words), 31, entries[0].blocks)
     shift = ((int(counts.sum()) - 1) // _MOST_OWNERS).bit_length()
     groups = -(-counts >> shift)
     record = np.repeat(np.arange(len(entries)), groups)
@@ -72,6 +73,26 @@ def build_table(
     owners = (record | group << (32 + shift))[order]
     table = np.concatenate([np.array(words, np.int64), owners])
     return Table(table, 8 * len(words), shift, len(owners) << shift)
+
+
+def inline_words(
+    entry: Entry, depth: int, slots: dict[int, int], address_of: Callable[[Index | bytes], int]
+) -> list[int]:
+    """What a launch of one move passes before the addresses of its source and destination."""
+    head = entry.extra[: entry.head] + bytes(-entry.head % _HEAD_ROOM)
+    return [*_record(entry, depth, slots, address_of), *memoryview(head).cast("q")]
+
+
+def _record(
+    entry: Entry, depth: int, slots: dict[int, int], address_of: Callable[[Index | bytes], int]
+) -> list[int]:
+    move, blocks, extra, _ = entry
+    words = [blocks, slots[move.src_slot], slots[move.dst_slot]]
+    words += [move.src_offset, move.dst_offset, move.items, address_of(extra) if extra else 0]
+    for turns, src, dst in reversed(move.levels):
+        indices = (0 if step.indices is None else address_of(step.indices) for step in (src, dst))
+        words += [turns, *divider(turns), src.stride, dst.stride, *indices]
+    return words + [1, *divider(1), 0, 0, 0, 0] * (depth - len(move.levels))
 
 
 def divider(divisor: int) -> tuple[int, int]:
@@ -85,34 +106,33 @@ def quotient(number: Value, magic: Value, shift: Value) -> Value:
 
 
 class Record:
-    """The move that this block works on."""
+    """The move that this block works on. `inline` counts the launch's `inline_words`, if any."""
 
-    def __init__(
-        self,
-        k: Kernel,
-        table: Pointer,
-        owners: Pointer,
-        shift: Value,
-        slots: Words,
-        pattern: Pattern,
-    ) -> None:
+    def __init__(self, k: Kernel, launch: Words, pattern: Pattern, inline: int) -> None:
         size = _HEADER + len(pattern) * _LEVEL_WORDS
-        group = k.block >> shift.to(u32)
-        owner = owners.of(i64)[group]
-        words = table.of(i64) + (owner & 0xFFFF_FFFF) * size
-        self._k, self._words, self._pattern = k, words, pattern
-        self.block = (owner >> 32).to(u32) + (k.block - (group << shift.to(u32)))
-        k.leave_if(self.block >= words[_BLOCKS].to(u32))
+        words: Pointer = launch
+        if inline:
+            self.block, src, dst = k.block, launch[inline], launch[inline + 1]
+        else:
+            table, owners, shift = (launch[n] for n in range(TABLE_WORDS))
+            group = k.block >> shift.to(u32)
+            owner = k.pointer(owners, i64)[group]
+            words = k.pointer(table, i64) + (owner & 0xFFFF_FFFF) * size
+            self.block = (owner >> 32).to(u32) + (k.block - (group << shift.to(u32)))
+            k.leave_if(self.block >= words[_BLOCKS].to(u32))
+            src, dst = (launch[words[slot] + TABLE_WORDS] for slot in (_SRC_SLOT, _DST_SLOT))
+        self._k, self._pattern = k, pattern
         self.count = words[_COUNT].to(u32)
-        self.src = k.pointer(slots[words[_SRC_SLOT]] + words[_SRC_OFFSET])
-        self.dst = k.pointer(slots[words[_DST_SLOT]] + words[_DST_OFFSET])
+        self.src = k.pointer(src + words[_SRC_OFFSET])
+        self.dst = k.pointer(dst + words[_DST_OFFSET])
+        self.extra = k.pointer(words[_EXTRA])
+        self.head = (launch + size).of(u8) if inline else self.extra
         self._levels = [
             [words[_HEADER + n * _LEVEL_WORDS + field] for field in range(_LEVEL_WORDS)]
             for n in range(len(pattern))
         ]
-
-    def extra(self) -> Value:
-        return self._words[_EXTRA]
+        # The turns of the innermost level.
+        self.row = self._levels[0][_TURNS].to(u32)
 
     def turns(self, item: Value) -> list[Value]:
         """The turn of each level, from the innermost, at the move's item of this number."""

@@ -11,18 +11,22 @@ from ...kernel import i32, i64
 from ...layout import DST, SRC, Integers, Level, Run, Step, Tile, grow_tile, one_item_tile
 from ..items import alignment
 from . import tiles
+from .kernels import SECTOR, THREADS
 from .table import MOST_TURNS, divider
 
-# A warp writes a line at once, and memory moves whole sectors.
-_LINE, _SECTOR = 128, 32
+# A warp writes a line at once.
+_LINE = 128
 
 
 class TilePlan(NamedTuple):
-    """The kernel's structure, its blocks, and its tables, which start where the move does."""
+    """The kernel's structure and grid, and its tables, which start where the move does."""
 
     structure: tuple[tuple[str, Hashable], ...]
+    threads: int
     blocks: int
     tables: bytes
+    # The bytes at their start that all threads read alike.
+    head: int
 
 
 @lru_cache(maxsize=64)
@@ -41,7 +45,7 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     while True:
         most = budget // unit.src_size
         tile = min(
-            grow_tile(item, most, (1, 1), _SECTOR),
+            grow_tile(item, most, (1, 1), SECTOR),
             grow_tile(item, most, (1, 1), _LINE, True),
             key=_cost,
         )
@@ -55,18 +59,27 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     reach = max(sum(a.extent * abs(a.strides[side]) for a in tile.axes) for side in (SRC, DST))
     offset = i32 if reach < 1 << 31 else i64
     structure = {"unit": unit, "load": load, "lanes": lanes, "loose": loose, "offset": offset}
+    # The rest of a line is wasted on a short run, unless the run fills its lines.
+    structure["lines"] = tile.run_bytes(SRC) >= 2 * _LINE or (
+        tile.run_bytes(SRC) == _LINE == _in_line(tile, SRC)
+    )
     tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)))
-    return TilePlan(tuple(structure.items()), tile.tiles, tables)
+    head = 16 * (tiles.HEADER_GROUPS + tiles.AXIS_GROUPS * sum(a.tiles > 1 for a in tile.axes))
+    # Tables with an entry for every unit need the cache that fewer blocks leave to them.
+    threads = THREADS * (2 if load[0] == unit.src_size in (4, 8) else 1)
+    return TilePlan(tuple(structure.items()), threads, tile.tiles, tables, head)
 
 
 def _cost(tile: Tile) -> float:
     """Roughly, a tile's time beside a copy's. Short runs cost, and more so if they cut lines."""
-    ends = 0.0
-    for side in (SRC, DST):
-        steps = [axis.extent * axis.strides[side] for axis in tile.axes if axis.tiles > 1]
-        aligned = math.gcd(_LINE, int(np.gcd.reduce(tile.run_starts(side))), *steps)
-        ends += (8 + (_LINE - aligned) / 8) / tile.run_bytes(side)
+    ends = sum((8 + (_LINE - _in_line(tile, n)) / 8) / tile.run_bytes(n) for n in (SRC, DST))
     return tile.overlap * (1 + ends + 1024 / (tile.items * tile.sizes[SRC]))
+
+
+def _in_line(tile: Tile, side: int) -> int:
+    """The alignment, up to a line's, of the distances between runs."""
+    steps = [axis.extent * axis.strides[side] for axis in tile.axes if axis.tiles > 1]
+    return math.gcd(_LINE, int(np.gcd.reduce(tile.run_starts(side))), *steps)
 
 
 def _destination_word(tile: Tile, start: int) -> tuple[int, bool]:

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 
-from ...kernel import Int, Kernel, Pointer, Type, Value, Words, i32, i64, u8, u16, u32, unsigned
+from ...kernel import Kernel, Pointer, Type, Value, Words, i32, i64, u8, u16, u32, unsigned
 from ...layout import Run
 from ..conversions import converted, word
 from .kernels import load_anywhere
 from .table import Pattern, Record, quotient
 
-# A plan is groups of four 32-bit numbers: these three, and then three for each axis of tiles.
+# A plan starts with groups of four 32-bit numbers: these three, and three for each axis of tiles.
 #   the words read and written in a tile, the shift that pads shared memory, and the axes
 #   the places of the tables of the source's offsets, the destination's, its units, and their cells
 #   the units in a run of the destination
@@ -31,26 +31,25 @@ _READS_AT_ONCE, _WRITES_AT_ONCE = 8, 4
 
 def permute_tiles(
     k: Kernel,
-    table: Pointer,
-    owners: Pointer,
-    shift: Int,
-    slots: Words,
+    words: Words,
     *,
     pattern: Pattern,
+    inline: int,
     unit: Run,
     load: tuple[int, int],
     lanes: int,
     loose: bool,
     offset: Type,
+    lines: bool,
 ) -> None:
     """`load` has a source word's bytes and alignment, and `lanes` the units in a word written.
 
-    A `loose` destination is not aligned.
+    A `loose` destination is not aligned. With `lines`, the source is fetched in whole lines.
     """
-    record = Record(k, table, owners, shift, slots, pattern)
-    plan = k.pointer(record.extra())
+    record = Record(k, words, pattern, inline)
+    plan = record.head
     reads, writes, pad, axes = _group(plan, 0)
-    sources, targets, units, cells = (plan + place for place in _group(plan, 1))
+    sources, targets, units, cells = (record.extra + place for place in _group(plan, 1))
     src, dst = _locate(k, plan, axes, record.block, (record.src, record.dst))
     (size, align), width, tile = load, unit.dst_size, k.shared(u8, SHARED_BYTES)
 
@@ -63,7 +62,7 @@ def permute_tiles(
             with k.when(number < reads):
                 place = tile + (number + (number >> pad)) * size
                 if direct:
-                    k.start_copy(place, starts[n], size)
+                    k.start_copy(place, starts[n], size, whole_line=lines)
                 else:
                     place.store(values[n], size)
     k.barrier()
@@ -97,7 +96,7 @@ def _rounds(k: Kernel, count: Value, unroll: int) -> Iterator[list[Value]]:
 
 
 def _group(plan: Pointer, number: Value | int) -> list[Value]:
-    numbers = plan.of(u32.vector(4))[number]
+    numbers = (plan + number * 16).load(u32.vector(4), 8)
     return [numbers.lane(n) for n in range(4)]
 
 
@@ -111,7 +110,7 @@ def _locate(
         tiles, magic, shift, extent = _group(plan, at)
         outer = quotient(rest.value, magic, shift)
         start = ((rest.value - outer * tiles) * extent).minimum(_group(plan, at + 1)[0]).to(i64)
-        strides, rest.value = plan.of(i64.vector(2))[at + 2], outer
+        strides, rest.value = (plan + (at + 2) * 16).load(i64.vector(2), 8), outer
         for side, end in enumerate(ends):
             end.value += start * strides.lane(side)
     return [k.pointer(end.value) for end in ends]

@@ -17,7 +17,7 @@ from ...memory import (
     stream_handle,
     uninterrupted,
 )
-from ...packing import Batch, Binding, addresses_of
+from ...packing import Batch, Binding, Rounds, addresses_of
 from .binding import BoundSchedule
 
 START, WAIT, RUN = range(3)
@@ -73,8 +73,8 @@ class AlternatingRuns:
             start = around("before_packing", turn) + moves(schedule.first, links.outboxes, turn)
             start += around("after_packing", turn)
             wait = around("before_unpacking", turn)
-            for batch in schedule.then:
-                wait += moves(batch, links.inboxes, turn)
+            if schedule.then:
+                wait += moves(Rounds(schedule.then), links.inboxes, turn)
             wait += around("after_unpacking", turn)
             work.append([links.launches(part) for part in (start, wait, start + wait)])
         return work, tables
