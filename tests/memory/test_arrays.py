@@ -83,6 +83,14 @@ def test_a_gpu_gets_native_byte_order(gpu, dtype):
     assert download(there) == np.arange(6, dtype="f4").tobytes()
 
 
+@pytest.mark.parametrize("kind", "SU")
+@pytest.mark.parametrize("place", ["cpu", "pinned", "sim:0"])
+def test_no_array_is_made_of_text_with_no_length(place, kind):
+    nothing = np.zeros(4, [("a", f"{kind}0"), ("b", "f4")])["a"]
+    with pytest.raises(TypeError, match="lacks a length"):
+        dn.asarray(nothing, place)
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [

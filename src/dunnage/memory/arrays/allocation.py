@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..devices.errors import OutOfDeviceMemoryError
 from ..devices.pools import Block
-from ..devices.registry import parse_device, pinning_gpu
+from ..devices.registry import Device, parse_device, pinning_gpu
 from .device_array import PooledLibrary, mark_exported, value_dtype, wrap
 from .dtypes import is_native
 from .protocols import DtypeLike
@@ -31,22 +31,28 @@ def block_view(block: Block, shape: tuple[int, ...], dtype: Dtype) -> View:
 
 def empty_for(shape: tuple[int, ...], dtype: Dtype, device: str) -> Any:
     """A new array for values of `dtype`. On a GPU it is in native byte order, as libraries need."""
-    as_it_is = parse_device(device).gpu is None or is_native(dtype)
-    return empty(shape, dtype if as_it_is else dtype.newbyteorder("="), device)
+    _check_size(shape, dtype)
+    place = parse_device(device)
+    as_it_is = place.gpu is None or is_native(dtype)
+    return _allocated(shape, dtype if as_it_is else dtype.newbyteorder("="), place)
 
 
 def checked_shape(shape: int | Iterable[int], dtype: DtypeLike) -> tuple[tuple[int, ...], Dtype]:
     """The shape and the type of a new array."""
     dtype = value_dtype(dtype)
-    if not dtype.itemsize and dtype.kind in "SU":
-        raise TypeError(f"the type {dtype} lacks a length; give one, as in {dtype.kind}8")
     sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
     sizes, dtype = sizes + dtype.shape, dtype.base
+    _check_size(sizes, dtype)
+    return sizes, dtype
+
+
+def _check_size(sizes: tuple[int, ...], dtype: Dtype) -> None:
+    if not dtype.itemsize and dtype.kind in "SU":
+        raise TypeError(f"the type {dtype} lacks a length; give one, as in {dtype.kind}8")
     if math.prod(sizes) * dtype.itemsize >= 1 << 63:
         raise ValueError(f"an array of shape {sizes} and type {dtype} is larger than any memory")
-    return sizes, dtype
 
 
 @overload
@@ -69,11 +75,14 @@ def empty(shape: int | Iterable[int], dtype: DtypeLike, device: str = "cpu") -> 
     >>> dn.empty((2, 3), "f4", "sim:0").nbytes
     24
     """
-    sizes, dtype = checked_shape(shape, dtype)
-    nbytes = math.prod(sizes) * dtype.itemsize
-    name, kind, gpu = parse_device(device)
+    return _allocated(*checked_shape(shape, dtype), parse_device(device))
+
+
+def _allocated(sizes: tuple[int, ...], dtype: Dtype, device: Device) -> Any:
+    name, kind, gpu = device
     if kind == "cpu":
         return np.empty(sizes, dtype)
+    nbytes = math.prod(sizes) * dtype.itemsize
     if gpu is None:
         block = pinning_gpu().pinned_pool.take(nbytes, may_wait=True)
         return mark_exported(block_view(block, sizes, dtype)).as_numpy()

@@ -32,7 +32,8 @@ class PooledLibrary(Library):
         return [view.keep for view in self.views]
 
     def streams(self) -> Iterable[tuple[Gpu, int | None]]:
-        for gpu, in_jax, exported in {(b.pool.gpu, b.in_jax, b.exported) for b in self.blocks()}:
+        kinds = {(v.keep.pool.gpu, v.keep.in_jax, v.keep.exported) for v in self.views}
+        for gpu, in_jax, exported in kinds:
             yield gpu, LEGACY_STREAM
             if in_jax:
                 yield gpu, None

@@ -98,7 +98,8 @@ def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> t
     return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + itemsize
 
 
-def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+@lru_cache(maxsize=1024)
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for count in reversed(shape):
         strides.append(itemsize)

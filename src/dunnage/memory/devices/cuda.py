@@ -16,7 +16,7 @@ from .local_rank import local_rank
 _HOST_MEMORY = 1
 _IPC_HANDLE_BYTES = 64
 _API_VERSION = 12000
-_CAPTURE_IMPLICIT = 906
+_NOT_READY, _CAPTURE_IMPLICIT = 600, 906
 # CUstreamBatchMemOpParams: the operation, an address and a 32-bit value. The rest stays zero.
 _MEMORY_OPERATION = struct.Struct("=I4xQI28x")
 _AWAIT, _SET, _MOST_OPERATIONS = 1, 2, 255
@@ -221,11 +221,14 @@ class CudaGpu(Gpu):
     def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
         if self.inherited:
             self.check_process()
-        outcome = 0
-        for launch in launches[:-1]:
-            outcome = outcome or launch(stream, 0)
-        last = launches[-1] if launches else self._end
-        outcome = outcome or last(stream, 0 if event is None else int(event))
+        ending = 0 if event is None else int(event)
+        if len(launches) == 1:
+            outcome = launches[0](stream, ending)
+        else:
+            outcome = 0
+            for launch in launches[:-1]:
+                outcome = outcome or launch(stream, 0)
+            outcome = outcome or (launches[-1] if launches else self._end)(stream, ending)
         if outcome < 0:
             _checked((self._cu.CUresult(-outcome),), f"run work on {self.name}")
         return bool(outcome)
@@ -259,16 +262,14 @@ class CudaGpu(Gpu):
         self._events.append(event)
 
     def happened(self, event: Event) -> bool:
-        def query() -> tuple[Any, bool]:
-            (status,) = self._cu.cuEventQuery(event)
-            return (0, False) if status.name == "CUDA_ERROR_NOT_READY" else (status, True)
+        return bool(self._call("finish the queued work", self._query, event))
 
-        with self.beside_capture():
-            return bool(self._call("finish the queued work", query))
+    def _query(self, event: Event) -> tuple[Any, bool]:
+        (status,) = self._relaxing(self._cu.cuEventQuery, event)
+        return (0, False) if status == _NOT_READY else (status, True)
 
     def wait(self, event: Event) -> None:
-        with self.beside_capture():
-            self._call("finish the queued work", self._cu.cuEventSynchronize, event)
+        self._call("finish the queued work", self._relaxing, self._cu.cuEventSynchronize, event)
 
     def follow(self, stream: int, event: Event) -> None:
         self._call("order two streams", self._cu.cuStreamWaitEvent, stream, event, 0)
@@ -288,16 +289,19 @@ class CudaGpu(Gpu):
             self._call("finish the queued work", self._cu.cuCtxSynchronize)
 
     def _synchronize(self, stream: int) -> Any:
-        cu = self._cu
-        status, capturing = cu.cuStreamIsCapturing(stream)
+        status, capturing = self._cu.cuStreamIsCapturing(stream)
         if capturing or status == _CAPTURE_IMPLICIT:
             raise capture_error()
-        # Some other stream may be being captured, which this wait must not spoil.
-        _, before = cu.cuThreadExchangeStreamCaptureMode(self._relaxed)
+        return self._relaxing(self._cu.cuStreamSynchronize, stream)
+
+    def _relaxing(self, function: Callable[[Any], Any], argument: object) -> Any:
+        """Some other stream may be being captured, which this call must not spoil."""
+        exchange = self._cu.cuThreadExchangeStreamCaptureMode
+        _, before = exchange(self._relaxed)
         try:
-            return cu.cuStreamSynchronize(stream)
+            return function(argument)
         finally:
-            cu.cuThreadExchangeStreamCaptureMode(before)
+            exchange(before)
 
     def capturing(self, stream: int) -> bool:
         return bool(self._call("use the stream", self._capturing, stream))

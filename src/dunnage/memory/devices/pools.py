@@ -10,7 +10,7 @@ pool's books. Ctrl-C can lose a block, but never lists one twice.
 import sys
 import threading
 from collections import defaultdict, deque
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from .errors import DeviceError, OutOfDeviceMemoryError
@@ -64,10 +64,12 @@ class Pool:
         With `may_wait`, this now and then waits for the GPU, so as to reuse exported blocks.
         """
         self.gpu.check_process()
-        self.gpu.tickets.collect()
         size = size_class(nbytes) if nbytes <= self.limit else nbytes
+        if size not in self._idle:
+            self.gpu.tickets.collect()
         with self._lock:
-            self._take_back_returned()
+            if self._returned:
+                self._take_back_returned()
             if may_wait and size not in self._idle and self._should_unpark():
                 self._unpark()
             address = self._pop(size) if size in self._idle else None
@@ -94,9 +96,11 @@ class Pool:
         self._returned.append((address, size, exported))
         # The garbage collector may bring us here while this very thread holds the lock.
         if not self._lock.locked():
-            # A failed GPU says so at the next call, where it can be caught.
-            with suppress(DeviceError), self._lock:
-                self._take_back_returned()
+            try:
+                with self._lock:
+                    self._take_back_returned()
+            except DeviceError:
+                pass  # A failed GPU says so at the next call, where it can be caught.
 
     def clear(self) -> None:
         """Hand all idle memory back to the driver."""
@@ -154,6 +158,7 @@ class Pool:
             self._idle[size] += [address]
 
 
+@lru_cache(maxsize=256)
 def size_class(nbytes: int) -> int:
     """`nbytes` rounded up, by an eighth at most, so that similar requests share blocks."""
     step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))

@@ -92,6 +92,8 @@ def stream_handle(stream: Any, gpu: Gpu | None = None) -> int:
         return stream._handle
     # PyTorch's own attribute is quicker than its protocol.
     handle: Any = getattr(stream, "cuda_stream", None)
+    if type(handle) is int and _LOWEST_ADDRESS <= handle < 1 << 64:
+        return handle
     if handle is None:
         protocol = getattr(stream, "__cuda_stream__", None)
         if protocol is not None:
