@@ -135,6 +135,8 @@ class Lists:
         self.bodies, self.targets = bodies, targets
         self.counts = new_rows(processor, 1, count, np.int32)
         self._search(processor, width)
+        # Set by the kernel that finds a body too far from where it was listed.
+        self.alarm, self.alarm_address = processor.mailbox(1)
         measuring = Reduction(processor, measure, 2, count, (self.counts.address, count))
         total, most = measuring.run(processor, self).reshape(2, -1)
         self.limit = min(max(4 * int(total.sum()) // targets, _LEAST_LIMIT), _MOST_LIMIT)

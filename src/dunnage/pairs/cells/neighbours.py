@@ -88,27 +88,28 @@ class Neighbours:
         length = kernels.record_length(bodies.rows)
         # A vector may start at the last record.
         records = new_rows(processor, 1, (count + 16) * length, bodies.dtype)
-        alarm, alarm_address = processor.mailbox(1)
         lanes = 1 if processor.gpu else max(4, vector_bytes() // real.size)
         before = (listed.positions.address, listed.positions.pitch)
         arranging = processor.loop(
             kernels.arrange,
             count,
             *(bodies.address, bodies.pitch, count, listed.order.address, *before, records.address),
-            *(-1 if fresh else self.reach.skin / 2, alarm_address),
+            *(-1 if fresh else self.reach.skin / 2, lists.alarm_address),
             work=10 * length,
             words=listed.grid.words,
             real=real,
             numbers=bodies.rows,
             layout=listed.grid.layout,
         )
+        keep = (bodies, outs, lists, records)
+        processor.run([arranging], keep)
         summing = processor.loop(
             kernels.sum_neighbours,
             count,
             *(records.address, count, lists.targets, listed.order.address, lists.entries.address),
             *(lists.width, lists.counts.address, lists.limit, listed.starts.address),
             *(listed.tags.address, *before),
-            work=(8 + lists.width) * program.cost // 4,
+            work=0 if processor.gpu else (8 + lists.width) * program.cost // 4,
             words=(*listed.grid.words, *(out.address for out in outs), *words_of(*constants)),
             program=program,
             type=real.vector(lanes),
@@ -116,10 +117,8 @@ class Neighbours:
             widths=tuple(out.shape[1] if len(out.shape) > 1 else 1 for out in outs),
             layout=listed.grid.layout,
         )
-        keep = (bodies, outs, lists, records, alarm)
-        processor.run([arranging], keep)
         # Lists are then whole, for any stream that comes next.
         processor.wait()
-        if not alarm[0]:
+        if whole := not lists.alarm[0]:
             processor.run([summing], keep)
-        return not alarm[0]
+        return whole
