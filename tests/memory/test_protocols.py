@@ -153,6 +153,15 @@ def test_the_cuda_array_interface(gpu):
     assert there[:0].__cuda_array_interface__["data"] == (0, False)
 
 
+def test_numpy_integers_in_the_cuda_array_interface_do_not_wrap(gpu):
+    host = np.arange(40_000, dtype="i4")
+    there = dn.asarray(host, gpu)
+    address = np.uint64(there[10_000:].__cuda_array_interface__["data"][0])
+    square = foreign(there, shape=(150, 200), strides=(*np.int16([4, 600]),), data=(address, False))
+    dn.pack(square, out=there[:30_000])
+    assert download(there[:30_000]) == host[10_000:].reshape(200, 150).T.tobytes()
+
+
 def test_a_broken_cuda_array_interface_is_refused():
     there = dn.empty(4, "f8", "sim:0")
     address = there.__cuda_array_interface__["data"][0]

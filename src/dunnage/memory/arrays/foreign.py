@@ -119,12 +119,14 @@ def _from_cuda_interface(array: Any) -> View:
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V" and interface.get("descr", [("", "")])[0][0:2] != ("", dtype.str):
         dtype = np.lib.format.descr_to_dtype(interface.get("descr") or dtype.str)
+    # NumPy's integers would wrap in the sums of addresses.
     shape = tuple(map(operator.index, interface["shape"]))
-    strides = tuple(interface.get("strides") or c_strides(shape, dtype.itemsize))
+    given = interface.get("strides")
+    strides = tuple(map(operator.index, given)) if given else c_strides(shape, dtype.itemsize)
     if min(shape, default=0) < 0 or len(strides) != len(shape):
         raise ValueError(f"__cuda_array_interface__ has shape {shape} and strides {strides}")
     address, readonly = interface["data"]
-    view = View(array, address or 0, shape, strides, dtype, bool(readonly))
+    view = View(array, operator.index(address or 0), shape, strides, dtype, bool(readonly))
     view.library, view.keep = InterfaceLibrary, _geometry(interface)
     low, high = view.bounds()
     if low < high:

@@ -103,7 +103,7 @@ def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for count in reversed(shape):
         strides.append(itemsize)
-        itemsize *= max(count, 1)
+        itemsize *= max(int(count), 1)
     return tuple(reversed(strides))
 
 
