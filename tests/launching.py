@@ -28,12 +28,16 @@ ENVIRONMENT = {
 }
 
 
-def mpiexec(ranks, *options):
+def plain_mpiexec(ranks, *options):
     """The start of a command, with the launcher that lies beside this Python if there is one."""
     pytest.importorskip("mpi4py")
     search = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     launcher = shutil.which("mpiexec", path=search) or pytest.skip("needs mpiexec")
-    return [launcher, *options, "-n", ranks, sys.executable, "-m", "mpi4py"]
+    return [launcher, *options, "-n", ranks, sys.executable]
+
+
+def mpiexec(ranks, *options):
+    return [*plain_mpiexec(ranks, *options), "-m", "mpi4py"]
 
 
 def torchrun(ranks, *options):
@@ -57,11 +61,11 @@ def start(command, **environment):
     )
 
 
-def finish(job, status=0):
+def finish(job, status=0, seconds=270):
     """A job's output. A hang fails at the time limit."""
     with job:
         try:
-            output = job.communicate(timeout=270)[0]
+            output = job.communicate(timeout=seconds)[0]
         except subprocess.TimeoutExpired:
             os.killpg(job.pid, signal.SIGTERM)
             pytest.fail(f"the job hung:\n{job.communicate(timeout=20)[0]}")

@@ -70,16 +70,37 @@ def test_a_stored_frame_of_version_2():
     assert frame.array["u"].tolist() == list(range(500))
 
 
-def test_the_released_homes_of_public_names():
-    for module, name in [
-        ("pairs", "pairwise"),
-        ("pairs", "PairFunction"),
-        ("reading", "read"),
-        ("writing", "write"),
-    ]:
-        assert pickle.loads(f"cdunnage.nbody.{module}\n{name}\n.".encode()) is getattr(
-            dn.nbody, name
-        )
+def test_pickles_and_tracebacks_name_public_modules_alone():
+    for module in public.MODULES:
+        for thing in map(vars(module).get, module.__all__):
+            if callable(thing):
+                assert thing.__module__ == module.__name__, thing
+                assert pickle.loads(pickle.dumps(thing)) is thing
+    near = dn.nbody.pairwise(max).within(1.0, box=[3.0], skin=0.5)
+    assert b"pairs" not in pickle.dumps(near)
+    assert pickle.loads(pickle.dumps(near))._reach == near._reach
+
+
+def test_stored_datatypes():
+    column = dn.types.vector(4, 1, 6, dn.types.DOUBLE)
+    particle = dn.types.resized(dn.types.struct([1, 3], [0, 8], [dn.types.INT, column]), 0, 999)
+    listed = dn.types.indexed([2, 1], [5, 0], dn.types.FLOAT)
+    stored = pickle.loads((SAMPLES / "datatypes.pickle").read_bytes())
+    assert stored == [dn.types.DOUBLE, column, particle, listed]
+
+
+@pytest.mark.parametrize("name", ["all-pairs", "within"])
+def test_a_stored_graph_of_a_pair_sum_and_its_gradient(name):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("dunnage.torch")
+    x = torch.linspace(0, 2.75, 12, dtype=torch.float64).reshape(4, 3).sin().requires_grad_()
+    mass = torch.tensor([1.0, 2, 3, 4], dtype=torch.float64)
+    found = torch.export.load(SAMPLES / f"{name}.pt2").module()(x, mass)
+    r2 = (x[None] - x[:, None]).square().sum(2) + 0.01
+    terms = mass * (r2.rsqrt() + r2**0.3 + 2 ** mass[:, None] * r2.sin()) * (1 - torch.eye(4))
+    wanted = (terms * (r2 < 1.01 if name == "within" else 1)).sum(1)
+    assert torch.allclose(found, wanted, rtol=1e-13)
+    assert torch.allclose(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, wanted)))
 
 
 def test_a_stored_checkpoint_goes_on(tmp_path, capsys):

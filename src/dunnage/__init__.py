@@ -5,8 +5,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import mpi, types, typing
+from .comm import OutOfStepError
 from .kernel import get_num_threads, set_num_threads
-from .memory import DeviceArray, DeviceError, Stream, array_module, empty, publish as _publish
+from .memory import (
+    DeviceArray,
+    DeviceError,
+    OutOfDeviceMemoryError,
+    Stream,
+    array_module,
+    empty,
+    publish as _publish,
+)
 from .packing import (
     CopyPlan,
     Plan,
@@ -21,13 +30,23 @@ from .packing import (
     typed,
     unpack,
 )
-from .routes import Communicator, Domain, ExchangePlan, Field, Halo, Pending, Route, world
+from .routes import (
+    Communicator,
+    Domain,
+    ExchangePlan,
+    Field,
+    Halo,
+    PeerError,
+    Pending,
+    Route,
+    world,
+)
 from .sharded import Shard, ShardedArray
 
 if TYPE_CHECKING:
     from . import fec, nbody, udp
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Communicator",
@@ -38,6 +57,9 @@ __all__ = [
     "ExchangePlan",
     "Field",
     "Halo",
+    "OutOfDeviceMemoryError",
+    "OutOfStepError",
+    "PeerError",
     "Pending",
     "Plan",
     "Route",

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from .. import __version__
 from ..kernel import cache_folder, get_num_threads, host_machine, vector_bytes
-from ..memory import DeviceError, real_gpus
+from ..memory import DeviceError, describe_gpus
 from .peers import describe_ranks
 
 
@@ -19,7 +19,7 @@ def info() -> None:
         ("cpu", f"{machine.cpu}, {8 * vector_bytes()}-bit vectors, {get_num_threads()} thread(s)"),
     ]
     try:
-        rows += [(gpu.name, gpu.describe()) for gpu in real_gpus()]
+        rows += [(f"cuda:{n}", text) for n, text in enumerate(describe_gpus())]
     except DeviceError as error:
         rows.append(("gpu", f"none: {error}"))
     first, about_ranks = describe_ranks()

@@ -10,7 +10,7 @@ import numpy as np
 from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
-from ..comm import Comm, Group, abort_all, launched_comm, open_group
+from ..comm import Comm, Group, abort_job, launched_comm, open_group
 from .nbody_run import Outputs, Run, RunOptions
 from .streaming import KeyFile, Loss, Rate
 
@@ -133,7 +133,7 @@ def nbody(
         raise
     except (KeyboardInterrupt, SystemExit):
         if group.size > 1:
-            abort_all(comm, 130)  # The other ranks would wait for this one for ever.
+            abort_job(130)  # The other ranks would wait for this one for ever.
         raise
     if signal:
         raise Exit(128 + signal)

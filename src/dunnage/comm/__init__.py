@@ -1,15 +1,27 @@
 """A group of ranks (one process, mpi4py or torch.distributed), and the transports between them."""
 
 from .connections import Connections, OutgoingMessages, chosen_transport
+from .deadlocks import OutOfStepError, dispatched_calls
+from .ending import abort_job, failure_status
 from .groups import Group
-from .opening import Comm, WrappedComm, abort_all, attached, launched_comm, native, open_group
+from .launching import launched_comm
+from .opening import Comm, WrappedComm, attached, native, open_group
 from .orphan_requests import keep_for_good
 from .sparse_exchange import announce, deliver, split, transfer
-from .streams import StreamLinks, stream_transports
+from .streams import StreamLinks, stream_transports, watch_runs
 from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
-from .transports.mpi import check_comm, is_gpu_aware, is_mpi, largest_tag, mpi, with_bytes
+from .transports.mpi import (
+    check_comm,
+    has_ended,
+    is_gpu_aware,
+    is_mpi,
+    largest_tag,
+    mpi,
+    with_bytes,
+    world_ranks,
+)
 from .transports.nccl import version as nccl_version
-from .waiting import bad_timeout, poll, timeout
+from .waiting import bad_timeout, poll, timeout, watch_for_end
 
 __all__ = [
     "CAPTURED",
@@ -21,17 +33,21 @@ __all__ = [
     "Connections",
     "Group",
     "Header",
+    "OutOfStepError",
     "OutgoingMessages",
     "Queued",
     "StreamLinks",
     "WrappedComm",
-    "abort_all",
+    "abort_job",
     "announce",
     "attached",
     "bad_timeout",
     "check_comm",
     "chosen_transport",
     "deliver",
+    "dispatched_calls",
+    "failure_status",
+    "has_ended",
     "is_gpu_aware",
     "is_mpi",
     "keep_for_good",
@@ -46,5 +62,8 @@ __all__ = [
     "stream_transports",
     "timeout",
     "transfer",
+    "watch_for_end",
+    "watch_runs",
     "with_bytes",
+    "world_ranks",
 ]

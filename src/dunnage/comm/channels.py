@@ -1,6 +1,7 @@
 """A channel: one object's own tags on a wire, so that its faults are its own too."""
 
 import math
+import os
 import pickle
 import struct
 import weakref
@@ -9,23 +10,21 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from ..memory import View, view_of
-from . import orphan_requests
+from ..memory import View, is_interrupt, view_of
+from . import notices, orphan_requests
+from .deadlocks import OutOfStepError, Wait
+from .tallies import COLLECTIVE, HEADER, STREAM, Need, Tally
 from .waiting import poll
-from .wires import COLLECTIVE, NOTICE, NOTICE_FORMAT, Fault, Request, Wire, this_node
+from .wires import FORKED, Fault, Request, Wire, all_wires, this_node
 
 # A collective's message: the value's length, the sender's node, the step, and the value's start.
 _FRONT = struct.Struct("=QQ16s")
 _ROOM = 1024
-# Beyond this many ranks, news of a fault is passed on from rank to rank.
-_MOST_TOLD = 64
+_LONGEST_CAUSE = 2500
 
 # Their requests are still under way.
 _abandoned: list["Channel"] = []
-
-
-class BrokenError(ValueError):
-    """The ranks of an object are out of step for good."""
+_channels: weakref.WeakSet["Channel"] = weakref.WeakSet()
 
 
 class Channel:
@@ -48,11 +47,11 @@ class Channel:
         self.on_fault: list[Callable[[], object]] = []
         # Each raises if a transport has failed in such a way that a wait would never end.
         self.probes: list[Callable[[], object]] = []
-        # For each request under way: its buffer, itself, and whether it receives.
+        # For each request under way: its buffer, itself, and what it needs of the peer.
         self._posted: list[list[Any]] = []
-        if wire and number >= 0:
-            wire.taken_slots.add(number % wire.slots)
-            weakref.finalize(self, wire.taken_slots.discard, number % wire.slots).atexit = False
+        self.tally = wire.claim(number, self) if wire else Tally()
+        if wire:
+            _channels.add(self)
 
     def __enter__(self) -> Self:
         if self.fault is not None:
@@ -70,7 +69,7 @@ class Channel:
 
     def note(self, error: BaseException) -> None:
         """An ordinary error is raised on all ranks that it concerns, and leaves them in step."""
-        if self.brittle or not isinstance(error, Exception) or getattr(error, "out_of_step", False):
+        if self.brittle or getattr(error, "out_of_step", False) or is_interrupt(error):
             self.abandon(error)
 
     def abandon(self, cause: BaseException, *, tell: bool = True) -> None:
@@ -78,13 +77,17 @@ class Channel:
         if self.wire is None:
             return
         vars(cause)["out_of_step"] = True
+        if self.wire.closed:
+            self.fault = self.fault or RuntimeError(cause)
+            return
         first = self.fault is None
         if first:
             _abandoned.append(self)
             # The error itself would keep its frames alive.
             self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
         if tell and self._heard() is None:
-            _tell(self.wire, self.number, Fault(self.rank, self.steps))
+            fault = Fault(self.rank, self.steps, getattr(cause, "stuck", "")[:_LONGEST_CAUSE])
+            notices.tell_fault(self.wire, self.number, fault)
         for action in self.on_fault if first else ():
             action()
 
@@ -101,21 +104,26 @@ class Channel:
         wire = self.wire
         if wire is None:
             return
+        if wire.forked:
+            raise ValueError(FORKED)
+        stuck = ""
         if self.fault is None:
-            # A look also makes MPI fetch what has come, which only the next look may see.
+            # Polling drives MPI's progress, so a notice may show only at the second try.
             if wire.noticed() or wire.noticed():
-                _hear(wire, wire.notices())
+                notices.read(wire)
             if not wire.abandoned:
                 return
             if (heard := self._heard() or (self.within or self)._heard()) is None:
                 return
-            rank = heard.rank
-            self.abandon(BrokenError(f"a call failed, was interrupted or timed out on rank {rank}"))
+            stuck, rank = heard.cause, heard.rank
+            usual = f"a call failed, was interrupted or timed out on rank {rank}"
+            self.abandon(OutOfStepError(stuck or usual))
         assert self.fault is not None
         self.abandon(self.fault)
         cause = str(self.fault) if isinstance(self.fault, Exception) else "a call was interrupted"
-        kind = TimeoutError if isinstance(self.fault, TimeoutError) else BrokenError
+        kind = TimeoutError if isinstance(self.fault, TimeoutError) else OutOfStepError
         error = kind(f"this object's ranks are out of step, so make a new one: {cause}")
+        vars(error)["stuck"] = stuck
         self.abandon(error)
         raise error
 
@@ -129,23 +137,53 @@ class Channel:
         done: Callable[[], object],
         late: Callable[[], Iterable[int]],
         patience: float = math.inf,
+        needs: Callable[[], list[Need]] = list,
     ) -> bool:
+        """With `needs`, which lists what the peers still owe, a wait that cannot end raises."""
+        wait: Wait | None = None
+
+        def look(waited: float) -> None:
+            nonlocal wait
+            if self.wire is not None and patience == math.inf:
+                wait = wait or Wait(self.wire, self.number, self.steps, needs)
+                wait.look(waited)
+
         try:
-            return poll(done, late, self._probe, patience)
+            return poll(done, late, self._probe, patience, look)
         except BaseException as error:
             self.abandon(error)
+            if wait and (cause := getattr(error, "stuck", "")):
+                wait.release_others(cause[:_LONGEST_CAUSE])
             raise
 
+    def wait_for_stream(self, done: Callable[[], object], peers: Sequence[int]) -> None:
+        """Wait on the host for runs that a stream has been given."""
+        self.poll(done, lambda: peers, needs=partial(self.stream_needs, peers))
+
+    def stream_needs(self, peers: Sequence[int]) -> list[Need]:
+        return [self.tally.latest(peer, STREAM, False) for peer in peers]
+
     def wait(
-        self, requests: Sequence[Request], peers: Sequence[int], patience: float = math.inf
+        self,
+        requests: Sequence[Request],
+        peers: Sequence[int],
+        patience: float = math.inf,
+        tag: int = HEADER,
     ) -> bool:
-        """Wait for requests, each with its peer. Gives False once `patience` has run out."""
-        done = self._wait(requests, peers, patience)
+        """Wait for requests, each with its peer. Gives False once `patience` has run out.
+
+        Those that did not come from `post` are the latest that were sent under `tag`.
+        """
+        done = self._wait(requests, peers, patience, tag)
         self._posted.clear()
         return done
 
     def _wait(
-        self, requests: Sequence[Request], peers: Sequence[int], patience: float = math.inf
+        self,
+        requests: Sequence[Request],
+        peers: Sequence[int],
+        patience: float = math.inf,
+        tag: int = HEADER,
     ) -> bool:
         wire = self.wire
         assert wire is not None
@@ -153,14 +191,23 @@ class Channel:
         for _ in range(wire.spins):
             if finished(requests):
                 return True
-        pairs = zip(peers, requests, strict=True)
-        late = (peer for peer, request in pairs if not wire.ended(request))
-        return self.poll(partial(finished, requests), lambda: late, patience)
+
+        def needs() -> list[Need]:
+            posted = {id(request): need for _, request, need in self._posted}
+            late = (pair for pair in zip(peers, requests, strict=True) if not wire.ended(pair[1]))
+            return [*{posted.get(id(r)) or self.tally.latest(peer, tag, True) for peer, r in late}]
+
+        def late() -> list[int]:
+            return [need.peer for need in needs()]
+
+        return self.poll(partial(finished, requests), late, patience, needs)
 
     def post(self, buffer: View | bytearray, peer: int, tag: int, sending: bool) -> Request:
         """A request that the next `wait` must include."""
         assert self.wire is not None
-        self._posted.append(entry := [buffer, None, not sending])
+        messages, key = self.tally.messages, (peer, tag, sending)
+        messages[key] += 1
+        self._posted.append(entry := [buffer, None, Need(*key, messages[key])])
         entry[1] = (self.wire.send if sending else self.wire.receive)(buffer, peer, self.tag + tag)
         return entry[1]
 
@@ -190,7 +237,7 @@ class Channel:
         for peer, parts in zip(sources, inboxes, strict=True):
             length, self.wire.nodes[peer], theirs = _FRONT.unpack_from(parts[0])
             if theirs.rstrip(b"\0") != step:
-                raise BrokenError(f"rank {peer} is in another call than rank {self.rank}")
+                raise OutOfStepError(f"rank {peer} is in another call than rank {self.rank}")
             if _FRONT.size + length > _ROOM:
                 parts.append(bytearray(_FRONT.size + length - _ROOM))
                 rests.append((post(view_of(parts[1]), peer, COLLECTIVE, False), peer))
@@ -200,28 +247,27 @@ class Channel:
         return [pickle.loads(b"".join(parts)[_FRONT.size :]) for parts in inboxes]
 
 
-_PLAIN = (KeyboardInterrupt, SystemExit, TimeoutError, BrokenError)
-
-
-def _hear(wire: Wire, notices: Iterable[Sequence[int]]) -> None:
-    for number, rank, steps in notices:
-        if wire.learn(number, fault := Fault(rank, steps)) and wire.size > _MOST_TOLD:
-            _tell(wire, number, fault)
-
-
-def _tell(wire: Wire, number: int, fault: Fault) -> None:
-    wire.abandoned[number] = fault
-    notice = view_of(bytearray(NOTICE_FORMAT.pack(number, *fault)))
-    steps = {sign << bit for bit in range(wire.size.bit_length()) for sign in (1, -1)}
-    steps = steps if wire.size > _MOST_TOLD else set(range(wire.size))
-    for peer in {(wire.rank + step) % wire.size for step in steps} - {wire.rank}:
-        orphan_requests.adopt(wire, wire.send(notice, peer, NOTICE), notice)
+_PLAIN = (KeyboardInterrupt, SystemExit, TimeoutError, ConnectionError, OutOfStepError)
 
 
 def give_up_abandoned() -> None:
     orphan_requests.keep_for_good(_abandoned)
     for channel in _abandoned:
         assert channel.wire is not None
-        for _, request, receiving in channel._posted:
+        while channel._posted:
+            buffer, request, need = channel._posted.pop()
+            orphan_requests.keep_for_good(buffer)
             if request is not None:
-                channel.wire.give_up(request, receiving)
+                channel.wire.give_up(request, not need.sending)
+
+
+def _disown() -> None:
+    """A child shares its parent's sockets and shared memory, and would take the parent's turns."""
+    for wire in all_wires():
+        wire.closed = wire.forked = True
+    for channel in _channels:
+        channel.fault = ValueError(FORKED)
+    _abandoned.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,9 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..memory import DeviceError, Event, Gpu, View, current_gpu, uninterrupted
-from . import orphan_requests
+from . import notices, orphan_requests
 from .groups import Group
 from .links import Link, Outgoing
+from .tallies import PAYLOAD
 from .transports import nccl
 from .transports.interface import (
     FOLLOWS,
@@ -29,7 +29,7 @@ from .transports.ipc import Ipc
 from .transports.mpi import GpuAware, is_gpu_aware
 from .transports.shared import SharedMemory
 from .waiting import poll
-from .wires import PAYLOAD, Request
+from .wires import Request
 
 TRANSPORTS = ("auto", "mpi", "torch", "shared", "ipc", "gpu-aware", "nccl")
 
@@ -153,8 +153,10 @@ class Connections:
     def post(self, departure: OutgoingMessages) -> None:
         if self.nccl is not None:
             self._start_nccl_transfers(self.nccl)
+        headers = self.group.tally.headers
         for message in departure.messages:
             message.front[:] = message.header
+            headers[message.rank] += 1
         if departure.once:
             # Each notes the memory of the request that it has just made.
             with uninterrupted():
@@ -170,8 +172,10 @@ class Connections:
             if self.nccl is not None or not wire.spins:
                 self.post(departure)
                 return self.wait(departure)
+            headers = self.group.tally.headers
             for message in departure.messages:
                 message.front[:] = message.header
+                headers[message.rank] += 1
             wire.start(requests)
             # The first of two looks, as in `check`, while the messages are under way.
             wire.noticed()
@@ -223,7 +227,8 @@ class Connections:
                 (awaited if header.prompt else others).append((link.following[0], link.rank))
         for work, patience in ((awaited, math.inf), (others, _PATIENCE[prompt])):
             if work:
-                group.wait([request for request, _ in work], [rank for _, rank in work], patience)
+                requests, ranks = zip(*work, strict=True)
+                group.wait(requests, ranks, patience, PAYLOAD)
         for link in links:
             if link.following:
                 _unsent[mark := object()] = (group, link.rank)
@@ -242,6 +247,7 @@ class Connections:
         if closed or self.group.fault is not None or self not in _open:
             return
         _open.remove(self)
+        ended = self.group.wire.ended_ranks if self.group.wire else {}
         tests = {
             rank: [transport.close() for transport in link.transports.values()]
             for rank, link in self.links.items()
@@ -250,7 +256,8 @@ class Connections:
         def late() -> list[int]:
             orphan_requests.collect()
             lent = [rank for rank, own in tests.items() if not all(test() for test in own)]
-            return lent + [rank for group, rank in [*_unsent.values()] if group is self.group]
+            unsent = [rank for group, rank in [*_unsent.values()] if group is self.group]
+            return [rank for rank in lent + unsent if rank not in ended]
 
         self.links.clear()
         if politely:
@@ -266,18 +273,26 @@ def _of(links: Sequence[Link], messages: list[Outgoing]) -> OutgoingMessages:
     return OutgoingMessages(messages, requests, [link.rank for link in links] * 2, once, steady)
 
 
-def close_all() -> None:
-    """At exit. Requests may be under way, so all memory stays."""
-    orphan_requests.keep_for_good(_open)
+def wait_until_sent() -> None:
+    """At exit: until the peers that are still running have taken our last payloads."""
 
     def late() -> list[int]:
         orphan_requests.collect()
-        return [rank for group, rank in [*_unsent.values()] if group.is_sound()]
+        waited_for = []
+        for group, rank in [*_unsent.values()]:
+            assert group.wire is not None
+            notices.read(group.wire)
+            waited_for += [rank] * (group.is_sound() and rank not in group.wire.ended_ranks)
+        return waited_for
 
-    # After an error that ends the program, its peers may never come.
     with suppress(TimeoutError):
-        poll(lambda: hasattr(sys, "last_value") or not late(), late)
-    for connections in list(_open):
+        poll(lambda: not late(), late)
+
+
+def close_all() -> None:
+    """At exit. Requests may be under way, so all memory stays."""
+    while _open:
+        orphan_requests.keep_for_good(connections := _open.pop())
         connections.closed = True
         for link in connections.links.values():
             link.messages.close()

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import Any, TypeVar
 
-from ..memory import DeviceError, OutOfDeviceMemoryError
+from ..memory import DeviceError, OutOfDeviceMemoryError, is_interrupt
 from .channels import Channel
 from .waiting import bad_timeout
 
@@ -110,7 +110,7 @@ class _Together:
         group = self._group
         own = (group.size, 0, "")
         if failure is not None:
-            if not isinstance(failure, Exception):
+            if is_interrupt(failure):
                 return group.abandon(failure)
             kind = next((n for n, e in enumerate(_SHARED_ERRORS) if isinstance(failure, e)), -1)
             own = (group.rank, kind, str(failure) if kind >= 0 else repr(failure))

@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..memory import Gpu, View
+from .tallies import PAYLOAD
 from .transports.interface import (
     FOLLOWS,
     HEADER_FORMAT,
@@ -21,12 +22,13 @@ from .transports.interface import (
     Transport,
 )
 from .transports.messages import Messages
-from .wires import PAYLOAD, Request, this_node
+from .wires import Request, this_node
 
 
 class Outgoing(NamedTuple):
     """How a message leaves. Only a `steady` one, with nothing to do `once`, can leave again."""
 
+    rank: int
     payload: View
     front: memoryview
     header: bytes
@@ -51,7 +53,9 @@ class Link:
 
     def _message(self, header: Header, payload: View, inline: int, handle: bytes) -> Outgoing:
         text, request = HEADER_FORMAT.pack(*header) + handle, self.messages.send(inline)
-        return Outgoing(payload, self.messages.front[: len(text)], text, request, [], True)
+        return Outgoing(
+            self.rank, payload, self.messages.front[: len(text)], text, request, [], True
+        )
 
     def failure(self, prompt: bool) -> Outgoing:
         """A header that tells the peer not to expect any values."""
@@ -91,6 +95,7 @@ class Link:
     def _send_following(self, payload: View, room: int) -> None:
         peer = self.peer
         self.messages.agree(room)
+        peer.group.tally.messages[peer.rank, PAYLOAD, True] += 1
         self.following = (peer.wire.send(payload, peer.rank, peer.group.tag + PAYLOAD), payload)
 
     def header(self) -> Header:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar
 
-from . import orphan_requests
-from .channels import BrokenError, give_up_abandoned
-from .connections import close_all
+from .deadlocks import OutOfStepError
 from .groups import Group
+from .launching import check_mpi_world
 from .transports import mpi, torch_distributed
-from .waiting import poll
+from .waiting import poll, watch_for_end
 from .wires import MOST_LOBBIES, Wire
 
 T = TypeVar("T")
@@ -50,7 +47,13 @@ def native(comm: Comm) -> Any:
 def _attachments(comm: Comm) -> Any:
     """What lives as long as the communicator. One rank alone has nothing."""
     comm = native(comm)
-    return None if comm is None else _library_of(comm).attachments(comm)
+    if comm is None:
+        return None
+    library = _library_of(comm)
+    if library is mpi:
+        mpi.check_comm(comm)
+        check_mpi_world(comm)
+    return library.attachments(comm)
 
 
 def _library_of(comm: Comm) -> Any:
@@ -79,47 +82,28 @@ def open_group(comm: Comm, purpose: str) -> Group:
     if things is None:
         return Group(None)
     wire: Wire = things[Wire]
-    poll(wire.ready, lambda: set(range(wire.size)) - {wire.rank})
+    if not wire.joined:
+        _join(wire)
     while True:
         if -wire.lobby > MOST_LOBBIES:
-            raise BrokenError("too many constructors were interrupted on this communicator")
-        lobby = Group(wire, wire.lobby)
+            raise OutOfStepError("too many constructors were interrupted on this communicator")
+        lobby, entered = Group(wire, wire.lobby), False
         try:
             with lobby:
                 lobby.check()
-                group = lobby.child(purpose)
-            break
-        except BrokenError:
+                entered = True
+                return lobby.child(purpose)
+        except OutOfStepError as error:
             # A meeting that some rank has left counts as one that never began.
-            continue
+            if entered and vars(error).get("stuck"):
+                raise
         finally:
             if lobby.fault is not None:
                 wire.lobby -= 1
-    return group
 
 
-def launched_comm() -> Comm:
-    """The library's own object for all the ranks that a launcher has started, or None."""
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "MASTER_ADDR" in os.environ:
-        return cast(Comm, torch_distributed.world())
-    sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-    several = any(os.environ.get(name, "1") != "1" for name in sizes)
-    return mpi.mpi().COMM_WORLD if several or "PMIX_RANK" in os.environ else None
-
-
-def abort_all(comm: Comm, status: int) -> None:
-    """End this process at once, in such a way that the launcher ends the other ranks."""
-    if mpi.is_mpi(comm):
-        cast(Any, comm).Abort(status)
-    os._exit(status)
-
-
-@atexit.register
-def _tidy_up(process: int = os.getpid()) -> None:
-    """Some libraries complain of every request that is left when they shut down."""
-    if os.getpid() == process:
-        close_all()
-        give_up_abandoned()
-        orphan_requests.give_up()
-        mpi.close_wires()
-        torch_distributed.close_wires()
+def _join(wire: Wire) -> None:
+    """Each rank watches the next, so one of those that wait finds any that has ended."""
+    following = [(wire.rank + 1) % wire.size]
+    look = watch_for_end(wire.rank, lambda: following * wire.successor_has_ended())
+    poll(wire.ready, lambda: set(range(wire.size)) - {wire.rank}, look=look)

@@ -65,9 +65,9 @@ def collect() -> None:
 
 def give_up() -> None:
     """At exit. Sends may still go out, so the memory stays."""
-    keep_for_good(_orphans)
     with _lock:
-        for orphan in _orphans:
+        while _orphans:
+            keep_for_good(orphan := _orphans.pop())
             orphan.wire.give_up(orphan.request, orphan.receiving)
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..memory import view_of
 from .groups import Group
-from .wires import COLLECTIVE
+from .tallies import COLLECTIVE
 
 T = TypeVar("T")
 Arrays = Mapping[int, NDArray[Any]]

@@ -2,11 +2,12 @@
 
 import math
 import operator
+import sys
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -14,15 +15,24 @@ from itertools import groupby
 import numpy as np
 
 from ..memory import DeviceError, Event, Flag, Gpu, Launch, Ticket, View, host_view
-from . import orphan_requests
+from . import notices, orphan_requests
 from .connections import Connections
+from .deadlocks import is_lost
+from .ending import abort_job
+from .groups import Group
 from .transports.interface import Awaited, Queued, StreamTransport
 from .transports.ipc import StreamIpc
 from .transports.nccl import StreamNccl
 from .transports.own import OwnCopy
-from .waiting import timed_out, timeout
+from .waiting import named, timed_out, timeout
 
 _LOOK_SECONDS, _RELEASE_SECONDS = 0.05, 0.001
+# How often a thread looks for runs whose peers have ended, and how often it must find some.
+_ENDED_SECONDS, _ENDED_LOOKS = 1.0, 5
+
+# The groups that have plans on streams, with their peers.
+_watched: weakref.WeakKeyDictionary[Group, Sequence[int]] = weakref.WeakKeyDictionary()
+_watching = threading.Lock()
 
 
 def stream_transports(
@@ -128,7 +138,9 @@ class StreamLinks:
 
     def _start_watching(self) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True)
+            self._thread = threading.Thread(
+                None, _watch, "dunnage-stream", (weakref.ref(self),), daemon=True
+            )
             self._since = time.monotonic()
             self._thread.start()
 
@@ -165,6 +177,41 @@ class StreamLinks:
         self.closed = True
         for transport in self.transports:
             transport.close()
+
+
+def watch_runs(group: Group, peers: Sequence[int]) -> None:
+    """End the job if a stream is ever left waiting for a rank that has ended.
+
+    The program is then within another library's wait for that stream, where nothing can raise.
+    """
+    group.tally.has_plans = True
+    if peers and group.wire is not None and group.wire.threaded:
+        _watched[group] = peers
+        if _watching.acquire(blocking=False):
+            threading.Thread(None, _watch_for_ended, "dunnage-plans", daemon=True).start()
+
+
+def _lost_runs() -> list[str]:
+    lost = []
+    for reference in _watched.keyrefs():
+        group = reference()
+        if group and group.wire and group.fault is None:
+            notices.read(group.wire)
+            needs = group.stream_needs(_watched[group])
+            if gone := [need.peer for need in needs if is_lost(group.wire, group.number, need)]:
+                lost.append(f"rank {group.rank} has queued more runs of a plan than {named(gone)}")
+    return lost
+
+
+def _watch_for_ended() -> None:
+    looks = 0
+    while True:
+        time.sleep(_ENDED_SECONDS)
+        lost = _lost_runs()
+        looks = (looks + 1) * bool(lost)
+        if looks >= _ENDED_LOOKS:
+            print(f"dunnage: {lost[0]}, which has ended; stopping the job", file=sys.stderr)
+            abort_job(1)
 
 
 def _rescue(links: "weakref.ref[StreamLinks]") -> None:

@@ -2,12 +2,24 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
-from time import monotonic
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic, sleep
+
+from ..memory import current_call, job_rank
 
 # For this long a wait only spins.
 _SPIN_SECONDS = 5e-5
+_NAP_AFTER, _NAP_SECONDS = 5.0, 2e-4
 _NAMED_RANKS = 8
+# When a wait starts to look for reasons why it might never end, and how often it looks.
+_FIRST_LOOK, _LOOK_SECONDS = 1.0, 0.05
+# For this many looks, the last messages of a rank that has ended may still be on their way.
+GRACE_LOOKS = 40
+# When a wait says what it waits for.
+LONG_SECONDS = 60.0
 
 
 def _setting() -> float:
@@ -41,14 +53,64 @@ def timed_out(ranks: Iterable[int], seconds: float) -> TimeoutError:
     return TimeoutError(f"waited for {named(ranks)} for over {seconds:g} s (DUNNAGE_TIMEOUT)")
 
 
+def ended_error(rank: int, ended: Iterable[int]) -> ConnectionError:
+    ended = set(ended)
+    return ConnectionError(
+        f"rank {rank} waits in {current_call()} for {named(ended)}, which "
+        f"{'have' if len(ended) > 1 else 'has'} ended; all ranks must make the same calls"
+    )
+
+
+def _say_waiting(call: str, awaited: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(
+            f"dunnage: rank {job_rank()} has waited {LONG_SECONDS:g} s for {awaited} in {call}, "
+            "and goes on waiting\n"
+        )
+        sys.stderr.flush()
+
+
+@contextmanager
+def library_wait(awaited: str) -> Iterator[None]:
+    """For another library's call that waits for the other ranks, and cannot be polled."""
+    timer = threading.Timer(LONG_SECONDS, _say_waiting, (current_call(), awaited))
+    timer.name, timer.daemon = "dunnage-timer", True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def watch_for_end(rank: int, ended: Callable[[], list[int]]) -> Callable[[float], None]:
+    """A `look` for `poll`, which raises if the ranks that it needs have `ended`."""
+    looks, gone = 0, list[int]()
+
+    def look(waited: float) -> None:
+        nonlocal looks, gone
+        # Each question goes to the launcher, which serves all ranks.
+        if not looks % GRACE_LOOKS:
+            if gone:
+                raise ended_error(rank, gone)
+            gone = ended()
+        looks += 1
+
+    return look
+
+
 def poll(
     done: Callable[[], object],
     late: Callable[[], Iterable[int]],
     check: Callable[[], object] = lambda: None,
     patience: float = math.inf,
+    look: Callable[[float], object] = lambda waited: None,
 ) -> bool:
-    """Wait until it is `done`, or give False after `patience`. `late` lists the ranks awaited."""
-    start, limit = monotonic(), 0.0
+    """Wait until it is `done`, or give False after `patience`. `late` lists the ranks awaited.
+
+    `check` is called at every turn. In a long wait, `look` is called now and then with its length.
+    """
+    start, limit, next_look, said = monotonic(), 0.0, _FIRST_LOOK, False
     while not done():
         waited = monotonic() - start
         if waited > _SPIN_SECONDS:
@@ -58,6 +120,12 @@ def poll(
                 raise timed_out(late(), limit)
             if waited > patience:
                 return False
+            if waited > next_look:
+                next_look = waited + _LOOK_SECONDS
+                look(waited)
+                if waited > LONG_SECONDS and not said:
+                    _say_waiting(current_call(), named(late()))
+                    said = True
             # The peer may need this very core.
-            os.sched_yield()
+            os.sched_yield() if waited < _NAP_AFTER else sleep(_NAP_SECONDS)
     return True

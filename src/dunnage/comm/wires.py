@@ -2,27 +2,33 @@
 
 import hashlib
 import os
-import struct
+import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from ..memory import View
+from .tallies import TAGS, Tally
 
 Request = Any
 # A bytearray is for short messages, which take less Python that way.
 Buffer = View | bytearray
 
-# A group's tags. The wire's own is the one before all groups'.
-COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, PLAN_FAREWELL, TAGS = range(7)
-NOTICE = 0
-# A notice: a group's number, and its `Fault`.
-NOTICE_FORMAT = struct.Struct("=3q")
+# The wire's own tag, and the longest message under it.
+NOTICE, NOTICE_BYTES = 0, 16 << 10
 # The length of a message that is a header alone.
 BRIEF_BYTES = 256
 # Groups below zero are lobbies, in which the ranks meet to make the others.
 MOST_LOBBIES = 1000
+FORKED = (
+    "this process was forked from a rank, as a DataLoader's workers are, and only the rank itself "
+    "can reach the others; make this call in the parent process"
+)
+_MOST_PROBES, _MOST_OLD_TALLIES = 4096, 64
+
+_wires: weakref.WeakValueDictionary[int, "Wire"] = weakref.WeakValueDictionary()
 
 
 @cache
@@ -36,6 +42,8 @@ class Fault(NamedTuple):
 
     rank: int
     steps: int
+    # Set if the rank's wait could never have ended.
+    cause: str = ""
 
 
 class Wire(ABC):
@@ -60,6 +68,24 @@ class Wire(ABC):
         self.nodes: dict[int, int] = {}
         # For each group that was given up, the earliest fault that is known.
         self.abandoned: dict[int, Fault] = {}
+        # The ranks that have ended, with the number of runs that they queued in each group.
+        self.ended_ranks: dict[int, dict[int, int]] = {}
+        self.probes: deque[Any] = deque(maxlen=_MOST_PROBES)
+        self.tallies: dict[int, Tally] = {}
+        self._dropped: deque[int] = deque()
+        # Whether all ranks have joined, and whether this process has since left, or is a fork.
+        self.joined = self.closed = self.forked = False
+        _wires[id(self)] = self
+
+    def claim(self, number: int, group: object) -> Tally:
+        """Keep a number's tags for as long as the group lives, and its tally a little longer."""
+        while len(self._dropped) > _MOST_OLD_TALLIES:
+            self.tallies.pop(self._dropped.popleft(), None)
+        if number >= 0:
+            self.taken_slots.add(slot := number % self.slots)
+            weakref.finalize(group, self.taken_slots.discard, slot).atexit = False
+            weakref.finalize(group, self._dropped.append, number).atexit = False
+        return self.tallies.setdefault(number, Tally())
 
     def learn(self, number: int, fault: Fault) -> bool:
         """Whether it is the earliest known fault of that group."""
@@ -73,6 +99,14 @@ class Wire(ABC):
     def ready(self) -> bool:
         """Whether all ranks have joined. Nothing else may be called before."""
         return True
+
+    def successor_has_ended(self) -> bool:
+        """Whether the launcher has heard of the next rank's end. This works before `ready`."""
+        return False
+
+    def close(self) -> None:
+        """At exit, once nothing more is to be sent."""
+        self.closed = True
 
     def check_thread(self) -> None:  # noqa: B027
         """Raise ValueError if this thread may not use it."""
@@ -114,5 +148,13 @@ class Wire(ABC):
         """Whether there are any `notices`."""
 
     @abstractmethod
-    def notices(self) -> Iterator[Sequence[int]]:
-        """What has come from any rank under the tag NOTICE, unpacked."""
+    def notices(self) -> Iterator[bytes | bytearray]:
+        """What has come from any rank under the tag NOTICE. Other bytes may follow each."""
+
+
+def all_wires() -> list[Wire]:
+    return [wire for ref in _wires.valuerefs() if (wire := ref())]
+
+
+def open_wires() -> list[Wire]:
+    return [wire for wire in all_wires() if wire.joined and not wire.closed]

@@ -63,8 +63,6 @@ class LDGM:
     1536
     """
 
-    __module__ = "dunnage.fec"
-
     def __init__(
         self, k: int = 512, m: int = 384, c: int = 5, seed: int = 1, device: str | None = None
     ) -> None:

@@ -59,7 +59,6 @@ class Unrecoverable(RuntimeError):
     2
     """
 
-    __module__ = "dunnage.fec"
     missing = 1
 
 

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax._src.core import abstract_token
 from jax.extend.mlir.dialects import stablehlo
 
 from ..kernel import Kernel, Pointer, Value, host_function, i32, i64, name_function
+from .internals import abstract_token
 
 # Takes the addresses of the arguments and then of the results, and on a GPU its stream and number.
 Function = Callable[[list[int], int | None, int], object]

@@ -86,12 +86,13 @@ def reverse(route: Route, y: ArrayLike | Field[Any], axis: int = 0) -> jax.Array
     return _apply("reverse", route, y, None, axis)
 
 
-def allreduce(comm: Communicator, x: ArrayLike) -> jax.Array:
+def allreduce(comm: Communicator, x: Any) -> Any:
     """The sum of all ranks' `x`, with the same bits on each. Collective.
 
     Args:
         comm: from `dunnage.world()` or `dunnage.Communicator`.
-        x: of one shape and type on all ranks, on the host or a GPU.
+        x: an array, or any pytree of them, which the result is like. Each has one shape and type
+            on all ranks, and lies on the host or a GPU.
 
     Raises:
         TypeError, ValueError: for another `comm`, or one that has been closed. If the ranks'
@@ -101,12 +102,17 @@ def allreduce(comm: Communicator, x: ArrayLike) -> jax.Array:
     >>> allreduce(dn.world(), jax.numpy.array([1.0, 2.0])).tolist()
     [1.0, 2.0]
     """
-    levels, point = levels_of(comm), jax.numpy.asarray(x)[None]
-    for level in levels:
-        point = fold(level, point)
-    for level in levels[::-1]:
-        point = pad(level, point)
-    return point[0]
+    levels = levels_of(comm)
+
+    def total(leaf: ArrayLike) -> jax.Array:
+        point = jax.numpy.asarray(leaf)[None]
+        for level in levels:
+            point = fold(level, point)
+        for level in levels[::-1]:
+            point = pad(level, point)
+        return point[0]
+
+    return jax.tree.map(total, x)
 
 
 def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> jax.Array:

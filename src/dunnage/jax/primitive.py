@@ -15,7 +15,8 @@ from ..packing import addresses_of, identify
 from ..routes import Operator, Request, dense_view, linear_part
 from .custom_calls import custom_call, forget_retired
 from .eager import run_now
-from .ordering import EFFECT, Communication, catch_up, note_use
+from .internals import EFFECT, Communication, catch_up, check
+from .ordering import note_use
 
 # XLA keeps several of these in a byte.
 _PACKED = re.compile("u?int[124]|float[46]_.*")
@@ -37,6 +38,7 @@ _primitive = Primitive("dunnage")
 
 
 def bind(x: jax.Array, call: Call) -> jax.Array:
+    check()
     return _primitive.bind(x, call=call)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,18 +14,9 @@ from .index import Integers
 from .integers import integer, integer_list, within_63_bits
 from .typemaps import Blocks, Loops
 
-F = TypeVar("F", bound=Callable[..., Datatype])
-
 _MOST_AXES = 32
 
 
-def _public(constructor: F) -> F:
-    # Pickles name the constructor, so they must name it where it will stay.
-    constructor.__module__ = "dunnage.types"
-    return constructor
-
-
-@_public
 def contiguous(count: int, oldtype: Datatype) -> Datatype:
     """`count` elements, one after another.
 
@@ -36,7 +27,6 @@ def contiguous(count: int, oldtype: Datatype) -> Datatype:
     return define(Recipe(contiguous, (count, oldtype)), Loops(oldtype, [(count, oldtype.extent)]))
 
 
-@_public
 def vector(count: int, blocklength: int, stride: int, oldtype: Datatype) -> Datatype:
     """`count` blocks of `blocklength` elements, which start `stride` elements apart.
 
@@ -48,7 +38,6 @@ def vector(count: int, blocklength: int, stride: int, oldtype: Datatype) -> Data
     )
 
 
-@_public
 def hvector(count: int, blocklength: int, stride: int, oldtype: Datatype) -> Datatype:
     """Like `vector`, with the stride in bytes.
 
@@ -67,7 +56,6 @@ def _vector(
     return define(Recipe(constructor, (count, length, stride, oldtype)), Loops(oldtype, loops))
 
 
-@_public
 def indexed(blocklengths: ArrayLike, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
     """Blocks of these lengths at these displacements, both counted in elements.
 
@@ -78,7 +66,6 @@ def indexed(blocklengths: ArrayLike, displacements: ArrayLike, oldtype: Datatype
     return _indexed(indexed, lengths, displacements, oldtype, check_type(oldtype, "oldtype").extent)
 
 
-@_public
 def hindexed(blocklengths: ArrayLike, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
     """Like `indexed`, with the displacements in bytes.
 
@@ -89,7 +76,6 @@ def hindexed(blocklengths: ArrayLike, displacements: ArrayLike, oldtype: Datatyp
     return _indexed(hindexed, lengths, displacements, check_type(oldtype, "oldtype"), 1)
 
 
-@_public
 def indexed_block(blocklength: int, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
     """Like `indexed`, with one length for all blocks.
 
@@ -100,7 +86,6 @@ def indexed_block(blocklength: int, displacements: ArrayLike, oldtype: Datatype)
     return _indexed(indexed_block, length, displacements, oldtype, unit)
 
 
-@_public
 def hindexed_block(blocklength: int, displacements: ArrayLike, oldtype: Datatype) -> Datatype:
     """Like `hindexed`, with one length for all blocks.
 
@@ -126,7 +111,6 @@ def _indexed(
     )
 
 
-@_public
 def struct(
     blocklengths: ArrayLike, displacements: ArrayLike, types: Iterable[Datatype]
 ) -> Datatype:
@@ -148,7 +132,6 @@ def struct(
     return define(Recipe(struct, (lengths, offsets, members)), blocks)
 
 
-@_public
 def resized(oldtype: Datatype, lb: int, extent: int) -> Datatype:
     """The same values with other bounds. Types built from it carry these bounds along.
 
@@ -163,7 +146,6 @@ def resized(oldtype: Datatype, lb: int, extent: int) -> Datatype:
     return define(Recipe(resized, (oldtype, lb, extent)), Loops(oldtype, []), (lb, lb + extent))
 
 
-@_public
 def subarray(
     sizes: ArrayLike, subsizes: ArrayLike, starts: ArrayLike, oldtype: Datatype, order: str = "C"
 ) -> Datatype:
@@ -191,7 +173,6 @@ def subarray(
     return define(recipe, Loops(oldtype, loops, offset), (0, stride))
 
 
-@_public
 def darray(
     size: int,
     rank: int,

@@ -57,8 +57,6 @@ class Recipe(NamedTuple):
 class Datatype:
     """An immutable description of where values lie in a buffer. See `dunnage.types`."""
 
-    __module__ = "dunnage.types"
-
     _recipe: Recipe
     _map: TypeMap
     _facts: Facts

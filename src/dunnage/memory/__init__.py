@@ -2,7 +2,7 @@
 
 from .arrays.allocation import checked_shape, empty, empty_for
 from .arrays.array_module import array_module
-from .arrays.autograd import refuse_tracing, refuse_tracked, torch_parts, use_tensors
+from .arrays.autograd import refuse_tracing, refuse_tracked, use_tensors
 from .arrays.buffers import bytes_in, device_view, host_view, new_bytes
 from .arrays.device_array import (
     DeviceArray,
@@ -32,10 +32,12 @@ from .devices.cuda import CudaGpu
 from .devices.current_streams import LEGACY_STREAM, torch_stream
 from .devices.errors import DeviceError, OutOfDeviceMemoryError
 from .devices.gpu import WAIT, Event, Flag, Gpu, Launch
+from .devices.launchers import LAUNCHERS, TORCHRUN, job_rank, local_size, number_in
 from .devices.pools import Block
 from .devices.registry import (
     clear_pools,
     current_gpu,
+    describe_gpus,
     is_pinned,
     open_gpu,
     parse_device,
@@ -45,12 +47,15 @@ from .devices.registry import (
 from .devices.sim import SimGpu
 from .devices.streams import Stream, StreamLike, stream_gpu, stream_handle
 from .devices.tickets import Ticket
-from .interrupts import heed_interrupt, uninterrupted
-from .public_calls import part_of, public, publish
+from .interrupts import heed_interrupt, is_interrupt, pass_interrupt, uninterrupted
+from .public_calls import current_call, part_of, public, publish, refusing, unsupported
+from .torch_internals import torch_parts
 
 __all__ = [
     "INLINE_AXES",
+    "LAUNCHERS",
     "LEGACY_STREAM",
+    "TORCHRUN",
     "WAIT",
     "Array",
     "ArrayFactory",
@@ -86,7 +91,9 @@ __all__ = [
     "check_write",
     "checked_shape",
     "clear_pools",
+    "current_call",
     "current_gpu",
+    "describe_gpus",
     "device_view",
     "dtype_name",
     "empty",
@@ -98,16 +105,21 @@ __all__ = [
     "from_stored",
     "heed_interrupt",
     "host_view",
+    "is_interrupt",
     "is_native",
     "is_pinned",
+    "job_rank",
     "libraries_of",
+    "local_size",
     "maker_like",
     "named_dtype",
     "new_bytes",
+    "number_in",
     "numpy_words",
     "open_gpu",
     "parse_device",
     "part_of",
+    "pass_interrupt",
     "pinning_gpu",
     "public",
     "publish",
@@ -115,6 +127,7 @@ __all__ = [
     "rearranged",
     "refuse_tracing",
     "refuse_tracked",
+    "refusing",
     "stream_gpu",
     "stream_handle",
     "to_stored",
@@ -122,6 +135,7 @@ __all__ = [
     "torch_stream",
     "torch_struct",
     "uninterrupted",
+    "unsupported",
     "use_tensors",
     "value_dtype",
     "view_of",

@@ -1,18 +1,28 @@
-"""The public calls: hiding them from torch.compile, and naming the one that is under way."""
+"""The public objects: their names, hiding them from torch.compile, and the call under way."""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from contextlib import suppress
+from traceback import walk_stack
+from types import CodeType, FunctionType
+from typing import Any, NoReturn, TypeVar
+
+from .torch_internals import never_compile
 
 T = TypeVar("T")
 
 _PACKAGE = __name__.partition(".")[0]
 _SPECIAL = ("__init__", "__call__", "__getitem__", "__setitem__", "__array__", "__exit__")
 _COMPILER = "torch._dynamo"
+# Frames of these may lie between a call and the user's line.
+_BETWEEN = (_PACKAGE, "contextlib", "torch", "jax")
+_SUPPORTED = {"torch": ("PyTorch", "2.11 to 2.16"), "jax": ("JAX", "0.10 to 0.12")}
 
-_calls: set[CodeType] = set()
+# Each public call's name, by its code; and those that torch.compile must not trace.
+_calls: dict[CodeType, str] = {}
+_untraced: set[CodeType] = set()
+_published: set[int] = set()
 
 
 def public(thing: T) -> T:
@@ -26,9 +36,10 @@ def public(thing: T) -> T:
                 _torchdynamo_disable=True,
                 _torchdynamo_disable_msg=f"Dunnage's {function.__qualname__} works on memory",
             )
-            _calls.add(function.__code__)
+            _calls[function.__code__] = function.__qualname__.removesuffix(".__init__")
+            _untraced.add(function.__code__)
             if _COMPILER in sys.modules:
-                _run_uncompiled(function.__code__)
+                never_compile(function.__code__)
     return thing
 
 
@@ -43,11 +54,41 @@ def part_of(name: str) -> Callable[[T], T]:
     return adopt
 
 
-def publish(module: str) -> None:
-    """`public`, for all that a module exports and has loaded."""
+def publish(module: str, *, traced: bool = False) -> None:
+    """Make all that a module exports `public`, unless compilers are to trace it.
+
+    Pickles and tracebacks then name that module, and not the file in which a thing now lies.
+    """
     names = vars(sys.modules[module])
-    for name in names["__all__"]:
-        public(names.get(name))
+    for thing in map(names.get, names["__all__"]):
+        ours = isinstance(thing, (type, FunctionType)) and thing.__module__.startswith(_PACKAGE)
+        if ours and id(thing) not in _published:
+            _published.add(id(thing))
+            thing.__module__ = module
+            for function in _functions_of(thing):
+                function.__module__ = module
+        if traced:
+            prefix = module.partition(".")[2]
+            _calls.update({f.__code__: f"{prefix}.{f.__name__}" for f in _functions_of(thing)})
+        else:
+            public(thing)
+
+
+def unsupported(framework: str, cause: object) -> RuntimeError:
+    name, versions = _SUPPORTED[framework]
+    return RuntimeError(
+        f"dunnage.{framework} works with {name} {versions}, but not with {name} "
+        f"{sys.modules[framework].__version__}: {cause}"
+    )
+
+
+def refusing(framework: str, cause: Exception) -> Callable[..., Any]:
+    """What stands for each of our functions if the framework lacks a part that they need."""
+
+    def refuse(*arguments: object, **keywords: object) -> NoReturn:
+        raise unsupported(framework, cause) from cause
+
+    return refuse
 
 
 def _functions_of(thing: object) -> Iterator[FunctionType]:
@@ -65,22 +106,16 @@ def _plain(member: object) -> object:
     return member if isinstance(member, FunctionType) else None
 
 
-def _run_uncompiled(code: CodeType) -> None:
-    """After a break, the compiler would take up each frame that the call enters."""
-    frames: Any = sys.modules["torch"]._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
 class _CompilerImport:
     """Finds no module. It only hears of the compiler's import, since we never import PyTorch."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         if name == _COMPILER:
-            for code in list(_calls):
-                _run_uncompiled(code)
+            # Whatever goes wrong here, it must not fail another library's import.
+            with suppress(Exception):
+                for code in list(_untraced):
+                    never_compile(code)
 
 
 sys.meta_path.insert(0, _CompilerImport)
@@ -88,11 +123,9 @@ sys.meta_path.insert(0, _CompilerImport)
 
 def current_call() -> str:
     """The public call that this thread is in, and where it was made."""
-    name = "a call"
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
-        if frame.f_code in _calls:
-            name = frame.f_code.co_qualname.removesuffix(".__init__")
-        frame = frame.f_back
-    place = f" (at {frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
-    return f"Dunnage's {name}{place}"
+    name = "call"
+    for frame, line in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _BETWEEN:
+            return f"Dunnage's {name} (at {frame.f_code.co_filename}, line {line})"
+        name = _calls.get(frame.f_code, name)
+    return f"Dunnage's {name}"

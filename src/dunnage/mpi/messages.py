@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,15 +12,18 @@ import numpy as np
 from ..comm import (
     bad_timeout,
     check_comm,
+    has_ended,
     keep_for_good,
     largest_tag,
     mpi,
     poll,
     timeout,
+    watch_for_end,
     with_bytes,
+    world_ranks,
 )
 from ..layout import check_datarep, integer
-from ..memory import StreamLike, View, host_view, stream_handle
+from ..memory import StreamLike, View, host_view, is_interrupt, stream_handle, uninterrupted
 from ..packing import Selectable, Transfer
 
 if TYPE_CHECKING:
@@ -33,23 +37,22 @@ keep_for_good(_unfinished)
 class Request:
     """A send or a receive that is under way."""
 
-    __module__ = "dunnage.mpi"
-
     def __init__(
         self,
         request: Any,
         buffer: View,
         finish: Callable[[int | None], None] | None,
-        peer: int = -1,
+        comm: Any,
+        peer: int,
     ) -> None:
-        self._request, self._finish, self._peer = request, finish, peer
+        self._request, self._finish, self._comm, self._peer = request, finish, comm, peer
         self._buffer: View | None = buffer
         self._status: MPI.Status = mpi().Status()
         _unfinished.add(self)
 
     def wait(self) -> MPI.Status:
         """Block until it is done, and any values have been unpacked. Returns mpi4py's Status."""
-        poll(self._complete, lambda: _named(self._peer))
+        _wait(self._complete, self._comm, self._peer)
         return self._status
 
     def test(self) -> bool:
@@ -75,15 +78,25 @@ class Request:
         if finish is not None:
             try:
                 finish(size)
-            except Exception:
-                self._finish = None
+            except Exception as error:
+                self._finish = self._finish if is_interrupt(error) else None
                 raise
             self._finish = None
         return True
 
 
-def _named(peer: int) -> list[int]:
-    return [peer] if peer >= 0 else []
+def _wait(done: Callable[[], object], comm: Any, peer: int) -> None:
+    """For a rank, or with a negative one for any."""
+
+    def ended() -> list[int]:
+        if not comm or (peer < 0 and comm.Is_inter()):
+            return []
+        peers = [peer] if peer >= 0 else [n for n in range(comm.size) if n != comm.rank]
+        return peers if all(map(has_ended, world_ranks(comm, peers))) else []
+
+    if not done():
+        look = watch_for_end(comm.rank if comm else 0, ended)
+        poll(done, lambda: [peer] * (peer >= 0), look=look)
 
 
 def _check_peer(comm: Any, rank: int, tag: int, *, receiving: bool) -> tuple[int, int]:
@@ -152,10 +165,12 @@ def send(
     """
     peer = _check_peer(comm, dest, tag, receiving=False)
     transfer = Transfer(selections, check_datarep(datarep))
-    if (in_place := _in_place(transfer, stream)) is not None:
-        with_bytes(comm.Send, in_place, *peer)
-    elif not (request := with_bytes(comm.Isend, buffer := _packed(transfer, stream), *peer)).Test():
-        Request(request, buffer, None, peer[0]).wait()
+    in_place = _in_place(transfer, stream)
+    buffer = in_place or _packed(transfer, stream)
+    # MPI reads the program's own array until the message has left.
+    with uninterrupted(impatient=True) if in_place else nullcontext():
+        if not (request := with_bytes(comm.Isend, buffer, *peer)).Test():
+            Request(request, buffer, None, comm, peer[0]).wait()
 
 
 def isend(
@@ -178,7 +193,7 @@ def isend(
     """
     peer = _check_peer(comm, dest, tag, receiving=False)
     buffer = _packed(Transfer(selections, check_datarep(datarep)), stream)
-    return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None, peer[0])
+    return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None, comm, peer[0])
 
 
 def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) -> Transfer:
@@ -230,7 +245,7 @@ def recv(
         matches[0] = comm.Improbe(*peer, status)
         return matches[0] is not None
 
-    poll(matched, lambda: _named(peer[0]))
+    _wait(matched, comm, peer[0])
     size, message = status.Get_elements(library.BYTE), matches[0]
     if peer[0] == library.PROC_NULL:
         return status
@@ -238,7 +253,7 @@ def recv(
     if buffer is in_place:
         with_bytes(message.Recv, buffer)
     elif not (request := with_bytes(message.Irecv, buffer)).Test():
-        Request(request, buffer, None, status.source).wait()
+        Request(request, buffer, None, comm, status.source).wait()
     if size != nbytes:
         raise ValueError(transfer.wrong_size("the message", size, nbytes))
     if in_place is None:
@@ -286,7 +301,7 @@ def irecv(
         )
 
     request = with_bytes(comm.Irecv, buffer, *peer, gap=gap)
-    return Request(request, buffer, None if peer[0] == mpi().PROC_NULL else finish, peer[0])
+    return Request(request, buffer, None if peer[0] == mpi().PROC_NULL else finish, comm, peer[0])
 
 
 def sendrecv(

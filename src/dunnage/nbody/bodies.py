@@ -32,8 +32,6 @@ class Bodies:
     2
     """
 
-    __module__ = "dunnage.nbody"
-
     mass: NDArray[np.float64]
     position: NDArray[np.float64]
     velocity: NDArray[np.float64]

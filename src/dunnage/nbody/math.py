@@ -1,5 +1,6 @@
 """Functions for use in pair functions. On plain numbers and arrays they are NumPy's."""
 
+from ..memory import publish
 from ..pairs import cos, dot, exp, floor, log, maximum, minimum, rint, rsqrt, sin, sqrt, where
 
 __all__ = [
@@ -16,3 +17,5 @@ __all__ = [
     "sqrt",
     "where",
 ]
+
+publish(__name__, traced=True)

@@ -58,8 +58,6 @@ class Simulation:
     True
     """
 
-    __module__ = "dunnage.nbody"
-
     def __init__(
         self,
         bodies: BodiesLike,

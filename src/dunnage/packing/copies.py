@@ -188,8 +188,6 @@ class CopyPlan:
     [2, 1, 2, 1]
     """
 
-    __module__ = "dunnage"
-
     def __init__(self, *pairs: tuple[Selectable, Selectable]) -> None:
         for entry in pairs:
             if not isinstance(entry, (tuple, list)) or len(entry) != 2:

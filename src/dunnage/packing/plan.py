@@ -41,8 +41,6 @@ class Plan:
     [5, 5]
     """
 
-    __module__ = "dunnage"
-
     def __init__(self, *selections: Selectable, datarep: str = "native") -> None:
         self._overflow = OverflowFlag()
         self._bind(selections, check_datarep(datarep), None)

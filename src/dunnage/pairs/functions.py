@@ -31,8 +31,6 @@ kernels_numbered: weakref.WeakValueDictionary[int, PairFunction | NearFunction] 
 class PairFunction:
     """A sum over pairs, from `pairwise`. Call it with targets, any sources, and the constants."""
 
-    __module__ = "dunnage.nbody"
-
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"pairwise decorates a function, not {function!r:.60}")
@@ -121,8 +119,6 @@ class PairFunction:
 class NearFunction:
     """A sum within a cutoff, from `within`. Call it with bodies, any ghosts, and the constants."""
 
-    __module__ = "dunnage.nbody"
-
     def __init__(self, function: Callable[..., Any], reach: Reach) -> None:
         update_wrapper(self, function, updated=())
         self._function, self._reach, self._number = function, reach, next(_numbers)
@@ -186,7 +182,7 @@ class NearFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy finds its own neighbours."""
-        return type(self), (self._function, self._reach)
+        return PairFunction.within, (PairFunction(self._function), *self._reach)
 
 
 def _precision(sets: Sequence[SetShapes], traced: Trace) -> Dtype:

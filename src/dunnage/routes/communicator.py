@@ -49,8 +49,6 @@ class Communicator(WrappedComm, Closing):
     (0, 1)
     """
 
-    __module__ = "dunnage"
-
     def __init__(self, comm: Comm) -> None:
         self._native, self._closed = native(comm), False
         with open_group(comm, "Communicator") as group:

@@ -49,8 +49,6 @@ class Domain(Closing):
     ([[4.0], [9.5]], [[-0.5]])
     """
 
-    __module__ = "dunnage"
-
     def __init__(
         self,
         box: Lengths,

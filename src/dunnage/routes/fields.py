@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ..layout import Layout, Step, array_layout, axes_layout, cast_layout, integer, value_type
-from ..memory import Array, Dtype, DtypeLike, View, value_dtype, view_of
+from ..memory import Array, Dtype, DtypeLike, View, pass_interrupt, value_dtype, view_of
 from ..packing import scalar_of
 from .boundaries import Boundary, Rules, rules_of, spelled
 from .patterns.regions import Region, is_negated, travels
@@ -37,8 +37,6 @@ class Field(Generic[_Held]):
     >>> u.tolist()
     [9, 1, 2, 3, -3]
     """
-
-    __module__ = "dunnage"
 
     array: _Held
     axis: int = 0
@@ -135,7 +133,8 @@ def unwrapped(fields: tuple[Any, ...], boundary: Boundary) -> tuple[tuple[Any, .
     try:
         # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
         key: Hashable = pickle.dumps((settings, boundary))
-    except Exception:
+    except Exception as error:
+        pass_interrupt(error)
         key = object()
     return tuple([f.array if type(f) is Field else f for f in fields]), key
 

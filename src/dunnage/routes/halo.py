@@ -34,8 +34,6 @@ class Halo(HaloConstructors, Closing):
     Constructors are collective, and so are the exchanges and `close`.
     """
 
-    __module__ = "dunnage"
-
     def __init__(self) -> None:
         raise TypeError("a Halo comes from Halo.split, grid, from_graph, from_ids or from_lists")
 

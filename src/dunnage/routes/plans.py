@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from ..comm import StreamLinks, stream_transports
+from ..comm import StreamLinks, stream_transports, watch_runs
 from ..memory import StreamLike, check_write, forbid_resize, libraries_of
 from ..packing import Watch, identify
 from .closing import Closing
@@ -50,6 +50,7 @@ class PlanState:
                 links = StreamLinks(runner.connections, gpu, transports, binding.local)
                 self.queued = QueuedSchedule(links, gpu, peers)
                 self.queued.bind(binding, self._loaded[1])
+            watch_runs(group, peers)
         runner.engine.passing = 0
         runner.plans_made += 1
         runner.plans[runner.plans_made] = self
@@ -124,8 +125,6 @@ class ExchangePlan(Closing):
 
     All calls are collective. The plan keeps its arrays alive, and is closed with its maker.
     """
-
-    __module__ = "dunnage"
 
     _state: PlanState
     _blocks: bool

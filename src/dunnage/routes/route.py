@@ -37,8 +37,6 @@ class Route(Closing):
     Make one with a class method. All calls are collective. One that is dropped frees itself.
     """
 
-    __module__ = "dunnage"
-
     _pattern: ListedRoute | Boxes
     _runner: Runner
     _outputs: Outputs

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from ..comm import Comm, Connections, Group, attached, chosen_transport
-from ..memory import Gpu, View
+from ..memory import Gpu, View, is_interrupt, pass_interrupt
 from ..packing import Transfer, put_bounded
 from .running.engine import Cargo, Engine, Loaded, PeerError, Step
 
@@ -91,7 +91,7 @@ class _PeerEngines:
         try:
             engine.finish(engine.start(load, None, True))
         except Exception as error:
-            if self.group.fault is not None:
+            if self.group.fault is not None or is_interrupt(error):
                 raise
             errors.append(error)
         finally:
@@ -137,6 +137,7 @@ class Slabs:
         try:
             own()
         except Exception as error:
+            pass_interrupt(error)
             errors.append(error)
         with engines.group:
             engines.group.within = group
@@ -206,6 +207,7 @@ class RepeatedCopies:
                 if not errors:
                     own()
             except Exception as error:
+                pass_interrupt(error)
                 errors.append(error)
             for peer, turn in turns.slabs:
                 if peer not in differing:

@@ -41,7 +41,6 @@ class ShardedArray(Constructors):
     With a communicator, everything but the attributes, `locate` and `table` is collective.
     """
 
-    __module__ = "dunnage"
     # NumPy would gather the whole array for arithmetic, without being asked to.
     __array_ufunc__ = None
 

@@ -30,7 +30,7 @@ def _worker(device: str) -> ThreadPoolExecutor:
     try:
         return _idle[device].pop()
     except IndexError:
-        return ThreadPoolExecutor(1, f"dunnage-{device}")
+        return ThreadPoolExecutor(1, f"shard-{device}")
 
 
 def run_at_once(

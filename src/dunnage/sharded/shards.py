@@ -25,8 +25,6 @@ from ..packing import asarray, fill_zeros, in_place
 class Shard:
     """One box of a ShardedArray, on one device."""
 
-    __module__ = "dunnage"
-
     def __init__(self) -> None:
         raise TypeError("a Shard comes from a ShardedArray's shards")
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..layout import value_type
+from ..memory import pass_interrupt
 from ..routes import PeerError
 from .copying.keys import parse_key
 from .copying.parts import copy_within
@@ -24,6 +25,7 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
             pairs = target.own_pairs(parsed, Assigned(value, parsed, target.dtype, group.size).part)
         target.check_writable()
     except Exception as error:
+        pass_interrupt(error)
         problem = error
     if problem is None and sharded and target.repeat_copy(value):
         return

@@ -5,21 +5,32 @@ A handle is a tensor, and shapes are arguments, so that one compiled graph serve
 
 import array
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import islice
-from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..memory import torch_stream, view_of, word_at
 from ..routes import Handle, Request, linear_part, operator_numbered
+from .internals import (
+    UNUSUAL_KEYS,
+    SingleLevelFunction,
+    below_autograd,
+    check_value,
+    dispatch_keys,
+    has_dual_level,
+    is_forward_mode_on,
+    is_tracing,
+    is_transforming,
+    keep_in_order,
+    mode_count,
+    saving_hooks,
+    set_forward_mode,
+    single_level,
+)
 
 _TRANSPOSES = {"pad": "fold", "fold": "pad", "forward": "reverse", "reverse": "forward"}
 _TRANSPOSED = ("fold", "reverse")
@@ -30,20 +41,6 @@ _SCHEMA = (
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_USUAL_KEYS = (
-    "AutogradCPU",
-    "AutogradCUDA",
-    "AutocastCPU",
-    "AutocastCUDA",
-    "ADInplaceOrView",
-    "CPU",
-)
-_UNUSUAL_KEYS = ~reduce(
-    or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, k)).raw_repr() for k in _USUAL_KEYS)
-)
-_modes, _dispatch_keys = torch._C._len_torch_dispatch_stack, torch._C._dispatch_keys
-_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 Shape = Sequence[int]
 
@@ -106,13 +103,13 @@ def _shaped(
             f"shape {tuple(x.shape)}"
         )
 
-    torch._check_value(0 <= axis <= x.dim() - len(have), mismatch)
+    check_value(0 <= axis <= x.dim() - len(have), mismatch)
     for given, needed in zip(x.shape[axis:], have, strict=False):
-        torch._check_value(given == needed, mismatch)
+        check_value(given == needed, mismatch)
     return _new_result(x, want, axis, channels_last)
 
 
-class Linear(_SingleLevelFunction):
+class Linear(SingleLevelFunction):
     """Each transform of torch.func comes here by itself, as for PyTorch's own operations."""
 
     @staticmethod
@@ -126,7 +123,7 @@ class Linear(_SingleLevelFunction):
         if modes is None:
             return _run(name in _TRANSPOSED, x, handle, *rest)
         # The transforms further out are still recording.
-        with torch.set_grad_enabled(modes[1]), forward_ad._set_fwd_grad_enabled(modes[2]):
+        with torch.set_grad_enabled(modes[1]), set_forward_mode(modes[2]):
             return _below_autograd(name, modes[0], x, handle, *rest)
 
     @staticmethod
@@ -145,7 +142,7 @@ class Linear(_SingleLevelFunction):
 
 def call(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
     result = _dispatched(name, x, handle, rest)
-    if not result.requires_grad and _saving_hooks(False):
+    if not result.requires_grad and saving_hooks(False):
         # A checkpoint stops repeating at the last tensor that was saved, on each rank by itself.
         with torch.enable_grad():
             torch.empty(0, device="cpu", requires_grad=True).exp()
@@ -154,14 +151,14 @@ def call(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
 
 def _dispatched(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
     """Where nothing but autograd is watching, this passes the dispatcher by, at half the cost."""
-    if _modes():
+    if mode_count():
         # A tracer must be told that this is a constant.
         handle = torch.ops.aten.lift_fresh.default(handle) if type(handle) is Tensor else handle
     elif (
         type(x) in _PLAIN_TYPES
-        and not _dispatch_keys(x).raw_repr() & _UNUSUAL_KEYS
-        and forward_ad._current_level < 0
-        and not (_transforming() or _tracing())
+        and not dispatch_keys(x).raw_repr() & UNUSUAL_KEYS
+        and not has_dual_level()
+        and not (is_transforming() or is_tracing())
     ):
         if x.requires_grad and torch.is_grad_enabled():
             return Linear.apply(name, None, x, handle, rest)
@@ -170,10 +167,9 @@ def _dispatched(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> 
 
 
 def _below_autograd(name: str, keys: Any, *arguments: Any) -> Tensor:
-    tracer = get_proxy_mode() if _modes() else None
+    tracer = get_proxy_mode() if mode_count() else None
     before = len(tracer.tracer.graph.nodes) if tracer else 0
-    with torch._C._AutoDispatchBelowAutograd():
-        result = OPERATIONS[name].redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+    result = below_autograd(OPERATIONS[name], keys, *arguments)
     if tracer:
         # Within a checkpoint, each rank's compiler would decide for itself to repeat the call.
         nodes = tracer.tracer.graph.nodes
@@ -184,10 +180,10 @@ def _below_autograd(name: str, keys: Any, *arguments: Any) -> Tensor:
 
 def _recorded(name: str, keys: Any, x: Tensor, handle: Tensor, *rest: Any) -> Tensor:
     recording = torch.is_grad_enabled()
-    if not (x.requires_grad and recording) and forward_ad._current_level < 0:
+    if not (x.requires_grad and recording) and not has_dual_level():
         return _below_autograd(name, keys, x, handle, *rest)
-    with enable_single_level_autograd_function():
-        modes = (keys, recording, torch._C._is_fwd_grad_enabled())
+    with single_level():
+        modes = (keys, recording, is_forward_mode_on())
         return Linear.apply(name, modes, x, handle, rest)
 
 
@@ -215,8 +211,7 @@ def register_all() -> None:
         library.impl(name, partial(_recorded, name), "Autograd", with_keyset=True)
         torch.library.register_fake(operation, partial(_shaped, name), lib=library)
         torch.library.register_vmap(operation, partial(_batched, name), lib=library)
-        _register_effectful_op(operation, _EffectType.ORDERED)
-        torch.fx.node.has_side_effect(operation)
+        keep_in_order(operation)
 
 
 register_all()

@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import assume_constant_result, is_dynamo_compiling
 
 from ..memory import torch_stream, view_of
@@ -28,6 +25,13 @@ from ..pairs import (
     taken_apart,
 )
 from .functions import constant
+from .internals import (
+    SingleLevelFunction,
+    below_autograd,
+    is_forward_mode_on,
+    set_forward_mode,
+    single_level,
+)
 from .operations import library
 
 library.define(
@@ -111,14 +115,14 @@ def _run(
     return result
 
 
-class PairSums(_SingleLevelFunction):
+class PairSums(SingleLevelFunction):
     @staticmethod
     def forward(context: Any, modes: Any, x: Tensor, other: Tensor | None, rest: Any) -> Tensor:
         context.rest = rest
         context.save_for_backward(x)
         context.save_for_forward(x)
-        with torch.set_grad_enabled(modes[1]), forward_ad._set_fwd_grad_enabled(modes[2]):
-            return _below_autograd(modes[0], x, other, *rest)
+        with torch.set_grad_enabled(modes[1]), set_forward_mode(modes[2]):
+            return below_autograd(_operation, modes[0], x, other, *rest)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -135,14 +139,9 @@ def _derivative(context: Any, other: Tensor, mode: int) -> Tensor:
     return _operation(*context.saved_tensors, other, *context.rest[:-1], mode)
 
 
-def _below_autograd(keys: Any, *arguments: Any) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        return _operation.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-
 def _recorded(keys: Any, x: Tensor, other: Tensor | None, *rest: Any) -> Tensor:
-    modes = (keys, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
-    with enable_single_level_autograd_function():
+    modes = (keys, torch.is_grad_enabled(), is_forward_mode_on())
+    with single_level():
         return PairSums.apply(modes, x, other, rest)
 
 

@@ -39,8 +39,6 @@ class Stats:
     (1, 0)
     """
 
-    __module__ = "dunnage.udp"
-
     delivered: int = 0
     repaired: int = 0
     lost: int = 0

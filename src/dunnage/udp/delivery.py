@@ -40,8 +40,6 @@ class Frame(_Fields):
     ([0, 1, 2], 0, 'first')
     """
 
-    __module__ = "dunnage.udp"
-
     meta: Any = None
     video: Video | None = None
 

@@ -87,8 +87,6 @@ class Receiver:
     [[1.0, 0.0], [0.0, 1.0]]
     """
 
-    __module__ = "dunnage.udp"
-
     def __init__(
         self,
         address: Address = (LOOPBACK, 0),

@@ -68,8 +68,6 @@ class Sender:
     ((2, 2), {'step': 7})
     """
 
-    __module__ = "dunnage.udp"
-
     def __init__(
         self,
         address: Address,

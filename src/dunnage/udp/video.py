@@ -45,9 +45,6 @@ class Video(NamedTuple):
     tile: int = 0
 
 
-Video.__module__ = "dunnage.udp"
-
-
 def check_picture(shape: tuple[int, ...], dtype: object) -> None:
     if dtype != np.uint8:
         raise TypeError(f"a picture holds uint8, not {dtype}")

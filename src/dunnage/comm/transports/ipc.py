@@ -9,7 +9,8 @@ import numpy as np
 from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in, view_of
 from .. import orphan_requests
 from ..groups import Group
-from ..wires import FAREWELL, PLAN_FAREWELL, this_node
+from ..tallies import FAREWELL, PLAN_FAREWELL
+from ..wires import this_node
 from .interface import CAPTURED, SPOILT, TURNS, Awaited, Peer, Queued, StreamTransport
 from .shared import MAPPED, NO_GPU_YET, Offered, SharedMemory
 

@@ -7,7 +7,8 @@ in a second message, so that none is ever cut short, and names the room to keep 
 from collections.abc import Callable
 
 from ...memory import Gpu, View, bytes_in, host_view
-from ..wires import BRIEF_BYTES, HEADER, Request
+from ..tallies import HEADER
+from ..wires import BRIEF_BYTES, Request
 from .interface import FOLLOWS, HEADER_FORMAT, Header, Outbox, Peer, Transport
 
 # The header, and after it any offer.

@@ -4,23 +4,30 @@ import ctypes
 import importlib
 import os
 import sys
+import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 from ...memory import Gpu, View, device_view, host_view
-from ..wires import NOTICE, NOTICE_FORMAT, Buffer, Fault, Request, Wire
+from ..wires import FORKED, NOTICE, Buffer, Fault, Request, Wire
 from .interface import Header, Outbox, Transport
 
 # MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
 CHUNK_BYTES = 1 << 30
 # The least that the standard allows.
 _LARGEST_TAG = 32767
+# Seconds by which the ranks' starts and their nodes' clocks may differ.
+_CLOCK_SLACK = 5.0
 
-_wires: weakref.WeakSet["MpiWire"] = weakref.WeakSet()
 # The collector may run on any thread, so it only lists these, and the next wire frees them.
 _unused: list[tuple[Any, dict[int, Fault]]] = []
+# Each is called if the program ends MPI itself.
+before_finalize: list[Callable[[], object]] = []
+_STARTED = time.time()
+_forked = False
 
 
 @cache
@@ -45,6 +52,8 @@ def check_comm(comm: Any) -> None:
         raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}{hint}")
     if not comm:
         raise ValueError("comm is COMM_NULL: it was freed, or this rank is not part of it")
+    if _forked and comm.Get_size() > 1:
+        raise ValueError(FORKED)
 
 
 def largest_tag(comm: Any) -> int:
@@ -86,12 +95,66 @@ def is_gpu_aware() -> bool:
 
 @cache
 def _keyval() -> int:
-    return int(mpi().Comm.Create_keyval())
+    library = mpi()
+    if library.Is_initialized():
+        # MPI_Finalize deletes COMM_SELF's attributes before it waits for the other ranks.
+        last = library.Comm.Create_keyval(None, lambda *_: [each() for each in before_finalize])
+        library.COMM_SELF.Set_attr(last, True)
+    return int(library.Comm.Create_keyval())
+
+
+def running_world() -> Any:
+    """COMM_WORLD, if this process has started MPI and not yet ended it. This loads no MPI."""
+    library = sys.modules.get("mpi4py.MPI")
+    running = library and library.Is_initialized() and not library.Is_finalized()
+    return library.COMM_WORLD if library and running else None
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = running_world() is not None
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def _end_name(rank: int) -> str | None:
+    """A name in MPI's name service. That of MPICH's and Open MPI's launchers ends with the job."""
+    if os.environ.get("PMIX_NAMESPACE", "").startswith("prte"):
+        return f"dunnage-{os.environ['PMIX_NAMESPACE']}-{rank}"
+    return f"dunnage-{rank}" if "MPI_LOCALRANKID" in os.environ else None
+
+
+def publish_end() -> None:
+    """For ranks that share no wire with this one. A message could meet the program's receives."""
+    world = running_world()
+    if world and world.Get_size() > 1 and (name := _end_name(world.Get_rank())):
+        with suppress(mpi().Exception):
+            mpi().Publish_name(name, repr(time.time()))
+
+
+def has_ended(world_rank: int) -> bool:
+    if world_rank >= 0 and (name := _end_name(world_rank)):
+        with suppress(mpi().Exception, ValueError):
+            # Some builds keep the names in files, where an earlier job's may remain.
+            return float(mpi().Lookup_name(name)) > _STARTED - _CLOCK_SLACK
+    return False
+
+
+def world_ranks(comm: Any, ranks: Sequence[int]) -> list[int]:
+    """Those that are not in COMM_WORLD are negative."""
+    if not (world := running_world()):
+        return [-1] * len(ranks)
+    groups = comm.Get_remote_group() if comm.Is_inter() else comm.Get_group(), world.Get_group()
+    try:
+        return list(groups[0].Translate_ranks(list(ranks), groups[1]))
+    finally:
+        for group in groups:
+            group.Free()
 
 
 def attachments(comm: Any) -> dict[object, Any] | None:
     """What lives as long as the communicator, its wire among that. One rank alone has none."""
-    check_comm(comm)
     if comm.Is_inter():
         raise ValueError("comm must be an intracommunicator")
     if comm.Get_size() == 1:
@@ -118,17 +181,21 @@ class MpiWire(Wire):
         self.threaded = (
             library.Is_initialized() and library.Query_thread() == library.THREAD_MULTIPLE
         )
+        self._successor = world_ranks(comm, [(self.rank + 1) % self.size])[0]
         self._comm, self._joining = comm.Idup()
         self._any = library.ANY_SOURCE
         # A steady exchange is short enough for a Python call to show.
         vars(self).update(start=library.Prequest.Startall, finished=library.Request.Testall)
         vars(self).update(noticed=partial(self._comm.Iprobe, self._any, NOTICE))
-        _wires.add(self)
 
     def ready(self) -> bool:
         if self._joining and self._joining.Test():
             weakref.finalize(self, _unused.append, (self._comm, self.abandoned)).atexit = False
-        return not self._joining
+            self.joined = True
+        return self.joined
+
+    def successor_has_ended(self) -> bool:
+        return has_ended(self._successor)
 
     def check_thread(self) -> None:
         library = mpi()
@@ -177,16 +244,11 @@ class MpiWire(Wire):
     def noticed(self) -> bool:
         return bool(self._comm.Iprobe(self._any, NOTICE))
 
-    def notices(self) -> Iterator[Sequence[int]]:
-        while message := self._comm.Improbe(self._any, NOTICE):
-            message.Recv([notice := bytearray(NOTICE_FORMAT.size), mpi().BYTE])
-            yield NOTICE_FORMAT.unpack(notice)
-
-
-def close_wires() -> None:
-    for wire in list(_wires):
-        if not mpi().Is_finalized() and wire.ready():
-            list(wire.notices())
+    def notices(self) -> Iterator[bytearray]:
+        library = mpi()
+        while message := self._comm.Improbe(self._any, NOTICE, status := library.Status()):
+            message.Recv([notice := bytearray(status.Get_count(library.BYTE)), library.BYTE])
+            yield notice
 
 
 class GpuAware(Transport):

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...memory import DeviceError, Gpu, Launch, View, bytes_in, device_view
 from ..groups import Group
-from ..waiting import timeout
+from ..waiting import library_wait, timeout
 from .interface import (
     SPOILT,
     TURNS,
@@ -102,7 +102,7 @@ class Communicator:
         with group.together(), gpu.current():
             _check(library().ncclGetUniqueId(ctypes.byref(name)) if group.rank == 0 else 0)
         first = group.reduce(bytes(name) if group.rank == 0 else b"", operator.add)
-        with group.together(), gpu.current():
+        with group.together(), gpu.current(), library_wait("NCCL to start"):
             arguments = (group.size, _Id.from_buffer_copy(first), group.rank)
             _check(library().ncclCommInitRank(ctypes.byref(self._handle), *arguments))
 
@@ -159,7 +159,7 @@ class Communicator:
             with self.gpu.beside_capture():
                 function(handle)
 
-        thread = threading.Thread(target=end, daemon=True)
+        thread = threading.Thread(target=end, name="dunnage-nccl", daemon=True)
         thread.start()
         thread.join(_ENDING_SECONDS)
         return not thread.is_alive()

@@ -12,7 +12,8 @@ import numpy as np
 
 from ...memory import DeviceError, Gpu, SharedBytes, View, bytes_in, view_of
 from .. import orphan_requests
-from ..wires import ANSWER, this_node
+from ..tallies import ANSWER
+from ..wires import this_node
 from .interface import Header, Offer, Outbox, Peer, Transport
 
 NEVER, MAPPED, NO_GPU_YET = range(3)

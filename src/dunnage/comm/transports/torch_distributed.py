@@ -6,6 +6,7 @@ do the waiting. Within a node, headers pass Gloo by.
 
 import atexit
 import importlib
+import os
 import queue
 import sys
 import threading
@@ -18,8 +19,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ...memory import View, host_view, uninterrupted, view_of
-from ..wires import NOTICE, NOTICE_FORMAT, Buffer, Request, Wire
+from ...memory import View, current_call, host_view, uninterrupted, view_of
+from ..waiting import library_wait
+from ..wires import FORKED, NOTICE, NOTICE_BYTES, Buffer, Request, Wire
 from .mailboxes import Mailbox, open_mailboxes
 
 # Gloo's own limit closes all connections, which would harm other objects.
@@ -28,26 +30,63 @@ _LARGEST_TAG = (1 << 31) - 1
 _MOMENT = 0.02
 
 _attachments: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
-_wires: weakref.WeakSet["TorchWire"] = weakref.WeakSet()
 # A group may be made again under its old name, on a store that remembers the old addresses.
 _generations: Counter[str] = Counter()
 _idle: list[queue.SimpleQueue["_Request"]] = []
 _under_way: set["_Request"] = set()
+_forked = False
 
 
 def world() -> Any:
     """The group of all ranks that torchrun has started."""
     distributed = importlib.import_module("torch.distributed")
     if not distributed.is_initialized():
-        distributed.init_process_group("gloo")
+        with library_wait("the other ranks to start"):
+            distributed.init_process_group("gloo")
         atexit.register(distributed.destroy_process_group)
     return distributed.group.WORLD
+
+
+def running_world() -> Any:
+    """The default group, if the program has set one up. This loads no PyTorch."""
+    distributed = sys.modules.get("torch.distributed")
+    running = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed.group.WORLD if distributed and running else None
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = running_world() is not None
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def _launchers_store() -> Any:
+    """That of torchrun itself, which outlives the ranks and their groups."""
+    distributed, place = sys.modules.get("torch.distributed"), os.environ.get
+    if distributed is None or place("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    address = place("MASTER_ADDR"), int(place("MASTER_PORT", "0"))
+    store = distributed.TCPStore(*address, timeout=timedelta(seconds=2), wait_for_workers=False)
+    return distributed.PrefixStore(f"dunnage/ended/{place('TORCHELASTIC_RESTART_COUNT')}", store)
+
+
+def publish_end() -> None:
+    """For ranks that wait for this one to connect. Later, Gloo's closed sockets tell them."""
+    # A rank's child has its variables too, but no group. One that is gone has left its excepthook.
+    if running_world() or "_distributed_excepthook" in repr(sys.excepthook):
+        with suppress(RuntimeError):
+            if store := _launchers_store():
+                store.set(os.environ["RANK"], "")
 
 
 def attachments(comm: Any) -> dict[object, Any] | None:
     """What lives as long as the process group, its wire among that. One rank alone has none."""
     if comm.size() == 1:
         return None
+    if _forked:
+        raise ValueError(FORKED)
     if comm not in _attachments:
         _attachments[comm] = {Wire: TorchWire(comm)}
     return _attachments[comm]
@@ -79,7 +118,7 @@ class _Request:
             inbox = _idle.pop()
         except IndexError:
             inbox = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+            threading.Thread(None, _serve, "dunnage-gloo", (inbox,), daemon=True).start()
         inbox.put(self)
         return self
 
@@ -151,17 +190,29 @@ class TorchWire(Wire):
         self._mailboxes: dict[int, Mailbox] = {}
         self._joining: _Request | None = _Request(lambda: join, None).start()
         self._gloo: Any = None
-        self._heard: deque[Sequence[int]] = deque()
+        self._heard: deque[bytes] = deque()
+        self._successor = distributed.get_global_rank(comm, (self.rank + 1) % self.size)
+        self._disconnect: Callable[[], object] = tuple
 
     def ready(self) -> bool:
         if self._joining and self.finished([self._joining]):
             (self._gloo, self._mailboxes), self._joining = self._joining.result, None
-            arguments = (self._gloo, self._tensor(host_view(NOTICE_FORMAT.size, [])), self._heard)
-            threading.Thread(target=_listen, args=arguments, daemon=True).start()
-            self.close = partial(_disconnect, self._gloo, arguments[1])
-            weakref.finalize(self, self.close).atexit = False
-            _wires.add(self)
-        return not self._joining
+            arguments = (self._gloo, self._tensor(host_view(NOTICE_BYTES, [])), self._heard)
+            threading.Thread(None, _listen, "dunnage-notices", arguments, daemon=True).start()
+            self._disconnect = partial(_disconnect, self._gloo, arguments[1], os.getpid())
+            weakref.finalize(self, self._disconnect).atexit = False
+            self.joined = True
+        return self.joined
+
+    def successor_has_ended(self) -> bool:
+        with suppress(RuntimeError):
+            return bool((store := _launchers_store()) and store.check([str(self._successor)]))
+        return False
+
+    def close(self) -> None:
+        """A thread that woke while Python shuts down would abort the process."""
+        super().close()
+        self._disconnect()
 
     def _tensor(self, buffer: Buffer) -> Any:
         # PyTorch has no read-only tensors, and Gloo does not write what it sends.
@@ -192,8 +243,11 @@ class TorchWire(Wire):
         waiting = next((r for r in pending if not _ends_soon(r)), None)
         for request in requests:
             if request.error is not None:
-                whom = "the other ranks" if request.peer is None else f"rank {request.peer}"
-                raise ConnectionError(f"the connection to {whom} was lost") from request.error
+                whom = "some rank" if request.peer is None else f"rank {request.peer}"
+                raise ConnectionError(
+                    f"rank {self.rank} waits in {current_call()} for {whom}, which has ended or "
+                    "cannot be reached"
+                ) from request.error
         return waiting is None
 
     def ended(self, request: Request) -> bool:
@@ -209,7 +263,7 @@ class TorchWire(Wire):
     def noticed(self) -> bool:
         return bool(self._heard)
 
-    def notices(self) -> Iterator[Sequence[int]]:
+    def notices(self) -> Iterator[bytes]:
         with suppress(IndexError):
             while True:
                 yield self._heard.popleft()
@@ -219,22 +273,20 @@ def _ends_soon(request: _Request | _BriefRequest) -> bool:
     return request.done or (isinstance(request, _Request) and request.gate.acquire(True, _MOMENT))
 
 
-def _listen(gloo: Any, buffer: Any, heard: deque[Sequence[int]]) -> None:
+def _listen(gloo: Any, buffer: Any, heard: deque[bytes]) -> None:
     with suppress(RuntimeError):
         while gloo.recv_anysource([buffer], NOTICE).wait():
-            heard.append(NOTICE_FORMAT.unpack(buffer.numpy()))
+            heard.append(buffer.numpy().tobytes())
 
 
-def _disconnect(gloo: Any, buffer: Any) -> None:
+def _disconnect(gloo: Any, buffer: Any, process: int) -> None:
     """A wait that times out makes Gloo close its connections, which ends the other waits."""
-    for peer in set(range(gloo.size())) - {gloo.rank()}:
+    for peer in set(range(gloo.size())) - {gloo.rank()} if process == os.getpid() else ():
         with suppress(RuntimeError):
             gloo.recv([buffer], peer, _LARGEST_TAG).wait(timedelta(milliseconds=1))
 
 
-def close_wires() -> None:
-    """At exit. A thread that woke while Python shuts down would abort the process."""
-    for wire in list(_wires):
-        wire.close()
+def wait_for_threads() -> None:
+    """At exit, once the wires are closed."""
     for request in list(_under_way):
         request.gate.acquire(True, 10 * _MOMENT)

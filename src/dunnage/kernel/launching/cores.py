@@ -9,17 +9,9 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-MOST_THREADS = 1024
+from ...memory import local_size
 
-# From torchrun, Open MPI, MPICH and Intel MPI, MVAPICH, Cray's launcher, and Slurm.
-_LOCAL_RANKS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "PALS_LOCAL_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
+MOST_THREADS = 1024
 
 # Compiled entry points read the count here. 0 means that it has not been worked out.
 thread_count = ctypes.c_int64(0)
@@ -56,16 +48,7 @@ def share_of_cores() -> int:
     """The cores that this process may run on, and no more than its share among a node's ranks."""
     machine = min(os.cpu_count() or 1, _container_cores())
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    return max(1, min(allowed, machine // _local_ranks()))
-
-
-def _local_ranks() -> int:
-    for name in _LOCAL_RANKS:
-        # Slurm writes a list such as "4(x2),3", which starts with its greatest number.
-        first = os.environ.get(name, "").split(",")[0].split("(")[0]
-        if first.isdecimal() and int(first):
-            return int(first)
-    return 1
+    return max(1, min(allowed, machine // local_size()))
 
 
 def _container_cores(root: Path = Path("/")) -> int:

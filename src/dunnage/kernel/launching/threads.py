@@ -118,7 +118,8 @@ class _Pool:
         with uninterrupted(), self._lock:
             while self.words[_WORKERS] < workers:
                 try:
-                    threading.Thread(None, worker, "dunnage", [self.address], daemon=True).start()
+                    name = "dunnage-worker"
+                    threading.Thread(None, worker, name, [self.address], daemon=True).start()
                 except RuntimeError:
                     return  # Out of threads, or at exit: the caller does the work.
                 self.words[_WORKERS] += 1

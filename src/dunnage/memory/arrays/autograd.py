@@ -3,29 +3,16 @@
 import sys
 from collections.abc import Sequence
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 from ..public_calls import current_call
-
-
-@cache
-def torch_parts() -> Any:
-    """What every call needs of PyTorch. Looking these up takes longer than using them."""
-    torch = sys.modules["torch"]
-    return SimpleNamespace(
-        cuda=torch.cuda,
-        forward_mode=torch.autograd.forward_ad,
-        tracer=torch._C._get_tracing_state,
-        modes=torch._C._len_torch_dispatch_stack,
-        increment_version=torch._C._increment_version,
-    )
+from ..torch_internals import is_making_a_graph, outside_transforms, torch_parts
 
 
 def refuse_tracing() -> None:
     """A tracer records PyTorch's own operations only, and would leave our call out in silence."""
     parts = torch_parts()
-    if parts.tracer() or (parts.modes() and _is_making_a_graph()):
+    if parts.tracer() or (parts.modes() and is_making_a_graph()):
         raise RuntimeError(
             f"{current_call()} cannot be recorded by torch.jit.trace or make_fx, whose graph "
             "would leave it out; call it outside the traced function, or use torch.compile"
@@ -37,19 +24,19 @@ def refuse_tracked(arrays: Sequence[Any]) -> None:
     torch = sys.modules.get("torch")
     for array in arrays if torch else ():
         if isinstance(array, torch.Tensor):  # type: ignore[union-attr]
-            forward = torch_parts().forward_mode
-            if (array.requires_grad and torch.is_grad_enabled()) or (  # type: ignore[union-attr]
-                forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None
-            ):
+            tracked = array.requires_grad and torch.is_grad_enabled()  # type: ignore[union-attr]
+            if tracked or _has_tangent([array]):
                 raise ValueError(
                     f"{current_call()} would lose the gradient of a tensor that autograd tracks; "
                     "use dunnage.torch, or pass tensor.detach()"
                 )
 
 
-def _is_making_a_graph() -> bool:
-    core = sys.modules["torch"]._C
-    return core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
+def _has_tangent(tensors: Sequence[Any]) -> bool:
+    parts = torch_parts()
+    return parts.forward_mode._current_level >= 0 and any(
+        parts.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
 
 
 def bases_of(tensors: Sequence[Any]) -> list[Any]:
@@ -75,15 +62,12 @@ def check_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
                 "cannot write into a leaf tensor that requires grad, or a view of one; "
                 "pass tensor.detach() if autograd should not see the change"
             )
-    forward = torch_parts().forward_mode
-    if forward._current_level >= 0 and any(
-        forward.unpack_dual(tensor).tangent is not None for tensor in (*tensors, *bases)
-    ):
+    if _has_tangent([*tensors, *bases]):
         raise ValueError(f"{current_call()} cannot write a dual tensor, whose tangent would stay")
 
 
 def begin_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
-    """Spoil the saved values of these tensors, and bar gradients from passing through them."""
+    """Bump autograd's version counters, and bar gradients from passing through these tensors."""
     parts = torch_parts()
     tracked = parts.forward_mode._current_level >= 0
     for base in bases:
@@ -104,7 +88,7 @@ def _bar_gradients(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
             _bar_hidden_aliases(base, call)
             # A loop of writes shares one node.
             if not hasattr(base.grad_fn, "dunnage_writes"):
-                with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+                with outside_transforms():
                     _overwritten().apply(base)
             for tensor in tensors:
                 if tensor is base or tensor._base is base:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from traceback import walk_stack
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -32,10 +33,10 @@ class PooledLibrary(Library):
         return [view.keep for view in self.views]
 
     def streams(self) -> Iterable[tuple[Gpu, int | None]]:
-        kinds = {(v.keep.pool.gpu, v.keep.in_jax, v.keep.exported) for v in self.views}
-        for gpu, in_jax, exported in kinds:
+        kinds = {(v.keep.pool.gpu, v.keep.on_hidden_stream, v.keep.exported) for v in self.views}
+        for gpu, hidden, exported in kinds:
             yield gpu, LEGACY_STREAM
-            if in_jax:
+            if hidden:
                 yield gpu, None
             elif exported and not gpu.simulated:
                 # Another library has this memory too, and may have queued work on it.
@@ -62,7 +63,6 @@ class DeviceArray:
     [1, 4]
     """
 
-    __module__ = "dunnage"
     __slots__ = ("__weakref__", "_exported", "_geometry", "_memory")
 
     _memory: _Memory
@@ -241,9 +241,7 @@ class DeviceArray:
             raise BufferError(
                 f"an array on {self.device} can be exported there, or copied to the host"
             )
-        # The protocol has no way for a consumer to say what it needs.
-        to_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
-        if copy or wanted != device or (to_jax and _jax_needs_a_copy(view, copy)):
+        if copy or wanted != device or (_is_called_by_jax() and _jax_needs_a_copy(view, copy)):
             return dlpack.to_dlpack(
                 _copied(view, wanted != device), wanted, max_version, copied=True
             )
@@ -256,12 +254,29 @@ class DeviceArray:
             behind = follow_libraries(libraries, view.gpu, lending=True)
             if not view.gpu.capturing(behind):
                 view.gpu.order(consumer, behind)
-        if to_jax and isinstance(view.keep, Block):
-            view.keep.in_jax = True
+        if isinstance(view.keep, Block) and not _can_follow(view.gpu, stream):
+            view.keep.on_hidden_stream = True
         return capsule
 
 
 view_readers[DeviceArray] = DeviceArray._view
+
+
+def _can_follow(gpu: Gpu, stream: int | None) -> bool:
+    """Whether a consumer works on a stream that later calls can find, as CuPy and PyTorch do.
+
+    JAX names a stream of its own, and works on others. A wrapper may leave the stream out.
+    """
+    if stream is None or stream == -1:
+        return "jax" not in sys.modules
+    known = {LEGACY_STREAM} if gpu.simulated else current_streams(gpu.ordinal)
+    return (stream or LEGACY_STREAM) in known
+
+
+def _is_called_by_jax() -> bool:
+    """The protocol has no way for a consumer to say what it needs. JAX refuses what it dislikes."""
+    frames = walk_stack(sys._getframe()) if "jax" in sys.modules else ()
+    return any(frame.f_globals.get("__name__") == "jax._src.dlpack" for frame, _ in frames)
 
 
 def _jax_needs_a_copy(view: View, copy: bool | None) -> bool:

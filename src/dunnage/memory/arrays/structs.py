@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..torch_internals import outside_modes
+
 # All of memory as words, which is quicker to index than ctypes is to call.
 _memory = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(0x8)).cast("B").cast("q")
 
@@ -89,8 +91,15 @@ class TorchStruct(NamedTuple):
 @cache
 def torch_struct() -> TorchStruct | None:
     """The layout is no part of PyTorch's interface, so it is found by looking at some tensors."""
+    try:
+        return _found_struct()
+    except AttributeError:
+        return None
+
+
+def _found_struct() -> TorchStruct | None:
     torch = sys.modules["torch"]
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with outside_modes():
         whole = torch.empty((7, 11, 13), dtype=torch.complex64, device="cpu")
         probe, storage = whole[1:, 2:, 3:], whole.untyped_storage()
         others = (probe.view(torch.float64), probe.conj(), torch.empty(1, device="meta"))
@@ -126,8 +135,10 @@ def torch_struct() -> TorchStruct | None:
 
 def torch_words(tensor: Any, storage: Any) -> list[int] | None:
     """As `numpy_words`, for a tensor and its storage."""
-    struct, impl, ndim = torch_struct(), tensor._cdata, tensor.ndim
-    if struct is None or ndim > INLINE_AXES or word_at(impl + struct.storage) != storage._cdata:
+    if (struct := torch_struct()) is None:
+        return None
+    impl, ndim = tensor._cdata, tensor.ndim
+    if ndim > INLINE_AXES or word_at(impl + struct.storage) != storage._cdata:
         return None
     fields = [struct.storage, struct.ndim, struct.offset, *struct.kind]
     fields += (start + 8 * n for start in (struct.sizes, struct.strides) for n in range(ndim))

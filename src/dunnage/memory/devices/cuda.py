@@ -11,7 +11,7 @@ from ..interrupts import uninterrupted
 from .current_streams import current_streams
 from .errors import DeviceError, OutOfDeviceMemoryError
 from .gpu import WAIT, Event, Flag, Gpu, Launch, capture_error
-from .local_rank import local_rank
+from .launchers import local_rank
 
 _HOST_MEMORY = 1
 _IPC_HANDLE_BYTES = 64
@@ -57,10 +57,31 @@ def local_ordinal() -> int:
     return local_rank() % max(gpu_count(), 1)
 
 
+def context_ordinal() -> int | None:
+    """The number of this thread's current GPU, if it has one."""
+    status, device = driver().cuCtxGetDevice()
+    return None if status else int(device)
+
+
 def current_ordinal() -> int:
     """The number of this thread's current GPU, or of this rank's own if it has none."""
-    status, device = driver().cuCtxGetDevice()
-    return local_ordinal() if status else int(device)
+    return local_ordinal() if (ordinal := context_ordinal()) is None else ordinal
+
+
+def _capability(ordinal: int) -> int:
+    cu, capability = driver(), 0
+    for part in ("MAJOR", "MINOR"):
+        name = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}")
+        digit = _checked(cu.cuDeviceGetAttribute(name, ordinal), "ask the GPU")
+        capability = 10 * capability + int(digit)
+    return capability
+
+
+def describe(ordinal: int) -> str:
+    name = _checked(driver().cuDeviceGetName(128, ordinal), "ask the GPU")
+    total = _checked(driver().cuDeviceTotalMem(ordinal), "ask the GPU")
+    model = name.split(b"\0")[0].decode()
+    return f"{model}, {total / 2**30:.0f} GiB, compute capability {_capability(ordinal) / 10}"
 
 
 @cache
@@ -101,16 +122,11 @@ class CudaGpu(Gpu):
         self._device = _checked(cu.cuDeviceGet(ordinal), f"open {self.name}")
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._device), f"open {self.name}")
         self.context = int(self._context)
-        self.capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR")
-        self.capability += self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.capability = _capability(ordinal)
         self._events: list[Event] = []
         self._streams: set[int] = set()
         self._relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._upload_stream = self.new_stream()
-
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_checked(self._cu.cuDeviceGetAttribute(attribute, self._device), "ask the GPU"))
 
     def _call(self, doing: str, function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
         """Call the driver in our context, and leave the caller's current device as it was."""
@@ -149,10 +165,7 @@ class CudaGpu(Gpu):
             exchange(before)
 
     def describe(self) -> str:
-        name = _checked(self._cu.cuDeviceGetName(128, self._device), "ask the GPU")
-        total = _checked(self._cu.cuDeviceTotalMem(self._device), "ask the GPU")
-        model = name.split(b"\0")[0].decode()
-        return f"{model}, {total / 2**30:.0f} GiB, compute capability {self.capability / 10}"
+        return describe(self.ordinal)
 
     def allocate(self, kind: str, size: int) -> int:
         cu = self._cu

@@ -2,6 +2,8 @@
 
 import sys
 
+from ..torch_internals import torch_parts
+
 # CUDA's handle for its legacy default stream, which is also spelled 0.
 LEGACY_STREAM = 1
 
@@ -13,7 +15,7 @@ def cupy_stream(ordinal: int) -> int:
 def torch_stream(ordinal: int) -> int:
     torch = sys.modules["torch"]
     # The public call builds a Stream object, which takes longer than a launch.
-    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    raw = torch_parts().raw_stream
     handle = raw(ordinal) if raw else torch.cuda.current_stream(ordinal).cuda_stream
     return int(handle) or LEGACY_STREAM
 

@@ -4,8 +4,6 @@
 class DeviceError(RuntimeError):
     """A GPU, or its driver, is missing or has failed."""
 
-    __module__ = "dunnage"
-
 
 class OutOfDeviceMemoryError(DeviceError, MemoryError):
     """A GPU has no room for an allocation."""

@@ -24,7 +24,15 @@ _MOST_PARKED_BLOCKS = 64
 class Block:
     """One allocation."""
 
-    __slots__ = ("__weakref__", "address", "exported", "in_jax", "pending", "pool", "size")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "exported",
+        "on_hidden_stream",
+        "pending",
+        "pool",
+        "size",
+    )
 
     def __init__(self, pool: "Pool", address: int, size: int) -> None:
         self.pool = pool
@@ -33,7 +41,8 @@ class Block:
         # Another library may queue work on an exported block, and no ticket tells of that.
         self.exported = False
         # JAX has streams of its own, which it tells nobody of.
-        self.in_jax = False
+        # Whether another library may use it on a stream that we cannot name.
+        self.on_hidden_stream = False
         self.pending: set[Ticket] = set()
 
     def __del__(self, finalizing=sys.is_finalizing) -> None:  # type: ignore[no-untyped-def]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import threading
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from . import cuda, sim
 from .errors import DeviceError
 from .gpu import Gpu
 from .host_pool import clear_host_pool
-from .local_rank import local_rank
+from .launchers import local_rank
 
 _NAME = re.compile(r"(cpu|pinned)|(cuda|managed|sim|sim-managed)(?::([0-9]{1,4}|local))?")
 
@@ -31,7 +32,17 @@ def parse_device(device: object) -> Device:
     name = str(device) if type(device).__module__ == "torch" else device
     if not isinstance(name, str):
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:0', not {device!r}")
+    if name in ("cuda", "managed"):
+        name = f"{name}:{_current_ordinal()}"
     return _parsed(name)
+
+
+def _current_ordinal() -> int:
+    """As in PyTorch and CuPy. PyTorch may put off telling the driver of its choice."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return cuda.context_ordinal() or 0
 
 
 @cache
@@ -72,6 +83,11 @@ def open_gpus() -> list[Gpu]:
 def real_gpus() -> list[Gpu]:
     """All of this machine's GPUs. Raises DeviceError, with the reason, if there is none."""
     return [open_gpu(ordinal) for ordinal in range(cuda.gpu_count())]
+
+
+def describe_gpus() -> list[str]:
+    """Those of this machine, by their numbers. This opens none, which would take their memory."""
+    return list(map(cuda.describe, range(cuda.gpu_count())))
 
 
 def current_gpu() -> Gpu:

@@ -85,7 +85,7 @@ class _Queue:
                 max(self.background_until, until),
             )
             if idle and until:
-                threading.Thread(target=self._catch_up, daemon=True).start()
+                threading.Thread(target=self._catch_up, name="dunnage-sim", daemon=True).start()
 
     def _catch_up(self) -> None:
         while True:

@@ -30,8 +30,6 @@ class Stream:
     >>> stream.synchronize()
     """
 
-    __module__ = "dunnage"
-
     def __init__(self, device: str = "cuda:0") -> None:
         gpu = parse_device(device).gpu
         if gpu is None:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
+from ..interrupts import is_interrupt
+
 _PER_THREAD_STREAM = 2
 _COLLECT_SECONDS = 0.001
 
@@ -78,9 +80,9 @@ class Tickets:
                 ticket = self._submit_anew(
                     launches, stream, name, Ticket(gpu, key, (keep, tables)), libraries
                 )
-            except KeyboardInterrupt:
+            except BaseException as error:
                 # A launch may have been queued with no event after it.
-                if not gpu.capturing(stream):
+                if is_interrupt(error) and not gpu.capturing(stream):
                     gpu.synchronize(stream)
                 raise
         if time.monotonic() - self._collected > _COLLECT_SECONDS:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...kernel import TraceError
+from ...memory import pass_interrupt
 from .expressions import Graph, Scalar, Signed, Vector, components
 from .programs import Program
 
@@ -133,6 +134,7 @@ def trace(
                 f"a pair function may use {MOST_CONSTANTS} different constants at most"
             )
     except Exception as error:
+        pass_interrupt(error)
         raise TypeError(f"cannot trace {_where(function, error)}") from error
     rows, axes = (targets.rows, (sources or targets).rows), len(within[1]) if within else 0
     program = Program(tuple(graph.nodes), forward, backward, *rows, condition, axes)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...memory import DtypeLike, dtype_name, value_dtype
+from ...memory import DtypeLike, dtype_name, pass_interrupt, value_dtype
 from ...packing import put_bounded, scalar_of
 from ..boundaries import MIRRORS, Boundary, checked_rule, pairs_of
 from ..fields import Field, staggered
@@ -34,7 +34,8 @@ def settings_text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes
     try:
         # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
         key = pickle.dumps((boundary, stagger, wire, axes))
-    except Exception:
+    except Exception as error:
+        pass_interrupt(error)
         return _text(boundary, stagger, wire, axes)
     if (text := _texts.get(key)) is None:
         put_bounded(_texts, key, text := _text(boundary, stagger, wire, axes), _MOST_REMEMBERED)

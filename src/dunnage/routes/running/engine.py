@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from ...comm import FAILED, FOLLOWS, MESSAGES, Connections, Header, OutgoingMessages
-from ...memory import Gpu, StreamLike, View, libraries_of, uninterrupted
+from ...memory import Gpu, StreamLike, View, libraries_of, pass_interrupt, uninterrupted
 from ...packing import Identified, identify
 
 # Takes the fields, what `identify` found of them, a stream, and whether to wait for that.
@@ -97,7 +97,8 @@ class Engine:
             known = self._departures.get((cargo, self._parity, prompt))
             pack, exchange.departure = known or self._depart(cargo, prompt)
             pack(exchange.fields, exchange.found, stream, True)
-        except Exception:
+        except Exception as error:
+            pass_interrupt(error)
             # The peers are waiting for a message, so they get one that says we failed.
             exchange.cargo, exchange.prompt = None, True
             exchange.departure = self._connections.failure(self.links, True)

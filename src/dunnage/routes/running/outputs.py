@@ -4,7 +4,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ...memory import ArrayFactory, StreamLike, maker_like, refuse_tracked, view_of, wait_for
+from ...memory import (
+    ArrayFactory,
+    StreamLike,
+    maker_like,
+    pass_interrupt,
+    refuse_tracked,
+    view_of,
+    wait_for,
+)
 from ...packing import fill_zeros, identify, put_bounded, structure_of
 from ..boundaries import Boundary
 from ..fields import Field, arrays_of, describe, unwrapped
@@ -30,7 +38,8 @@ class Outputs:
             ((new, finish),), _ = self._makers[key]
             refuse_tracked((x,))
             target = new()
-        except Exception:
+        except Exception as error:
+            pass_interrupt(error)
             return None  # The general path tells the peers.
         if not self._runner.repeat(operation, (x, target), axis, boundary):
             return None

@@ -121,6 +121,10 @@ class QueuedSchedule(AlternatingRuns):
     def _queue(self, started: Started, part: int) -> None:
         turn, handle, stream = started
         work, tables = self._work[turn][part], self._tables
+        if turn != CAPTURED:
+            tally = self.links.group.tally
+            tally.runs_begun += part != WAIT
+            tally.runs_awaited += part != START
         try:
             self.gpu.tickets.submit(work, handle, id(tables), self._views, tables, self._libraries)
         except BaseException as error:
@@ -140,6 +144,6 @@ class QueuedSchedule(AlternatingRuns):
             return
         event = gpu.record(handle)
         gpu.urge(event)
-        group.poll(partial(gpu.happened, event), lambda: self.peers)
+        group.wait_for_stream(partial(gpu.happened, event), self.peers)
         gpu.release(event)
         group.check()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ...comm import Connections, Group
-from ...memory import StreamLike, public
+from ...memory import StreamLike, is_interrupt, pass_interrupt, public
 from ...packing import identify
 from ..boundaries import Boundary
 from ..fields import unwrapped
@@ -21,8 +21,6 @@ _under_way: set["Runner"] = set()
 @public
 class Pending:
     """An exchange that has been started. Its results are valid after `wait`."""
-
-    __module__ = "dunnage"
 
     _finish: Callable[[], None] | None
     _whole: bool
@@ -43,7 +41,7 @@ class Pending:
             try:
                 finish()
             except Exception as error:
-                self._whole = not getattr(error, "out_of_step", False)
+                self._whole = not (getattr(error, "out_of_step", False) or is_interrupt(error))
                 raise
             self._whole = True
         elif not self._whole:
@@ -98,7 +96,8 @@ class Runner:
                 if found[0] is None or boundary is not None:
                     fields, settings = unwrapped(fields, boundary)
                     found = identify(fields) if found[0] is None else found
-            except Exception:
+            except Exception as error:
+                pass_interrupt(error)
                 return False  # The general path tells the neighbours.
             binding = self.binder.known.get((operation, axis, settings, found[0]))
             if binding is None or self.pending or self.group.fault:
@@ -121,7 +120,8 @@ class Runner:
             _under_way.add(self)
             try:
                 exchange = self.engine.start(load, stream, False)
-            except Exception:
+            except Exception as error:
+                pass_interrupt(error)
                 _under_way.discard(self)
                 raise
             self.pending = pending = Pending._of(partial(self._finish, exchange))

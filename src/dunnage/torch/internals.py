@@ -1,0 +1,54 @@
+"""All private parts of PyTorch that the operations need. Importing this checks that they exist."""
+
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+_core = torch._C
+
+# Unlike an autograd.Function, each transform of torch.func comes to one of these by itself.
+SingleLevelFunction: Any = _SingleLevelFunction
+single_level: Any = enable_single_level_autograd_function
+
+mode_count, dispatch_keys = _core._len_torch_dispatch_stack, _core._dispatch_keys
+is_transforming, is_tracing = _core._are_functorch_transforms_active, _core._get_tracing_state
+saving_hooks = _core._autograd._top_saved_tensors_default_hooks
+is_forward_mode_on, set_forward_mode = _core._is_fwd_grad_enabled, forward_ad._set_fwd_grad_enabled
+check_value = torch._check_value
+
+_USUAL_KEYS = (
+    "AutogradCPU",
+    "AutogradCUDA",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "ADInplaceOrView",
+    "CPU",
+)
+UNUSUAL_KEYS = ~reduce(
+    or_, (_core.DispatchKeySet(getattr(_core.DispatchKey, key)).raw_repr() for key in _USUAL_KEYS)
+)
+_BELOW, _AFTER_AUTOGRAD = _core._AutoDispatchBelowAutograd, _core._after_autograd_keyset
+
+
+def has_dual_level() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+has_dual_level()
+
+
+def below_autograd(operation: Any, keys: Any, *arguments: Any) -> Any:
+    with _BELOW():
+        return operation.redispatch(keys & _AFTER_AUTOGRAD, *arguments)
+
+
+def keep_in_order(operation: Any) -> None:
+    """The compiler then never drops, merges or moves it."""
+    _register_effectful_op(operation, _EffectType.ORDERED)
+    torch.fx.node.has_side_effect(operation)
