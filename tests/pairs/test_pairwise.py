@@ -68,10 +68,22 @@ def test_elementary_functions_are_numpys(device, real):
     wide = np.ldexp(
         RNG.random(500), RNG.integers(np.finfo(real).minexp - 20, np.finfo(real).maxexp, 500)
     )
-    special = [0, -1, np.inf, -np.inf, np.nan, 1, 88.5, -103, 709.5, -744]
-    x = np.concatenate([RNG.normal(size=500) * 30, RNG.normal(size=500), wide, special]).astype(
-        real
-    )
+    special = [
+        0,
+        -1,
+        np.inf,
+        -np.inf,
+        np.nan,
+        1,
+        88.5,
+        -103,
+        709.5,
+        -744,
+        6381956970095103 * 2.0**797,
+    ]
+    with np.errstate(over="ignore"):
+        x = [RNG.normal(size=500) * 30, RNG.normal(size=500), wide, -wide, special]
+        x = np.concatenate(x).astype(real)
     names = ("exp", "log", "sin", "cos", "rsqrt")
     results = pairwise(lambda t, s: tuple(getattr(m, name)(t.x) for name in names))(
         {"x": dn.asarray(x, device)}, {"none": [0]}
@@ -80,14 +92,68 @@ def test_elementary_functions_are_numpys(device, real):
     with np.errstate(all="ignore"):
         for name, result in zip(names, results, strict=True):
             actual, expected = dn.asarray(result, "cpu"), getattr(m, name)(exact).astype(real)
-            wave = name in ("sin", "cos")
-            if wave:
-                expected[abs(x) > 2.0**40] = np.nan
-            tested = (x >= np.finfo(real).tiny) & (x < np.inf) if name == "rsqrt" else ...
-            least = eps if wave else np.finfo(real).smallest_subnormal
-            np.testing.assert_allclose(
-                actual[tested], expected[tested], 3 * eps, least, err_msg=name
-            )
+            least = np.finfo(real).smallest_subnormal
+            np.testing.assert_allclose(actual, expected, 3 * eps, least, err_msg=name)
+
+
+def each_of(function, device, **fields):
+    """A function of a target alone, as it comes out of a sum over one source."""
+    sums = pairwise(lambda t, s: function(t))
+    fields = {name: dn.asarray(values, device) for name, values in fields.items()}
+    return dn.asarray(sums(fields, {"none": [0]}), "cpu")
+
+
+def anywhere(real, count):
+    limits = np.finfo(real)
+    powers = RNG.integers(limits.minexp - limits.nmant, limits.maxexp, count)
+    return np.ldexp(RNG.uniform(-1, 1, count), powers).astype(real)
+
+
+SPECIAL = [0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, 1e30, -1e30, 1e-40, np.inf, -np.inf, np.nan]
+
+
+@pytest.mark.parametrize("real", ["f8", "f4"])
+def test_powers_are_numpys(device, real):
+    wide, limit = abs(anywhere(real, 2000)), np.log(np.finfo(real).max)
+    near = 1 + RNG.normal(size=2000) * 10.0 ** RNG.integers(-6, 0, 2000) / 5
+    x = np.concatenate([wide, near, np.repeat(SPECIAL, len(SPECIAL))]).astype(real)
+    with np.errstate(all="ignore"):
+        y = RNG.uniform(-1.1, 1.1, 4000) * limit / np.log(x[:4000])
+        y = np.concatenate([y, SPECIAL * len(SPECIAL)]).astype(real)
+        wanted = np.power(x.astype(np.longdouble), y).astype(real)
+    found = each_of(lambda t: t.x**t.y, device, x=x, y=y)
+    np.testing.assert_allclose(found, wanted, np.finfo(real).eps, np.finfo(real).smallest_subnormal)
+
+
+@pytest.mark.parametrize("real", ["f8", "f4"])
+def test_a_power_that_a_float_can_hold_is_exact(device, real):
+    most = 2 ** (np.finfo(real).nmant + 1)
+    x, n = np.array([(x, n) for x in range(-99, 99) for n in range(54) if abs(x) ** n < most]).T
+    found = each_of(lambda t: t.x**t.n, device, x=x.astype(real), n=n.astype(real))
+    assert found.tolist() == (x**n).tolist()
+    assert each_of(lambda t: m.floor(2**t.n), device, n=np.arange(50)).tolist() == [
+        2**n for n in range(50)
+    ]
+
+
+@pytest.mark.parametrize("power", [-0.5, 1.5, -2.5, 0.3, 17, -101, np.inf])
+def test_constant_powers_have_numpys_special_values(power):
+    x = np.array(SPECIAL)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(each_of(lambda t: t.x**power, "cpu", x=x), x**power, 1e-15)
+
+
+@pytest.mark.parametrize("real", ["f8", "f4"])
+def test_remainders_are_exact_for_any_quotient(device, real):
+    x, y = (
+        np.concatenate([anywhere(real, 3000), RNG.normal(size=1000), edge]).astype(real)
+        for edge in (np.repeat(SPECIAL, len(SPECIAL)), SPECIAL * len(SPECIAL))
+    )
+    x[3000:3500] = y[3000:3500] * RNG.integers(-9, 9, 500)
+    with np.errstate(all="ignore"):
+        for function in (np.remainder, np.floor_divide):
+            found = each_of(lambda t, f=function: f(t.x, t.y), device, x=x, y=y)
+            np.testing.assert_array_equal(found, function(x, y))
 
 
 def test_exact_guards_hold(device):
@@ -109,7 +175,7 @@ def test_exact_guards_hold(device):
 
 def test_the_two_directions_share_their_work():
     nodes = dn.nbody.newton._program(True).nodes
-    assert [sum(node[0] == name for node in nodes) for name in ("rsqrt", "-")] == [1, 3]
+    assert [sum(node[0] == name for node in nodes) for name in ("quick_rsqrt", "-")] == [1, 3]
 
 
 def test_new_constants_and_sizes_compile_nothing_and_globals_are_read_anew():

@@ -152,8 +152,8 @@ def _end_rank() -> None:
     orphan_requests.give_up()
     with notices.reading:
         for wire in all_wires():
-            wire.close()
-    torch_distributed.wait_for_threads()
+            wire.closed = True
+    torch_distributed.disconnect_all()
 
 
 atexit.register(_end_rank)

@@ -104,10 +104,6 @@ class Wire(ABC):
         """Whether the launcher has heard of the next rank's end. This works before `ready`."""
         return False
 
-    def close(self) -> None:
-        """At exit, once nothing more is to be sent."""
-        self.closed = True
-
     def check_thread(self) -> None:  # noqa: B027
         """Raise ValueError if this thread may not use it."""
 

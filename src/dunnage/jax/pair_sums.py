@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -63,15 +64,16 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
 
     def sums(targets: Any, others: Any = None, /, **constants: Any) -> Any:
         given, constants = sets_of(kernel, targets, others, constants)
-        sets = [{key: jnp.asarray(value) for key, value in each.items()} for each in given]
+        sets = [{key: _array(key, value) for key, value in each.items()} for each in given]
         variables = {key: value for key, value in constants.items() if isinstance(value, jax.Array)}
         recipe = recipe_for(
             number_of(kernel),
             [[(key, a.shape[1:], a.dtype) for key, a in each.items()] for each in sets],
             [(key, a.shape, a.dtype) for key, a in variables.items()],
             [(key, value) for key, value in constants.items() if key not in variables],
+            single=not jax.config.jax_enable_x64,
         )
-        dtype = jax.dtypes.canonicalize_dtype(recipe.dtype)
+        dtype = recipe.dtype
 
         def columns(value: Any, shape: tuple[int, int]) -> jax.Array:
             return jnp.broadcast_to(jnp.asarray(0 if value is None else value).astype(dtype), shape)
@@ -80,6 +82,15 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
         return taken_apart(recipe, _bind(Call(recipe.problem, VALUE, count, recipe.width), x))
 
     return sums
+
+
+def _array(name: str, value: Any) -> jax.Array:
+    array = jnp.asarray(value)
+    # Without jax_enable_x64, JAX drops the upper half of NumPy's integers.
+    narrowed = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size
+    if narrowed and not np.array_equal(value.astype(array.dtype), value):
+        raise OverflowError(f"the field {name!r} does not fit {array.dtype}; set jax_enable_x64")
+    return array
 
 
 _primitive = Primitive("dunnage_pair_sums")

@@ -6,6 +6,7 @@ from .language import elementary
 from .language.bundles import Arrays, Bundle
 from .language.definition import Float, Int, KernelFunction, words_of
 from .language.kernels import Kernel, Pointer, Variable, Words
+from .language.powers import power
 from .language.types import (
     Type,
     bf16,
@@ -73,6 +74,7 @@ __all__ = [
     "i32",
     "i64",
     "name_function",
+    "power",
     "ptx",
     "set_num_threads",
     "signed",

@@ -1,7 +1,7 @@
 """Datatypes and the normal form. Nothing here touches hardware."""
 
 from .absolute import split_among
-from .arrays import array_layout, axes_layout, dtype_layout, value_type
+from .arrays import array_layout, axes_layout, dtype_layout, records_in, value_type
 from .casts import cast_layout, cast_scalar, drops_imaginary
 from .combining import COMBINATIONS, combining
 from .constructors import (
@@ -96,6 +96,7 @@ __all__ = [
     "pair_layouts",
     "real",
     "recipe_of",
+    "records_in",
     "repeats_a_byte",
     "resized",
     "sets_meet",

@@ -71,9 +71,8 @@ def basic_of(dtype: Dtype) -> Basic:
     return plain(size)
 
 
-@lru_cache(maxsize=256)
 def value_type(dtype: Dtype) -> Dtype:
-    """`dtype` in this machine's byte order, and with no padding."""
+    """`dtype` in this machine's byte order, and with no padding. Fields can be renamed, so no cache."""
     if dtype.names is not None:
         types = [value_type(field) for field, _ in fields_of(dtype)]
         return np.dtype({"names": list(dtype.names), "formats": types})
@@ -81,3 +80,10 @@ def value_type(dtype: Dtype) -> Dtype:
         member = value_type(dtype.subdtype[0])
         return np.dtype((member.base, dtype.subdtype[1] + member.shape))
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def records_in(dtype: Dtype) -> list[Dtype]:
+    """The type itself if it is a record, and all records within it."""
+    if (dtype := dtype.base).names is None:
+        return []
+    return [dtype, *(inner for name in dtype.names for inner in records_in(dtype[name]))]

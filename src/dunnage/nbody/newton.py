@@ -13,7 +13,7 @@ from ..memory import Dtype
 from ..packing import asarray, in_place
 from ..pairs import Fields, Program, Rows, Summing, check_real, trace
 from .bodies import check_values
-from .math import dot, rsqrt
+from .math import dot
 
 # A body's rows are x, y, z, its mass, and perhaps half its eps squared. Its totals are the pull's
 # three components, and the depth.
@@ -45,7 +45,9 @@ def half_squares(eps: Softening, units: "Units") -> Any:
 
 def attraction(target: Any, source: Any, *, softening: float | None) -> tuple[Any, Any]:
     d = source.position - target.position
-    inverse = rsqrt(dot(d, d) + (softening or target.softening + source.softening))
+    square = dot(d, d) + (softening or target.softening + source.softening)
+    # The units keep a distance within its range, and a sum that is not finite is reported.
+    inverse = square.graph.apply("quick_rsqrt", square)
     return source.mass * inverse**3 * d, source.mass * inverse
 
 

@@ -75,6 +75,8 @@ class BoundTransfer:
         transfer, message = self.transfer, self.transfer.message
         if self._gpu is not None or not message.keeps_imaginary(unpacking):
             return None
+        if unpacking and len(transfer.rounds()) > 1:
+            return None
         batch = message.unpacking if unpacking else message.packing
         # Compiled with the plan, even where there will be no entry.
         program = batch.on_host.program
@@ -145,4 +147,5 @@ class BoundTransfer:
             if (checks := batch.range_check)
             else None
         )
+        batch = transfer.in_order(batch, 1) if unpacking else batch
         return Binding(batch, [buffer], written, transfer.views), check

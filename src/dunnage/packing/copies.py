@@ -7,9 +7,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn
 
-from ..layout import Datatype, Move, from_numpy, pair_layouts, sets_meet, signature_of, value_type
+from ..layout import (
+    Datatype,
+    Move,
+    from_numpy,
+    pair_layouts,
+    records_in,
+    sets_meet,
+    signature_of,
+    value_type,
+)
 from ..memory import StreamLike, View, forbid_resize, uninterrupted
-from .calls.batch import Batch
+from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, run_batch
 from .calls.recent import recall, remember
 from .calls.structure import identify
@@ -34,14 +43,26 @@ class Copies:
         self.source = source = Transfer(srcs, "native", before.source.message if before else None)
         # Other shapes for the same bytes in the same order are no change to a plan.
         messages = (target.message, source.message)
-        if before is None or messages != (before.target.message, before.source.message):
+        # The names of a record's fields can be changed in place.
+        self.names = [
+            (each, each.names) for v in target.views + source.views for each in records_in(v.dtype)
+        ]
+        if (
+            before is None
+            or self.names
+            or messages != (before.target.message, before.source.message)
+        ):
             for dst, dst_view, src, src_view in zip(dsts, target.views, srcs, source.views):  # noqa: B905
                 _check_alike(dst, dst_view, src, src_view)
         source.message.check(unpacking=False)
         target.check_writable()
         self.views = target.views + source.views
         self.overlap = _overlap(target, source)
-        self.batch = None if self.overlap else _direct_batch(target, source)
+        direct = None if self.overlap else _direct_batch(target, source)
+        self.batch = direct and target.in_order(direct, 0)
+
+    def renamed(self) -> bool:
+        return any(dtype.names is not names for dtype, names in self.names)
 
     def run(self, stream: StreamLike, name: Hashable = None) -> None:
         """With a `name`, `run_familiar` can do the same again."""
@@ -81,7 +102,7 @@ def copy_parts(
         return binding
     listed = pairs()
     copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
-    if copies.batch is None:
+    if copies.batch is None or isinstance(copies.batch, Rounds):
         copies.run(stream)
         return None
     places = _slots_and_offsets(copies.target.views, dsts, 0) + _slots_and_offsets(
@@ -177,7 +198,8 @@ def _direct_batch(target: Transfer, source: Transfer) -> Batch | None:
 class CopyPlan:
     """Copies that are checked and compiled once, and run together: `CopyPlan((dst, src), ...)`.
 
-    Each follows the rules of `copy`, and all sources are read as they were before the run.
+    Each follows the rules of `copy`, and all sources are read as they were before the run. Where
+    two destinations overlap, the later one wins.
 
     Raises:
         TypeError, ValueError: if a pair does not match.
@@ -208,7 +230,7 @@ class CopyPlan:
     def run(self, stream: StreamLike = None) -> None:
         """Run all the copies. With a GPU's `stream` they are only queued."""
         copies, binding, watch, _ = self._state
-        if watch.changed():
+        if watch.changed() or (copies.names and copies.renamed()):
             self._bind(Copies(copies.target.selections, copies.source.selections, copies))
             copies, binding, _, _ = self._state
         if binding is None:

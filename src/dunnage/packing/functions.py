@@ -111,7 +111,8 @@ def unpack(
 
     Args:
         message: a contiguous buffer of exactly the selections' size, on any device.
-        selections: where the values go, in order. None may name a byte twice.
+        selections: where the values go, in order. None may name a byte twice. Where two overlap,
+            the later one wins.
         datarep: "native", or MPI's portable "external32".
         stream: queues the work on a GPU. Without it, the call returns when all is done.
 

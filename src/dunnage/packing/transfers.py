@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..layout import Datarep, Layout, array_layout, share_a_byte
+from ..layout import Datarep, Layout, array_layout, first_meeting, share_a_byte
 from ..memory import (
     StreamLike,
     View,
@@ -15,7 +16,7 @@ from ..memory import (
     new_bytes,
     view_of,
 )
-from .calls.batch import Batch
+from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, main_gpu, run_batch
 from .calls.recent import recall, remember
 from .messages import Message, message_of
@@ -117,6 +118,35 @@ class Transfer:
                     return True
         return False
 
+    def rounds(self) -> list[range]:
+        """The selections in runs, such that no two of one run share a byte."""
+        if len(self.views) < 2:
+            return [range(len(self.views))]
+        origin = self.views[0].address
+        placed = [(each, v.address - origin) for each, v in zip(self.message.layouts, self.views)]  # noqa: B905
+        spans = sorted((at + each.bounds[0], at + each.bounds[1]) for each, at in placed)
+        if all(before[1] <= after[0] for before, after in pairwise(spans)):
+            return [range(len(placed))]
+
+        def runs(part: range) -> list[range]:
+            if len(part) < 2 or first_meeting(placed[part.start : part.stop]) is None:
+                return [part]
+            return runs(part[: len(part) // 2]) + runs(part[len(part) // 2 :])
+
+        key = ("rounds", *placed)
+        return recall(key) or remember(key, runs(range(len(placed))), self.message.moves)
+
+    def in_order(self, batch: Batch, first_slot: int) -> Batch:
+        """A batch that writes these selections, such that where two overlap the later one wins."""
+        if len(rounds := self.rounds()) == 1:
+            return batch
+        key = (batch, first_slot, *rounds)
+        if (ordered := recall(key)) is None:
+            parts = [[m for m in batch.moves if m.dst_slot - first_slot in run] for run in rounds]
+            ordered = Rounds([Batch(moves) for moves in parts if moves] or [batch])
+            remember(key, ordered, batch.moves)
+        return ordered
+
     def pack(
         self,
         start: int,
@@ -173,7 +203,7 @@ class Transfer:
                 f"a piece of {nbytes:,} bytes at {start:,} ends past the message's {total:,} bytes"
             )
         self.check_writable()
-        batch = self.message.part(start, start + nbytes, True)
+        batch = self.in_order(self.message.part(start, start + nbytes, True), 1)
         if self.meets(buffer, nbytes):
             overlapping, buffer = buffer, view_of(scratch(nbytes, [buffer, *self.views], stream))
             copy_bytes(buffer, overlapping, stream)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..kernel import Processor
-from ..memory import Dtype, View
+from ..memory import LEGACY_STREAM, Dtype, View
+from ..packing import asarray, take
 from .cells.neighbours import Neighbours
 from .functions import NearFunction, kernels_numbered
 from .marshalling import fill, move_in
@@ -33,10 +34,11 @@ def _tuples(value: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _read(problem: str) -> tuple[Program, Sequence[float], Any]:
-    (nodes, forward, backward, *rest), constants, reach = _tuples(json.loads(problem))
+def _read(problem: str) -> tuple[Program, Sequence[float], Any, Sequence[Sequence[int]]]:
+    """The last part has each set's columns of wide integers."""
+    (nodes, forward, backward, *rest), constants, reach, *integers = _tuples(json.loads(problem))
     terms = (tuple(Signed(*term) for term in side) for side in (forward, backward))
-    return Program(nodes, next(terms), next(terms), *rest), constants, reach
+    return Program(nodes, next(terms), next(terms), *rest), constants, reach, integers
 
 
 @lru_cache(maxsize=256)
@@ -65,10 +67,12 @@ def solve(problem: str, mode: int, count: int, arrays: Sequence[View], stream: i
     The first has the bodies, of which `count` are targets. For a TANGENT the second has theirs,
     and for a GRADIENT it has the weights of the sums.
     """
-    (program, constants, reach), (x, *others, out) = _read(problem), arrays
+    (program, constants, reach, integers), (x, *others, out) = _read(problem), arrays
     processor, (total, numbers) = Processor(x.gpu, (), stream), x.shape
     if reach:
         processor.refuse_capture(WAITING)
+    if mode == VALUE and any(integers):
+        _check_integers(processor, x, count, integers)
     marked = mode == GRADIENT and bool(reach) and count < total
     rows = _rows_of(processor, [x, *others], marked, x.dtype)
     targets, sources = rows.cut(0, count), rows.cut(count, total)
@@ -90,6 +94,23 @@ def solve(problem: str, mode: int, count: int, arrays: Sequence[View], stream: i
         _neighbours(*reach).sum(processor, program, constants, rows, [out])
     else:
         sum_all_pairs(processor, program, constants, [targets, sources][: 1 + one_way], [out])
+
+
+def _check_integers(
+    processor: Processor, x: View, count: int, integers: Sequence[Sequence[int]]
+) -> None:
+    if x.gpu is not None and x.gpu.capturing(processor.stream or LEGACY_STREAM):
+        return
+    bits, matrix = np.finfo(x.dtype).nmant + 1, array_of(x)
+    for part, columns in zip((matrix[:count], matrix[count:]), integers, strict=False):
+        if columns and len(part):
+            values = asarray(take(part, columns, 1), "cpu", processor.stream)
+            if np.abs(values).max() >= 2**bits:
+                wider = ", or set jax_enable_x64" * (x.dtype == np.float32)
+                raise OverflowError(
+                    f"a field holds integers of 2**{bits} or more, which the sums' {x.dtype} "
+                    f"cannot tell apart; number the bodies from 0{wider}"
+                )
 
 
 def _rows_of(processor: Processor, matrices: Sequence[View], marked: bool, dtype: Dtype) -> Rows:

@@ -5,11 +5,14 @@ torch.compile traces all but `recipe_for`, whose result it takes for a constant.
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from ..memory import value_dtype
+import numpy as np
+
+from ..memory import Dtype, value_dtype
 from .functions import NearFunction, PairFunction, kernels_numbered
-from .sets import SetShapes, fields_in
+from .sets import SetShapes, fields_in, precision
 from .tracing.traces import Variable
 
 # For each field or variable constant: its name, its shape without the bodies' axis, and its type.
@@ -51,9 +54,13 @@ def sets_of(
 
 
 def recipe_for(
-    number: int, sets: Sequence[Forms], variables: Forms, constants: Sequence[tuple[str, Any]]
+    number: int,
+    sets: Sequence[Forms],
+    variables: Forms,
+    constants: Sequence[tuple[str, Any]],
+    single: bool = False,
 ) -> Recipe:
-    """`variables` are constants whose values are not known yet."""
+    """`variables` are constants whose values are not known yet. `single` rules out float64."""
     kernel = kernels_numbered[number]
     reach = [number, *kernel._reach] if isinstance(kernel, NearFunction) else None
     shapes = [
@@ -67,16 +74,34 @@ def recipe_for(
             raise TypeError(f"the constant {name!r} has the shape {shape}, and not () or (c,)")
     given = {name: Variable(name, shape[0] if shape else None) for name, shape, _ in variables}
     traced, dtype = kernel._trace(shapes, {**dict(constants), **given})
+    dtype = precision([np.dtype(np.float32)], traced.constants) if single else dtype
     program = traced.program
     rows = max(program.target_rows, program.source_rows, 1)
+    placed = [shapes[0] if reach else each for each in shapes]
+    types = {given[name]: value_dtype(own) for name, _, own in variables}
+    integers = list(map(partial(_wide_integers, types, dtype), shapes, placed))
     return Recipe(
-        json.dumps([program, traced.constants, reach], separators=(",", ":")),
+        json.dumps([program, traced.constants, reach, *integers], separators=(",", ":")),
         dtype.name,
-        tuple(_columns(each, shapes[0] if reach else each, rows) for each in shapes),
+        tuple(_columns(*pair, rows) for pair in zip(shapes, placed, strict=True)),
         traced.container.__name__ if traced.container else "",
         tuple(traced.results),
         len(program.forward),
     )
+
+
+def _wide_integers(
+    variables: Mapping[Variable, Dtype], dtype: Dtype, own: SetShapes, placed: SetShapes
+) -> list[int]:
+    """The columns of a set that hold integers which the sums' type may have rounded."""
+    types: dict[Any, Dtype] = {**variables}
+    types.update({key: form[1] for key, form in own.forms.items()})
+    return [
+        row + n
+        for key, (row, width) in placed.fields.used.items()
+        if key in types and types[key].kind in "iu" and types[key].itemsize >= dtype.itemsize
+        for n in range(width or 1)
+    ]
 
 
 def _columns(own: SetShapes, placed: SetShapes, rows: int) -> tuple[Columns, ...]:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..comm import Comm, WrappedComm, launched_comm, native, open_group
+from ..comm import Comm, Group, WrappedComm, launched_comm, native, open_group
 from ..layout import combining
 from ..memory import ArrayT, StreamLike, maker_like, refuse_tracked, view_of, wait_for
-from ..packing import copy, is_array
+from ..packing import asarray, copy, is_array
 from .closing import Closing
 from .halo import Halo
 
@@ -67,7 +69,8 @@ class Communicator(WrappedComm, Closing):
         cause = RuntimeError("an allreduce has failed, or was cut short")
         for own in (level._runner.group for level in self._levels):
             own.brittle = True
-            own.on_fault.append(partial(group.abandon, cause))
+            # A cycle would keep the wire, and so Gloo's threads, until the collector came.
+            own.on_fault.append(partial(_abandon, weakref.ref(group), cause))
             group.on_fault.append(partial(own.abandon, cause))
 
     @property
@@ -107,6 +110,7 @@ class Communicator(WrappedComm, Closing):
         Raises:
             TypeError, ValueError: on every rank, if the ranks' arguments are bad or differ, or one
                 is a tensor that autograd tracks.
+            OverflowError: on every rank, if a sum of integers does not fit their type.
 
         >>> dn.world().allreduce(np.array([1.0, 2.0]), "max").tolist()
         [1.0, 2.0]
@@ -119,14 +123,24 @@ class Communicator(WrappedComm, Closing):
 
     def _of_numbers(self, x: Any, op: object) -> Any:
         """None stands for an array."""
-        own = _Partial(op, int(x) if isinstance(x, (bool, np.bool_)) else x)
+        # NumPy's integers are added as Python's, which do not wrap around.
+        exact = isinstance(x, (bool, np.bool_, np.integer))
+        own = _Partial(
+            op, int(x) if exact else x, dtype=x.dtype if isinstance(x, np.integer) else None
+        )
         valid = isinstance(op, str) and op in _OF_NUMBERS
         if not valid or not (op == "sum" or x is None or isinstance(own.value, numbers.Real)):
             own = _Partial(problem=f"op must be 'sum', or for real numbers 'min' or 'max': {op!r}")
         result = self._group.reduce(own, _combined, b"allreduce")
         if result.problem:
             raise ValueError(result.problem)
-        return result.value
+        if result.dtype is None or not isinstance(result.value, int):
+            return result.value
+        if not np.iinfo(result.dtype).min <= result.value <= np.iinfo(result.dtype).max:
+            raise OverflowError(
+                f"the {op}, {result.value:,}, does not fit {result.dtype}; pass int(x)"
+            )
+        return result.dtype.type(result.value)
 
     def _of_arrays(self, x: Any, op: str, stream: StreamLike) -> Any:
         with self._group.together() as agreed:
@@ -145,7 +159,22 @@ class Communicator(WrappedComm, Closing):
         values, step = result.reshape(1, math.prod(view.shape)), SLAB_BYTES // view.dtype.itemsize
         for start in range(0, values.shape[1], step):
             self._combine(values[:, start : start + step], op, stream)
+        if op == "sum" and view.dtype.kind in "iu" and self.size > 1:
+            self._check_range(asarray(x, "cpu", stream), result, stream)
         return finish(result) if finish else result
+
+    def _check_range(self, own: NDArray[Any], total: Any, stream: StreamLike) -> None:
+        """Raise on every rank if a sum of integers has wrapped around."""
+        limits, ends = np.iinfo(own.dtype), (int(own.min(initial=0)), int(own.max(initial=0)))
+        low, high = self._group.reduce(ends, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        if low < limits.min or high > limits.max:
+            rough = self._of_arrays(own.astype(np.float64), "sum", None)
+            wrapped = np.abs(rough - asarray(total, "cpu", stream)) > 2.0 ** (limits.bits - 1)
+            if wrapped.any():
+                raise OverflowError(
+                    f"a sum of about {rough[wrapped][0]:,.0f} does not fit {own.dtype}; "
+                    "convert x to a wider type"
+                )
 
     def _combine(self, point: Any, op: str, stream: StreamLike) -> None:
         fields = [point[: len(level.ids)] for level in self._levels]
@@ -178,10 +207,17 @@ class Communicator(WrappedComm, Closing):
         raise TypeError("a Communicator cannot be pickled")
 
 
+def _abandon(group: weakref.ref[Group], cause: BaseException) -> None:
+    if (alive := group()) is not None:
+        alive.abandon(cause)
+
+
 class _Partial(NamedTuple):
     op: Any = None
     value: Any = None
     problem: str = ""
+    # Of NumPy's integers.
+    dtype: Any = None
 
 
 def _combined(first: _Partial, second: _Partial) -> _Partial:
@@ -196,7 +232,11 @@ def _combined(first: _Partial, second: _Partial) -> _Partial:
         return first
     try:
         with np.errstate(all="ignore"):
-            return first._replace(value=_OF_NUMBERS[first.op](first.value, second.value))
+            value = _OF_NUMBERS[first.op](first.value, second.value)
+        types = [each.dtype for each in (first, second) if each.dtype is not None]
+        common = np.result_type(*types) if types else None
+        # Signed and unsigned 64 bits have only a float in common.
+        return _Partial(first.op, value, dtype=common if types and common.kind != "f" else None)  # type: ignore[union-attr]
     except (ArithmeticError, TypeError) as error:
         return _Partial(problem=f"the ranks' numbers cannot be combined: {error}")
 
@@ -223,6 +263,7 @@ def world() -> Communicator:
 
     Raises:
         ImportError: if a launcher has started several ranks, and its library is not installed.
+        RuntimeError: if it has, but MPI knows of only one, as with another MPI's launcher.
 
     >>> comm = dn.world()
     >>> comm.allreduce(dn.Halo.split(6, 1, comm).shape[0])

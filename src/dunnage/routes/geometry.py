@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import integer
-from ..memory import DeviceArray
+from ..memory import Array, DeviceArray
 from ..packing import asarray, take
+from .patterns.graphs import FROM_ZERO
 from .patterns.grids import Grid
 from .patterns.lists import Mesh
 from .patterns.regions import Pattern
@@ -131,14 +132,15 @@ class Geometry:
         if not isinstance(self._pattern, Grid):
             own = (ids := self.ids[self.owned],)
             if (count := getattr(self._pattern, "count", None)) not in (None, shape[start]):
+                more = "if the last have no element, give from_graph their number as owner"
                 raise ValueError(
                     f"the mesh has {count:,} points, but the array has {shape[start]:,} along axis "
-                    f"{axis}; if the last have no element, give from_graph their number as owner"
+                    f"{axis}; {more if shape[start] > (count or 0) else FROM_ZERO}"
                 )
             if len(ids) and not 0 <= ids.min() <= ids.max() < shape[start]:
                 raise ValueError(
                     f"this rank owns ids from {ids.min()} to {ids.max()}, but the array has "
-                    f"{shape[start]:,} points along axis {axis}"
+                    f"{shape[start]:,} points along axis {axis}; {FROM_ZERO}"
                 )
         elif shape[start : start + axes] == self.global_shape:
             own = self.slices
@@ -152,7 +154,7 @@ class Geometry:
         key = (slice(None),) * start + own
         return cast(T, array[key if len(key) > 1 else key[0]])
 
-    def at(self, *index: int | slice, axis: int = 0) -> tuple[slice, ...]:
+    def at(self, *index: int | slice, axis: int = 0, of: Array | None = None) -> tuple[slice, ...]:
         """The key of this rank's owned cells among those that a global index selects.
 
         On other ranks it selects nothing. An integer keeps its axis, with a length of 1 or 0.
@@ -160,19 +162,35 @@ class Geometry:
         Args:
             index: for the grid's first axes, integers or slices that step forwards.
             axis: how many axes of components come before those.
+            of: the field that the key is for, with or without its ghosts. By default it has none.
 
         Raises:
             IndexError: for too many entries, or an integer that is out of range.
+            ValueError: if `of` has neither the owned shape nor the padded one.
 
         >>> u = np.zeros((halo := dn.Halo.split((2, 3), 1)).shape, int)
-        >>> u[halo.at(-1, slice(1, None))] = 7
+        >>> u[halo.at(-1, slice(1, None), of=u)] = 7
         >>> u.tolist()
         [[0, 0, 0], [0, 7, 7]]
         """
         if len(index) > len(self.slices):
             raise IndexError(f"the index has {len(index)} entries for {len(self.slices)} axes")
-        own = map(_within, index, self.global_shape, self.slices)
-        return (slice(None),) * integer(axis, "axis", 0) + tuple(own)
+        axis, own = (
+            integer(axis, "axis", 0),
+            list(map(_within, index, self.global_shape, self.slices)),
+        )
+        shape = self.shape if of is None else tuple(np.shape(of)[axis:][: len(self.shape)])  # type: ignore[arg-type]
+        if shape != self.shape:
+            if shape != (padded := self._pattern.padded_shape(())):
+                raise ValueError(
+                    f"of has the shape {shape} from axis {axis} on, but this rank's fields have "
+                    f"{self.shape}, or {padded} with their ghosts"
+                )
+            own = [
+                slice(part.start + owned.start, part.stop + owned.start, part.step)
+                for part, owned in zip(own, self.owned, strict=False)
+            ] + list(self.owned[len(own) :])
+        return (slice(None),) * axis + tuple(own)
 
 
 def _within(entry: int | slice, length: int, block: slice) -> slice:

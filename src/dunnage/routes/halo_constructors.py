@@ -146,15 +146,16 @@ class HaloConstructors(Geometry):
         that spans ranks is on each of them, so what it gives the owned points is whole.
 
         Args:
-            elements: a row of point ids for each edge, triangle or other element. A rank needs
-                only those with a point of its own.
+            elements: a row of point ids for each edge, triangle or other element. Ids start at 0.
+                A rank needs all those with a point of its own, and may leave out the others.
             owner: each point's rank, as from a partitioner. Or the number of points, which then go
                 to the ranks in equal ranges; by default that is the greatest id plus one.
             comm: an mpi4py communicator, a process group, or None for one process.
             transport: by default DUNNAGE_TRANSPORT, or else "auto".
 
         Raises:
-            TypeError, ValueError: on every rank, if an id or an owner is out of range.
+            TypeError, ValueError: on every rank, if an id or an owner is out of range, or a rank
+                lacks an element of its points that another has.
 
         >>> halo = dn.Halo.from_graph([(0, 1), (1, 2)])
         >>> halo.pad(halo.part(np.array([5, 6, 8])))[halo.elements].tolist()

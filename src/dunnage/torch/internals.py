@@ -5,6 +5,7 @@ from operator import or_
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.autograd import forward_ad
@@ -46,6 +47,21 @@ has_dual_level()
 def below_autograd(operation: Any, keys: Any, *arguments: Any) -> Any:
     with _BELOW():
         return operation.redispatch(keys & _AFTER_AUTOGRAD, *arguments)
+
+
+def break_graph_if_assigned(names: tuple[str, ...]) -> None:
+    """Under torch.compile: end the graph here if it has assigned to any of these names."""
+    comptime(_break_if_assigned)
+
+
+def _break_if_assigned(context: Any) -> None:
+    names = set(context.get_local("names").as_python_constant())
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    for owner, assigned in effects.store_attr_mutations.items():
+        # What the graph has itself made has no source, and no pair function can see it.
+        cell = getattr(owner, "local_name", None) if "cell_contents" in assigned else None
+        if owner.source is not None and (read := names & {cell, *assigned}):
+            context.graph_break(f"a pair function reads {read.pop()!r}, which this graph assigns")
 
 
 def keep_in_order(operation: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ..memory import torch_stream, view_of
 from ..pairs import (
@@ -33,9 +33,11 @@ from .internals import (
     single_level,
 )
 from .operations import library
+from .retracing import compile_recipe, retraced
 
 library.define(
-    "pair_sums(Tensor x, Tensor? other, SymInt count, int width, str problem, int mode) -> Tensor",
+    "pair_sums(Tensor x, Tensor? other, SymInt count, int width, str problem, int mode, "
+    "Tensor? retraced=None) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
 _operation = torch.ops.dunnage.pair_sums.default
@@ -73,7 +75,10 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
             _forms(variables, 0),
             tuple([(key, value) for key, value in constants.items() if key not in variables]),
         )
-        recipe = _recipe(constant(description) if is_dynamo_compiling() else description)
+        compiled = is_dynamo_compiling()
+        recipe, call = (
+            compile_recipe(constant(description)) if compiled else (recipe_for(*description), None)
+        )
         tensors = [tensor for each in sets for tensor in each.values()]
         device = ([tensor for tensor in tensors if not tensor.is_cpu] + tensors)[0].device
         dtype = getattr(torch, recipe[1])
@@ -83,7 +88,8 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
             return value.to(device, dtype).expand(shape)
 
         x, count = matrix_of(recipe, sets, variables, columns, torch.cat)
-        return taken_apart(recipe, _operation(x, None, count, recipe[-1], recipe[0], VALUE))
+        text = None if call is None or is_exporting() else retraced(x.detach(), call)
+        return taken_apart(recipe, _operation(x, None, count, recipe[-1], recipe[0], VALUE, text))
 
     return sums
 
@@ -97,18 +103,22 @@ def _forms(tensors: dict[str, Tensor], skipped: int) -> tuple[Any, ...]:
     return tuple([(key, tuple(t.shape[skipped:]), t.dtype) for key, t in tensors.items()])
 
 
-@assume_constant_result
-def _recipe(description: Any) -> tuple[Any, ...]:
-    return tuple(recipe_for(*description))
-
-
-def _shaped(x: Tensor, other: Any, count: int, width: int, problem: str, mode: int) -> Tensor:
+def _shaped(
+    x: Tensor, other: Any, count: int, width: int, problem: str, mode: int, text: Any = None
+) -> Tensor:
     return x.new_empty(x.shape if mode == GRADIENT else (count, width))
 
 
 def _run(
-    x: Tensor, other: Tensor | None, count: int, width: int, problem: str, mode: int
+    x: Tensor,
+    other: Tensor | None,
+    count: int,
+    width: int,
+    problem: str,
+    mode: int,
+    text: Tensor | None = None,
 ) -> Tensor:
+    problem = problem if text is None else text.numpy().tobytes().rstrip().decode()
     result = _shaped(x, other, count, width, problem, mode)
     views = [view_of(each).bare() for each in (x, other, result) if each is not None]
     solve(problem, mode, count, views, torch_stream(x.get_device()) if x.is_cuda else None)
@@ -134,9 +144,10 @@ class PairSums(SingleLevelFunction):
 
 
 def _derivative(context: Any, other: Tensor, mode: int) -> Tensor:
-    if context.rest[-1] != VALUE:
+    count, width, problem, before, *text = context.rest
+    if before != VALUE:
         raise RuntimeError(ONCE)
-    return _operation(*context.saved_tensors, other, *context.rest[:-1], mode)
+    return _operation(*context.saved_tensors, other, count, width, problem, mode, *text)
 
 
 def _recorded(keys: Any, x: Tensor, other: Tensor | None, *rest: Any) -> Tensor:

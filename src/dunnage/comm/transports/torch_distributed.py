@@ -19,7 +19,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ...memory import View, current_call, host_view, uninterrupted, view_of
+import numpy as np
+
+from ...memory import View, current_call, uninterrupted, view_of
+from .. import orphan_requests
 from ..waiting import library_wait
 from ..wires import FORKED, NOTICE, NOTICE_BYTES, Buffer, Request, Wire
 from .mailboxes import Mailbox, open_mailboxes
@@ -27,13 +30,16 @@ from .mailboxes import Mailbox, open_mailboxes
 # Gloo's own limit closes all connections, which would harm other objects.
 _NO_LIMIT = timedelta(days=3650)
 _LARGEST_TAG = (1 << 31) - 1
-_MOMENT = 0.02
+_MOMENT, _IDLE_SECONDS = 0.02, 1.0
+# Starts the last notice that a rank sends, before its number.
+_GOODBYE = b"goodbye"
 
 _attachments: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
 # A group may be made again under its old name, on a store that remembers the old addresses.
 _generations: Counter[str] = Counter()
 _idle: list[queue.SimpleQueue["_Request"]] = []
 _under_way: set["_Request"] = set()
+_listeners: weakref.WeakSet["_Listener"] = weakref.WeakSet()
 _forked = False
 
 
@@ -125,7 +131,13 @@ class _Request:
 
 def _serve(inbox: "queue.SimpleQueue[_Request]") -> None:
     while True:
-        request = inbox.get()
+        try:
+            request = inbox.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            # Unless a request has just taken this thread.
+            with suppress(ValueError):
+                return _idle.remove(inbox)
+            continue
         try:
             request.result = request.wait()
         except Exception as error:
@@ -192,15 +204,12 @@ class TorchWire(Wire):
         self._gloo: Any = None
         self._heard: deque[bytes] = deque()
         self._successor = distributed.get_global_rank(comm, (self.rank + 1) % self.size)
-        self._disconnect: Callable[[], object] = tuple
 
     def ready(self) -> bool:
         if self._joining and self.finished([self._joining]):
             (self._gloo, self._mailboxes), self._joining = self._joining.result, None
-            arguments = (self._gloo, self._tensor(host_view(NOTICE_BYTES, [])), self._heard)
-            threading.Thread(None, _listen, "dunnage-notices", arguments, daemon=True).start()
-            self._disconnect = partial(_disconnect, self._gloo, arguments[1], os.getpid())
-            weakref.finalize(self, self._disconnect).atexit = False
+            listener = _Listener(self._gloo, self._heard, self.ended_ranks)
+            weakref.finalize(self, listener.say_goodbye).atexit = False
             self.joined = True
         return self.joined
 
@@ -208,11 +217,6 @@ class TorchWire(Wire):
         with suppress(RuntimeError):
             return bool((store := _launchers_store()) and store.check([str(self._successor)]))
         return False
-
-    def close(self) -> None:
-        """A thread that woke while Python shuts down would abort the process."""
-        super().close()
-        self._disconnect()
 
     def _tensor(self, buffer: Buffer) -> Any:
         # PyTorch has no read-only tensors, and Gloo does not write what it sends.
@@ -273,20 +277,54 @@ def _ends_soon(request: _Request | _BriefRequest) -> bool:
     return request.done or (isinstance(request, _Request) and request.gate.acquire(True, _MOMENT))
 
 
-def _listen(gloo: Any, buffer: Any, heard: deque[bytes]) -> None:
-    with suppress(RuntimeError):
-        while gloo.recv_anysource([buffer], NOTICE).wait():
-            heard.append(buffer.numpy().tobytes())
+class _Listener:
+    """A thread that receives the notices. Only a message wakes it, and it keeps the backend alive.
 
+    So each rank says goodbye as it drops its wire, and the thread ends when all others have.
+    """
 
-def _disconnect(gloo: Any, buffer: Any, process: int) -> None:
-    """A wait that times out makes Gloo close its connections, which ends the other waits."""
-    for peer in set(range(gloo.size())) - {gloo.rank()} if process == os.getpid() else ():
+    def __init__(self, gloo: Any, heard: deque[bytes], ended: dict[int, dict[int, int]]) -> None:
+        self._gloo, self._torch, self._closed = gloo, sys.modules["torch"], False
+        self._peers = set(range(gloo.size())) - {gloo.rank()}
+        _listeners.add(self)
+        threading.Thread(None, self._listen, "dunnage-notices", (heard, ended), daemon=True).start()
+
+    def _tensor(self, text: bytes) -> Any:
+        return self._torch.from_numpy(np.frombuffer(bytearray(text), np.uint8))
+
+    def _listen(self, heard: deque[bytes], ended: dict[int, dict[int, int]]) -> None:
+        buffer, staying = self._tensor(bytes(NOTICE_BYTES)), set(self._peers)
         with suppress(RuntimeError):
-            gloo.recv([buffer], peer, _LARGEST_TAG).wait(timedelta(milliseconds=1))
+            while staying and self._gloo.recv_anysource([buffer], NOTICE).wait():
+                if not (text := buffer.numpy().tobytes()).startswith(_GOODBYE):
+                    heard.append(text)
+                    continue
+                staying.remove(rank := int.from_bytes(text[len(_GOODBYE) :][:8]))
+                ended.setdefault(rank, {})
+
+    def say_goodbye(self) -> None:
+        if not (self._closed or _forked):
+            _Request(lambda: self._send_goodbyes, None).start()
+
+    def _send_goodbyes(self) -> None:
+        text = self._tensor(_GOODBYE + self._gloo.rank().to_bytes(8))
+        for peer in self._peers:
+            with suppress(RuntimeError):
+                self._gloo.send([text], peer, NOTICE).wait()
+
+    def disconnect(self) -> None:
+        """A wait that times out makes Gloo close its connections, which ends the other waits."""
+        self._closed = True
+        for peer in self._peers:
+            with suppress(RuntimeError):
+                work = self._gloo.recv([self._tensor(bytes(1))], peer, _LARGEST_TAG)
+                work.wait(timedelta(milliseconds=1))
 
 
-def wait_for_threads() -> None:
-    """At exit, once the wires are closed."""
+def disconnect_all() -> None:
+    """At exit. A thread that woke while Python shuts down would abort the process."""
+    for listener in list(_listeners):
+        orphan_requests.keep_for_good(listener)
+        listener.disconnect()
     for request in list(_under_way):
         request.gate.acquire(True, 10 * _MOMENT)

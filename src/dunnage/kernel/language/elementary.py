@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 
+from .angles import quarter_turns
 from .kernels import Kernel
 from .types import Type, f64, signed
 from .values import Value
 
 _LN2 = (0.693359375, -2.1219444005469057e-4)
-_LN2_WIDE = (0.6931471803691238, 1.9082149292705877e-10)
+LN2_WIDE = (0.6931471803691238, 1.9082149292705877e-10)
 # The first two parts end in zeros, so that their products with a count of quadrants are exact.
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
-_LARGEST_ANGLE = 2.0**40
+_LARGEST_SHORT_ANGLE = 2.0**20
 
 
 def _float_format(x: Value) -> tuple[Type, int, int]:
@@ -20,14 +21,14 @@ def _float_format(x: Value) -> tuple[Type, int, int]:
     return (whole, 52, 1023) if x.type.bits == 64 else (whole, 23, 127)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.multiply_add(x, coefficient)
     return total
 
 
-def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
+def nearest(x: Value, factor: float) -> tuple[Value, Value]:
     """The whole number nearest to x * factor, as a float and as an integer."""
     whole, fraction, _ = _float_format(x)
     magic = x.like(1.5 * 2.0**fraction)
@@ -41,13 +42,39 @@ def rounded_product(x: Value, factor: Value) -> Value:
     return x.multiply_add(factor, magic) - magic
 
 
-def divided(x: Value, y: Value) -> tuple[Value, Value]:
-    """Python's x // y and x % y. The remainder is exact where products are fused."""
-    count = (x / y).floor()
-    rest = (count == 0.0).select(x, (-count).multiply_add(y, x))
-    # The quotient may have been rounded up to a whole number.
-    over = (rest != 0.0) & ((rest < 0.0) ^ (y < 0.0)) & (rest == rest)
-    return over.select(count - 1.0, count), over.select(rest + y, rest)
+def divided(k: Kernel, x: Value, y: Value) -> tuple[Value, Value]:
+    """NumPy's x // y and x % y. The remainder is exact."""
+    size = abs(y)
+    rest = k.variable(((abs(x) < math.inf) & (size > 0.0)).select(abs(x), math.nan))
+    with k.loop() as loop:
+        loop.leave_if(~(more := rest.value >= size).any())
+        rest.value = more.select(_reduced(k, rest.value, size), rest.value)
+    left = (x < 0.0).select(-rest.value, rest.value)
+    over = (left != 0.0) & ((left < 0.0) ^ (y < 0.0))
+    count = (x - left) / y - over.to(x.type.scalar)
+    count = (count - count.floor() > 0.5).select(count.floor() + 1.0, count.floor())
+    return (y == 0.0).select(x / y, count), over.select(left + y, left)
+
+
+def _reduced(k: Kernel, x: Value, y: Value) -> Value:
+    """x less a multiple of y, exactly, for x >= y > 0. That leaves up to 25 bits fewer."""
+    whole, fraction, _ = _float_format(x)
+    half = fraction // 2
+
+    def upper(value: Value, dropped: int) -> Value:
+        return (value.bits_as(whole) & -(1 << dropped)).bits_as(x.type)
+
+    # A quotient of more bits is taken a part at a time.
+    step = k.variable(y)
+    with k.when((far := x / y > 2.0 ** (half - 1)).any()):
+        gap = mantissa_and_power(x)[1] - mantissa_and_power(y)[1] - (half - 2.0)
+        ahead = far.select(gap, 0.0).to(whole.scalar)
+        step.value = scaled(scaled(y, ahead >> 1), ahead - (ahead >> 1))
+    y = step.value
+    # With a short count and the halves of y, both products are exact.
+    count, high = upper((x / y).floor(), fraction - half + 1), upper(y, half + 1)
+    rest = (x - count * high) - count * (y - high)
+    return (rest < 0.0).select(rest + y, rest)
 
 
 def _minus_multiple(x: Value, count: Value, parts: Sequence[float]) -> Value:
@@ -57,8 +84,23 @@ def _minus_multiple(x: Value, count: Value, parts: Sequence[float]) -> Value:
 
 
 def rsqrt(k: Kernel, x: Value) -> Value:
-    """1 / sqrt(x), within two units in the last place. At 0 and infinity it may be NaN."""
-    y, bits = k.rsqrt_estimate(x)
+    """1 / sqrt(x), within two units in the last place."""
+    if k.rsqrt_estimate(x)[1] == x.type.bits:
+        return quick_rsqrt(k, x)
+    # The estimate takes a subnormal number for 0, and refining it spoils 0 and infinity.
+    tiny = x < 2.0 ** (1 - _float_format(x)[2])
+    estimate, bits = k.rsqrt_estimate(x := tiny.select(x * 2.0**64, x))
+    y = _refined(x, estimate, bits)
+    y = (y == y).select(y, estimate)
+    return tiny.select(y * 2.0**32, y)
+
+
+def quick_rsqrt(k: Kernel, x: Value) -> Value:
+    """`rsqrt`, but at 0, at infinity and for subnormal numbers it may be NaN."""
+    return _refined(x, *k.rsqrt_estimate(x))
+
+
+def _refined(x: Value, y: Value, bits: int) -> Value:
     order = -(-(_float_format(x)[1] - 1) // bits)
     if order == 1:
         return y
@@ -66,7 +108,7 @@ def rsqrt(k: Kernel, x: Value) -> Value:
     error = (-(x * y)).multiply_add(y, 1.0)
     if order == 2:
         return (y * 0.5).multiply_add(error, y)
-    return (y * error).multiply_add(_polynomial(error, (1 / 2, 3 / 8, 5 / 16)[: order - 1]), y)
+    return (y * error).multiply_add(polynomial(error, (1 / 2, 3 / 8, 5 / 16)[: order - 1]), y)
 
 
 def exp(x: Value) -> Value:
@@ -74,49 +116,58 @@ def exp(x: Value) -> Value:
     wide = x.type.bits == 64
     limit = 1.1 * math.log(2) * (bias + fraction)
     x = (x > limit).select(limit, (x < -limit).select(-limit, x))
-    count, power = _nearest(x, 1 / math.log(2))
+    count, power = nearest(x, 1 / math.log(2))
     terms = [1 / math.factorial(n) for n in range(14 if wide else 8)]
-    result = _polynomial(_minus_multiple(x, count, _LN2_WIDE if wide else _LN2), terms)
-    # In two halves, so that overflow and subnormal results come out right.
+    return scaled(polynomial(_minus_multiple(x, count, LN2_WIDE if wide else _LN2), terms), power)
+
+
+def scaled(x: Value, power: Value) -> Value:
+    """x * 2**power. In two halves, so that overflow and subnormal results come out right."""
+    _, fraction, bias = _float_format(x)
     for half in (power >> 1, power - (power >> 1)):
-        result *= ((half + bias) << fraction).bits_as(x.type)
-    return result
+        x *= ((half + bias) << fraction).bits_as(x.type)
+    return x
 
 
-def log(x: Value) -> Value:
+def mantissa_and_power(x: Value) -> tuple[Value, Value]:
+    """Of a positive number, as two floats. The mantissa is within a factor of sqrt(2) of 1."""
     whole, fraction, bias = _float_format(x)
-    wide, tiny = x.type.bits == 64, x < 2.0 ** (1 - bias)
+    tiny = x < 2.0 ** (1 - bias)
     bits = tiny.select(x * 2.0**fraction, x).bits_as(whole)
     power = (bits - x.like(math.sqrt(0.5)).bits_as(whole)) >> fraction
     mantissa = (bits - (power << fraction)).bits_as(x.type)
-    count = tiny.select(power - fraction, power).to(x.type.scalar)
+    return mantissa, tiny.select(power - fraction, power).to(x.type.scalar)
+
+
+def log(x: Value) -> Value:
+    wide, (mantissa, count) = x.type.bits == 64, mantissa_and_power(x)
     s = (mantissa - 1.0) / (mantissa + 1.0)
-    series = s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(11 if wide else 5)])
-    result = _minus_multiple(series, -count, (_LN2_WIDE if wide else _LN2)[::-1])
+    series = s * polynomial(s * s, [2 / (2 * n + 1) for n in range(11 if wide else 5)])
+    result = _minus_multiple(series, -count, (LN2_WIDE if wide else _LN2)[::-1])
     special = (x == 0.0).select(-math.inf, (x > 0.0).select(x, math.nan))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
-def _shifted_sine(x: Value, quadrants_ahead: int) -> Value:
+def _shifted_sine(k: Kernel, x: Value, quadrants_ahead: int) -> Value:
     angle, terms = x.to(f64), 9 if x.type.bits == 64 else 6
-    count, quadrant = _nearest(angle, 2 / math.pi)
-    rest, quadrant = (
-        _minus_multiple(angle, count, _HALF_PI).to(x.type.scalar),
-        quadrant + quadrants_ahead,
-    )
+    count, near = nearest(angle, 2 / math.pi)
+    turns, left = k.variable(near), k.variable(_minus_multiple(angle, count, _HALF_PI))
+    large = (abs(angle) > _LARGEST_SHORT_ANGLE) & (abs(angle) < math.inf)
+    with k.when(large.any()):
+        for variable, exact in zip((turns, left), quarter_turns(angle), strict=True):
+            variable.value = large.select(exact, variable.value)
+    rest, quadrant = left.value.to(x.type.scalar), turns.value + quadrants_ahead
     sine, cosine = (
-        _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + odd) for n in range(terms)])
+        polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + odd) for n in range(terms)])
         for odd in (1, 0)
     )
     result = ((quadrant & 1) != 0).select(cosine, sine * rest)
-    result = ((quadrant & 2) != 0).select(-result, result)
-    return (abs(x) <= _LARGEST_ANGLE).select(result, math.nan)
+    return ((quadrant & 2) != 0).select(-result, result)
 
 
-def sin(x: Value) -> Value:
-    """NaN beyond 2**40, where neighbouring floats are too far apart to say much."""
-    return _shifted_sine(x, 0)
+def sin(k: Kernel, x: Value) -> Value:
+    return _shifted_sine(k, x, 0)
 
 
-def cos(x: Value) -> Value:
-    return _shifted_sine(x, 1)
+def cos(k: Kernel, x: Value) -> Value:
+    return _shifted_sine(k, x, 1)

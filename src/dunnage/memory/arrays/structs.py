@@ -30,7 +30,7 @@ class NumpyStruct:
         object.__basicsize__ + 8 * n for n in (-1, 0, 1, 2, 3, 5, 6)
     )
     # In a dtype.
-    ITEM_SIZE = object.__basicsize__ + 24
+    ITEM_SIZE, HASH = object.__basicsize__ + 24, object.__basicsize__ + 48
     CONTIGUOUS, WRITEABLE = 0x1, 0x400
     known = False
 
@@ -40,7 +40,8 @@ def _numpy_is_known() -> bool:
     found = [word_at(id(probe) + offset) for offset in (struct.TYPE, struct.DATA, struct.DTYPE)]
     found += (ctypes.c_int.from_address(id(probe) + at).value for at in (struct.NDIM, struct.FLAGS))
     found.append(word_at(id(text := np.dtype("S77")) + struct.ITEM_SIZE) - text.itemsize)
-    return found == [id(np.ndarray), probe.ctypes.data, id(probe.dtype), 1, probe.flags.num, 0]
+    found.append(hash(text) - word_at(id(text) + struct.HASH))
+    return found == [id(np.ndarray), probe.ctypes.data, id(probe.dtype), 1, probe.flags.num, 0, 0]
 
 
 NumpyStruct.known = _numpy_is_known()

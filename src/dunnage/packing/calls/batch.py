@@ -6,7 +6,7 @@ from ...layout import Level, Move, Run, Scalar, Step, lazy, normalise
 from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import Place
-from .call import GpuCall, GpuRounds, HostCall
+from .call import GpuCall, GpuRounds, HostCall, InTurn
 from .recent import put_bounded
 
 _MOST_CALLS = 16
@@ -55,10 +55,14 @@ class Batch:
 
 
 class Rounds(Batch):
-    """Batches that follow one another, for arrays of which some lie on a GPU."""
+    """Batches that follow one another."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         self._batches, self.moves = batches, [move for batch in batches for move in batch.moves]
+
+    @lazy
+    def on_host(self) -> HostCall:
+        return HostCall(InTurn([batch.on_host.program for batch in self._batches]))
 
     def on_gpu(self, places: tuple[Place, ...], gpu: Gpu, on_stream: bool) -> GpuCall:
         return GpuRounds([batch.on_gpu(places, gpu, on_stream) for batch in self._batches])

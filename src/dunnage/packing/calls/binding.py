@@ -3,6 +3,7 @@
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
+from ...layout import records_in
 from ...memory import (
     Gpu,
     Launch,
@@ -169,6 +170,10 @@ def run_familiar(name: Hashable, arrays: tuple[object, ...], stream: StreamLike)
 def structure_of(arrays: tuple[object, ...], views: Sequence[View]) -> Hashable | None:
     """The structure under which arrays that have passed their checks will next be found."""
     for view in views:
+        # A structure has the type's hash, which does not change when an inner record is renamed.
+        hash(view.dtype)
+        if view.dtype.names and len(records_in(view.dtype)) > 1:
+            return None
         if view.library is TorchLibrary:
             register_tensor_type(view.array)
     return identify(arrays)[0]

@@ -20,6 +20,18 @@ from ..gpu.program import GpuProgram, Place, in_sequence
 from .staging import Pipeline
 
 
+class InTurn(HostProgram):
+    """Programs that run one after another."""
+
+    def __init__(self, programs: Sequence[HostProgram]) -> None:
+        def run(addresses: bytes) -> None:
+            with uninterrupted():
+                for program in programs:
+                    program.run(addresses)
+
+        vars(self)["run"] = run
+
+
 class HostCall:
     """Moves that involve no GPU."""
 

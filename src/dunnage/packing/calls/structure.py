@@ -21,7 +21,7 @@ from ...memory import INLINE_AXES, NumpyStruct, View, torch_struct, view_readers
 Identified = tuple[Hashable | None, bytes, list[View] | None]
 
 _MOST_ARRAYS, _MOST_AXES, _MOST_TYPES = 32, 8, 256
-_KEY_WORDS = _MOST_ARRAYS * (5 + 2 * _MOST_AXES + _MOST_ARRAYS)
+_KEY_WORDS = _MOST_ARRAYS * (6 + 2 * _MOST_AXES + _MOST_ARRAYS)
 
 # The compiled code's words: two types, PyTorch's offsets, and the item size of each tensor type.
 _ARRAY, _TENSOR, _NONE, _IMPL, _STORAGE, _NDIM, _DATA, _NBYTES, _SIZES = range(9)
@@ -66,7 +66,9 @@ def _read_array(k: Kernel, key: _Key, item: Value, place: Pointer) -> Value:
     """Set `place` to the address and the bounds. Returns whether the array could be read."""
     ndim = _field(k, item, NumpyStruct.NDIM).to(i32).to(i64)
     dtype, address = _field(k, item, NumpyStruct.DTYPE), _field(k, item, NumpyStruct.DATA)
-    key.add(dtype, _field(k, item, NumpyStruct.FLAGS) & NumpyStruct.WRITEABLE)
+    # Renaming a record's fields in place resets the type's hash.
+    writable = _field(k, item, NumpyStruct.FLAGS) & NumpyStruct.WRITEABLE
+    key.add(dtype, _field(k, dtype, NumpyStruct.HASH), writable)
     axes = (_field(k, item, offset) for offset in (NumpyStruct.SHAPE, NumpyStruct.STRIDES))
     low, high = _add_axes(k, key, ndim.minimum(_MOST_AXES), next(axes), next(axes), 1)
     size = _field(k, dtype, NumpyStruct.ITEM_SIZE)

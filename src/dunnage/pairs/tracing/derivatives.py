@@ -40,9 +40,9 @@ def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
                 times = _times_root if graph.nodes[own][0] == "sqrt" else Graph.product
                 yield own, partial(times, graph, Scalar(graph, factor, minus))
         return
-    if name == "exp" and (power := _power(graph, graph.nodes[operands[0]])):
+    if power := _power(graph, graph.nodes[number]):
         base, exponent = power
-        yield base.node, lambda change: exponent * graph.power(base, exponent - 1) * change
+        yield base.node, lambda c: graph.where(exponent, exponent * base ** (exponent - 1) * c, 0)
         yield exponent.node, lambda c: graph.where(y != 0, y * graph.apply("log", base) * c, 0)
         return
     x, *more = (Scalar(graph, operand, False) for operand in operands)
@@ -72,7 +72,10 @@ def _times_root(graph: Graph, factor: Scalar, change: Scalar) -> Scalar:
 
 
 def _power(graph: Graph, node: Node) -> tuple[Scalar, Scalar] | None:
-    """x and y, if the node is y * log(x). At x = 0, its exponential has a slope and it has none."""
+    """x and y, if the node is x ** y, or exp(y * log(x)), which has a slope where log has none."""
+    if node[0] == "**":
+        return Scalar(graph, node[1], False), Scalar(graph, node[2], False)
+    node = graph.nodes[node[1]] if node[0] == "exp" else ("",)
     for a, b in (node[1][:2], node[1][1::-1]) if node[0] == "dot" and len(node) == 2 else ():
         if graph.nodes[a][0] == "log":
             return Scalar(graph, graph.nodes[a][1], False), Scalar(graph, b, False)
@@ -196,7 +199,7 @@ def _again(graph: Graph, node: Node, values: Sequence[Scalar]) -> Scalar:
         **{symbol: partial(graph.compare, symbol) for symbol in ("<", "<=", "==", "!=")},
         **{symbol: partial(graph.logical, symbol) for symbol in "&|^~"},
         **{symbol: partial(graph.extreme, symbol) for symbol in _CHOICES[1:]},
-        **{symbol: partial(graph.divided, symbol) for symbol in ("//", "%")},
+        **{symbol: partial(graph.binary, symbol) for symbol in ("//", "%", "**")},
     }
     return plain.get(name, partial(graph.apply, name))(*given)
 

@@ -23,7 +23,8 @@ LEAVES = ("constant", "target", "source")
 
 _EVEN, _ODD = ("abs", "cos"), ("sin", "rint")
 _CONDITIONS = frozenset(("<", "<=", "==", "!=", "&", "|", "^", "~"))
-_LARGEST_POWER = 64
+# Up to this constant exponent, a few products are quicker than the general power, and as good.
+_LARGEST_POWER = 16
 
 
 class Signed(NamedTuple):
@@ -119,7 +120,7 @@ class Graph:
         a = self.number(x)
         return self.add("/", a.node, self.plain(y), negated=a.negated)
 
-    def divided(self, symbol: str, x: Any, y: Any) -> "Scalar":
+    def binary(self, symbol: str, x: Any, y: Any) -> "Scalar":
         return self.add(symbol, self.plain(x), self.plain(y))
 
     def images(self, difference: Any, per_length: Any) -> "Scalar":
@@ -128,23 +129,23 @@ class Graph:
         return self.add("images", a.node, self.plain(per_length), negated=a.negated)
 
     def power(self, x: Any, y: Any) -> "Scalar":
-        if isinstance(y, Scalar) or (2 * y) % 1 or abs(y) > _LARGEST_POWER:
-            if not isinstance(y, Scalar) and not y % 1:
-                raise TraceError(f"a whole power may be {_LARGEST_POWER} at most, not {y}")
-            result = self.apply("exp", self.product(y, self.apply("log", x)))
-            if not isinstance(y, Scalar):
-                return result
-            # Where the result is 1 by itself, it keeps its slope.
-            zero = self.logical("&", self.compare("==", y, 0), self.compare("!=", result, 1))
-            return self.where(zero, 1, result)
+        if isinstance(y, Scalar) or not abs(y) <= _LARGEST_POWER or (2 * y) % 1:
+            return self.binary("**", x, y)
+        if y % 1 and y != 0.5:
+            # A root has no sign, and unlike sqrt it takes minus infinity.
+            x = self.where(self.compare("==", x, -math.inf), math.inf, x)
+            return self.apply("abs", self._by_products(x, y))
+        return self._by_products(x, y)
+
+    def _by_products(self, x: Any, y: float) -> "Scalar":
         if y < 0:
-            return self.quotient(1, self.power(x, -y))
+            return self.quotient(1, self._by_products(x, -y))
         if y % 1:
             root = self.apply("sqrt", x)
-            return root if y < 1 else self.product(self.power(x, y - 0.5), root)
+            return root if y < 1 else self.product(self._by_products(x, y - 0.5), root)
         if y < 2:
             return self.number(x if y else 1)
-        half = self.power(x, y // 2)
+        half = self._by_products(x, y // 2)
         return self.product(self.product(half, half), x) if y % 2 else self.product(half, half)
 
     def apply(self, function: str, x: Any) -> "Scalar":
@@ -225,8 +226,8 @@ OPERATIONS: dict[str, Callable[..., "Scalar"]] = {
     "subtract": Graph.difference,
     "multiply": Graph.product,
     "divide": Graph.quotient,
-    "floor_divide": _named(Graph.divided, "//"),
-    "remainder": _named(Graph.divided, "%"),
+    "floor_divide": _named(Graph.binary, "//"),
+    "remainder": _named(Graph.binary, "%"),
     "power": Graph.power,
     "negative": Graph.negative,
     "positive": Graph.number,

@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...kernel import Kernel, Pointer, Type, Value, elementary, f64
+from ...kernel import Kernel, Pointer, Type, Value, elementary, f64, power
 from .expressions import LEAVES, Node, Signed
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     # Not a plain negation: a - b with its sign outside must be +0 where the two are equal.
     "neg": lambda x: 0 - x,
     "/": operator.truediv,
-    "//": lambda x, y: elementary.divided(x, y)[0],
-    "%": lambda x, y: elementary.divided(x, y)[1],
+    "**": power,
     "images": elementary.rounded_product,
     "<": operator.lt,
     "<=": operator.le,
@@ -30,13 +29,20 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": Value.select,
     "exp": elementary.exp,
     "log": elementary.log,
-    "sin": elementary.sin,
-    "cos": elementary.cos,
     # As in NumPy, a NaN on either side comes through.
     "minimum": lambda a, b: ((a < b) | (a != a)).select(a, b),
     "maximum": lambda a, b: ((a > b) | (a != a)).select(a, b),
 }
-_LONG = ("exp", "log", "sin", "cos")
+# These take the kernel first.
+_ON_KERNEL: dict[str, Callable[..., Value]] = {
+    "//": lambda k, x, y: elementary.divided(k, x, y)[0],
+    "%": lambda k, x, y: elementary.divided(k, x, y)[1],
+    "rsqrt": elementary.rsqrt,
+    "quick_rsqrt": elementary.quick_rsqrt,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+}
+_COSTS = {"**": 200, **dict.fromkeys(("exp", "log", "sin", "cos", "//", "%"), 25)}
 
 
 class Program(NamedTuple):
@@ -59,7 +65,7 @@ class Program(NamedTuple):
     @property
     def cost(self) -> int:
         """Roughly, the instructions for one pair."""
-        return sum(25 if node[0] in _LONG else len(node) // 2 for node in self.nodes)
+        return sum(_COSTS.get(node[0], len(node) // 2) for node in self.nodes)
 
     def fusable(self) -> set[int]:
         """The products that one node alone uses. Fusing any other would give it two values."""
@@ -105,8 +111,8 @@ class Pair:
             if a in self._fusable:
                 return self.added(-values[b] if name == "-" else values[b], Signed(a))
             return values[a] - values[b] if name == "-" else values[a] + values[b]
-        if name == "rsqrt":
-            return elementary.rsqrt(k, values[operands[0]])
+        if name in _ON_KERNEL:
+            return _ON_KERNEL[name](k, *(values[operand] for operand in operands))
         if name == "count":
             return values[operands[0]].to(self._type.scalar)
         return _FUNCTIONS[name](*(values[operand] for operand in operands))
