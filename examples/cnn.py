@@ -6,7 +6,6 @@ Each convolution takes its padding from the neighbours. All else is the one-proc
 """
 
 import argparse
-import os
 
 import torch
 from torch import nn
@@ -36,7 +35,7 @@ def main():
     options = parser.parse_args()
     comm, n, device = dn.world(), options.size, torch.device(options.device)
     if device.type == "cuda" and device.index is None:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(dn.empty(0, device="cuda:local").device)
 
     torch.manual_seed(0)
     wave = torch.linspace(0, 9, n, dtype=torch.float64).sin()

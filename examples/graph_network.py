@@ -7,7 +7,6 @@ Each rank has some points, and the edges that start at them. A route takes the p
 """
 
 import argparse
-import os
 
 import numpy as np
 import torch
@@ -46,7 +45,7 @@ def main():
     options = parser.parse_args()
     comm, count, device = dn.world(), options.size**2, torch.device(options.device)
     if device.type == "cuda" and device.index is None:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(dn.empty(0, device="cuda:local").device)
 
     torch.manual_seed(0)
     edges, u = triangles(options.size), torch.randn(count, 1, dtype=torch.float64)

@@ -35,7 +35,12 @@ def main():
     options = parser.parse_args()
     comm, n = dn.world(), options.size
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_default_device", jax.devices(options.device.partition(":")[0])[0])
+    platform, _, number = options.device.partition(":")
+    if platform == "cuda":
+        # This rank's own GPU, unless one is named. JAX would take memory on all that it can see.
+        own = dn.empty(0, device=f"cuda:{number or 'local'}").device
+        jax.config.update("jax_cuda_visible_devices", own.partition(":")[2])
+    jax.config.update("jax_default_device", jax.devices(platform)[0])
 
     halo = dn.Halo.split((n, n), 1, comm)
     x, y = np.mgrid[halo.slices] / n

@@ -1,4 +1,4 @@
-"""Ctrl-C at any moment leaves each object whole, or raising on later use."""
+"""Ctrl-C, or any signal whose handler raises, at any moment leaves each object whole or raising."""
 
 import gc
 import signal
@@ -17,8 +17,23 @@ POINTS = 120
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
+class AlarmError(Exception):
+    pass
+
+
+def alarm(number, frame):
+    raise AlarmError
+
+
+@pytest.fixture(autouse=True)
+def raising_handler():
+    before = signal.signal(signal.SIGTERM, alarm)
+    yield
+    assert signal.signal(signal.SIGTERM, before) is alarm
+
+
 def run(call, point):
-    """Send SIGINT at one of the places where Python looks for signals, and count those places."""
+    """Send SIGINT or SIGTERM at one of the places where Python looks for signals. Counts those."""
     seen = 0
 
     def count(frame, event, argument):
@@ -26,12 +41,12 @@ def run(call, point):
         if event in ("call", "c_return"):
             seen += 1
             if seen == point:
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGTERM if point % 2 else signal.SIGINT)
 
     try:
         sys.setprofile(count)
         call()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, AlarmError):
         return None
     finally:
         sys.setprofile(None)

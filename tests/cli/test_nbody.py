@@ -114,3 +114,9 @@ def test_a_mistake_gets_one_line_before_the_run(capsys, arguments, cause):
     assert status_of(*arguments) == 1
     output = capsys.readouterr()
     assert (output.out, output.err.count("\n"), cause in output.err) == ("", 1, True)
+
+
+def test_a_file_with_no_bodies_is_refused(capsys):
+    Path("none.csv").write_text("m,x,y,z,vx,vy,vz\n")
+    assert status_of("none.csv") == 1
+    assert "holds no bodies" in capsys.readouterr().err

@@ -236,3 +236,22 @@ def test_an_executable_from_the_persistent_cache_calls_this_processes_route(tmp_
     }
     assert output_of(program, WANTED=2, **settings) == "[2.] False"
     assert output_of(program, WANTED=1, **settings) == "[1.] True"
+
+
+def test_allreduce_keeps_a_pytree():
+    tree = {"pair": (jnp.ones(2), jnp.arange(2)), "scale": 2.0}
+    found = jax.jit(partial(dj.allreduce, dn.world()))(tree)
+    assert jax.tree.map(lambda x: x.tolist(), found) == {"pair": ([1, 1], [0, 1]), "scale": 2}
+
+
+def test_ids_are_exact_or_refused_and_an_exponent_may_be_traced():
+    sums = dj.pairwise(dn.nbody.pairwise(lambda a, b: a.id != b.id))
+    powers = dj.pairwise(dn.nbody.pairwise(lambda a, b, p: (b.x - a.x) ** p))
+    with jax.enable_x64(False):
+        assert sums({"id": jnp.array([2**24 - 2, 2**24 - 1])}).tolist() == [1, 1]
+        for ids in (jnp.array([2**24, 2**24 + 1]), np.array([1, 2**32 + 1])):
+            with pytest.raises(OverflowError, match="jax_enable_x64"):
+                sums({"id": ids})
+        with pytest.raises(Exception, match="cannot tell apart"):
+            jax.jit(sums)({"id": jnp.array([2**24, 2**24 + 1])}).block_until_ready()
+        assert jax.jit(lambda p: powers({"x": jnp.array([0.0, 3])}, p=p))(2).tolist() == [9, 9]

@@ -261,3 +261,57 @@ def test_an_empty_batch_and_another_default_device(name):
     assert torch.vmap(pull)(result.detach())[0].shape == (0, 3)
     with torch.device("meta"):
         assert function(x).tolist() == wanted
+
+
+SCALE = 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_compiled_pair_sum_reads_globals_and_attributes_anew(backend, monkeypatch):
+    owner = type("Owner", (), {"k": 1})()
+    sums = dt.pairwise(dn.nbody.pairwise(lambda a, b: SCALE * owner.k * b.x + 1))
+    compiled = torch.compile(lambda x: sums({"x": x}).sum(), backend=backend, fullgraph=True)
+    x, losses = torch.tensor([1.0, 2.0], requires_grad=True), []
+    for k, scale in [(1, 1), (2, 1), (3, 1), (3, 2.5)]:
+        owner.k = k
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        losses.append(compiled(x))
+    assert [loss.item() for loss in losses] == [5, 8, 11, 24.5]
+    assert [torch.autograd.grad(loss, x)[0][0].item() for loss in losses] == [1, 2, 3, 7.5]
+
+
+def test_a_compiled_function_may_itself_change_what_a_pair_function_reads(monkeypatch):
+    owner, cell = type("Owner", (), {"k": 0})(), 0
+    monkeypatch.setitem(globals(), "SCALE", 0)
+    sums = dt.pairwise(dn.nbody.pairwise(lambda a, b: (owner.k + SCALE + cell) * b.x))
+
+    def by_attribute(x):
+        owner.k += 1
+        return sums({"x": x})
+
+    def by_global(x):
+        global SCALE
+        SCALE += 1
+        return sums({"x": x})
+
+    def by_cell(x):
+        nonlocal cell
+        cell += 1
+        return sums({"x": x})
+
+    steps = [torch.compile(step, backend="eager") for step in (by_attribute, by_global, by_cell)]
+    assert [step(torch.ones(2))[0].item() for step in steps * 2] == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_exponent_may_be_a_tensor():
+    sums = dt.pairwise(dn.nbody.pairwise(lambda a, b, p: (b.x - a.x) ** p))
+    x = torch.tensor([0.0, 3.0], requires_grad=True)
+    (found := sums({"x": x}, p=torch.tensor(2.0))).sum().backward()
+    assert (found.tolist(), x.grad.tolist()) == ([9, 9], [-12, 12])
+
+
+def test_ids_are_exact_or_refused():
+    sums = dt.pairwise(dn.nbody.pairwise(lambda a, b: a.id != b.id))
+    assert sums({"id": torch.tensor([2**53 - 2, 2**53 - 1])}).tolist() == [1, 1]
+    with pytest.raises(OverflowError, match=r"2\*\*53 or more"):
+        sums({"id": torch.tensor([2**53, 2**53 + 1])})

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 
+from dunnage.cli import main
 from dunnage.nbody import read
 
 ROWS = np.random.default_rng(0).random((9, 7)).astype("f4")
@@ -64,6 +65,18 @@ def test_a_refusal_names_the_cause(reading, data, cause):
         reading(data)
 
 
+@pytest.mark.parametrize("count", [2, 50])
+@pytest.mark.parametrize("potential", [0, -1])
+def test_tipsy_without_padding_is_told_from_a_padded_file_that_is_cut(reading, count, potential):
+    rows = np.random.default_rng(0).random((count, 9)).astype(">f4")
+    rows[:, 7], rows[:, 8], rows[0, 0] = 0.01, potential * rows[:, 8], 0
+    header = struct.pack(">d5i", 0, count, 3, 0, count, 0)
+    assert rows_of(reading(header + rows.tobytes())).tolist() == rows[:, :7].tolist()
+    for padding in (b"\0\0\0\1", struct.pack(">f", 1.5), bytes(4)):
+        with pytest.raises(ValueError, match="cut off"):
+            reading(header + padding + rows.tobytes()[:-4])
+
+
 def gadget(path, own, totals, files=1, **options):
     """`own` has the rows of each type. Type 1 has its mass in the table."""
     with pytest.importorskip("h5py").File(path, "w") as file:
@@ -90,6 +103,40 @@ WANTED = np.column_stack([np.where(np.isin(range(9), [2, 3, 4]), 0.25, ROWS[:, 0
 def split(folder):
     parts = [{0: ROWS[:1], 4: ROWS[5:8]}, {}, {0: ROWS[1:2], 1: ROWS[2:5], 4: ROWS[8:]}]
     return [gadget(folder / f"snap_7.{n}.hdf5", own, TOTALS, 3) for n, own in enumerate(parts)]
+
+
+@pytest.mark.parametrize(
+    "lacking", ["Time", "MassTable", "NumPart_ThisFile", "NumPart_Total", "NumFilesPerSnapshot"]
+)
+def test_initial_conditions_with_a_short_header_and_their_own_masses(tmp_path, lacking):
+    path = gadget(tmp_path / "start", TYPES, TOTALS)
+    with pytest.importorskip("h5py").File(path, "r+") as file:
+        header, file["PartType1/Masses"] = file["Header"].attrs, ROWS[2:5, 0]
+        header["NumPart_ThisFile"] = header["NumPart_Total"] = np.array(TOTALS, float)
+        del header[lacking]
+    assert (rows_of(read(path)).tolist(), read(path).time) == (
+        ROWS.tolist(),
+        0.5 * (lacking != "Time"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("group", "attributes", "comoving"),
+    [
+        ("Header", {"Redshift": 1.0}, True),
+        ("Header", {"Redshift": 0.0, "Omega0": 0.3, "BoxSize": 9.0}, False),
+        ("Cosmology", {"Cosmological run": [1]}, True),
+        ("Parameters", {"ComovingIntegrationOn": 0}, False),
+    ],
+)
+def test_the_command_runs_no_cosmological_snapshot(tmp_path, capsys, group, attributes, comoving):
+    path = gadget(tmp_path / "snap", TYPES, TOTALS)
+    with pytest.importorskip("h5py").File(path, "r+") as file:
+        file.require_group(group).attrs.update(attributes)
+    assert rows_of(read(path)).tolist() == WANTED.tolist()
+    with pytest.raises(SystemExit) as stop:
+        main(["nbody", str(path), "--steps", "1"])
+    assert (stop.value.code, "scale factor" in capsys.readouterr().err) == (comoving, comoving)
 
 
 def test_gadget_in_one_file_and_in_several(tmp_path):

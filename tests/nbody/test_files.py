@@ -79,6 +79,12 @@ TEXTS = {
     "decimal commas and tabs": lines(ROWS, "\t").replace(".", ","),
     "quoted decimal commas": lines(ROWS, '"|"', '"', '"\n').replace(".", ",").replace("|", ","),
     "Fortran": TABLE.replace("1000", "1.0D+03").replace("3e-05", "3.0-005").replace("11", "+.11q2"),
+    "pandas without names": "0,1,2,3,4,5,6\n" + lines(ROWS, ","),
+    "pandas with its index": ",0,1,2,3,4,5,6\n" + lines(np.column_stack([range(3), ROWS]), ","),
+    "a row of units": "# Msun pc pc pc km/s km/s km/s\n" + TABLE,
+    "a comment of seven words": "# Plummer sphere, initial conditions, virial equilibrium assumed\n"
+    + TABLE,
+    "a title with a count": "3 bodies\nSeed: 5\n" + TABLE,
     "nbabel": lines(ROWS, before="-1 ") + "\n",
     "nbabel with ids": lines(np.column_stack([range(3), ROWS])),
     "aarseth": "3 0.02 0.1 10 0.0004\n" + TABLE,
@@ -117,6 +123,22 @@ def test_what_is_written_reads_back_exactly(tmp_path, name, n):
     np.testing.assert_equal(vars(read(tmp_path / name)), vars(bodies))
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a"])
+@pytest.mark.parametrize("last", [0.5, -1 / 3, 2.5e-123])
+@pytest.mark.parametrize("n", [1, 9])
+def test_a_written_file_that_is_cut_within_its_last_number_is_refused(tmp_path, name, last, n):
+    bodies, path = plummer(n), tmp_path / name
+    bodies.velocity[-1, -1] = last
+    write(path, bodies)
+    whole = path.read_bytes()
+    for cut in range(2, 26):
+        path.write_bytes(whole[:-cut])
+        with pytest.raises(ValueError, match="line"):
+            read(path)
+    path.write_bytes(whole[:-1])
+    assert read(path).velocity[-1, -1] == last
+
+
 def test_other_programs_read_what_is_written(tmp_path):
     bodies = Bodies(ROWS[:, 0], ROWS[:, 1:4], ROWS[:, 4:])
     for name in ("a.txt", "a.npz"):
@@ -126,6 +148,7 @@ def test_other_programs_read_what_is_written(tmp_path):
 
 
 FIXED = "".join(" ".join(f"{value:.8e}" for value in row) + "\n" for row in ROWS)
+LAMMPS = "Melt\n\n1 atoms\n1 atom types\n\n0 10 xlo xhi\n0 10 ylo yhi\n0 10 zlo zhi\n\n"
 EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
 
 
@@ -171,6 +194,25 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
         (TABLE + "the end\n", "line 4: 'the' is not a number"),
         ("x y z vx vy vz w\n" + TABLE, "line 1: no column is named mass"),
         ("a b c d e f g\n" + TABLE, "line 1: this may name the columns.*format"),
+        ("# m a e inc Omega omega M\n" + TABLE, "line 1: this may name the columns"),
+        (
+            "# mass,axis,ecc,tilt,node,peri,anomaly\n# run 5\n" + lines(ROWS, ","),
+            "line 1: this may",
+        ),
+        ("Run 5\n3 stars\n0 10 box\n\nStars\n" + TABLE, "line 2: .*another program's header"),
+        (LAMMPS + "Atoms # full\n\n1 1 1 1.0 2.5 3.5 4.5\n", "is a LAMMPS data file"),
+        ("ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n3\n" + TABLE, "is a LAMMPS dump"),
+        (
+            '1\nLattice="1 0 0 0 1 0 0 0 1" Properties=species:S:1:pos:R:3\nH 0 0 0\n',
+            "extended XYZ",
+        ),
+        ("1\nwater\nO 0.0 0.5 1.0\n", "is an XYZ file"),
+        (
+            'char History[9] "mkplummer"\nset SnapShot\n  int Nobj 3\n' + TABLE,
+            "NEMO's text listing",
+        ),
+        (lines(ROWS, ",").replace("1000", '"1,250.5"'), "line 2: .*groups thousands"),
+        ("```csv\n" + lines(ROWS, ",") + "```\n", "line 5: this is a Markdown fence"),
         (lines(ROWS, before="1 "), "format 'nbabel' if it is, or 'table'"),
         ("1\t1,000\t0\t0\t0\t0\t0\n", "may group thousands"),
         (lines(ROWS, ";").replace("0.5", "0,5"), "has a point, but other numbers"),

@@ -133,6 +133,24 @@ def test_ctrl_c_at_any_moment_of_a_loop(comm):
         check_works(ring(comm))
 
 
+def test_an_ordinary_error_from_a_signal_handler_breaks_an_object_as_ctrl_c_does(comm, monkeypatch):
+    def alarm(*arguments):
+        raise LookupError("time is up")
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+
+    a, before = dn.ShardedArray.from_array(X, comm=comm), signal.signal(signal.SIGUSR1, alarm)
+    if world.rank == 0:
+        # Between two collective steps, where an error of its own cannot arise.
+        monkeypatch.setattr(type(a._storage), "read", signalled)
+    with pytest.raises(LookupError) if world.rank == 0 else broken():
+        a.gather()
+    signal.signal(signal.SIGUSR1, before)
+    with broken():
+        a.gather()
+
+
 def test_a_stream_that_waits_too_long_goes_on_with_nan(comm, gpu, driven, monkeypatch):
     u, stream = dn.asarray(np.ones(3), gpu), dn.Stream(gpu)
     with ring(comm, transport=driven) as halo:

@@ -91,3 +91,11 @@ def test_pythons_own_errors_name_the_public_class():
         dn.Halo.grid(3, 1, wrong=1)
     with pytest.raises(TypeError, match=r"^ShardedArray\.zeros\(\) missing"):
         dn.ShardedArray.zeros()
+
+
+def test_ids_from_1_get_advice_that_works():
+    edges = np.array([(1, 2), (2, 3)])
+    with pytest.raises(ValueError, match="ids start at 0"):
+        dn.Halo.from_graph(edges).part(np.zeros(3))
+    with pytest.raises(ValueError, match="ids start at 0"):
+        dn.Halo.from_graph(edges, 3)

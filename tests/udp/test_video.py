@@ -73,6 +73,21 @@ def test_a_picture_too_large_for_one_code_goes_in_tiles(device):
         assert np.array_equal(rx.receive_frame(10).video.image, image)
 
 
+def test_tiles_survive_far_more_than_the_declared_loss():
+    image, rng = picture(2160, 3840, 4), random.Random(0)
+    _, packets = packets_of(
+        b"",
+        image,
+        send=lambda tx, x: tx.send_video(x) if len(x) else tx.send(x),
+        raw=True,
+        loss=0.1,
+        rate=60e6,
+    )
+    for _ in range(3):
+        left = [packet for packet in packets if rng.random() > 0.16]
+        assert np.array_equal(ultragrid.shown(left)[2], image)
+
+
 def test_a_sender_that_has_sent_tiles_keeps_to_them():
     def send(sender, image):
         sender.send_video(image)

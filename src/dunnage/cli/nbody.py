@@ -155,6 +155,11 @@ def _started(
     with group.together():
         if isinstance(source, Path):
             bodies, notes = gravity.read_with_notes(source, *reading)
+            for note in notes:
+                if isinstance(note, gravity.Objection):
+                    raise ValueError(f"{source} cannot be run: {note}")
+            if not len(bodies):
+                raise ValueError(f"{source} holds no bodies")
             for note in notes if group.rank == 0 else ():
                 _note(source, note)
         else:

@@ -1,10 +1,13 @@
 """Output files, which appear whole or not at all."""
 
 import contextlib
+import fcntl
 import os
 import re
 import secrets
 import stat
+import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -45,9 +48,15 @@ def replacing(name: str) -> Iterator[BinaryIO]:
     if _is_special(name):
         raise ValueError(f"{name} is not a regular file, so it cannot be replaced")
     target = Path(name).resolve()
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+    long = f"{zlib.crc32(os.fsencode(target.name)):x}" * (len(target.name) > 50)
+    prefix = f".{target.name[:50]}{long}."
+    _remove_abandoned(target.parent, prefix)
+    partial = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
+            # The lock ends with its process. Some file systems have none.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
             if mode is not None:
                 # Other ranks may have to open it too.
@@ -57,7 +66,7 @@ def replacing(name: str) -> Iterator[BinaryIO]:
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
-        partial.replace(target)
+            partial.replace(target)
     except OSError as error:
         if error.filename != str(partial):
             raise
@@ -65,6 +74,20 @@ def replacing(name: str) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             partial.unlink()
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Remove what writers of the same file left when they were killed."""
+    pattern, names = re.compile(re.escape(prefix) + r"[0-9a-f]{8}\.partial"), list[str]()
+    with contextlib.suppress(OSError):
+        names = os.listdir(folder)
+    for name in filter(pattern.fullmatch, names):
+        with contextlib.suppress(OSError), (folder / name).open("rb+") as file:
+            status = os.fstat(file.fileno())
+            # A writer makes its file a moment before it locks it.
+            if status.st_size or time.time() > status.st_mtime + 1:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (folder / name).unlink()
 
 
 def write_anew(folder: Path, paths: Iterable[Path], write: Callable[[BinaryIO], object]) -> Path:

@@ -72,7 +72,8 @@ def basic_of(dtype: Dtype) -> Basic:
 
 
 def value_type(dtype: Dtype) -> Dtype:
-    """`dtype` in this machine's byte order, and with no padding. Fields can be renamed, so no cache."""
+    """`dtype` in this machine's byte order, and with no padding."""
+    # Not cached, since fields can be renamed in place.
     if dtype.names is not None:
         types = [value_type(field) for field, _ in fields_of(dtype)]
         return np.dtype({"names": list(dtype.names), "formats": types})

@@ -6,6 +6,7 @@ from . import math
 from .bodies import Bodies, plummer
 from .forces import gravity
 from .formats.archives import read_notes as read_notes
+from .formats.gadget import Objection as Objection
 from .formats.reading import FORMATS as FORMATS, read, read_with_notes as read_with_notes
 from .formats.writing import write
 from .simulation import Simulation

@@ -29,7 +29,7 @@ from .mapping import run_at_once
 from .placing.shares import marginals, split
 from .shards import address_table
 from .storage import ArrayGroup
-from .stores import npy, sliced
+from .stores import npy, storing
 from .writes import write
 
 T = TypeVar("T")
@@ -247,7 +247,8 @@ class ShardedArray(Constructors):
     def store(self, target: Sliced | None) -> None:
         """Write the values into an array of this shape, by slice assignment, in bounded slabs.
 
-        Each rank writes its own part, and ranks that share a chunk take turns.
+        Ranks that have opened one file share the writing. A target in a rank's own memory, or a
+        file of its own, gets the whole array.
 
         Args:
             target: h5py's or zarr's array, or any other. If it is None on some ranks, the first
@@ -261,7 +262,7 @@ class ShardedArray(Constructors):
         [0.0, 0.0]
         """
         with self._storage.group:
-            sliced.store(self._storage, target)
+            storing.store(self._storage, target)
 
     def close(self) -> None:
         """Free the shards."""

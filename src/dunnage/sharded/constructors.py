@@ -24,6 +24,7 @@ from ..packing import fill_zeros
 from ..routes import Axis, Closing, Halo, Width, block_halo
 from .arguments import Devices, Shares, Sliced
 from .attributes import Attributes
+from .copying.checksums import check_same
 from .copying.values import as_array
 from .placing.adopting import adopted
 from .placing.placement import Placement
@@ -125,10 +126,11 @@ class Constructors(Attributes, Closing):
         *,
         grid: int | Sequence[int] | None = None,
     ) -> Self:
-        """A copy of `x`. Every rank passes the whole of it, and reads only its own part.
+        """A copy of `x`. Every rank passes the whole of it, and keeps its own part.
 
         `x` is an array of any library, or anything with a shape, a dtype and slicing, such as
-        h5py's and zarr's arrays. Those are read in bounded slabs.
+        h5py's and zarr's arrays. Those are read in bounded slabs. An array in memory must be the
+        same on all ranks, which is checked.
 
         The other arguments, and the errors, are those of `empty`.
 
@@ -143,9 +145,11 @@ class Constructors(Attributes, Closing):
                 raise TypeError("x is None, but every rank must pass the whole array")
             in_parts = sliced.is_sliced(x)
             whole: Any = x if in_parts else as_array(x)
+            dtype = sliced.slice_type(x) if in_parts else whole.dtype
+        check_same(ranks.group, None if in_parts else whole, "x")
         self = cls.empty(
             whole.shape,
-            whole.dtype,
+            dtype,
             devices,
             axis,
             weights,
@@ -155,7 +159,7 @@ class Constructors(Attributes, Closing):
             ranks.comm,
             grid=grid,
         )
-        with self._filling(), self._storage.group.together():
+        with self._filling():
             (sliced.read_own if in_parts else ShardStorage.write_own)(self._storage, whole)
         return self
 

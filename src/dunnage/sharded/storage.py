@@ -184,9 +184,10 @@ class ShardStorage:
         ]
 
     def write_own(self, whole: Any) -> None:
-        """Take this rank's part of a whole array. This is not collective."""
-        pairs = self.own_pairs(self.whole(), lambda device, part: part._replace(array=whole))
-        copy_within(pairs, self.group.rank)
+        """Take this rank's part of a whole array."""
+        with self.group.together():
+            pairs = self.own_pairs(self.whole(), lambda device, part: part._replace(array=whole))
+            copy_within(pairs, self.group.rank)
 
     def read_own(self, key: Key, out: np.ndarray[Any, Any]) -> None:
         """Read what lies on this rank alone. This is not collective."""

@@ -5,6 +5,7 @@ from typing import Any
 from ..layout import value_type
 from ..memory import pass_interrupt
 from ..routes import PeerError
+from .copying.checksums import check_same
 from .copying.keys import parse_key
 from .copying.parts import copy_within
 from .copying.values import Assigned
@@ -22,7 +23,8 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
         else:
             parsed = parse_key(key, target.shape, target.split.axes)
             parsed.check_no_repeats()
-            pairs = target.own_pairs(parsed, Assigned(value, parsed, target.dtype, group.size).part)
+            assigned = Assigned(value, parsed, target.dtype, group.size)
+            pairs = target.own_pairs(parsed, assigned.part)
         target.check_writable()
     except Exception as error:
         pass_interrupt(error)
@@ -43,6 +45,7 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
             source = (value.split, value is target) if sharded else parsed.digest()
             agreed["the index written, or the array assigned,"] = source
     if not sharded:
+        check_same(group, assigned.value, "the value assigned")
         with group.together():
             target.begin_write()
             copy_within(pairs, group.rank)

@@ -19,6 +19,9 @@ MOST_SENDERS = 256
 
 # A frame may be this many frames late.
 _WINDOW = 1024
+# With a key, the last frame number of so many more senders is kept, against replays.
+_MOST_RETIRED = 1 << 16
+_NO_ADDRESS = (0, 0, 0, 0)
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Stats:
         received: the packets that were sound.
         rejected: the packets that were damaged, unsigned, of an unknown version or past a limit.
         packet_loss: the fraction that was lost of about the last 2,000 packets. `==` ignores it.
+        dropped: the packets that came faster than this process took them. `==` ignores it too.
 
     >>> with dn.udp.Receiver() as rx, dn.udp.Sender(rx.address) as tx:
     ...     _ = tx.send(b"ab"), rx.receive(10)
@@ -45,6 +49,7 @@ class Stats:
     received: int = 0
     rejected: int = 0
     packet_loss: float = field(default=0.0, compare=False)
+    dropped: int = field(default=0, compare=False)
 
 
 class Limits(NamedTuple):
@@ -70,6 +75,8 @@ class _Stream:
     def __init__(self, number: int) -> None:
         self.low, self.high = number, number - 1
         self.stray = -NUMBERS
+        # The highest full sequence number that was delivered.
+        self.sequence = 0
         # When each frame of which nothing has come was first missed.
         self.awaited: dict[int, float] = {}
 
@@ -77,8 +84,12 @@ class _Stream:
 class Assembly:
     """One thread calls `take` and `expire`. `changed` guards the queue and the counts."""
 
-    def __init__(self, limits: Limits, answer: Answer) -> None:
-        self._answer, self._heard = answer, 0
+    def __init__(self, limits: Limits, answer: Answer, signed: bool) -> None:
+        self._answer, self._heard, self._signed = answer, 0, signed
+        self._retired: dict[tuple[int, ...], tuple[int, int]] = {}
+        self._addresses: dict[tuple[tuple[int, ...], int], tuple[int, ...]] = {}
+        # The frames that were lost to one of the limits.
+        self.crowded_out = 0
         self._meters: dict[tuple[int, ...], LossMeter] = {}
         self.limits, self.stats = limits, Stats()
         self.spares = SpareBlocks()
@@ -98,7 +109,8 @@ class Assembly:
             self._measure(tuple(sender), (rows, first, end), number if asking else None, now)
             # Raw packets number tiles where ours number blocks, and each tile may be a frame.
             tile, block = (block, 0) if not blocks and coding.count == 1 else (0, block)
-            name = ((*sender, tile), number)
+            # Anyone can send a signed packet again from another address, so that names no sender.
+            name = ((*(_NO_ADDRESS if self._signed else sender[:4]), *sender[4:], tile), number)
             frame = self._frames.get(name)
             sound = (
                 self._fits(coding)
@@ -112,8 +124,10 @@ class Assembly:
                 if sound:
                     self._make_room(coding.memory())
                     frame = PartialFrame(coding, number, stamp, tile, self.spares)
+                    self._addresses[name] = tuple(sender)
                 else:
                     self.stats.lost += 1
+                    self.crowded_out += 1
             self.stats.received += count * sound
             self.stats.rejected += count * (not sound)
             if frame is not None and sound:
@@ -151,7 +165,7 @@ class Assembly:
         self, sender: tuple[int, ...], number: int, now: float, count: int, *, raw: bool
     ) -> bool:
         """Whether this is the first word of a frame. Any that it skips are awaited from now on."""
-        stream = self._streams.pop(sender, None) or _Stream(number)
+        stream = self._streams.pop(sender, None) or self._new_stream(sender, number)
         ahead = (number - stream.high + NUMBERS // 2) % NUMBERS - NUMBERS // 2
         self._streams[sender] = stream
         if raw and abs(ahead) > _WINDOW:
@@ -166,7 +180,7 @@ class Assembly:
                 ahead = 1
         number = stream.high + ahead
         if len(self._streams) > MOST_SENDERS:
-            self.stats.lost += len(self._streams.pop(next(iter(self._streams))).awaited)
+            self._retire(next(iter(self._streams)))
         if ahead > 0:
             skipped, stream.high = range(stream.high + 1, number), number
         elif ahead > -_WINDOW and number < stream.low:
@@ -177,6 +191,28 @@ class Assembly:
         stream.awaited.update(dict.fromkeys(room, now))
         self.stats.lost += len(skipped) - len(room)
         return True
+
+    def _new_stream(self, sender: tuple[int, ...], number: int) -> _Stream:
+        stream = _Stream(number)
+        if sender in self._retired:
+            stream.high, stream.sequence = self._retired.pop(sender)
+            stream.low = stream.high - _WINDOW
+        return stream
+
+    def _retire(self, sender: tuple[int, ...]) -> None:
+        stream = self._streams.pop(sender)
+        self.stats.lost += len(stream.awaited)
+        if self._signed:
+            self._retired[sender] = stream.high, stream.sequence
+            if len(self._retired) > _MOST_RETIRED:
+                del self._retired[next(iter(self._retired))]
+
+    def _is_replayed(self, sender: tuple[int, ...], whole: WholeFrame) -> bool:
+        """A packet has only 22 bits of its frame's number, so a very old one looks new."""
+        if not self._signed or (stream := self._streams.get(sender)) is None:
+            return False
+        stream.sequence = max(stream.sequence, whole.header.sequence)
+        return whole.header.sequence < stream.sequence - NUMBERS // 4
 
     def _make_room(self, memory: int) -> None:
         if len(self._frames) >= self.limits.in_flight:
@@ -207,17 +243,19 @@ class Assembly:
 
     def _drop_oldest(self) -> None:
         self.spares.give(self.pop().blocks)
+        self.crowded_out += 1
         self.stats.delivered -= 1
         self.stats.lost += 1
 
     def _settle(self, name: tuple[tuple[int, ...], int]) -> None:
         """Deliver a frame, or count it as lost."""
         frame, whole = self._frames.pop(name), None
+        address = _address(self._addresses.pop(name))
         if frame.is_whole(last_chance=True):
             with suppress(ValueError):
-                whole = frame.opened(_address(name[0]), self.limits.frame_bytes)
+                whole = frame.opened(address, self.limits.frame_bytes)
         with self.changed:
-            if whole is None:
+            if whole is None or self._is_replayed(name[0], whole):
                 self.stats.lost += 1
                 self.spares.give(frame.blocks())
                 return

@@ -23,6 +23,7 @@ from . import video
 from .packets import MOST_BLOCKS
 
 FAILURES = 1e-3
+_LEAST_MARGIN = 0.05
 # More would need a little less parity, and much more solving.
 _BLOCK_SOURCES = 2048
 _LEAST_ROOM = 128
@@ -128,10 +129,10 @@ def picture(
     halves = not (height % 2 or width % (4 if depth == 2 else 2))
     share = video.HEADER_BYTES + math.prod(shape) // video.TILES
     tiled = None
-    if halves and not code:
-        tiled = for_ultragrid(share, room, link, video.TILES, video.TILED_SEED)
-    if tiled and _wire_bytes(tiled) <= rate * video.MOST_SECONDS:
-        return tiled
+    for worse in _worse_links(link) if halves and not code else ():
+        tiled = for_ultragrid(share, room, worse, video.TILES, video.TILED_SEED)
+        if tiled and _wire_bytes(tiled) <= rate * video.MOST_SECONDS:
+            return tiled
     if cuts := [cut for cut in (whole, tiled) if cut]:
         raise ValueError(
             "UltraGrid waits only a second for a picture's packets, so this one needs a rate of "
@@ -146,6 +147,15 @@ def picture(
         f"no code within UltraGrid's limits takes a picture of {shape} through a loss of "
         f"{link.loss:.1%} and bursts of {link.burst}, {tiles}"
     )
+
+
+def _worse_links(link: Link) -> Iterator[Link]:
+    """One tile that it cannot repair stops UltraGrid for good, so tiles get all the margin that
+    the rate and UltraGrid's limits allow, up to about twice the loss that was declared.
+    """
+    for margin in (1, 0.75, 0.5, 0.25):
+        yield link._replace(loss=min(link.loss + margin * max(link.loss, _LEAST_MARGIN), 0.5))
+    yield link
 
 
 def _wire_bytes(cut: Cut) -> int:

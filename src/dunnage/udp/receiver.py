@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self
@@ -110,12 +111,12 @@ class Receiver:
         )
         for function in (deposit, note_packets):
             host_callable(function, brief=True)
-        self._raw = bool(raw)
+        self._raw, self._warned = bool(raw), False
         with uninterrupted():
             opened = listening_socket(address, interface)
             self._address = parse_address(opened.getsockname())
             reader = SocketReader(opened, self._raw, signer)
-            self._worker = _Worker(reader, Assembly(limits, reader.answer))
+            self._worker = _Worker(reader, Assembly(limits, reader.answer, signer is not None))
             self._worker.start()
             self._stop = weakref.finalize(self, self._worker.stop)
 
@@ -128,12 +129,31 @@ class Receiver:
     @public
     def stats(self) -> Stats:
         """The counts so far."""
+        self._warn_of_own_loss()
         with uninterrupted(), self._worker.assembly.changed:
             assembly = self._worker.assembly
             rejected = assembly.stats.rejected + self._worker.reader.rejected
             return dataclasses.replace(
-                assembly.stats, rejected=rejected, packet_loss=assembly.packet_loss()
+                assembly.stats,
+                rejected=rejected,
+                packet_loss=assembly.packet_loss(),
+                dropped=self._worker.reader.dropped,
             )
+
+    def _warn_of_own_loss(self) -> None:
+        """Once, and on the program's own thread. What the network loses is no surprise."""
+        worker = self._worker
+        if self._warned or not (worker.assembly.crowded_out or worker.reader.dropped):
+            return
+        self._warned = True
+        cause = (
+            "a frame was past max_queued, max_memory or max_frame_bytes; raise that limit, or "
+            "call receive sooner"
+            if worker.assembly.crowded_out
+            else "packets came faster than it could take them; lower the sender's rate, or keep "
+            "this process from holding the GIL for long"
+        )
+        warnings.warn(f"the receiver itself has lost data: {cause}", RuntimeWarning, stacklevel=3)
 
     def receive(
         self, timeout: float | None = None, device: str = "cpu", stream: StreamLike = None
@@ -189,6 +209,7 @@ class Receiver:
             raise ValueError("a Receiver does not survive a fork; make one in this process")
         assembly, deadline = worker.assembly, time.monotonic() + seconds
         while True:
+            self._warn_of_own_loss()
             # Ctrl-C must neither leave the lock held, nor take a frame away with it.
             with uninterrupted() as interrupts:
                 whole = self._next(min(deadline - time.monotonic(), _TICK_SECONDS))

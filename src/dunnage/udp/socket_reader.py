@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import struct
 import threading
 from contextlib import suppress
 
@@ -24,8 +25,10 @@ _MOST_DATA = 1 << 16
 _LARGEST_RECORD = 8 * _RECORD_WORDS + _MOST_DATA
 
 # The counts of bytes written and read have a cache line each.
-_HEAD, _TAIL, _JUMP, _STOP, _REJECTED, _STATE_WORDS = range(0, 48, 8)
-_UDP_GRO, _SO_RCVBUFFORCE = 104, 33
+_HEAD, _TAIL, _JUMP, _STOP, _REJECTED, _DROPPED, _STATE_WORDS = range(0, 56, 8)
+_UDP_GRO, _SO_RCVBUFFORCE, _SO_MEMINFO = 104, 33, 55
+# What SO_MEMINFO gives. The last number counts drops.
+_MEMINFO = struct.Struct("9I")
 
 # A run is packets in a row of one block: the sender's address, what they share, and their rows.
 _ALIKE = _NAME_WORDS + SHARED_COLUMNS
@@ -49,39 +52,57 @@ def _past_jump(state: Pointer, place: Value) -> Value:
 
 
 def read_socket(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
-    """Receive until `stop` can be read. A byte written to `bell` tells of new records."""
-    t, rung = _RING.open(k, table), k.variable(0)
-    message, vector, control, polled = (k.stack(i64, 8) for _ in range(4))
+    """Receive until `stop` can be read. A byte written to `bell` tells of new records.
+
+    While the ring is full, each record replaces the one before. The last is kept, since its frame's
+    number shows how many frames were lost.
+    """
+    t, rung, held = _RING.open(k, table), k.variable(0), k.variable(0)
+
+    def is_full(tail: Value) -> Value:
+        room = _past_jump(t.state, tail) + RING_BYTES - t.state[_HEAD]
+        full: Value = room < 3 * _LARGEST_RECORD
+        return full
+
+    message, vector, control, polled, name = (k.stack(i64, 8) for _ in range(5))
     polled[0], polled[1] = source | (select.POLLIN << 32), stop | (select.POLLIN << 32)
     with k.loop() as loop:
         loop.leave_if((t.state + _STOP).atomic_load() != 0)
         tail = (t.state + _TAIL).atomic_load()
+        with k.when((held.value != 0) & ~is_full(tail)):
+            last = (t.ring + t.state[_HEAD] % RING_BYTES).of(i64)
+            (t.state + _HEAD).atomic_swap(_next_record(t.state[_HEAD], last[_DATA_BYTES]))
+            held.value = 0
         with k.when((tail == t.state[_HEAD]) & (tail % RING_BYTES > _WARM_BYTES)):
             (t.state + _JUMP).atomic_swap(tail)
             (t.state + _HEAD).atomic_swap(_past_jump(t.state, tail))
         head, nbytes = t.state[_HEAD], k.variable(-1)
         record = (t.ring + head % RING_BYTES).of(i64)
-        full = head + 2 * _LARGEST_RECORD > _past_jump(t.state, tail) + RING_BYTES
-        with k.when(~full):
-            for n in range(_NAME_WORDS):
-                record[n] = 0
-            vector[0], vector[1] = (record + _RECORD_WORDS).address, _MOST_DATA
-            words = (record.address, 8 * _NAME_WORDS, vector.address, 1, control.address, 64, 0)
-            for n, word in enumerate(words):
-                message[n] = word
-            nbytes.value = k.call("recvmsg", source, message, k.constant(socket.MSG_DONTWAIT))
+        vector[0], vector[1] = (record + _RECORD_WORDS).address, _MOST_DATA
+        for n in range(_NAME_WORDS):
+            name[n] = 0
+        words: list[Value | int] = [name.address, 8 * _NAME_WORDS, vector.address, 1]
+        for n, word in enumerate([*words, control.address, 64, 0]):
+            message[n] = word
+        nbytes.value = k.call("recvmsg", source, message, k.constant(socket.MSG_DONTWAIT))
         with k.when(nbytes.value >= 0):
+            for n in range(_NAME_WORDS):
+                record[n] = name[n]
             # The only control message that we ask for gives the size of packets that were joined.
             segment = (message[5] > 0).select(control.of(i32)[4].to(i64), nbytes.value)
             record[_DATA_BYTES], record[_SEGMENT] = nbytes.value, segment
-            (t.state + _HEAD).atomic_swap(_next_record(head, nbytes.value))
+            for full in k.cases(is_full(tail)):
+                if full:
+                    (t.state + _DROPPED).atomic_add(held.value)
+                    held.value = ((nbytes.value - 1) // segment.maximum(1) + 1).maximum(1)
+                else:
+                    (t.state + _HEAD).atomic_swap(_next_record(head, nbytes.value))
         waiting = t.state[_HEAD] - rung.value
         with k.when(waiting > (nbytes.value < 0).select(0, _WARM_BYTES // 32)):
             k.call("write", bell, control, k.constant(1))
             rung.value = t.state[_HEAD]
         with k.when(nbytes.value < 0):
-            watched = (polled + full.to(i64), full.select(1, 2))
-            k.call("poll", *watched, full.select(1, -1), result=i32)
+            k.call("poll", polled, k.constant(2), (held.value != 0).select(1, -1), result=i32)
 
 
 def release(k: Kernel, table: Pointer, end: Int) -> Value:
@@ -155,7 +176,7 @@ class SocketReader:
         self._release, self._halt = (host_callable(f, brief=True) for f in (release, halt))
         # A plain store would not be ordered with the other thread's accesses on every processor.
         self._arrays.state.flags.writeable = False
-        self._forged = 0
+        self._forged = self._socket_drops = 0
         self.rows: int = self._arrays.packets.ctypes.data
         self._bell, self._stop = (os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) for _ in range(2))
         self._poll = select.poll()
@@ -172,6 +193,14 @@ class SocketReader:
     @property
     def rejected(self) -> int:
         return int(self._arrays.state[_REJECTED]) + self._forged
+
+    @property
+    def dropped(self) -> int:
+        """The packets that found the socket or the ring full. Those joined by Linux count once."""
+        with suppress(OSError, struct.error):
+            info = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size)
+            self._socket_drops = _MEMINFO.unpack(info)[-1]
+        return int(self._arrays.state[_DROPPED]) + self._socket_drops
 
     @property
     def behind(self) -> bool:
@@ -216,6 +245,7 @@ class SocketReader:
     def close(self) -> None:
         """After `interrupt`, once nobody takes any more."""
         self._thread.join()
+        self.dropped  # noqa: B018
         self._socket.close()
         for descriptor in (*self._bell, *self._stop):
             os.close(descriptor)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from .spelling import NAMES, bare_names, meanings, mentions, spelled_out
+from .spelling import NAMES, are_names, bare_names, meanings, mentions, spelled_out
 from .text import Text
 
 _OF_UNITS = re.compile(r"\W*(?:\w+ )?units?\b", re.IGNORECASE)
+# As in "2 atoms", or "0.0 10.0 box".
+_SETTING = re.compile(r"\s*[-+]?\.?[0-9][-+0-9.eE]*\s+\S")
 
 
 def _words(text: Text, line: str) -> list[str]:
@@ -74,15 +76,31 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
             )
     if not format and (spoken := _spoken_columns(text, width)) is not None:
         return spoken
-    for number, line, is_comment in text.preamble[-1:]:
-        if not (is_comment or format) and len(_words(text, line)) == width >= 7:
+    if not format:
+        _check_understood(text, width)
+    return None
+
+
+def _check_understood(text: Text, width: int) -> None:
+    """With no names, the order of the columns is assumed. That needs mere prose above them."""
+    for number, line, is_comment in text.preamble:
+        words, is_last = _words(text, line), number == text.preamble[-1][0]
+        if len(words) == width >= 7 and ((is_last and not is_comment) or are_names(words)):
             text.refuse(
                 number,
                 f"this may name the columns, but not as {', '.join(NAMES)}; rename them, or give "
                 "format 'table' if they come in that order, or 'nbabel' if an id comes first, "
                 "or columns",
             )
-    return None
+    settings = [
+        n for n, line, is_comment in text.preamble if not is_comment and _SETTING.match(line)
+    ]
+    if len(settings) > 1:
+        text.refuse(
+            settings[0],
+            "this and later lines above the rows look like another program's header, which may "
+            "give the columns other meanings; name them in a row, or give columns or the format",
+        )
 
 
 def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
@@ -92,10 +110,11 @@ def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
         for spelling in (line, re.sub(r"[][()/:]", " ", line)):
             names = spelled_out(spelling)
             if sorted(filter(None, names)) == sorted(NAMES):
-                if list(filter(None, names)) == list(NAMES):
-                    return None
-                if len(names) == width:
+                in_order = list(filter(None, names)) == list(NAMES)
+                if len(names) == width and not (in_order and names[-7:] != list(NAMES)):
                     return [names.index(name) for name in NAMES], width
+                if in_order:
+                    return None
     order = mentions(" ".join(lines))
     if len(order) == 3 and order[0] != "mass" and width >= 7:
         masses = text.values[(text.starts + text.counts - 7 + 3 * order.index("mass")).clip(0)]

@@ -16,10 +16,21 @@ from .archives import BEST_RATIO
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NUMBERED = re.compile(r"(.*\.)[0-9]+(\.[^.]+)")
 _MOST_TYPES = 64
+_COUNTS = ("NumPart_ThisFile", "NumPart_Total")
 
 
 class _Fault(ValueError):
     """What is wrong with a file, to follow its name."""
+
+
+class Objection(str):
+    """A note that says why a file's bodies must not be run as they are."""
+
+
+_COMOVING = Objection(
+    "it is a cosmological snapshot: its Time is the scale factor, and its positions and velocities "
+    "are comoving. Read it with dunnage.nbody.read, convert them to physical ones, and write those"
+)
 
 
 class _Part(NamedTuple):
@@ -28,6 +39,7 @@ class _Part(NamedTuple):
     totals: list[int]
     # For each type that has bodies, their masses, positions and velocities.
     types: dict[int, tuple[NDArray[Any], ...]]
+    comoving: bool
 
 
 def is_hdf5(file: BinaryIO) -> bool:
@@ -69,7 +81,7 @@ def read_gadget(path: Path) -> tuple[Bodies, list[str]]:
     with np.errstate(invalid="ignore"):
         mass, position, velocity = map(np.concatenate, zip(none, *ordered, strict=True))
     fields = SimpleNamespace(mass=mass, position=position, velocity=velocity, time=given.time)
-    return bodies_in_file(fields, path), []
+    return bodies_in_file(fields, path), [_COMOVING] * given.comoving
 
 
 def _read_part(path: Path) -> _Part:
@@ -91,24 +103,29 @@ def _read_part(path: Path) -> _Part:
 
 
 def _contents(file: Any) -> _Part:
-    if "Header" not in file or "NumPart_ThisFile" not in file["Header"].attrs:
+    if "Header" not in file or not any(name in file["Header"].attrs for name in _COUNTS):
         raise _Fault(
             "is HDF5, but lacks the Header of Gadget's layout. If it is AMUSE's or another "
             "program's, load it there, and save mass, position and velocity with np.savez"
         )
     header = file["Header"].attrs
 
-    def numbers(name: str, kinds: str, least: int = 1) -> list[Any]:
-        values = np.ravel(header.get(name, []))
-        if not least <= len(values) <= _MOST_TYPES or values.dtype.kind not in kinds:
+    def numbers(name: str, default: list[Any], whole: bool = True, least: int = 1) -> list[Any]:
+        """Initial conditions often leave out what has an obvious value, or count in floats."""
+        values = np.ravel(header.get(name, default))
+        sound = least <= len(values) <= _MOST_TYPES and values.dtype.kind in "iuf"
+        if not sound or (whole and not (np.isfinite(values) & (values == np.rint(values))).all()):
             raise _Fault(f"has no sound {name} in its Header")
-        return list(values.tolist())
+        return list(map(int if whole else float, values))
 
-    counts = numbers("NumPart_ThisFile", "iu")
-    masses, totals = (
-        numbers("MassTable", "iuf", len(counts)),
-        numbers("NumPart_Total", "iu", len(counts)),
-    )
+    files = numbers("NumFilesPerSnapshot", [1])[0]
+    if "NumPart_ThisFile" in header or files == 1:
+        counts = numbers("NumPart_ThisFile", header.get("NumPart_Total"))
+    else:
+        kinds = range(len(numbers("NumPart_Total", [])))
+        counts = [len(file.get(f"PartType{kind}/Coordinates", ())) for kind in kinds]
+    masses = numbers("MassTable", [0] * len(counts), False, len(counts))
+    totals = numbers("NumPart_Total", counts * (files == 1), True, len(counts))
     types = {}
     for kind, count in enumerate(counts):
         if not hasattr(group := file.get(f"PartType{kind}", {}), "keys"):
@@ -123,11 +140,32 @@ def _contents(file: Any) -> _Part:
             named = "DynamicalMasses" if "DynamicalMasses" in group else "Masses"
             own = (
                 np.full(count, masses[kind])
-                if masses[kind]
+                if masses[kind] and named not in group
                 else _array(file, kind, named, (count,))
             )
             types[kind] = (own, *vectors)
-    return _Part(numbers("Time", "iuf")[0], numbers("NumFilesPerSnapshot", "iu")[0], totals, types)
+    return _Part(numbers("Time", [0], False)[0], files, totals, types, _is_comoving(file))
+
+
+def _is_comoving(file: Any) -> bool:
+    def value(group: str, name: str) -> float | None:
+        values = np.ravel(file[group].attrs.get(name, []) if group in file else [])
+        return float(values[0]) if len(values) and values.dtype.kind in "biuf" else None
+
+    for place in [
+        ("Cosmology", "Cosmological run"),
+        ("Parameters", "ComovingIntegrationOn"),
+        ("Header", "ComovingIntegrationOn"),
+    ]:
+        if (flag := value(*place)) is not None:
+            return bool(flag)
+    time, redshift, matter, box = (
+        value("Header", name) or 0.0 for name in ("Time", "Redshift", "Omega0", "BoxSize")
+    )
+    # Without cosmology, the redshift is written as 0.
+    return math.isclose(time * (1 + redshift), 1, rel_tol=1e-4) and bool(
+        redshift > 0 or matter * box
+    )
 
 
 def _array(file: Any, kind: int, name: str, shape: tuple[int, ...]) -> NDArray[Any]:

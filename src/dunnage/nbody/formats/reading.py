@@ -9,6 +9,7 @@ from pathlib import Path
 from ..bodies import Bodies
 from .archives import read_npz
 from .columns import given_columns
+from .foreign import refuse_foreign
 from .gadget import is_hdf5, read_gadget
 from .text_formats import TEXT_FORMATS, read_text
 from .tipsy import is_tipsy, read_tipsy
@@ -16,26 +17,8 @@ from .tipsy import is_tipsy, read_tipsy
 _BINARY = {"npz": read_npz, "gadget-hdf5": read_gadget, "tipsy": read_tipsy}
 FORMATS = (*TEXT_FORMATS, *_BINARY)
 
-# How files that we do not read start, what they are, and how to convert them.
-_FOREIGN = [
-    (
-        (b"REBOUND Binary File",),
-        "a REBOUND archive; load it with rebound.Simulation(path), and write each particle's m, x, "
-        "y, z, vx, vy and vz as a row of text",
-    ),
-    (
-        (b"\x92\x09", b"\x92\x0b", b"\x09\x92", b"\x0b\x92"),
-        "one of NEMO's structured files; convert it with NEMO's stoa",
-    ),
-    (
-        (b"(Particle\n", b"(Particle\r"),
-        "in Starlab's format; convert it with Starlab's dumbp, and name its columns",
-    ),
-    (
-        (b"\0\1\0\0", b"\0\0\1\0", b"\x08\0\0\0HEAD", b"\0\0\0\x08HEAD"),
-        "in one of Gadget's old binary formats; have Gadget write it with SnapFormat 3, as HDF5",
-    ),
-]
+# Enough for any header.
+_START_BYTES = 8192
 
 
 def read(
@@ -68,7 +51,10 @@ def read(
 def read_with_notes(
     path: str | os.PathLike[str], format: str | None, columns: str | Sequence[str] | None = None
 ) -> tuple[Bodies, list[str]]:
-    """The bodies, and what else the file says that whoever runs them should know."""
+    """The bodies, and what else the file says that whoever runs them should know.
+
+    A note may be an `Objection`, which says why they must not be run as they are.
+    """
     if format is not None and format not in FORMATS:
         raise ValueError(f"format must be one of {list(FORMATS)}, not {format!r}")
     path, places = Path(path), None if columns is None else given_columns(columns)
@@ -80,16 +66,12 @@ def read_with_notes(
 
 def _binary_format(path: Path) -> str | None:
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(_START_BYTES)
         if start.startswith((b"PK\3\4", b"PK\5\6")):
             return "npz"
         if is_hdf5(file):
             return "gadget-hdf5"
     if is_tipsy(start, strictly=True):
         return "tipsy"
-    for marks, advice in _FOREIGN:
-        if start.startswith(marks) or start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(
-            marks
-        ):
-            raise ValueError(f"{path} is {advice}")
+    refuse_foreign(path, start)
     return "tipsy" if is_tipsy(start, strictly=False) else None

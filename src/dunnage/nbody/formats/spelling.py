@@ -53,6 +53,10 @@ _MENTIONS = {
     "position": "positions?|pos|coordinates|coords|xyz|x(?![0-9]{2}| in )",
     "velocity": "velocity|velocities|vel|momentum|momenta|vx|v",
 }
+_PROSE = re.compile(
+    r"the|of|with|without|in|by|for|from|and|at|on|is|are|to|no|using|.*[=:].*|[-+.0-9]+\W*"
+)
+_UNIT = re.compile(rf"(?:{'|'.join(_UNITS)}|m_?sol|mpc|s|d|day|[kmg]?yr|-)(?:/\w+)?")
 _GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}
 
 
@@ -126,6 +130,15 @@ def mentions(text: str) -> list[str]:
     return [
         kind for _, kind in sorted((match.start(), kind) for kind, match in found.items() if match)
     ]
+
+
+def are_names(words: list[str]) -> bool:
+    """Whether some words are a row of names, and not a sentence or a row of units."""
+    plain = [word.strip().lower() for word in words]
+    if any(map(_PROSE.fullmatch, plain)) or all(map(_UNIT.fullmatch, plain)):
+        return False
+    short = 2 * sum(len(word) <= 3 for word in plain) > len(plain)
+    return short or any(meanings(words)) or "".join(words).islower()
 
 
 def names_all_columns(line: str) -> bool:

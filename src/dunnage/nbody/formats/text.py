@@ -33,6 +33,11 @@ _WITH_COMMA = re.compile(r"[-+0-9.eEdD]*,[-+0-9.,eEdD]*")
 _SUMMARY = re.compile(
     r'[\s",;|]*(?:(?:grand )?totals?\b|(?:sum|mean|average)[ ":]*[-+.0-9,;|\t])', re.IGNORECASE
 )
+_GROUPED_WITH_POINT = re.compile(_GROUPED.pattern + r"\.[0-9]*")
+_SEPARATORS, _WHOLE_NUMBERS = re.compile(r'[,;|"]'), re.compile(r'[-+0-9\s,;|"]*')
+_FENCE = re.compile(r"\s*(?:```|~~~)")
+# As `write` spells every number.
+_OWN_FORM = re.compile(r"-?[0-9]\.[0-9]{16}(?:e[+-][0-9]{2}|E[+-][0-9]{3})")
 _COMMENT_SIGN = re.compile("[#%!/]")
 _ODD_CHARACTERS = str.maketrans("\N{MINUS SIGN}", "-", "\N{ZERO WIDTH NO-BREAK SPACE}\x1a")
 # Among decimal commas, a point spoils its number.
@@ -117,19 +122,37 @@ class Text:
         ]
         kept = [n for n in range(first, len(bare)) if bare[n].strip(BLANKS)]
         self.lines, self._rows = np.array(kept, np.int64) + 1, [bare[n] for n in kept]
-        if len(kept) > 1 and _SUMMARY.match(self._rows[-1]):
+        if fence := next((n for n in kept[-_SAMPLE_LINES:] if _FENCE.match(bare[n])), None):
+            self.refuse(
+                fence + 1, "this is a Markdown fence; keep only the lines between the fences"
+            )
+        self.has_header = False
+        self._drop_column_numbers()
+        if len(self._rows) > 1 and _SUMMARY.match(self._rows[-1]):
             self.refuse(
                 self.lines[-1], "this row seems to sum up the others; remove it, or rename it"
             )
         # R puts a quoted name before each row, and none above those.
-        self.has_row_names = bool(kept) and bare[kept[0]].startswith('"')
+        self.has_row_names = bool(self._rows) and self._rows[0].startswith('"')
         self.dialect = self._find_dialect()
-        return bool(kept) and kept[-1] == len(whole) - 1 and not whole[-1][-1].isspace()
+        return bool(self._rows) and kept[-1] == len(whole) - 1 and not whole[-1][-1].isspace()
 
-    @property
-    def opens_with_column_numbers(self) -> bool:
-        """As pandas writes a table that has no names."""
-        return self._rows[0].strip().lstrip(",").startswith("0,1,2,3,4,5,6")
+    def _drop_column_numbers(self) -> None:
+        """pandas heads a table that has no names with 0, 1, 2 and so on."""
+        cells = _SEPARATORS.sub(" ", self._rows[0]).split() if self._rows else []
+        if len(cells) < 7 or cells != list(map(str, range(len(cells)))):
+            return
+        rest = self._rows[1:_SAMPLE_LINES]
+        if all(_WHOLE_NUMBERS.fullmatch(row) for row in rest) and (
+            rest or "," not in self._rows[0]
+        ):
+            if "," in self._rows[0] and not self._rows[0].startswith(","):
+                self.refuse(
+                    self.lines[0], "this row may number the columns; remove it, or write 0.0"
+                )
+            if not self._rows[0].startswith(","):
+                return
+        self.lines, self._rows, self.has_header = self.lines[1:], self._rows[1:], True
 
     def refuse(self, line: int, cause: str) -> NoReturn:
         raise ValueError(f"{self.path}, line {line}: {cause}")
@@ -145,6 +168,8 @@ class Text:
         )
         cells = ((n, cell) for n in numbers for cell in Dialect(delimiter).cells(self._rows[n]))
         commas = [(n, cell) for n, cell in cells if "," in cell and _WITH_COMMA.fullmatch(cell)]
+        # These are refused later, and only in a column that is read.
+        commas = [each for each in commas if not _GROUPED_WITH_POINT.fullmatch(each[1])]
         if commas and delimiter != ";" and all(_GROUPED.fullmatch(cell) for _, cell in commas):
             n, cell = commas[0]
             self.refuse(
@@ -218,6 +243,8 @@ class Text:
             cause = f"the mass {cell} is negative"
         elif NOT_FINITE.fullmatch(cell) or math.isinf(self.values[place]):
             cause = f"{cell} is not a finite number"
+        elif _GROUPED_WITH_POINT.fullmatch(cell):
+            cause = f"the comma in {cell!r} groups thousands; write the file with no grouping"
         elif self.dialect.decimal_comma and "." in cell:
             cause = f"{cell!r:.60} has a point, but other numbers in the file have decimal commas"
         else:
@@ -231,7 +258,8 @@ class Text:
             re.sub("[0-9]", "0", re.sub("^[+-]?[0-9]*", "", cell)).replace("-", "+")
             for cell in cells
         ]
-        if len(cells) < 12:
+        own = [bool(_OWN_FORM.fullmatch(cell)) for cell in cells[-7:]] == [True] * 6 + [False]
+        if len(cells) < 12 and not own:
             return
         usual = forms[0]
         fixed = (
@@ -239,7 +267,7 @@ class Text:
             and len(usual) > 6
             and usual.startswith(forms[-1])
         )
-        if fixed or len(cells[-1]) + 3 < min(map(len, cells[:-1])) >= 15:
+        if own or fixed or len(cells[-1]) + 3 < min(map(len, cells[:-1])) >= 15:
             self.refuse(
                 self.lines[-1],
                 f"the file seems cut off in its last number, {cells[-1]!r}; "

@@ -45,11 +45,11 @@ def _interpreted(
     named, notes = named_columns(text, format) if is_table and not columns else None, []
     if named is not None and (format or len(text.counts) < 2 or not _looks(text, "aarseth")):
         format, bodies = "table", _rows(text, 0, *named, ragged=True)
+    elif text.has_header and not len(text.values):
+        format, bodies = "table", _rows(text, 0, list(range(7)), 7)
     elif not len(text.values):
         raise ValueError(f"{text.path} holds no numbers")
     elif columns:
-        if text.opens_with_column_numbers:
-            text.refuse(text.lines[0], "this row may number the columns; remove it, or write 0.0")
         width, places = int(text.counts.max()), [place - text.front for place in columns[0]]
         if text.written_counts.max() == columns[1] and 0 <= min(places) <= max(places) < width:
             columns = places, width  # It counts the empty columns at the edges.

@@ -3,13 +3,18 @@
 import struct
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..bodies import Bodies, bodies_in_file
 
 _HEADER, _PADDED = "d5i", 32
-_VALUES = (12, 9, 11)
+# For gas, dark matter and stars: the numbers in a record, and which is the softening length.
+_VALUES, _SOFTENING = (12, 9, 11), (9, 7, 9)
+# So many velocities are never all positive by chance.
+_MANY = 16
 
 
 def _header(start: bytes) -> tuple[str, float, int, list[int]] | None:
@@ -26,6 +31,27 @@ def is_tipsy(start: bytes, strictly: bool) -> bool:
     return header is not None and (not strictly or header[2] == sum(header[3]))
 
 
+def _likelihood(values: NDArray[Any], counts: list[int]) -> tuple[bool, ...]:
+    """How much some numbers look like records. The first part says whether they can be."""
+    ends = np.cumsum(np.multiply(counts, _VALUES))
+    kinds = [part.reshape(-1, n) for part, n in zip(np.split(values, ends), _VALUES, strict=False)]
+    mass = np.concatenate([rows[:, 0] for rows in kinds])
+    lengths = [rows[:, at] for rows, at in zip(kinds, _SOFTENING, strict=True) if len(rows)]
+    # Padding that is not zero is mostly a small integer, which is a subnormal float.
+    sound = all((each >= 0).all() for each in (mass, kinds[0][:, 7], *lengths))
+    sound = sound and not 0 < mass[0] < np.finfo(np.float32).tiny
+    alike = all(each.min() == each.max() for each in lengths)
+    return sound, bool(mass[1:].any() or len(mass) == 1), alike and bool(lengths[-1][0] > 0), alike
+
+
+def _starts_with_a_mass(values: NDArray[Any], counts: list[int]) -> bool:
+    """Read one place off, a potential would be a mass, and a velocity a softening length."""
+    own, shifted = (_likelihood(each, counts) for each in (values, np.append(values[1:], 0)))
+    if own != shifted or not own[0]:
+        return own[0] and own > shifted
+    return sum(counts) >= _MANY or (own[2] if sum(counts) > 1 else bool(values[0]))
+
+
 def read_tipsy(path: Path) -> tuple[Bodies, list[str]]:
     with path.open("rb") as file:
         start, size = file.read(_PADDED), path.stat().st_size
@@ -39,8 +65,11 @@ def read_tipsy(path: Path) -> tuple[Bodies, list[str]]:
                 f"{path} is a damaged TIPSY file: {count:,} bodies are not the sum of {counts}"
             )
         needed = 4 * sum(n * each for n, each in zip(counts, _VALUES, strict=True))
-        # Old files lack the padding. Zeros in its place more likely mean that the end is lost.
-        padded = size - needed != _PADDED - 4 or (count > 0 and start[-4:] == bytes(4))
+        # Old files lack the padding, and so are as long as a padded one that has lost 4 bytes.
+        padded = size - needed != _PADDED - 4
+        if not padded and count:
+            file.seek(_PADDED - 4)
+            padded = not _starts_with_a_mass(np.fromfile(file, f"{order}f4"), counts)
         if padded and size != _PADDED + needed:
             fault = "it is cut off" if size < _PADDED + needed else "its records are not float32"
             raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +18,8 @@ from .spelling import NAMES
 
 _TABLES = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
 _ROWS_AT_ONCE = 1 << 16
+# Cut short, an exponent of three digits would look like one of two.
+_LONG_EXPONENT = re.compile("e(?=[+-][0-9]{3})")
 
 
 def _format_for(path: str | os.PathLike[str], format: str | None) -> str:
@@ -64,7 +67,9 @@ def write(path: str | os.PathLike[str], bodies: BodiesLike, format: str | None =
 
 
 def _write_rows(file: BinaryIO, rows: NDArray[Any], between: str) -> None:
-    line = between.join(["%r"] * rows.shape[1]) + "\n"
+    """All numbers have one form, so that a reader can tell when the last one is cut short."""
+    line = between.join(["%.16e"] * rows.shape[1]) + "\n"
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = rows[start : start + _ROWS_AT_ONCE]
-        file.write(((line * len(part)) % tuple(part.ravel().tolist())).encode())
+        text = (line * len(part)) % tuple(part.ravel().tolist())
+        file.write(_LONG_EXPONENT.sub("E", text).encode())

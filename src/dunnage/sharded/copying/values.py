@@ -68,23 +68,23 @@ class Assigned:
             raise ValueError(
                 f"cannot broadcast a value of shape {value.shape} to shape {key.shape}"
             )
-        self._value = value.reshape(shape)
+        self.value = value.reshape(shape)
         try:
-            self._plain = rearranged(self._value, self._broadcast)
+            self._plain = rearranged(self.value, self._broadcast)
         except ValueError:
             # An index array of several axes, along which no one stride steps through the value.
-            whole = rearranged(self._value, lambda array: np.broadcast_to(array, key.shape))
-            self._value = asarray(whole, "cpu")
-            self._plain = self._broadcast(self._value)
+            whole = rearranged(self.value, lambda array: np.broadcast_to(array, key.shape))
+            self.value = asarray(whole, "cpu")
+            self._plain = self._broadcast(self.value)
 
     def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         return self._key.plain(np.broadcast_to(array, self._key.shape))
 
     def part(self, device: str, places: Part) -> Part:
         """The value at some places of the key's plain shape, for a shard on a device."""
-        if value_type(self._value.dtype) == value_type(self._dtype):
+        if value_type(self.value.dtype) == value_type(self._dtype):
             return places._replace(array=self._on(device))
-        check_castable(self._value.dtype, self._dtype)
+        check_castable(self.value.dtype, self._dtype)
         box = tuple(as_slice(p) if isinstance(p, range) else p for p in places.points)
         cast = self._plain[box].astype(self._dtype)
         return Part(places.rank, cast, tuple(map(range, cast.shape)))
@@ -92,11 +92,11 @@ class Assigned:
     def _on(self, device: str) -> Any:
         """The value in the key's plain shape. A small one crosses to a GPU before it spreads."""
         gpu = parse_device(device).gpu
-        if gpu is None or 16 * self._value.size > math.prod(self._key.shape):
+        if gpu is None or 16 * self.value.size > math.prod(self._key.shape):
             return self._plain
         if gpu.name not in self._copies:
             try:
-                self._copies[gpu.name] = rearranged(asarray(self._value, gpu.name), self._broadcast)
+                self._copies[gpu.name] = rearranged(asarray(self.value, gpu.name), self._broadcast)
             except (ValueError, MemoryError):
                 self._copies[gpu.name] = self._plain
         return self._copies[gpu.name]
