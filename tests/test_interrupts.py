@@ -32,7 +32,7 @@ def raising_handler():
     assert signal.signal(signal.SIGTERM, before) is alarm
 
 
-def run(call, point):
+def run(call, point, signals=(signal.SIGINT, signal.SIGTERM)):
     """Send SIGINT or SIGTERM at one of the places where Python looks for signals. Counts those."""
     seen = 0
 
@@ -41,7 +41,7 @@ def run(call, point):
         if event in ("call", "c_return"):
             seen += 1
             if seen == point:
-                signal.raise_signal(signal.SIGTERM if point % 2 else signal.SIGINT)
+                signal.raise_signal(signals[point % len(signals)])
 
     try:
         sys.setprofile(count)
@@ -273,7 +273,7 @@ def test_a_handler_that_does_not_raise_stops_nothing():
     before = signal.signal(signal.SIGINT, lambda *_: came.append(1))
     try:
         for point in range(1, 400, 20):
-            assert run(lambda: simulation.step(2), point)
+            assert run(lambda: simulation.step(2), point, [signal.SIGINT])
     finally:
         signal.signal(signal.SIGINT, before)
     assert (len(came), simulation.steps) == (20, 40)

@@ -127,6 +127,8 @@ def test_a_dual_tensor_is_not_written():
 def test_a_tracer_is_refused(tracer, call):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no such tracer")
     x, halo = torch.ones(6), dn.Halo.grid((4,), 1, periodic=True)
     plan = dn.Plan(x)
     calls = {"exchange": halo.exchange, "plan": lambda _: plan.unpack(bytes(24)), "pack": dn.pack}

@@ -180,7 +180,7 @@ def claim_too_much(file, **options):
         (lambda file: file.pop("PartType4/Masses"), "lacks PartType4/Masses"),
         (lambda file: file.pop("PartType1"), "lacks PartType1/Coordinates"),
         (lambda file: file.pop("Header"), "lacks the Header of Gadget's layout.*AMUSE"),
-        (lambda file: file["Header"].attrs.pop("Time"), "no sound Time"),
+        (lambda file: file["Header"].attrs.update(Time="noon"), "no sound Time"),
         (lambda file: file["Header"].attrs.update(NumPart_Total=[3] * 6), "has 2 bodies of type 0"),
         (
             lambda file: file["Header"].attrs.update(NumPart_ThisFile=[10**15]),

@@ -29,10 +29,10 @@ class uninterrupted:
     The block raises that as it ends. An `impatient` one lets a second signal through at once.
     """
 
-    __slots__ = ("_active", "_handlers", "_impatient", "held")
+    __slots__ = ("_handlers", "_impatient", "held")
 
     def __init__(self, *, impatient: bool = False) -> None:
-        self._impatient, self._active = impatient, False
+        self._impatient = impatient
         self._handlers: dict[int, Any] = {}
         self.held: BaseException | None = None
 
@@ -40,27 +40,35 @@ class uninterrupted:
         # Only the main thread runs handlers.
         if threading.get_ident() == threading.main_thread().ident:
             self._handlers = _handlers()
-            for number in self._handlers:
-                _signal.signal(number, self)
-            self._active = True
+            try:
+                for number in self._handlers:
+                    _signal.signal(number, self)
+            except BaseException:
+                # From a handler that had yet to be replaced.
+                self._restore()
+                raise
         return self
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
             self._handlers[number](number, frame)
         except BaseException as error:
-            # A signal may cut the swapping of handlers short, and leave this one in place.
-            if not self._active or (self.held is not None and self._impatient):
+            if self.held is not None and self._impatient:
                 raise
             self.held = error
 
+    def _restore(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
+
     def __exit__(self, *error: object) -> None:
         try:
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) is self:
-                    _signal.signal(number, handler)
-        finally:
-            self._active = False
+            self._restore()
+        except BaseException:
+            # From a handler that was already back.
+            self._restore()
+            raise
         if self.held is not None:
             raise self.held
 

@@ -28,7 +28,7 @@ def torch_parts() -> Any:
         if _private("autograd.forward_ad._current_level") is not None
         else _ALWAYS,
         unpack_dual=forward.unpack_dual,
-        tracer=_private("_C._get_tracing_state", torch.jit.is_tracing),
+        tracer=_private("_C._get_tracing_state") or _private("jit.is_tracing", bool),
         modes=_private("_C._len_torch_dispatch_stack", lambda: 1),
         increment_version=torch.autograd.graph.increment_version,
         raw_stream=_private("_C._cuda_getCurrentRawStream"),

@@ -11,6 +11,8 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from ..memory import torch_parts
+
 _core = torch._C
 
 # Unlike an autograd.Function, each transform of torch.func comes to one of these by itself.
@@ -18,7 +20,7 @@ SingleLevelFunction: Any = _SingleLevelFunction
 single_level: Any = enable_single_level_autograd_function
 
 mode_count, dispatch_keys = _core._len_torch_dispatch_stack, _core._dispatch_keys
-is_transforming, is_tracing = _core._are_functorch_transforms_active, _core._get_tracing_state
+is_transforming, is_tracing = _core._are_functorch_transforms_active, torch_parts().tracer
 saving_hooks = _core._autograd._top_saved_tensors_default_hooks
 is_forward_mode_on, set_forward_mode = _core._is_fwd_grad_enabled, forward_ad._set_fwd_grad_enabled
 check_value = torch._check_value

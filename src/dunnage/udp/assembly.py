@@ -19,7 +19,7 @@ MOST_SENDERS = 256
 
 # A frame may be this many frames late.
 _WINDOW = 1024
-# With a key, the last frame number of so many more senders is kept, against replays.
+# The last frame number of so many more senders is kept, so that no frame is delivered twice.
 _MOST_RETIRED = 1 << 16
 _NO_ADDRESS = (0, 0, 0, 0)
 
@@ -202,10 +202,9 @@ class Assembly:
     def _retire(self, sender: tuple[int, ...]) -> None:
         stream = self._streams.pop(sender)
         self.stats.lost += len(stream.awaited)
-        if self._signed:
-            self._retired[sender] = stream.high, stream.sequence
-            if len(self._retired) > _MOST_RETIRED:
-                del self._retired[next(iter(self._retired))]
+        self._retired[sender] = stream.high, stream.sequence
+        if len(self._retired) > _MOST_RETIRED:
+            del self._retired[next(iter(self._retired))]
 
     def _is_replayed(self, sender: tuple[int, ...], whole: WholeFrame) -> bool:
         """A packet has only 22 bits of its frame's number, so a very old one looks new."""
