@@ -70,6 +70,9 @@ def test_an_error_on_one_rank_ends_the_job_and_keeps_the_users_hook_and_files(
         ("sys.exit('bad input')", "comm.native.Barrier()"),
         ("raise SystemExit(1)", "comm.allreduce(1)"),
         ("typo", "time.sleep(999)"),
+        ("exit(1)", "comm.native.Barrier()"),
+        ("threading.Timer(999, print).start(); typo", "comm.allreduce(1)"),
+        ("try: typo\n    finally: sys.modules['mpi4py.MPI'].Finalize()", "comm.native.Barrier()"),
     ],
 )
 def test_every_way_to_fail_ends_an_mpi_job(job, ending, others):
@@ -106,6 +109,33 @@ def test_an_exit_that_is_caught_or_a_test_that_fails_stops_no_rank(job, tmp_path
     """
     status, output = job("mpi", 2, RING, code)
     assert (status, "1 failed" in output, "undisturbed" in output) == (0, True, True)
+
+
+def test_an_exit_handler_from_before_the_import_may_wait_for_a_slow_rank(tmp_path):
+    code = """
+        import atexit, time
+
+        @atexit.register
+        def report():
+            time.sleep(5 * comm.rank)
+            print("total", comm.allreduce(1), flush=True)
+
+        import dunnage as dn
+        comm = dn.world()
+    """
+    assert run([*plain_mpiexec(2), script(tmp_path, code)]).count("2") == 2
+
+
+def test_spawned_processes_that_end_are_no_ranks_that_have_ended(job):
+    code = """
+        from mpi4py import MPI
+        child = "import dunnage; from mpi4py import MPI; MPI.Comm.Get_parent().Disconnect()"
+        MPI.COMM_WORLD.Spawn(sys.executable, ["-c", child], 2).Disconnect()
+        time.sleep(7 * rank)
+        say("total", dn.world().allreduce(1))
+    """
+    status, output = job("mpi", 2, code)
+    assert (status, output.count("total 2")) == (0, 2), output
 
 
 def test_one_process_is_left_as_it_is():

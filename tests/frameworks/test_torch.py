@@ -282,8 +282,11 @@ def test_a_compiled_pair_sum_reads_globals_and_attributes_anew(backend, monkeypa
 
 def test_a_compiled_function_may_itself_change_what_a_pair_function_reads(monkeypatch):
     owner, cell = type("Owner", (), {"k": 0})(), 0
+    table, row = {"k": 0}, [0]
     monkeypatch.setitem(globals(), "SCALE", 0)
-    sums = dt.pairwise(dn.nbody.pairwise(lambda a, b: (owner.k + SCALE + cell) * b.x))
+    sums = dt.pairwise(
+        dn.nbody.pairwise(lambda a, b: (owner.k + SCALE + cell + table["k"] + row[0]) * b.x)
+    )
 
     def by_attribute(x):
         owner.k += 1
@@ -299,8 +302,17 @@ def test_a_compiled_function_may_itself_change_what_a_pair_function_reads(monkey
         cell += 1
         return sums({"x": x})
 
-    steps = [torch.compile(step, backend="eager") for step in (by_attribute, by_global, by_cell)]
-    assert [step(torch.ones(2))[0].item() for step in steps * 2] == [1, 2, 3, 4, 5, 6]
+    def by_key(x):
+        table["k"] += 1
+        return sums({"x": x})
+
+    def by_index(x):
+        row[0] += 1
+        return sums({"x": x})
+
+    steps = (by_attribute, by_global, by_cell, by_key, by_index)
+    steps = [torch.compile(step, backend="eager") for step in steps]
+    assert [step(torch.ones(2))[0].item() for step in steps * 2] == [*range(1, 11)]
 
 
 def test_an_exponent_may_be_a_tensor():

@@ -84,7 +84,10 @@ TEXTS = {
     "a row of units": "# Msun pc pc pc km/s km/s km/s\n" + TABLE,
     "a comment of seven words": "# Plummer sphere, initial conditions, virial equilibrium assumed\n"
     + TABLE,
-    "a title with a count": "3 bodies\nSeed: 5\n" + TABLE,
+    "a plain comment": "# one body per line, mass comes first\n" + TABLE,
+    "names with an index": "# m r[0] r[1] r[2] v[0] v[1] v[2]\n# m_i x0 y0 z0 vx0 vy0 vz0\n"
+    + TABLE,
+    "a title with a count": "3 bodies\n0.0 time\nSeed: 5\n" + TABLE,
     "nbabel": lines(ROWS, before="-1 ") + "\n",
     "nbabel with ids": lines(np.column_stack([range(3), ROWS])),
     "aarseth": "3 0.02 0.1 10 0.0004\n" + TABLE,
@@ -199,7 +202,10 @@ EIGHT = wrapped([7, 3, 0] + [0.125] * 8, 1) + wrapped([0.5] * 48, 3)
             "# mass,axis,ecc,tilt,node,peri,anomaly\n# run 5\n" + lines(ROWS, ","),
             "line 1: this may",
         ),
-        ("Run 5\n3 stars\n0 10 box\n\nStars\n" + TABLE, "line 2: .*another program's header"),
+        (
+            "Run 5\n3 stars\n1 kind\n0 10 box\n\nStars\n" + TABLE,
+            "line 2: .*another program's header",
+        ),
         (LAMMPS + "Atoms # full\n\n1 1 1 1.0 2.5 3.5 4.5\n", "is a LAMMPS data file"),
         ("ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n3\n" + TABLE, "is a LAMMPS dump"),
         (

@@ -39,9 +39,15 @@ def test_values_that_differ_between_ranks_are_refused(comm, device):
     with pytest.raises(ValueError, match=f"x has other values on rank {world.size - 1} than on"):
         ShardedArray.from_array(dn.asarray(other, device), comm=comm)
     a = ShardedArray.from_array(np.asfortranarray(X) if world.rank else X.copy(), comm=comm)
-    for value in (world.rank, dn.asarray(other, device)):
+    for value in (world.rank, X if world.rank else 0, dn.asarray(other, device)):
         with pytest.raises(ValueError, match="the value assigned has other values"):
             a[...] = value
+    for x in (
+        np.broadcast_to(1.0, 4) if world.rank else np.zeros(4),
+        pytest.importorskip("zarr").array(other),
+    ):
+        with pytest.raises(ValueError, match="x has other values"):
+            ShardedArray.from_array(x, comm=comm)
     assert np.array_equal(a.gather(), X)
     a[...] = np.broadcast_to(X[0], X.shape) if world.rank else np.tile(X[0], (6, 1))
     assert (a.gather() == X[0]).all()
@@ -66,6 +72,15 @@ def test_a_target_of_a_ranks_own_gets_the_whole(comm, folder, kind):
         }.get(kind, lambda: file.create_dataset("x", **form))()
         ShardedArray.from_array(X, comm=comm).store(target)
         assert np.array_equal(target[...], X)
+
+
+@pytest.mark.parametrize("diskless", [False, True])
+def test_a_netcdf_file_of_a_ranks_own_gets_the_whole(comm, folder, diskless):
+    name = folder / f"{world.rank * (not diskless)}.nc"
+    with pytest.importorskip("netCDF4").Dataset(name, "w", diskless=diskless) as file:
+        target = file.createVariable("x", "f8", [file.createDimension("n", 6)])
+        ShardedArray.from_array(X[:, 0], comm=comm).store(target)
+        assert target[:].tolist() == X[:, 0].tolist()
 
 
 def test_each_shard_of_a_zarr_array_is_written_once(comm, folder, monkeypatch):

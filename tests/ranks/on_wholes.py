@@ -74,7 +74,7 @@ def test_a_bad_allreduce_raises_on_every_rank_and_leaves_them_in_step(comm, good
             with pytest.raises(ValueError, match="a number on some ranks"):
                 ranks.allreduce(np.array(1.0) if world.rank else 0)
             with pytest.raises(ValueError, match="cannot be combined"):
-                ranks.allreduce(300 if world.rank else np.uint8(1))
+                ranks.allreduce(10**400 if world.rank else 1.5)
             with np.errstate(all="raise"):
                 assert ranks.allreduce(np.float32(3e38)) == math.inf
         assert ranks.allreduce(np.ones(2)).tolist() == [world.size] * 2

@@ -4,13 +4,16 @@ Nothing here replaces `sys.excepthook`. How the program has ended is read when P
 """
 
 import atexit
+import builtins
 import importlib
 import os
+import signal
 import socket
 import struct
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -25,6 +28,8 @@ from .wires import all_wires, open_wires
 
 # How long a rank that has failed gives the others to end by themselves, and to say why.
 _FAILURE_SECONDS = 2.0
+# How long its own threads and exit handlers may take.
+_EXIT_SECONDS = 20
 # How long a rank waits to hear that the others are ending too. MPI complains of unread messages.
 _CROSSING_SECONDS = 0.1
 
@@ -41,8 +46,12 @@ class _Exit(SystemExit):
         value = super().__getattribute__(name)
         # pytest's status says that a test has failed. The other ranks have yet to report theirs.
         if name == "code" and sys._getframe().f_back is None and type(value).__module__ != "pytest":
-            _exit_status = value if isinstance(value, int) else int(value is not None)
+            _exit_status = _status_of(value)
         return value
+
+
+def _status_of(code: object) -> int:
+    return code if isinstance(code, int) else int(code is not None)
 
 
 def _exit(status: Any = None, /) -> NoReturn:
@@ -92,15 +101,15 @@ def _fail_mpi_job(status: int) -> bool:
     if world is None or world.Get_size() == 1:
         return False
     mpi.publish_end()
-    others = (rank for rank in range(world.Get_size()) if rank != world.Get_rank())
-    awaited = [next(others)]
+    awaited = [rank for rank in range(world.Get_size()) if rank != world.Get_rank()]
 
     def all_have_ended() -> bool:
-        while awaited and mpi.has_ended(awaited[0]):
-            awaited[:] = [rank for rank in [next(others, None)] if rank is not None]
+        while awaited and mpi.has_ended(awaited[-1]):
+            awaited.pop()
         return not awaited
 
     if _soon(all_have_ended, _FAILURE_SECONDS):
+        signal.alarm(0)
         return False
     # mpi4py then aborts in place of MPI_Finalize, when Python has flushed and closed its files.
     importlib.import_module("mpi4py.run").set_abort_status(status)
@@ -132,18 +141,17 @@ def _tell_end() -> None:
     _soon(all_are_ending, _CROSSING_SECONDS)
 
 
-def _end_rank() -> None:
+def _end_rank(status: int) -> None:
     """Some libraries complain of every request that is left when they shut down."""
     global _ended
-    if os.getpid() != _process:
+    if os.getpid() != _process or _ended:
         return
-    status, first, _ended = failure_status(), not _ended, True
+    _ended = True
     # After a failure the others are stopped in silence, so that its own traceback stands out.
-    if not (status and first and _fail_mpi_job(status)):
+    if not (status and _fail_mpi_job(status)):
         if not status:
             wait_until_sent()
             torch_distributed.publish_end()
-        if not status and first:
             mpi.publish_end()
         if not status or mpi.running_world():
             _tell_end()
@@ -156,8 +164,45 @@ def _end_rank() -> None:
     torch_distributed.disconnect_all()
 
 
-atexit.register(_end_rank)
-mpi.before_finalize.append(_end_rank)
-# Python tells no exit handler the status, and MPI_Finalize would wait for the other ranks.
-if under_mpi_launcher() and getattr(sys.exit, "__module__", None) == "sys":
-    sys.exit = _exit
+class _AfterExitHandlers:
+    """Python drops its exit handlers when all have run. Any of them may still have made calls."""
+
+    _exiting = False
+
+    def __call__(self) -> None:
+        self._exiting = True
+
+    def __del__(self) -> None:
+        if self._exiting:
+            _end_rank(failure_status())
+
+
+def _before_finalize() -> None:
+    """The program ends MPI itself. If that is in a `finally`, an error may be on its way out."""
+    error = sys.exception()
+    status = _status_of(error.code) if isinstance(error, SystemExit) else int(error is not None)
+    if status and _fail_mpi_job(status):
+        traceback.print_exception(error)
+        abort_job(status)
+    _end_rank(0)
+
+
+def _limit_failed_exit() -> None:
+    """Python waits for a program's threads and exit handlers, which may wait for other ranks."""
+    world = mpi.running_world()
+    if world and world.Get_size() > 1 and os.getpid() == _process and failure_status():
+        # Python 3.12 starts no thread by now, and this alarm needs none.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_EXIT_SECONDS)
+
+
+atexit.register(_AfterExitHandlers())
+mpi.before_finalize.append(_before_finalize)
+if under_mpi_launcher():
+    # As concurrent.futures does: this runs before Python waits for the threads.
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_limit_failed_exit)  # type: ignore[attr-defined]
+    # Python tells no exit handler the status, and MPI_Finalize would wait for the other ranks.
+    if getattr(sys.exit, "__module__", None) == "sys":
+        sys.exit = _exit
+        vars(builtins).update(exit=_exit, quit=_exit)

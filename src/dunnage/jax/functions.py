@@ -6,6 +6,7 @@ import operator as builtin
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from ..routes import (
@@ -14,6 +15,7 @@ from ..routes import (
     Field,
     Halo,
     Route,
+    check_unwrapped,
     field_parts,
     handle_of,
     levels_of,
@@ -97,6 +99,7 @@ def allreduce(comm: Communicator, x: Any) -> Any:
     Raises:
         TypeError, ValueError: for another `comm`, or one that has been closed. If the ranks'
             shapes or types differ, all raise, and need a new communicator.
+        OverflowError: if a sum of integers does not fit their type.
 
     >>> import dunnage as dn, jax
     >>> allreduce(dn.world(), jax.numpy.array([1.0, 2.0])).tolist()
@@ -112,7 +115,23 @@ def allreduce(comm: Communicator, x: Any) -> Any:
             point = pad(level, point)
         return point[0]
 
-    return jax.tree.map(total, x)
+    def checked(leaf: ArrayLike) -> jax.Array:
+        result = total(leaf)
+        if not levels or result.dtype.kind not in "iu":
+            return result
+        rough = total(jax.numpy.asarray(leaf).astype("float32"))
+        if not isinstance(result, jax.core.Tracer):
+            check_unwrapped(np.asarray(result), np.asarray(rough))
+            return result
+        shaped = jax.ShapeDtypeStruct(result.shape, result.dtype)
+        return jax.pure_callback(_unwrapped, shaped, result, rough, vmap_method="broadcast_all")
+
+    return jax.tree.map(checked, x)
+
+
+def _unwrapped(total: Any, rough: Any) -> Any:
+    check_unwrapped(np.asarray(total), np.asarray(rough))
+    return total
 
 
 def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> jax.Array:

@@ -3,7 +3,7 @@
 from .blocks import block_halo
 from .boundaries import Boundary
 from .closing import Closing
-from .communicator import Communicator, levels_of, world
+from .communicator import Communicator, check_unwrapped, levels_of, world
 from .domain import Domain, Lengths
 from .fields import Field, FieldLike
 from .framework_arguments import field_parts, handle_of
@@ -46,6 +46,7 @@ __all__ = [
     "Width",
     "as_flag",
     "block_halo",
+    "check_unwrapped",
     "dense_view",
     "even_edges",
     "field_parts",

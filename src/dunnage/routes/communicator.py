@@ -169,12 +169,7 @@ class Communicator(WrappedComm, Closing):
         low, high = self._group.reduce(ends, lambda a, b: (a[0] + b[0], a[1] + b[1]))
         if low < limits.min or high > limits.max:
             rough = self._of_arrays(own.astype(np.float64), "sum", None)
-            wrapped = np.abs(rough - asarray(total, "cpu", stream)) > 2.0 ** (limits.bits - 1)
-            if wrapped.any():
-                raise OverflowError(
-                    f"a sum of about {rough[wrapped][0]:,.0f} does not fit {own.dtype}; "
-                    "convert x to a wider type"
-                )
+            check_unwrapped(asarray(total, "cpu", stream), rough)
 
     def _combine(self, point: Any, op: str, stream: StreamLike) -> None:
         fields = [point[: len(level.ids)] for level in self._levels]
@@ -205,6 +200,16 @@ class Communicator(WrappedComm, Closing):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Communicator cannot be pickled")
+
+
+def check_unwrapped(total: NDArray[Any], rough: NDArray[Any]) -> None:
+    """Compare a sum of integers with the same sum in floats."""
+    wrapped = np.abs(rough - total) > 2.0 ** (8 * total.itemsize - 1)
+    if wrapped.any():
+        raise OverflowError(
+            f"a sum of about {rough[wrapped][0]:,.0f} does not fit {total.dtype}; convert x to a "
+            "wider type"
+        )
 
 
 def _abandon(group: weakref.ref[Group], cause: BaseException) -> None:

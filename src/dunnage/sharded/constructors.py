@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ..comm import Comm
@@ -143,6 +144,7 @@ class Constructors(Attributes, Closing):
                 raise TypeError("x is a ShardedArray already; its reshard() makes another")
             if x is None:
                 raise TypeError("x is None, but every rank must pass the whole array")
+            x = np.asarray(x) if ranks.group.size > 1 and sliced.is_in_memory(x) else x
             in_parts = sliced.is_sliced(x)
             whole: Any = x if in_parts else as_array(x)
             dtype = sliced.slice_type(x) if in_parts else whole.dtype

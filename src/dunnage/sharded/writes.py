@@ -45,7 +45,7 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
             source = (value.split, value is target) if sharded else parsed.digest()
             agreed["the index written, or the array assigned,"] = source
     if not sharded:
-        check_same(group, assigned.value, "the value assigned")
+        check_same(group, assigned.value, "the value assigned", assigned.whole)
         with group.together():
             target.begin_write()
             copy_within(pairs, group.rank)

@@ -17,6 +17,7 @@ from ..routes import (
     Halo,
     Operator,
     Route,
+    check_unwrapped,
     field_parts,
     handle_of,
     levels_of,
@@ -103,6 +104,7 @@ def allreduce(comm: Communicator, x: Tensor) -> Tensor:
     Raises:
         TypeError, ValueError: for another `comm`, or one that has been closed. If the ranks'
             shapes or types differ, all raise, and need a new communicator.
+        OverflowError: if a sum of integers does not fit their type.
 
     >>> import dunnage as dn, torch
     >>> allreduce(dn.world(), torch.tensor([1.0, 2.0])).tolist()
@@ -111,6 +113,25 @@ def allreduce(comm: Communicator, x: Tensor) -> Tensor:
     levels = levels_of(comm)
     if not isinstance(x, Tensor):
         raise TypeError(f"dunnage.torch.allreduce takes a tensor, not a {type(x).__name__}")
+    total = _total(levels, x)
+    if levels and not (x.is_floating_point() or x.is_complex()):
+        return _unwrapped(total, _total(levels, x.float()))
+    return total
+
+
+@torch.library.custom_op("dunnage::unwrapped", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _unwrapped(total: Tensor, rough: Tensor) -> Tensor:
+    """A sum of integers, once the same sum in floats has shown that it did not wrap around."""
+    if not (total.is_cuda and torch.cuda.is_current_stream_capturing()):
+        check_unwrapped(total.numpy(force=True), rough.numpy(force=True))
+    return total.clone()
+
+
+_unwrapped.register_fake(lambda total, rough: torch.empty_like(total))
+_unwrapped.register_vmap(lambda info, axes, total, rough: (_unwrapped(total, rough), axes[0]))
+
+
+def _total(levels: list[Halo], x: Tensor) -> Tensor:
     point = x[None] if levels else x[None].clone()
     for level in levels:
         point = fold(level, point)

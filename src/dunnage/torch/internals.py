@@ -1,5 +1,6 @@
 """All private parts of PyTorch that the operations need. Importing this checks that they exist."""
 
+import re
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -59,11 +60,18 @@ def break_graph_if_assigned(names: tuple[str, ...]) -> None:
 def _break_if_assigned(context: Any) -> None:
     names = set(context.get_local("names").as_python_constant())
     effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-    for owner, assigned in effects.store_attr_mutations.items():
-        # What the graph has itself made has no source, and no pair function can see it.
-        cell = getattr(owner, "local_name", None) if "cell_contents" in assigned else None
-        if owner.source is not None and (read := names & {cell, *assigned}):
-            context.graph_break(f"a pair function reads {read.pop()!r}, which this graph assigns")
+    # What the graph has itself made has no source, and no pair function can see it.
+    changed = [each for each in effects.id_to_variable.values() if each.source is not None]
+    for each in filter(effects.is_modified, changed):
+        assigned = set(effects.store_attr_mutations.get(each, ()))
+        if "cell_contents" in assigned:
+            assigned = {getattr(each, "local_name", None) or getattr(each.source, "local_name", "")}
+        elif not assigned:
+            # A list or a dict goes by the last name on the way to it.
+            path = each.source.name
+            assigned = set(re.findall(r"[A-Za-z_]\w*", path() if callable(path) else path)[-1:])
+        if read := names & assigned:
+            context.graph_break(f"a pair function reads {read.pop()!r}, which this graph changes")
 
 
 def keep_in_order(operation: Any) -> None:

@@ -193,3 +193,12 @@ def test_a_normalised_images_gradient_is_one_processs(comm, monkeypatch):
         )
         assert_close(halo.gather(found), wanted)
         assert_close(ranks.allreduce(found.sum()), wanted.sum())
+
+
+def test_a_sum_of_integers_never_wraps_around(comm):
+    total, x = partial(dj.allreduce, dn.Communicator(comm)), jnp.array([1, 1_500_000_000], "int32")
+    for call in (total, jax.jit(total)):
+        assert call(x // 10).tolist() == [0, 150_000_000 * world.size]
+        if world.size > 1:
+            with pytest.raises(Exception, match="does not fit int32"):
+                call(x).block_until_ready()

@@ -277,3 +277,13 @@ def test_a_normalised_images_gradient_is_one_processs(comm, platform, way, monke
 def test_a_sum_of_unequal_shapes_raises_on_every_rank(comm):
     with dn.Communicator(comm) as ranks, pytest.raises(ValueError, match=r"differs|out of step"):
         dt.allreduce(ranks, torch.ones(2 + (world.rank == world.size - 1)))
+
+
+def test_a_sum_of_integers_never_wraps_around(comm):
+    ranks, x = dn.Communicator(comm), torch.tensor([1, 1_500_000_000], dtype=torch.int32)
+    total = torch.compile(lambda x: dt.allreduce(ranks, x), backend="aot_eager", fullgraph=True)
+    for call in (total, lambda x: dt.allreduce(ranks, x)):
+        assert call(x // 10).tolist() == [0, 150_000_000 * world.size]
+        if world.size > 1:
+            with pytest.raises(OverflowError, match="does not fit int32"):
+                call(x)

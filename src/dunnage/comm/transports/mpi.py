@@ -27,7 +27,7 @@ _unused: list[tuple[Any, dict[int, Fault]]] = []
 # Each is called if the program ends MPI itself.
 before_finalize: list[Callable[[], object]] = []
 _STARTED = time.time()
-_forked = False
+_forked = _published = False
 
 
 @cache
@@ -122,13 +122,17 @@ def _end_name(rank: int) -> str | None:
     """A name in MPI's name service. That of MPICH's and Open MPI's launchers ends with the job."""
     if os.environ.get("PMIX_NAMESPACE", "").startswith("prte"):
         return f"dunnage-{os.environ['PMIX_NAMESPACE']}-{rank}"
-    return f"dunnage-{rank}" if "MPI_LOCALRANKID" in os.environ else None
+    # The worlds that MPI_Comm_spawn makes have the same name service, and the same ranks.
+    own = "MPI_LOCALRANKID" in os.environ and os.environ.get("PMI_SPAWNED", "0") == "0"
+    return f"dunnage-{rank}" if own else None
 
 
 def publish_end() -> None:
     """For ranks that share no wire with this one. A message could meet the program's receives."""
+    global _published
     world = running_world()
-    if world and world.Get_size() > 1 and (name := _end_name(world.Get_rank())):
+    if world and world.Get_size() > 1 and not _published and (name := _end_name(world.Get_rank())):
+        _published = True
         with suppress(mpi().Exception):
             mpi().Publish_name(name, repr(time.time()))
 

@@ -95,7 +95,7 @@ def _check_understood(text: Text, width: int) -> None:
     settings = [
         n for n, line, is_comment in text.preamble if not is_comment and _SETTING.match(line)
     ]
-    if len(settings) > 1:
+    if len(settings) > 2:
         text.refuse(
             settings[0],
             "this and later lines above the rows look like another program's header, which may "

@@ -57,6 +57,15 @@ _PROSE = re.compile(
     r"the|of|with|without|in|by|for|from|and|at|on|is|are|to|no|using|.*[=:].*|[-+.0-9]+\W*"
 )
 _UNIT = re.compile(rf"(?:{'|'.join(_UNITS)}|m_?sol|mpc|s|d|day|[kmg]?yr|-)(?:/\w+)?")
+_QUANTITY = re.compile(
+    r"[_0-9]|^(?:semi|axis|ecc|incl|node|peri|anom|omega|theta|long|lati|dist|para|radi|ener|time|ang)"
+)
+# Our own columns with an index, as in x0, x_i or r[0].
+_IN_ORDER = re.compile(
+    r"m(?:ass)?~ (?:x~ y~ z~|(?:[rx]~ ){2}[rx]~) (?:vx~ vy~ vz~|v~ v~ v~)".replace(
+        "~", r"(?:[^a-z ]\S*)?"
+    )
+)
 _GALACTIC = {"u": "vx", "v": "vy", "w": "vz"}
 
 
@@ -133,12 +142,16 @@ def mentions(text: str) -> list[str]:
 
 
 def are_names(words: list[str]) -> bool:
-    """Whether some words are a row of names, and not a sentence or a row of units."""
+    """Whether some words are a row of other names than ours, and not a sentence or units."""
     plain = [word.strip().lower() for word in words]
     if any(map(_PROSE.fullmatch, plain)) or all(map(_UNIT.fullmatch, plain)):
         return False
-    short = 2 * sum(len(word) <= 3 for word in plain) > len(plain)
-    return short or any(meanings(words)) or "".join(words).islower()
+    if _IN_ORDER.fullmatch(" ".join(plain[-7:])):
+        return False
+    named = [
+        len(w) <= 3 or m or _QUANTITY.search(w) for w, m in zip(plain, meanings(words), strict=True)
+    ]
+    return 2 * sum(map(bool, named)) > len(plain)
 
 
 def names_all_columns(line: str) -> bool:

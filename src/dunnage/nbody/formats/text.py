@@ -259,6 +259,7 @@ class Text:
             for cell in cells
         ]
         own = [bool(_OWN_FORM.fullmatch(cell)) for cell in cells[-7:]] == [True] * 6 + [False]
+        own = own and len(self._cells(self._rows[-1])) <= 7
         if len(cells) < 12 and not own:
             return
         usual = forms[0]

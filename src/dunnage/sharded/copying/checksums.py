@@ -2,6 +2,7 @@
 
 import mmap
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,30 +14,43 @@ from ...packing import Plan
 _PIECE_BYTES = 4 << 20
 
 
-def check_same(group: Group, array: Any, name: str) -> None:
-    """Raise on every rank if their arrays differ. None, or a file's map, is not compared."""
+def check_same(group: Group, array: Any, name: str, whole: Callable[[], Any] | None = None) -> None:
+    """Raise on every rank if their arrays differ. None, or a file's map, is not compared.
+
+    `whole` gives the array in the shape and the type that it is to take, if those are others.
+    """
     if group.size == 1:
         return
-    with group.together():
-        own = {} if array is None or _is_mapped(array) else dict([_checksum(array)])
-    # By the arrays' forms, the lowest rank with each checksum.
-    found = group.reduce({(*pair,): group.rank for pair in own.items()}, _first_two)
-    ranks: dict[object, int] = {}
-    for (form, _), rank in found.items():
-        if form in ranks:
-            raise ValueError(
-                f"{name} has other values on rank {rank} than on rank {ranks[form]}, but every "
-                "rank must pass the same whole array; from_shards joins the ranks' own parts"
-            )
-        ranks[form] = rank
+    compared = array is not None and not _is_mapped(array)
+
+    def first_two(make: Callable[[], Any]) -> list[tuple[Any, int]]:
+        """The lowest rank, and the lowest that differs from it, each with its checksum."""
+        with group.together():
+            own = {_checksum(make()): group.rank} if compared else {}
+        return [*group.reduce(own, _first_two).items()]
+
+    found = first_two(lambda: _once(array))
+    if len(found) > 1 and found[0][0][0] != found[1][0][0]:
+        found = first_two(whole or (lambda: array))
+    # Shapes or types that differ have an error of their own.
+    if len(found) > 1 and found[0][0][0] == found[1][0][0]:
+        raise ValueError(
+            f"{name} has other values on rank {found[1][1]} than on rank {found[0][1]}, but every "
+            "rank must pass the same whole array; from_shards joins the ranks' own parts"
+        )
 
 
 def _first_two(first: dict[Any, int], second: dict[Any, int]) -> dict[Any, int]:
     merged: dict[Any, int] = {}
     for key, rank in sorted([*first.items(), *second.items()], key=lambda item: item[1]):
-        if sum(other[0] == key[0] for other in merged) < 2:
-            merged.setdefault(key, rank)
-    return merged
+        merged.setdefault(key, rank)
+    return dict([*merged.items()][:2])
+
+
+def _once(array: Any) -> Any:
+    """Without what is only broadcast."""
+    once = (*(slice(None) if stride else slice(1) for stride in array.strides), ...)
+    return rearranged(array, lambda whole: whole[once])
 
 
 def _is_mapped(array: Any) -> bool:
@@ -46,9 +60,7 @@ def _is_mapped(array: Any) -> bool:
 
 
 def _checksum(array: Any) -> tuple[object, int]:
-    """Of an array's values, whatever their layout. What is broadcast is read once."""
-    once = (*(slice(None) if stride else slice(1) for stride in array.strides), ...)
-    array = rearranged(array, lambda whole: whole[once])
+    """An array's form, and the checksum of its values, whatever their layout."""
     form, checksum = (array.shape, array.dtype.newbyteorder("=").str), 0
     plain = array.dtype.kind in "biuSU" or array.dtype.char in "efdFD"
     if (

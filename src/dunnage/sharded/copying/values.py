@@ -77,6 +77,11 @@ class Assigned:
             self.value = asarray(whole, "cpu")
             self._plain = self._broadcast(self.value)
 
+    def whole(self) -> Any:
+        """The value in the shape of the key, and in the array's type."""
+        value = as_array(self.value, self._dtype)
+        return rearranged(value, lambda array: np.broadcast_to(array, self._key.shape))
+
     def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         return self._key.plain(np.broadcast_to(array, self._key.shape))
 

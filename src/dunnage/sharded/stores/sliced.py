@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -29,6 +30,18 @@ def is_sliced(x: Any) -> bool:
         return False
     whole_only = hasattr(type(x), "__array__") and not isinstance(x.dtype, np.dtype)
     return not (whole_only or hasattr(type(x), "__array_interface__"))
+
+
+def is_a(x: Any, module: str, name: str) -> bool:
+    """`isinstance`, for a library that may not be loaded."""
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
+def is_in_memory(x: Any) -> bool:
+    """Whether it is one of zarr's or h5py's arrays that lies in this process's own memory."""
+    if is_a(x, "h5py", "Dataset"):
+        return bool(x.file.driver == "core")
+    return is_a(x, "zarr", "Array") and "Memory" in type(x.store).__name__
 
 
 def slice_type(x: Any) -> Dtype:

@@ -16,7 +16,7 @@ from ..copying.keys import Key
 from ..copying.parts import Box
 from ..copying.values import checked_out
 from ..storage import ShardStorage
-from .sliced import Chunks, chunk_slabs, chunks_of, even_edges, key_of
+from .sliced import Chunks, chunk_slabs, chunks_of, even_edges, is_a, key_of
 
 
 def store(storage: ShardStorage, target: Any) -> None:
@@ -84,6 +84,9 @@ def _place(target: Any, rank: int) -> str:
             return f"{os.path.realpath(store.root)}:{target.path}"
         remote = "://" in str(store) and not re.search("memory|zip", f"{type(store)}{store}", re.I)
         return f"{store}:{target.path}" if remote else private
+    if is_a(target, "netCDF4", "Variable"):
+        path = os.path.realpath(target.group().filepath())
+        return f"{path}:{target.name}" if os.path.exists(path) else private
     base = target
     while isinstance(base, np.ndarray) and isinstance(base.base, np.ndarray):
         base = base.base
@@ -97,7 +100,7 @@ def _place(target: Any, rank: int) -> str:
 
 
 def _is_zarr(target: Any) -> bool:
-    return isinstance(target, getattr(sys.modules.get("zarr"), "Array", ()))
+    return is_a(target, "zarr", "Array")
 
 
 def _own_chunks(storage: ShardStorage, chunks: Chunks) -> list[Box]:
@@ -126,7 +129,7 @@ def _store_boxes(storage: ShardStorage, target: Any, boxes: Sequence[Box]) -> No
 
 
 def _is_hdf5(target: Any) -> bool:
-    return isinstance(target, getattr(sys.modules.get("h5py"), "Dataset", ()))
+    return is_a(target, "h5py", "Dataset")
 
 
 def _serial_file(target: Any) -> str | None:
