@@ -35,7 +35,7 @@ def main():
     options = parser.parse_args()
     comm, n, device = dn.world(), options.size, torch.device(options.device)
     if device.type == "cuda" and device.index is None:
-        torch.cuda.set_device(dn.empty(0, device="cuda:local").device)
+        torch.cuda.set_device(dn.empty(0, "u1", "cuda:local").device)
 
     torch.manual_seed(0)
     wave = torch.linspace(0, 9, n, dtype=torch.float64).sin()

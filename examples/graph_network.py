@@ -45,7 +45,7 @@ def main():
     options = parser.parse_args()
     comm, count, device = dn.world(), options.size**2, torch.device(options.device)
     if device.type == "cuda" and device.index is None:
-        torch.cuda.set_device(dn.empty(0, device="cuda:local").device)
+        torch.cuda.set_device(dn.empty(0, "u1", "cuda:local").device)
 
     torch.manual_seed(0)
     edges, u = triangles(options.size), torch.randn(count, 1, dtype=torch.float64)

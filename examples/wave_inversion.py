@@ -38,7 +38,7 @@ def main():
     platform, _, number = options.device.partition(":")
     if platform == "cuda":
         # This rank's own GPU, unless one is named. JAX would take memory on all that it can see.
-        own = dn.empty(0, device=f"cuda:{number or 'local'}").device
+        own = dn.empty(0, "u1", f"cuda:{number or 'local'}").device
         jax.config.update("jax_cuda_visible_devices", own.partition(":")[2])
     jax.config.update("jax_default_device", jax.devices(platform)[0])
 
