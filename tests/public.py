@@ -15,7 +15,7 @@ from dunnage.cli.app import app
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
 FRAMEWORKS = ["torch", "jax"]
-UNMADE = ("Datatype", "Request", "PairFunction", "NearFunction")
+UNMADE = ("Datatype", "Request", "PairFunction", "NearFunction", "Profile")
 DESCRIBED = ("__call__", "__getitem__", "__setitem__")
 SPECIAL = ("__len__", "__enter__", "__array__", "__dlpack__")
 INTRODUCTION = """# API reference

@@ -30,6 +30,7 @@ from .packing import (
     typed,
     unpack,
 )
+from .profiling import Profile, profile, profile_whole_run as _profile_whole_run
 from .routes import (
     Communicator,
     Domain,
@@ -62,6 +63,7 @@ __all__ = [
     "PeerError",
     "Pending",
     "Plan",
+    "Profile",
     "Route",
     "Shard",
     "ShardedArray",
@@ -78,6 +80,7 @@ __all__ = [
     "mpi",
     "nbody",
     "pack",
+    "profile",
     "release_memory",
     "set_num_threads",
     "take",
@@ -90,6 +93,7 @@ __all__ = [
 ]
 
 _publish(__name__)
+_profile_whole_run()
 
 if not TYPE_CHECKING:
 

@@ -39,6 +39,11 @@ JOB = """
         xs = [np.random.default_rng(n).random(s) for n, s in enumerate(model.source_shapes)]
         assert np.array_equal(model.route(rank, comm).forward(xs[rank]), model.forward(xs)[rank])
     assert np.array_equal(dn.ShardedArray.from_array(whole, comm=comm).reshard(axis=1), whole)
+    ranks = dn.Communicator(comm)
+    assert ranks.allreduce(rank) == 6
+    assert np.array_equal(ranks.allreduce(whole * (rank == 1)), whole)
+    assert np.array_equal(ranks.gather(np.array_split(whole, 4)[rank]), whole)
+    assert np.array_equal(ranks.broadcast(whole if rank == 3 else None, 3), whole)
     runs = [dn.nbody.Simulation(mixed_bodies(30), comm=each) for each in (comm, None)]
     for simulation in runs:
         simulation.step(3)

@@ -215,3 +215,30 @@ def test_a_backward_pass_on_a_thread_that_mpi_forbids_is_refused(tmp_path):
         print((MPI.Query_thread() > MPI.THREAD_FUNNELED) != ("THREAD_SERIALIZED" in str(error)))
     """
     assert run([*mpiexec(2), script(tmp_path, code)]).count("True") == 2
+
+
+@pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (2, "cpu:gloo,cuda:nccl")])
+def test_the_default_process_group_has_nccl_if_each_rank_has_a_gpu(tmp_path, gpus, backend):
+    code = f"""
+        import torch, dunnage as dn
+
+        real = torch.distributed.init_process_group
+        torch.distributed.init_process_group = lambda name: print(f"<{{name}}>") or real("gloo")
+        torch.distributed.is_nccl_available, torch.cuda.device_count = lambda: True, lambda: {gpus}
+        assert dn.world().allreduce(1) == 2
+    """
+    assert run([*torchrun(2), script(tmp_path, code)]).count(f"<{backend}>") == 2
+
+
+@pytest.mark.gpu
+def test_the_default_process_group_sums_on_the_gpu(tmp_path):
+    code = """
+        import torch, dunnage as dn
+
+        comm, x = dn.world(), torch.ones(3, device="cuda")
+        torch.distributed.all_reduce(x)
+        with comm.split(0) as part:
+            assert part.allreduce(x).tolist() == [1, 1, 1]
+        print(torch.distributed.get_backend_config())
+    """
+    assert "cuda:nccl" in run([*torchrun(1), script(tmp_path, code)])

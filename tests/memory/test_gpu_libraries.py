@@ -242,3 +242,12 @@ def test_a_managed_array_is_exported_as_each_library_takes_it(library):
     managed = dn.memory.wrap(dn.memory.view_of(ordinary), "managed:0")
     assert pytest.importorskip(library).from_dlpack(managed).tolist() == [0, 1, 2, 3]
     assert np.from_dlpack(managed).ctypes.data == dn.address(ordinary)
+
+
+def test_an_urgent_stream_has_the_highest_priority():
+    driver, gpu = pytest.importorskip("cuda.bindings.driver"), dn.memory.open_gpu(0)
+    streams = [gpu.new_stream(urgent=urgent) for urgent in (False, True)]
+    priorities = [driver.cuStreamGetPriority(stream)[1] for stream in streams]
+    assert priorities == list(driver.cuCtxGetStreamPriorityRange()[1:])
+    for stream in streams:
+        gpu.free_stream(stream)

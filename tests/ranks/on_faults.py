@@ -254,3 +254,32 @@ def test_a_route_outlives_a_fault_of_its_domain(comm, cut_short, ghosts):
     assert route.forward(np.array([world.rank])).tolist() == [(world.rank + 1) % world.size]
     with broken():
         domain.migrate(x)
+
+
+@pytest.mark.parametrize("count", [1, 100_000])
+def test_a_sum_that_was_cut_short_gives_no_rank_a_stale_total(comm, cut_short, count):
+    with dn.Communicator(comm) as ranks, dn.Communicator(comm) as other:
+        ranks.allreduce(np.ones(count))
+        cut_short(lambda: ranks.allreduce(np.ones(count)))
+        with broken():
+            ranks.allreduce(np.ones(count))
+        assert other.allreduce(1) == world.size
+
+
+def test_ranks_fall_back_with_one_warning_if_nccl_does_not_start(comm, monkeypatch):
+    def fail(group, gpu):
+        with group.together():
+            if group.rank == 1:
+                raise dn.DeviceError("no socket")
+
+    monkeypatch.setattr("dunnage.comm.transports.nccl.Communicator", fail)
+    monkeypatch.setattr("dunnage.comm.transports.nccl.why_unusable", lambda gpu: None)
+    with dn.Communicator(comm).split(0) as own, warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            # Each rank has a GPU of its own, so that NCCL is the first choice.
+            u = dn.asarray(np.array([0.0, world.rank, 0]), f"sim:{world.rank}")
+            with ring(own) as halo:
+                halo.plan(u).run()
+            assert dn.asarray(u, "cpu")[2] == (world.rank + 1) % world.size
+    assert ["no socket" in str(each.message) for each in warned] == [True] * (world.rank == 0)

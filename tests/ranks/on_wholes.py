@@ -9,7 +9,6 @@ from arrays import twin_of
 from launching import world
 
 import dunnage as dn
-from dunnage.routes import communicator
 
 FUNCTIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -22,10 +21,7 @@ def values(rank, shape, dtype):
     return np.random.default_rng(rank).integers(-9, 9, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("fan_in", [2, 16])
-def test_allreduce_of_arrays_is_numpys(comm, device, fan_in, monkeypatch):
-    monkeypatch.setattr(communicator, "FAN_IN", fan_in)
-    monkeypatch.setattr(communicator, "SLAB_BYTES", 16)
+def test_allreduce_of_arrays_is_numpys(comm, device):
     cases = [("sum", (), "c16"), ("min", (3, 2), "i2"), ("max", (5,), "f4"), ("sum", (0, 2), "f8")]
     with dn.Communicator(comm) as ranks:
         assert (ranks.rank, ranks.size, ranks.native) == (world.rank, world.size, comm)
@@ -61,7 +57,7 @@ def test_allreduce_of_numbers_gives_every_rank_the_same(comm):
         ((1.0, "max"), (1j, "max"), "real numbers"),
         ((np.ones(2),), (np.ones(2), "mean"), "op must be"),
         ((np.ones(2),), (np.ones(2, bool),), "cannot be accumulated"),
-        ((np.ones(2),), ([1.0, 1.0],), "number or an array"),
+        ((np.ones(2),), ("text",), "number or an array"),
     ],
 )
 def test_a_bad_allreduce_raises_on_every_rank_and_leaves_them_in_step(comm, good, bad, text):

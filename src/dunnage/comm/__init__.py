@@ -1,11 +1,13 @@
 """A group of ranks (one process, mpi4py or torch.distributed), and the transports between them."""
 
+from .collectives.combining import combiner
+from .collectives.teams import ADDRESSES, DIFFERING, Reduction, Team
 from .connections import Connections, OutgoingMessages, chosen_transport
 from .deadlocks import OutOfStepError, dispatched_calls
 from .ending import abort_job, failure_status
 from .groups import Group
 from .launching import launched_comm
-from .opening import Comm, WrappedComm, attached, native, open_group
+from .opening import Comm, WrappedComm, attached, native, open_group, open_group_on, split_native
 from .orphan_requests import keep_for_good
 from .sparse_exchange import announce, deliver, split, transfer
 from .streams import StreamLinks, stream_transports, watch_runs
@@ -22,9 +24,12 @@ from .transports.mpi import (
 )
 from .transports.nccl import version as nccl_version
 from .waiting import bad_timeout, poll, timeout, watch_for_end
+from .wires import open_wires
 
 __all__ = [
+    "ADDRESSES",
     "CAPTURED",
+    "DIFFERING",
     "FAILED",
     "FOLLOWS",
     "MESSAGES",
@@ -36,7 +41,9 @@ __all__ = [
     "OutOfStepError",
     "OutgoingMessages",
     "Queued",
+    "Reduction",
     "StreamLinks",
+    "Team",
     "WrappedComm",
     "abort_job",
     "announce",
@@ -44,6 +51,7 @@ __all__ = [
     "bad_timeout",
     "check_comm",
     "chosen_transport",
+    "combiner",
     "deliver",
     "dispatched_calls",
     "failure_status",
@@ -57,8 +65,11 @@ __all__ = [
     "native",
     "nccl_version",
     "open_group",
+    "open_group_on",
+    "open_wires",
     "poll",
     "split",
+    "split_native",
     "stream_transports",
     "timeout",
     "transfer",

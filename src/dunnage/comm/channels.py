@@ -10,6 +10,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
+from ..kernel import BYTES_SENT, EXCHANGES, counters
 from ..memory import View, is_interrupt, view_of
 from . import notices, orphan_requests
 from .deadlocks import OutOfStepError, Wait
@@ -156,6 +157,19 @@ class Channel:
                 wait.release_others(cause[:_LONGEST_CAUSE])
             raise
 
+    def trade(self, sent: Sequence[tuple[int, View]], received: Sequence[tuple[int, View]]) -> None:
+        """One round of messages whose sizes both sides know. Each is a peer, and its bytes."""
+        work = [
+            (buffer, peer, COLLECTIVE, sending)
+            for sending, parts in ((False, received), (True, sent))
+            for peer, buffer in parts
+            if buffer.shape[0]
+        ]
+        if work:
+            counters[EXCHANGES] += 1
+            counters[BYTES_SENT] += sum(buffer.shape[0] for _, buffer in sent)
+            self.wait([self.post(*each) for each in work], [peer for _, peer, _, _ in work])
+
     def wait_for_stream(self, done: Callable[[], object], peers: Sequence[int]) -> None:
         """Wait on the host for runs that a stream has been given."""
         self.poll(done, lambda: peers, needs=partial(self.stream_needs, peers))
@@ -227,12 +241,14 @@ class Channel:
         for peer, value in outgoing.items():
             text = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
             whole = bytearray(_FRONT.pack(len(text), this_node(), step) + text)
+            counters[BYTES_SENT] += len(text)
             firsts.append(post(whole[:_ROOM], peer, COLLECTIVE, True))
             if len(whole) > _ROOM:
                 rests.append((post(view_of(whole[_ROOM:]), peer, COLLECTIVE, True), peer))
         for peer in sources:
             inboxes.append([bytearray(_ROOM)])
             firsts.append(post(inboxes[-1][0], peer, COLLECTIVE, False))
+        counters[EXCHANGES] += 1
         self._wait(firsts, [*outgoing, *sources])
         for peer, parts in zip(sources, inboxes, strict=True):
             length, self.wire.nodes[peer], theirs = _FRONT.unpack_from(parts[0])

@@ -2,16 +2,19 @@
 
 import math
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..kernel import BYTES_SENT, EXCHANGES, counters
 from ..memory import DeviceError, Event, Gpu, View, current_gpu, uninterrupted
 from . import notices, orphan_requests
 from .groups import Group
 from .links import Link, Outgoing
+from .logs import log
 from .tallies import PAYLOAD
 from .transports import nccl
 from .transports.interface import (
@@ -29,7 +32,7 @@ from .transports.ipc import Ipc
 from .transports.mpi import GpuAware, is_gpu_aware
 from .transports.shared import SharedMemory
 from .waiting import poll
-from .wires import Request
+from .wires import Request, Wire
 
 TRANSPORTS = ("auto", "mpi", "torch", "shared", "ipc", "gpu-aware", "nccl")
 
@@ -37,6 +40,7 @@ TRANSPORTS = ("auto", "mpi", "torch", "shared", "ipc", "gpu-aware", "nccl")
 # has itself only started, and a blocking one.
 _PATIENCE = (0.25, 1.0)
 
+_nccl_failures: weakref.WeakKeyDictionary[Wire, str] = weakref.WeakKeyDictionary()
 _open: set["Connections"] = set()
 # Payloads that their peers have not yet taken.
 _unsent: dict[object, tuple[Group, int]] = {}
@@ -61,6 +65,7 @@ class OutgoingMessages(NamedTuple):
     peers: list[int]
     once: list[Callable[[], None]]
     steady: bool
+    nbytes: int
 
 
 class Connections:
@@ -89,12 +94,31 @@ class Connections:
             why = "NCCL was started on another GPU" if other else nccl.why_unusable(gpu)
         except DeviceError as error:
             why = str(error)
+        if self.transport != "nccl" and self.group.wire is not None:
+            why = why or _nccl_failures.get(self.group.wire)
         self._why_no_nccl = self.group.reduce(why or "", max) or None
         if gpu is not None and self.nccl is None and not self._why_no_nccl:
-            self.nccl = nccl.Communicator(self.group, gpu)
-            self.group.on_fault.append(self.nccl.abort)
-            self.group.probes.append(self.nccl.check)
+            self._start_nccl_on(gpu)
+        if self._why_no_nccl:
+            log.info("rank %d: NCCL is not used: %s", self.group.rank, self._why_no_nccl)
         return not self._why_no_nccl
+
+    def _start_nccl_on(self, gpu: Gpu) -> None:
+        wire = self.group.wire
+        assert wire is not None
+        try:
+            self.nccl = nccl.Communicator(self.group, gpu)
+        except DeviceError as error:
+            # All ranks have it, and will not try again on this wire.
+            if self.transport == "nccl" or self.group.fault is not None:
+                raise
+            self._why_no_nccl = _nccl_failures[wire] = str(error)
+            if wire.rank == 0:
+                text = f"NCCL did not start, so values take a slower way between GPUs: {error}"
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+            return
+        self.group.on_fault.append(self.nccl.abort)
+        self.group.probes.append(self.nccl.check)
 
     def check_nccl(self, gpu: Gpu) -> None:
         if self.transport == "nccl" and self._why_no_nccl and not gpu.simulated:
@@ -157,6 +181,8 @@ class Connections:
         for message in departure.messages:
             message.front[:] = message.header
             headers[message.rank] += 1
+        counters[EXCHANGES] += 1
+        counters[BYTES_SENT] += departure.nbytes
         if departure.once:
             # Each notes the memory of the request that it has just made.
             with uninterrupted():
@@ -177,6 +203,8 @@ class Connections:
                 message.front[:] = message.header
                 headers[message.rank] += 1
             wire.start(requests)
+            counters[EXCHANGES] += 1
+            counters[BYTES_SENT] += departure.nbytes
             # The first of two looks, as in `check`, while the messages are under way.
             wire.noticed()
             for _ in range(wire.spins):
@@ -269,8 +297,11 @@ class Connections:
 def _of(links: Sequence[Link], messages: list[Outgoing]) -> OutgoingMessages:
     requests = [link.messages.receive for link in links] + [each.request for each in messages]
     once = [action for message in messages for action in message.once]
+    nbytes = sum(message.payload.shape[0] for message in messages)
     steady = all(message.steady for message in messages)
-    return OutgoingMessages(messages, requests, [link.rank for link in links] * 2, once, steady)
+    return OutgoingMessages(
+        messages, requests, [link.rank for link in links] * 2, once, steady, nbytes
+    )
 
 
 def wait_until_sent() -> None:

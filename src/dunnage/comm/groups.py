@@ -1,7 +1,7 @@
 """A group: the ranks of one object, and the collective steps over its channel."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import Any, TypeVar
@@ -31,22 +31,28 @@ class Group(Channel):
 
     def reduce(self, value: T, combine: Callable[[T, T], T], step: bytes = b"reduce") -> T:
         """All ranks' values combined, in any order, by recursive doubling."""
-        rank, whole = self.rank, 1 << (self.size.bit_length() - 1)
         if self.size == 1:
             return value
-        helpers = [rank + whole] * (rank + whole < self.size)
-        if rank >= whole:
-            value = self.swap(step, {rank - whole: value}, [rank - whole])[0]
-        else:
-            for theirs in self.swap(step, {}, helpers) if helpers else ():
-                value = combine(value, theirs)
-            for bit in range(whole.bit_length() - 1):
-                peer = rank ^ (1 << bit)
-                theirs = self.swap(step, {peer: value}, [peer])[0]
-                value = combine(value, theirs) if rank < peer else combine(theirs, value)
-            if helpers:
-                self.swap(step, {helpers[0]: value}, [])
+        value = self.reduce_among(range(self.size), value, combine, step)
         self.end_step()
+        return value
+
+    def reduce_among(
+        self, ranks: Sequence[int], value: T, combine: Callable[[T, T], T], step: bytes
+    ) -> T:
+        own, whole = ranks.index(self.rank), 1 << (len(ranks).bit_length() - 1)
+        if own >= whole:
+            peer = ranks[own - whole]
+            return self.swap(step, {peer: value}, [peer])[0]  # type: ignore[no-any-return]
+        helpers = ranks[own + whole : own + whole + 1]
+        for theirs in self.swap(step, {}, helpers) if helpers else ():
+            value = combine(value, theirs)
+        for bit in range(whole.bit_length() - 1):
+            peer = ranks[own ^ (1 << bit)]
+            theirs = self.swap(step, {peer: value}, [peer])[0]
+            value = combine(theirs, value) if own >> bit & 1 else combine(value, theirs)
+        if helpers:
+            self.swap(step, {helpers[0]: value}, [])
         return value
 
     def end_step(self) -> None:

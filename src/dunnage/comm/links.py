@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..memory import Gpu, View
+from .logs import log
 from .tallies import PAYLOAD
 from .transports.interface import (
     FOLLOWS,
@@ -43,6 +44,7 @@ class Link:
         self.messages = Messages(peer)
         self.transports: dict[int, Transport] = {MESSAGES: self.messages}
         self.chosen: Transport = self.messages
+        self._logged: object = None
         # The request and the buffer of a payload that follows its header.
         self.following: tuple[Request, View] | None = None
 
@@ -72,11 +74,13 @@ class Link:
             self.messages.pin()
         transport = self.transport(way := way if nbytes else MESSAGES)
         outbox = transport.outbox(nbytes, gpu, parity)
-        if outbox is None and lasting and not transport.refused:
+        if outbox is None and lasting and not transport.refusal:
             offer = transport.offer(nbytes, gpu)
-        steady = outbox is not None or transport.refused
+        steady = outbox is not None or bool(transport.refusal)
         if nbytes:
             self.chosen = self.messages if outbox is None and steady else transport
+        if nbytes and steady:
+            self._log(transport, gpu)
         header = header._replace(node=this_node(), on_gpu=gpu is not None)
         header = header._replace(offer=way) if offer else header
         if outbox is None:
@@ -91,6 +95,16 @@ class Link:
         if offer:
             message.once.append(offer.made)
         return message._replace(steady=steady and not message.once)
+
+    def _log(self, tried: Transport, gpu: Gpu | None) -> None:
+        if self._logged != (choice := (self.chosen.name, gpu)):
+            self._logged, group = choice, self.peer.group
+            why = tried.reason if tried is self.chosen else f"not {tried.name}, as {tried.refusal}"
+            place = gpu.name if gpu else "the host"
+            log.info(
+                "rank %d: values on %s go to rank %d by %s: %s",
+                *(group.rank, place, self.rank, self.chosen.name, why),
+            )
 
     def _send_following(self, payload: View, room: int) -> None:
         peer = self.peer

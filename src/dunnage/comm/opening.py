@@ -76,12 +76,23 @@ def attached(comm: Comm, make: Callable[[], T]) -> T:
     return thing
 
 
+def split_native(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]:
+    """The library's own object for this rank's part, if it is in one, and what frees that.
+
+    Each part lists its ranks in their new order. All ranks are known to be in this call.
+    """
+    return (None, tuple) if comm is None else _library_of(comm).split(comm, parts)
+
+
 def open_group(comm: Comm, purpose: str) -> Group:
     """A new group for one object. This is collective."""
     things = _attachments(comm)
     if things is None:
         return Group(None)
-    wire: Wire = things[Wire]
+    return open_group_on(things[Wire], purpose)
+
+
+def open_group_on(wire: Wire, purpose: str) -> Group:
     if not wire.joined:
         _join(wire)
     while True:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from ..memory import view_of
 from .groups import Group
-from .tallies import COLLECTIVE
 
 T = TypeVar("T")
 Arrays = Mapping[int, NDArray[Any]]
@@ -33,18 +32,18 @@ def transfer(group: Group, outgoing: Arrays, counts: Mapping[int, int]) -> NDArr
     """Send 64-bit integers. Gives those that come, one rank's after another as in `counts`."""
     arrived = np.empty(sum(counts.values()), np.int64)
     incoming = split(arrived, counts)
-    work = [
-        (view_of(np.ascontiguousarray(values, np.int64).reshape(-1).view(np.uint8)), peer, sending)
-        for sending, arrays in ((False, incoming), (True, outgoing))
-        for peer, values in arrays.items()
-        if peer != group.rank and values.size
-    ]
+    if group.rank in incoming:
+        incoming[group.rank][:] = outgoing[group.rank].reshape(-1)
+    parts = (
+        [
+            (peer, view_of(np.ascontiguousarray(values, np.int64).reshape(-1).view(np.uint8)))
+            for peer, values in arrays.items()
+            if peer != group.rank and values.size
+        ]
+        for arrays in (outgoing, incoming)
+    )
     with group:
-        requests = [group.post(view, peer, COLLECTIVE, sending=s) for view, peer, s in work]
-        if group.rank in incoming:
-            incoming[group.rank][:] = outgoing[group.rank].reshape(-1)
-        if requests:
-            group.wait(requests, [peer for _, peer, _ in work])
+        group.trade(*parts)
     return arrived
 
 

@@ -20,6 +20,7 @@ from .connections import Connections
 from .deadlocks import is_lost
 from .ending import abort_job
 from .groups import Group
+from .logs import log
 from .transports.interface import Awaited, Queued, StreamTransport
 from .transports.ipc import StreamIpc
 from .transports.nccl import StreamNccl
@@ -39,6 +40,21 @@ def stream_transports(
     connections: Connections, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
 ) -> list[StreamTransport] | None:
     """Transports to all peers that `gpu` can drive, or None if any rank lacks one. Collective."""
+    transports = _stream_transports(connections, gpu, sent, received)
+    if gpu is not None and sent:
+        ways = [f"{t.name} to {named(t.outboxes)}" for t in transports or () if t.outboxes]
+        blocking = "the host, as some rank has no transport that its GPU can drive"
+        log.info(
+            "rank %d: a stream's values go by %s",
+            connections.group.rank,
+            ", ".join(ways) or blocking,
+        )
+    return transports
+
+
+def _stream_transports(
+    connections: Connections, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
+) -> list[StreamTransport] | None:
     group, setting = connections.group, connections.transport
     with group.together():
         if gpu is not None:
@@ -51,7 +67,7 @@ def stream_transports(
         return None
     setting = "ipc" if "ipc" in facts else setting
     # NCCL refuses two ranks on one GPU.
-    apart = "simulated" not in facts and len(set(group.gather(gpu.uuid()))) == group.size
+    apart = len(set(group.gather(gpu.uuid()))) == group.size
     transports: list[StreamTransport] = []
     if (setting == "nccl" or (setting == "auto" and apart)) and connections.start_nccl(gpu):
         rest = sent

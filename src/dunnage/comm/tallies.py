@@ -1,12 +1,13 @@
 """How many messages a group has posted. That tells a rank that is stuck from one that is slow."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # A group's tags. The wire's own is the one before all groups'.
 COLLECTIVE, HEADER, PAYLOAD, ANSWER, FAREWELL, PLAN_FAREWELL, TAGS = range(7)
-# Stands for a tag where a stream waits for its peer's run, and for no message.
-STREAM = TAGS
+# These stand for a tag where no message is awaited: but a stream's run, or a step on a board.
+STREAM, BOARD = TAGS, TAGS + 1
 
 
 class Need(NamedTuple):
@@ -27,10 +28,14 @@ class Tally:
         # The runs on streams that have been started, and those that a stream has to wait for.
         self.runs_begun = self.runs_awaited = 0
         self.has_plans = False
+        self.board_steps: Sequence[int] = [0]
+        self.board_peers: set[int] = set()
 
     def posted(self, peer: int, tag: int, sending: bool) -> int:
         if tag == STREAM:
             return self.runs_begun if sending else self.runs_awaited
+        if tag == BOARD:
+            return self.board_steps[0]
         if tag == HEADER:
             return self.headers.get(peer, 0)
         return self.messages.get((peer, tag, sending), 0)
@@ -39,4 +44,4 @@ class Tally:
         return Need(peer, tag, sending, self.posted(peer, tag, sending))
 
     def peers(self) -> set[int]:
-        return set(self.headers)
+        return {*self.headers, *self.board_peers}

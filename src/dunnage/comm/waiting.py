@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 
+from ..kernel import WAITED_NANOSECONDS, counters
 from ..memory import current_call, job_rank
 
 # For this long a wait only spins.
@@ -111,8 +112,10 @@ def poll(
     `check` is called at every turn. In a long wait, `look` is called now and then with its length.
     """
     start, limit, next_look, said = monotonic(), 0.0, _FIRST_LOOK, False
+    before = counters[WAITED_NANOSECONDS]
     while not done():
         waited = monotonic() - start
+        counters[WAITED_NANOSECONDS] = before + int(waited * 1e9)
         if waited > _SPIN_SECONDS:
             check()
             limit = limit or timeout()

@@ -2,6 +2,17 @@
 
 from .cache import cache_folder
 from .compiler import counts
+from .counting import (
+    BYTES_SENT,
+    COMPILATIONS,
+    COUNTERS_ADDRESS,
+    EXCHANGES,
+    GATHERS,
+    KERNELS,
+    WAITED_NANOSECONDS,
+    count,
+    counters,
+)
 from .language import elementary
 from .language.bundles import Arrays, Bundle
 from .language.definition import Float, Int, KernelFunction, words_of
@@ -35,7 +46,14 @@ from .targets.cuda import ptx
 from .targets.host import host_callable, host_function, host_machine, name_function, vector_bytes
 
 __all__ = [
+    "BYTES_SENT",
+    "COMPILATIONS",
+    "COUNTERS_ADDRESS",
+    "EXCHANGES",
+    "GATHERS",
+    "KERNELS",
     "MOST_WORDS",
+    "WAITED_NANOSECONDS",
     "Arrays",
     "Bundle",
     "Float",
@@ -60,6 +78,8 @@ __all__ = [
     "builtin",
     "cache_bytes",
     "cache_folder",
+    "count",
+    "counters",
     "counts",
     "elementary",
     "f16",

@@ -13,6 +13,7 @@ from llvmlite import binding as llvm, ir
 
 from ..memory import uninterrupted
 from . import cache as disk
+from .counting import COMPILATIONS, counters
 
 T = TypeVar("T")
 
@@ -97,6 +98,7 @@ def translate(module: Any, entry: Any, machine: Machine) -> tuple[str, bytes]:
     code = disk.fetch(key)
     counts["compiled" if code is None else "fetched"] += 1
     if code is None:
+        counters[COMPILATIONS] += 1
         code = _compile(text, entry.name, name, machine)
         disk.keep(key, code)
     return name, code

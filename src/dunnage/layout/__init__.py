@@ -3,7 +3,7 @@
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, records_in, value_type
 from .casts import cast_layout, cast_scalar, drops_imaginary
-from .combining import COMBINATIONS, combining
+from .combining import COMBINATIONS, combined_scalar, combining
 from .constructors import (
     contiguous,
     darray,
@@ -68,6 +68,7 @@ __all__ = [
     "check_datarep",
     "check_type",
     "clusters",
+    "combined_scalar",
     "combining",
     "contiguous",
     "cut_to_size",

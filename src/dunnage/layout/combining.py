@@ -14,8 +14,8 @@ _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "float"}
 _BFLOAT16_BITS = np.dtype([("bfloat16", "u2")])
 
 
-def combining(operation: str, dtype: Dtype) -> Callable[[Move], Move]:
-    """A function that makes a plain move of `dtype` values into one that combines them."""
+def combined_scalar(operation: str, dtype: Dtype) -> tuple[str, int]:
+    """The kind and the size of the numbers that are combined. Raises if they cannot be."""
     if operation not in COMBINATIONS:
         raise ValueError(f"op must be 'sum', 'min' or 'max', not {operation}")
     size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
@@ -29,6 +29,12 @@ def combining(operation: str, dtype: Dtype) -> Callable[[Move], Move]:
         )
     if dtype.kind == "c" and operation != "sum":
         raise TypeError(f"complex numbers have no {operation}")
+    return kind, size
+
+
+def combining(operation: str, dtype: Dtype) -> Callable[[Move], Move]:
+    """A function that makes a plain move of `dtype` values into one that combines them."""
+    kind, size = combined_scalar(operation, dtype)
     src, dst = Scalar("bits", size), Scalar(f"{operation} {kind}", size)
 
     def combine(move: Move) -> Move:

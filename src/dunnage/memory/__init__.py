@@ -48,7 +48,17 @@ from .devices.sim import SimGpu
 from .devices.streams import Stream, StreamLike, stream_gpu, stream_handle
 from .devices.tickets import Ticket
 from .interrupts import heed_interrupt, is_interrupt, pass_interrupt, uninterrupted
-from .public_calls import current_call, part_of, public, publish, refusing, unsupported
+from .public_calls import (
+    current_call,
+    hide_from_compiler,
+    part_of,
+    public,
+    public_functions,
+    publish,
+    refusing,
+    unsupported,
+    users_frame,
+)
 from .torch_internals import torch_parts
 
 __all__ = [
@@ -104,6 +114,7 @@ __all__ = [
     "forbid_resize",
     "from_stored",
     "heed_interrupt",
+    "hide_from_compiler",
     "host_view",
     "is_interrupt",
     "is_native",
@@ -122,6 +133,7 @@ __all__ = [
     "pass_interrupt",
     "pinning_gpu",
     "public",
+    "public_functions",
     "publish",
     "real_gpus",
     "rearranged",
@@ -137,6 +149,7 @@ __all__ = [
     "uninterrupted",
     "unsupported",
     "use_tensors",
+    "users_frame",
     "value_dtype",
     "view_of",
     "view_readers",

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from traceback import walk_stack
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn, TypeVar
 
 from .torch_internals import never_compile
@@ -25,6 +25,15 @@ _untraced: set[CodeType] = set()
 _published: set[int] = set()
 
 
+class _Functions(list[FunctionType]):
+    """The public calls that compilers do not trace. A profile hears of those that load later."""
+
+    on_new: Callable[[FunctionType], object] | None = None
+
+
+public_functions = _Functions()
+
+
 def public(thing: T) -> T:
     """Make a function, or each method of a class, one graph break that is never traced.
 
@@ -32,15 +41,24 @@ def public(thing: T) -> T:
     """
     for function in _functions_of(thing):
         if function.__globals__.get("__name__", "").partition(".")[0] == _PACKAGE:
+            if function in public_functions:
+                continue
             vars(function).update(
                 _torchdynamo_disable=True,
                 _torchdynamo_disable_msg=f"Dunnage's {function.__qualname__} works on memory",
             )
             _calls[function.__code__] = function.__qualname__.removesuffix(".__init__")
-            _untraced.add(function.__code__)
-            if _COMPILER in sys.modules:
-                never_compile(function.__code__)
+            hide_from_compiler(function.__code__)
+            public_functions.append(function)
+            if public_functions.on_new:
+                public_functions.on_new(function)
     return thing
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    _untraced.add(code)
+    if _COMPILER in sys.modules:
+        never_compile(code)
 
 
 def part_of(name: str) -> Callable[[T], T]:
@@ -121,11 +139,18 @@ class _CompilerImport:
 sys.meta_path.insert(0, _CompilerImport)
 
 
+def users_frame(inner: FrameType) -> tuple[str, FrameType | None]:
+    """The name of the outermost public call around a frame, if any, and the frame that made it."""
+    name = ""
+    for frame, _ in walk_stack(inner):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _BETWEEN:
+            return name, frame
+        name = _calls.get(frame.f_code, name)
+    return name, None
+
+
 def current_call() -> str:
     """The public call that this thread is in, and where it was made."""
-    name = "call"
-    for frame, line in walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _BETWEEN:
-            return f"Dunnage's {name} (at {frame.f_code.co_filename}, line {line})"
-        name = _calls.get(frame.f_code, name)
-    return f"Dunnage's {name}"
+    name, frame = users_frame(sys._getframe())
+    place = f" (at {frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
+    return f"Dunnage's {name or 'call'}{place}"

@@ -22,6 +22,7 @@ from ..comm import (
     with_bytes,
     world_ranks,
 )
+from ..kernel import BYTES_SENT, EXCHANGES, counters
 from ..layout import check_datarep, integer
 from ..memory import StreamLike, View, host_view, is_interrupt, stream_handle, uninterrupted
 from ..packing import Selectable, Transfer
@@ -129,6 +130,11 @@ def _in_place(transfer: Transfer, stream: StreamLike) -> View | None:
     return View(None, address, (message.nbytes,), (1,), np.dtype(np.uint8), keep=views[0])
 
 
+def _count(message: View) -> None:
+    counters[EXCHANGES] += 1
+    counters[BYTES_SENT] += message.shape[0]
+
+
 def _packed(transfer: Transfer, stream: StreamLike) -> View:
     # A GPU packs straight into pinned memory, so packing and the copy to the host are one.
     buffer = host_view(transfer.message.nbytes, transfer.views)
@@ -167,6 +173,7 @@ def send(
     transfer = Transfer(selections, check_datarep(datarep))
     in_place = _in_place(transfer, stream)
     buffer = in_place or _packed(transfer, stream)
+    _count(buffer)
     # MPI reads the program's own array until the message has left.
     with uninterrupted(impatient=True) if in_place else nullcontext():
         if not (request := with_bytes(comm.Isend, buffer, *peer)).Test():
@@ -193,6 +200,7 @@ def isend(
     """
     peer = _check_peer(comm, dest, tag, receiving=False)
     buffer = _packed(Transfer(selections, check_datarep(datarep)), stream)
+    _count(buffer)
     return Request(with_bytes(comm.Isend, buffer, *peer), buffer, None, comm, peer[0])
 
 

@@ -3,7 +3,8 @@
 from .blocks import block_halo
 from .boundaries import Boundary
 from .closing import Closing
-from .communicator import Communicator, check_unwrapped, levels_of, world
+from .collectives.sums import check_unwrapped
+from .communicator import Communicator, levels_of, world
 from .domain import Domain, Lengths
 from .fields import Field, FieldLike
 from .framework_arguments import field_parts, handle_of

@@ -2,43 +2,41 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Self, overload
+from typing import Any, NoReturn, Self, TypeVar, overload
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..comm import Comm, Group, WrappedComm, launched_comm, native, open_group
-from ..layout import combining
-from ..memory import ArrayT, StreamLike, maker_like, refuse_tracked, view_of, wait_for
-from ..packing import asarray, copy, is_array
+from ..comm import (
+    Comm,
+    Group,
+    Team,
+    WrappedComm,
+    chosen_transport,
+    launched_comm,
+    native,
+    open_group,
+    split_native,
+)
+from ..layout import integer
+from ..memory import ArrayT, StreamLike
 from .closing import Closing
+from .collectives import joins
+from .collectives.agreement import Agreement, Settings
+from .collectives.sums import Sums
 from .halo import Halo
 
-# How many ranks' values meet on one of them, at each level of the tree.
-FAN_IN = 16
-# A longer array goes in parts, which bounds the buffers.
-SLAB_BYTES = 2 << 20
+Tree = TypeVar("Tree", bound=list[Any] | tuple[Any, ...] | Mapping[Any, Any])
 
-_NUMBERS = (numbers.Complex, np.bool_)
-# NaN wins, as in `accumulate`.
-_OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": operator.add,
-    "min": lambda a, b: a if a <= b or a != a else b,
-    "max": lambda a, b: a if a >= b or a != a else b,
-}
+# In the frameworks' sums, so many ranks' values meet on one of them at each level of a tree.
+FAN_IN = 16
 
 
 class Communicator(WrappedComm, Closing):
     """Some ranks, with the same calls whatever library joins them. It serves as any `comm=`.
 
-    `dunnage.world()` gives that of the whole job. Making one, `allreduce` and `close` are
-    collective.
+    `dunnage.world()` gives that of the whole job. Making one is collective, and so are all its
+    methods.
 
     Args:
         comm: an mpi4py communicator, a torch.distributed process group, or None for one process.
@@ -54,10 +52,12 @@ class Communicator(WrappedComm, Closing):
     def __init__(self, comm: Comm) -> None:
         self._native, self._closed = native(comm), False
         with open_group(comm, "Communicator") as group:
-            # Until its first step, a group shares the faults of every constructor.
-            group.agree()
-        self._group = group
-        # Each level is a halo of one point, which the first of its ranks owns.
+            team = Team(group, chosen_transport(group, None) not in ("mpi", "torch"))
+        self._group, self._agreement = group, Agreement(group, team)
+        self._sums = Sums(self._agreement)
+        self._free_native: Callable[[], object] = tuple
+        # For the frameworks, whose calls a stream runs. Each level is a halo of one point, which
+        # the first of its ranks owns.
         self._levels: list[Halo] = []
         step = 1
         while step < group.size:
@@ -96,100 +96,142 @@ class Communicator(WrappedComm, Closing):
     def allreduce(self, x: float, op: str = ..., *, stream: StreamLike = ...) -> float: ...
     @overload
     def allreduce(self, x: complex, op: str = ..., *, stream: StreamLike = ...) -> complex: ...
-    def allreduce(self, x: ArrayT | complex, op: str = "sum", *, stream: StreamLike = None) -> Any:
+    @overload
+    def allreduce(self, x: Tree, op: str = ..., *, stream: StreamLike = ...) -> Tree: ...
+    def allreduce(
+        self, x: ArrayT | complex | Tree, op: str = "sum", *, stream: StreamLike = None
+    ) -> Any:
         """All ranks' values, combined one by one. Every rank and every run gets the same bits.
 
         Args:
             x: a number on every rank, or arrays of one shape and type, of any library and device.
-            op: "sum", "min" or "max".
+                Or a list, a tuple or a dict of them, which travel together.
+            op: "sum", "min" or "max". In the last two, NaN wins.
             stream: orders the moves on a GPU. The call returns when they are done.
 
         Returns:
-            A number, or a new array like `x`.
+            A number, or a new array like `x`, or the same container of them.
 
         Raises:
             TypeError, ValueError: on every rank, if the ranks' arguments are bad or differ, or one
                 is a tensor that autograd tracks.
             OverflowError: on every rank, if a sum of integers does not fit their type.
 
-        >>> dn.world().allreduce(np.array([1.0, 2.0]), "max").tolist()
-        [1.0, 2.0]
+        >>> dn.world().allreduce({"count": 3, "mass": np.array([1.0, 2.0])})
+        {'count': 3, 'mass': array([1., 2.])}
+        """
+        # As `with self._group`, which would take as long as a short sum does.
+        if self._group.fault is not None or self._closed:
+            self._group.check()
+            self._check_open()
+        try:
+            return self._sums.allreduce(x, op, stream)
+        except BaseException as error:
+            self._group.note(error)
+            raise
+
+    def broadcast(self, x: ArrayT | complex | None, root: int = 0) -> Any:
+        """The root's number, or a new array of its values, on every rank.
+
+        Args:
+            x: on the root, a number or an array of any library and device. Another rank may pass
+                an array of that shape and type, which its result is then like. With None, the
+                result is of the root's library, on the host or on this rank's current GPU.
+            root: the rank that has the values.
+
+        Raises:
+            TypeError, ValueError: on every rank, if the ranks' arguments are bad or differ.
+
+        >>> comm = dn.world()
+        >>> comm.broadcast(np.arange(3) if comm.rank == 0 else None).tolist()
+        [0, 1, 2]
         """
         with self._group:
             self._check_open()
-            # A dot product waits for this, so a number travels with the check.
-            number = self._of_numbers(x if isinstance(x, _NUMBERS) else None, op)
-            return self._of_arrays(x, op, stream) if number is None else number
+            return joins.broadcast(self._agreement, x, root)
 
-    def _of_numbers(self, x: Any, op: object) -> Any:
-        """None stands for an array."""
-        # NumPy's integers are added as Python's, which do not wrap around.
-        exact = isinstance(x, (bool, np.bool_, np.integer))
-        own = _Partial(
-            op, int(x) if exact else x, dtype=x.dtype if isinstance(x, np.integer) else None
-        )
-        valid = isinstance(op, str) and op in _OF_NUMBERS
-        if not valid or not (op == "sum" or x is None or isinstance(own.value, numbers.Real)):
-            own = _Partial(problem=f"op must be 'sum', or for real numbers 'min' or 'max': {op!r}")
-        result = self._group.reduce(own, _combined, b"allreduce")
-        if result.problem:
-            raise ValueError(result.problem)
-        if result.dtype is None or not isinstance(result.value, int):
-            return result.value
-        if not np.iinfo(result.dtype).min <= result.value <= np.iinfo(result.dtype).max:
-            raise OverflowError(
-                f"the {op}, {result.value:,}, does not fit {result.dtype}; pass int(x)"
-            )
-        return result.dtype.type(result.value)
+    def gather(self, x: ArrayT | complex, root: int | None = None, axis: int = 0) -> Any:
+        """The ranks' arrays, joined in rank order, as a new array like `x`.
 
-    def _of_arrays(self, x: Any, op: str, stream: StreamLike) -> Any:
-        with self._group.together() as agreed:
-            refuse_tracked((x,))
-            if not is_array(x):
-                raise TypeError(f"x must be a number or an array, not a {type(x).__name__}")
-            view = view_of(x)
-            combining(op, view.dtype)
-            new, finish = maker_like(x, view, view.shape)
-            result = new()
-            if stream is not None:
-                # New memory may still be in use on its library's own stream.
-                wait_for([view_of(result)], None)
-            copy(result, x, stream)
-            agreed.update(op=op, shape=view.shape, dtype=view.dtype)
-        values, step = result.reshape(1, math.prod(view.shape)), SLAB_BYTES // view.dtype.itemsize
-        for start in range(0, values.shape[1], step):
-            self._combine(values[:, start : start + step], op, stream)
-        if op == "sum" and view.dtype.kind in "iu" and self.size > 1:
-            self._check_range(asarray(x, "cpu", stream), result, stream)
-        return finish(result) if finish else result
+        Args:
+            x: an array of any library and device, or a number, which counts as an array of one.
+            root: the one rank that gets it, while the others get None. By default all do.
+            axis: along this axis, the arrays may have any lengths.
 
-    def _check_range(self, own: NDArray[Any], total: Any, stream: StreamLike) -> None:
-        """Raise on every rank if a sum of integers has wrapped around."""
-        limits, ends = np.iinfo(own.dtype), (int(own.min(initial=0)), int(own.max(initial=0)))
-        low, high = self._group.reduce(ends, lambda a, b: (a[0] + b[0], a[1] + b[1]))
-        if low < limits.min or high > limits.max:
-            rough = self._of_arrays(own.astype(np.float64), "sum", None)
-            check_unwrapped(asarray(total, "cpu", stream), rough)
+        Raises:
+            TypeError, ValueError: on every rank, if the ranks' arguments are bad, or their arrays
+                differ in type or along another axis.
 
-    def _combine(self, point: Any, op: str, stream: StreamLike) -> None:
-        fields = [point[: len(level.ids)] for level in self._levels]
-        for level, field in zip(self._levels, fields, strict=True):
-            level.accumulate(field, op=op, stream=stream)
-        for level, field in zip(self._levels[::-1], fields[::-1], strict=True):
-            level.exchange(field, stream=stream)
+        >>> comm = dn.world()
+        >>> comm.gather(np.arange(comm.rank + 2)).tolist()
+        [0, 1]
+        """
+        with self._group:
+            self._check_open()
+            return joins.gather(self._agreement, x, root, axis)
+
+    def barrier(self) -> None:
+        """Return once all ranks have called it. It waits for no GPU.
+
+        >>> dn.world().barrier()
+        """
+        with self._group:
+            self._check_open()
+            self._agreement.checked("barrier", lambda: (None, {}))
+
+    @overload
+    def split(self, color: int, key: int = ...) -> Communicator: ...
+    @overload
+    def split(self, color: int | None, key: int = ...) -> Communicator | None: ...
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        """A Communicator of the ranks that pass this color, with a `native` of its own.
+
+        Args:
+            color: an integer. A rank that passes None joins no group, and gets None.
+            key: the new ranks go by rising key, and then by their ranks here.
+
+        Raises:
+            TypeError: on every rank, if a color or a key is no integer.
+            ValueError: if a key would reorder the ranks, and this PyTorch cannot do that.
+
+        >>> comm = dn.world()
+        >>> comm.split(comm.rank % 2).rank
+        0
+        """
+
+        def check() -> tuple[tuple[int | None, int], Settings]:
+            return (None if color is None else integer(color, "color"), integer(key, "key")), {}
+
+        with self._group:
+            self._check_open()
+            choices = self._agreement.team.objects(self._agreement.checked("split", check))
+            parts: dict[int, list[int]] = {}
+            for rank in sorted(range(self.size), key=lambda rank: choices[rank][1]):
+                if choices[rank][0] is not None:
+                    parts.setdefault(choices[rank][0], []).append(rank)
+            own, free = split_native(self._native, list(parts.values()))
+        if color is None:
+            return None
+        part = Communicator(own)
+        part._free_native = free
+        return part
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this communicator has been closed")
 
     def close(self) -> None:
-        """Free its buffers. The objects that were made on it go on working."""
+        """Free its buffers, and any `native` from `split`. Objects that were made on it work on."""
         self._close(True)
 
     def _close(self, politely: bool) -> None:
         self._closed = True
+        vars(self).update(_sums=None, _agreement=None)
         for level in self._levels:
             level._close(politely)
+        if politely:
+            free, self._free_native = self._free_native, tuple
+            free()
 
     def __repr__(self) -> str:
         return f"<Communicator, rank {self.rank} of {self.size}>"
@@ -202,48 +244,9 @@ class Communicator(WrappedComm, Closing):
         raise TypeError("a Communicator cannot be pickled")
 
 
-def check_unwrapped(total: NDArray[Any], rough: NDArray[Any]) -> None:
-    """Compare a sum of integers with the same sum in floats."""
-    wrapped = np.abs(rough - total) > 2.0 ** (8 * total.itemsize - 1)
-    if wrapped.any():
-        raise OverflowError(
-            f"a sum of about {rough[wrapped][0]:,.0f} does not fit {total.dtype}; convert x to a "
-            "wider type"
-        )
-
-
 def _abandon(group: weakref.ref[Group], cause: BaseException) -> None:
     if (alive := group()) is not None:
         alive.abandon(cause)
-
-
-class _Partial(NamedTuple):
-    op: Any = None
-    value: Any = None
-    problem: str = ""
-    # Of NumPy's integers.
-    dtype: Any = None
-
-
-def _combined(first: _Partial, second: _Partial) -> _Partial:
-    """This must not raise, since only some of the ranks would."""
-    if first.problem or second.problem:
-        return first if first.problem else second
-    if first.op != second.op:
-        return _Partial(problem=f"op is {first.op!r} on one rank, but {second.op!r} on another")
-    if (first.value is None) != (second.value is None):
-        return _Partial(problem="x is a number on some ranks, but not on all")
-    if first.value is None:
-        return first
-    try:
-        with np.errstate(all="ignore"):
-            value = _OF_NUMBERS[first.op](first.value, second.value)
-        types = [each.dtype for each in (first, second) if each.dtype is not None]
-        common = np.result_type(*types) if types else None
-        # Signed and unsigned 64 bits have only a float in common.
-        return _Partial(first.op, value, dtype=common if types and common.kind != "f" else None)  # type: ignore[union-attr]
-    except (ArithmeticError, TypeError) as error:
-        return _Partial(problem=f"the ranks' numbers cannot be combined: {error}")
 
 
 def levels_of(comm: object) -> list[Halo]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn, Self, overload
 
 from ..comm import Group
+from ..kernel import GATHERS, counters
 from ..layout import COMBINATIONS, integer
 from ..memory import ArrayT, StreamLike, public, refuse_tracked
 from .boundaries import Boundary
@@ -161,6 +162,7 @@ class Halo(HaloConstructors, Closing):
             if root not in self._gathers:
                 self._gathers[root] = self._gathering(group, wanted)
             whole = self._gathers[root].forward(x, axis=axis)
+        counters[GATHERS] += 1
         return whole if wanted else None
 
     def _gathering(self, parent: Group, wanted: bool) -> Route:

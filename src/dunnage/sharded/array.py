@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..kernel import GATHERS, counters
 from ..layout import integer
 from ..memory import (
     Array,
@@ -118,6 +119,7 @@ class ShardedArray(Constructors):
                     target = checked_out(out, self.shape, self.dtype)
                 agreed["root"] = root
             storage.read(storage.whole() if wanted else None, target)
+            counters[GATHERS] += 1
             return out if wanted else None
 
     def reshard(

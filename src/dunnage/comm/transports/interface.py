@@ -64,14 +64,16 @@ class Transport(ABC):
     """Payloads to and from one peer. Nothing here waits for that peer."""
 
     name: str
+    # For the log: why it is used when it is.
+    reason = "the transport setting asks for it"
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
 
     @property
-    def refused(self) -> bool:
-        """Whether it is known not to work between these two."""
-        return False
+    def refusal(self) -> str:
+        """Why it does not work between these two, if that is known."""
+        return ""
 
     @abstractmethod
     def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox | None:

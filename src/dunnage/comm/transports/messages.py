@@ -17,6 +17,8 @@ _MOST_SENDS = 16
 
 
 class Messages(Transport):
+    reason = "the transport setting asks for it, or the values are too few or in several places"
+
     def __init__(self, peer: Peer) -> None:
         super().__init__(peer)
         self.name, self._tag = peer.wire.name, peer.group.tag + HEADER

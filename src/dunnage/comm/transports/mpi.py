@@ -169,6 +169,13 @@ def attachments(comm: Any) -> dict[object, Any] | None:
     return things
 
 
+def split(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]:
+    rank = comm.Get_rank()
+    places = [(color, part.index(rank)) for color, part in enumerate(parts) if rank in part]
+    own = comm.Split(*places[0] if places else (mpi().UNDEFINED, 0))
+    return own, own.free
+
+
 class MpiWire(Wire):
     """It has a duplicate of the communicator, and works on after that has been freed."""
 

@@ -93,7 +93,8 @@ class Communicator:
     """NCCL has no tags, so each object has its own, with a stream. Making it is collective."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
-        self.gpu, self.stream = gpu, gpu.new_stream()
+        # At a lower priority, a large kernel would hold the transfers back.
+        self.gpu, self.stream = gpu, gpu.new_stream(urgent=True)
         # NCCL cannot be freed while a graph holds it.
         self.captured = False
         # No thread may be in NCCL while another aborts.
@@ -179,8 +180,8 @@ class Nccl(Transport):
         self.incoming: View | None = None
 
     @property
-    def refused(self) -> bool:
-        return self._gpu is None or self._gpu is not self.peer.gpu
+    def refusal(self) -> str:
+        return "it does not run on this GPU" * (self._gpu is None or self._gpu is not self.peer.gpu)
 
     def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox | None:
         if self.outgoing is None or gpu is not self._gpu or nbytes > self.outgoing.shape[0]:

@@ -38,7 +38,7 @@ _unanswered: weakref.WeakSet[Offered] = weakref.WeakSet()
 
 
 class SharedMemory(Transport):
-    name = "shared"
+    name, reason = "shared", "it is on this node, and has mapped the memory"
 
     def __init__(self, peer: Peer) -> None:
         super().__init__(peer)
@@ -48,10 +48,13 @@ class SharedMemory(Transport):
         self._answer = MAPPED
 
     @property
-    def refused(self) -> bool:
+    def refusal(self) -> str:
         peer = self.peer
-        far = peer.wire.nodes.get(peer.rank, this_node()) != this_node()
-        return far or self._answer == NEVER or (self._answer == NO_GPU_YET and not peer.has_gpu)
+        if peer.wire.nodes.get(peer.rank, this_node()) != this_node():
+            return "it is on another node"
+        if self._answer == NO_GPU_YET and not peer.has_gpu:
+            return "its values are on the host"
+        return "it cannot map this memory, or uses another GPU" * (self._answer == NEVER)
 
     def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox | None:
         if self._offered is not None and self._offered.answered:

@@ -6,6 +6,7 @@ do the waiting. Within a node, headers pass Gloo by.
 
 import atexit
 import importlib
+import inspect
 import os
 import queue
 import sys
@@ -21,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from ...memory import View, current_call, uninterrupted, view_of
+from ...memory import View, current_call, local_size, uninterrupted, view_of
 from .. import orphan_requests
 from ..waiting import library_wait
 from ..wires import FORKED, NOTICE, NOTICE_BYTES, Buffer, Request, Wire
@@ -48,9 +49,16 @@ def world() -> Any:
     distributed = importlib.import_module("torch.distributed")
     if not distributed.is_initialized():
         with library_wait("the other ranks to start"):
-            distributed.init_process_group("gloo")
+            distributed.init_process_group(_backend())
         atexit.register(distributed.destroy_process_group)
     return distributed.group.WORLD
+
+
+def _backend() -> str:
+    """With NCCL beside Gloo, DistributedDataParallel sums on the GPUs. NCCL needs one a rank."""
+    torch = sys.modules["torch"]
+    enough = torch.distributed.is_nccl_available() and torch.cuda.device_count() >= local_size()
+    return "cpu:gloo,cuda:nccl" if enough else "gloo"
 
 
 def running_world() -> Any:
@@ -96,6 +104,28 @@ def attachments(comm: Any) -> dict[object, Any] | None:
     if comm not in _attachments:
         _attachments[comm] = {Wire: TorchWire(comm)}
     return _attachments[comm]
+
+
+def split(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]:
+    distributed = sys.modules["torch.distributed"]
+    names = distributed.get_process_group_ranks(comm)
+    # Only a group of the whole job can have every process take part, as PyTorch prefers.
+    whole = len(names) == distributed.get_world_size()
+    options = {
+        "backend": distributed.get_backend_config(comm),
+        "use_local_synchronization": not whole,
+    }
+    members = [[names[rank] for rank in part] for part in parts]
+    if "sort_ranks" in inspect.signature(distributed.new_group).parameters:
+        options["sort_ranks"] = False
+    elif any(part != sorted(part) for part in members):
+        raise ValueError("this PyTorch cannot reorder a group's ranks, so the keys must not either")
+    own = None
+    for part in members:
+        if whole or names[comm.rank()] in part:
+            group = distributed.new_group(part, **options)
+            own = group if names[comm.rank()] in part else own
+    return own, partial(distributed.destroy_process_group, own)
 
 
 class _Request:

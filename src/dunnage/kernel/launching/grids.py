@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...memory import CudaGpu, DeviceError, Gpu, Launch, SimGpu
 from ..compiler import once
+from ..counting import KERNELS, counters
 from ..language.definition import Definition, KernelFunction
 from ..targets.cuda import ptx
 from ..targets.sim import grid_function
@@ -76,6 +77,7 @@ def _queue_simulated(
             raise DeviceError(f"kernel {name} used a misaligned address on {gpu.name}")
 
     words = memoryview(addresses).cast("q")
+    counters[KERNELS] += len(grids)
     for kernel, blocks, arguments, slots in grids:
         packed = kernel._packed([*arguments, *(words[slot] for slot in slots)])
         gpu.enqueue(stream, partial(run, kernel, blocks, packed))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 from ...memory import WAIT, Launch
+from .. import counting
+from ..counting import COUNTERS_ADDRESS, KERNELS
 from ..language.definition import Int
 from ..language.kernels import Kernel, Pointer
 from ..language.types import i32, i64
@@ -27,7 +29,7 @@ FUNCTIONS = (
     "cuStreamSynchronize",
 )
 _CURRENT, _PUSH, _POP, _LAUNCH, _CAPTURING, _RECORD, _EXCHANGE, _SYNCHRONIZE = range(8)
-_CONTEXT, _COUNT, _LAUNCHES = range(8, 11)
+_CONTEXT, _COUNTERS, _COUNT, _LAUNCHES = range(8, 12)
 # A launch is these words, then its arguments, then the slots whose addresses follow those.
 _KERNEL, _BLOCKS, _THREADS, _ARGUMENTS, _SLOTS, _HEADER = range(6)
 _RELAXED = 2
@@ -42,6 +44,7 @@ def submit(k: Kernel, words: Pointer, addresses: Pointer, stream: Int, event: In
         status.value = k.call(words[_PUSH], words[_CONTEXT], result=i32)
     pushed &= status.value == 0
     at = k.variable(_LAUNCHES)
+    counting.count(k, words[_COUNTERS], KERNELS, words[_COUNT])
     for _ in k.range(0, words[_COUNT]):
         launch = words + at.value
         with k.when(status.value == 0):
@@ -94,5 +97,7 @@ def launch_words(
 
 def submitter(driver: Iterable[int], launches: Sequence[bytes]) -> Callable[[bytes], Launch]:
     """From the slots' addresses to what queues the launches. `driver` ends with the context."""
-    words = array.array("Q", (*driver, len(launches))).tobytes() + b"".join(launches)
+    words = array.array("Q", (*driver, COUNTERS_ADDRESS, len(launches))).tobytes() + b"".join(
+        launches
+    )
     return partial(partial, _compiled(), words)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from ...memory import uninterrupted
+from ..counting import KERNELS, counters
 from ..language.definition import Definition, Int, KernelFunction
 from ..language.kernels import Kernel, Pointer
 from ..language.types import i32, i64
@@ -147,6 +148,7 @@ class HostLaunchable:
 
     def run(self, blocks: int, *arguments: float, threads: int | None = None) -> None:
         """Run all blocks, on at most `threads` threads, with the GIL released."""
+        counters[KERNELS] += blocks > 0
         if blocks == 1:
             self._run(self._pack(*arguments), 0, 1)
         elif blocks:
@@ -193,6 +195,7 @@ def repeat_tasks(tasks: Sequence[HostTask], times: int, until: int) -> None:
         threads = max(1, min(task.blocks, task.threads or get_num_threads()))
         _pool.start_workers(threads - 1)
         table.extend((task.kernel.address, words.buffer_info()[0], task.blocks, threads))
+    counters[KERNELS] += len(tasks) * times
     sharing, place = host_function(share), table.buffer_info()[0]
     host_callable(repeat)(_pool.address, sharing, place, len(tasks), times, until)
 

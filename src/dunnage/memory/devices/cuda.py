@@ -253,10 +253,12 @@ class CudaGpu(Gpu):
         else:
             super().finish(launches, stream)
 
-    def new_stream(self) -> int:
+    def new_stream(self, *, urgent: bool = False) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         with self.beside_capture():
-            stream = int(self._call("create a stream", self._cu.cuStreamCreate, flags))
+            # The driver takes a priority beyond its range for the nearest in it.
+            create, priority = self._cu.cuStreamCreateWithPriority, -100 * urgent
+            stream = int(self._call("create a stream", create, flags, priority))
         self._streams.add(stream)
         return stream
 

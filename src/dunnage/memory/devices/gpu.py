@@ -109,7 +109,8 @@ class Gpu(ABC):
     def new_event(self) -> Event: ...
 
     @abstractmethod
-    def new_stream(self) -> int: ...
+    def new_stream(self, *, urgent: bool = False) -> int:
+        """An `urgent` one has the highest priority."""
 
     @abstractmethod
     def free_stream(self, stream: int) -> None: ...

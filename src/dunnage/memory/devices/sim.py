@@ -130,7 +130,7 @@ class SimGpu(Gpu):
         return "simulated GPU"
 
     def uuid(self) -> bytes:
-        return b"simulated"
+        return b"simulated %d" % self.ordinal
 
     def allocate(self, kind: str, size: int) -> int:
         self.check_process()
@@ -199,7 +199,7 @@ class SimGpu(Gpu):
         event.queue, event.position = queue, queue.queued
         return True
 
-    def new_stream(self) -> int:
+    def new_stream(self, *, urgent: bool = False) -> int:
         stream = next(_handles)
         self._queues[stream] = _Queue()
         return stream

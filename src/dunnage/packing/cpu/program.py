@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 from ...kernel import (
+    COUNTERS_ADDRESS,
+    KERNELS,
     Int,
     Kernel,
     Pointer,
@@ -13,6 +15,7 @@ from ...kernel import (
     Value,
     builtin,
     cache_bytes,
+    count,
     get_num_threads,
     host_kernel,
     i64,
@@ -57,7 +60,7 @@ class HostProgram:
         self.table_address = self._table.buffer_info()[0]
         self.kernel = host_kernel(table.run_moves)
         self._words = array.array("q", [self.kernel.address, self.table_address, self.rounds])
-        self._words.append(self.work >= _UNLOCK_WORK)
+        self._words.extend((self.work >= _UNLOCK_WORK, COUNTERS_ADDRESS))
         self.state = State(self._words.buffer_info()[0])
         # The moves and the choices own what the table points to.
         self.state.keep = (self._words, self._table, moves, choices)
@@ -81,6 +84,7 @@ def _share(kernel: Any, keep: State, table: int, work: int, rounds: int, address
 def run_alone(k: Kernel, state: Pointer, first: Value, others: Value) -> None:
     """Run a program on this thread, for compiled code that Python has called."""
     kernel, moves, rounds, unlock = (state[n] for n in range(4))
+    count(k, state[4], KERNELS)
     arguments, saved = k.stack(i64, 3), k.variable(0)
     arguments[0], arguments[1], arguments[2] = moves, first, others
     with k.when(unlock != 0):

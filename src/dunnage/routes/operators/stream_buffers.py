@@ -51,6 +51,7 @@ class StreamBuffers(AlternatingRuns):
             # The last run may still be using the buffers.
             tickets.wait(last) if self.gpu.capturing(handle) else tickets.follow(handle, last)
         launches, self._handle = launches_at(turns[self.next_turn(handle)][RUN], addresses), handle
+        self.count_run()
         self.links.ticket = tickets.submit(launches, handle, id(tables), None, tables, ()) or last
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...comm import CAPTURED, TURNS, Queued, StreamLinks
+from ...kernel import BYTES_SENT, EXCHANGES, counters
 from ...memory import (
     Gpu,
     Launch,
@@ -53,6 +54,11 @@ class AlternatingRuns:
     def __init__(self, links: StreamLinks, gpu: Gpu, peers: Sequence[int]) -> None:
         self.links, self.gpu, self.peers = links, gpu, peers
         self._parity = 0
+        self._nbytes = sum(links.outboxes[peer][0].shape[0] for peer in peers)
+
+    def count_run(self) -> None:
+        counters[EXCHANGES] += bool(self.peers)
+        counters[BYTES_SENT] += self._nbytes
 
     def work_of(self, binding: BoundSchedule) -> tuple[list[list[Work]], list[object]]:
         """Each part of each turn, and all that it uses. Loading kernels may wait for the GPU."""
@@ -125,6 +131,8 @@ class QueuedSchedule(AlternatingRuns):
             tally = self.links.group.tally
             tally.runs_begun += part != WAIT
             tally.runs_awaited += part != START
+        if part != WAIT:
+            self.count_run()
         try:
             self.gpu.tickets.submit(work, handle, id(tables), self._views, tables, self._libraries)
         except BaseException as error:

@@ -1,0 +1,51 @@
+"""The kernel that combines the ranks' values. They meet in rank order, so all get the same bits."""
+
+from functools import cache
+
+from ...kernel import Int, Kernel, Pointer, Type, Value, host_function, vector_bytes
+from ...layout import combined_scalar
+from ...memory import Dtype
+
+_UNROLLED = 4
+
+
+def _combined(op: str, a: Value, b: Value) -> Value:
+    if op == "sum":
+        return a + b
+    # NaN wins.
+    return ((a <= b if op == "min" else a >= b) | (a != a)).select(a, b)
+
+
+def combine(
+    k: Kernel,
+    out: Pointer,
+    first: Pointer,
+    pitch: Int,
+    ranks: Int,
+    nbytes: Int,
+    *,
+    type: Type,
+    op: str,
+) -> None:
+    """Each rank's values lie `pitch` bytes after those of the one before."""
+    done = k.variable(0)
+    for each, width in ((type.vector(vector_bytes() // type.size), _UNROLLED), (type, 1)):
+        step = width * each.size
+        for at in k.range(done.value, nbytes - (step - 1), step):
+            places = [at + n * each.size for n in range(width)]
+            totals = [k.variable((first + place).load(each)) for place in places]
+            for rank in k.range(1, ranks):
+                for total, place in zip(totals, places, strict=True):
+                    total.value = _combined(
+                        op, total.value, (first + rank * pitch + place).load(each)
+                    )
+            for total, place in zip(totals, places, strict=True):
+                (out + place).store(total.value)
+            done.value = at + step
+
+
+@cache
+def combiner(op: str, dtype: Dtype) -> int:
+    """The address of `combine` for these. Raises TypeError or ValueError if there is none."""
+    kind, size = combined_scalar(op, dtype)
+    return host_function(combine, type=Type(kind, 8 * size), op=op)

@@ -1,0 +1,1 @@
+"""A communicator's collectives, on numbers and on arrays of any library and device."""

@@ -1,0 +1,60 @@
+"""The first round of a collective, and finding out why ranks differ when it shows that they do."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import numpy as np
+
+from ...comm import ADDRESSES, DIFFERING, Group, Reduction, Team, combiner
+from ...memory import pass_interrupt
+from ...packing import put_bounded
+
+T = TypeVar("T")
+
+Settings = dict[str, object]
+NOWHERE = ADDRESSES.pack(0, 0)
+MOST_PREPARED = 256
+
+
+def signature_of(*parts: object) -> int:
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()
+    return int.from_bytes(digest) | 1 << 60
+
+
+class Agreement:
+    def __init__(self, group: Group, team: Team) -> None:
+        self.group, self.team = group, team
+        self._rounds: dict[int, Reduction] = {}
+
+    def first_round(self, signature: int) -> Reduction:
+        """One with no payload."""
+        if signature not in self._rounds:
+            call = self.team.reduction(signature, 0, combiner("sum", np.dtype(float)))
+            put_bounded(self._rounds, signature, call, MOST_PREPARED)
+        return self._rounds[signature]
+
+    def differ(self, call: str) -> None:
+        """After a first round that has failed: raise on all ranks if their calls differ."""
+        self.group.agree(**{"the call": call})
+
+    def explain(self, problem: Exception | None, settings: Settings) -> NoReturn:
+        """After `differ`: raise on all ranks what any has met, or which setting differs."""
+        with self.group.together() as agreed:
+            if problem is not None:
+                raise problem
+            agreed.update(settings)
+        raise ValueError(f"the ranks' arguments differ; here they are {settings}")
+
+    def checked(self, call: str, check: Callable[[], tuple[T, Settings]]) -> T:
+        """What `check` gives, once it has passed on all ranks, with the same settings."""
+        problem, settings = None, Settings()
+        try:
+            result, settings = check()
+        except Exception as error:
+            pass_interrupt(error)
+            problem = error
+        if not self.first_round(DIFFERING if problem else signature_of(call, settings))(NOWHERE):
+            self.differ(call)
+            self.explain(problem, settings)
+        return result

@@ -1,0 +1,109 @@
+"""broadcast and gather. The ranks first trade the forms of their arrays, and then the bytes."""
+
+import math
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernel import GATHERS, counters
+from ...layout import integer, value_type
+from ...memory import Dtype, view_of
+from ...packing import pack
+from .agreement import Agreement, Settings
+from .trees import NUMBERS, Kind, as_bytes, checked_array, host_array, result_like
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Dtype
+    kind: Kind
+
+
+def checked_root(root: Any, size: int) -> int:
+    if not 0 <= (number := integer(root, "root")) < size:
+        raise ValueError(f"root {number} is not one of the {size} rank(s)")
+    return number
+
+
+def _on_host(x: Any) -> NDArray[Any]:
+    """Contiguous, with no padding, and in this machine's byte order."""
+    view, dtype = view_of(x), value_type(view_of(x).dtype)
+    if type(x) is np.ndarray and x.flags.c_contiguous and x.dtype == dtype:
+        return x
+    values = host_array(x, view.shape, dtype)
+    pack(x, out=as_bytes(values))
+    return values
+
+
+def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
+    group, team = agreement.group, agreement.team
+
+    def check() -> tuple[Any, Settings]:
+        first = checked_root(root, group.size)
+        if x is None and group.rank == first:
+            raise TypeError("x is None on the root, which must pass a number or an array")
+        if x is None or isinstance(x, NUMBERS):
+            return (first, x if group.rank == first else None, None), {"root": first}
+        view = view_of(checked_array(x))
+        form = _Form(view.shape, value_type(view.dtype), Kind.of(x))
+        return (first, form, _on_host(x) if group.rank == first else None), {"root": first}
+
+    first, own, values = agreement.checked("broadcast", check)
+    forms = team.objects(own)
+    form = forms[first]
+    for rank, theirs in enumerate(forms):
+        if isinstance(theirs, _Form) and not (isinstance(form, _Form) and theirs[:2] == form[:2]):
+            sent = f"{form.dtype} of shape {form.shape}" if isinstance(form, _Form) else "a number"
+            raise ValueError(
+                f"the root has {sent}, but rank {rank} has {theirs.dtype} of shape {theirs.shape}; "
+                "the other ranks may pass None"
+            )
+    if not isinstance(form, _Form):
+        return form
+
+    def room() -> tuple[Any, Settings]:
+        like = x if own else form.kind.example()
+        return (like, host_array(like, form.shape, form.dtype)), {}
+
+    like, result = agreement.checked("broadcast", room)
+    counts = [result.nbytes * (rank == first) for rank in range(group.size)]
+    team.gather(as_bytes(np.empty(0) if values is None else values), as_bytes(result), counts, None)
+    return result_like(like, result)
+
+
+def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
+    group, team = agreement.group, agreement.team
+
+    def check() -> tuple[Any, Settings]:
+        first = None if root is None else checked_root(root, group.size)
+        # A number counts as an array of one.
+        values = np.atleast_1d(_on_host(checked_array(x)))
+        along = np.lib.array_utils.normalize_axis_index(integer(axis, "axis"), values.ndim)
+        rest = (*values.shape[:along], "any", *values.shape[along + 1 :])
+        return (first, values, along), {"root": first, "dtype": values.dtype, "shape": rest}
+
+    first, values, along = agreement.checked("gather", check)
+    lengths, wanted = team.objects(values.shape[along]), first in (None, group.rank)
+    before, after = values.shape[:along], values.shape[along + 1 :]
+    shape, rows = (*before, sum(lengths), *after), math.prod(before)
+    counts = [length * rows * math.prod(after) * values.itemsize for length in lengths]
+
+    def room() -> tuple[Any, Settings]:
+        like = values if isinstance(x, NUMBERS) else x
+        # Unless the parts simply follow one another, they first land side by side.
+        count = (1 + (rows > 1)) * wanted
+        return [host_array(like, shape, values.dtype) for _ in range(count)], {}
+
+    buffers = agreement.checked("gather", room)
+    team.gather(as_bytes(values), as_bytes(buffers[0]) if wanted else None, counts, first)
+    counters[GATHERS] += 1
+    if not wanted:
+        return None
+    if rows > 1:
+        flat, row = buffers[0].reshape(-1), rows * math.prod(after)
+        ends = zip(accumulate(lengths), lengths, strict=True)
+        parts = [flat[(end - n) * row : end * row].reshape(*before, n, *after) for end, n in ends]
+        np.concatenate(parts, along, out=buffers[1])
+    return result_like(x, buffers[-1])
