@@ -26,7 +26,7 @@ from .collectives.agreement import Agreement, Settings
 from .collectives.sums import Sums
 from .halo import Halo
 
-Tree = TypeVar("Tree", bound=list[Any] | tuple[Any, ...] | Mapping[Any, Any])
+T = TypeVar("T", bound=list[Any] | tuple[Any, ...] | Mapping[Any, Any])
 
 # In the frameworks' sums, so many ranks' values meet on one of them at each level of a tree.
 FAN_IN = 16
@@ -97,9 +97,9 @@ class Communicator(WrappedComm, Closing):
     @overload
     def allreduce(self, x: complex, op: str = ..., *, stream: StreamLike = ...) -> complex: ...
     @overload
-    def allreduce(self, x: Tree, op: str = ..., *, stream: StreamLike = ...) -> Tree: ...
+    def allreduce(self, x: T, op: str = ..., *, stream: StreamLike = ...) -> T: ...
     def allreduce(
-        self, x: ArrayT | complex | Tree, op: str = "sum", *, stream: StreamLike = None
+        self, x: ArrayT | complex | T, op: str = "sum", *, stream: StreamLike = None
     ) -> Any:
         """All ranks' values, combined one by one. Every rank and every run gets the same bits.
 
