@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator as builtin
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,8 @@ from ..routes import (
     settings_text,
 )
 from .primitive import Call, bind
+
+T = TypeVar("T")
 
 
 def pad(halo: Halo, x: ArrayLike | Field[Any], boundary: Boundary = 0, axis: int = 0) -> jax.Array:
@@ -88,7 +90,7 @@ def reverse(route: Route, y: ArrayLike | Field[Any], axis: int = 0) -> jax.Array
     return _apply("reverse", route, y, None, axis)
 
 
-def allreduce(comm: Communicator, x: Any) -> Any:
+def allreduce(comm: Communicator, x: T) -> T:
     """The sum of all ranks' `x`, with the same bits on each. Collective.
 
     Args:
@@ -126,7 +128,8 @@ def allreduce(comm: Communicator, x: Any) -> Any:
         shaped = jax.ShapeDtypeStruct(result.shape, result.dtype)
         return jax.pure_callback(_unwrapped, shaped, result, rough, vmap_method="broadcast_all")
 
-    return jax.tree.map(checked, x)
+    totals: T = jax.tree.map(checked, x)
+    return totals
 
 
 def _unwrapped(total: Any, rough: Any) -> Any:
