@@ -142,3 +142,11 @@ class World:
 
 
 world = World()
+
+
+def fresh_communicator(comm):
+    """The same ranks, which have yet to find out how they can reach each other."""
+    import dunnage as dn
+
+    with dn.Communicator(comm) as ranks:
+        return ranks.split(0)

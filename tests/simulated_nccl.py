@@ -50,4 +50,4 @@ def install(monkeypatch, folder):
 
     monkeypatch.setattr(nccl, "Communicator", Communicator)
     monkeypatch.setattr(nccl, "why_unusable", lambda gpu: None)
-    monkeypatch.setattr("dunnage.comm.connections.current_gpu", lambda: parse_device("sim:0").gpu)
+    monkeypatch.setattr(nccl, "current_gpu", lambda: parse_device("sim:0").gpu)

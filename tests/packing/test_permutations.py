@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 from processes import output_of
 
 import dunnage as dn
-from dunnage.packing.calls import recent
+from dunnage.packing.calls import cache
 from dunnage.packing.cpu import line_plans, program, tile_plans
 
 LENGTHS = [2, 3, 4, 5, 7, 8, 15, 16, 17, 32, 48, 64, 67, 96, 128, 130, 256, 320]
@@ -77,9 +77,9 @@ def past_the_cache(request, monkeypatch):
     before = dn.get_num_threads()
     dn.set_num_threads(request.param)
     monkeypatch.setattr(line_plans, "_memory_tuning", lambda: TUNINGS[request.param])
-    recent._forget()
+    cache.recent.clear()
     yield
-    recent._forget()
+    cache.recent.clear()
     dn.set_num_threads(before)
 
 

@@ -67,7 +67,7 @@ def test_queued_work_keeps_its_memory_from_being_reused(gpu):
     host, stream, out = random_array((1000,)), dn.Stream(gpu), pinned_zeros(4000)
     index = np.random.default_rng(0).permutation(1000)[:500]
     dn.Plan(dn.take(twin_of(host, gpu), index)).pack(out, stream)
-    dn.packing.calls.recent._forget()
+    dn.packing.recent.clear()
     gc.collect()
     others = [twin_of(np.zeros(n, np.uint8), gpu) for n in (8000, 2000, 512, 512)]
     stream.synchronize()

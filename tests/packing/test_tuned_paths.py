@@ -20,7 +20,7 @@ from arrays import (
 
 import dunnage as dn
 from dunnage.memory import parse_device
-from dunnage.packing.calls import recent, staging
+from dunnage.packing.calls import cache, staging
 from dunnage.packing.cpu import program as host_program
 from dunnage.packing.gpu import choice as gpu_choice
 
@@ -40,9 +40,9 @@ def round_trip(base, view, device, datarep="native", skew=0, message_on=None):
 @pytest.fixture
 def replanned():
     """For tests that change how moves are planned."""
-    recent._forget()
+    cache.recent.clear()
     yield
-    recent._forget()
+    cache.recent.clear()
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import time
 
 import numpy as np
 import pytest
-from launching import world
+from launching import fresh_communicator, world
 
 import dunnage as dn
-from dunnage.comm.collectives import messages, teams
+from dunnage.comm.collectives import messages
 
 FUNCTIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -19,10 +19,10 @@ FUNCTIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 @pytest.fixture(params=["one node", "two a node", "messages"])
 def ranks(request, comm, monkeypatch):
     if request.param == "two a node":
-        monkeypatch.setattr(teams, "this_node", lambda: world.rank % 2)
+        monkeypatch.setattr("dunnage.comm.nodes.this_node", lambda: world.rank % 2)
     monkeypatch.setenv("DUNNAGE_TRANSPORT", "mpi" if request.param == "messages" else "auto")
     monkeypatch.setattr(messages, "_PART_BYTES", 100_000 // 64 * 64)
-    with dn.Communicator(comm) as made:
+    with fresh_communicator(comm) as made:
         yield made
 
 

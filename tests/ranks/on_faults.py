@@ -196,10 +196,11 @@ def test_a_bad_timeout_is_refused_on_all_ranks(comm, monkeypatch):
 
 def test_a_sender_has_finished_when_its_exchange_returns(comm):
     send, recv = ({1: range(1 << 21)}, {}) if world.rank == 0 else ({}, {0: range(1 << 21)})
-    with dn.Halo.from_lists(*((send, recv) if world.rank < 2 else ({}, {})), comm) as halo:
+    with dn.Halo.from_lists(
+        *((send, recv) if world.rank < 2 else ({}, {})), comm, transport="mpi"
+    ) as halo:
         halo.exchange(np.ones(1 << 21))
-        assert not any(link.following for link in halo._runner.engine.links)
-        assert not dn.comm.connections._unsent
+        assert not dn.comm.links._unsent
 
 
 def test_a_queued_run_that_fails_on_one_rank_never_meets_another_run(comm, gpu):
@@ -216,10 +217,10 @@ def test_a_queued_run_that_fails_on_one_rank_never_meets_another_run(comm, gpu):
 
 @pytest.mark.parametrize("make", [ring, dn.Communicator])
 def test_a_constructor_that_has_returned_on_one_rank_returns_on_all(comm, monkeypatch, make):
-    swap = dn.comm.Group.swap
+    step = dn.comm.Meeting._step
 
-    def slow_swap(*arguments):
-        values = swap(*arguments)
+    def slow_step(*arguments):
+        values = step(*arguments)
         time.sleep(0.05)
         return values
 
@@ -227,7 +228,7 @@ def test_a_constructor_that_has_returned_on_one_rank_returns_on_all(comm, monkey
         return made.exchange(np.ones(3)) if make is ring else made.allreduce(1)
 
     if world.rank == 1:
-        monkeypatch.setattr(dn.comm.Group, "swap", slow_swap)
+        monkeypatch.setattr(dn.comm.Meeting, "_step", slow_step)
     made = make(comm)
     if world.rank == 0:
         monkeypatch.setenv("DUNNAGE_TIMEOUT", "0.001")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from arrays import Twin, download, twin_of
 from grids import random_blocks, random_field
-from launching import world
+from launching import fresh_communicator, world
 
 import dunnage as dn
 from dunnage.kernel import compiler
@@ -71,7 +71,7 @@ def test_the_arrays_named_are_the_arrays_sent(comm, device, transport):
             assert download(u) == after.tobytes()
             u, v = (v, u) if step % 4 else (dn.empty(5, "f8", device), u)
         nearby = "shared" if device == "cpu" else "ipc"
-        wanted = nearby if transport in ("auto", nearby) else world.library
+        wanted = {"auto": nearby, "shared": "shared", "mpi": world.library}[transport]
         assert set(halo.transports.values()) <= {wanted}
         assert len(halo.transports) == min(world.size - 1, 2)
 
@@ -93,7 +93,7 @@ def test_memory_that_cannot_be_shared_falls_back_to_mpi(comm, device, monkeypatc
         raise OSError("not here")
 
     monkeypatch.setattr(SharedBytes, step, refuse)
-    with ring(comm) as halo:
+    with fresh_communicator(comm) as own, ring(own) as halo:
         for turn in range(4):
             before, after = values(comm, turn)
             halo.exchange(u := twin_of(before, device))

@@ -92,7 +92,7 @@ def test_a_run_is_only_queued(comm):
 
 
 def test_old_buffers_make_room_for_new_ones(comm, gpu, monkeypatch):
-    monkeypatch.setattr("dunnage.routes.operators.stream_buffers._MOST_SETS", 2)
+    monkeypatch.setattr("dunnage.routes.operators.operator._MOST_QUEUED", 2)
     (route, have, first), stream = ring(comm), dn.Stream(gpu)
     with route:
         for components in (1, 2, 3, 1, 2, 2, 3):

@@ -9,8 +9,8 @@ from sharding import same
 
 import dunnage as dn
 from dunnage import ShardedArray
-from dunnage.comm import Group
-from dunnage.packing import Transfer
+from dunnage.comm import Meeting
+from dunnage.routes.running import prepared
 
 X = np.arange(11 * 9 * 7.0).reshape(11, 9, 7)
 
@@ -18,8 +18,6 @@ X = np.arange(11 * 9 * 7.0).reshape(11, 9, 7)
 def test_repeating_an_assignment_sets_nothing_up_and_takes_no_collective_step(
     comm, device, monkeypatch
 ):
-    for name in ("_HOST_SLAB", "_GPU_SLAB"):
-        monkeypatch.setattr(f"dunnage.sharded.copying.parts.{name}", 64 << 10)
     x = np.random.default_rng(0).random((41, 50, 63))
     a = ShardedArray.from_array(x, [device], (0, 1), comm=comm)
     b, c = a.reshard(axis=(0, 2)), a.reshard(axis=(2, 1))
@@ -28,7 +26,7 @@ def test_repeating_an_assignment_sets_nothing_up_and_takes_no_collective_step(
         (shard,) = a.shards
         dn.copy(shard.array, x[shard.slices] + step)
         with monkeypatch.context() as patch:
-            for owner, name in [(Group, "swap"), (Transfer, "__init__")] * (step > 1):
+            for owner, name in [(Meeting, "_step"), (prepared, "describe_all")] * (step > 1):
                 patch.setattr(owner, name, None)
             b[...] = a
             c[...] = b
@@ -70,13 +68,23 @@ def test_shards_that_do_not_fit_raise_on_all(comm):
             ShardedArray.from_shards(arrays, (0, 1), grid, comm)
     with pytest.raises(ValueError, match="but there are"):
         ShardedArray.zeros((4, 4), axis=(0, 1), grid=(2, world.size), comm=comm)
-    if world.size > 1:
-        u = np.zeros((world.size, world.size))
-        rows, columns = (
-            ShardedArray.from_shards(v, n, comm=comm) for n, v in enumerate([u[:1], u[:, :1]])
-        )
+
+
+@pytest.mark.parametrize("side", [1, 400])
+def test_arrays_that_share_memory_copy_rightly_or_refuse(comm, monkeypatch, side):
+    monkeypatch.setattr("dunnage.sharded.copying.slabs._MOST_BYTES", 64 << 10)
+    whole = np.random.default_rng(0).random((side * world.size,) * 2)
+    u = np.zeros_like(whole)
+    u[:, :side] = np.hsplit(whole, world.size)[world.rank]
+    rows, columns = (
+        ShardedArray.from_shards(v, n, comm=comm) for n, v in enumerate([u[:side], u[:, :side]])
+    )
+    if side > 1 and world.size > 1:
         with pytest.raises(ValueError, match="share memory"):
             rows[...] = columns
+    else:
+        rows[...] = columns
+        same(rows, whole)
 
 
 class Files:

@@ -12,7 +12,7 @@ from sharding import Model, same
 import dunnage as dn
 from dunnage import ShardedArray
 from dunnage.memory import parse_device
-from dunnage.sharded.copying.parts import Part
+from dunnage.sharded.copying import slabs
 
 X = np.arange(60.0).reshape(12, 5)
 
@@ -32,8 +32,7 @@ def test_it_behaves_as_a_numpy_array(comm, gpu, folder):
 
 
 def test_slabs_go_through_mapped_memory_in_bounded_buffers(comm, device, monkeypatch):
-    for name in ("_HOST_SLAB", "_GPU_SLAB"):
-        monkeypatch.setattr(f"dunnage.sharded.copying.parts.{name}", 64 << 10)
+    monkeypatch.setattr("dunnage.sharded.copying.slabs._MOST_BYTES", 64 << 10)
     x = random_array((4, 300, 400))
     a = ShardedArray.from_array(x, [device], axis=1, comm=comm)
     a.reshard(axis=2)
@@ -57,7 +56,9 @@ def test_a_halo_settles_on_the_transports_of_any_halo(comm, device):
             for shard in a.shards:
                 rows = np.arange(shard.start - 1, shard.stop + 1) % len(a)
                 same(dn.asarray(shard.padded, "cpu")[:, 7], turn + rows)
-        assert set(a._halo.transports.values()) <= {"shared" if device == "cpu" else "ipc"}
+        assert set(a._storage.halo.transports().values()) <= {
+            "shared" if device == "cpu" else "ipc"
+        }
 
 
 def test_ranks_give_their_own_weights_or_everyones(comm):
@@ -94,9 +95,6 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
     def fail(*arguments, **options):
         raise OSError("broken")
 
-    def lost(part, box=None, usual=Part.selection):
-        return usual(part) if box is None else fail()
-
     with pytest.raises(IndexError, match="index 12"):
         a[12 if last else 0] = 5
     with pytest.raises(ValueError, match="unknown device"):
@@ -113,7 +111,7 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
         with pytest.raises(OSError, match=r"a\.npy"):
             ShardedArray.zeros((12, 12), axis=1, comm=comm).save(folder / "a.npy")
         if world.size > 1:
-            patch.setattr(Part, "selection", lost if last else Part.selection)
+            patch.setattr(slabs, "load", fail if last else slabs.load)
             with pytest.raises(OSError, match="broken"):
                 a.reshard(axis=1)
     if world.size > 1:
@@ -138,7 +136,8 @@ def test_one_ranks_mistake_raises_on_all_and_changes_nothing(comm, folder, monke
 def test_arrays_that_reshard_has_replaced_leave_no_buffers(comm):
     a = ShardedArray.from_array(X, halo=1, comm=comm)
     gc.collect()
-    before = len(dn.comm.connections._open)
+    node = a._storage.group.node
+    before = node and node.taken_lanes().bit_count()
     for _ in range(20):
         a = a.reshard()
-    assert len(dn.comm.connections._open) <= before + 3
+    assert not node or node.taken_lanes().bit_count() <= before + 4

@@ -8,13 +8,18 @@ import pytest
 from routing import KINDS, random_model
 from simulated_ranks import simulate
 
+from dunnage.comm import Meeting
 from dunnage.routes.patterns.boxes import Boxes
 from dunnage.routes.patterns.grids import Grid
 from dunnage.routes.patterns.ids import route_from_ids
 from dunnage.routes.patterns.lists import to_ranks
 
 MANY = int(os.environ.get("DUNNAGE_TEST_RANKS", "900"))
-MAKERS = {"from_ids": route_from_ids, "to_ranks": to_ranks, "from_boxes": Boxes}
+MAKERS = {
+    "from_ids": route_from_ids,
+    "to_ranks": lambda group, **given: to_ranks(Meeting(group), **given),
+    "from_boxes": Boxes,
+}
 
 
 def grid(group, side, row, column):
@@ -32,7 +37,7 @@ def ids(group, side, row, column):
 
 def particles(group, side, row, column):
     rows, columns = (np.clip([n - 1, n, n + 1], 0, side - 1) for n in (row, column))
-    return to_ranks(group, np.add.outer(side * rows, columns).ravel(), None, None)
+    return to_ranks(Meeting(group), np.add.outer(side * rows, columns).ravel(), None, None)
 
 
 def boxes(group, side, row, column):
@@ -79,9 +84,9 @@ def test_patterns_on_any_number_of_ranks_equal_the_model(kind, size):
         starts = np.cumsum([0, *map(math.prod, model.source_shapes)])
         for rank, pattern in enumerate(patterns):
             origins = np.full(pattern.target_shape, -1)
-            for peer, (region,) in pattern.targets(()).items():
+            for peer, ((_, region),) in pattern.targets(()).items():
                 numbers = np.arange(*starts[peer : peer + 2]).reshape(model.source_shapes[peer])
-                (theirs,) = patterns[peer].sources(())[rank]
+                ((_, theirs),) = patterns[peer].sources(())[rank]
                 here, there = (np.ix_(*(p.values() for p in r)) for r in (region, theirs))
                 origins[here] = numbers[there]
             assert np.array_equal(origins, model.origins[rank])

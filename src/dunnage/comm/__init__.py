@@ -1,17 +1,20 @@
 """A group of ranks (one process, mpi4py or torch.distributed), and the transports between them."""
 
+from .boards import ADDRESSES, Collective
 from .collectives.combining import combiner
-from .collectives.teams import ADDRESSES, DIFFERING, Reduction, Team
-from .connections import Connections, OutgoingMessages, chosen_transport
+from .collectives.teams import DIFFERING, Team
 from .deadlocks import OutOfStepError, dispatched_calls
 from .ending import abort_job, failure_status
-from .groups import Group
+from .exchanging import FAILED, MOST_SLOTS, STEPS_OF_A_CALL, ExchangeCall, offsets_of
+from .groups import Group, Meeting
+from .lanes import READY
 from .launching import launched_comm
-from .opening import Comm, WrappedComm, attached, native, open_group, open_group_on, split_native
+from .links import Departure, Header, Links
+from .opening import Comm, WrappedComm, last_group, meet, native, open_group, split_native
 from .orphan_requests import keep_for_good
-from .sparse_exchange import announce, deliver, split, transfer
+from .sparse_exchange import deliver, split, transfer
 from .streams import StreamLinks, stream_transports, watch_runs
-from .transports.interface import CAPTURED, FAILED, FOLLOWS, MESSAGES, TURNS, Header, Queued
+from .transports.interface import CAPTURED, TURNS, Queued
 from .transports.mpi import (
     check_comm,
     has_ended,
@@ -31,26 +34,26 @@ __all__ = [
     "CAPTURED",
     "DIFFERING",
     "FAILED",
-    "FOLLOWS",
-    "MESSAGES",
+    "MOST_SLOTS",
+    "READY",
+    "STEPS_OF_A_CALL",
     "TURNS",
+    "Collective",
     "Comm",
-    "Connections",
+    "Departure",
+    "ExchangeCall",
     "Group",
     "Header",
+    "Links",
+    "Meeting",
     "OutOfStepError",
-    "OutgoingMessages",
     "Queued",
-    "Reduction",
     "StreamLinks",
     "Team",
     "WrappedComm",
     "abort_job",
-    "announce",
-    "attached",
     "bad_timeout",
     "check_comm",
-    "chosen_transport",
     "combiner",
     "deliver",
     "dispatched_calls",
@@ -60,12 +63,14 @@ __all__ = [
     "is_mpi",
     "keep_for_good",
     "largest_tag",
+    "last_group",
     "launched_comm",
+    "meet",
     "mpi",
     "native",
     "nccl_version",
+    "offsets_of",
     "open_group",
-    "open_group_on",
     "open_wires",
     "poll",
     "split",

@@ -5,7 +5,8 @@ import os
 import pickle
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -14,12 +15,14 @@ from ..kernel import BYTES_SENT, EXCHANGES, counters
 from ..memory import View, is_interrupt, view_of
 from . import notices, orphan_requests
 from .deadlocks import OutOfStepError, Wait
+from .lanes import STEP, WAITING, Lane
+from .nodes import Node
 from .tallies import COLLECTIVE, HEADER, STREAM, Need, Tally
 from .waiting import poll
-from .wires import FORKED, Fault, Request, Wire, all_wires, this_node
+from .wires import FORKED, Fault, Request, Wire, all_wires
 
-# A collective's message: the value's length, the sender's node, the step, and the value's start.
-_FRONT = struct.Struct("=QQ16s")
+# A collective's message: the value's length, the step, and the value's start.
+_FRONT = struct.Struct("=Q16s")
 _ROOM = 1024
 _LONGEST_CAUSE = 2500
 
@@ -34,17 +37,18 @@ class Channel:
     One rank alone has no wire, and never breaks.
     """
 
-    def __init__(self, wire: Wire | None, number: int = 0, within: "Channel | None" = None) -> None:
-        self.wire, self.number = wire, number
+    def __init__(self, wire: Wire | None, number: int = 0, node: Node | None = None) -> None:
+        self.wire, self.number, self.node = wire, number, node
         self.rank, self.size = (wire.rank, wire.size) if wire else (0, 1)
         self.tag = wire.first_tag(number) if wire else 0
-        # While set, that channel's faults are this one's too.
-        self.within = within
+        # The number of a group whose faults are this one's too, up to one of its collective steps.
+        self.parent = (number, 0)
+        self._lanes: dict[int, Lane] = {}
         self.fault: BaseException | None = None
         # How many collective steps this rank has finished.
         self.steps = 0
         # Whether even an ordinary error breaks it, since not all who wait would hear of that.
-        self.brittle = False
+        self.abort_on_any_error = False
         self.on_fault: list[Callable[[], object]] = []
         # Each raises if a transport has failed in such a way that a wait would never end.
         self.probes: list[Callable[[], object]] = []
@@ -53,6 +57,20 @@ class Channel:
         self.tally = wire.claim(number, self) if wire else Tally()
         if wire:
             _channels.add(self)
+
+    def add_lane(self, tag: int, number: int | None) -> Lane:
+        self._lanes[tag] = lane = Lane(self.node, number, self.number)
+        self.tally.lanes[tag], lane.tag = lane.words, tag
+        return lane
+
+    def lane(self, tag: int) -> Lane:
+        """That of the exchanges under HEADER, and of the collective steps under BOARD."""
+        return self._lanes.get(tag) or self.add_lane(tag, None)
+
+    def _count_step(self) -> None:
+        self.steps += 1
+        for lane in self._lanes.values():
+            lane.note_group_steps(self.steps)
 
     def __enter__(self) -> Self:
         if self.fault is not None:
@@ -70,7 +88,7 @@ class Channel:
 
     def note(self, error: BaseException) -> None:
         """An ordinary error is raised on all ranks that it concerns, and leaves them in step."""
-        if self.brittle or getattr(error, "out_of_step", False) or is_interrupt(error):
+        if self.abort_on_any_error or getattr(error, "out_of_step", False) or is_interrupt(error):
             self.abandon(error)
 
     def abandon(self, cause: BaseException, *, tell: bool = True) -> None:
@@ -86,19 +104,30 @@ class Channel:
             _abandoned.append(self)
             # The error itself would keep its frames alive.
             self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
-        if tell and self._heard() is None:
+            for lane in list(self._lanes.values()):
+                lane.give_up(self.steps)
+        if tell and self._heard(self.number, self.steps) is None:
             fault = Fault(self.rank, self.steps, getattr(cause, "stuck", "")[:_LONGEST_CAUSE])
             notices.tell_fault(self.wire, self.number, fault)
         for action in self.on_fault if first else ():
             action()
 
+    @contextmanager
+    def abandoning(self) -> Iterator[None]:
+        """For work in which any error leaves the ranks out of step."""
+        try:
+            yield
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
     def is_sound(self) -> bool:
         return self.fault is None and (self.wire is None or self.number not in self.wire.abandoned)
 
-    def _heard(self) -> Fault | None:
+    def _heard(self, number: int, steps: int) -> Fault | None:
         """A rank that has finished the step that this one is in cannot hold that step up."""
-        fault = self.wire.abandoned.get(self.number) if self.wire else None
-        return fault if fault and fault.steps <= self.steps else None
+        fault = self.wire.abandoned.get(number) if self.wire else None
+        return fault if fault and fault.steps <= steps else None
 
     def check(self) -> None:
         """Raise if any rank is known to have given this channel up."""
@@ -114,7 +143,7 @@ class Channel:
                 notices.read(wire)
             if not wire.abandoned:
                 return
-            if (heard := self._heard() or (self.within or self)._heard()) is None:
+            if (heard := self._heard(self.number, self.steps) or self._heard(*self.parent)) is None:
                 return
             stuck, rank = heard.cause, heard.rank
             usual = f"a call failed, was interrupted or timed out on rank {rank}"
@@ -156,6 +185,29 @@ class Channel:
             if wait and (cause := getattr(error, "stuck", "")):
                 wait.release_others(cause[:_LONGEST_CAUSE])
             raise
+
+    def finish_step(
+        self, lane: Lane, step: Callable[[bytes], Any], again: bytes, outcome: Any
+    ) -> Any:
+        """Call a lane's compiled code `again` until its `outcome` is no longer WAITING."""
+
+        def moved() -> bool:
+            nonlocal outcome
+            lane.map_more()
+            outcome = step(again)
+            return outcome != WAITING or lane.words[STEP] != number
+
+        def needs() -> list[Need]:
+            assert self.wire is not None
+            for rank in filter(lane.is_dead, late := lane.late()):
+                self.wire.ended_ranks.setdefault(rank, {})
+            return [Need(rank, lane.tag, False, number) for rank in late]
+
+        # One step at a time, so that a long call is not taken for a long wait.
+        while outcome == WAITING:
+            number = lane.words[STEP]
+            self.poll(moved, lane.late, needs=needs)
+        return outcome
 
     def trade(self, sent: Sequence[tuple[int, View]], received: Sequence[tuple[int, View]]) -> None:
         """One round of messages whose sizes both sides know. Each is a peer, and its bytes."""
@@ -227,20 +279,15 @@ class Channel:
 
     def swap(self, step: bytes, outgoing: dict[int, Any], sources: Sequence[int]) -> list[Any]:
         """Send some ranks a value each, and get those of others. All must be in the same step."""
-        try:
-            if self.fault is not None:
-                self.check()
+        with self, self.abandoning():
             return self._swap(step, outgoing, sources)
-        except BaseException as error:
-            self.abandon(error)
-            raise
 
     def _swap(self, step: bytes, outgoing: dict[int, Any], sources: Sequence[int]) -> list[Any]:
         assert self.wire is not None
         post, inboxes, firsts, rests = self.post, [], [], []
         for peer, value in outgoing.items():
             text = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-            whole = bytearray(_FRONT.pack(len(text), this_node(), step) + text)
+            whole = bytearray(_FRONT.pack(len(text), step) + text)
             counters[BYTES_SENT] += len(text)
             firsts.append(post(whole[:_ROOM], peer, COLLECTIVE, True))
             if len(whole) > _ROOM:
@@ -251,7 +298,7 @@ class Channel:
         counters[EXCHANGES] += 1
         self._wait(firsts, [*outgoing, *sources])
         for peer, parts in zip(sources, inboxes, strict=True):
-            length, self.wire.nodes[peer], theirs = _FRONT.unpack_from(parts[0])
+            length, theirs = _FRONT.unpack_from(parts[0])
             if theirs.rstrip(b"\0") != step:
                 raise OutOfStepError(f"rank {peer} is in another call than rank {self.rank}")
             if _FRONT.size + length > _ROOM:

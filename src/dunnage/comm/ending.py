@@ -21,8 +21,8 @@ from typing import Any, NoReturn
 from ..memory import number_in
 from . import notices, orphan_requests
 from .channels import give_up_abandoned
-from .connections import close_all, wait_until_sent
 from .launching import under_mpi_launcher
+from .links import close_all, wait_until_sent
 from .transports import mpi, torch_distributed
 from .wires import all_wires, open_wires
 

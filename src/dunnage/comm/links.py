@@ -1,127 +1,417 @@
-"""The link to one peer.
+"""One object's links to its peers: the way of each payload, and the steps of an exchange.
 
-In every exchange each side sends the other a message on the wire, which starts with a header. The
-sender picks the payload's transport. One that needs memory on both sides is offered behind a
-header, and until it is ready payloads go on the wire. So finishing an exchange needs only that the
-peer has started it.
+In every exchange each side gives the other a header, through their lane if they share a node, and
+else in a message. The sender picks the payload's way, and the header names it. So finishing an
+exchange needs only that the peers have started it.
 """
 
-from collections.abc import Callable
+import array
+import ctypes
+import logging
+import math
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..memory import Gpu, View
-from .logs import log
-from .tallies import PAYLOAD
-from .transports.interface import (
+import numpy as np
+
+from ..kernel import builtin
+from ..memory import DeviceError, Gpu, View, bytes_in, device_view, host_view, uninterrupted
+from ..packing import Cache, copy_bytes
+from . import exchanging, notices, orphan_requests
+from .exchanging import (
+    ARRIVED_WORDS,
+    FAILED,
     FOLLOWS,
-    HEADER_FORMAT,
-    MESSAGES,
-    STEADY,
-    Header,
-    Peer,
-    Transport,
+    GPU_AWARE,
+    INLINE,
+    IPC,
+    NCCL,
+    SHARED,
+    START,
+    STEPS,
+    WAIT,
+    ExchangeCall,
+    offsets_of,
 )
-from .transports.messages import Messages
-from .wires import Request, this_node
+from .groups import Group
+from .lanes import STEP
+from .logs import log
+from .tallies import HEADER, PAYLOAD
+from .transports import gpu_blocks, nccl
+from .transports.messages import HEADER_FORMAT, Messages
+from .transports.mpi import check_gpu_aware
+from .waiting import poll
+from .wires import Request
+
+# How long a call waits for a peer that has only started the exchange to take a payload: a call that
+# has itself only started, and a blocking one.
+_PATIENCE = (0.25, 1.0)
+_NAMES = {SHARED: "shared", IPC: "ipc", GPU_AWARE: "gpu-aware", NCCL: "nccl"}
+_BYTE = np.dtype(np.uint8)
+
+_open: set["Links"] = set()
+# Payloads that their peers have not yet taken.
+_unsent: dict[object, tuple[Group, int]] = {}
 
 
-class Outgoing(NamedTuple):
-    """How a message leaves. Only a `steady` one, with nothing to do `once`, can leave again."""
+class Header(NamedTuple):
+    """An entry of `exchanging`, and what comes with it."""
 
-    rank: int
-    payload: View
-    front: memoryview
-    header: bytes
-    request: Request
-    once: list[Callable[[], None]]
-    steady: bool
+    offset: int
+    nbytes: int
+    way: int
+    prompt: int
+    card: int
+    serial: int
+    block: int
+    signature: int
+
+    @property
+    def steady(self) -> bool:
+        """Whether the payload is there once the header is."""
+        return self.way in (SHARED, IPC, INLINE)
 
 
-class Link:
-    def __init__(self, peer: Peer, make: Callable[[int, Peer], Transport]) -> None:
-        self.peer, self.rank, self._make = peer, peer.rank, make
-        self.messages = Messages(peer)
-        self.transports: dict[int, Transport] = {MESSAGES: self.messages}
-        self.chosen: Transport = self.messages
-        self._logged: object = None
-        # The request and the buffer of a payload that follows its header.
-        self.following: tuple[Request, View] | None = None
+class Departure:
+    """How some payloads leave. Only a `steady` one can leave again."""
 
-    def transport(self, way: int) -> Transport:
-        if way not in self.transports:
-            self.transports[way] = self._make(way, self.peer)
-        return self.transports[way]
+    call: ExchangeCall
+    state: object
 
-    def _message(self, header: Header, payload: View, inline: int, handle: bytes) -> Outgoing:
-        text, request = HEADER_FORMAT.pack(*header) + handle, self.messages.send(inline)
-        return Outgoing(
-            self.rank, payload, self.messages.front[: len(text)], text, request, [], True
-        )
+    def __init__(self, prompt: bool) -> None:
+        self.prompt, self.steady = prompt, True
+        self.payloads: list[View] = []
+        self.ways: list[int] = []
+        # What to do once the payloads are packed.
+        self.actions: list[Callable[[], object]] = []
+        self.requests: list[Request] = []
 
-    def failure(self, prompt: bool) -> Outgoing:
-        """A header that tells the peer not to expect any values."""
-        header = Header(node=this_node(), prompt=prompt)
-        return self._message(header, self.messages.outbox(0, None, 0).buffer, 0, b"")
 
-    def outgoing(
-        self, header: Header, way: int, gpu: Gpu | None, parity: int, lasting: bool
-    ) -> Outgoing:
-        """Make room for a payload. Only for a `lasting` link is anything set up for the next."""
-        peer, nbytes, offer = self.peer, header.nbytes, None
-        if gpu is not None and peer.gpu is None:
-            peer.gpu = gpu
-            self.messages.pin()
-        transport = self.transport(way := way if nbytes else MESSAGES)
-        outbox = transport.outbox(nbytes, gpu, parity)
-        if outbox is None and lasting and not transport.refusal:
-            offer = transport.offer(nbytes, gpu)
-        steady = outbox is not None or bool(transport.refusal)
-        if nbytes:
-            self.chosen = self.messages if outbox is None and steady else transport
-        if nbytes and steady:
-            self._log(transport, gpu)
-        header = header._replace(node=this_node(), on_gpu=gpu is not None)
-        header = header._replace(offer=way) if offer else header
-        if outbox is None:
-            way, outbox = MESSAGES, self.messages.outbox(nbytes, gpu, parity)
-        place = outbox.place if way != MESSAGES or (steady and lasting) else 0
-        state = FOLLOWS if outbox.follows else STEADY
-        header = header._replace(place=place, transport=way, state=state)
-        inline = nbytes if way == MESSAGES and not outbox.follows else 0
-        message = self._message(header, outbox.buffer, inline, offer.handle if offer else b"")
-        if outbox.follows:
-            message.once.append(partial(self._send_following, outbox.buffer, place))
-        if offer:
-            message.once.append(offer.made)
-        return message._replace(steady=steady and not message.once)
+class Links:
+    """They are closed when their `owner` is dropped. Making them is collective."""
 
-    def _log(self, tried: Transport, gpu: Gpu | None) -> None:
-        if self._logged != (choice := (self.chosen.name, gpu)):
-            self._logged, group = choice, self.peer.group
-            why = tried.reason if tried is self.chosen else f"not {tried.name}, as {tried.refusal}"
-            place = gpu.name if gpu else "the host"
-            log.info(
-                "rank %d: values on %s go to rank %d by %s: %s",
-                *(group.rank, place, self.rank, self.chosen.name, why),
+    def __init__(self, group: Group, peers: Sequence[int], owner: object) -> None:
+        self.group, self.peers, self.closed = group, peers, False
+        self.lane = lane = group.lane(HEADER)
+        members = group.node.members if group.node and lane.number is not None else {}
+        lane.connect([peer for peer in peers if peer in members])
+        self._far = {peer: Messages(group, peer) for peer in peers if peer not in members}
+        # Whether `advance` alone can run an exchange of host arrays.
+        self.all_near = not self._far
+        self._arrived = array.array("q", bytes(8 * ARRIVED_WORDS * len(lane.peers)))
+        self._directory = exchanging.directory_bytes(len(members))
+        lane.words[exchanging.ARRIVED] = self._arrived.buffer_info()[0]
+        lane.words[exchanging.DIRECTORY] = self._directory
+        self.advance: Callable[[bytes], Any] = builtin(exchanging.advance, lane.state)
+        # The most bytes of payloads that the lane has room for.
+        self.room = -1 if lane.peers else math.inf
+        # For what holds addresses of the buffers. It is emptied when those change.
+        self.bound = Cache(256)
+        self._block: gpu_blocks.GpuBlock | None = None
+        self._locals: dict[object, View] = {}
+        self.local_room = self.salt = 0
+        self._following: dict[int, tuple[Request, View]] = {}
+        # The ways of the last payloads, or None for shared memory to all.
+        self.ways: Sequence[int] | None = None
+        self._logged: set[object] = set()
+        self._nccl = nccl.start(group) if group.transport == "nccl" else None
+        group.tally.peers = peers
+        if self._far or self._nccl or group.transport == "gpu-aware":
+            _open.add(self)
+            weakref.finalize(
+                owner, orphan_requests.later, partial(self.close, False)
+            ).atexit = False
+
+    def reserve(self, room: int) -> None:
+        if room > self.room:
+            self.lane.reserve(self._directory + room)
+            self.room = self.lane.room - self._directory
+            self.bound.clear()
+
+    def local(self, nbytes: int, gpu: Gpu | None, pinned: bool = False) -> View:
+        """A buffer for what stays on this rank between packing and unpacking."""
+        buffer = self._locals.get((gpu, pinned))
+        if buffer is None or buffer.shape[0] < nbytes:
+            buffer = device_view(nbytes, gpu) if gpu and not pinned else host_view(nbytes, [], gpu)
+            self._locals[gpu, pinned] = buffer
+            self.bound.clear()
+            if gpu is None:
+                self.lane.words[exchanging.LOCAL], self.local_room = buffer.address, nbytes
+        return buffer
+
+    def state(self) -> tuple[Any, ...]:
+        """A departure is good for as long as this is the same."""
+        return self.lane.words[STEP] & 1, self.salt, self._block and self._block.answers.tobytes()
+
+    def set_salt(self, salt: int) -> None:
+        """Something more that the peers must agree on, in all exchanges from now on."""
+        self.salt = self.lane.words[exchanging.SALT] = salt
+
+    def transports(self) -> dict[int, str]:
+        ways = self.ways or [INLINE if peer in self._far else SHARED for peer in self.peers]
+        library = self.group.wire.name if self.group.wire else ""
+        return {peer: _NAMES.get(way, library) for peer, way in zip(self.peers, ways, strict=True)}
+
+    def log(self, gpu: Gpu | None) -> None:
+        for peer, name in self.transports().items() if log.isEnabledFor(logging.INFO) else ():
+            why = "the transport setting asks for it"
+            if self.group.transport == "auto":
+                why = (
+                    "it shares no memory with this rank"
+                    if peer in self._far
+                    else "it is on this node"
+                )
+                why += ", but has not mapped this GPU's memory" * bool(gpu and name == "shared")
+            if (choice := (gpu.name if gpu else "the host", peer, name, why)) not in self._logged:
+                self._logged.add(choice)
+                log.info("rank %d: values on %s go to rank %d by %s: %s", self.group.rank, *choice)
+
+    def _special_way(self, gpu: Gpu | None, prompt: bool) -> int | None:
+        """That of all payloads, which lie on this GPU, if the setting names one."""
+        if gpu is None or self.group.wire is None:
+            return None
+        nccl.check_started(self.group, self._nccl, gpu)
+        if self.group.transport == "gpu-aware":
+            check_gpu_aware(self.group.wire, gpu)
+            return GPU_AWARE
+        # NCCL has no tags, so both sides must be in the same call until it is over.
+        return NCCL if self._nccl and self._nccl.gpu is gpu and prompt else None
+
+    def _gpu_block(self, nbytes: int, gpu: Gpu) -> gpu_blocks.GpuBlock | None:
+        node, lane, block = self.group.node, self.lane.number, self._block
+        if self.group.transport == "shared" or node is None or lane is None or not nbytes:
+            return None
+        if block is None or block.memory.view.gpu is not gpu or block.memory.size < 2 * nbytes:
+            with suppress(OSError, DeviceError):
+                self._block = gpu_blocks.take_block(node, lane, 2 * nbytes, gpu)
+                self.bound.clear()
+            return None if self._block is block else self._block
+        return block
+
+    def departure(
+        self, signature: int, sizes: Sequence[int], gpu: Gpu | None, all_there: bool, prompt: bool
+    ) -> Departure:
+        """Room for payloads that `gpu` packs, from fields that may be `all_there`. Or the host."""
+        orphan_requests.collect()
+        lane, departure, there = self.lane, Departure(prompt), gpu if all_there else None
+        special, near = self._special_way(there, prompt), set(lane.peers)
+        shared = [
+            size * (peer in near and not special)
+            for peer, size in zip(self.peers, sizes, strict=True)
+        ]
+        *offsets, total = offsets_of(shared)
+        block = self._gpu_block(total, there) if there else None
+        members, entries = self.group.node.members if self.group.node else {}, list[int]()
+        answers = self.state()[2]
+        by_ipc = {p for p in near if block and answers[members[p]] == gpu_blocks.MAPPED}
+        room = 0 if by_ipc == near else total
+        self.reserve(room)
+        for peer, size, offset in zip(self.peers, sizes, offsets, strict=True):
+            if special and size:
+                way, payload = special, device_view(size, there)  # type: ignore[arg-type]
+            elif block and peer in by_ipc:
+                offset += (lane.words[STEP] & 1) * block.memory.size // 2
+                way, payload = IPC, bytes_in(block.memory.view, offset, size)
+            elif peer in near:
+                way, payload = SHARED, _bytes_at(lane.next_block() + self._directory + offset, size)
+                if gpu is not None:
+                    address, payload = payload.address, host_view(size, [], gpu)
+                    departure.actions.append(
+                        partial(ctypes.memmove, address, payload.address, size)
+                    )
+            elif size > self._far[peer].room:
+                way, payload = FOLLOWS, host_view(size, [], gpu)
+            else:
+                way = INLINE
+            entry = (
+                offset,
+                size,
+                way,
+                prompt,
+                *((block.card[0], block.serial) if block else (0, 0)),
             )
+            if peer in near:
+                entries += (*entry, 0)
+            else:
+                inline = self._message(departure, peer, (*entry[:4], 0, 0, 0, signature), gpu)
+                payload = inline if way == INLINE else payload
+            if way in (FOLLOWS, GPU_AWARE):
+                departure.actions.append(partial(self._send_following, peer, payload, way))
+            departure.steady &= way in (SHARED, IPC, INLINE)
+            departure.payloads.append(payload)
+            departure.ways.append(way)
+        departure.call = ExchangeCall(signature, entries, room, sum(sizes) if sizes else None)
+        departure.state = (*self.state()[:2], answers)
+        return departure
 
-    def _send_following(self, payload: View, room: int) -> None:
-        peer = self.peer
-        self.messages.agree(room)
-        peer.group.tally.messages[peer.rank, PAYLOAD, True] += 1
-        self.following = (peer.wire.send(payload, peer.rank, peer.group.tag + PAYLOAD), payload)
+    def _message(
+        self, departure: Departure, peer: int, words: Sequence[int], gpu: Gpu | None
+    ) -> View:
+        messages, header = self._far[peer], Header(*words)
+        if messages.fit_outbox(gpu) | messages.fit_inbox(0, gpu):
+            self.bound.clear()
+        payload, request = messages.outgoing(header.nbytes * (header.way == INLINE))
+        text = HEADER_FORMAT.pack(*words[:-1], words[-1] ^ self.salt)
+        departure.actions.append(partial(messages.front.__setitem__, slice(None), text))
+        departure.requests += (messages.receive, request)
+        return payload
 
-    def header(self) -> Header:
-        return Header(*HEADER_FORMAT.unpack(self.messages.arrived))
+    def failure(self) -> Departure:
+        """Headers that tell the peers not to expect any values."""
+        departure, entry = Departure(True), (0, 0, FAILED, True, 0, 0, 0)
+        self.reserve(0)
+        for peer in self._far:
+            self._message(departure, peer, (*entry, 0), None)
+        departure.call = ExchangeCall(0, entry * len(self.lane.peers), 0, 0 if self.peers else None)
+        return departure
 
-    def incoming(self, header: Header, gpu: Gpu | None) -> View:
-        """Where the peer's payload lies, or must be received if it follows."""
-        peer = self.peer
-        peer.wire.nodes[peer.rank] = header.node
-        if header.on_gpu and not peer.has_gpu:
-            peer.has_gpu = True
-            peer.changes += 1
-        if header.offer != MESSAGES:
-            self.transport(header.offer).accept(self.messages.offered())
-        return self.transport(header.transport).inbox(header, gpu)
+    def _send_following(self, peer: int, payload: View, way: int) -> None:
+        group, wire = self.group, self.group.wire
+        assert wire is not None
+        if way == FOLLOWS:
+            self._far[peer].room = payload.shape[0]
+        # The request must not be made without its memory being noted.
+        with uninterrupted():
+            group.tally.messages[peer, PAYLOAD, True] += 1
+            self._following[peer] = (wire.send(payload, peer, group.tag + PAYLOAD), payload)
+
+    def post(self, departure: Departure) -> None:
+        for action in departure.actions:
+            action()
+        if departure.requests:
+            self.group.wire.start(departure.requests)  # type: ignore[union-attr]
+        self.advance(STEPS[START] + departure.call.name)
+        self.ways = departure.ways or self.ways
+
+    def wait(self, call: ExchangeCall, requests: Sequence[Request] = ()) -> bytes:
+        """Until all headers have come. Gives them, as a key to what they mean."""
+        group, again = self.group, STEPS[WAIT] + call.name
+        if requests:
+            group.wait(requests, [peer for peer in self._far for _ in range(2)])
+            group.check()
+        group.finish_step(self.lane, self.advance, again, self.advance(again))
+        return b"".join([self._arrived, *[messages.arrived for messages in self._far.values()]])
+
+    def arrive(
+        self, texts: bytes, departure: Departure, gpu: Gpu | None
+    ) -> tuple[list[Header], list[View]]:
+        """The headers, and the payloads. Those that come by another way are exchanged now."""
+        group, prompt = self.group, departure.prompt
+        listed = map(Header._make, HEADER_FORMAT.iter_unpack(texts))
+        by_peer = dict(zip((*self.lane.peers, *self._far), listed, strict=True))
+        headers = [by_peer[peer] for peer in self.peers]
+        payloads = [self._payload(peer, by_peer[peer], prompt, gpu) for peer in self.peers]
+        sent = dict(
+            zip(self.peers, zip(departure.ways, departure.payloads, strict=True), strict=False)
+        )
+        awaited: list[tuple[Request, int]] = []
+        others: list[tuple[Request, int]] = []
+        pairs = []
+        for peer, header, payload in zip(self.peers, headers, payloads, strict=True):
+            way, own = sent.get(peer, (FAILED, payload))
+            if way == NCCL and not header.prompt:
+                copy_bytes(spare := host_view(own.shape[0], [], own.gpu), own, None)
+                self._send_following(peer, spare, way)
+            by_nccl = header.way == NCCL and prompt
+            if by_nccl or (way == NCCL and header.prompt):
+                pairs.append(
+                    (
+                        peer,
+                        own if way == NCCL and header.prompt else None,
+                        payload if by_nccl else None,
+                    )
+                )
+            if header.way in (FOLLOWS, GPU_AWARE, NCCL) and not by_nccl:
+                awaited.append((group.post(payload, peer, PAYLOAD, sending=False), peer))
+            if peer in self._following:
+                # A peer that has only started may not come back before we have returned.
+                (awaited if header.prompt else others).append((self._following[peer][0], peer))
+        if pairs and self._nccl:
+            self._nccl.trade(group, pairs)
+        for work, patience in ((awaited, math.inf), (others, _PATIENCE[prompt])):
+            if work:
+                group.wait([r for r, _ in work], [peer for _, peer in work], patience, PAYLOAD)
+                group.check()
+        while self._following:
+            peer, following = self._following.popitem()
+            _unsent[mark := object()] = (group, peer)
+            orphan_requests.adopt(group.wire, *following, then=partial(_unsent.pop, mark))  # type: ignore[arg-type]
+        orphan_requests.collect()
+        return headers, payloads
+
+    def _payload(self, peer: int, header: Header, prompt: bool, gpu: Gpu | None) -> View:
+        """Where it lies, or where to receive it."""
+        node, lane, nbytes, block = self.group.node, self.lane.number, header.nbytes, None
+        if header.serial and node is not None and lane is not None:
+            place = (node.members[peer], header.card, header.serial)
+            block = gpu_blocks.mapped_block(node, lane, *place, gpu)
+        if header.way == IPC and block is not None:
+            return bytes_in(block, header.offset, nbytes)
+        if header.way == SHARED:
+            return _bytes_at(header.block + header.offset, nbytes)
+        if header.way == INLINE:
+            return self._far[peer].incoming(nbytes)
+        if header.way == FOLLOWS and self._far[peer].fit_inbox(nbytes, gpu):
+            self.bound.clear()
+        if header.way == NCCL and prompt and self._nccl:
+            return device_view(nbytes, self._nccl.gpu)
+        on_gpu = gpu is not None and header.way == GPU_AWARE
+        return device_view(nbytes, gpu) if gpu and on_gpu else host_view(nbytes, [], gpu)
+
+    def close(self, wait_for_peers: bool) -> None:
+        closed, self.closed = self.closed, True
+        # After a fault, requests are still using the buffers.
+        if closed or self.group.fault is not None:
+            return
+        _open.discard(self)
+        self.bound.clear()
+        self.lane.close()
+        self._block, self._locals = None, {}
+        while self._far:
+            self._far.popitem()[1].close()
+        if wait_for_peers and _unsent:
+            late = partial(_late, self.group)
+            self.group.poll(lambda: not late(), late)
+
+
+def _bytes_at(address: int, nbytes: int) -> View:
+    return View(None, address, (nbytes,), (1,), _BYTE)
+
+
+def _late(only: Group | None = None) -> list[int]:
+    """The peers that are still running, and have yet to take a payload."""
+    orphan_requests.collect()
+    ranks = []
+    for group, rank in [each for each in list(_unsent.values()) if only in (None, each[0])]:
+        assert group.wire is not None
+        notices.read(group.wire)
+        ranks += [rank] * (group.is_sound() and rank not in group.wire.ended_ranks)
+    return ranks
+
+
+def wait_until_sent() -> None:
+    with suppress(TimeoutError):
+        poll(lambda: not _late(), _late)
+
+
+def close_all() -> None:
+    """At exit. Requests may be under way, so all memory stays."""
+    while _open:
+        orphan_requests.keep_for_good(links := _open.pop())
+        links.closed = True
+        for messages in links._far.values():
+            messages.close()
+        for request, _ in links._following.values():
+            links.group.wire.give_up(request, False)  # type: ignore[union-attr]
+
+
+def _forget() -> None:
+    _open.clear()
+    _unsent.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -64,7 +64,7 @@ def tell_end(wire: Wire) -> set[int]:
     """Tell the ranks that could wait for this one. Gives those that were told."""
     read(wire)
     tallies = list(wire.tallies.items())
-    peers = _partners(wire).union(*(tally.peers() for _, tally in tallies))
+    peers = _partners(wire).union(wire.near, *(tally.peers for _, tally in tallies))
     runs = [(number, tally.runs_begun) for number, tally in tallies if tally.has_plans]
     told = peers - wire.ended_ranks.keys() - {wire.rank}
     for peer in told:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import operator
+import os
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias
 
+from ..memory import is_interrupt
 from .deadlocks import OutOfStepError
-from .groups import Group
+from .groups import PLAIN_TRANSPORTS, Group, Meeting
 from .launching import check_mpi_world
+from .nodes import Node
+from .tallies import BOARD
 from .transports import mpi, torch_distributed
 from .waiting import poll, watch_for_end
 from .wires import MOST_LOBBIES, Wire
-
-T = TypeVar("T")
 
 
 class MpiComm(Protocol):
@@ -35,8 +38,6 @@ class WrappedComm:
 
 
 Comm: TypeAlias = WrappedComm | MpiComm | ProcessGroup | None
-
-_alone: dict[object, Any] = {}
 
 
 def native(comm: Comm) -> Any:
@@ -67,15 +68,6 @@ def _library_of(comm: Comm) -> Any:
     )
 
 
-def attached(comm: Comm, make: Callable[[], T]) -> T:
-    """What `make` gave the first time for this communicator. All of one rank share theirs."""
-    things = _attachments(comm) or _alone
-    if make not in things:
-        things[make] = make()
-    thing: T = things[make]
-    return thing
-
-
 def split_native(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]:
     """The library's own object for this rank's part, if it is in one, and what frees that.
 
@@ -84,33 +76,78 @@ def split_native(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], o
     return (None, tuple) if comm is None else _library_of(comm).split(comm, parts)
 
 
-def open_group(comm: Comm, purpose: str) -> Group:
-    """A new group for one object. This is collective."""
-    things = _attachments(comm)
-    if things is None:
-        return Group(None)
-    return open_group_on(things[Wire], purpose)
+class _Opening(Meeting):
+    """A meeting in a communicator's lobby, which one that is given up leaves for the next."""
 
+    def __init__(self, things: Any, purpose: str, transport: object) -> None:
+        self._things, self._asked = things, transport
+        super().__init__(things.get(Group) or Group(things[Wire], -MOST_LOBBIES), purpose)
 
-def open_group_on(wire: Wire, purpose: str) -> Group:
-    if not wire.joined:
-        _join(wire)
-    while True:
-        if -wire.lobby > MOST_LOBBIES:
-            raise OutOfStepError("too many constructors were interrupted on this communicator")
-        lobby, entered = Group(wire, wire.lobby), False
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: Any) -> None:
+        if failure is not None and is_interrupt(failure):
+            return None
         try:
-            with lobby:
-                lobby.check()
+            self.choose_transport(self._asked)
+        except ValueError as error:
+            failure = failure or error
+        return super().__exit__(kind, failure, traceback)
+
+    def _step(self, case: bytes) -> dict[bytes, int]:
+        while True:
+            entered = False
+            try:
+                self.group = self._lobby()
+                self.group.check()
                 entered = True
-                return lobby.child(purpose)
-        except OutOfStepError as error:
-            # A meeting that some rank has left counts as one that never began.
-            if entered and vars(error).get("stuck"):
-                raise
-        finally:
-            if lobby.fault is not None:
-                wire.lobby -= 1
+                return super()._step(case)
+            except OutOfStepError as error:
+                # A meeting that some rank has left counts as one that never began.
+                if vars(error).get("stuck") and (entered or self._entering):
+                    raise
+
+    def _lobby(self) -> Group:
+        old, wire, self._entering = self._things.get(Group), self._things[Wire], False
+        if old is not None and old.fault is None:
+            return old  # type: ignore[no-any-return]
+        if not wire.joined:
+            _join(wire)
+        if (number := old.number - 1 if old else -1) <= -MOST_LOBBIES:
+            raise ValueError("too many constructors were interrupted on this communicator")
+        with Group(wire, number) as lobby:
+            self._things[Group] = lobby
+            lobby.check()
+            self._entering = True
+            lobby.node = node = Node(wire.rank, lobby.gather)
+            wire.near, plain = node.ranks, os.environ.get("DUNNAGE_TRANSPORT") in PLAIN_TRANSPORTS
+            if not lobby.reduce(plain, operator.or_):
+                del lobby.board
+                lobby.add_lane(BOARD, node.take_lane(0)).note_group_steps(lobby.steps)
+        return lobby
+
+
+def meet(comm: Comm | Group, purpose: str, transport: object = None) -> Meeting:
+    """A meeting that can open groups for a new object. On a group, those keep its transport."""
+    if isinstance(comm, Group):
+        return Meeting(comm, purpose)
+    if (things := _attachments(comm)) is not None:
+        return _Opening(things, purpose, transport)
+    (meeting := Meeting(Group(None), purpose)).choose_transport(transport)
+    return meeting
+
+
+def open_group(comm: Comm, purpose: str, transport: object = None) -> Group:
+    """A new group for one object. This is collective."""
+    with meet(comm, purpose, transport) as meeting:
+        pass
+    return meeting.open()
+
+
+def last_group(wire: Wire) -> Group:
+    """For what the ranks have to tell each other as they end."""
+    return Group(wire, -MOST_LOBBIES)
 
 
 def _join(wire: Wire) -> None:

@@ -1,7 +1,7 @@
 """Messages between ranks that do not know who will write to them, with no step over all ranks."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,23 +9,7 @@ from numpy.typing import NDArray
 from ..memory import view_of
 from .groups import Group
 
-T = TypeVar("T")
 Arrays = Mapping[int, NDArray[Any]]
-
-
-def announce(group: Group, counts: Mapping[int, T]) -> dict[int, T]:
-    """Tell some ranks a small value each. Gives those that were told here, by rising rank.
-
-    Each travels by the binary digits of its distance, so a rank takes log2(size) steps.
-    """
-    rank, size = group.rank, group.size
-    notes = [((peer - rank) % size, rank, count) for peer, count in counts.items()]
-    for bit in (1 << n for n in range((size - 1).bit_length())):
-        leaving = {(rank + bit) % size: [note for note in notes if note[0] & bit]}
-        notes = [note for note in notes if not note[0] & bit]
-        notes += group.swap(b"announce", leaving, [(rank - bit) % size])[0]
-    group.end_step()
-    return {sender: count for _, sender, count in sorted(notes, key=lambda note: note[1])}
 
 
 def transfer(group: Group, outgoing: Arrays, counts: Mapping[int, int]) -> NDArray[np.int64]:
@@ -49,9 +33,7 @@ def transfer(group: Group, outgoing: Arrays, counts: Mapping[int, int]) -> NDArr
 
 def deliver(group: Group, outgoing: Arrays) -> tuple[NDArray[np.int64], dict[int, int]]:
     """`transfer`, to ranks that expect nothing. Also gives how many came from each."""
-    counts = announce(
-        group, {peer: values.size for peer, values in outgoing.items() if values.size}
-    )
+    counts = group.announce({peer: values.size for peer, values in outgoing.items() if values.size})
     return transfer(group, outgoing, counts), counts
 
 

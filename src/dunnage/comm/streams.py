@@ -14,17 +14,15 @@ from itertools import groupby
 
 import numpy as np
 
-from ..memory import DeviceError, Event, Flag, Gpu, Launch, Ticket, View, host_view
+from ..memory import DeviceError, Event, Flag, Gpu, Launch, Ticket, host_view
 from . import notices, orphan_requests
-from .connections import Connections
 from .deadlocks import is_lost
 from .ending import abort_job
 from .groups import Group
 from .logs import log
+from .transports import nccl
 from .transports.interface import Awaited, Queued, StreamTransport
 from .transports.ipc import StreamIpc
-from .transports.nccl import StreamNccl
-from .transports.own import OwnCopy
 from .waiting import named, timed_out, timeout
 
 _LOOK_SECONDS, _RELEASE_SECONDS = 0.05, 0.001
@@ -37,52 +35,42 @@ _watching = threading.Lock()
 
 
 def stream_transports(
-    connections: Connections, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
+    group: Group, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
 ) -> list[StreamTransport] | None:
     """Transports to all peers that `gpu` can drive, or None if any rank lacks one. Collective."""
-    transports = _stream_transports(connections, gpu, sent, received)
+    transports = _stream_transports(group, gpu, sent, received)
     if gpu is not None and sent:
         ways = [f"{t.name} to {named(t.outboxes)}" for t in transports or () if t.outboxes]
         blocking = "the host, as some rank has no transport that its GPU can drive"
-        log.info(
-            "rank %d: a stream's values go by %s",
-            connections.group.rank,
-            ", ".join(ways) or blocking,
-        )
+        log.info("rank %d: a stream's values go by %s", group.rank, ", ".join(ways) or blocking)
     return transports
 
 
 def _stream_transports(
-    connections: Connections, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
+    group: Group, gpu: Gpu | None, sent: Mapping[int, int], received: Mapping[int, int]
 ) -> list[StreamTransport] | None:
-    group, setting = connections.group, connections.transport
-    with group.together():
-        if gpu is not None:
-            connections.check_nccl(gpu)
-    facts = {setting, "host" if gpu is None else "simulated" if gpu.simulated else "real"}
-    facts = group.reduce(facts | {"linked"} if sent else facts, operator.or_)
+    own = {group.transport, "host" if gpu is None else gpu.uuid(), "linked" * bool(sent)}
+    facts = group.reduce(own, operator.or_)
     if gpu is None or "host" in facts or "linked" not in facts:
         return None if "host" in facts else []
     if facts & {"mpi", "torch", "shared", "gpu-aware"}:
         return None
-    setting = "ipc" if "ipc" in facts else setting
+    setting = "ipc" if "ipc" in facts else group.transport
     # NCCL refuses two ranks on one GPU.
-    apart = len(set(group.gather(gpu.uuid()))) == group.size
-    transports: list[StreamTransport] = []
-    if (setting == "nccl" or (setting == "auto" and apart)) and connections.start_nccl(gpu):
-        rest = sent
-    else:
+    apart = sum(isinstance(fact, bytes) for fact in facts) == group.size
+    if setting == "nccl" or (setting == "auto" and apart):
+        if shared := nccl.start(group, gpu):
+            return [nccl.StreamNccl(group, shared, sent, received)]
         with group.together():
-            connections.check_nccl(gpu)
-        transports.append(StreamIpc(group, gpu, sent, received, setting == "ipc"))
-        rest = {peer: size for peer, size in sent.items() if peer not in transports[0].inboxes}
-        if not group.reduce(bool(rest), operator.or_):
-            return transports
-        if not (apart and connections.start_nccl(gpu)):
-            transports[0].close()
-            return None
-    assert connections.nccl is not None
-    return [*transports, StreamNccl(group, connections.nccl, rest, received)]
+            nccl.check_started(group, shared, gpu)
+    ipc = StreamIpc(group, gpu, sent, received)
+    rest = {peer: size for peer, size in sent.items() if peer not in ipc.inboxes}
+    if not group.reduce(bool(rest), operator.or_):
+        return [ipc]
+    if apart and (shared := nccl.start(group, gpu)):
+        return [ipc, nccl.StreamNccl(group, shared, rest, received)]
+    ipc.close()
+    return None
 
 
 class StreamLinks:
@@ -91,11 +79,8 @@ class StreamLinks:
     With a timeout, the stream says in pinned memory whom it waits for, and that thread looks on.
     """
 
-    def __init__(
-        self, connections: Connections, gpu: Gpu, transports: list[StreamTransport], own: View
-    ) -> None:
-        self.group, self._gpu = connections.group, gpu
-        self.transports = [*transports, OwnCopy(self.group.rank, own)]
+    def __init__(self, group: Group, gpu: Gpu, transports: list[StreamTransport]) -> None:
+        self.group, self._gpu, self.transports = group, gpu, transports
         self.outboxes = {p: boxes for t in self.transports for p, boxes in t.outboxes.items()}
         self.inboxes = {p: boxes for t in self.transports for p, boxes in t.inboxes.items()}
         self.closed = self.captured = False
@@ -182,6 +167,14 @@ class StreamLinks:
         for transport in self.transports:
             transport.release()
         return _RELEASE_SECONDS
+
+    def check(self) -> None:
+        try:
+            for transport in self.transports:
+                transport.check()
+        except Exception as error:
+            self.group.abandon(error)
+        self.group.check()
 
     def note_capture(self) -> None:
         """A graph holds all this for good."""

@@ -1,15 +1,12 @@
 """A wire: tagged messages of host bytes between the ranks of one communicator or process group."""
 
-import hashlib
-import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-from ..memory import View
+from ..memory import Gpu, View
 from .tallies import TAGS, Tally
 
 Request = Any
@@ -18,8 +15,6 @@ Buffer = View | bytearray
 
 # The wire's own tag, and the longest message under it.
 NOTICE, NOTICE_BYTES = 0, 16 << 10
-# The length of a message that is a header alone.
-BRIEF_BYTES = 256
 # Groups below zero are lobbies, in which the ranks meet to make the others.
 MOST_LOBBIES = 1000
 FORKED = (
@@ -29,12 +24,6 @@ FORKED = (
 _MOST_PROBES, _MOST_OLD_TALLIES = 4096, 64
 
 _wires: weakref.WeakValueDictionary[int, "Wire"] = weakref.WeakValueDictionary()
-
-
-@cache
-def this_node() -> int:
-    """A number that the ranks of one node share."""
-    return int.from_bytes(hashlib.sha256(os.fsencode(os.uname().nodename)).digest()[:7])
 
 
 class Fault(NamedTuple):
@@ -62,10 +51,12 @@ class Wire(ABC):
     def __init__(self, rank: int, size: int, largest_tag: int) -> None:
         self.rank, self.size = rank, size
         self.slots = largest_tag // TAGS - MOST_LOBBIES - 1
-        self.next_number, self.lobby = 0, -1
+        self.next_number = 0
         self.taken_slots: set[int] = set()
-        # The node of each rank that has been heard from.
-        self.nodes: dict[int, int] = {}
+        # The ranks that this one shares memory with.
+        self.near: Sequence[int] = ()
+        # By GPU, the NCCL communicator that all groups share, or why it did not start.
+        self.nccl: dict[Gpu, Any] = {}
         # For each group that was given up, the earliest fault that is known.
         self.abandoned: dict[int, Fault] = {}
         # The ranks that have ended, with the number of runs that they queued in each group.
@@ -116,10 +107,6 @@ class Wire(ABC):
     @abstractmethod
     def prepare(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
         """A request to `start` any number of times, and then to `free`."""
-
-    def prepare_brief(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
-        """`prepare`, where both sides know that the message has BRIEF_BYTES."""
-        return self.prepare(buffer, peer, tag, sending=sending)
 
     @abstractmethod
     def start(self, requests: Sequence[Request]) -> None: ...

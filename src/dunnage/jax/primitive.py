@@ -52,7 +52,7 @@ def _eagerly(x: jax.Array, *, call: Call) -> jax.Array:
     try:
         shape = _shaped(jax.typeof(x), call=call)[0].shape
     except (TypeError, ValueError) as error:
-        call.operator.refuse(error)
+        call.operator.runner.refuse(error)
         raise
     return run_now([x], shape, run)
 

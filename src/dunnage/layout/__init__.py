@@ -27,6 +27,7 @@ from .datatype import (
     signature_of,
     type_layout,
 )
+from .distributions import Distribution
 from .dtypes import from_numpy
 from .index import Index, IndexTable, Integers, Step, step_of_list
 from .integers import integer, integer_list, integers, real
@@ -50,6 +51,7 @@ __all__ = [
     "SRC",
     "Datarep",
     "Datatype",
+    "Distribution",
     "Index",
     "IndexTable",
     "Integers",

@@ -11,11 +11,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..comm import Comm
+from ..comm import Comm, Group, open_group
 from ..layout import integer, real
 from ..memory import Array, public
 from ..pairs import BodiesLike
-from ..sharded import ArrayGroup, Devices
+from ..sharded import Devices
 from .bodies import Bodies, checked_bodies
 from .forces import checked_ni
 from .formats.archives import read_checkpoint, write_checkpoint
@@ -72,13 +72,13 @@ class Simulation:
         integrator: str = "leapfrog",
         eta: float = 0.01,
     ) -> None:
-        with ArrayGroup.of(comm, "Simulation") as ranks:
+        with open_group(comm, "Simulation") as ranks:
             self._start(bodies, (eps, dt, G, ni, dtype, integrator, eta), devices, ranks, {})
 
     def _start(
-        self, bodies: Any, choices: Sequence[Any], devices: Any, comm: ArrayGroup, carried: Carried
+        self, bodies: Any, choices: Sequence[Any], devices: Any, comm: Group, carried: Carried
     ) -> None:
-        self._group = group = comm.group
+        self._group = group = comm
         with group.together():
             given = checked_bodies(bodies)
             self._settings = settings = _checked(len(given), *choices)
@@ -288,8 +288,8 @@ class Simulation:
         >>> dn.nbody.Simulation.load("run.npz")
         <Simulation of 4 bodies in float64, at step 3>
         """
-        ranks = ArrayGroup.of(comm, "Simulation")
-        with ranks.group.together():
+        ranks = open_group(comm, "Simulation")
+        with ranks.together():
             bodies, settings, carried, notes = read_checkpoint(Path(path))
         start_time, steps = settings.pop("start_time"), settings.pop("steps")
         self = object.__new__(cls)

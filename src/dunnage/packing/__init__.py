@@ -2,10 +2,11 @@
 
 from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, structure_of
-from .calls.recent import put_bounded, recall, release_memory, remember
+from .calls.cache import Cache, recall, recent, release_memory, remember
 from .calls.structure import Identified, addresses_of, identify
 from .calls.watching import Watch
 from .copies import Copies, CopyPlan, copy_parts
+from .cpu.program import THREAD_WORK, run_alone
 from .functions import (
     asarray,
     cast,
@@ -20,19 +21,24 @@ from .functions import (
 )
 from .plan import Plan
 from .resident_lists import resident_list
+from .rows import RowBatch, RowLists
 from .selections.base import Selectable, Selection, contents
 from .selections.casts import scalar_of
 from .selections.typed import absolute, address, typed
 from .transfers import Transfer, copy_bytes
 
 __all__ = [
+    "THREAD_WORK",
     "Batch",
     "Binding",
+    "Cache",
     "Copies",
     "CopyPlan",
     "Identified",
     "Plan",
     "Rounds",
+    "RowBatch",
+    "RowLists",
     "Selectable",
     "Selection",
     "Transfer",
@@ -52,11 +58,12 @@ __all__ = [
     "is_array",
     "on_host",
     "pack",
-    "put_bounded",
     "recall",
+    "recent",
     "release_memory",
     "remember",
     "resident_list",
+    "run_alone",
     "scalar_of",
     "structure_of",
     "take",

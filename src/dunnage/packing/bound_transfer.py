@@ -22,16 +22,14 @@ from ..memory import (
     view_of,
 )
 from .calls.binding import Binding, main_gpu, structure_of
+from .calls.cache import Cache
 from .calls.call import QueuedCall
 from .calls.host_entry import host_entry
-from .calls.recent import put_bounded
 from .calls.structure import Identified, identify
 from .calls.watching import Watch
 from .gpu.program import Place
 from .overflow import LIKE_A_FLAG, OverflowFlag
 from .transfers import Transfer
-
-_MOST_BINDINGS = 64
 
 Span = tuple[int, int]
 
@@ -50,9 +48,9 @@ class BoundTransfer:
         self.transfer, self.watch, self._overflow = transfer, Watch(transfer.views), overflow
         self._fixed = [forbid_resize(view) for view in transfer.views]
         # For each kind of buffer, the move and any range check before it.
-        self._bindings: dict[Hashable, tuple[Binding, Binding | None]] = {}
+        self._bindings = Cache()
         # For each message, its last call on a stream, and a test that the message is unchanged.
-        self._queued: dict[Hashable, tuple[weakref.ref[QueuedCall], Callable[[Any], object]]] = {}
+        self._queued = Cache()
         message, self._gpu = transfer.message, main_gpu(transfer.views, None)
         one_gpu = self._gpu is not None and all(view.gpu is self._gpu for view in transfer.views)
         self._repeats = one_gpu and not any(library.demanding for library in transfer.libraries)
@@ -88,7 +86,7 @@ class BoundTransfer:
     def move(self, message: Any, unpacking: bool, stream: StreamLike, span: Span) -> bool:
         """Move a span of the message. False means that nothing was done."""
         arrays = (message,)
-        if stream is not None and (repeat := self._queued.get((id(message), unpacking, span))):
+        if stream is not None and (repeat := self._queued.recall((id(message), unpacking, span))):
             # While that work is remembered it holds the message, so the id is no other object's.
             queued = repeat[0]()
             if queued is not None and repeat[1](message):
@@ -97,12 +95,12 @@ class BoundTransfer:
         found = identify(arrays)
         if found[0] is None:
             found = identify(arrays := (view_of(message),))
-        known = self._bindings.get((found[0], unpacking, span))
+        known = self._bindings.recall((found[0], unpacking, span))
         if known is None:
             buffer = view_of(arrays[0])
             known = self._bind(buffer, unpacking, span)
             key = (structure_of(arrays, [buffer]), unpacking, span)
-            put_bounded(self._bindings, key, known, _MOST_BINDINGS)
+            self._bindings.remember(key, known)
         address, nbytes = int.from_bytes(found[1], byteorder), span[1] - span[0]
         lows, reach = self._spans
         near = reach[bisect_left(lows, address + nbytes)] > address
@@ -133,7 +131,7 @@ class BoundTransfer:
             unchanged = view_of  # This raises if it has been closed.
         else:
             return
-        put_bounded(self._queued, name, (weakref.ref(queued), unchanged), _MOST_BINDINGS)
+        self._queued.remember(name, (weakref.ref(queued), unchanged))
 
     def _bind(self, buffer: View, unpacking: bool, span: Span) -> tuple[Binding, Binding | None]:
         transfer = self.transfer

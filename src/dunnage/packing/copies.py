@@ -20,7 +20,7 @@ from ..layout import (
 from ..memory import StreamLike, View, forbid_resize, uninterrupted
 from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, run_batch
-from .calls.recent import recall, remember
+from .calls.cache import recall, remember
 from .calls.structure import identify
 from .calls.watching import Watch
 from .selections.base import Selectable, contents
@@ -65,7 +65,7 @@ class Copies:
         return any(dtype.names is not names for dtype, names in self.names)
 
     def run(self, stream: StreamLike, name: Hashable = None) -> None:
-        """With a `name`, `run_familiar` can do the same again."""
+        """With a `name`, `run_cached` can do the same again."""
         target, source = self.target, self.source
         if self.batch is not None:
             familiar = None if name is None else (name, (*target.selections, *source.selections))

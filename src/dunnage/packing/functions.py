@@ -30,8 +30,8 @@ from ..memory import (
     view_of,
     wrap,
 )
-from .calls.binding import Binding, main_gpu, run_familiar
-from .calls.recent import recall, remember
+from .calls.binding import Binding, main_gpu, run_cached
+from .calls.cache import recall, remember
 from .calls.structure import identify
 from .copies import Copies
 from .selections.base import Selectable, Selection, Taken, contents, view_under
@@ -93,7 +93,7 @@ def pack(
                 binding.plain(identify((out,))[1] + found[1])
                 return out
             out = new_bytes(nbytes, gpu, may_wait=stream is None)
-    if out is not None and run_familiar(name, (out, *selections), stream):
+    if out is not None and run_cached(name, (out, *selections), stream):
         return out
     transfer = Transfer(selections, check_datarep(datarep))
     out = transfer.pack(0, transfer.message.nbytes, out, stream, name=name)
@@ -125,7 +125,7 @@ def unpack(
     [[0, 7], [0, 8]]
     """
     name = _UNPACK if datarep is _NATIVE else (_UNPACK, check_datarep(datarep))
-    if not run_familiar(name, (message, *selections), stream):
+    if not run_cached(name, (message, *selections), stream):
         transfer = Transfer(selections, check_datarep(datarep))
         transfer.unpack(0, message, stream, whole=True, name=name)
 
@@ -146,7 +146,7 @@ def copy(dst: Selectable, src: Selectable, stream: StreamLike = None) -> None:
     >>> u.tolist()
     [3, 2, 1, 0]
     """
-    if not run_familiar(_COPY, (dst, src), stream):
+    if not run_cached(_COPY, (dst, src), stream):
         Copies((dst,), (src,)).run(stream, _COPY)
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from ..layout import Datarep, Layout, Move, drops_imaginary, lazy, message_part, repeats_a_byte
 from .calls.batch import Batch
-from .calls.recent import recall, remember
+from .calls.cache import recall, remember
 
 # The size of every type that can be cast divides this.
 _WIDEST_CAST = 16

@@ -18,7 +18,7 @@ from ..memory import (
 )
 from .calls.batch import Batch, Rounds
 from .calls.binding import Binding, main_gpu, run_batch
-from .calls.recent import recall, remember
+from .calls.cache import recall, remember
 from .messages import Message, message_of
 from .overflow import OVERFLOW, new_flag
 from .selections.base import contents, layout_of, view_under
@@ -141,7 +141,8 @@ class Transfer:
         if len(rounds := self.rounds()) == 1:
             return batch
         key = (batch, first_slot, *rounds)
-        if (ordered := recall(key)) is None:
+        ordered: Batch | None = recall(key)
+        if ordered is None:
             parts = [[m for m in batch.moves if m.dst_slot - first_slot in run] for run in rounds]
             ordered = Rounds([Batch(moves) for moves in parts if moves] or [batch])
             remember(key, ordered, batch.moves)
@@ -158,7 +159,7 @@ class Transfer:
     ) -> Any:
         """Pack the message bytes [start, stop). With `wait`, finish even on a stream.
 
-        With a `name`, `run_familiar` can do the same again.
+        With a `name`, `run_cached` can do the same again.
         """
         if out is None:
             out = self.new_buffer(stop - start, stream)

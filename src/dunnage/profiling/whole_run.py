@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..comm import failure_status, open_group_on, open_wires
+from ..comm import failure_status, last_group, open_wires
 from ..kernel import WAITED_NANOSECONDS
 from .profiles import Lines, Profile, table
 
@@ -38,7 +38,7 @@ def _report(profile: Profile, process: int) -> None:
     # If the others have failed or ended, each rank prints its own.
     if wire is not None and not failure_status():
         with suppress(ValueError, OSError):
-            runs = open_group_on(wire, "DUNNAGE_PROFILE").gather(own)
+            runs = last_group(wire).gather(own)
     if runs[0].rank == own.rank:
         print(_text(runs), file=sys.stderr, flush=True)
 

@@ -1,6 +1,5 @@
 """Routes, halos and domains: who gets what, and the one engine that runs it."""
 
-from .blocks import block_halo
 from .boundaries import Boundary
 from .closing import Closing
 from .collectives.sums import check_unwrapped
@@ -14,14 +13,18 @@ from .operators.handles import Handle
 from .operators.operator import Operator, Request, dense_view, operator_numbered
 from .operators.settings import linear_part, read_settings, settings_text
 from .patterns.axes import Axis, low_and_high
+from .patterns.redistribution import Pieces, Redistribution, in_slabs
+from .patterns.regions import Pattern, Points, Regions
 from .patterns.topology import as_flag, even_edges, per_axis, squarest
 from .plans import ExchangePlan
 from .route import Box, Route
-from .running.engine import PeerError
-from .running.runner import Pending
-from .slabs import Load, Loads, PreparedCopy, RepeatedCopies, Slabs
+from .running.prepared import headers_only, load
+from .running.runner import PeerError, Pending, Runner
+from .running.schedule import EARLY, LATE, Operation
 
 __all__ = [
+    "EARLY",
+    "LATE",
     "Axis",
     "Boundary",
     "Box",
@@ -34,26 +37,30 @@ __all__ = [
     "Halo",
     "Handle",
     "Lengths",
-    "Load",
-    "Loads",
+    "Operation",
     "Operator",
+    "Pattern",
     "PeerError",
     "Pending",
-    "PreparedCopy",
-    "RepeatedCopies",
+    "Pieces",
+    "Points",
+    "Redistribution",
+    "Regions",
     "Request",
     "Route",
-    "Slabs",
+    "Runner",
     "Width",
     "as_flag",
-    "block_halo",
     "check_unwrapped",
     "dense_view",
     "even_edges",
     "field_parts",
     "handle_of",
+    "headers_only",
+    "in_slabs",
     "levels_of",
     "linear_part",
+    "load",
     "low_and_high",
     "operator_numbered",
     "per_axis",

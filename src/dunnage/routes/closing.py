@@ -8,8 +8,8 @@ from ..memory import public
 
 @public
 class Closing:
-    def _close(self, politely: bool) -> None:
-        """Without `politely`, the other ranks may not be closing too, so none is waited for."""
+    def _close(self, wait_for_peers: bool) -> None:
+        """Without `wait_for_peers`, the other ranks may not be closing too."""
         raise NotImplementedError
 
     def __enter__(self) -> Self:

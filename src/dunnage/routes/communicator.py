@@ -12,7 +12,6 @@ from ..comm import (
     Group,
     Team,
     WrappedComm,
-    chosen_transport,
     launched_comm,
     native,
     open_group,
@@ -52,7 +51,7 @@ class Communicator(WrappedComm, Closing):
     def __init__(self, comm: Comm) -> None:
         self._native, self._closed = native(comm), False
         with open_group(comm, "Communicator") as group:
-            team = Team(group, chosen_transport(group, None) not in ("mpi", "torch"))
+            team = Team(group)
         self._group, self._agreement = group, Agreement(group, team)
         self._sums = Sums(self._agreement)
         self._free_native: Callable[[], object] = tuple
@@ -68,7 +67,7 @@ class Communicator(WrappedComm, Closing):
         # A rank that leaves one level must not be waited for in another.
         cause = RuntimeError("an allreduce has failed, or was cut short")
         for own in (level._runner.group for level in self._levels):
-            own.brittle = True
+            own.abort_on_any_error = True
             # A cycle would keep the wire, and so Gloo's threads, until the collector came.
             own.on_fault.append(partial(_abandon, weakref.ref(group), cause))
             group.on_fault.append(partial(own.abandon, cause))
@@ -204,7 +203,7 @@ class Communicator(WrappedComm, Closing):
 
         with self._group:
             self._check_open()
-            choices = self._agreement.team.objects(self._agreement.checked("split", check))
+            choices = self._group.gather(self._agreement.checked("split", check))
             parts: dict[int, list[int]] = {}
             for rank in sorted(range(self.size), key=lambda rank: choices[rank][1]):
                 if choices[rank][0] is not None:
@@ -224,12 +223,12 @@ class Communicator(WrappedComm, Closing):
         """Free its buffers, and any `native` from `split`. Objects that were made on it work on."""
         self._close(True)
 
-    def _close(self, politely: bool) -> None:
+    def _close(self, wait_for_peers: bool) -> None:
         self._closed = True
         vars(self).update(_sums=None, _agreement=None)
         for level in self._levels:
-            level._close(politely)
-        if politely:
+            level._close(wait_for_peers)
+        if wait_for_peers:
             free, self._free_native = self._free_native, tuple
             free()
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from ..comm import Comm, Group, announce, chosen_transport, open_group
+from ..comm import Comm, Group, Meeting, meet
 from ..layout import real
 from ..memory import Array, ArrayT, StreamLike
 from .closing import Closing
 from .halo import Halo
-from .particles.lists import Binned, Sorted
+from .particles.lists import Binned
 from .particles.parts import Cuts, checked_box
 from .particles.positions import Positions
 from .patterns.topology import UNSET, least_halo, per_axis, topology
@@ -62,14 +62,12 @@ class Domain(Closing):
             lengths = [high - low for low, high in ends]
             return least_halo(group.size, lengths, [1] * len(ends), corners=False, cells=False)
 
-        with open_group(comm, "Domain") as group:
-            with group.together() as agreed:
-                ends = checked_box(box)
-                grid, periods = topology(comm, group.size, len(ends), ranks, periodic, default)
-                agreed.update(box=ends, ranks=grid, periodic=periods)
-            place = np.unravel_index(group.rank, grid)
-            marks = [range(count + 1) for count in grid]
-            self._open(group, map(Cuts.of, ends, marks, periods, map(int, place)), transport)
+        with meet(comm, "Domain", transport) as meeting:
+            group, ends = meeting.group, checked_box(box)
+            grid, periods = topology(comm, group.size, len(ends), ranks, periodic, default)
+            meeting.agreed.update(box=ends, ranks=grid, periodic=periods)
+        place, marks = np.unravel_index(group.rank, grid), [range(count + 1) for count in grid]
+        self._open(meeting, map(Cuts.of, ends, marks, periods, map(int, place)))
 
     @classmethod
     def from_halo(
@@ -87,20 +85,19 @@ class Domain(Closing):
         """
         if not isinstance(halo, Halo) or not hasattr(halo, "ranks"):
             raise TypeError("halo must come from Halo.split or Halo.grid")
-        with halo._runner.group as parent, parent.child("Domain.from_halo") as group:
-            with group.together() as agreed:
-                halo._runner.check_open()
-                cells = halo.global_shape
-                agreed["box"] = ends = checked_box(cells if box is None else box)
-                if len(ends) != len(cells) or not all(cells):
-                    raise ValueError(f"a box of {len(ends)} axes cannot span a grid of {cells}")
-            self, axes = object.__new__(cls), zip(ends, halo._grid.cuts, halo.coords, strict=True)
-            self._open(group, (Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes), transport)
+        with Meeting(halo._runner.group, "Domain.from_halo") as meeting:
+            meeting.choose_transport(transport)
+            halo._runner.check_open()
+            cells = halo.global_shape
+            meeting.agreed["box"] = ends = checked_box(cells if box is None else box)
+            if len(ends) != len(cells) or not all(cells):
+                raise ValueError(f"a box of {len(ends)} axes cannot span a grid of {cells}")
+        self, axes = object.__new__(cls), zip(ends, halo._grid.cuts, halo.coords, strict=True)
+        self._open(meeting, (Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes))
         return self
 
-    def _open(self, group: Group, cuts: Iterator[Cuts], transport: str | None) -> None:
-        self._group, self._cuts, self._closed = group, tuple(cuts), False
-        self._transport = chosen_transport(group, transport)
+    def _open(self, meeting: Meeting, cuts: Iterator[Cuts]) -> None:
+        self._group, self._cuts, self._closed = meeting.open(), tuple(cuts), False
 
     @property
     def bounds(self) -> tuple[tuple[float, float], ...]:
@@ -135,11 +132,12 @@ class Domain(Closing):
         [[2.5]]
         """
         with self._group as group:
-            with group.together():
-                place = self._positions(position, stream).by_owner(group.rank, group.size)
-            with self._routes_group() as fresh:
-                own = place()
-                return self._route(fresh, own, announce(fresh, own.counts), False)
+            with Meeting(group, "Domain.migrate") as meeting:
+                meeting.notes, place = self._positions(position, stream).by_owner(
+                    group.rank, group.size
+                )
+            with self._routes_group(meeting) as fresh:
+                return Route._of(partial(Binned, group.rank, place(), meeting.notes, False), fresh)
 
     def ghosts(
         self, position: ArrayT, reach: float | Sequence[float], *, stream: StreamLike = None
@@ -162,18 +160,20 @@ class Domain(Closing):
         [[10.5]]
         """
         with self._group as group:
-            with group.together() as agreed:
+            with Meeting(group, "Domain.ghosts") as meeting:
                 given = per_axis(reach, "reach", len(self._cuts))
-                reaches = tuple(real(each, "reach", 0) for each in given)
+                reaches = tuple([real(each, "reach", 0) for each in given])
                 positions = self._positions(position, stream)
-                own, segments = positions.by_image(reaches)
-                agreed.update({"reach": reaches, "the positions' type": positions.view.dtype.name})
-            with self._routes_group() as fresh:
-                coming = announce(fresh, segments)
-                counts = {peer: sum(n for n, _ in theirs) for peer, theirs in coming.items()}
-                shift = positions.shifts([each for theirs in coming.values() for each in theirs])
-                repeats = fresh.reduce(own.most > 1, operator.or_)
-                return self._route(fresh, own, counts, repeats), shift
+                own, meeting.notes = positions.by_image(reaches)
+                meeting.agreed.update(
+                    {"reach": reaches, "the positions' type": positions.type_name}
+                )
+                meeting.flags = own.most > 1
+            with self._routes_group(meeting) as fresh:
+                coming, shift = positions.shifts(meeting.notes)
+                return Route._of(
+                    partial(Binned, group.rank, own, coming, bool(meeting.flags)), fresh
+                ), shift
 
     def wrap(self, position: ArrayT, *, stream: StreamLike = None) -> ArrayT:
         """A new array of the positions, wrapped into the box. JAX's need this before `migrate`.
@@ -190,24 +190,16 @@ class Domain(Closing):
         return Positions(position, self._cuts, stream)
 
     @contextmanager
-    def _routes_group(self) -> Iterator[Group]:
+    def _routes_group(self, meeting: Meeting) -> Iterator[Group]:
         """An error here is on one rank alone, so it breaks the new route and the domain."""
-        with self._group.child("a domain's route") as fresh:
-            try:
-                yield fresh
-            except Exception as error:
-                fresh.abandon(error)
-                self._group.abandon(error)
-                raise
-
-    def _route(self, group: Group, own: Sorted, coming: dict[int, int], repeats: bool) -> Route:
-        return Route._over(Binned(group.rank, own, coming, repeats), group, self._transport, True)
+        with self._group.abandoning(), (fresh := meeting.open()).abandoning():
+            yield fresh
 
     def close(self) -> None:
         """Refuse further calls. The routes that it has made go on working."""
         self._closed = True
 
-    def _close(self, politely: bool) -> None:
+    def _close(self, wait_for_peers: bool) -> None:
         self.close()
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from functools import partial
-from typing import Any, NoReturn, Self, overload
+from typing import NoReturn, Self, overload
 
 from ..comm import Group
 from ..kernel import GATHERS, counters
@@ -19,6 +19,7 @@ from .patterns.grids import Grid
 from .patterns.ids import route_from_ids
 from .plans import ExchangePlan
 from .route import Route
+from .running.prepared import load
 from .running.runner import Pending
 from .running.schedule import EARLY, LATE, Operation
 
@@ -53,9 +54,7 @@ class Halo(HaloConstructors, Closing):
         >>> u.tolist()
         [2, 1, 2, 1]
         """
-        runner, exchange = self._runner, _EXCHANGE[self._own]
-        if stream is not None or type(axis) is not int or not runner.repeat(exchange, fields, axis):
-            runner.run(partial(runner.binder.load, fields, axis, exchange), stream)
+        self._runner.run(load, self._pattern, fields, axis, _EXCHANGE[self._own], stream=stream)
 
     def pad(
         self,
@@ -83,7 +82,7 @@ class Halo(HaloConstructors, Closing):
         >>> Halo.split((3,), 2).pad(np.array([1, 2, 3]), "reflect").tolist()
         [3, 2, 1, 2, 3, 2, 1]
         """
-        result: ArrayT = self._apply(_PAD[self._own], x, boundary, axis, stream, out)
+        result: ArrayT = self._outputs.run((x,), _PAD[self._own], axis, out, stream, boundary)
         return result
 
     def fold(
@@ -107,23 +106,8 @@ class Halo(HaloConstructors, Closing):
         [21, 2, 13]
         """
         fold = _FOLD[EARLY if out is None else self._own]
-        result: ArrayT = self._apply(fold, padded, boundary, axis, stream, out)
+        result: ArrayT = self._outputs.run((padded,), fold, axis, out, stream, boundary)
         return result
-
-    def _apply(
-        self,
-        operation: Operation,
-        x: Any,
-        boundary: Boundary,
-        axis: int,
-        stream: StreamLike,
-        out: Any,
-    ) -> Any:
-        if out is None and stream is None and type(axis) is int:
-            result = self._outputs.repeat(x, operation, axis, boundary)
-            if result is not None:
-                return result
-        return self._outputs.run((x,), lambda: operation, axis, out, stream, boundary)
 
     @overload
     def gather(self, x: ArrayT, axis: int = ..., *, root: None = ...) -> ArrayT: ...
@@ -166,17 +150,17 @@ class Halo(HaloConstructors, Closing):
         return whole if wanted else None
 
     def _gathering(self, parent: Group, wanted: bool) -> Route:
-        group, transport = parent.child("Halo.gather"), self._runner.connections.transport
+        group = parent.child("Halo.gather")
         if isinstance(self._pattern, Grid):
             whole = tuple(map(slice, [0] * len(self.ranks), self.global_shape)) if wanted else None
-            return Route._of(partial(Boxes, group, self.slices, whole), group, transport)
+            return Route._of(partial(Boxes, group, self.slices, whole), group)
         own = self.ids[self.owned]
         count = parent.reduce(len(own), operator.add)
         with parent.together():
             if len(stray := own[(own < 0) | (own >= count)]):
                 raise ValueError(f"gather needs ids from 0 to {count - 1}, but one is {stray[0]}")
         want = range(count * wanted)
-        return Route._of(partial(route_from_ids, group, own, want), group, transport)
+        return Route._of(partial(route_from_ids, group, own, want), group)
 
     def start(self, *fields: FieldLike, axis: int = 0, stream: StreamLike = None) -> Pending:
         """Begin an exchange. The owned values are read now, and may change before `wait`.
@@ -188,8 +172,7 @@ class Halo(HaloConstructors, Closing):
         >>> u.tolist()
         [2, 1, 2, 1]
         """
-        runner = self._runner
-        return runner.start(partial(runner.binder.load, fields, axis, _START), stream)
+        return self._runner.start(load, self._pattern, fields, axis, _START, stream=stream)
 
     def accumulate(
         self, *fields: FieldLike, op: str = "sum", axis: int = 0, stream: StreamLike = None
@@ -206,8 +189,9 @@ class Halo(HaloConstructors, Closing):
         >>> u.tolist()
         [10, 21, 12, 20]
         """
-        runner = self._runner
-        runner.run(lambda: runner.binder.load(fields, axis, _accumulating(op)), stream)
+        self._runner.run(
+            lambda: load(self._pattern, fields, axis, _accumulating(op)), stream=stream
+        )
 
     def plan(self, *fields: FieldLike, axis: int = 0, op: str | None = None) -> ExchangePlan:
         """An exchange of these very arrays, which on a GPU's stream need not block. Collective.
@@ -228,7 +212,9 @@ class Halo(HaloConstructors, Closing):
         [3, 1, 2, 3, 1]
         """
         return ExchangePlan._of(
-            self._runner, lambda: (fields, axis, _START if op is None else _accumulating(op))
+            self._runner,
+            self._pattern,
+            lambda: (fields, axis, _START if op is None else _accumulating(op)),
         )
 
     @property
@@ -241,12 +227,12 @@ class Halo(HaloConstructors, Closing):
         """Finish any exchange under way, and free the buffers and the plans."""
         self._close(True)
 
-    def _close(self, politely: bool) -> None:
+    def _close(self, wait_for_peers: bool) -> None:
         try:
-            self._runner.close(politely)
+            self._runner.close(wait_for_peers)
         finally:
             while self._gathers:
-                self._gathers.popitem()[1]._close(politely)
+                self._gathers.popitem()[1]._close(wait_for_peers)
 
     def __deepcopy__(self, memo: object) -> Self:
         """The copy of a model shares this with its original."""

@@ -7,7 +7,7 @@ from functools import partial
 from operator import sub
 from typing import Self, TypeAlias
 
-from ..comm import Comm, Group, chosen_transport, open_group
+from ..comm import Comm, Group, open_group
 from ..layout import integer
 from ..memory import Array, Ints, part_of
 from .geometry import Geometry
@@ -20,11 +20,9 @@ from .patterns.lists import from_lists
 from .patterns.regions import Pattern
 from .patterns.topology import UNSET, per_axis
 from .route import Route
-from .running.binding import Binder
 from .running.outputs import Outputs
 from .running.runner import Runner
-from .running.schedule import EARLY, LATE, Scheduler
-from .running.scheduling import schedule_of
+from .running.schedule import EARLY, LATE
 
 # One number, or for each axis a number or a (low, high) pair.
 Width: TypeAlias = int | Sequence[int | Sequence[int]]
@@ -74,9 +72,9 @@ class HaloConstructors(Geometry):
         >>> halo.slices, halo.owned
         ((slice(0, 6, None), slice(0, 4, None)), (slice(1, 7, None), slice(1, 5, None)))
         """
-        group = open_group(comm, "Halo.split")
+        group = open_group(comm, "Halo.split", transport)
         settings = (width, ranks, periodic, corners, True, multiple)
-        return cls._of(partial(Grid, group, comm, global_shape, *settings), group, transport)
+        return cls._of(partial(Grid, group, comm, global_shape, *settings), group)
 
     @classmethod
     def grid(
@@ -107,9 +105,9 @@ class HaloConstructors(Geometry):
         >>> dn.Halo.grid((4, 3), 1).owned
         (slice(1, 5, None), slice(1, 4, None))
         """
-        group = open_group(comm, "Halo.grid")
+        group = open_group(comm, "Halo.grid", transport)
         pattern = partial(Grid, group, comm, shape, width, ranks, periodic, corners)
-        return cls._of(pattern, group, transport)
+        return cls._of(pattern, group)
 
     @classmethod
     def from_ids(
@@ -128,8 +126,8 @@ class HaloConstructors(Geometry):
         >>> dn.Halo.from_ids([10, 20], [20]).pad(np.array([1, 2])).tolist()
         [1, 2, 2]
         """
-        group = open_group(comm, "Halo.from_ids")
-        return cls._of(partial(mesh_from_ids, group, owned, ghosts), group, transport)
+        group = open_group(comm, "Halo.from_ids", transport)
+        return cls._of(partial(mesh_from_ids, group, owned, ghosts), group)
 
     @classmethod
     def from_graph(
@@ -161,8 +159,8 @@ class HaloConstructors(Geometry):
         >>> halo.pad(halo.part(np.array([5, 6, 8])))[halo.elements].tolist()
         [[5, 6], [6, 8]]
         """
-        group = open_group(comm, "Halo.from_graph")
-        return cls._of(partial(mesh_from_graph, group, elements, owner), group, transport)
+        group = open_group(comm, "Halo.from_graph", transport)
+        return cls._of(partial(mesh_from_graph, group, elements, owner), group)
 
     @classmethod
     def from_lists(
@@ -187,8 +185,8 @@ class HaloConstructors(Geometry):
         >>> u.tolist()
         [7, 8, 7]
         """
-        group = open_group(comm, "Halo.from_lists")
-        return cls._of(partial(from_lists, group, send, recv), group, transport)
+        group = open_group(comm, "Halo.from_lists", transport)
+        return cls._of(partial(from_lists, group, send, recv), group)
 
     def coarsen(self, factor: int | Sequence[int], width: Width | None = None) -> Self:
         """The halo of the same blocks on a coarser grid, as after pooling. Collective.
@@ -222,32 +220,17 @@ class HaloConstructors(Geometry):
         widths = [axis.width for axis in grid.cuts] if width is None else width
         settings = (widths, grid.grid, [axis.periodic for axis in grid.cuts], grid.corners)
         pattern = partial(Grid, group, None, shape, *settings)
-        return self._of(pattern, group, self._runner.connections.transport)
+        return self._of(pattern, group)
 
     @classmethod
-    def _of(cls, make: Callable[[], Pattern], group: Group, transport: str | None) -> Self:
+    def _of(cls, make: Callable[[], Pattern], group: Group) -> Self:
+        self = object.__new__(cls)
         with group:
-            pattern = make()
-            scheduler = partial(schedule_of, pattern, group.rank)
-            self = cls._over(group, pattern.axes, scheduler, pattern.neighbours, transport)
-        self._pattern, self._outputs = pattern, Outputs(self._runner, partial(shape_of, pattern))
-        self._handle = _handle_of(self._runner, pattern)
-        return self
-
-    @classmethod
-    def _over(
-        cls,
-        group: Group,
-        axes: int,
-        scheduler: Scheduler,
-        peers: Sequence[int],
-        transport: str | None,
-    ) -> Self:
-        self, name = object.__new__(cls), chosen_transport(group, transport)
-        self._runner = Runner("halo", group, Binder(axes, scheduler, group.rank), peers, name)
-        self._own, self._gathers = LATE if peers else EARLY, {}
-        if name == "nccl":
-            self._runner.connections.start_nccl()
+            self._pattern = pattern = make()
+            self._runner = runner = Runner("halo", group, pattern.neighbours)
+        self._own, self._gathers = LATE if runner.peers else EARLY, {}
+        self._outputs = Outputs(runner, pattern, partial(shape_of, pattern))
+        self._handle = _handle_of(runner, pattern)
         return self
 
 
@@ -264,4 +247,4 @@ def _handle_of(runner: Runner, pattern: Pattern) -> Handle | None:
         return None  # A halo from lists has no pad.
     every = tuple(range(pattern.axes))
     faces = [map(sub, shape_of(pattern, bool(n), every), shape) for n, shape in enumerate(shapes)]
-    return Handle(Operator(runner, True, tuple(shapes), tuple(map(tuple, faces))))
+    return Handle(Operator(runner, pattern, True, tuple(shapes), tuple(map(tuple, faces))))

@@ -6,118 +6,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from ..comm import StreamLinks, stream_transports, watch_runs
-from ..memory import StreamLike, check_write, forbid_resize, libraries_of
+from ..comm import watch_runs
+from ..memory import (
+    StreamLike,
+    begin_write,
+    check_write,
+    follow_demands,
+    follow_libraries,
+    forbid_resize,
+    libraries_of,
+    stream_handle,
+)
 from ..packing import Watch, identify
 from .closing import Closing
-from .running.binding import BoundSchedule
-from .running.engine import Loaded
-from .running.queueing import RUN, START, QueuedSchedule, Started
+from .patterns.regions import Pattern
+from .running.prepared import Loaded, describe_all, load
+from .running.queued import RUN, START, WAIT, QueuedExchange
 from .running.runner import Pending, Runner
 from .running.schedule import Operation
 
 # Gives the fields, the axis and the operation, and raises if they are not fit to be run now.
 Request = Callable[[], tuple[tuple[Any, ...], int, Operation]]
-
-
-# A transport may still write into the buffers of these, even if their callers have dropped them.
-_under_way: set[PlanState] = set()
-
-
-class PlanState:
-    """Making it is collective."""
-
-    def __init__(self, runner: Runner, request: Request, guard: Callable[[], object]) -> None:
-        self.runner, self.group, self._guard = runner, runner.group, guard
-        self.closed, self.pending = False, list[Pending]()
-        self.queued: QueuedSchedule | None = None
-        group, peers = runner.group, runner.peers
-        with group.together():
-            runner.check_ready()
-            self._request = request()
-            guard()
-            binding = self._bind()
-        notes = {peer: (binding.signature, binding.sent[peer]) for peer in peers}
-        theirs = group.swap(b"plan", notes, peers) if peers else []
-        with group.together():
-            for peer, note in zip(peers, theirs, strict=True):
-                binding.check_peer(peer, *note)
-        gpu = binding.gpu if binding.one_place else None
-        sent = {peer: binding.sent[peer] for peer in peers}
-        transports = stream_transports(runner.connections, gpu, sent, binding.received)
-        if transports is not None and gpu is not None:
-            with group.together():
-                links = StreamLinks(runner.connections, gpu, transports, binding.local)
-                self.queued = QueuedSchedule(links, gpu, peers)
-                self.queued.bind(binding, self._loaded[1])
-            watch_runs(group, peers)
-        runner.engine.passing = 0
-        runner.plans_made += 1
-        runner.plans[runner.plans_made] = self
-
-    def _bind(self) -> BoundSchedule:
-        binding, views = self.runner.binder.bind(*self._request)
-        check_write(libraries_of(views[binding.written.start :]))
-        if self.queued is not None:
-            old = self._binding
-            now, before = ((b.signature, b.gpu, b.schedule.constants) for b in (binding, old))
-            if now != before or not binding.one_place:
-                raise ValueError(f"this plan is for the {old.description}, but a field has changed")
-            self.queued.bind(binding, views)
-        self._binding: BoundSchedule = binding
-        self._loaded: Loaded = (binding, views, identify(views))
-        self._fixed, self._watch = [forbid_resize(view) for view in views], Watch(views)
-        return binding
-
-    def load(self) -> Loaded:
-        self._guard()
-        if self._watch.changed():
-            self._bind()
-        return self._loaded
-
-    def check_ready(self) -> None:
-        if self.closed:
-            raise ValueError(f"this plan, or its {self.runner.noun}, has been closed")
-        if self.pending:
-            raise ValueError("this plan has an exchange under way; wait() for it first")
-
-    def begin(self, queued: QueuedSchedule, part: int, stream: StreamLike) -> Started:
-        self.check_ready()
-        self.group.check()
-        try:
-            self.load()
-            return queued.begin(part, stream)
-        except Exception as error:
-            # No header can tell the peers, whose run would meet this rank's next one.
-            if self.runner.peers:
-                self.group.abandon(error)
-            raise
-
-    def finish(self, queued: QueuedSchedule, started: Started) -> None:
-        self.pending.clear()
-        with self.group:
-            try:
-                if self._watch.changed():
-                    raise ValueError("a field was resized or moved between start() and wait()")
-                queued.end(started)
-                _under_way.discard(self)
-            except Exception as error:
-                # The turn cannot be left half done.
-                self.group.abandon(error)
-                raise
-
-    def close(self, politely: bool) -> None:
-        queued, group, closed = self.queued, self.group, self.closed
-        self.closed = True
-        if closed or queued is None or not politely or group.fault is not None:
-            return
-        with group:
-            for pending in self.pending:
-                pending.wait()
-            queued.drain()
-            if not queued.links.captured:
-                queued.links.close()
-                self.queued = None
 
 
 class ExchangePlan(Closing):
@@ -126,19 +35,111 @@ class ExchangePlan(Closing):
     All calls are collective. The plan keeps its arrays alive, and is closed with its maker.
     """
 
-    _state: PlanState
-    _blocks: bool
+    _runner: Runner
+    _pattern: Pattern
+    _request: tuple[tuple[Any, ...], int, Operation]
+    _guard: Callable[[], object] | None
+    _queued: QueuedExchange | None = None
+    _pending: Pending | None = None
+    _closed, _blocks = False, True
 
     def __init__(self) -> None:
         raise TypeError("an ExchangePlan comes from Halo.plan or Route.plan")
 
     @classmethod
-    def _of(cls, runner: Runner, request: Request, guard: Callable[[], object] = tuple) -> Self:
-        self = object.__new__(cls)
-        with runner.group:
-            self._state = PlanState(runner, request, guard)
-        self._blocks = self._state.queued is None
+    def _of(
+        cls,
+        runner: Runner,
+        pattern: Pattern,
+        request: Request,
+        guard: Callable[[], object] | None = None,
+    ) -> Self:
+        self, peers = object.__new__(cls), runner.peers
+        self._runner, self._pattern, self._guard = runner, pattern, guard
+        with runner.group as group:
+            with group.together():
+                runner.check_ready()
+                self._request = request()
+                self._bind()
+                prepared = self._load()[0]
+            sizes = zip(peers, prepared.schedule.sent, strict=True)
+            notes = group.announce({peer: (prepared.signature, size) for peer, size in sizes})
+            with group.together():
+                for n, peer in enumerate(peers):
+                    runner.check_peer(prepared, n, *notes[peer])
+            if (queued := QueuedExchange.open(runner, prepared)) is not None:
+                with group.together():
+                    self._queued, self._blocks, self._work = queued, False, queued.bind(prepared)
+                watch_runs(group, peers)
+        runner.plans_made += 1
+        runner.plans[runner.plans_made] = self
         return self
+
+    def _bind(self) -> None:
+        fields, axis, operation = self._request
+        views, _, written = describe_all(self._pattern, fields, axis, operation, None)
+        prepared = load(self._pattern, fields, axis, operation)[0]
+        check_write(libraries := libraries_of(views[written.start :]))
+        if self._queued is not None:
+            old = self._loaded[0]
+            now, before = ((p.signature, p.gpu, p.schedule.constants) for p in (prepared, old))
+            if now != before or not prepared.one_place:
+                raise ValueError(
+                    f"this plan is for the {old.schedule.description}, but a field has changed"
+                )
+            self._work = self._queued.bind(prepared)
+        self._written, self._libraries = libraries, libraries + libraries_of(views[: written.start])
+        self._demanding = [library for library in self._libraries if library.demanding]
+        self._loaded: Loaded = (prepared, views, identify(views))
+        self._fixed, self._watch = [forbid_resize(view) for view in views], Watch(views)
+
+    def _load(self) -> Loaded:
+        if self._guard is not None:
+            self._guard()
+        if self._watch.changed():
+            self._bind()
+        return self._loaded
+
+    def _check_ready(self) -> None:
+        if self._closed:
+            raise ValueError(f"this plan, or its {self._runner.noun}, has been closed")
+        if self._pending is not None:
+            raise ValueError("this plan has an exchange under way; wait() for it first")
+
+    def _queue(self, queued: QueuedExchange, part: int, stream: StreamLike) -> tuple[int, int]:
+        """Queue the first part of a turn, or all of it. Gives the stream's handle, and the turn."""
+        self._check_ready()
+        queued.links.check()
+        try:
+            views, found = self._load()[1:]
+            if stream is None:
+                handle = follow_libraries(self._libraries, queued.gpu)
+            else:
+                follow_demands(
+                    self._demanding, queued.gpu, handle := stream_handle(stream, queued.gpu)
+                )
+            begin_write(self._written)
+        except Exception as error:
+            # No header can tell the peers, whose run would meet this rank's next one.
+            if queued.peers:
+                self._runner.group.abandon(error)
+            raise
+        queued.links.stream = (handle, stream)
+        turn = queued.queue(self._work, found[1], handle, part, None, views, self._libraries)
+        if stream is None:
+            queued.drain()
+        return handle, turn
+
+    def _finish(self, queued: QueuedExchange, stream: StreamLike, handle: int, turn: int) -> None:
+        self._pending, (_, views, found) = None, self._loaded
+        # The turn cannot be left half done.
+        with self._runner.group as group, group.abandoning():
+            if self._watch.changed():
+                raise ValueError("a field was resized or moved between start() and wait()")
+            begin_write(self._written)
+            queued.queue(self._work, found[1], handle, WAIT, turn, views, self._libraries)
+            if stream is None:
+                queued.drain()
 
     @property
     def blocks(self) -> bool:
@@ -148,12 +149,10 @@ class ExchangePlan(Closing):
     @property
     def transports(self) -> dict[int, str]:
         """For each peer, the transport of what goes to it."""
-        state = self._state
-        state.check_ready()
-        if state.queued is None:
-            return state.runner.transports()
-        pairs = [(peer, t.name) for t in state.queued.links.transports for peer in t.outboxes]
-        return dict(sorted(pair for pair in pairs if pair[0] != state.group.rank))
+        self._check_ready()
+        if self._queued is None:
+            return self._runner.transports()
+        return dict(sorted((p, t.name) for t in self._queued.links.transports for p in t.outboxes))
 
     def run(self, stream: StreamLike = None) -> None:
         """Do the exchange. Unless the plan `blocks`, a run on a stream is only queued.
@@ -165,39 +164,46 @@ class ExchangePlan(Closing):
         Raises:
             TimeoutError: if this run, or an earlier one on a stream, outlasted DUNNAGE_TIMEOUT.
         """
-        state = self._state
-        if state.queued is None:
-            state.check_ready()
-            state.runner.run(state.load, stream)
+        if self._queued is not None:
+            with self._runner.group:
+                self._queue(self._queued, RUN, stream)
             return
-        with state.group:
-            state.begin(state.queued, RUN, stream)
+        if self._closed:
+            self._check_ready()
+        self._runner.run(self._load, stream=stream)
 
     def start(self, stream: StreamLike = None) -> Pending:
         """The first half of `run`. What is queued before `wait` overlaps with the transfer.
 
         The values that leave are read here, and may then change.
         """
-        state = self._state
-        if state.queued is None:
-            state.check_ready()
-            return state.runner.start(state.load, stream)
-        with state.group:
-            started = state.begin(state.queued, START, stream)
-            _under_way.add(state)
-            state.pending.append(Pending._of(partial(state.finish, state.queued, started)))
-            return state.pending[0]
+        if (queued := self._queued) is None:
+            self._check_ready()
+            return self._runner.start(self._load, stream=stream)
+        with self._runner.group:
+            started = self._queue(queued, START, stream)
+            self._pending = Pending._of(partial(self._finish, queued, stream, *started))
+            return self._pending
 
     def check(self) -> None:
         """Raise if a run has timed out on any rank, as far as is known. This waits for nothing."""
-        self._state.group.check()
+        (self._queued.links if self._queued else self._runner.group).check()
 
     def close(self) -> None:
         """Wait for the runs that are queued, and free the buffers, unless a graph has them."""
-        self._state.close(True)
+        self._close(True)
 
-    def _close(self, politely: bool) -> None:
-        self._state.close(politely)
+    def _close(self, wait_for_peers: bool) -> None:
+        queued, group, closed = self._queued, self._runner.group, self._closed
+        self._closed = True
+        if queued is not None and wait_for_peers and not closed and group.fault is None:
+            with group:
+                if self._pending is not None:
+                    self._pending.wait()
+                queued.close()
+                if not queued.links.captured:
+                    self._queued = None
+                    del self._work
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a plan holds addresses, so it cannot be pickled or copied")

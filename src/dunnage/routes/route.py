@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias, overload
 
-from ..comm import Comm, Group, chosen_transport, open_group
+from ..comm import Comm, Group, meet, open_group
 from ..layout import COMBINATIONS
 from ..memory import Array, ArrayT, Ints, StreamLike, public, refuse_tracked
 from .closing import Closing
@@ -16,18 +15,14 @@ from .operators.handles import Handle
 from .operators.operator import Operator
 from .patterns.boxes import Boxes
 from .patterns.ids import route_from_ids
-from .patterns.lists import ListedRoute, to_ranks
+from .patterns.lists import Listed, to_ranks
 from .plans import ExchangePlan
-from .running.binding import Binder
 from .running.outputs import Outputs, outs_for
 from .running.runner import Runner
 from .running.schedule import EARLY, LATE, Operation
-from .running.scheduling import schedule_of
 
 Box: TypeAlias = Sequence[slice] | slice | None
 
-# A route may be for one step alone, so its first exchanges map no memory.
-_PASSING = 3
 _FORWARD = Operation(None, False, LATE)
 
 
@@ -37,7 +32,7 @@ class Route(Closing):
     Make one with a class method. All calls are collective. One that is dropped frees itself.
     """
 
-    _pattern: ListedRoute | Boxes
+    _pattern: Listed | Boxes
     _runner: Runner
     _outputs: Outputs
     _handle: Handle
@@ -63,8 +58,8 @@ class Route(Closing):
         >>> Route.from_ids([7, 8, 9], [9, 7, 9]).forward(np.array([1, 2, 3])).tolist()
         [3, 1, 3]
         """
-        group = open_group(comm, "Route.from_ids")
-        return cls._of(partial(route_from_ids, group, have, want), group, transport)
+        group = open_group(comm, "Route.from_ids", transport)
+        return cls._of(partial(route_from_ids, group, have, want), group)
 
     @classmethod
     def to_ranks(
@@ -94,8 +89,8 @@ class Route(Closing):
         >>> Route.to_ranks([0, -1, 0]).forward(np.array([1, 2, 3])).tolist()
         [1, 3]
         """
-        group = open_group(comm, "Route.to_ranks")
-        return cls._of(partial(to_ranks, group, ranks, index, size), group, transport)
+        pattern = to_ranks(meeting := meet(comm, "Route.to_ranks", transport), ranks, index, size)
+        return cls._of(lambda: pattern, meeting.open())
 
     @classmethod
     def from_boxes(
@@ -115,28 +110,18 @@ class Route(Closing):
         >>> Route.from_boxes(np.s_[4:6, 0:3], np.s_[5:6, 1:3]).forward(np.eye(2, 3)).tolist()
         [[1.0, 0.0]]
         """
-        group = open_group(comm, "Route.from_boxes")
-        return cls._of(partial(Boxes, group, have, want), group, transport)
+        group = open_group(comm, "Route.from_boxes", transport)
+        return cls._of(partial(Boxes, group, have, want), group)
 
     @classmethod
-    def _of(
-        cls, make: Callable[[], ListedRoute | Boxes], group: Group, transport: str | None
-    ) -> Self:
+    def _of(cls, make: Callable[[], Listed | Boxes], group: Group) -> Self:
+        self = object.__new__(cls)
         with group:
-            name = chosen_transport(group, transport)
-            self = cls._over(make(), group, name, transport is None)
-            if group.reduce(transport == "nccl", operator.and_) if name == "nccl" else False:
-                self._runner.connections.start_nccl()
-        return self
-
-    @classmethod
-    def _over(cls, pattern: ListedRoute | Boxes, group: Group, name: str, passing: bool) -> Self:
-        self, shapes = object.__new__(cls), (pattern.source_shape, pattern.target_shape)
-        binder = Binder(pattern.axes, partial(schedule_of, pattern, group.rank), group.rank)
-        self._runner = Runner("route", group, binder, pattern.neighbours, name, _PASSING * passing)
-        self._pattern = pattern
-        self._outputs = Outputs(self._runner, lambda forward, _: shapes[forward])
-        self._handle = Handle(Operator(self._runner, False, shapes, ((0,) * pattern.axes,) * 2))
+            self._pattern = pattern = make()
+            self._runner = runner = Runner("route", group, pattern.neighbours)
+        shapes = (pattern.source_shape, pattern.target_shape)
+        self._outputs = Outputs(runner, pattern, lambda forward, _: shapes[forward])
+        self._handle = Handle(Operator(runner, pattern, False, shapes, ((0,) * pattern.axes,) * 2))
         return self
 
     @property
@@ -209,7 +194,7 @@ class Route(Closing):
         >>> dn.Route.from_ids([5, 6], [6, 6, 5]).forward(np.array([1, 2])).tolist()
         [2, 2, 1]
         """
-        return self._outputs.run(fields, lambda: _FORWARD, axis, out, stream)
+        return self._outputs.run(fields, _FORWARD, axis, out, stream)
 
     @overload
     def reverse(
@@ -300,7 +285,9 @@ class Route(Closing):
             name = None if op is None else self._checked_op(op, out)
             return fields + outs_for(fields, out), axis, Operation(name, False, EARLY)
 
-        return ExchangePlan._of(self._runner, request, partial(refuse_tracked, arrays_of(fields)))
+        return ExchangePlan._of(
+            self._runner, self._pattern, request, partial(refuse_tracked, arrays_of(fields))
+        )
 
     def _checked_op(self, op: object, out: object) -> str:
         if not isinstance(op, str) or op not in (*COMBINATIONS, "copy"):
@@ -317,8 +304,8 @@ class Route(Closing):
         """Finish any exchange under way, and free the buffers and the plans."""
         self._runner.close()
 
-    def _close(self, politely: bool) -> None:
-        self._runner.close(politely)
+    def _close(self, wait_for_peers: bool) -> None:
+        self._runner.close(wait_for_peers)
 
     def __repr__(self) -> str:
         return f"<Route from {self.source_shape} to {self.target_shape}>"

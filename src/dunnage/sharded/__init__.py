@@ -4,6 +4,5 @@ from .arguments import Devices, Shares, Sliced
 from .array import ShardedArray
 from .mapping import run_at_once
 from .shards import Shard
-from .storage import ArrayGroup
 
-__all__ = ["ArrayGroup", "Devices", "Shard", "ShardedArray", "Shares", "Sliced", "run_at_once"]
+__all__ = ["Devices", "Shard", "ShardedArray", "Shares", "Sliced", "run_at_once"]

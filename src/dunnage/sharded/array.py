@@ -17,6 +17,7 @@ from ..memory import (
     Array,
     ArrayT,
     DeviceArray,
+    Dtype,
     Index,
     empty_for,
     parse_device,
@@ -27,9 +28,9 @@ from .constructors import Constructors
 from .copying.keys import parse_key
 from .copying.values import as_array, checked_out
 from .mapping import run_at_once
-from .placing.shares import marginals, split
+from .placing.placement import Placement
+from .placing.shares import marginals
 from .shards import address_table
-from .storage import ArrayGroup
 from .stores import npy, storing
 from .writes import write
 
@@ -63,7 +64,7 @@ class ShardedArray(Constructors):
             storage = self._storage
             with storage.group.together():
                 self._storage.check_open()
-                parsed = parse_key(key, self.shape, storage.split.axes)
+                parsed = parse_key(key, self.shape, storage.distribution.axes)
                 out = np.empty(parsed.shape, self.dtype)
             storage.read(parsed, out)
             return out[()] if parsed.scalar else out
@@ -141,16 +142,15 @@ class ShardedArray(Constructors):
         (3, 3)
         """
         storage, changes = self._storage, (devices, axis, weights, sizes, halo, periodic, grid)
+
+        def ask() -> tuple[tuple[int, ...], Dtype, Placement]:
+            storage.check_open()
+            return storage.shape, storage.dtype, self._placement.changed(storage.shape, *changes)
+
         with storage.group as group:
-            with group.together() as agreed:
-                storage.check_open()
-                asked = self._placement.changed(self.shape, *changes)
-                agreed.update(asked.agreed())
-            with ArrayGroup(group.child("ShardedArray"), storage.ranks.slabs) as ranks:
-                cut, placement = split(ranks.group, self.shape, asked)
-                other = self._new(ranks, self.shape, self.dtype, cut, placement)
-                with other._filling():
-                    other._storage.fill_from(storage)
+            other, meeting = self._new(group, ask, apart=True)
+            with other._filling():
+                other._storage.fill_from(storage, meeting)
             return other
 
     def map(self, function: Callable[..., T], *others: ShardedArray) -> list[T]:
@@ -173,7 +173,10 @@ class ShardedArray(Constructors):
                 if not isinstance(other, ShardedArray):
                     raise TypeError(f"map takes ShardedArrays, not {type(other).__name__}")
                 other._storage.check_open()
-                if other._storage.split[1:] != storage.split[1:]:
+                if any(
+                    getattr(other._storage.distribution, n) != getattr(storage.distribution, n)
+                    for n in ("blocks", "devices")
+                ):
                     raise ValueError(
                         f"map needs arrays with the same devices and sizes, but has {self} and "
                         f"{other}; reshard one with the other's sizes"
@@ -184,7 +187,7 @@ class ShardedArray(Constructors):
                 tasks, [shard.device for shard in storage.shards], impatient=True
             )
         speeds = [
-            math.prod(map(len, storage.split.ranges(number))) / max(seconds, 1e-9) or None
+            math.prod(map(len, storage.distribution.ranges(number))) / max(seconds, 1e-9) or None
             for number, (_, seconds) in zip(storage.numbers, outcomes, strict=True)
         ]
         self._speeds = self._speeds.after(function, speeds)

@@ -48,17 +48,17 @@ class Attributes:
     @property
     def axis(self) -> Any:
         """The split axis, or a tuple of them if that was given."""
-        return self._placement.shown(self._storage.split.axes)
+        return self._placement.shown(self._storage.distribution.axes)
 
     @property
     def grid(self) -> tuple[int, ...]:
         """The number of shards along each split axis. They are numbered row-major."""
-        return self._storage.split.grid
+        return self._storage.distribution.grid
 
     @property
     def sizes(self) -> Any:
         """The shards' lengths along the split axis, on all ranks. With several, those of each."""
-        return self._placement.shown(self._storage.split.sizes)
+        return self._placement.shown(self._storage.distribution.sizes)
 
     @property
     @public
@@ -89,7 +89,7 @@ class Attributes:
                     f"index {local[axis]} is out of range for axis {axis}, of size {size}"
                 )
             local[axis] %= size
-        number, split = 0, self._storage.split
+        number, split = 0, self._storage.distribution
         for axis, edges in zip(split.axes, split.edges, strict=True):
             at = bisect_right(edges, local[axis]) - 1
             number, local[axis] = number * (len(edges) - 1) + at, local[axis] - edges[at]
@@ -99,7 +99,7 @@ class Attributes:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        split = self._storage.split
+        split = self._storage.distribution
         places = [
             f"{spelled(split.ranges(n), self._placement.several)} on {device}"
             + f" of rank {split.owners[n]}" * (split.owners[-1] > 0)

@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..comm import Comm
+from ..comm import Comm, Group, Meeting, meet
 from ..files import map_array
+from ..layout import Distribution
 from ..memory import (
     Array,
+    DeviceError,
     Dtype,
     DtypeLike,
     checked_shape,
     from_stored,
     part_of,
+    pass_interrupt,
 )
 from ..packing import fill_zeros
-from ..routes import Axis, Closing, Halo, Width, block_halo
+from ..routes import Closing, Width
 from .arguments import Devices, Shares, Sliced
 from .attributes import Attributes
 from .copying.checksums import check_same
 from .copying.values import as_array
 from .placing.adopting import adopted
 from .placing.placement import Placement
-from .placing.shares import Split, split
+from .placing.shares import distribute, request_of
 from .placing.speeds import Speeds
-from .storage import ArrayGroup, ShardStorage
+from .shards import Shard, adopted_shard, free_shard, new_shard, owned_values, places_of
+from .storage import ShardStorage
 from .stores import sliced
 
 
 @part_of("ShardedArray")
 class Constructors(Attributes, Closing):
-    _halo: Halo | None
-    _speeds: Speeds
+    _speeds = Speeds()
 
     @classmethod
     def empty(
@@ -74,14 +78,8 @@ class Constructors(Attributes, Closing):
         >>> dn.ShardedArray.empty((8, 3), "f4", ["cpu", "sim:0"], weights=[1, 3]).sizes
         (2, 6)
         """
-        with ArrayGroup.of(comm) as ranks:
-            with ranks.group.together() as agreed:
-                shape, dtype = checked_shape(shape, dtype)
-                asked = Placement.checked(
-                    shape, devices, axis, weights, sizes, halo, periodic, grid
-                )
-                agreed.update(shape=shape, dtype=dtype, **asked.agreed())
-            return cls._new(ranks, shape, dtype, *split(ranks.group, shape, asked))
+        asked = (devices, axis, weights, sizes, halo, periodic, grid)
+        return cls._new(comm, partial(_checked, shape, dtype, *asked))[0]
 
     @classmethod
     def zeros(
@@ -105,13 +103,8 @@ class Constructors(Attributes, Closing):
         >>> dn.ShardedArray.zeros(3, int, "cpu,cpu").gather().tolist()
         [0, 0, 0]
         """
-        self = cls.empty(
-            shape, dtype, devices, axis, weights, sizes, halo, periodic, comm, grid=grid
-        )
-        with self._filling(), self._storage.group.together():
-            for shard in self.shards:
-                fill_zeros(shard.array)
-        return self
+        asked = (devices, axis, weights, sizes, halo, periodic, grid)
+        return cls._new(comm, partial(_checked, shape, dtype, *asked), zeros=True)[0]
 
     @classmethod
     def from_array(
@@ -138,29 +131,19 @@ class Constructors(Attributes, Closing):
         >>> dn.ShardedArray.from_array(np.arange(4), "cpu,cpu").shards[1].array.tolist()
         [2, 3]
         """
-        ranks = ArrayGroup.of(comm)
-        with ranks.group.together():
+        with meet(comm, "ShardedArray.from_array") as meeting:
             if isinstance(x, Constructors):
                 raise TypeError("x is a ShardedArray already; its reshard() makes another")
             if x is None:
                 raise TypeError("x is None, but every rank must pass the whole array")
-            x = np.asarray(x) if ranks.group.size > 1 and sliced.is_in_memory(x) else x
+            x = np.asarray(x) if meeting.group.size > 1 and sliced.is_in_memory(x) else x
             in_parts = sliced.is_sliced(x)
             whole: Any = x if in_parts else as_array(x)
             dtype = sliced.slice_type(x) if in_parts else whole.dtype
-        check_same(ranks.group, None if in_parts else whole, "x")
-        self = cls.empty(
-            whole.shape,
-            dtype,
-            devices,
-            axis,
-            weights,
-            sizes,
-            halo,
-            periodic,
-            ranks.comm,
-            grid=grid,
-        )
+        group = comm if isinstance(comm, Group) else meeting.open()
+        check_same(group, None if in_parts else whole, "x")
+        asked = (devices, axis, weights, sizes, halo, periodic, grid)
+        self = cls._new(group, partial(_checked, whole.shape, dtype, *asked))[0]
         with self._filling():
             (sliced.read_own if in_parts else ShardStorage.write_own)(self._storage, whole)
         return self
@@ -187,9 +170,12 @@ class Constructors(Attributes, Closing):
         >>> ShardedArray.from_shards([np.zeros((2, 3)), np.ones((1, 3))])[:, 0].tolist()
         [0.0, 0.0, 1.0]
         """
-        with ArrayGroup.of(comm) as ranks:
-            arrays, shape, dtype, placement, cut = adopted(ranks.group, arrays, axis, grid)
-            return cls._new(ranks, shape, dtype, cut, placement, arrays)
+        meeting = meet(comm, "ShardedArray.from_shards")
+        given, dtype, placement, whole = adopted(meeting, arrays, axis, grid)
+        with (group := meeting.open()).abandoning():
+            places = places_of(whole, group.rank, placement.several)
+            shards, views = zip(*map(adopted_shard, places, given), strict=True)
+            return cls._of(ShardStorage(group, dtype, whole, list(shards), views), placement)
 
     @classmethod
     def load(
@@ -213,33 +199,65 @@ class Constructors(Attributes, Closing):
         >>> dn.ShardedArray.load("a.npy", "cpu,cpu").sizes
         (2, 2)
         """
-        with ArrayGroup.of(comm) as ranks:
-            with ranks.group.together():
-                x = map_array(Path(path))
-            ranks.group.agree(path=os.fsdecode(path))
-            x = x.view(from_stored(x.dtype))
-            return cls.from_array(
-                x, devices, axis, weights, sizes, halo, periodic, ranks.comm, grid=grid
-            )
+        with meet(comm, "ShardedArray.load") as meeting:
+            x = map_array(Path(path))
+            x, meeting.agreed["path"] = x.view(from_stored(x.dtype)), os.fsdecode(path)
+        shared = cast(Comm, meeting.open())
+        return cls.from_array(x, devices, axis, weights, sizes, halo, periodic, shared, grid=grid)
 
     @classmethod
     def _new(
         cls,
-        ranks: ArrayGroup,
-        shape: tuple[int, ...],
-        dtype: Dtype,
-        cut: Split,
-        placement: Placement,
-        arrays: Sequence[Any] = (),
-    ) -> Self:
+        comm: Comm | Group,
+        ask: Callable[[], tuple[tuple[int, ...], Dtype, Placement]],
+        zeros: bool = False,
+        apart: bool = False,
+    ) -> tuple[Self, Meeting]:
+        """If `comm` is a group, the array shares it, unless it is to stand `apart`.
+
+        Each rank makes its shards as if all asked for the same, so one round is enough if they do.
+        """
+        shards: list[Shard] = []
+
+        def make(whole: Distribution) -> None:
+            while shards:
+                free_shard(shards.pop())
+            widths = dict(zip(asked.axes, asked.halo, strict=True))
+            halo = [widths.get(axis, (0, 0)) for axis in range(len(shape))]
+            for place in places_of(whole, meeting.group.rank, asked.several):
+                shards.append(new_shard(place, dtype, halo))
+                if zeros:
+                    fill_zeros(owned_values(shards[-1]))
+
+        try:
+            with meet(comm, "ShardedArray") as meeting:
+                shape, dtype, asked = ask()
+                meeting.agreed.update(shape=shape, dtype=dtype, **asked.agreed())
+                meeting.offer = (request := request_of(asked), None)
+                try:
+                    make(guess := distribute([request] * meeting.group.size, shape, asked)[0])
+                    meeting.offer = (request, hash(guess.blocks))
+                except (ValueError, MemoryError, DeviceError) as error:
+                    pass_interrupt(error)
+            requests, guesses = zip(*meeting.offers, strict=True)
+            with comm if isinstance(comm, Group) and not apart else meeting.open() as group:
+                whole, placement = distribute(requests, shape, asked)
+                if set(guesses) != {hash(whole.blocks)}:
+                    with group.together():
+                        make(whole)
+                storage = ShardStorage(group, dtype, whole, shards)
+                if any(map(any, asked.halo)):
+                    storage.open_halo(meeting, placement)
+        except BaseException:
+            while shards:
+                free_shard(shards.pop())
+            raise
+        return cls._of(storage, placement), meeting
+
+    @classmethod
+    def _of(cls, storage: ShardStorage, placement: Placement) -> Self:
         self = object.__new__(cls)
-        self._placement, self._halo, self._speeds = placement, None, Speeds()
-        if any(map(any, placement.halo)):
-            axes = dict(
-                zip(cut.axes, map(Axis, cut.edges, placement.halo, placement.periodic), strict=True)
-            )
-            self._halo = block_halo(ranks.group, shape, axes, cut.owners)
-        self._storage = ShardStorage(ranks, shape, dtype, cut, placement, arrays)
+        self._storage, self._placement = storage, placement
         return self
 
     @contextmanager
@@ -247,7 +265,7 @@ class Constructors(Attributes, Closing):
         try:
             with self._storage.group:
                 yield
-                self.exchange_halos()
+                self._storage.exchange_halos()
         except BaseException:
             self._close(False)
             raise
@@ -262,16 +280,13 @@ class Constructors(Attributes, Closing):
         [0, 0, 1, 9]
         """
         with self._storage.group:
-            shards = self.shards
-            if self._halo is not None:
-                self._halo.exchange(*[shard.padded for shard in shards])
+            self._storage.check_open()
+            self._storage.exchange_halos()
 
-    def _close(self, politely: bool) -> None:
-        if not self._storage.closed:
-            try:
-                self._storage.wait_for_kernels()
-                if self._halo is not None:
-                    self._halo._close(politely)
-            finally:
-                self._halo = None
-                self._storage.close(politely)
+    def _close(self, wait_for_peers: bool) -> None:
+        self._storage.close(wait_for_peers)
+
+
+def _checked(shape: Any, dtype: Any, *asked: Any) -> tuple[tuple[int, ...], Dtype, Placement]:
+    shape, dtype = checked_shape(shape, dtype)
+    return shape, dtype, Placement.checked(shape, *asked)

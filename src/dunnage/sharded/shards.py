@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..layout import Distribution
 from ..memory import (
     DeviceArray,
     Dtype,
@@ -19,7 +20,7 @@ from ..memory import (
     public,
     view_of,
 )
-from ..packing import asarray, fill_zeros, in_place
+from ..packing import asarray, fill_zeros, in_place, recall, remember
 
 
 class Shard:
@@ -90,6 +91,17 @@ class Place(NamedTuple):
     several: bool
 
 
+def places_of(whole: Distribution, rank: int, several: bool) -> list[Place]:
+    """Those of one rank's shards."""
+    return recall(key := (Place, whole, rank, several)) or remember(
+        key,
+        [
+            Place(whole.devices[n], whole.box(n), whole.ranges(n), several)
+            for n in whole.numbers(rank)
+        ],
+    )
+
+
 def spelled(ranges: Sequence[range], several: bool) -> str:
     text = ", ".join(f"{points.start}:{points.stop}" for points in ranges)
     return f"[{text}]" if several else text
@@ -127,6 +139,10 @@ def adopted_shard(place: Place, array: Any) -> tuple[Shard, View]:
 def owned_values(shard: Shard) -> Any:
     """NumPy's array or a DeviceArray."""
     return shard._live()[0]
+
+
+def padded_values(shard: Shard) -> Any:
+    return shard._live()[1]
 
 
 def whole_views(shards: Sequence[Shard]) -> list[View]:

@@ -1,14 +1,12 @@
 """An array's shards on all ranks, and the reads, writes and copies that span them."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Self, cast
+from typing import Any
 
 import numpy as np
 
-from ..comm import Comm, Group, open_group
-from ..layout import array_layout, dtype_layout, sets_meet
+from ..comm import Group, Meeting
+from ..layout import Distribution, array_layout, sets_meet
 from ..memory import (
     Dtype,
     Gpu,
@@ -18,43 +16,19 @@ from ..memory import (
     follow_libraries,
     forbid_resize,
     libraries_of,
+    pass_interrupt,
     rearranged,
 )
-from ..packing import Binding, copy_parts
-from ..routes import Loads, PreparedCopy, RepeatedCopies, Slabs
+from ..packing import recall, remember
+from ..routes import Operation, PeerError, Pieces, Redistribution, Runner, headers_only, load
 from .copying.keys import Key
-from .copying.parts import Box, Part, copy_within, selections, slab_loads
-from .geometry import box_of, overlaps, pieces, places_of
+from .copying.parts import Part, copy_within
+from .copying.slabs import COPY, between, pieces, run_slabs, to_readers
 from .placing.placement import Placement
-from .placing.shares import Split
-from .shards import Shard, adopted_shard, free_shard, new_shard, owned_values, whole_views
+from .shards import Shard, free_shard, owned_values, padded_values, whole_views
 
-_ON_HOST = ("cpu", "pinned")
-
-Pairs = list[tuple[Part, Part]]
-
-
-class ArrayGroup(NamedTuple):
-    """An array's group, and its communicator's buffers."""
-
-    group: Group
-    slabs: Slabs
-
-    @classmethod
-    def of(cls, comm: Comm, purpose: str = "ShardedArray") -> "ArrayGroup":
-        return comm if isinstance(comm, cls) else cls(open_group(comm, purpose), Slabs.of(comm))
-
-    @property
-    def comm(self) -> Comm:
-        """What to pass as `comm` for another array to share these."""
-        return cast(Comm, self)
-
-    def __enter__(self) -> Self:
-        self.group.__enter__()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.group.__exit__(*error)
+_FILL_GHOSTS = Operation()
+_MOST_SOURCES = 16
 
 
 class ShardStorage:
@@ -62,189 +36,187 @@ class ShardStorage:
 
     def __init__(
         self,
-        ranks: ArrayGroup,
-        shape: tuple[int, ...],
+        group: Group,
         dtype: Dtype,
-        split: Split,
-        placement: Placement,
-        arrays: Sequence[Any] = (),
+        distribution: Distribution,
+        shards: list[Shard],
+        adopted: Sequence[View] = (),
     ) -> None:
-        """The shards are new, or else the user's `arrays`."""
-        self.ranks, self.group, self.closed = ranks, ranks.group, False
-        self.shape, self.dtype, self.split = shape, dtype, split
-        widths = dict(zip(split.axes, placement.halo, strict=True))
-        self.halo = tuple(widths.get(axis, (0, 0)) for axis in range(len(shape)))
-        self.numbers = split.numbers(self.group.rank)
-        self.on_gpu = any(device not in _ON_HOST for device in split.devices)
+        """The shards are new, or else the user's, with these views."""
+        self.group, self.closed, self.shards = group, False, shards
+        self.shape, self.dtype, self.distribution = distribution.shape, dtype, distribution
+        self.numbers = distribution.numbers(group.rank)
+        self._arrays = tuple(map(owned_values, shards))
         # GPUs whose kernels were given the shards' addresses.
         self.told: set[Gpu] = set()
-        self.shards: list[Shard] = []
-        self.copies = RepeatedCopies()
-        # The arrays that were assigned to this one, and those that it was assigned to.
-        self._sources: weakref.WeakKeyDictionary[ShardStorage, _Copy] = weakref.WeakKeyDictionary()
-        self._targets: weakref.WeakSet[ShardStorage] = weakref.WeakSet()
-        self._adopted: list[View] = []
-        places = places_of(shape, split, self.group.rank, placement.several)
-        try:
-            with self.group.together():
-                for n, place in enumerate(places):
-                    if arrays:
-                        shard, view = adopted_shard(place, arrays[n])
-                        self._adopted.append(view)
-                    self.shards.append(shard if arrays else new_shard(place, dtype, self.halo))
-        except BaseException:
-            self.close(False)
-            raise
-        self._libraries = libraries_of(self._adopted)
-        self._fixed = list(map(forbid_resize, self._adopted))
+        self.halo: Runner | None = None
+        # For assignments: the slabs from each distribution so far, among the peers of them all.
+        self._assigner: Runner | None = None
+        self._sources: dict[Distribution, list[Pieces]] = {}
+        self._adopted, self._libraries = adopted, libraries_of(adopted)
+        self._fixed = list(map(forbid_resize, adopted))
+
+    def open_halo(self, meeting: Meeting, placement: Placement) -> None:
+        def per_axis(values: Sequence[Any], other: object) -> tuple[Any, ...]:
+            given = dict(zip(placement.axes, values, strict=True))
+            return tuple(given.get(axis, other) for axis in range(len(self.shape)))
+
+        settings = (per_axis(placement.periodic, False), per_axis(placement.halo, (0, 0)))
+        key = (
+            Redistribution,
+            *(arguments := (self.group.rank, self.distribution, None, *settings)),
+        )
+        self._ghosts = recall(key) or remember(key, Redistribution(*arguments))
+        self.halo = Runner("halo", meeting.open(self.group), self._ghosts.neighbours)
+
+    def exchange_halos(self) -> None:
+        if self.halo is not None:
+            self.halo.run(
+                load, self._ghosts, tuple(map(padded_values, self.shards)), 0, _FILL_GHOSTS
+            )
 
     def check_open(self) -> None:
         """Also wait for what may be using the shards behind our back."""
         if self.closed:
             raise ValueError("this ShardedArray has been closed")
-        self.wait_for_kernels()
+        # A kernel that has the table may be using any shard, on any stream.
+        for gpu in self.told:
+            gpu.synchronize(None)
         if self._adopted:
             if any(library.left_memory() for library in self._libraries):
                 raise ValueError("an array that from_shards was given has been resized or moved")
             whole_views(self.shards)  # A DeviceArray that has been closed raises.
             follow_libraries(self._libraries, None)
 
-    def wait_for_kernels(self) -> None:
-        """One that has the table may be using any shard, on any stream."""
-        for gpu in self.told:
-            gpu.synchronize(None)
-
     def check_writable(self) -> None:
-        if any(view.readonly for view in self._adopted):
-            raise ValueError("an array that from_shards was given is read-only")
-        check_write(self._libraries)
+        if self._adopted:
+            if any(view.readonly for view in self._adopted):
+                raise ValueError("an array that from_shards was given is read-only")
+            check_write(self._libraries)
 
     def begin_write(self) -> None:
         begin_write(self._libraries)
 
-    def close(self, politely: bool) -> None:
+    def close(self, wait_for_peers: bool) -> None:
+        if self.closed:
+            return
         self.closed, self._adopted, self._libraries, self._fixed = True, [], [], []
-        self._sources.clear()
-        for target in self._targets:
-            target._sources.pop(self, None)
+        self._arrays = ()
         try:
-            self.copies.close(politely and self.group.fault is None)
+            for gpu in self.told:
+                gpu.synchronize(None)
+            for runner in filter(None, (self.halo, self._assigner)):
+                runner.close(wait_for_peers and self.group.fault is None)
         finally:
+            self._assigner = None
             for shard in self.shards:
                 free_shard(shard)
 
     def whole(self) -> Key:
         return Key.box([range(size) for size in self.shape])
 
-    def box(self, number: int) -> Box:
-        return box_of(self.shape, self.split, number)
-
-    def _part(self, number: int, points: Sequence[Any]) -> Part:
-        here = number in self.numbers
-        array = owned_values(self.shards[number - self.numbers.start]) if here else None
-        return Part(self.split.owners[number], array, tuple(points))
-
-    def _parts(self, key: Key) -> Iterator[tuple[int, Part, tuple[Any, ...]]]:
-        """Each shard's part of what a key names, with its places in the key's plain shape."""
-        for number, points, places in pieces(self.split, key):
-            yield number, self._part(number, points), places
-
-    def _loads(self, pairs: Pairs, on_gpu: bool) -> Loads:
-        return slab_loads(self.group, pairs, dtype_layout(self.dtype, "native").nbytes, on_gpu)
-
-    def _copy(self, own: Callable[[], object], pairs: Callable[[], Pairs], on_gpu: bool) -> None:
-        if self.group.size == 1:
-            own()
-        else:
-            self.ranks.slabs.swap(self.group, own, self._loads(pairs(), on_gpu))
-
-    def read(self, key: Key | None, out: Any) -> None:
-        """Fill `out`, of the key's shape. Each rank may ask for something else, or for nothing."""
-        group = self.group
-        keys = [key] * group.size
-        if group.size > 1 and len(set(group.gather(key and key.digest()))) > 1:
-            keys = group.gather(key)
-        plain = None if key is None else rearranged(out, key.plain)
-        own = [] if key is None else list(self._parts(key))
-        pairs = [
-            (Part(rank, plain, places), part)
-            for rank, theirs in enumerate(keys)
-            if theirs is not None
-            for _, part, places in (own if theirs is key else self._parts(theirs))
-            if group.rank in (rank, part.rank)
-        ]
-        self._copy(partial(copy_within, pairs, group.rank), lambda: pairs, self.on_gpu)
+    def _own_parts(self, key: Key) -> Iterator[tuple[int, Part, tuple[Any, ...]]]:
+        """Each own shard's part of what a key names, with its places in the key's plain shape."""
+        for number, points, places in pieces(self.distribution, key):
+            if number in self.numbers:
+                yield number, Part(self._arrays[number - self.numbers.start], points), places
 
     def own_pairs(self, key: Key, source: Callable[[str, Part], Part]) -> list[tuple[Part, Part]]:
         """This rank's part of a write. `source` gets a device and the places wanted there."""
         return [
-            (part, source(self.split.devices[number], Part(part.rank, None, places)))
-            for number, part, places in self._parts(key)
-            if number in self.numbers
+            (part, source(self.distribution.devices[number], Part(None, places)))
+            for number, part, places in self._own_parts(key)
         ]
 
     def write_own(self, whole: Any) -> None:
         """Take this rank's part of a whole array."""
         with self.group.together():
-            pairs = self.own_pairs(self.whole(), lambda device, part: part._replace(array=whole))
-            copy_within(pairs, self.group.rank)
+            copy_within(self.own_pairs(self.whole(), lambda _, part: part._replace(array=whole)))
 
     def read_own(self, key: Key, out: np.ndarray[Any, Any]) -> None:
         """Read what lies on this rank alone. This is not collective."""
-        rank, plain = self.group.rank, key.plain(out)
-        copy_within(
-            [(Part(rank, plain, places), part) for _, part, places in self._parts(key)], rank
-        )
+        plain = rearranged(out, key.plain)
+        copy_within([(Part(plain, places), part) for _, part, places in self._own_parts(key)])
 
-    def fill_from(self, other: "ShardStorage") -> None:
-        """Copy the intersections of the other's shards with ours, once."""
-        own, pairs = partial(self._copy_own, other), partial(self._intersections, other)
-        self._copy(own, pairs, self.on_gpu or other.on_gpu)
+    def read(self, key: Key | None, out: Any) -> None:
+        """Fill `out`, of the key's shape. Each rank may ask for something else, or for nothing."""
+        group = self.group
+        with Meeting(group, "a read of a ShardedArray") as meeting:
+            if key is not None:
+                self.read_own(key, out)
+            if group.size == 1:
+                return
+            meeting.offer = (key and key.digest(),)
+        keys = [key] * group.size if len(set(meeting.offers)) == 1 else group.gather(key)
+        with group.abandoning():
+            name = (to_readers, group.rank, self.distribution, self.dtype.itemsize, *meeting.offers)
+            slabs = recall(name) or to_readers(
+                group.rank, self.distribution, keys, self.dtype.itemsize
+            )
+            if all(each.is_box() for each in keys if each):
+                remember(name, slabs)
+            targets = () if key is None else (rearranged(out, key.plain),)
+        self._copy_once(meeting, slabs, self._arrays + targets)
 
-    def remember_copy(self, other: "ShardStorage") -> None:
-        """Work out what `fill_from` does, for `repeat_copy`."""
+    def _copy_once(self, meeting: Meeting, slabs: list[Pieces], arrays: tuple[Any, ...]) -> None:
+        runner = Runner("copy", meeting.open(meeting.group), slabs[0].neighbours)
+        try:
+            run_slabs(meeting.group, runner, slabs, arrays)
+        finally:
+            runner.close(False)
 
-        def loads() -> Loads:
-            # Slabs would overwrite values that have yet to leave.
-            adopted = self._adopted or other._adopted
-            if adopted and sets_meet(_extents(self.shards), _extents(other.shards)):
-                raise ValueError("between ranks, the two arrays must not share memory")
-            return self._loads(self._intersections(other), self.on_gpu or other.on_gpu)
+    def _slabs_from(self, source: Distribution, peers: Sequence[int] = ()) -> list[Pieces]:
+        return between(self.group.rank, source, self.distribution, self.dtype.itemsize, peers)
 
-        self._sources[other] = _Copy(self.copies.prepare(self.group, loads))
-        other._targets.add(self)
+    def fill_from(self, other: "ShardStorage", meeting: Meeting) -> None:
+        """Copy another array's values, once, after a meeting of its group."""
+        self._copy_once(meeting, self._slabs_from(other.distribution), other._arrays + self._arrays)
 
     def repeat_copy(self, other: "ShardStorage") -> bool:
-        """False means that this copy is not remembered."""
-        if (copy := self._sources.get(other)) is None:
+        """Copy with no collective step, if one slab does it and the ranks know of it."""
+        slabs, runner = self._sources.get(other.distribution), self._assigner
+        if slabs is None or runner is None or len(slabs) > 1:
             return False
-
-        def own() -> None:
+        if self._libraries:
             self.begin_write()
-            if copy.binding is None:
-                copy.binding = self._copy_own(other)
-            else:
-                copy.binding.run_on(whole_views([*self.shards, *other.shards]), None)
-
-        self.copies.run(copy.turns, own)
+        runner.links.set_salt(other.group.number + 1)
+        runner.run(load, slabs[0], other._arrays + self._arrays, 0, COPY)
         return True
 
-    def _copy_own(self, other: "ShardStorage") -> Binding | None:
-        rank, dsts, srcs = self.group.rank, whole_views(self.shards), whole_views(other.shards)
-        key = (rank, self.shape, *((s.dtype, s.split, s.halo) for s in (self, other)))
-        return copy_parts(key, dsts, srcs, lambda: selections(self._intersections(other), rank))
+    def decline(self) -> None:
+        """Any other write starts with this, which raises if a peer is in `repeat_copy`."""
+        if (runner := self._assigner) is not None and runner.peers:
+            runner.links.set_salt(0)
+            runner.run(headers_only, len(runner.peers), "write")
 
-    def _intersections(self, other: "ShardStorage") -> Pairs:
-        return [
-            (self._part(each.target, each.in_target), other._part(each.source, each.in_source))
-            for each in overlaps(self.shape, self.split, other.split, self.group.rank)
-        ]
+    def check_apart(self, other: "ShardStorage") -> None:
+        """Later slabs would read values that earlier ones have overwritten."""
+        many = (self._adopted or other._adopted) and len(self._slabs_from(other.distribution)) > 1
+        if many and sets_meet(_extents(self.shards), _extents(other.shards)):
+            raise ValueError("between ranks, the two arrays must not share memory")
+
+    def copy_from(self, other: "ShardStorage", meeting: Meeting) -> None:
+        """Copy after a meeting of this array's group, and keep the buffers for the next time."""
+        source, error = other.distribution, None
+        if self._assigner is None or source not in self._sources:
+            known = [*self._sources, source][-_MOST_SOURCES:]
+            peers = sorted(
+                {peer for each in known for peer in self._slabs_from(each)[0].neighbours}
+            )
+            self._sources = {each: self._slabs_from(each, peers) for each in known}
+            if self._assigner is not None:
+                self._assigner.close(False)
+            self._assigner = Runner("copy", meeting.open(self.group), peers, _differs)
+        try:
+            self.begin_write()
+        except Exception as failure:
+            pass_interrupt(error := failure)
+        arrays = other._arrays + self._arrays
+        run_slabs(self.group, self._assigner, self._sources[source], arrays, error)
 
 
-class _Copy:
-    def __init__(self, turns: PreparedCopy) -> None:
-        self.turns = turns
-        self.binding: Binding | None = None
+def _differs(peer: int, description: str) -> ValueError:
+    return PeerError(peer, f"the index written, or the array assigned, differs on rank {peer}")
 
 
 def _extents(shards: Sequence[Shard]) -> list[Any]:

@@ -1,7 +1,8 @@
-"""`a[key] = value`, and the memory of copies between two sharded arrays."""
+"""`a[key] = value`."""
 
 from typing import Any
 
+from ..comm import Meeting
 from ..layout import value_type
 from ..memory import pass_interrupt
 from ..routes import PeerError
@@ -21,7 +22,7 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
         if sharded:
             _check_copy(target, value, key)
         else:
-            parsed = parse_key(key, target.shape, target.split.axes)
+            parsed = parse_key(key, target.shape, target.distribution.axes)
             parsed.check_no_repeats()
             assigned = Assigned(value, parsed, target.dtype, group.size)
             pairs = target.own_pairs(parsed, assigned.part)
@@ -29,33 +30,34 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
     except Exception as error:
         pass_interrupt(error)
         problem = error
-    if problem is None and sharded and target.repeat_copy(value):
+    if problem is None and sharded and value is not target and target.repeat_copy(value):
         return
     try:
-        target.copies.decline()
+        target.decline()
     except PeerError:
         # Those ranks are in no collective step.
         if problem is not None:
             raise problem from None
         raise
-    with group.together() as agreed:
+    with Meeting(group, "a write to a ShardedArray") as meeting:
         if problem is not None:
             raise problem
+        if sharded:
+            target.check_apart(value)
         if group.size > 1:
-            source = (value.split, value is target) if sharded else parsed.digest()
-            agreed["the index written, or the array assigned,"] = source
+            source = f"array {value.group.number}" if sharded else parsed.digest()
+            meeting.agreed["the index written, or the array assigned,"] = source
     if not sharded:
         check_same(group, assigned.value, "the value assigned", assigned.whole)
         with group.together():
             target.begin_write()
-            copy_within(pairs, group.rank)
+            copy_within(pairs)
     elif value is not target:
-        target.remember_copy(value)
-        target.repeat_copy(value)
+        target.copy_from(value, meeting)
 
 
 def _check_copy(target: ShardStorage, source: ShardStorage, key: Any) -> None:
-    parsed = None if key is ... else parse_key(key, target.shape, target.split.axes)
+    parsed = None if key is ... else parse_key(key, target.shape, target.distribution.axes)
     if parsed is not None and parsed.digest() != target.whole().digest():
         raise IndexError(
             "assigning a ShardedArray to part of another is not supported; a[...] = b is, "
@@ -64,7 +66,7 @@ def _check_copy(target: ShardStorage, source: ShardStorage, key: Any) -> None:
     if source.group.fault is not None:
         raise ValueError("a call on the array assigned was interrupted or timed out")
     source.check_open()
-    if source.ranks.slabs is not target.ranks.slabs:
+    if source.group.wire is not target.group.wire:
         raise ValueError("the two arrays belong to different communicators")
     if source.shape != target.shape:
         raise ValueError(f"cannot copy shape {source.shape} to shape {target.shape}")

@@ -150,7 +150,7 @@ def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> T
     try:
         rest = _arguments(name, handle.operator, x, axis, parts)
     except (TypeError, ValueError) as error:
-        handle.operator.refuse(error)
+        handle.operator.runner.refuse(error)
         raise
     return call(name, x, handle.tensor, rest)
 

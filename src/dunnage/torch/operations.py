@@ -72,7 +72,7 @@ def _run(
         result = _new_result(x, want, axis, channels_last)
         source, target, ordinal = x.data_ptr(), result.data_ptr(), x.get_device()
     except RuntimeError as error:
-        operator.refuse(error)
+        operator.runner.refuse(error)
         raise
     places = (ordinal, source & 15, target & 15) if ordinal >= 0 else None
     key = (transposed, x.shape, x.stride(), x.dtype, places, *want, axis, settings, channels_last)

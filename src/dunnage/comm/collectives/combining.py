@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from ...kernel import Int, Kernel, Pointer, Type, Value, host_function, vector_bytes
+from ...kernel import Int, Kernel, Pointer, Type, Value, host_function, i64, vector_bytes
 from ...layout import combined_scalar
 from ...memory import Dtype
 
@@ -19,15 +19,15 @@ def _combined(op: str, a: Value, b: Value) -> Value:
 def combine(
     k: Kernel,
     out: Pointer,
-    first: Pointer,
-    pitch: Int,
+    sources: Pointer,
     ranks: Int,
     nbytes: Int,
     *,
     type: Type,
     op: str,
 ) -> None:
-    """Each rank's values lie `pitch` bytes after those of the one before."""
+    """`sources` has the address of each rank's values."""
+    sources, first = sources.of(i64), k.pointer(sources.of(i64)[0])
     done = k.variable(0)
     for each, width in ((type.vector(vector_bytes() // type.size), _UNROLLED), (type, 1)):
         step = width * each.size
@@ -37,7 +37,7 @@ def combine(
             for rank in k.range(1, ranks):
                 for total, place in zip(totals, places, strict=True):
                     total.value = _combined(
-                        op, total.value, (first + rank * pitch + place).load(each)
+                        op, total.value, (k.pointer(sources[rank]) + place).load(each)
                     )
             for total, place in zip(totals, places, strict=True):
                 (out + place).store(total.value)

@@ -19,7 +19,7 @@ Bytes = NDArray[np.uint8]
 
 # A longer array goes in parts, which bounds the buffer. Shares of it end at whole values.
 _PART_BYTES, _GRAIN = 8 << 20, 64
-_COMBINER = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+_COMBINER = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 def bytes_at(address: int, nbytes: int) -> Bytes:
@@ -27,8 +27,8 @@ def bytes_at(address: int, nbytes: int) -> Bytes:
 
 
 def combine_into(combiner: int, out: Bytes, first: Bytes, second: Bytes) -> None:
-    start = first.ctypes.data
-    _COMBINER(combiner)(out.ctypes.data, start, second.ctypes.data - start, 2, len(out))
+    sources = np.array([first.ctypes.data, second.ctypes.data])
+    _COMBINER(combiner)(out.ctypes.data, sources.ctypes.data, 2, len(out))
     counters[KERNELS] += 1
 
 

@@ -4,66 +4,33 @@ Every call starts with one round of fixed size, which carries its signature and 
 So ranks that differ find out, and stay in step, whatever their arguments are.
 """
 
-import os
-import pickle
-import struct
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from ...memory import SharedBytes, view_of
+from ..boards import ADDRESSES, Collective
 from ..groups import Group
 from ..logs import log
-from ..wires import this_node
 from . import messages
-from .boards import Board, board_bytes
 from .messages import Bytes, bytes_at
 
-# Takes the addresses of the values and of the result. False means that the signatures differ.
-Reduction = Callable[[bytes], bool]
-
-ADDRESSES = struct.Struct("2q")
 # No call has this signature, so with it all ranks find that they differ.
 DIFFERING = 0
 # That of the later steps of a call whose first round has shown that all ranks agree.
 _AGREED = 1
-# The payload that travels with the signature between nodes, and the room for a rank's object.
-_SHORT_BYTES, _OBJECT_BYTES = 768, 512
-
-
-def _board_of(group: Group, shares_memory: bool) -> tuple[Board, list[int]]:
-    """This rank's board, and the first rank of each board. Collective."""
-    places = group.gather((this_node() if shares_memory else -1 - group.rank, os.getpid()))
-    members = {n: pid for n, (node, pid) in enumerate(places) if node == places[group.rank][0]}
-    first, memory = min(members), None
-    if group.rank == first and len(members) > 1:
-        with suppress(OSError):
-            memory = SharedBytes.create(board_bytes(len(members)), None)
-    handle = group.gather(memory and memory.handle)[first]
-    if handle and group.rank != first:
-        with suppress(OSError):
-            memory = SharedBytes.open(handle, None, False)
-    firsts = group.gather(first if memory else group.rank)
-    if memory:
-        memory.close()
-    members = {n: pid for n, pid in members.items() if firsts[n] == firsts[group.rank]}
-    view = memory.view if memory else view_of(np.zeros(board_bytes(1), np.uint8))
-    return Board(group, members, view), sorted(set(firsts))
+# The payload that travels with the signature between nodes.
+_SHORT_BYTES = 768
 
 
 class Team:
     """Making one is collective, as are all its calls."""
 
-    def __init__(self, group: Group, shares_memory: bool) -> None:
-        self._group = group
-        self._board, self._leaders = _board_of(group, shares_memory)
+    def __init__(self, group: Group) -> None:
+        self._group, self._board = group, group.board
+        self._leaders = [n for n, index in enumerate(group.gather(self._board.index)) if not index]
         self._one_node = len(self._leaders) == 1
         self._verdict = np.zeros(8 + _SHORT_BYTES, np.uint8)
         self._tell_verdict = self._from_leader(len(self._verdict))
-        self._all_objects = self._board.gathering(_AGREED, [_OBJECT_BYTES] * self._board.size)
         if group.size > 1:
             log.info(
                 "rank %d: collectives use shared memory among %d rank(s), and messages between %d "
@@ -71,30 +38,30 @@ class Team:
                 *(group.rank, self._board.size, len(self._leaders)),
             )
 
-    def _from_leader(self, nbytes: int) -> Any:
-        return self._board.gathering(_AGREED, [nbytes] + [0] * (self._board.size - 1))
+    def _from_leader(self, nbytes: int) -> Collective:
+        return self._board.gathering(self._group, _AGREED, [nbytes] + [0] * (self._board.size - 1))
 
-    def reduction(self, signature: int, nbytes: int, combiner: int) -> Reduction:
+    def reduction(self, signature: int, nbytes: int, combiner: int) -> Collective:
         """Prepare a sum. This is not collective. The result may be the values' own memory."""
-        board = self._board
-        whole = board.reduction(signature, nbytes, combiner)
+        board, group = self._board, self._group
+        whole = board.reduction(group, signature, nbytes, combiner)
         if self._one_node:
-            return partial(board.run, whole)
+            return whole
         short = nbytes <= _SHORT_BYTES
-        first = whole if short else board.reduction(signature, 0, combiner)
+        first = whole if short else board.reduction(group, signature, 0, combiner)
         spread = None if short else self._from_leader(nbytes)
 
         def run(addresses: bytes) -> bool:
             address = ADDRESSES.unpack(addresses)[1]
             result = bytes_at(address, nbytes)
-            own = signature if board.run(first, addresses) else DIFFERING
+            own = signature if first(addresses) else DIFFERING
             if not self._first_round(own, result[: nbytes * short], combiner):
                 return False
             if spread is not None:
-                board.run(whole, addresses)
+                whole(addresses)
                 if not board.index:
-                    messages.reduce(self._group, self._leaders, result, combiner)
-                board.run(spread, ADDRESSES.pack(address, address * (board.index > 0)))
+                    messages.reduce(group, self._leaders, result, combiner)
+                spread(ADDRESSES.pack(address, address * (board.index > 0)))
             return True
 
         return run
@@ -112,7 +79,7 @@ class Team:
             own = (signature, values.tobytes())
             signature, text = self._group.reduce_among(self._leaders, own, combined, b"collective")
             verdict[0], verdict.data[8 : 8 + len(text)] = signature != DIFFERING, text
-        self._board.run(self._tell_verdict, ADDRESSES.pack(address, address))
+        self._tell_verdict(ADDRESSES.pack(address, address))
         if verdict[0]:
             values[:] = verdict[8 : 8 + len(values)]
         return bool(verdict[0])
@@ -124,17 +91,5 @@ class Team:
         if not self._one_node:
             return messages.gather(self._group, own, whole, counts, root)
         addresses = ADDRESSES.pack(own.ctypes.data, 0 if whole is None else whole.ctypes.data)
-        self._board.run(self._board.gathering(_AGREED, counts), addresses)
+        self._board.gathering(self._group, _AGREED, counts)(addresses)
         return None
-
-    def objects(self, own: object) -> list[Any]:
-        """After a first round: every rank's small object."""
-        if self._one_node:
-            text = pickle.dumps(own, pickle.HIGHEST_PROTOCOL)
-            texts = np.zeros((self._group.size, _OBJECT_BYTES), np.uint8)
-            if len(text) <= _OBJECT_BYTES:
-                texts[0].data[: len(text)] = text
-            self._board.run(self._all_objects, ADDRESSES.pack(*[texts.ctypes.data] * 2))
-            if texts[:, 0].all():
-                return list(map(pickle.loads, texts))  # type: ignore[arg-type]
-        return self._group.gather(own)

@@ -1,55 +1,18 @@
-"""CUDA IPC: payloads in GPU memory that two ranks of a node have both mapped."""
+"""CUDA IPC for a stream: payloads in GPU memory that two ranks of a node have both mapped."""
 
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
 
 import numpy as np
 
-from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in, view_of
+from ...memory import DeviceError, Flag, Gpu, SharedBytes, View, bytes_in
 from .. import orphan_requests
 from ..groups import Group
-from ..tallies import FAREWELL, PLAN_FAREWELL
-from ..wires import this_node
-from .interface import CAPTURED, SPOILT, TURNS, Awaited, Peer, Queued, StreamTransport
-from .shared import MAPPED, NO_GPU_YET, Offered, SharedMemory
+from ..tallies import FAREWELL
+from .interface import CAPTURED, SPOILT, TURNS, Awaited, Queued, StreamTransport
 
 # A peer's flags: whether each turn's inbox is full, and whether its own captured one is empty.
 _EMPTY, _FLAG_BYTES, _PEER_BYTES = TURNS, 32, 256
-
-
-class Ipc(SharedMemory):
-    """As shared memory. But the driver wants the owner to keep it until the peer has let go."""
-
-    name = "ipc"
-
-    def __init__(self, peer: Peer, any_gpu: bool) -> None:
-        super().__init__(peer)
-        self._any_gpu, self._lent, self._borrowed = any_gpu, False, False
-
-    def _await(self, offered: Offered) -> None:
-        self._lent = True
-        super()._await(offered)
-
-    def _map(self, handle: bytes) -> int:
-        self._borrowed = True
-        if self.peer.gpu is None:
-            return NO_GPU_YET
-        self._theirs = SharedBytes.open(handle, self.peer.gpu, self._any_gpu)
-        return MAPPED
-
-    def close(self) -> Callable[[], bool]:
-        peer, lent, gone = self.peer, (self._mine, self._offered), threading.Event()
-        super().close()
-        wire, address = peer.wire, (peer.rank, peer.group.tag + FAREWELL)
-        notes = [view_of(np.zeros(1, np.uint8)) for _ in range(2)]
-        if self._borrowed:
-            orphan_requests.adopt(wire, wire.send(notes[0], *address), notes)
-        if not self._lent:
-            return lambda: True
-        request = wire.receive(notes[1], *address)
-        orphan_requests.adopt(wire, request, (notes, lent), receiving=True, then=gone.set)
-        return gone.is_set
 
 
 class StreamIpc(StreamTransport):
@@ -68,12 +31,11 @@ class StreamIpc(StreamTransport):
         gpu: Gpu,
         sent: Mapping[int, int],
         received: Mapping[int, int],
-        any_gpu: bool,
     ) -> None:
         """Collective among the peers. It serves those with which both sides could map."""
         assert group.wire is not None
-        self._gpu, self._spoilt, nodes = gpu, False, group.wire.nodes
-        near = [peer for peer in sent if nodes[peer] == this_node()]
+        self._gpu, self._spoilt = gpu, False
+        near = [peer for peer in sent if peer in group.wire.near]
         self._group, self._near = group, near
         rooms = [-(-received[peer] // _PEER_BYTES) * _PEER_BYTES for peer in near]
         *starts, size = accumulate(
@@ -91,7 +53,7 @@ class StreamIpc(StreamTransport):
         self._theirs = {
             peer: memory
             for peer, (other, _) in zip(near, theirs, strict=True)
-            if handle and other and (memory := self._open(other, any_gpu))
+            if handle and other and (memory := self._open(other))
         }
         answers = group.swap(b"answer", {peer: peer in self._theirs for peer in near}, near)
         self.outboxes, self.inboxes = {}, {}
@@ -113,9 +75,9 @@ class StreamIpc(StreamTransport):
         self._gpu.upload(memory.view.address, self._initial.ctypes.data, self._initial.nbytes)
         return memory
 
-    def _open(self, handle: bytes, any_gpu: bool) -> SharedBytes | None:
+    def _open(self, handle: bytes) -> SharedBytes | None:
         try:
-            return SharedBytes.open(handle, self._gpu, any_gpu)
+            return SharedBytes.open(handle, self._gpu)
         except (OSError, DeviceError):
             return None
 
@@ -158,7 +120,7 @@ class StreamIpc(StreamTransport):
         while self._theirs:
             self._theirs.popitem()[1].close()
         for peer in near:
-            wire, tag = group.wire, group.tag + PLAN_FAREWELL
+            wire, tag = group.wire, group.tag + FAREWELL
             orphan_requests.adopt(wire, wire.send(note := bytearray(1), peer, tag), note)
             request = wire.receive(note := bytearray(1), peer, tag)
             orphan_requests.adopt(wire, request, (note, self), receiving=True)

@@ -1,4 +1,4 @@
-"""MPI: a wire over an mpi4py communicator, and payloads that go to it straight from a GPU."""
+"""MPI: a wire over an mpi4py communicator."""
 
 import ctypes
 import importlib
@@ -11,9 +11,8 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from ...memory import Gpu, View, device_view, host_view
+from ...memory import Gpu, View
 from ..wires import FORKED, NOTICE, Buffer, Fault, Request, Wire
-from .interface import Header, Outbox, Transport
 
 # MPI 3 counts in 32 bits, so a longer message is one element of a type made of such chunks.
 CHUNK_BYTES = 1 << 30
@@ -91,6 +90,15 @@ def is_gpu_aware() -> bool:
         return True
     query = getattr(ctypes.CDLL(mpi().__file__), "MPIX_Query_cuda_support", None)
     return query is not None and bool(query() == 1)
+
+
+def check_gpu_aware(wire: Wire, gpu: Gpu) -> None:
+    if wire.name != "mpi":
+        raise ValueError("the transport 'gpu-aware' needs an mpi4py communicator")
+    if not (gpu.simulated or is_gpu_aware()):
+        raise ValueError("the transport is 'gpu-aware', but this MPI does not say that it is")
+    # MPI needs a current context in every call that may move a GPU's bytes on.
+    gpu.claim_thread()
 
 
 @cache
@@ -260,16 +268,3 @@ class MpiWire(Wire):
         while message := self._comm.Improbe(self._any, NOTICE, status := library.Status()):
             message.Recv([notice := bytearray(status.Get_count(library.BYTE)), library.BYTE])
             yield notice
-
-
-class GpuAware(Transport):
-    """A second message goes from GPU to GPU."""
-
-    name = "gpu-aware"
-
-    def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox:
-        assert gpu is not None
-        return Outbox(device_view(nbytes, gpu), follows=True)
-
-    def inbox(self, header: Header, gpu: Gpu | None) -> View:
-        return device_view(header.nbytes, gpu) if gpu else host_view(header.nbytes, [])

@@ -6,6 +6,8 @@ import math
 import operator
 import os
 import threading
+import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -14,21 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from ...memory import DeviceError, Gpu, Launch, View, bytes_in, device_view
+from ...kernel import Int, Kernel, Pointer, gpu_kernel, i64
+from ...memory import DeviceError, Gpu, Launch, View, bytes_in, current_gpu, device_view, host_view
+from .. import orphan_requests
+from ..deadlocks import OutOfStepError
 from ..groups import Group
+from ..logs import log
 from ..waiting import library_wait, timeout
-from .interface import (
-    SPOILT,
-    TURNS,
-    Awaited,
-    Header,
-    Offer,
-    Outbox,
-    Peer,
-    Queued,
-    StreamTransport,
-    Transport,
-)
+from .interface import SPOILT, TURNS, Awaited, Queued, StreamTransport
 
 _NAME, _BYTES = "libnccl.so.2", 1
 _CALL_SECONDS, _ENDING_SECONDS = 0.1, 3
@@ -44,7 +39,7 @@ class _Id(ctypes.Structure):
 @cache
 def library() -> Any:
     """The library of NVIDIA's wheel, or else the system's. Raises DeviceError if there is none."""
-    # Each object has a communicator, and NCCL may deadlock unless it orders them as the host does.
+    # Beside PyTorch's communicators, NCCL may deadlock unless it orders them as the host does.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     wheels = importlib.util.find_spec("nvidia")
     folders = wheels.submodule_search_locations or () if wheels else ()
@@ -90,7 +85,7 @@ def why_unusable(gpu: Gpu) -> str | None:
 
 
 class Communicator:
-    """NCCL has no tags, so each object has its own, with a stream. Making it is collective."""
+    """NCCL's own, with a stream. Making it is collective."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
         # At a lower priority, a large kernel would hold the transfers back.
@@ -166,85 +161,130 @@ class Communicator:
         return not thread.is_alive()
 
 
-class Nccl(Transport):
-    """Sizes that differ would spoil NCCL. So once a size has been offered, each later exchange
-    moves just so many bytes, whatever it has to say.
+def start(group: Group, gpu: Gpu | None = None) -> "Shared | None":
+    """NCCL on this GPU or on the current one, if all ranks have it. This is collective."""
+    if (wire := group.wire) is None:
+        return None
+    try:
+        gpu = gpu or current_gpu()
+        known = wire.nccl.get(gpu)
+        why = known if isinstance(known, str) and group.transport != "nccl" else why_unusable(gpu)
+    except DeviceError as error:
+        known, why = None, str(error)
+    number = known.number if isinstance(known, Shared) and known.sound else None
+    whys, numbers = zip(*group.reduce({(why or "", number)}, operator.or_), strict=True)
+    if gpu is None or any(whys):
+        log.info("rank %d: NCCL is not used: %s", group.rank, max(whys))
+        vars(group)["why_no_nccl"] = max(whys)
+        return None
+    try:
+        if len(numbers) > 1 or number is None:
+            wire.nccl[gpu] = Shared(group, gpu)
+    except DeviceError as error:
+        # All ranks have it, and will not try again on this wire.
+        if group.transport == "nccl" or group.fault is not None:
+            raise
+        wire.nccl[gpu] = str(error)
+        if wire.rank == 0:
+            text = f"NCCL did not start, so values take a slower way between GPUs: {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return None
+    shared: Shared = wire.nccl[gpu]
+    shared.serve(group)
+    return shared
+
+
+def check_started(group: Group, shared: "Shared | None", gpu: Gpu) -> None:
+    if group.transport == "nccl" and shared is None and not gpu.simulated:
+        raise DeviceError(f"the transport is 'nccl', but {vars(group).get('why_no_nccl')}")
+
+
+class Shared:
+    """The communicator of all groups on a wire. A fault in one stops it, and so them all."""
+
+    def __init__(self, group: Group, gpu: Gpu) -> None:
+        self.communicator, self.gpu = Communicator(group, gpu), gpu
+        self.number, self.sound = group.number, True
+        self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
+        weakref.finalize(self, orphan_requests.later, self.communicator.close).atexit = False
+
+    def serve(self, group: Group) -> None:
+        if group not in self._groups:
+            self._groups.add(group)
+            group.on_fault.append(self._stop)
+            group.probes.append(self.communicator.check)
+
+    def _stop(self) -> None:
+        if self.sound:
+            self.sound = False
+            self.communicator.abort()
+            for group in list(self._groups):
+                cause = RuntimeError("NCCL was stopped after a fault of another object")
+                group.abandon(cause, tell=bool(group.wire and group.wire.threaded))
+
+    def trade(self, group: Group, pairs: Pairs) -> None:
+        """Transfer, and wait on the host."""
+        communicator, gpu = self.communicator, self.gpu
+        communicator.transfer(pairs, communicator.stream)
+        gpu.urge(done := gpu.record(communicator.stream))
+        group.poll(partial(gpu.happened, done), lambda: [peer for peer, _, _ in pairs])
+        gpu.release(done)
+
+
+def check_labels(k: Kernel, table: Pointer, count: Int, label: Int, wrong: Pointer) -> None:
+    """The table has the address of the label behind each inbox."""
+    for n in k.parallel(count):
+        with k.when(k.pointer(table.of(i64)[n], i64)[0] != label):
+            wrong.of(i64)[0] = 1
+
+
+class StreamNccl(StreamTransport):
+    """The transfers run on the communicator's stream, beside what the caller queues meanwhile.
+
+    NCCL has no tags, so a label behind each payload shows whether it was meant for this plan.
     """
 
     name = "nccl"
 
-    def __init__(self, peer: Peer, communicator: Communicator | None) -> None:
-        super().__init__(peer)
-        self._gpu = communicator.gpu if communicator else None
-        self.outgoing: View | None = None
-        self.incoming: View | None = None
-
-    @property
-    def refusal(self) -> str:
-        return "it does not run on this GPU" * (self._gpu is None or self._gpu is not self.peer.gpu)
-
-    def outbox(self, nbytes: int, gpu: Gpu | None, parity: int) -> Outbox | None:
-        if self.outgoing is None or gpu is not self._gpu or nbytes > self.outgoing.shape[0]:
-            return None
-        return Outbox(bytes_in(self.outgoing, 0, nbytes))
-
-    def offer(self, nbytes: int, gpu: Gpu | None) -> Offer | None:
-        if gpu is None or gpu is not self._gpu:
-            return None
-        return Offer(nbytes.to_bytes(8), partial(self._send_from, device_view(nbytes, gpu)))
-
-    def _send_from(self, buffer: View) -> None:
-        # The exchange under way still reads the old buffer.
-        self._replaced, self.outgoing = self.outgoing, buffer
-        self.peer.changes += 1
-
-    def accept(self, handle: bytes) -> None:
-        assert self._gpu is not None
-        self.incoming = device_view(int.from_bytes(handle[:8]), self._gpu)
-        self.peer.changes += 1
-
-    def inbox(self, header: Header, gpu: Gpu | None) -> View:
-        assert self.incoming is not None
-        return bytes_in(self.incoming, 0, header.nbytes)
-
-
-class StreamNccl(StreamTransport):
-    """The transfers run on the communicator's stream, beside what the caller queues meanwhile."""
-
-    name = "nccl"
-
     def __init__(
-        self,
-        group: Group,
-        communicator: Communicator,
-        sent: Mapping[int, int],
-        received: Mapping[int, int],
+        self, group: Group, shared: Shared, sent: Mapping[int, int], received: Mapping[int, int]
     ) -> None:
-        self._communicator, gpu = communicator, communicator.gpu
+        self._communicator, gpu = shared.communicator, shared.gpu
+        label = np.array([group.number << 24 ^ group.steps])
+
+        def box(nbytes: int) -> View:
+            view = device_view((nbytes + 7 & -8) + 8, gpu)
+            gpu.upload(view.bounds()[1] - 8, label.ctypes.data, 8)
+            return view
+
         with group.together():
-            self._pairs = [
-                (peer, device_view(sent[peer], gpu), device_view(received[peer], gpu))
-                for peer in sent
-            ]
-        self.outboxes = {peer: [outbox] * TURNS for peer, outbox, _ in self._pairs}
-        self.inboxes = {peer: [inbox] * TURNS for peer, _, inbox in self._pairs}
+            self._pairs = [(peer, box(sent[peer]), box(received[peer])) for peer in sent]
+            ends = np.array([0, *(inbox.bounds()[1] - 8 for _, _, inbox in self._pairs)])
+            self._table, self._wrong = device_view(ends.nbytes, gpu), host_view(8, [], gpu)
+            gpu.upload(self._table.address, ends.ctypes.data, ends.nbytes)
+            self._flag = self._wrong.as_numpy().view(np.int64)
+            self._flag[0], arguments = 0, (self._table.address + 8, len(sent), int(label[0]))
+            self._check = gpu_kernel(check_labels, gpu, 32).prepare(
+                1, *arguments, self._wrong.address
+            )
+        self.outboxes = {p: [bytes_in(out, 0, sent[p])] * TURNS for p, out, _ in self._pairs}
+        self.inboxes = {p: [bytes_in(box, 0, received[p])] * TURNS for p, _, box in self._pairs}
         # An abort leaves an inbox as it was, so under a timeout each run first spoils it.
         self._spoiling: list[Launch] = []
         if timeout() < math.inf and (most := max((received[peer] for peer in sent), default=0)):
             junk, self._junk = np.full(most, SPOILT, np.uint8), device_view(most, gpu)
             gpu.upload(self._junk.address, junk.ctypes.data, most)
             self._spoiling = [
-                gpu.prepare_copy(inbox.address, self._junk.address, inbox.shape[0])
-                for _, _, inbox in self._pairs
-                if inbox.shape[0]
+                gpu.prepare_copy(boxes[0].address, self._junk.address, received[peer])
+                for peer, boxes in self.inboxes.items()
+                if received[peer]
             ]
         # Connect now, so that no run has to wait for that.
-        with group.together():
-            communicator.transfer(self._pairs, communicator.stream)
-            connected = gpu.record(communicator.stream)
-        gpu.urge(connected)
-        group.poll(partial(gpu.happened, connected), sent.keys)
-        gpu.release(connected)
+        shared.trade(group, self._pairs)
+
+    def check(self) -> None:
+        if self._flag[0]:
+            raise OutOfStepError("the ranks have run plans that use NCCL in different orders")
 
     def _fork(self, stream: int) -> None:
         communicator = self._communicator
@@ -252,6 +292,7 @@ class StreamNccl(StreamTransport):
         if self._spoiling:
             communicator.gpu.submit(self._spoiling, communicator.stream)
         communicator.transfer(self._pairs, communicator.stream)
+        communicator.gpu.submit([self._check], communicator.stream)
 
     def after_packing(self, turn: int) -> Queued:
         return [self._communicator.gpu.prepare_call(self._fork)] if self._pairs else []

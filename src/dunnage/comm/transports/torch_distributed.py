@@ -1,7 +1,7 @@
 """torch.distributed: a wire over a process group, through a Gloo backend of its own.
 
 Gloo cannot be asked whether a message has come, and its waits cannot be interrupted. So threads
-do the waiting. Within a node, headers pass Gloo by.
+do the waiting.
 """
 
 import atexit
@@ -17,16 +17,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from ...memory import View, current_call, local_size, uninterrupted, view_of
+from ...memory import current_call, local_size, uninterrupted, view_of
 from .. import orphan_requests
 from ..waiting import library_wait
 from ..wires import FORKED, NOTICE, NOTICE_BYTES, Buffer, Request, Wire
-from .mailboxes import Mailbox, open_mailboxes
 
 # Gloo's own limit closes all connections, which would harm other objects.
 _NO_LIMIT = timedelta(days=3650)
@@ -181,44 +179,6 @@ def _serve(inbox: "queue.SimpleQueue[_Request]") -> None:
         gate.release()
 
 
-class _BriefRequest:
-    """A message through a mailbox, which is done when somebody finds it so."""
-
-    def __init__(self, mailbox: Mailbox, buffer: View, peer: int, tag: int, sending: bool) -> None:
-        self._mailbox, self._text, self._tag = mailbox, buffer.bare().as_numpy().data, tag
-        self.peer, self._sending, self._done = peer, sending, True
-        self.error: Exception | None = None
-
-    def start(self) -> None:
-        self._done, self._looked = False, monotonic()
-        if self._sending:
-            self._mailbox.send(self._tag, self._text)
-            self._done = self._mailbox.sent()
-
-    @property
-    def done(self) -> bool:
-        if not self._done:
-            mailbox, now, gone = self._mailbox, monotonic(), False
-            if now - self._looked > _MOMENT:
-                self._looked, gone = now, not mailbox.alive()
-            self._done = mailbox.sent() if self._sending else mailbox.take(self._tag, self._text)
-            if gone and not self._done:
-                self.error, self._done = ProcessLookupError("its process has ended"), True
-        return self._done
-
-
-def _join(store: Any, rank: int, size: int) -> tuple[Any, dict[int, Mailbox]]:
-    gloo = sys.modules["torch.distributed"].ProcessGroupGloo(store, rank, size, _NO_LIMIT)
-
-    def gather(step: str, own: bytes) -> list[bytes]:
-        store.set(f"{step}/{rank}", own)
-        keys = [f"{step}/{peer}" for peer in range(size)]
-        store.wait(keys, _NO_LIMIT)
-        return list(store.multi_get(keys))
-
-    return gloo, open_mailboxes(rank, gather)
-
-
 class TorchWire(Wire):
     name = "torch"
 
@@ -228,8 +188,7 @@ class TorchWire(Wire):
         _generations[comm.group_name] += 1
         prefix = f"dunnage/{_generations[comm.group_name]}"
         store = distributed.PrefixStore(prefix, comm.get_group_store().clone())
-        join = partial(_join, store, self.rank, self.size)
-        self._mailboxes: dict[int, Mailbox] = {}
+        join = partial(distributed.ProcessGroupGloo, store, self.rank, self.size, _NO_LIMIT)
         self._joining: _Request | None = _Request(lambda: join, None).start()
         self._gloo: Any = None
         self._heard: deque[bytes] = deque()
@@ -237,7 +196,7 @@ class TorchWire(Wire):
 
     def ready(self) -> bool:
         if self._joining and self.finished([self._joining]):
-            (self._gloo, self._mailboxes), self._joining = self._joining.result, None
+            self._gloo, self._joining = self._joining.result, None
             listener = _Listener(self._gloo, self._heard, self.ended_ranks)
             weakref.finalize(self, listener.say_goodbye).atexit = False
             self.joined = True
@@ -256,11 +215,6 @@ class TorchWire(Wire):
         post = partial(self._gloo.send if sending else self._gloo.recv, [self._tensor(buffer)])
         return _Request(lambda: post(peer, tag).wait, peer)
 
-    def prepare_brief(self, buffer: View, peer: int, tag: int, *, sending: bool) -> Request:
-        if peer not in self._mailboxes:
-            return self.prepare(buffer, peer, tag, sending=sending)
-        return _BriefRequest(self._mailboxes[peer], buffer, peer, tag, sending)
-
     def send(self, buffer: Buffer, peer: int, tag: int) -> Request:
         return self.prepare(buffer, peer, tag, sending=True).start()
 
@@ -272,9 +226,7 @@ class TorchWire(Wire):
             request.start()
 
     def finished(self, requests: Sequence[Request]) -> bool:
-        # Asking is what moves the mailboxes on, so each is asked.
-        pending = [request for request in requests if not request.done]
-        waiting = next((r for r in pending if not _ends_soon(r)), None)
+        waiting = next((request for request in requests if not _ends_soon(request)), None)
         for request in requests:
             if request.error is not None:
                 whom = "some rank" if request.peer is None else f"rank {request.peer}"
@@ -303,8 +255,8 @@ class TorchWire(Wire):
                 yield self._heard.popleft()
 
 
-def _ends_soon(request: _Request | _BriefRequest) -> bool:
-    return request.done or (isinstance(request, _Request) and request.gate.acquire(True, _MOMENT))
+def _ends_soon(request: _Request) -> bool:
+    return request.done or request.gate.acquire(True, _MOMENT)
 
 
 class _Listener:

@@ -23,7 +23,7 @@ _HOST, _SIMULATED, _CUDA = b"h", b"s", b"c"
 
 # The driver puts smaller allocations together, and a handle would expose them all.
 _CUDA_UNIT = 2 << 20
-_CLOSE_ON_EXEC = 1
+_CLOSE_ON_EXEC = _MAY_MOVE = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -45,6 +45,7 @@ class SharedBytes:
         self.size, self.handle = size, handle
         self.view = View(None, address, (size,), (1,), np.dtype(np.uint8), gpu=gpu, keep=owner)
         self.close: Callable[[], object] = lambda: None
+        self._descriptor = -1
 
     @classmethod
     def create(cls, size: int, gpu: Gpu | None) -> Self:
@@ -65,19 +66,17 @@ class SharedBytes:
         place = _FILE.pack(os.getpid(), descriptor)
         handle = _HANDLE.pack(_HOST if gpu is None else _SIMULATED, size, token, place)
         self = cls(_map(descriptor, size, owner), size, gpu, owner, handle)
-        self.close = withdraw
+        self.close, self._descriptor = withdraw, descriptor
         return self
 
     @classmethod
-    def open(cls, handle: bytes, gpu: Gpu | None, any_gpu: bool) -> Self:
-        """Map another process's buffer. Only with `any_gpu` may it lie on another GPU."""
-        kind, size, identity, place = _HANDLE.unpack_from(handle)
+    def open(cls, handle: bytes, gpu: Gpu | None) -> Self:
+        """Map another process's buffer. It may lie on another GPU, if this one can reach that."""
+        kind, size, _, place = _HANDLE.unpack_from(handle)
         owner = _Owner()
         if kind != (_HOST if gpu is None else _SIMULATED if gpu.simulated else _CUDA):
             raise DeviceError("the two ranks' GPUs are of different kinds")
         if isinstance(gpu, CudaGpu):
-            if identity != gpu.uuid() and not any_gpu:
-                raise DeviceError("the two ranks use different GPUs")
             address = gpu.ipc_open(place)
             self = cls(address, size, gpu, owner, handle)
             self.close = closing = weakref.finalize(
@@ -88,12 +87,20 @@ class SharedBytes:
         with open(_path(handle), "r+b") as file:
             return cls(_map(file.fileno(), size, owner), size, gpu, owner, handle)
 
-    def offered(self) -> bool:
-        """For host memory: whether its creator is alive, and has not closed it."""
-        try:
-            return bool(_path(self.handle))
-        except OSError:
-            return False
+    def grow(self, size: int) -> None:
+        """Map more of host memory, which its creator will `reserve`. Old addresses stay valid."""
+        _libc.mremap.restype, old = ctypes.c_ssize_t, self.view
+        place = map(ctypes.c_size_t, (old.address, 0, size))
+        address = _owned(_libc.mremap(*place, _MAY_MOVE), size, old.keep)
+        self.size, self.view = size, View(None, address, (size,), (1,), old.dtype, keep=old.keep)
+
+    def reserve(self, start: int, size: int) -> None:
+        """Take pages now, since a lack of them at the first write would kill the process."""
+        os.posix_fallocate(self._descriptor, start, size)
+
+    def discard(self, start: int, size: int) -> None:
+        """Give whole pages back to the system."""
+        _libc.madvise(*map(ctypes.c_size_t, (self.view.address + start, size)), mmap.MADV_REMOVE)
 
 
 def _path(handle: bytes) -> str:
@@ -121,6 +128,10 @@ def _map(descriptor: int, size: int, owner: _Owner) -> int:
     address: int = _libc.mmap(
         None, ctypes.c_size_t(size), access, flags, descriptor, ctypes.c_long(0)
     )
+    return _owned(address, size, owner)
+
+
+def _owned(address: int, size: int, owner: object) -> int:
     if address == -1:
         raise OSError(ctypes.get_errno(), "could not map shared memory")
     weakref.finalize(

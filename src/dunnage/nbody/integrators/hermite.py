@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...comm import Comm, Group
 from ...kernel import Processor, Task, vector_bytes, words_of
 from ...memory import parse_device
 from ...packing import CopyPlan, asarray, copy
 from ...pairs import new_rows, real_type
-from ...sharded import ArrayGroup, ShardedArray, run_at_once
+from ...sharded import ShardedArray, run_at_once
 from ..bodies import Bodies
 from ..forces import gravity
 from ..newton import Units, explain, half_squares, ordered
@@ -198,11 +199,11 @@ class Hermite(Integrator):
         bodies: Bodies,
         settings: Settings,
         devices: Any,
-        comm: ArrayGroup,
+        comm: Group,
         carried: Carried,
         extent: float = 0,
     ) -> None:
-        self._group, self._settings, self.mass = comm.group, settings, bodies.mass
+        self._group, self._settings, self.mass = comm, settings, bodies.mass
         self._order, sources = order, _ = ordered(bodies.mass, settings.ni)
         self._units = units = settings.units(bodies, extent)
         state, self._fault, self._at_once = np.zeros((STATE, len(bodies))), NO_FAULT, 4
@@ -217,7 +218,7 @@ class Hermite(Integrator):
         fixed = np.stack([softening, np.ldexp(bodies.mass, units.mass)])[:, order].astype(
             settings.dtype
         )
-        with ShardedArray.empty((settings.ni, 0), devices=devices, comm=comm.comm) as shares:
+        with ShardedArray.empty((settings.ni, 0), devices=devices, comm=cast(Comm, comm)) as shares:
             self._alone = len(shares.sizes) == 1
             places = [(shard.device, range(shard.start, shard.stop)) for shard in shares.shards]
         with self._group.together():

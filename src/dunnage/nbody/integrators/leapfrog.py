@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...comm import Comm, Group
 from ...memory import empty
 from ...packing import asarray
-from ...sharded import ArrayGroup, ShardedArray, run_at_once
+from ...sharded import ShardedArray, run_at_once
 from ..bodies import Bodies
 from ..newton import Units, explain, half_squares, ordered
 from .interface import Carried, Integrator, Settings
@@ -26,11 +27,11 @@ class Leapfrog(Integrator):
         bodies: Bodies,
         settings: Settings,
         devices: Any,
-        comm: ArrayGroup,
+        comm: Group,
         carried: Carried,
         extent: float = 0,
     ) -> None:
-        self._group = group = comm.group
+        self._group = group = comm
         self._settings, self.mass, count = settings, bodies.mass, len(bodies)
         eps, dt, g, ni, dtype, *_ = settings
         self._order, self.sources = ordered(bodies.mass, ni)
@@ -43,10 +44,11 @@ class Leapfrog(Integrator):
             self._scaled(bodies.velocity, self._speed),
         )
         # The shares are those of the bodies that cost work. Any that coast join the last shard.
-        with ShardedArray.empty((ni, 0), devices=devices, comm=comm.comm) as shares:
+        with ShardedArray.empty((ni, 0), devices=devices, comm=cast(Comm, comm)) as shares:
             sizes = [*shares.sizes[:-1], shares.sizes[-1] + count - ni]
         self._position, self._velocity = (
-            ShardedArray.from_array(array, devices, sizes=sizes, comm=comm.comm) for array in arrays
+            ShardedArray.from_array(array, devices, sizes=sizes, comm=cast(Comm, comm))
+            for array in arrays
         )
         kick = units.factors(g * drift / 2, 2, self._speed + duration)
         self._constants = StepConstants(

@@ -6,10 +6,8 @@ from ...layout import Level, Move, Run, Scalar, Step, lazy, normalise
 from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import Place
+from .cache import Cache
 from .call import GpuCall, GpuRounds, HostCall, InTurn
-from .recent import put_bounded
-
-_MOST_CALLS = 16
 
 
 class Batch:
@@ -22,7 +20,7 @@ class Batch:
     def __init__(self, moves: Iterable[Move], streamed: Container[int] = ()) -> None:
         self._streamed = streamed
         self.moves = [normalise(move) for move in moves]
-        self._calls: dict[object, GpuCall] = {}
+        self._calls = Cache(16)
 
     @lazy
     def on_host(self) -> HostCall:
@@ -32,11 +30,8 @@ class Batch:
         """On a stream, the GPU also runs the moves that lie within pinned memory."""
         pinned = [place.pinned for place in places]
         pinning = on_stream and any(pinned[m.src_slot] and pinned[m.dst_slot] for m in self.moves)
-        call = self._calls.get((places, gpu, pinning))
-        if call is None:
-            call = GpuCall(self.moves, places, gpu, pinning)
-            put_bounded(self._calls, (places, gpu, pinning), call, _MOST_CALLS)
-        return call
+        calls, key = self._calls, (places, gpu, pinning)
+        return calls.recall(key) or calls.remember(key, GpuCall(self.moves, places, gpu, pinning))
 
     @lazy
     def range_check(self) -> "Batch | None":

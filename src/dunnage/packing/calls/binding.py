@@ -11,6 +11,8 @@ from ...memory import (
     StreamLike,
     TorchLibrary,
     View,
+    begin_write,
+    follow_libraries,
     is_pinned,
     libraries_of,
     stream_gpu,
@@ -20,11 +22,9 @@ from ...memory import (
 )
 from ..gpu.program import Place
 from .batch import Batch
+from .cache import Cache, recall, remember
 from .call import Call, GpuCall, QueuedCall
-from .recent import put_bounded, recall, remember
 from .structure import Identified, addresses_of, identify, register_tensor_type
-
-_MOST_CALLS = 16
 
 
 def main_gpu(views: Sequence[View], stream: StreamLike) -> Gpu | None:
@@ -54,7 +54,7 @@ class Binding:
         self._dtypes = [view.dtype for view in views]
         self._all_gpus = list(dict.fromkeys(v.gpu for v in (*views, *fixed) if v.gpu is not None))
         self._tensor_gpus = {view.gpu for view in views if view.library is TorchLibrary}
-        self._calls: dict[Hashable, Call] = {}
+        self._calls = Cache(16)
         # The slots whose library has rules, and the fixed arrays' libraries: written, then read.
         self._library_slots: tuple[list[int], list[int]] = ([], [])
         own: tuple[list[View], list[View]] = ([], [])
@@ -94,11 +94,10 @@ class Binding:
         judge = next((other for other in gpus if not other.simulated), gpu)
         places = tuple([_place(view, judge) for view in views])
         key = (gpu, stream is None, places)
-        call = self._calls.get(key)
+        call: Call | None = self._calls.recall(key)
         if call is None:
             places += tuple([_place(view, judge) for view in self._fixed])
-            call = self._batch.on_gpu(places, gpu, stream is not None)
-            put_bounded(self._calls, key, call, _MOST_CALLS)
+            call = self._calls.remember(key, self._batch.on_gpu(places, gpu, stream is not None))
         return call
 
     def run(
@@ -135,6 +134,17 @@ class Binding:
             addresses + self._fixed_addresses, written, read, stream, (self, arrays, views), wait
         )
 
+    def admit(self, arrays: Sequence[Any], found: Identified) -> None:
+        """Apply the libraries' rules to host arrays, for a caller that runs the moves itself."""
+        written, read = self._library_slots
+        if found[2] is None and not torch_parts().cuda._initialized:
+            return use_tensors([arrays[slot] for slot in written])
+        libraries = [
+            self._libraries(each, arrays, found[2]) if each else [] for each in (written, read)
+        ]
+        follow_libraries(libraries[0] + libraries[1], None)
+        return begin_write(libraries[0])
+
     def _libraries(
         self, slots: list[int], arrays: Sequence[Any], views: list[View] | None
     ) -> list[Library]:
@@ -157,7 +167,7 @@ def _place(view: View, gpu: Gpu) -> Place:
     return Place(view.gpu, pinned, view.address & 15)
 
 
-def run_familiar(name: Hashable, arrays: tuple[object, ...], stream: StreamLike) -> bool:
+def run_cached(name: Hashable, arrays: tuple[object, ...], stream: StreamLike) -> bool:
     """Do again what `name` did on arrays of this structure, if that is remembered."""
     found = identify(arrays)
     binding: Binding | None = recall((name, found[0]))
@@ -187,7 +197,7 @@ def run_batch(
     wait: bool = False,
     familiar: tuple[Hashable, tuple[object, ...]] | None = None,
 ) -> None:
-    """Bind and run. `familiar` has the name and the arrays for `run_familiar` to know again."""
+    """Bind and run. `familiar` has the name and the arrays for `run_cached` to know again."""
     binding = Binding(batch, views, written)
     binding.run_on(views, stream, wait)
     if familiar is not None and (structure := structure_of(familiar[1], views)) is not None:

@@ -51,19 +51,25 @@ class HostProgram:
             for move in fused_rows(moves)
             for choice in choose(move, streaming or move.dst_slot in streamed)
         ]
-        self.work = sum(map(_work, moves))
-        self.rounds = _rounds(moves, self.work)
-        self._table = array.array("q", [len(choices)])
+        work, words = sum(map(_work, moves)), array.array("q", [len(choices)])
         for choice in choices:
-            self._table.extend(_record(choice))
-        self._table.append(any(choice.streams for choice in choices))
-        self.table_address = self._table.buffer_info()[0]
-        self.kernel = host_kernel(table.run_moves)
-        self._words = array.array("q", [self.kernel.address, self.table_address, self.rounds])
-        self._words.extend((self.work >= _UNLOCK_WORK, COUNTERS_ADDRESS))
-        self.state = State(self._words.buffer_info()[0])
+            words.extend(_record(choice))
+        words.append(any(choice.streams for choice in choices))
         # The moves and the choices own what the table points to.
-        self.state.keep = (self._words, self._table, moves, choices)
+        self._load(
+            host_kernel(table.run_moves), words, work, _rounds(moves, work), (moves, choices)
+        )
+
+    def _load(
+        self, kernel: Any, table: "array.array[int]", work: int, rounds: int, keep: object
+    ) -> None:
+        """The kernel takes the table, and the slots' addresses, as `run_moves` does."""
+        self.kernel, self.work, self.rounds = kernel, work, rounds
+        self.table_address = table.buffer_info()[0]
+        own = (kernel.address, self.table_address, rounds, work >= _UNLOCK_WORK, COUNTERS_ADDRESS)
+        words = array.array("q", own)
+        self.state = State(words.buffer_info()[0])
+        self.state.keep = (words, table, keep)
 
     @lazy
     def run(self) -> Callable[[bytes], object]:

@@ -6,15 +6,14 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from ...comm import ADDRESSES, DIFFERING, Group, Reduction, Team, combiner
+from ...comm import ADDRESSES, DIFFERING, Collective, Group, Team, combiner
 from ...memory import pass_interrupt
-from ...packing import put_bounded
+from ...packing import Cache
 
 T = TypeVar("T")
 
 Settings = dict[str, object]
 NOWHERE = ADDRESSES.pack(0, 0)
-MOST_PREPARED = 256
 
 
 def signature_of(*parts: object) -> int:
@@ -25,14 +24,13 @@ def signature_of(*parts: object) -> int:
 class Agreement:
     def __init__(self, group: Group, team: Team) -> None:
         self.group, self.team = group, team
-        self._rounds: dict[int, Reduction] = {}
+        self._rounds = Cache(256)
 
-    def first_round(self, signature: int) -> Reduction:
+    def first_round(self, signature: int) -> Collective:
         """One with no payload."""
-        if signature not in self._rounds:
-            call = self.team.reduction(signature, 0, combiner("sum", np.dtype(float)))
-            put_bounded(self._rounds, signature, call, MOST_PREPARED)
-        return self._rounds[signature]
+        return self._rounds.recall(signature) or self._rounds.remember(
+            signature, self.team.reduction(signature, 0, combiner("sum", np.dtype(float)))
+        )
 
     def differ(self, call: str) -> None:
         """After a first round that has failed: raise on all ranks if their calls differ."""

@@ -51,7 +51,7 @@ def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
         return (first, form, _on_host(x) if group.rank == first else None), {"root": first}
 
     first, own, values = agreement.checked("broadcast", check)
-    forms = team.objects(own)
+    forms = group.gather(own)
     form = forms[first]
     for rank, theirs in enumerate(forms):
         if isinstance(theirs, _Form) and not (isinstance(form, _Form) and theirs[:2] == form[:2]):
@@ -85,7 +85,7 @@ def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
         return (first, values, along), {"root": first, "dtype": values.dtype, "shape": rest}
 
     first, values, along = agreement.checked("gather", check)
-    lengths, wanted = team.objects(values.shape[along]), first in (None, group.rank)
+    lengths, wanted = group.gather(values.shape[along]), first in (None, group.rank)
     before, after = values.shape[:along], values.shape[along + 1 :]
     shape, rows = (*before, sum(lengths), *after), math.prod(before)
     counts = [length * rows * math.prod(after) * values.itemsize for length in lengths]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ...comm import ADDRESSES, DIFFERING, combiner
 from ...layout import combined_scalar
 from ...memory import Dtype, StreamLike, maker_like, pass_interrupt, view_of, wait_for
-from ...packing import identify, pack, put_bounded, structure_of
-from .agreement import MOST_PREPARED, NOWHERE, Agreement, Settings, signature_of
+from ...packing import Cache, identify, pack, structure_of
+from .agreement import NOWHERE, Agreement, Settings, signature_of
 from .trees import NUMBERS, as_bytes, checked_array, host_array, leaves_of, rebuilt, result_like
 
 # Gives the result, or None if the first round has shown that the ranks differ.
@@ -41,12 +41,12 @@ class Sums:
     def __init__(self, agreement: Agreement) -> None:
         self._agreement, self._group, self._team = agreement, agreement.group, agreement.team
         # By the operation, and a number's type or an array's structure.
-        self._prepared: dict[tuple[object, object], Prepared] = {}
+        self._prepared = Cache(256)
 
     def allreduce(self, x: Any, op: str, stream: StreamLike) -> Any:
         kind = type(x)
-        key = (op, identify((x,))[0] if kind is np.ndarray else kind)
-        prepared = self._prepared.get(key) if type(op) is str else None
+        key: Any = (op, identify((x,))[0] if kind is np.ndarray else kind)
+        prepared = self._prepared.recall(key) if type(op) is str else None
         problem = None
         if prepared is None or stream is not None:
             try:
@@ -86,7 +86,7 @@ class Sums:
 
     def _keep(self, op: str, structure: object, prepared: Prepared) -> Prepared:
         if structure is not None:
-            put_bounded(self._prepared, (op, structure), prepared, MOST_PREPARED)
+            self._prepared.remember((op, structure), prepared)
         return prepared
 
     def _for_numbers(self, kind: type, op: str) -> Prepared:

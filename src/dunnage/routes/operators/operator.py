@@ -4,19 +4,25 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any, NamedTuple
 
-from ...memory import Dtype, View, c_strides
-from ...packing import identify, put_bounded
-from ..running.binding import BoundSchedule
-from ..running.engine import Loaded
-from ..running.runner import Runner
+from ...memory import LEGACY_STREAM, Dtype, View, c_strides
+from ...packing import Cache
+from ..patterns.regions import Pattern
+from ..running.prepared import (
+    PreparedExchange,
+    cached_schedule,
+    describe_all,
+    headers_only,
+    load,
+)
+from ..running.queued import QueuedExchange
+from ..running.runner import Runner, fail_with
 from ..running.schedule import EARLY, Operation
 from .settings import read_settings
-from .stream_buffers import HeadersOnly, StreamBinding, StreamBufferSets
 
-_MOST_REMEMBERED = 64
+# Of signatures that have buffers on a GPU.
+_MOST_QUEUED = 64
 _operators: weakref.WeakValueDictionary[int, "Operator"] = weakref.WeakValueDictionary()
 
 
@@ -39,19 +45,21 @@ class Operator:
     def __init__(
         self,
         runner: Runner,
+        pattern: Pattern,
         padding: bool,
         shapes: tuple[tuple[int, ...], ...],
         faces: tuple[tuple[int, ...], ...],
     ) -> None:
-        self.runner, self.shapes, self.faces = runner, shapes, faces
+        self.runner, self._pattern, self.shapes, self.faces = runner, pattern, shapes, faces
         # A stored graph keeps this, and must not find another process's operator by it.
         self.number = secrets.randbits(63)
         self._operations = (
             Operation(None, False, EARLY, padding),
             Operation("sum", False, EARLY, padding, zeroing=not padding),
         )
-        self._bound: dict[Hashable, tuple[BoundSchedule, StreamBinding | None]] = {}
-        self._sets = StreamBufferSets(runner)
+        self._known = Cache(256)
+        # By signature, which all ranks meet in one order. None stands for a transport that blocks.
+        self._queued: dict[int, QueuedExchange | None] = {}
         # A framework's thread may be in a call as another closes.
         self._lock = threading.RLock()
         _operators[self.number] = runner.plans[0] = self
@@ -59,12 +67,13 @@ class Operator:
     def check(self, transposed: bool, x: View, axis: int, settings: str) -> tuple[int, ...]:
         """Raise what a run on such an array would raise here, or give the result's shape."""
         self.runner.check_open()
-        axes, stagger = self.runner.binder.axes, read_settings(settings).stagger
+        axes, stagger = self._pattern.axes, read_settings(settings).stagger
         own = self.shape(not transposed, stagger)
         start = axis + len(x.shape) if axis < 0 else axis
         shape = (*x.shape[:start], *own, *x.shape[start + axes :])
         request = Request(transposed, x, dense_view(0, shape, x.dtype), axis, settings)
-        self.runner.binder.check(*self._arguments(request))
+        *_, operation = arguments = self._arguments(request)
+        cached_schedule(self._pattern, describe_all(*arguments, None)[1], operation)
         return shape
 
     def shape(self, target: bool, stagger: tuple[int, ...]) -> tuple[int, ...]:
@@ -81,61 +90,62 @@ class Operator:
         runner = self.runner
         with self._lock, runner.group:
             runner.check_idle()
-            binding, queued = self._bound.get(key) or (None, None)
-            if queued is not None and not queued.buffers.closed:
-                if runner.peers:
-                    self._sets.trade_headers(queued.buffers.headers)
-                return queued.run(addresses, stream)
-            steady = binding is not None and binding.gpu is None
-            if not (steady and runner.engine.repeat(binding, (), (None, addresses, None))):  # type: ignore[arg-type]
-                self._run_anew(key, addresses, stream, request)
-        return None
+            known = self._known.recall(key) or self._learn(key, request)
+            prepared, headers, work = known
+            if prepared.gpu is None:
+                runner.exchange(tuple, [(prepared, (), (None, addresses, None))], None)
+                return
+            queued = self._queued.get(prepared.signature)
+            if queued is not None or prepared.signature not in self._queued:
+                # After an error here, the streams of other peers would wait for this rank's values.
+                with runner.group.abandoning():
+                    # The hosts trade headers, so that a peer's mistake hangs no stream.
+                    if runner.peers:
+                        runner.exchange(tuple, [headers], None)
+                    if (queued := queued or self._open(prepared)) and work is None:
+                        if queued.gpu is not prepared.gpu:
+                            raise ValueError(
+                                f"this {runner.noun} has run such arrays on {queued.gpu.name}"
+                            )
+                        work = known[2] = queued.bind(prepared)
+                        self._known.remember(key, known)
+            if queued is None:
+                runner.exchange(lambda: load(*self._arguments(request())), (), stream)
+            else:
+                queued.queue(work, addresses, stream or LEGACY_STREAM)
 
-    def _run_anew(
-        self, key: Hashable, addresses: bytes, stream: int | None, request: Callable[[], Request]
-    ) -> None:
-        engine, buffer_sets, loaded = self.runner.engine, self._sets, list[Any]()
+    def _learn(self, key: Hashable, request: Callable[[], Request]) -> list[Any]:
+        """The prepared exchange, one of headers alone, and room for its work on a stream."""
         if (wire := self.runner.group.wire) is not None:
             wire.check_thread()
+        try:
+            prepared = load(*self._arguments(request()))[0]
+        except Exception as error:
+            self.runner.exchange(fail_with, [error], None)
+        headers = headers_only(len(self.runner.peers), f"GPU's {prepared.schedule.description}")
+        return self._known.remember(key, [prepared, headers, None])
 
-        def load() -> Loaded:
-            binding, views = self.runner.binder.bind(*self._arguments(request()))
-            loaded.extend((binding, views, identify(views)))
-            if binding.gpu is None or buffer_sets.blocks(binding):
-                return binding, views, loaded[2]
-            return HeadersOnly(binding), (), (None, b"", None)
+    def _open(self, prepared: PreparedExchange) -> QueuedExchange | None:
+        if len(self._queued) >= _MOST_QUEUED:
+            self._known.clear()
+            if oldest := self._queued.pop(next(iter(self._queued))):
+                oldest.close()
+        queued = self._queued[prepared.signature] = QueuedExchange.open(self.runner, prepared)
+        return queued
 
-        exchange = engine.start(load, stream, True)
-        binding, queued = loaded[0], None
-        if exchange.cargo is binding:
-            engine.finish(exchange)
-        else:
-            with buffer_sets.in_step():
-                engine.finish(exchange)
-                queued = buffer_sets.bind(binding)
-            if queued is None:
-                engine.finish(engine.start(partial(tuple, loaded), stream, True))
-            else:
-                queued.run(addresses, stream)
-        put_bounded(self._bound, key, (binding, queued), _MOST_REMEMBERED)
-
-    def refuse(self, error: Exception) -> None:
-        """In place of a run: raise this error here, and tell the peers."""
-
-        def load() -> Loaded:
-            raise error
-
-        self.runner.run(load, None)
-
-    def _arguments(self, request: Request) -> tuple[tuple[Any, ...], int, Operation]:
+    def _arguments(self, request: Request) -> tuple[Pattern, tuple[Any, ...], int, Operation]:
         settings, axis = read_settings(request.settings), request.axis
         fields = (settings.field(request.argument, axis), request.result)
-        return fields, axis, self._operations[request.transposed]
+        return self._pattern, fields, axis, self._operations[request.transposed]
 
-    def close(self, politely: bool) -> None:
+    def _close(self, wait_for_peers: bool) -> None:
         with self._lock:
-            self._bound.clear()
-            self._sets.close(politely)
+            self._known.clear()
+            queues, self._queued = self._queued, {}
+            if wait_for_peers and self.runner.group.fault is None:
+                with self.runner.group:
+                    for queued in filter(None, queues.values()):
+                        queued.close()
 
 
 def dense_view(address: int, shape: tuple[int, ...], dtype: Dtype, gpu: Any = None) -> View:

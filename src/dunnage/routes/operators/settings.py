@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...memory import DtypeLike, dtype_name, pass_interrupt, value_dtype
-from ...packing import put_bounded, scalar_of
+from ...packing import recall, remember, scalar_of
 from ..boundaries import MIRRORS, Boundary, checked_rule, pairs_of
 from ..fields import Field, staggered
 
 _NONE = "none"
-_MOST_REMEMBERED = 256
-_texts: dict[bytes, str] = {}
 
 
 class Settings(NamedTuple):
@@ -37,9 +35,7 @@ def settings_text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes
     except Exception as error:
         pass_interrupt(error)
         return _text(boundary, stagger, wire, axes)
-    if (text := _texts.get(key)) is None:
-        put_bounded(_texts, key, text := _text(boundary, stagger, wire, axes), _MOST_REMEMBERED)
-    return text
+    return recall((_text, key)) or remember((_text, key), _text(boundary, stagger, wire, axes))
 
 
 def _text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes: int) -> str:

@@ -1,44 +1,19 @@
 """The pattern of particles that kernels have sorted by rank. Its lists stay on their processor."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
 from ...kernel import Processor
-from ...memory import View
 from ...packing import resident_list
 from ..boundaries import Rules
-from ..patterns.lists import MOST_ROUNDS, ListedRoute, Lists, end_to_end
+from ..patterns.lists import MOST_ROUNDS, SortedRoute, end_to_end
 from ..patterns.regions import Contribution, Points
 from .binning import Binning, new_buffer, table_on
 from .kernels import sort_by_round
 
 
-class Sorted(NamedTuple):
-    """The particles for each rank, by rising rank, among `length`. One goes out `most` times."""
-
-    order: View
-    counts: dict[int, int]
-    length: int
-    most: int = 1
-    # For each entry, how many times its particle has gone before.
-    earlier: View | None = None
-
-
-class Binned(ListedRoute):
-    def __init__(self, rank: int, own: Sorted, coming: Mapping[int, int], repeats: bool) -> None:
-        self._sorted, self._starts = own, end_to_end(own.counts)
-        send: Lists = {
-            peer: Points(
-                0, part.turns, resident_list(own.order, part.start, part.turns, own.length)
-            )
-            for peer, part in self._starts.items()
-        }
-        if own.earlier is None and own.counts == {rank: own.length}:
-            send = self._starts
-        super().__init__(rank, send, end_to_end(coming), own.length, repeats)
-
+class Binned(SortedRoute):
     def contributions(
         self, stagger: tuple[int, ...], boundary: Rules = ()
     ) -> Iterator[Contribution]:
@@ -61,13 +36,11 @@ class Binned(ListedRoute):
         words = [ends.address, len(peers), rounds, *(view.address for view in views)]
         binning = Binning(processor, sort_by_round, total, len(peers) * rounds)
         sizes = binning.count(words, (ends, views))[0]
-        starts = np.cumsum(sizes) - sizes
+        starts, firsts = np.cumsum(sizes) - sizes, end_to_end(counts)
         binning.place(starts, words, (ends, views))
         processor.wait()
         for number in np.flatnonzero(sizes).tolist():
             peer, start, size = peers[number // rounds], int(starts[number]), int(sizes[number])
-            within = Points(
-                -self._starts[peer].start, size, resident_list(places, start, size, total)
-            )
+            within = Points(-firsts[peer].start, size, resident_list(places, start, size, total))
             into = Points(0, size, resident_list(points, start, size, length))
             yield Contribution(number % rounds, peer, 0, (within,), (into,))

@@ -94,11 +94,15 @@ def owners_table(cuts: Sequence[Cuts], dtype: Dtype) -> NDArray[np.float64]:
 
 
 class Images(NamedTuple):
-    """The table for finding ghosts, and each bin's rank and shift."""
+    """The table for finding ghosts, and its bins in the order of their ranks.
+
+    In that order, each has a row with room for a count and then its shift, and each peer a stretch.
+    """
 
     table: NDArray[np.float64]
-    ranks: NDArray[np.int64]
-    shifts: list[tuple[float, ...]]
+    order: NDArray[np.int64]
+    rows: NDArray[np.float64]
+    peers: list[tuple[int, int, int]]
 
 
 def _grouped(rows: list[tuple[float, ...]]) -> NDArray[np.float64]:
@@ -129,4 +133,7 @@ def images_within(cuts: Sequence[Cuts], reaches: Sequence[float], dtype: Dtype) 
         table[n * AXIS_WORDS + OWN] = nears[n].index((axis.place, 0))
     places = np.meshgrid(*([part for part, _ in near] for near in nears), indexing="ij")
     ranks = np.ravel_multi_index(places, [len(axis.edges) - 1 for axis in cuts]).ravel()
-    return Images(table, ranks, list(product(*([row[0] for row in own] for own in rows))))
+    order = np.argsort(ranks, kind="stable")
+    shifts = np.array(list(product([0.0], *([row[0] for row in own] for own in rows))))[order]
+    peers, starts, counts = np.unique(ranks[order], return_index=True, return_counts=True)
+    return Images(table, order, shifts, np.column_stack([peers, starts, starts + counts]).tolist())

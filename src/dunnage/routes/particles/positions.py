@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -22,15 +23,12 @@ from ...memory import (
     view_of,
 )
 from ...packing import asarray, copy
+from ..patterns.lists import Sorted
 from .binning import MOST_ENTRIES, Binning, new_buffer, table_on
 from .kernels import BAD, OUTSIDE, sort_by_owner, sort_images, spread_shifts, wrap_all
-from .lists import Sorted
 from .parts import Cuts, Images, images_within, owners_table
 
 _REALS = {np.dtype("f4"): f32, np.dtype("f8"): f64}
-
-# For a rank, the count and the shift of each run of its ghosts.
-Segments = list[tuple[int, tuple[float, ...]]]
 
 
 @lru_cache(maxsize=16)
@@ -62,12 +60,14 @@ class Positions:
         if view.gpu and any(n % view.dtype.itemsize for n in (view.address, *view.strides)):
             raise ValueError("on a GPU, positions must be aligned to their type; pass a copy")
         self._count, self._real = view.shape[0], _REALS[view.dtype]
+        self.type_name = f"float{self._real.bits}"
         self._periodic = tuple(axis.periodic for axis in cuts)
         self._words = [view.address, *(*view.strides, 0)[:2]]
         self._processor = Processor(view.gpu, [view], stream)
         self._processor.refuse_capture("a domain's calls, whose results' sizes are unknown")
 
-    def by_owner(self, rank: int, size: int) -> Callable[[], Sorted]:
+    def by_owner(self, rank: int, size: int) -> tuple[dict[int, int], Callable[[], Sorted]]:
+        """How many go to each rank, and what wraps and sorts them."""
         view, count, gpu = self.view, self._count, self.view.gpu
         table = _owners(self._cuts, view.dtype, gpu)
         structure = {"real": self._real, "periodic": self._periodic}
@@ -93,18 +93,17 @@ class Positions:
             begin_write(written)
             binning.place(np.cumsum(sizes) - sizes, words, keep)
             self._processor.wait()
-            ranks = np.flatnonzero(sizes)
-            return Sorted(
-                order, dict(zip(ranks.tolist(), sizes[ranks].tolist(), strict=True)), count
-            )
+            return Sorted(order, counts, count)
 
-        return place
+        ranks = sizes.nonzero()[0]
+        return (counts := dict(zip(ranks.tolist(), sizes[ranks].tolist(), strict=True))), place
 
-    def by_image(self, reaches: tuple[float, ...]) -> tuple[Sorted, dict[int, Segments]]:
+    def by_image(self, reaches: tuple[float, ...]) -> tuple[Sorted, dict[int, bytes]]:
+        """Also gives each rank's runs of ghosts, as float64 rows of a count and a shift."""
         view, count, gpu = self.view, self._count, self.view.gpu
         (images, table), axes = _images(self._cuts, reaches, view.dtype, gpu), len(self._cuts)
         structure = {"real": self._real, "axes": axes}
-        binning = Binning(self._processor, sort_images, count, len(images.ranks), **structure)
+        binning = Binning(self._processor, sort_images, count, len(images.order), **structure)
         keep = [table, *(new_buffer(size * binning.slots, gpu) for size in (4, 4 * axes))]
         words = [*self._words, *(each.address for each in keep)]
         sizes, notes = binning.count([*words, 0, 0], keep)
@@ -112,16 +111,22 @@ class Positions:
             raise self._unusable()
         if (total := int(sizes.sum())) > MOST_ENTRIES:
             raise ValueError(f"a rank may send {MOST_ENTRIES:,} ghosts, not {total:,}")
-        bins, starts = np.argsort(images.ranks, kind="stable"), np.empty_like(sizes)
-        starts[bins] = np.cumsum(sizes[bins]) - sizes[bins]
-        order, earlier = (new_buffer(4 * total, gpu) for _ in range(2))
+        ordered, starts = sizes[images.order], np.empty_like(sizes)
+        ends = ordered.cumsum()
+        starts[images.order] = ends - ordered
+        order, earlier = [new_buffer(4 * total, gpu) for _ in range(2)]
         binning.place(starts, [*words, order.address, earlier.address], (keep, order, earlier))
-        segments: dict[int, Segments] = {}
-        for n in bins[sizes[bins] > 0].tolist():
-            segments.setdefault(int(images.ranks[n]), []).append((int(sizes[n]), images.shifts[n]))
-        counts = {peer: sum(size for size, _ in own) for peer, own in segments.items()}
+        rows, width, sums = images.rows.copy(), images.rows.strides[0], [0, *ends.tolist()]
+        rows[:, 0] = ordered
+        text, counts, runs = rows.tobytes(), {}, {}
+        for peer, start, stop in images.peers:
+            if sums[stop] > sums[start]:
+                counts[peer], runs[peer] = (
+                    sums[stop] - sums[start],
+                    text[start * width : stop * width],
+                )
         self._processor.wait()
-        return Sorted(order, counts, count, notes[-1], earlier), segments
+        return Sorted(order, counts, count, notes[-1], earlier), runs
 
     def _unusable(self) -> ValueError:
         """The error for the first position that a kernel has noted."""
@@ -145,18 +150,28 @@ class Positions:
         processor.wait()
         return finish(array) if finish else array
 
-    def shifts(self, segments: Segments) -> Any:
-        ends = np.cumsum([size for size, _ in segments], dtype=np.int64)
-        count = int(ends[-1]) if segments else 0
-        values = np.concatenate([ends.view(np.float64), *(shift for _, shift in segments)])
+    def shifts(self, runs: dict[int, bytes]) -> tuple[dict[int, int], Any]:
+        """From the runs that are coming: how many ghosts each rank sends, and each one's shift."""
+        rows = np.frombuffer(b"".join(runs.values())).reshape(-1, 1 + len(self._cuts))
+        ends = rows[:, 0].cumsum().astype(np.int64)
+        totals, lengths = (
+            [0, *ends.tolist()],
+            [len(text) // (8 * rows.shape[1]) for text in runs.values()],
+        )
+        spans = zip(runs, pairwise(accumulate(lengths, initial=0)), strict=True)
+        coming, count = (
+            {peer: totals[stop] - totals[start] for peer, (start, stop) in spans},
+            totals[-1],
+        )
+        values = np.concatenate([ends.view(np.float64), rows[:, 1:].ravel()])
 
         def fill(array: Any, processor: Processor) -> None:
             table = table_on(values, processor.gpu)
-            arguments = (view_of(array).address, count, table.address, len(segments))
+            arguments = (view_of(array).address, count, table.address, len(rows))
             structure = {"real": self._real, "axes": len(self._cuts)}
             processor.run([processor.loop(spread_shifts, count, *arguments, **structure)], table)  # type: ignore[arg-type]
 
-        return self._filled(count, fill)
+        return coming, self._filled(count, fill)
 
     def wrapped(self) -> Any:
         def fill(array: Any, processor: Processor) -> None:

@@ -1,7 +1,7 @@
 """One axis of a grid that is cut into blocks, and where each block's padded points come from."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +30,28 @@ class Stretch(NamedTuple):
 
 
 class Axis(NamedTuple):
-    # Block b has the cells [edges[b], edges[b + 1]).
+    # Block b has the cells [edges[b], edges[b + 1]), and so many ghosts on each side of them.
     edges: tuple[int, ...]
     width: tuple[int, int]
     periodic: bool
+    # The points that the blocks of another array want. Without it, each block wants its ghosts.
+    spans: tuple[range, ...] = ()
+
+    def overhang(self) -> tuple[int, int]:
+        """How far beyond each edge any points are wanted."""
+        if not self.spans:
+            return self.width
+        ends = [end for span in self.spans if span for end in (span.start, span.stop)]
+        return max(-min(ends, default=0), 0), max(max(ends, default=0) - self.edges[-1], 0)
+
+    def span(self, block: int, staggered: bool = False) -> range:
+        if self.spans:
+            return self.spans[block]
+        low, high = self.width
+        return range(self.edges[block] - low, self.edges[block + 1] + staggered + high)
 
     def check(self) -> None:
-        if self.periodic and max(self.width) > _MOST_WRAPS * self.edges[-1] > 0:
+        if self.periodic and max(self.overhang()) > _MOST_WRAPS * self.edges[-1] > 0:
             raise ValueError(f"a halo may go {_MOST_WRAPS} times round a periodic axis at most")
 
     def points(self, staggered: bool) -> int:
@@ -51,7 +66,7 @@ class Axis(NamedTuple):
 
     def check_rules(self, number: int, staggered: bool, rules: tuple[Rule, Rule]) -> None:
         points = self.points(staggered)
-        for rule, width in zip(rules, self.width, strict=True):
+        for rule, width in zip(rules, self.overhang(), strict=True):
             if self.periodic or not isinstance(rule, str) or not width:
                 continue
             most = width * (points > 0) if rule == "edge" else points - _skips(rule, staggered)
@@ -64,9 +79,9 @@ class Axis(NamedTuple):
     def stretches(
         self, block: int, staggered: bool, rules: tuple[Rule, Rule] = _NO_RULES
     ) -> Iterator[Stretch]:
-        """All of a block's padded axis, in order."""
-        points, first = self.points(staggered), self.edges[block] - self.width[0]
-        point, stop = first, self.edges[block + 1] + staggered + self.width[1]
+        """All of a block's wanted points, in order."""
+        points, span = self.points(staggered), self.span(block, staggered)
+        point, first, stop = span.start, span.start, span.stop
         while point < stop:
             place, way, end, rule = point, 1, stop, None
             if self.periodic and points:
@@ -85,7 +100,7 @@ class Axis(NamedTuple):
             inside = place - self.edges[owner]
             left = {1: self.owned(owner, staggered).turns - inside, -1: inside + 1, 0: end - point}
             length = min(end - point, left[way])
-            travels = owner != block or (rule is None and place != point)
+            travels = bool(self.spans) or owner != block or (rule is None and place != point)
             here = Points(point - first, length, Step(1), rule == "antisymmetric", travels)
             there = here._replace(start=inside + self.width[0], step=Step(way))
             yield Stretch(owner, here, there, travels or rule is not None)
@@ -93,19 +108,25 @@ class Axis(NamedTuple):
 
     def owners(self, block: int) -> set[int]:
         """The blocks that this one's points may come from, whatever a field's settings."""
-        found = {stretch.owner for stretch in self.stretches(block, True)} - {NOBODY}
-        if not self.periodic:
+        span, cells = self.span(block), self.edges[-1]
+        found = {stretch.owner for stretch in self.stretches(block, not self.spans)} - {NOBODY}
+        if not self.periodic and (not self.spans or span.start < 0 or span.stop > cells):
             # A reflection can reach further than the other side's ghosts.
-            cells, (start, stop) = self.edges[-1], self.edges[block : block + 2]
-            reach = range(
-                min(start, 2 * cells - stop - self.width[1] - 1),
-                max(stop, self.width[0] - start + 1),
-            )
-            for other in self.near(block):
-                low, high = self.edges[other : other + 2]
-                if max(low, reach.start) < min(high, reach.stop):
+            start, stop = (span.start, span.stop) if self.spans else self.edges[block : block + 2]
+            reach = min(start, 2 * cells - span.stop - 1), max(stop, 1 - span.start)
+            for other in range(len(self.edges) - 1) if self.spans else self.near(block):
+                if max(self.edges[other], reach[0]) < min(self.edges[other + 1], reach[1]):
                     found.add(other)
         return found
+
+    def wanting(self, blocks: Iterable[int]) -> dict[int, list[int]]:
+        """For each of some blocks, those that have it among their `owners`."""
+        wanting: dict[int, list[int]] = {block: [] for block in blocks}
+        others = range(len(self.spans)) or sorted({b for own in wanting for b in self.near(own)})
+        for other in others:
+            for owner in self.owners(other) & wanting.keys():
+                wanting[owner].append(other)
+        return wanting
 
     def near(self, block: int) -> list[int]:
         """In order, all blocks whose ghosts or extra faces could lie in this one."""

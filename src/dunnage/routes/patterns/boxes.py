@@ -12,8 +12,9 @@ import numpy as np
 
 from ...comm import Group, deliver
 from ...layout import Integers, integer
+from ...packing import Cache
 from ..boundaries import Rules
-from .regions import Pattern, Points, Regions, check_exact_shape
+from .regions import Pattern, Points, Regions
 
 _MOST_AXES = 32
 _CELLS_A_RANK = 8
@@ -25,6 +26,7 @@ Box = list[tuple[int, int]]
 
 class Boxes(Pattern):
     def __init__(self, group: Group, have: Any, want: Any) -> None:
+        self.rank, self.cache = group.rank, Cache()
         with group.together():
             given = (_checked(have, "have"), _checked(want, "want"))
         counts = group.reduce({len(box) for box in given if box is not None}, operator.or_)
@@ -37,8 +39,12 @@ class Boxes(Pattern):
         self._regions: list[Regions] = [
             {
                 peer: [
-                    tuple(
-                        Points(a - low, b - a) for (a, b), (low, _) in zip(piece, box, strict=True)
+                    (
+                        0,
+                        tuple(
+                            Points(a - low, b - a)
+                            for (a, b), (low, _) in zip(piece, box, strict=True)
+                        ),
                     )
                 ]
                 for peer, piece in sorted(own.items())
@@ -51,12 +57,6 @@ class Boxes(Pattern):
                 raise ValueError(f"the point {point} is wanted, but lies in no rank's box")
         repeats = any(contribution.round for contribution in self.contributions(()))
         self.repeats: bool = group.reduce(repeats, operator.or_)
-
-    def check_shape(
-        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
-    ) -> None:
-        wanted = self.source_shape if is_source else self.target_shape
-        check_exact_shape(shape, wanted, name, is_source)
 
     def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
         return dict(self._regions[_HAVE])

@@ -1,17 +1,16 @@
 """The pattern of a structured grid that is cut into blocks."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from ...comm import Comm, Group, is_mpi, mpi, native
-from ...layout import integer
-from ..boundaries import Constant, Rules
-from .axes import NOBODY, Axis, Stretch, low_and_high
-from .regions import Pattern, Region, Regions, is_negated
+from ...layout import Distribution, integer
+from .axes import low_and_high
+from .redistribution import Redistribution
+from .regions import Region
 from .topology import (
     MOST_AXES,
     as_flag,
@@ -24,10 +23,8 @@ from .topology import (
 )
 
 
-class Grid(Pattern):
+class Grid(Redistribution):
     """`shape` is that of this rank's block, or with `split` that of the whole grid."""
-
-    has_edges = True
 
     def __init__(
         self,
@@ -67,21 +64,12 @@ class Grid(Pattern):
             ]
         else:
             edges = _edges(ranks, self.grid, self.place, shape)
-        self.cuts = list(map(Axis, edges, widths, periods))
-        for axis in self.cuts:
-            axis.check()
-        # Whatever the fields' settings, neighbours must agree on who they are.
-        reach = [
-            {mine, *axis.owners(mine), *(b for b in axis.near(mine) if mine in axis.owners(b))}
-            for axis, mine in zip(self.cuts, self.place, strict=True)
-        ]
-        places = (
-            p for p in product(*reach) if self.corners or sum(map(int.__ne__, p, self.place)) == 1
+        lengths = [each[-1] for each in edges]
+        blocks = Distribution.cut_at(
+            tuple(lengths), tuple(range(self.axes)), edges, range(ranks.size)
         )
-        self.neighbours = sorted({self._rank_at(place) for place in places} - {ranks.rank})
-
-    def _rank_at(self, place: tuple[int, ...]) -> int:
-        return int(np.ravel_multi_index(place, self.grid))
+        super().__init__(ranks.rank, blocks, None, periods, widths, self.corners)
+        self.blocks = None
 
     def owned(self, stagger: tuple[int, ...]) -> Region:
         return tuple(axis.owned(self.place[a], a in stagger) for a, axis in enumerate(self.cuts))
@@ -93,7 +81,12 @@ class Grid(Pattern):
         )
 
     def check_shape(
-        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
+        self,
+        shape: tuple[int, ...],
+        stagger: tuple[int, ...],
+        name: str,
+        is_source: bool,
+        block: int,
     ) -> None:
         if shape != (padded := self.padded_shape(stagger)):
             cells = tuple(points.turns for points in self.owned(()))
@@ -101,61 +94,6 @@ class Grid(Pattern):
                 f"{name} has the shape {shape} along its mesh axes, but {cells} cells with "
                 f"their ghosts{' and staggering' if stagger else ''} make {padded}"
             )
-
-    def check_boundary(self, stagger: tuple[int, ...], boundary: Rules, name: str) -> None:
-        for a, rules in enumerate(boundary):
-            self.cuts[a].check_rules(a, a in stagger, rules)
-
-    def _stretches(
-        self, a: int, block: int, stagger: tuple[int, ...], boundary: Rules
-    ) -> Iterator[Stretch]:
-        return self.cuts[a].stretches(block, a in stagger, *boundary[a : a + 1])
-
-    def _is_left_out(self, box: tuple[Stretch, ...]) -> bool:
-        return not self.corners and sum(stretch.is_ghost for stretch in box) > 1
-
-    def _regions(self, per_axis: list[list[tuple[int, Stretch]]], side: str) -> Regions:
-        """The ghost boxes that (block, stretch) pairs along the axes make, by the blocks' rank."""
-        regions: Regions = {}
-        for pairs in product(*per_axis):
-            place, box = zip(*pairs, strict=True)
-            if any(stretch.is_ghost for stretch in box) and not self._is_left_out(box):
-                region = tuple(getattr(stretch, side) for stretch in box)
-                regions.setdefault(self._rank_at(place), []).append(region)
-        return regions
-
-    def targets(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
-        per_axis = [
-            [(s.owner, s) for s in self._stretches(a, mine, stagger, boundary) if s.owner != NOBODY]
-            for a, mine in enumerate(self.place)
-        ]
-        return self._regions(per_axis, "here")
-
-    def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
-        per_axis = [
-            [
-                (block, stretch)
-                for block in self.cuts[a].near(mine)
-                for stretch in self._stretches(a, block, stagger, boundary)
-                if stretch.owner == mine
-            ]
-            for a, mine in enumerate(self.place)
-        ]
-        return self._regions(per_axis, "there")
-
-    def fills(
-        self, stagger: tuple[int, ...], boundary: Rules, padding: bool
-    ) -> Iterator[tuple[Region, bytes]]:
-        per_axis = [self._stretches(a, at, stagger, boundary) for a, at in enumerate(self.place)]
-        for box in product(*per_axis) if boundary or padding else ():
-            region = tuple(stretch.here for stretch in box)
-            # The axes are padded in turn, so the last one that mirrors nothing decides.
-            last = max((a for a, s in enumerate(box) if s.owner == NOBODY), default=None)
-            constant: Constant | None = None if last is None else box[last].constant
-            if constant is not None and not self._is_left_out(box):
-                yield region, constant[is_negated(region[last:])]
-            elif padding and (last is not None or self._is_left_out(box)):
-                yield region, b""
 
 
 def _edges(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...comm import Group, announce, deliver, split, transfer
+from ...comm import Group, deliver, split, transfer
 from ...layout import Integers
 from .lists import ListedRoute, Mesh, as_lists, host_list
 from .sorting import by_home, by_rank, match, suspected_repeats
@@ -70,7 +70,7 @@ def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
 
     # A home also learns where its part starts among a rank's sorted ids, which so need no numbers.
     starts = np.cumsum([0, *told_counts.values()]).tolist()
-    notes = announce(group, dict(zip(told_counts, zip(told_counts.values(), starts), strict=True)))  # noqa: B905
+    notes = group.announce(dict(zip(told_counts, zip(told_counts.values(), starts), strict=True)))  # noqa: B905
     tellers = {peer: count for peer, (count, _) in notes.items()}
     had = transfer(group, split(have, told_counts), tellers)
     del have

@@ -1,17 +1,17 @@
 """Patterns of listed points: from local indices, or from a rank for each point."""
 
-import operator
 from collections.abc import Iterator, Mapping
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate, chain, pairwise, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...comm import Group, announce, split
-from ...layout import Integers, integer, integer_list
-from ...packing import on_host
+from ...comm import Group, Meeting, split
+from ...layout import Integers, integer, integer_list, lazy
+from ...memory import View, view_of
+from ...packing import Cache, RowLists, on_host, resident_list
 from ..boundaries import Rules
-from .regions import Contribution, Pattern, Points, Region, Regions, check_exact_shape
+from .regions import Contribution, Pattern, Points, Region, Regions
 from .sorting import by_rank
 
 Lists = dict[int, Points]
@@ -23,19 +23,22 @@ MOST_ROUNDS = 64
 
 class Listed(Pattern):
     axes = 1
+    # Whether a point of any rank's source goes to several places.
+    repeats = True
 
     def __init__(self, rank: int, send: Lists, recv: Lists) -> None:
         self._send, self._recv = (
             {peer: lists[peer] for peer in sorted(lists) if lists[peer].turns}
             for lists in (send, recv)
         )
+        self.rank, self.cache = rank, Cache()
         self.neighbours = sorted({*self._send, *self._recv} - {rank})
 
     def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
-        return {peer: [(points,)] for peer, points in self._send.items()}
+        return {peer: [(0, (points,))] for peer, points in self._send.items()}
 
     def targets(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
-        return {peer: [(points,)] for peer, points in self._recv.items()}
+        return {peer: [(0, (points,))] for peer, points in self._recv.items()}
 
     def contributions(
         self, stagger: tuple[int, ...], boundary: Rules = ()
@@ -84,7 +87,12 @@ class Mesh(Listed):
         return (self._length or self.owned(stagger)[0].turns,)
 
     def check_shape(
-        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
+        self,
+        shape: tuple[int, ...],
+        stagger: tuple[int, ...],
+        name: str,
+        is_source: bool,
+        block: int,
     ) -> None:
         if self._length is not None and shape[0] != self._length:
             raise ValueError(
@@ -98,18 +106,52 @@ class Mesh(Listed):
 
 
 class ListedRoute(Listed):
-    """`repeats` says whether a point of any rank's source goes to several places."""
-
     def __init__(self, rank: int, send: Lists, recv: Lists, length: int, repeats: bool) -> None:
         super().__init__(rank, send, recv)
         self.source_shape, self.repeats = (length,), repeats
         self.target_shape = (sum(points.turns for points in recv.values()),)
 
-    def check_shape(
-        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
-    ) -> None:
-        wanted = self.source_shape if is_source else self.target_shape
-        check_exact_shape(shape, wanted, name, is_source)
+
+class Sorted(NamedTuple):
+    """The points for each rank, by rising rank, among `length`. One goes out `most` times."""
+
+    order: View
+    counts: dict[int, int]
+    length: int
+    most: int = 1
+    # For each entry, how many times its point has gone before.
+    earlier: View | None = None
+
+
+class SortedRoute(Listed):
+    """Its lists are in one array, which stays on the processor that sorted them.
+
+    So making it, and running it forward, takes no work for each peer.
+    """
+
+    def __init__(self, rank: int, own: Sorted, coming: Mapping[int, int], repeats: bool) -> None:
+        self.rank, self.cache, self.repeats = rank, Cache(), repeats
+        self._sorted, self._coming, ends = own, coming, []
+        self.neighbours = sorted({*own.counts, *coming} - {rank})
+        for counts in (own.counts, coming):
+            starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
+            ends += [
+                map(each.get, [*self.neighbours, rank], repeat(0)) for each in (starts, counts)
+            ]
+        self.rows = RowLists(own.order, list(chain.from_iterable(zip(*ends, strict=True))))
+        self.source_shape, self.target_shape = (own.length,), (sum(coming.values()),)
+
+    @lazy
+    def _send(self) -> Lists:
+        order, counts, length, *_ = self._sorted
+        return {
+            peer: Points(0, part.turns, resident_list(order, part.start, part.turns, length))
+            for peer, part in end_to_end(counts).items()
+        }
+
+    @lazy
+    def _recv(self) -> Lists:
+        return end_to_end(self._coming)
 
 
 def _occurrences(points: Integers) -> Integers:
@@ -161,7 +203,7 @@ def from_lists(group: Group, send: Any, recv: Any) -> Mesh:
         for points in sends.values():
             if len(both := points[np.isin(points, ghosts)]):
                 raise ValueError(f"point {both[0]} is in both send and recv, but only owners send")
-    coming = announce(group, {peer: len(points) for peer, points in sends.items() if len(points)})
+    coming = group.announce({peer: len(points) for peer, points in sends.items() if len(points)})
     with group.together():
         for peer in sorted({*coming, *recvs}):
             if coming.get(peer, 0) != len(recvs.get(peer, ())):
@@ -184,8 +226,9 @@ def _checked(lists: Any, name: str, size: int) -> dict[int, Integers]:
     return {int(peer): host_list(points, f"{name}[{peer}]", 0) for peer, points in lists.items()}
 
 
-def to_ranks(group: Group, ranks: Any, index: Any, size: Any) -> ListedRoute:
-    with group.together():
+def to_ranks(meeting: Meeting, ranks: Any, index: Any, size: Any) -> Listed:
+    with meeting:
+        group = meeting.group
         ranks = host_list(ranks, "ranks", -1)
         if ranks.max(initial=0) >= group.size:
             raise ValueError(f"ranks names rank {ranks.max()}, but there are {group.size} rank(s)")
@@ -201,7 +244,12 @@ def to_ranks(group: Group, ranks: Any, index: Any, size: Any) -> ListedRoute:
             if (length := least if size is None else length) < least:
                 raise ValueError(f"index names point {least - 1:,}, but size is {length:,}")
             order = index[order]
-        repeats = index is not None and first_repeat(np.sort(order)) is not None
-        send = as_lists(split(order, counts))
-    recv = end_to_end(announce(group, counts))
-    return ListedRoute(group.rank, send, recv, length, group.reduce(repeats, operator.or_))
+        meeting.flags = index is not None and first_repeat(np.sort(order)) is not None
+        meeting.notes = counts
+    coming, repeats = meeting.notes, bool(meeting.flags)
+    if length >= 1 << 31:
+        return ListedRoute(
+            group.rank, as_lists(split(order, counts)), end_to_end(coming), length, repeats
+        )
+    own = Sorted(view_of(order.astype(np.int32).view(np.uint8)), counts, length)
+    return SortedRoute(group.rank, own, coming, repeats)

@@ -1,13 +1,14 @@
 """A pattern: which places of a source go to each peer, and where theirs land in a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from ...layout import Integers, Step, step_of_list
+from ...packing import Cache, RowLists
 from ..boundaries import Constant, Rules
 
 
@@ -29,12 +30,17 @@ class Points(NamedTuple):
         start, step = step_of_list(values)
         return cls(start, len(values), step)
 
+    def cut(self, start: int, stop: int) -> "Points":
+        offset, step = self.step.cut(start, stop)
+        return self._replace(start=self.start + offset, turns=stop - start, step=step)
+
     def values(self) -> Integers:
         return self.start + self.step.offsets(self.turns)
 
 
 Region = tuple[Points, ...]
-Regions = dict[int, list[Region]]
+# By rank: regions, each with the number of the block here that it lies in.
+Regions = dict[int, list[tuple[int, Region]]]
 
 
 def is_negated(region: Region) -> bool:
@@ -65,17 +71,40 @@ class Pattern(ABC):
     A halo's source and target are one array.
     """
 
+    rank: int
     axes: int
     # The other ranks that anything may come from or go to. The relation is mutual.
-    neighbours: list[int]
+    neighbours: Sequence[int]
+    # Where its exchanges are kept, and what tells them from other patterns' there. Only a pattern
+    # that holds index lists has a cache of its own.
+    cache: Cache
+    key: object = None
+    # If the one field is several arrays: how many its source is, and its target.
+    blocks: tuple[int, int] | None = None
+    # If it sends listed rows, and lays those that come end to end: those lists, for forward runs.
+    rows: RowLists | None = None
     # Only then can fields be staggered, or have boundaries.
     has_edges = False
 
-    @abstractmethod
+    source_shape: tuple[int, ...]
+    target_shape: tuple[int, ...]
+
     def check_shape(
-        self, shape: tuple[int, ...], stagger: tuple[int, ...], name: str, is_source: bool
+        self,
+        shape: tuple[int, ...],
+        stagger: tuple[int, ...],
+        name: str,
+        is_source: bool,
+        block: int,
     ) -> None:
         """Raise ValueError unless a field may have this shape along the pattern's axes."""
+        if self.blocks is None and shape != (
+            wanted := self.source_shape if is_source else self.target_shape
+        ):
+            raise ValueError(
+                f"{name} has the shape {shape} along the route's axes, but the route's "
+                f"{'source' if is_source else 'target'} has {wanted}"
+            )
 
     @abstractmethod
     def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
@@ -100,7 +129,7 @@ class Pattern(ABC):
 
     def fills(
         self, stagger: tuple[int, ...], boundary: Rules, padding: bool
-    ) -> Iterator[tuple[Region, bytes]]:
+    ) -> Iterator[tuple[int, Region, bytes]]:
         """The ghosts that get a constant, and its bytes. `padding` leaves none alone."""
         return iter(())
 
@@ -108,16 +137,17 @@ class Pattern(ABC):
         self, stagger: tuple[int, ...], boundary: Rules = ()
     ) -> Iterator[Contribution]:
         """This serves regions that are boxes."""
-        sources, boxes = self.sources(stagger, boundary), []
+        sources, boxes, blocks = self.sources(stagger, boundary), [], []
         for peer in sorted(sources):
-            for number, box in enumerate(sources[peer]):
+            for number, (block, box) in enumerate(sources[peer]):
+                blocks.append(block)
                 boxes.append((peer, number, (yield from _collapsed(peer, number, box))))
         ends = [np.add(p.step.bounds(p.turns), p.start) for *_, box in boxes for p in box]
         lows, lasts = np.reshape(ends, (-1, self.axes, 2)).T
-        rounds = np.zeros(len(boxes), int)
+        rounds, homes = np.zeros(len(boxes), int), np.array(blocks)
         for at, (peer, number, box) in enumerate(boxes):
             meeting = (lows[:, :at] <= lasts[:, [at]]) & (lows[:, [at]] <= lasts[:, :at])
-            taken = set(rounds[:at][meeting.all(axis=0)].tolist())
+            taken = set(rounds[:at][meeting.all(axis=0) & (homes[:at] == homes[at])].tolist())
             rounds[at] = free = next(n for n in count() if n not in taken)
             yield Contribution(free, peer, number, tuple(Points(0, p.turns) for p in box), box)
 
@@ -132,13 +162,3 @@ def _collapsed(peer: int, number: int, box: Region) -> Generator[Contribution, N
             yield Contribution(next(rounds), peer, number, upper, lower)
             within[axis] = Points(0, turns - turns // 2)
     return tuple(p._replace(turns=left.turns) for p, left in zip(box, within, strict=True))
-
-
-def check_exact_shape(
-    shape: tuple[int, ...], wanted: tuple[int, ...], name: str, side: bool
-) -> None:
-    if shape != wanted:
-        raise ValueError(
-            f"{name} has the shape {shape} along the route's axes, but the route's "
-            f"{'source' if side else 'target'} has {wanted}"
-        )

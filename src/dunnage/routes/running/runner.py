@@ -1,21 +1,43 @@
-"""What a halo and a route have in common: an engine, the exchange under way, and closing."""
+"""The one way to run an exchange: pack, give each peer a header, check theirs, and unpack.
+
+An error in loading or packing is told to the peers, and leaves all in step. Any other, between the
+first header and the last, breaks the group.
+"""
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol
 
-from ...comm import Connections, Group
-from ...memory import StreamLike, is_interrupt, pass_interrupt, public
-from ...packing import identify
-from ..boundaries import Boundary
-from ..fields import unwrapped
-from .binding import Binder
-from .engine import Engine, Loaded
-from .schedule import Operation
+from ...comm import FAILED, READY, STEPS_OF_A_CALL, Departure, Group, Links
+from ...kernel import get_num_threads
+from ...memory import (
+    StreamLike,
+    is_interrupt,
+    libraries_of,
+    pass_interrupt,
+    public,
+    uninterrupted,
+)
+from ...packing import Identified, identify
+from .prepared import Loaded, PreparedExchange, Step
 
-# Requests are still using the buffers of these, even if their callers have dropped them.
-_under_way: set["Runner"] = set()
+_START, _FINISH, _WHOLE = STEPS_OF_A_CALL
+
+# Peers and streams still use the memory of these, even if their callers have dropped them.
+_under_way: set["Pending"] = set()
+
+
+class PeerError(ValueError):
+    """A call failed on another rank, which says why."""
+
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rank, *self.args)
 
 
 @public
@@ -32,12 +54,14 @@ class Pending:
     def _of(cls, finish: Callable[[], None]) -> "Pending":
         self = object.__new__(cls)
         self._finish, self._whole = finish, False
+        _under_way.add(self)
         return self
 
     def wait(self) -> None:
         """Block until the values have arrived, or for a plan on a stream, order it after them."""
         finish, self._finish = self._finish, None
         if finish is not None:
+            _under_way.discard(self)
             try:
                 finish()
             except Exception as error:
@@ -49,31 +73,43 @@ class Pending:
 
 
 class _Closable(Protocol):
-    def close(self, politely: bool) -> None: ...
+    def _close(self, wait_for_peers: bool) -> None: ...
+
+
+def _mismatch(peer: int, description: str) -> ValueError:
+    return ValueError(
+        f"rank {peer} differs from this one in its operation, or in its fields' number, "
+        f"types, components, staggering or boundaries. Here it is the {description}"
+    )
+
+
+def fail_with(error: Exception) -> Loaded:
+    raise error
 
 
 class Runner:
+    """An object's exchanges with its peers, one at a time. Making one is collective."""
+
     def __init__(
         self,
         noun: str,
         group: Group,
-        binder: Binder,
         peers: Sequence[int],
-        transport: str,
-        passing: int = 0,
+        mismatch: Callable[[int, str], ValueError] = _mismatch,
     ) -> None:
-        self.noun, self.group, self.binder, self.peers = noun, group, binder, peers
-        self.connections = Connections(group, transport, self)
-        self.engine = Engine(self.connections, peers, passing)
+        self.noun, self.group, self.peers, self._mismatch = noun, group, peers, mismatch
+        self.links = Links(group, peers, self)
         self.pending: Pending | None = None
         # By the order of their making, in which all ranks close them.
         self.plans: weakref.WeakValueDictionary[int, _Closable] = weakref.WeakValueDictionary()
         self.plans_made = 0
         # Waits for the calls that a framework has dispatched, but not yet made.
         self.catch_up: Callable[[], object] | None = None
+        # A rank on another node cannot mark the lane when it gives the group up.
+        self._asks = self.links.all_near and group.node is not None and not group.node.whole
 
     def check_open(self) -> None:
-        if self.connections.closed:
+        if self.links.closed:
             raise ValueError(f"this {self.noun} has been closed")
 
     def check_ready(self) -> None:
@@ -86,73 +122,159 @@ class Runner:
         if self.pending is not None and self.pending._finish is not None:
             raise ValueError(f"this {self.noun} has an exchange under way; wait() for it first")
 
-    def repeat(
-        self, operation: Operation, fields: tuple[Any, ...], axis: int, boundary: Boundary = None
-    ) -> bool:
-        """A run on familiar fields, if nothing in it is new or can fail here."""
+    def run(self, load: Callable[..., Loaded], *arguments: Any, stream: StreamLike = None) -> None:
+        # As `with self.group`, which would take as long as a short exchange does.
+        group = self.group
         try:
-            try:
-                found, settings = identify(fields), None
-                if found[0] is None or boundary is not None:
-                    fields, settings = unwrapped(fields, boundary)
-                    found = identify(fields) if found[0] is None else found
-            except Exception as error:
-                pass_interrupt(error)
-                return False  # The general path tells the neighbours.
-            binding = self.binder.known.get((operation, axis, settings, found[0]))
-            if binding is None or self.pending or self.group.fault:
-                return False
-            if self.catch_up:
-                self.catch_up()
-            return (binding.plain or not self.peers) and self.engine.repeat(binding, fields, found)
+            if group.fault is not None or self._asks:
+                group.check()
+            if self.catch_up or self.pending or self.links.closed:
+                self.check_ready()
+            self.exchange(load, arguments, stream)
         except BaseException as error:
-            self.group.note(error)
+            group.note(error)
             raise
 
-    def run(self, load: Callable[[], Loaded], stream: StreamLike) -> None:
+    def start(self, load: Callable[..., Loaded], *arguments: Any, stream: StreamLike) -> Pending:
         with self.group:
             self.check_ready()
-            self.engine.finish(self.engine.start(load, stream, True))
+            self.pending = self.exchange(load, arguments, stream, False)
+            assert self.pending is not None
+            return self.pending
 
-    def start(self, load: Callable[[], Loaded], stream: StreamLike) -> Pending:
-        with self.group:
-            self.check_ready()
-            _under_way.add(self)
-            try:
-                exchange = self.engine.start(load, stream, False)
-            except Exception as error:
-                pass_interrupt(error)
-                _under_way.discard(self)
-                raise
-            self.pending = pending = Pending._of(partial(self._finish, exchange))
-        return pending
+    def exchange(
+        self, load: Callable[..., Loaded], arguments: Any, stream: StreamLike, prompt: bool = True
+    ) -> Pending | None:
+        """`load(*arguments)` gives the work. Unless it is to be `prompt`, this only starts it."""
+        links, departure = self.links, None
+        try:
+            prepared, fields, found = loaded = load(*arguments)
+            call = prepared.call if links.all_near and stream is None else None
+            if call is None or (prepared.large and get_num_threads() > 1):
+                pack, departure = self._departure(prepared, prompt)
+                pack(fields, found, stream, True)
+            else:
+                if call.room > links.room or prepared.local > links.local_room:
+                    links.reserve(call.room)
+                    links.local(prepared.local, None)
+                    links.log(None)
+                if prepared.admit is not None:
+                    prepared.admit(fields, found)
+        except Exception as error:
+            pass_interrupt(error)
+            # The peers are waiting for a header, so they get one that says we failed.
+            with self.group.abandoning():
+                links.post(departure := links.failure())
+                links.arrive(links.wait(departure.call, departure.requests), departure, None)
+            raise
+        outcome = None
+        if departure is None and call is not None:
+            links.ways = None
+            outcome = links.advance((_WHOLE if prompt else _START) + call.name + found[1])
+            if prompt and outcome == READY:
+                return None
+        elif departure is not None:
+            with self.group.abandoning():
+                links.post(departure)
+        if prompt:
+            return self._finish(loaded, stream, departure, True)  # type: ignore[func-returns-value]
+        return Pending._of(partial(self._finish_pending, loaded, stream, departure))
 
-    def _finish(self, exchange: Any) -> None:
+    def _departure(self, prepared: PreparedExchange, prompt: bool) -> tuple[Step, Departure]:
+        links, schedule = self.links, prepared.schedule
+        known = links.bound.recall((prepared, prompt, links.state()))
+        if known is None:
+            place = (prepared.gpu, prepared.one_place)
+            departure = links.departure(prepared.signature, schedule.sent, *place, prompt)
+            local = links.local(schedule.local, prepared.gpu, not prepared.one_place)
+            known = prepared.bind(schedule.pack, departure.payloads, local).run, departure
+            if departure.steady:
+                links.bound.remember((prepared, prompt, departure.state), known)
+                links.ways = departure.ways
+                links.log(prepared.gpu)
+        return known  # type: ignore[no-any-return]
+
+    def _finish_pending(self, *started: Any) -> None:
         with self.group:
             self.pending = None
-            _under_way.discard(self)
-            self.engine.finish(exchange)
+            self._finish(*started, False)  # type: ignore[call-arg]
+
+    def _finish(
+        self, loaded: Loaded, stream: StreamLike, departure: Departure | None, prompt: bool
+    ) -> None:
+        (prepared, fields, found), links = loaded, self.links
+        moved = not prompt and _has_moved(fields, found)
+        if departure is None:
+            departure = Departure(prompt)
+            departure.call = prepared.call  # type: ignore[assignment]
+            if prompt or not (moved or prepared.admit):
+                again = _FINISH + departure.call.name + found[1]
+                outcome = self.group.finish_step(
+                    links.lane, links.advance, again, links.advance(again)
+                )
+                if outcome == READY:
+                    return
+        with self.group.abandoning():
+            texts = links.wait(departure.call, departure.requests)
+            key = (prepared, texts, links.salt)
+            steps = links.bound.recall(key) if departure.steady else None
+            if steps is None:
+                headers, payloads = links.arrive(texts, departure, prepared.gpu)
+        if steps is None:
+            for n, header in enumerate(headers):
+                self.check_peer(
+                    prepared, n, header.signature ^ links.salt, header.nbytes, header.way
+                )
+            local = links.local(prepared.schedule.local, prepared.gpu, not prepared.one_place)
+            steps = prepared.unpackers(payloads, local)
+            if all(header.steady for header in headers):
+                links.bound.remember(key, steps)
+        if moved:
+            raise ValueError("a field was resized or moved between start() and wait()")
+        # Sums take several rounds, and half of them would be neither the old values nor the new.
+        with uninterrupted() if len(steps) > 1 else nullcontext():
+            for step in steps:
+                step(fields, found, stream, True)
+
+    def check_peer(
+        self, prepared: PreparedExchange, n: int, signature: int, nbytes: int, way: int = 0
+    ) -> None:
+        """Raise unless the nth peer sends what this rank expects."""
+        peer = self.peers[n]
+        if way == FAILED:
+            raise PeerError(
+                peer, f"this call failed on rank {peer}, which says why; no values came"
+            )
+        if (signature, nbytes) != (prepared.signature, prepared.schedule.received[n]):
+            raise self._mismatch(peer, prepared.schedule.description)
+
+    def refuse(self, error: Exception) -> None:
+        """In place of a run: raise this error here, and tell the peers."""
+        self.run(fail_with, error)
 
     def transports(self) -> dict[int, str]:
         self.check_ready()
-        return {link.rank: link.chosen.name for link in self.engine.links}
+        return self.links.transports()
 
-    def close(self, politely: bool = True) -> None:
-        """Without `politely`, the other ranks may not be closing too, so none is waited for."""
-        if self.connections.closed or (self.pending and not politely):
+    def close(self, wait_for_peers: bool = True) -> None:
+        """Without `wait_for_peers`, the other ranks may not be closing too."""
+        if self.links.closed or (self.pending and not wait_for_peers):
             return
         try:
             if self.catch_up:
                 self.catch_up()
-            with self.group if self.group.fault is None else Group(None):
-                if self.pending is not None and self.group.fault is None:
-                    self.pending.wait()
+            if self.pending is not None and self.group.fault is None:
+                self.pending.wait()
         finally:
             try:
                 for _, plan in sorted(self.plans.items()):
-                    plan.close(politely)
+                    plan._close(wait_for_peers)
             finally:
                 self.pending = None
-                self.binder.forget()
-                self.engine.forget()
-                self.connections.close(politely=politely)
+                self.links.close(wait_for_peers)
+
+
+def _has_moved(fields: Any, found: Identified) -> bool:
+    if found[2] is None:
+        return identify(fields) != found
+    return any(library.moved() for library in libraries_of(found[2]))

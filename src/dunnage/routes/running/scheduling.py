@@ -1,7 +1,10 @@
 """Working out the schedule of fields that all lie on one pattern."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+import numpy as np
 
 from ...layout import (
     Layout,
@@ -14,48 +17,106 @@ from ...layout import (
     pair_layouts,
     repeats_a_byte,
 )
-from ...packing import scalar_of
+from ...packing import Batch, RowBatch, scalar_of
 from ..fields import Form
 from ..patterns.regions import Pattern, Region, Regions
-from .schedule import BUFFERED, LATE, Messages, Operation, Schedule
+from .schedule import ALIGNMENT, BUFFERED, CACHED_BYTES, LATE, Operation, Schedule
 
 # The round that brings messages back to the fields' own types, before any is combined.
 _WIDENING = -(1 << 20)
+_MOST_ROW_FIELDS = 16
+
+# One field: the slot and the form of its array for each of this rank's blocks.
+_Blocks = list[tuple[int, Form]]
 
 
-def schedule_of(
-    pattern: Pattern, rank: int, forms: Sequence[Form], operation: Operation
+def schedule_of(pattern: Pattern, forms: Sequence[Form], operation: Operation) -> Schedule:
+    slots, forward = list(enumerate(forms)), operation.op is None
+    read = len(forms) // 2 if pattern.blocks is None else pattern.blocks[not forward]
+    sides = (slots, slots) if operation.in_place else (slots[:read], slots[read:])
+    fields = [sides] if pattern.blocks else [([a], [b]) for a, b in zip(*sides, strict=True)]
+    ends = [_checked(pattern, *field, operation) for field in fields]
+    description = f"{operation} of {[(reader + writer)[0][1].agreed() for reader, writer in ends]}"
+
+    def in_general() -> Schedule:
+        draft = _Draft(pattern, operation, len(forms))
+        for reader, writer in ends:
+            settings = (reader + writer)[0][1]
+            if forward:
+                draft.fill(
+                    writer, pattern.fills(settings.stagger, settings.boundary, operation.padding)
+                )
+            if operation.zeroing:
+                draft.fill(writer, [(block, (), b"") for block in range(len(writer))])
+        for reader, writer in ends:
+            (draft.copy if draft.copying else draft.combine)(
+                reader, writer, (reader + writer)[0][1]
+            )
+        return draft.finish(description)
+
+    if pattern.rows and operation == Operation(None, False, LATE) and read <= _MOST_ROW_FIELDS:
+        rows = [form.row_bytes() for form in forms]
+        if all(rows) and forms:
+            return _of_rows(pattern, rows[:read], description, cache(in_general))
+    return in_general()
+
+
+def _of_rows(
+    pattern: Pattern, rows: list[int], description: str, in_general: Callable[[], Schedule]
 ) -> Schedule:
-    count = len(forms) if operation.in_place else len(forms) // 2
-    draft = _Draft(pattern, rank, operation, len(forms))
-    ends = [
-        (src, dst, *_checked(pattern, forms[src], forms[dst], src, operation))
-        for src, dst in enumerate(range(len(forms) - count, len(forms)))
-    ]
-    for _, dst, _, writer in ends if operation.op is None else ():
-        draft.fill(dst, writer, pattern.fills(writer.stagger, writer.boundary, operation.padding))
-    for _, dst, _, writer in ends if operation.zeroing else ():
-        draft.fill(dst, writer, [((), b"")])
-    for end in ends:
-        (draft.copy if draft.copying else draft.combine)(*end)
-    return draft.finish(f"{operation} of {[form.agreed() for form in forms[:count]]}")
+    """The same messages as in general, from kernels that take the lists at run time."""
+    assert pattern.rows is not None
+    counts = np.array([pattern.rows.parts[n:-4:4] for n in (1, 3)], np.int64)
+    sent, received = (np.multiply.outer(counts, rows) + ALIGNMENT - 1 & -ALIGNMENT).sum(2).tolist()
+    pack = RowBatch(pattern.rows, rows, True, lambda: in_general().pack.moves)
+    unpack = RowBatch(
+        pattern.rows, rows, False, lambda: [m for b in in_general().unpack for m in b.moves]
+    )
+    return Schedule(pack, [unpack], sent, received, 0, description)
+
+
+class _Messages:
+    """Messages being laid out, and the moves from the fields into them."""
+
+    def __init__(self, slots: dict[int, int], reading: bool) -> None:
+        self.slots, self._reading = slots, reading
+        self.sizes = dict.fromkeys(slots, 0)
+        self.moves: list[Move] = []
+        # Where the regions of the last field start, by their peer and their number.
+        self.starts: dict[tuple[int, int], int] = {}
+
+    def reserve(self, peer: int, nbytes: int) -> int:
+        start = self.sizes[peer] + ALIGNMENT - 1 & -ALIGNMENT
+        self.sizes[peer] = start + nbytes
+        return start
+
+    def add(self, field: _Blocks, regions: Regions) -> None:
+        for peer, parts in regions.items():
+            size = self.reserve(peer, 0)
+            for number, (block, region) in enumerate(parts):
+                slot, form = field[block]
+                if form.wire:
+                    # Only some of the regions may be in that type.
+                    size = self.reserve(peer, 0)
+                layout = form.carried(region, self._reading)
+                self.starts[peer, number] = size
+                self.moves += (
+                    m.shifted(0, size).between(slot, self.slots[peer]) for m in layout.moves
+                )
+                self.sizes[peer] = size = size + layout.nbytes
 
 
 class _Draft:
-    def __init__(self, pattern: Pattern, rank: int, operation: Operation, fields: int) -> None:
-        self._pattern, self._rank, self._operation = pattern, rank, operation
+    def __init__(self, pattern: Pattern, operation: Operation, fields: int) -> None:
+        self._pattern, self._rank, self._operation = pattern, pattern.rank, operation
         self.copying = operation.op is None or (operation.op == "copy" and not operation.in_place)
-        self._slots = {peer: n for n, peer in enumerate([*pattern.neighbours, rank], fields)}
-        self._sent, self._received = Messages(self._slots, True), Messages(self._slots, False)
+        self._slots = {peer: n for n, peer in enumerate([*pattern.neighbours, self._rank], fields)}
+        self._sent, self._received = _Messages(self._slots, True), _Messages(self._slots, False)
         # What needs no message.
         self._direct: list[Move] = []
         self._rounds: defaultdict[int, list[Move]] = defaultdict(list)
-        self._constants: dict[bytes, int] = {}
-
-    def _reserve(self, nbytes: int) -> int:
-        """Room in this rank's own message."""
-        self._sent.reserve(self._rank, nbytes)
-        return self._received.reserve(self._rank, nbytes)
+        self._constants = b""
+        self._constant_starts: dict[bytes, int] = {}
 
     def _regions(self, form: Form) -> tuple[Regions, Regions]:
         """Those that are read, and those that are written."""
@@ -63,67 +124,68 @@ class _Draft:
         sources, targets = self._pattern.sources(*settings), self._pattern.targets(*settings)
         return (sources, targets) if self._operation.op is None else (targets, sources)
 
-    def fill(self, dst: int, form: Form, fills: Iterable[tuple[Region, bytes]]) -> None:
-        element = dtype_layout(form.dtype, "native")
-        for region, value in fills:
-            offset, loops = form.loops(region)
+    def fill(self, field: _Blocks, fills: Iterable[tuple[int, Region, bytes]]) -> None:
+        for block, region, value in fills:
+            dst, form = field[block]
+            element, (offset, loops) = dtype_layout(form.dtype, "native"), form.loops(region)
             if not all(turns for turns, _ in loops):
                 continue
             value = value or bytes(element.nbytes)
-            if value not in self._constants:
-                self._constants[value] = self._reserve(len(value))
+            if value not in self._constant_starts:
+                self._constant_starts[value] = len(self._constants)
+                self._constants += value + bytes(-len(value) % ALIGNMENT)
             for move in element.moves:
-                move = move.reversed().shifted(self._constants[value], offset)
+                move = move.reversed().shifted(self._constant_starts[value], offset)
                 for turns, step in reversed(loops):
                     move = enclose(move, Level(turns, Step(0), step))
-                self._direct.append(move.between(self._slots[self._rank], dst))
+                self._direct.append(move.between(self._slots[self._rank] + 1, dst))
 
-    def copy(self, src: int, dst: int, reader: Form, writer: Form) -> None:
-        (reads, writes), rank = self._regions(reader), self._rank
+    def copy(self, reader: _Blocks, writer: _Blocks, settings: Form) -> None:
+        (reads, writes), rank = self._regions(settings), self._rank
         for regions in (reads, writes) if self._operation.padding else ():
-            regions[rank] = [self._pattern.owned(reader.stagger), *regions.get(rank, ())]
+            regions[rank] = [(0, self._pattern.owned(settings.stagger)), *regions.get(rank, ())]
         if self._operation.own != BUFFERED and rank in reads:
             copies = _copies(reader, writer, reads[rank], writes[rank])
             if copies is not None:
-                self._direct += (move.between(src, dst) for move in copies)
+                self._direct += copies
                 del reads[rank], writes[rank]
-        self._sent.add(src, reader, reads)
-        self._received.add(dst, writer, writes)
+        self._sent.add(reader, reads)
+        self._received.add(writer, writes)
 
-    def combine(self, src: int, dst: int, reader: Form, writer: Form) -> None:
-        combine = combining(str(self._operation.op), writer.dtype)
-        combining(str(self._operation.op), reader.dtype)
-        reads, writes = self._regions(reader)
-        self._sent.add(src, reader, reads)
-        self._received.add(dst, writer, writes)
+    def combine(self, reader: _Blocks, writer: _Blocks, settings: Form) -> None:
+        for _, form in reader + writer:
+            combine = combining(str(self._operation.op), form.dtype)
+        reads, writes = self._regions(settings)
+        self._sent.add(reader, reads)
+        self._received.add(writer, writes)
         if self._operation.padding:
-            owned = self._pattern.owned(reader.stagger)
-            moves = _paired(reader.layout(owned), writer.layout(owned))
+            ((src, source),), ((dst, target),) = reader, writer
+            owned = self._pattern.owned(settings.stagger)
+            moves = _paired(source.layout(owned), target.layout(owned))
             self._direct += (move.between(src, dst) for move in moves)
         places = {
-            (peer, number): self._place(dst, writer, peer, number, region)
+            (peer, number): (*writer[block], *self._place(writer[block][1], peer, number, region))
             for peer, regions in writes.items()
-            for number, region in enumerate(regions)
+            for number, (block, region) in enumerate(regions)
         }
-        settings = (reader.stagger, reader.boundary)
-        for turn, peer, number, within, into in self._pattern.contributions(*settings):
-            packed, slot, start = places[peer, number]
-            target = writer.layout(into) if turn >= 0 else packed.layout(into).shifted(start)
+        contributions = self._pattern.contributions(settings.stagger, settings.boundary)
+        for turn, peer, number, within, into in contributions:
+            dst, form, packed, slot, start = places[peer, number]
+            there = form.layout(into) if turn >= 0 else packed.layout(into).shifted(start)
             self._rounds[turn] += (
                 combine(move).between(slot, dst if turn >= 0 else slot)
-                for move in _paired(packed.layout(within).shifted(start), target)
+                for move in _paired(packed.layout(within).shifted(start), there)
             )
 
-    def _place(
-        self, dst: int, form: Form, peer: int, number: int, region: Region
-    ) -> tuple[Form, int, int]:
+    def _place(self, form: Form, peer: int, number: int, region: Region) -> tuple[Form, int, int]:
         """The form, the slot and the offset of a region that has come, in the field's own type."""
         packed, slot = form.packed(region), self._slots[peer]
-        start = self._received.starts[dst, peer, number]
+        start = self._received.starts[peer, number]
         if not form.conversion(region, False)[0]:
             return packed, slot, start
         whole = tuple(points._replace(start=0, step=Step(1)) for points in region)
-        room, own = self._reserve(packed.whole().nbytes), self._slots[self._rank]
+        for messages in (self._sent, self._received):
+            room, own = messages.reserve(self._rank, packed.whole().nbytes), self._slots[self._rank]
         self._rounds[_WIDENING] += (
             move.shifted(room, start).reversed().between(slot, own)
             for move in packed.carried(whole, False).moves
@@ -133,64 +195,82 @@ class _Draft:
     def finish(self, description: str) -> Schedule:
         if self.copying:
             self._rounds[0] = [move.reversed() for move in self._received.moves]
-        early = self._direct
+        early, peers = self._direct, self._pattern.neighbours
         if self._operation.own == LATE:
             early = []
             self._rounds[0 if self.copying else _WIDENING] += self._direct
-        constants = b""
-        for value, start in self._constants.items():
-            constants = constants.ljust(start, b"\0") + value
-        parts = (self._sent, self._received, early, self._rounds)
-        return Schedule(self._rank, *parts, description, constants)
+        sent, received = (
+            [each.reserve(p, 0) for p in peers] for each in (self._sent, self._received)
+        )
+        large = {self._slots[p] for p, size in zip(peers, sent, strict=True) if size > CACHED_BYTES}
+        unpack = [Batch(moves) for _, moves in sorted(self._rounds.items()) if moves]
+        pack, local = Batch(self._sent.moves + early, streamed=large), self._sent.sizes[self._rank]
+        return Schedule(pack, unpack, sent, received, local, description, self._constants)
 
 
 def _checked(
-    pattern: Pattern, reader: Form, writer: Form, number: int, operation: Operation
-) -> tuple[Form, Form]:
-    """The two forms, with the settings of the first."""
-    name, forward = f"field {number}", operation.op is None
-    if (reader.stagger or writer.stagger) and not pattern.has_edges:
+    pattern: Pattern, reader: _Blocks, writer: _Blocks, operation: Operation
+) -> tuple[_Blocks, _Blocks]:
+    """A field's two sides, with the settings of its first array."""
+    (number, first), forward = (reader + writer)[0], operation.op is None
+    name = f"field {number}"
+    if not pattern.has_edges and (first.stagger or writer[0][1].stagger if writer else False):
         raise ValueError(f"{name} is staggered, which only a grid's fields can be")
-    pattern.check_boundary(reader.stagger, reader.boundary, name)
-    writer = writer._replace(stagger=reader.stagger, boundary=reader.boundary, wire=reader.wire)
-    reader = _fitted(pattern, reader, name, forward, operation)
-    if not operation.in_place:
+    pattern.check_boundary(first.stagger, first.boundary, name)
+    reader = _fitted(pattern, reader, first, name, forward, operation)
+    if operation.in_place:
+        writer = reader
+    else:
         name = f"the out of field {number}"
-        writer = _fitted(pattern, writer, name, not forward, operation)
-        (kind, *components), (other_kind, *others) = reader.agreed(), writer.agreed()
+        writer = _fitted(pattern, writer, first, name, not forward, operation)
+    kind, *components = first.agreed()
+    for _, form in writer:
+        other_kind, *others = form.agreed()
         if kind != other_kind:
             raise TypeError(f"{name} holds {other_kind}, but the field holds {kind}")
         if components != others:
             raise ValueError(
-                f"{name} has the shape {writer.shape}, whose components differ from those of the "
-                f"field's {reader.shape}"
+                f"{name} has the shape {form.shape}, whose components differ from those of the "
+                f"field's {first.shape}"
             )
-    if repeats_a_byte(writer.whole()):
-        raise ValueError(f"{name} names some bytes twice, so it cannot be written")
+        if not form.row_bytes() and repeats_a_byte(form.whole()):
+            raise ValueError(f"{name} names some bytes twice, so it cannot be written")
     return reader, writer
 
 
-def _fitted(pattern: Pattern, form: Form, name: str, is_source: bool, operation: Operation) -> Form:
-    if not (operation.padding and is_source):
-        pattern.check_shape(form.mesh_shape, form.stagger, name, is_source)
-        return form
-    owned = pattern.owned(form.stagger)
-    if form.mesh_shape != (shape := tuple(points.turns for points in owned)):
-        fitting = [a for a in range(len(form.shape)) if form.shape[a : a + form.axes] == shape]
-        raise ValueError(
-            f"{name} has the shape {form.mesh_shape} along its mesh axes, but this rank's owned "
-            f"points, with no ghosts, have {shape}"
-            + "".join(f"; did you mean axis={axis}?" for axis in fitting[:1])
-        )
-    return form._replace(origin=tuple(points.start for points in owned))
+def _fitted(
+    pattern: Pattern, field: _Blocks, first: Form, name: str, is_source: bool, operation: Operation
+) -> _Blocks:
+    fitted = []
+    for block, (slot, form) in enumerate(field):
+        if form[5:8] != first[5:8]:
+            form = form._replace(stagger=first.stagger, boundary=first.boundary, wire=first.wire)
+        if not (operation.padding and is_source):
+            pattern.check_shape(form.mesh_shape, form.stagger, name, is_source, block)
+        else:
+            owned = pattern.owned(form.stagger)
+            if form.mesh_shape != (shape := tuple(points.turns for points in owned)):
+                axes = [a for a in range(len(form.shape)) if form.shape[a : a + form.axes] == shape]
+                raise ValueError(
+                    f"{name} has the shape {form.mesh_shape} along its mesh axes, but this rank's "
+                    f"owned points, with no ghosts, have {shape}"
+                    + "".join(f"; did you mean axis={axis}?" for axis in axes[:1])
+                )
+            form = form._replace(origin=tuple(points.start for points in owned))
+        fitted.append((slot, form))
+    return fitted
 
 
 def _copies(
-    reader: Form, writer: Form, reads: list[Region], writes: list[Region]
+    readers: _Blocks,
+    writers: _Blocks,
+    reads: list[tuple[int, Region]],
+    writes: list[tuple[int, Region]],
 ) -> list[Move] | None:
     """A rank that is its own neighbour copies directly, unless its records do not line up."""
     moves: list[Move] = []
-    for source, target in zip(reads, writes, strict=True):
+    for (had, source), (wanted, target) in zip(reads, writes, strict=True):
+        (src_slot, reader), (dst_slot, writer) = readers[had], writers[wanted]
         paired = pair_layouts(reader.layout(source), writer.layout(target))
         if paired is None:
             return None
@@ -203,7 +283,7 @@ def _copies(
                     r._replace(length=r.src_size // src.size, src=src, dst=dst) for r in move.item
                 )
                 paired[n] = move._replace(item=tuple(runs))
-        moves += paired
+        moves += (move.between(src_slot, dst_slot) for move in paired)
     return moves
 
 

@@ -39,6 +39,9 @@ class Key(NamedTuple):
         counts = [len(self.points[axis]) for axis in self.order]
         return array.reshape(counts, copy=False).transpose(np.argsort(self.order))
 
+    def is_box(self) -> bool:
+        return all(isinstance(points, range) for points in self.points)
+
     def digest(self) -> object:
         """Something small that two ranks can compare."""
         listed = (

@@ -92,7 +92,7 @@ class Assigned:
         check_castable(self.value.dtype, self._dtype)
         box = tuple(as_slice(p) if isinstance(p, range) else p for p in places.points)
         cast = self._plain[box].astype(self._dtype)
-        return Part(places.rank, cast, tuple(map(range, cast.shape)))
+        return Part(cast, tuple(map(range, cast.shape)))
 
     def _on(self, device: str) -> Any:
         """The value in the key's plain shape. A small one crosses to a GPU before it spreads."""

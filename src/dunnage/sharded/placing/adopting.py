@@ -1,24 +1,24 @@
-"""The split that some arrays make, which the user has already cut."""
+"""The distribution that some arrays make, which the user has already cut."""
 
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from ...comm import Group
-from ...layout import value_type
+from ...comm import Meeting
+from ...layout import Distribution, value_type
 from ...memory import DeviceArray, Dtype, value_dtype, view_of
 from ...packing import is_array
 from .device_lists import device_tree
 from .placement import Placement, checked_grid, split_axes
-from .shares import Split, fitting_grid
+from .shares import fitting_grid
 
 
 def adopted(
-    group: Group, arrays: Any, axis: Any, grid: Any
-) -> tuple[list[Any], tuple[int, ...], Dtype, Placement, Split]:
-    """This rank's arrays, and the shape, the type and the cuts of the whole."""
-    with group.together() as agreed:
+    meeting: Meeting, arrays: Any, axis: Any, grid: Any
+) -> tuple[list[Any], Dtype, Placement, Distribution]:
+    """This rank's arrays, and the type and the cuts of the whole."""
+    with meeting:
         arrays = [arrays] if is_array(arrays) else arrays
         if not isinstance(arrays, (list, tuple)) or not arrays or not all(map(is_array, arrays)):
             raise TypeError(
@@ -36,19 +36,25 @@ def adopted(
                 raise TypeError(f"shards must hold one type, but hold {dtype} and {view.dtype}")
         axes, several = split_axes(views[0].shape, axis)
         grid = checked_grid(grid, len(axes))
-        agreed.update(dtype=value_type(dtype), axis=axes if several else axes[0], grid=grid)
-    everyones = group.gather((dtype, [view.shape for view in views], devices))
+        meeting.agreed.update(dtype=value_type(dtype), axis=axes if several else axes[0], grid=grid)
+        meeting.offer = (dtype, [view.shape for view in views], devices)
+    everyones = meeting.offers
     shapes = [shape for _, theirs, _ in everyones for shape in theirs]
     grid = fitting_grid(grid, len(shapes), (None,) * len(axes))
     sizes = _sizes(shapes, axes, grid)
     edges = tuple(tuple(accumulate(own, initial=0)) for own in sizes)
     owners = tuple(rank for rank, (_, theirs, _) in enumerate(everyones) for _ in theirs)
-    split = Split(axes, edges, owners, tuple(name for *_, theirs in everyones for name in theirs))
+    names = tuple(name for *_, theirs in everyones for name in theirs)
     lengths = dict(zip(axes, map(sum, sizes), strict=True))
     shape = tuple(lengths.get(a, n) for a, n in enumerate(shapes[0]))
     unsaid = (((0, 0),) * len(axes), (False,) * len(axes), tree, (None,) * len(axes))
     placement = Placement(axes, several, grid, *unsaid, sizes)
-    return list(arrays), shape, everyones[0][0], placement, split
+    return (
+        list(arrays),
+        everyones[0][0],
+        placement,
+        Distribution.cut_at(shape, axes, edges, owners, names),
+    )
 
 
 def _sizes(

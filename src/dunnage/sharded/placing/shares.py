@@ -1,70 +1,41 @@
 """Cutting axes into shares, over the devices of all ranks."""
 
 import math
+import pickle
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...comm import Group
+from ...layout import Distribution
+from ...packing import recall, remember
 from ...routes import even_edges, squarest
 from .device_lists import Tree, leaves
 from .placement import Placement
 
 
-class Split(NamedTuple):
-    """A grid of shards, which is cut at `edges` along each of `axes`.
-
-    Shard n, counted row-major, lies on devices[n] of the rank owners[n].
-    """
-
-    axes: tuple[int, ...]
-    edges: tuple[tuple[int, ...], ...]
-    owners: tuple[int, ...]
-    devices: tuple[str, ...]
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        return tuple(len(edges) - 1 for edges in self.edges)
-
-    @property
-    def sizes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(stop - start for start, stop in pairwise(e)) for e in self.edges)
-
-    def numbers(self, rank: int) -> range:
-        """The shards of one rank."""
-        first = self.owners.index(rank)
-        return range(first, first + self.owners.count(rank))
-
-    def place(self, number: int) -> list[int]:
-        place: list[int] = []
-        for edges in reversed(self.edges):
-            number, at = divmod(number, len(edges) - 1)
-            place.insert(0, at)
-        return place
-
-    def ranges(self, number: int) -> list[range]:
-        """A shard's points along each split axis."""
-        return [
-            range(*e[at : at + 2]) for e, at in zip(self.edges, self.place(number), strict=True)
-        ]
+def request_of(own: Placement) -> bytes:
+    """What the other ranks must know of it. As bytes, it is quick to pass round and to compare."""
+    return pickle.dumps((own.tree, own.weights, own.sizes))
 
 
-def split(group: Group, shape: tuple[int, ...], own: Placement) -> tuple[Split, Placement]:
-    """The split that all ranks ask for, and this rank's placement with the others' entries."""
-    asked = tuple(group.gather((own.tree, own.weights, own.sizes)))
-    lengths = tuple(shape[axis] for axis in own.axes)
-    result, weights, sizes = _split(asked, lengths, own.axes, own.grid)
+def distribute(
+    requests: Sequence[bytes], shape: tuple[int, ...], own: Placement
+) -> tuple[Distribution, Placement]:
+    """What all ranks ask for, and this rank's placement with the others' entries."""
+    key = (distribute, shape, own.axes, own.grid, *requests)
+    result, weights, sizes = recall(key) or remember(
+        key, _distribute(list(map(pickle.loads, requests)), shape, own.axes, own.grid)
+    )
     return result, own._replace(grid=result.grid, weights=weights, sizes=sizes)
 
 
-@lru_cache(maxsize=32)
-def _split(
-    asked: tuple[Any, ...], lengths: tuple[int, ...], axes: tuple[int, ...], grid: Any
-) -> tuple[Split, Any, Any]:
+def _distribute(
+    asked: list[Any], shape: tuple[int, ...], axes: tuple[int, ...], grid: Any
+) -> tuple[Distribution, Any, Any]:
+    lengths = [shape[axis] for axis in axes]
     trees, *shares = zip(*asked, strict=True)
     devices = [list(leaves(tree)) for tree in trees]
     counts, tree = list(map(len, devices)), tuple(branch for each in trees for branch in each)
@@ -94,7 +65,7 @@ def _split(
         edges.append(tuple(accumulate(own, initial=0)))
     owners = tuple(rank for rank, count in enumerate(counts) for _ in range(count))
     names = tuple(name for theirs in devices for name in theirs)
-    return Split(axes, tuple(edges), owners, names), weights, sizes
+    return Distribution.cut_at(shape, axes, edges, owners, names), weights, sizes
 
 
 def fitting_grid(grid: Any, count: int, lengths: Sequence[int | None]) -> tuple[int, ...]:

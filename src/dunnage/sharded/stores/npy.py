@@ -76,9 +76,10 @@ class _Writer:
 def _write_values(storage: ShardStorage, writer: _Writer) -> None:
     group, itemsize = storage.group, writer.dtype.itemsize
     box = [range(size) for size in storage.shape]
-    if storage.split.axes == (0,) or group.size == 1:
+    if storage.distribution.axes == (0,) or group.size == 1:
         box[0] = range(
-            storage.box(storage.numbers[0])[0].start, storage.box(storage.numbers[-1])[0].stop
+            storage.distribution.box(storage.numbers[0])[0].start,
+            storage.distribution.box(storage.numbers[-1])[0].stop,
         )
         with group.together():
             for slab in slabs(tuple(box), itemsize, _SLAB_BYTES):

@@ -99,7 +99,7 @@ def read_own(storage: ShardStorage, x: Any) -> None:
     chunks, masked = chunks_of(x, len(storage.shape)), 0
     with storage.group.together():
         for number in storage.numbers:
-            for whole in chunk_slabs(storage.box(number), storage.dtype, chunks):
+            for whole in chunk_slabs(storage.distribution.box(number), storage.dtype, chunks):
                 for box in slabs(whole, storage.dtype.itemsize, _CHUNK_BYTES):
                     masked += _read(storage, x, box)
     if masked := storage.group.reduce(masked, operator.add):
@@ -127,5 +127,5 @@ def _read(storage: ShardStorage, x: Any, box: Box) -> int:
                 f"x[{key_of(box)}] holds {given.dtype}, which does not fit {storage.dtype}"
             )
     pairs = storage.own_pairs(Key.box(box), lambda _, part: part._replace(array=values))
-    copy_within(pairs, storage.group.rank)
+    copy_within(pairs)
     return masked

@@ -108,7 +108,9 @@ def _own_chunks(storage: ShardStorage, chunks: Chunks) -> list[Box]:
     boxes = (
         tuple(
             range(*(min(edges[bisect_left(edges, end)], n) for end in (own.start, own.stop)))
-            for own, edges, n in zip(storage.box(number), chunks, storage.shape, strict=True)
+            for own, edges, n in zip(
+                storage.distribution.box(number), chunks, storage.shape, strict=True
+            )
         )
         for number in storage.numbers
     )
@@ -164,7 +166,7 @@ def _put(target: Any, box: Box, slab: Any) -> None:
 
 def _store_own(storage: ShardStorage, target: Any, chunks: Chunks | None) -> None:
     """All ranks write their whole chunks at once, and take turns at those that they share."""
-    split, shape = storage.split, storage.shape
+    split, shape = storage.distribution, storage.shape
     grain = [edges[1] for edges in chunks] if chunks else [max(n, 1) for n in shape]
     colours = [_colours(e, grain[axis]) for axis, e in zip(split.axes, split.edges, strict=True)]
     counts = [max(own) + 1 for own in colours]
@@ -172,7 +174,7 @@ def _store_own(storage: ShardStorage, target: Any, chunks: Chunks | None) -> Non
     for number in storage.numbers:
         colour = [own[at] for own, at in zip(colours, split.place(number), strict=True)]
         turn = int(np.ravel_multi_index(colour, counts))
-        cuts = map(_rims, storage.box(number), grain, shape)
+        cuts = map(_rims, storage.distribution.box(number), grain, shape)
         for parts in product(*cuts):
             box, shared = zip(*parts, strict=True)
             turns.setdefault(turn * any(shared), []).append(box)
