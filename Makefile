@@ -35,7 +35,7 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 		$$env/bin/python -m pip install -q numba && \
 		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/halos.py $(if $(MESH),--mesh $(MESH)) && \
 		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/programs.py && \
-		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/collectives.py && \
+		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/ranks.py && \
 		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/sharded.py || exit; \
 	done
 

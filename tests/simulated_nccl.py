@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+from dunnage.comm import open_wires
 from dunnage.comm.transports import nccl
 from dunnage.memory import parse_device
 from dunnage.memory.devices.sim import SharedWork
@@ -48,6 +49,9 @@ def install(monkeypatch, folder):
         def close(self):
             pass
 
+    for wire in open_wires():
+        # An earlier test's has lost its folder.
+        wire.nccl.clear()
     monkeypatch.setattr(nccl, "Communicator", Communicator)
     monkeypatch.setattr(nccl, "why_unusable", lambda gpu: None)
     monkeypatch.setattr(nccl, "current_gpu", lambda: parse_device("sim:0").gpu)

@@ -93,3 +93,23 @@ def test_a_queued_message_that_has_been_closed_is_not_written_again(gpu):
     out.close()
     with pytest.raises(ValueError, match="closed"):
         plan.pack(out, stream)
+
+
+def test_a_full_cache_drops_what_was_least_recently_used():
+    cache = dn.packing.Cache(8)
+    for n in range(100):
+        cache.remember(n, str(n))
+        assert cache.recall(0) == "0"
+    assert [n for n in range(100) if cache.recall(n)] in (
+        [0, *range(first, 100)] for first in range(93, 96)
+    )
+
+
+def test_a_copy_between_two_gpus_does_not_pass_through_the_host(monkeypatch):
+    x = np.arange(1 << 16).reshape(256, 256)
+    source, target = dn.asarray(x, "sim:2"), dn.empty(x.shape, x.dtype, "sim:3")
+    with monkeypatch.context() as patch:
+        for name in ("sim:2", "sim:3"):
+            patch.setattr(dn.memory.parse_device(name).gpu, "pinned_pool", None)
+        dn.copy(target, source.T)
+    assert np.array_equal(dn.asarray(target, "cpu"), x.T)

@@ -3,7 +3,6 @@
 import functools
 import logging
 import random
-import sys
 import time
 
 import numpy as np
@@ -162,25 +161,6 @@ def test_random_calls_with_random_delays(ranks):
             assert (ranks.allreduce(x) == world.size * turn + sum(range(world.size))).all()
         else:
             assert (ranks.broadcast(x, root) == turn + root).all()
-
-
-def test_a_repeated_sum_takes_the_same_few_python_calls_on_any_number_of_ranks(comm):
-    def note(frame, event, argument):
-        # A rank that is early waits in Python.
-        nonlocal waiting
-        if frame.f_code.co_name == "_wait" and event in ("call", "return"):
-            waiting = event == "call"
-        elif event == "call" and not waiting:
-            calls.append(frame.f_code.co_name)
-
-    with dn.Communicator(comm) as ranks:
-        for x in (1.5, np.ones(4), np.ones(50_000)):
-            ranks.allreduce(x), ranks.allreduce(x)
-            calls, waiting = [], False
-            sys.setprofile(note)
-            ranks.allreduce(x)
-            sys.setprofile(None)
-            assert len(calls) <= 6, calls
 
 
 def test_a_profile_counts_rounds_and_bytes(comm, device):

@@ -99,3 +99,18 @@ def test_ids_from_1_get_advice_that_works():
         dn.Halo.from_graph(edges).part(np.zeros(3))
     with pytest.raises(ValueError, match="ids start at 0"):
         dn.Halo.from_graph(edges, 3)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "c16", "i8"])
+def test_a_gpu_folds_in_one_launch_and_with_the_hosts_bits(gpu, dtype):
+    halo = dn.Halo.split((5, 4, 3), 2, periodic=True)
+    padded = (99 * np.random.default_rng(0).normal(size=(9, 8, 7, 2))).astype(dtype)
+    twin = dn.asarray(padded, gpu)
+    halo.accumulate(padded)
+    with dn.profile() as p:
+        halo.accumulate(twin)
+    assert dn.asarray(twin, "cpu").tobytes() == padded.tobytes()
+    packing = dn.profile()
+    with packing:
+        halo.exchange(twin)
+    assert p.kernels <= packing.kernels + 1

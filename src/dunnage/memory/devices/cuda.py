@@ -167,6 +167,13 @@ class CudaGpu(Gpu):
     def describe(self) -> str:
         return describe(self.ordinal)
 
+    def reaches(self, other: Gpu) -> bool:
+        if not isinstance(other, CudaGpu):
+            return False
+        with self.current():
+            (status,) = self._cu.cuCtxEnablePeerAccess(other.context, 0)
+        return status.name in ("CUDA_SUCCESS", "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED")
+
     def allocate(self, kind: str, size: int) -> int:
         cu = self._cu
         doing = f"allocate {size:,} bytes of {kind} memory"

@@ -65,6 +65,10 @@ class Gpu(ABC):
         """The same in every process that uses this GPU."""
 
     @abstractmethod
+    def reaches(self, other: "Gpu") -> bool:
+        """Whether this one's kernels can use memory from the other's `pool`."""
+
+    @abstractmethod
     def allocate(self, kind: str, size: int) -> int:
         """The address of new "device", "pinned" or "managed" memory."""
 

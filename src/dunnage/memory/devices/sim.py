@@ -132,6 +132,9 @@ class SimGpu(Gpu):
     def uuid(self) -> bytes:
         return b"simulated %d" % self.ordinal
 
+    def reaches(self, other: Gpu) -> bool:
+        return other.simulated
+
     def allocate(self, kind: str, size: int) -> int:
         self.check_process()
         with uninterrupted(), _lock:

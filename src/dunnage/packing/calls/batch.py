@@ -6,6 +6,7 @@ from ...layout import Level, Move, Run, Scalar, Step, lazy, normalise
 from ...memory import Gpu
 from ..cpu.program import HostProgram
 from ..gpu.program import Place
+from ..gpu.sums import GatheredSums, can_gather
 from .cache import Cache
 from .call import GpuCall, GpuRounds, HostCall, InTurn
 
@@ -54,10 +55,25 @@ class Rounds(Batch):
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         self._batches, self.moves = batches, [move for batch in batches for move in batch.moves]
+        self._calls = Cache(16)
 
     @lazy
     def on_host(self) -> HostCall:
         return HostCall(InTurn([batch.on_host.program for batch in self._batches]))
 
     def on_gpu(self, places: tuple[Place, ...], gpu: Gpu, on_stream: bool) -> GpuCall:
-        return GpuRounds([batch.on_gpu(places, gpu, on_stream) for batch in self._batches])
+        key = (places, gpu, on_stream)
+        return self._calls.recall(key) or self._calls.remember(key, self._on_gpu(*key))
+
+    def _on_gpu(self, places: tuple[Place, ...], gpu: Gpu, on_stream: bool) -> GpuCall:
+        """The last rounds, which only combine, become one launch where they can."""
+        batches, gathered = list(self._batches), list[Move]()
+        while batches and all(
+            m.item[0].combines and m.src_slot != m.dst_slot for m in batches[-1].moves
+        ):
+            gathered[:0] = batches.pop().moves
+        if len(batches) > len(self._batches) - 2 or not can_gather(gathered, gpu, places):
+            return GpuRounds([batch.on_gpu(places, gpu, on_stream) for batch in self._batches])
+        last = GpuCall([], places, gpu, False)
+        last.programs[gpu] = GatheredSums(gathered, gpu, len(places))
+        return GpuRounds([*(batch.on_gpu(places, gpu, on_stream) for batch in batches), last])

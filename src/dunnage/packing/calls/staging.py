@@ -1,4 +1,4 @@
-"""Moves whose ends no one processor can reach, pipelined through pinned buffers."""
+"""Moves whose ends no one processor can reach, pipelined through buffers that both can."""
 
 import array
 from collections.abc import Iterator, Sequence
@@ -87,7 +87,11 @@ class Pipeline:
     def run(self, addresses: Sequence[int], streams: dict[Gpu, int]) -> None:
         """Run the moves to their end."""
         gpus = [gpu for gpu in (self._src, self._dst) if gpu is not None]
-        pool = min(gpus, key=lambda gpu: gpu.simulated).pinned_pool
+        if self._src and self._dst and self._src.reaches(self._dst):
+            # A peer copy. Other libraries' memory may be of a kind that a peer cannot address.
+            pool = self._dst.pool
+        else:
+            pool = min(gpus, key=lambda gpu: gpu.simulated).pinned_pool
         size = self._chunk_bytes
         if len(self._chunks) == 1:
             size = min(size, self._total + _ALIGNMENT * len(self._chunks[0][0].ends))

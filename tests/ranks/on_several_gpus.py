@@ -1,0 +1,56 @@
+"""Each rank has a simulated GPU of its own, and takes the ways that real ones would."""
+
+import numpy as np
+import pytest
+import simulated_nccl
+from launching import world
+
+import dunnage as dn
+from dunnage.comm.transports import nccl
+
+GPU = f"sim:{world.rank}"
+WANTED = [(world.rank + n) % world.size for n in (-1, 0, 1)]
+
+
+@pytest.fixture(autouse=True)
+def with_nccl(folder, monkeypatch):
+    if world.size == 1:
+        pytest.skip("one rank has no peers")
+    simulated_nccl.install(monkeypatch, folder)
+
+
+def ring(comm):
+    return dn.Halo.grid((1,), 1, comm, periodic=True)
+
+
+def field():
+    return dn.asarray(np.array([-1.0, world.rank, -1]), GPU)
+
+
+def test_a_blocking_exchange_between_the_gpus_of_a_node_uses_ipc(comm):
+    with ring(comm) as halo:
+        for _ in range(4):
+            halo.exchange(u := field())
+            assert dn.asarray(u, "cpu").tolist() == WANTED
+        assert set(halo.transports.values()) == {"ipc"}
+
+
+def test_all_objects_share_one_nccl_communicator(comm, monkeypatch):
+    started, start = [], nccl.Communicator
+    monkeypatch.setattr(nccl, "Communicator", lambda *both: started.append(1) or start(*both))
+    for _ in range(4):
+        with ring(comm) as halo:
+            (plan := halo.plan(u := field())).run()
+            assert set(plan.transports.values()) == {"nccl"}
+        assert dn.asarray(u, "cpu").tolist() == WANTED
+    assert len(started) == 1
+
+
+def test_plans_that_share_nccl_and_run_in_different_orders_raise(comm):
+    plans = [ring(comm).plan(field()) for _ in range(2)]
+    with pytest.raises(dn.OutOfStepError, match=r"different orders|NCCL was stopped|failed"):
+        list(map(dn.ExchangePlan.run, plans[:: -1 if world.rank else 1]))
+    world.barrier()
+    with ring(comm) as halo:
+        halo.plan(u := field()).run()
+    assert dn.asarray(u, "cpu").tolist() == WANTED
