@@ -43,6 +43,7 @@ class Channel:
         self.tag = wire.first_tag(number) if wire else 0
         # The number of a group whose faults are this one's too, up to one of its collective steps.
         self.parent = (number, 0)
+        self.lane_numbers: dict[int, int] = {}
         self._lanes: dict[int, Lane] = {}
         self.fault: BaseException | None = None
         # How many collective steps this rank has finished.
@@ -54,18 +55,29 @@ class Channel:
         self.probes: list[Callable[[], object]] = []
         # For each request under way: its buffer, itself, and what it needs of the peer.
         self._posted: list[list[Any]] = []
-        self.tally = wire.claim(number, self) if wire else Tally()
+        self.tally = wire.claim(number) if wire else Tally()
         if wire:
             _channels.add(self)
 
-    def add_lane(self, tag: int, number: int | None) -> Lane:
-        self._lanes[tag] = lane = Lane(self.node, number, self.number)
-        self.tally.lanes[tag], lane.tag = lane.words, tag
-        return lane
+    def __del__(self) -> None:
+        """The collector may run at any time, so this only makes notes."""
+        if self.wire is not None:
+            self.wire.release(self.number)
+        if self.node is not None:
+            self.node.left.extend(self.lane_numbers.values())
 
     def lane(self, tag: int) -> Lane:
         """That of the exchanges under HEADER, and of the collective steps under BOARD."""
-        return self._lanes.get(tag) or self.add_lane(tag, None)
+        if (lane := self._lanes.get(tag)) is None:
+            lane = self._lanes[tag] = Lane(self.node, self.lane_numbers.get(tag), self.number, tag)
+            lane.note_group_steps(self.steps)
+            self.tally.lanes[tag] = lane.words
+        return lane
+
+    def leave_lane(self, tag: int) -> None:
+        self._lanes.pop(tag, None)
+        if self.node is not None and tag in self.lane_numbers:
+            self.node.left.append(self.lane_numbers.pop(tag))
 
     def _count_step(self) -> None:
         self.steps += 1
@@ -104,7 +116,7 @@ class Channel:
             _abandoned.append(self)
             # The error itself would keep its frames alive.
             self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
-            for lane in list(self._lanes.values()):
+            for lane in map(self.lane, list(self.lane_numbers)):
                 lane.give_up(self.steps)
         if tell and self._heard(self.number, self.steps) is None:
             fault = Fault(self.rank, self.steps, getattr(cause, "stuck", "")[:_LONGEST_CAUSE])

@@ -233,7 +233,7 @@ class Meeting:
         for tag in () if self._plain or parent.node is None else (BOARD, HEADER):
             if (lane := parent.node.take_lane(self._taken)) is not None:  # type: ignore[union-attr]
                 self._taken |= 1 << lane
-                group.add_lane(tag, lane)
+                group.lane_numbers[tag] = lane
         return group
 
 

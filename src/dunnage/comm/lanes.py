@@ -9,7 +9,6 @@ read first, so this holds on any processor.
 import array
 import ctypes
 import os
-import weakref
 from collections.abc import Sequence
 from functools import partial
 
@@ -22,11 +21,11 @@ _STAMP, SIGNATURE, _PLACE, NBYTES, _HEADER_WORDS = range(5)
 _HEADER_BYTES, _SHORT_BYTES = 128, 96
 # A rank's own words. Those from FREE on are for the call under way.
 STEP, _FIRST_STAMP, _OFFSET, _BLOCK, _HALF, _WINDOWS, OWN, PEERS, COUNT = range(9)
-_GROUP_STEPS, _CROWDED, _UNMAPPED, COUNTERS, FREE = range(9, 14)
-_WORDS = FREE + 6
+_GROUP_STEPS, _PERIOD, _UNMAPPED, COUNTERS, FREE = range(9, 14)
+_ZEROS = array.array("q", [0] * (FREE + 6))
 READY, WAITING, DIFFERING = range(3)
-# A wait stays in compiled code for some tens of microseconds.
-_SPINS, _YIELDS = 1 << 16, 16
+# A wait offers its core every few microseconds, and after so many offers goes back to Python.
+_SPINS, _YIELDS = 4096, 16
 # Its multiples lie far apart, so no stamp that an earlier group left in a lane comes again.
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -34,11 +33,11 @@ _GOLDEN = 0x9E3779B97F4A7C15
 class Lane:
     """With no `number` or no `peers`, it only counts steps."""
 
-    def __init__(self, node: Node | None, number: int | None, group: int) -> None:
+    def __init__(self, node: Node | None, number: int | None, group: int, tag: int) -> None:
         self.node, self.number = node, number
-        self.words = words = array.array("q", bytes(8 * _WORDS))
+        self.words = words = _ZEROS[:]
         words[COUNTERS] = COUNTERS_ADDRESS
-        self.tag, self.peers = 0, list[int]()
+        self.tag, self.peers = tag, list[int]()
         # The most bytes that a step may have.
         self.room = _SHORT_BYTES
         self._members = array.array("q")
@@ -47,9 +46,10 @@ class Lane:
         if node is not None and number is not None:
             first = ((group + 4096) * _GOLDEN + (1 << 63)) % (1 << 64) - (1 << 63)
             words[_FIRST_STAMP], words[_OFFSET], words[OWN] = first, number * LANE_BYTES, node.own
-            words[_WINDOWS], words[_CROWDED] = node.windows.buffer_info()[0], node.crowded
-            self._leave = weakref.finalize(self, node.left.append, number)
-            self._leave.atexit = False
+            words[_WINDOWS], words[_PERIOD] = (
+                node.windows.buffer_info()[0],
+                1 if node.crowded else _SPINS,
+            )
 
     def connect(self, peers: Sequence[int]) -> None:
         """These are ranks of the node, and each of them names this one too."""
@@ -104,11 +104,6 @@ class Lane:
             word = self._word(member, 2 * _HEADER_BYTES)
             word.value = min(word.value or steps + 1, steps + 1)
 
-    def close(self) -> None:
-        if self.number is not None:
-            self.number = None
-            self._leave()
-
 
 class TracedLane:
     """Within a kernel, whose first argument holds a lane's `state`."""
@@ -148,7 +143,7 @@ class TracedLane:
         """READY or DIFFERING, once all peers have posted. No call has the signature 0."""
         k, state = self.k, self.state
         done, alike = k.variable(0), k.variable(signature != 0)
-        spins = k.variable((state[_CROWDED] != 0).select(k.constant(_YIELDS), _SPINS))
+        spins = k.variable(state[_PERIOD] * _YIELDS)
         for n in k.range(0, self.count):
             self.header(self.peers[n]).prefetch()
         with k.loop() as loop:
@@ -168,7 +163,7 @@ class TracedLane:
                         state[_UNMAPPED], spins.value = member + 1, 0
                 else:
                     spins.value -= 1
-                    with k.when(state[_CROWDED] != 0):
+                    with k.when(spins.value & state[_PERIOD] - 1 == 0):
                         k.call("sched_yield", result=i32)
         sound = k.variable(done.value == self.count)
         with k.when(self.count > 0):

@@ -369,7 +369,7 @@ class Links:
             return
         _open.discard(self)
         self.bound.clear()
-        self.lane.close()
+        self.group.leave_lane(HEADER)
         self._block, self._locals = None, {}
         while self._far:
             self._far.popitem()[1].close()

@@ -124,7 +124,8 @@ class _Opening(Meeting):
             wire.near, plain = node.ranks, os.environ.get("DUNNAGE_TRANSPORT") in PLAIN_TRANSPORTS
             if not lobby.reduce(plain, operator.or_):
                 del lobby.board
-                lobby.add_lane(BOARD, node.take_lane(0)).note_group_steps(lobby.steps)
+                lobby.leave_lane(BOARD)
+                lobby.lane_numbers[BOARD] = node.take_lane(0) or 0
         return lobby
 
 

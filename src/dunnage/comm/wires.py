@@ -68,15 +68,18 @@ class Wire(ABC):
         self.joined = self.closed = self.forked = False
         _wires[id(self)] = self
 
-    def claim(self, number: int, group: object) -> Tally:
-        """Keep a number's tags for as long as the group lives, and its tally a little longer."""
+    def claim(self, number: int) -> Tally:
+        """Keep a number's tags until its `release`, and its tally a little longer."""
         while len(self._dropped) > _MOST_OLD_TALLIES:
             self.tallies.pop(self._dropped.popleft(), None)
         if number >= 0:
-            self.taken_slots.add(slot := number % self.slots)
-            weakref.finalize(group, self.taken_slots.discard, slot).atexit = False
-            weakref.finalize(group, self._dropped.append, number).atexit = False
+            self.taken_slots.add(number % self.slots)
         return self.tallies.setdefault(number, Tally())
+
+    def release(self, number: int) -> None:
+        if number >= 0:
+            self.taken_slots.discard(number % self.slots)
+            self._dropped.append(number)
 
     def learn(self, number: int, fault: Fault) -> bool:
         """Whether it is the earliest known fault of that group."""

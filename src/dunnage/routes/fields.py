@@ -1,6 +1,5 @@
 """Fields: arrays with mesh axes, and the layouts of their regions."""
 
-import math
 import operator
 import pickle
 from collections.abc import Hashable, Sequence
@@ -11,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ..layout import Layout, Step, array_layout, axes_layout, cast_layout, integer, value_type
-from ..memory import Array, Dtype, DtypeLike, View, c_strides, pass_interrupt, value_dtype, view_of
+from ..memory import Array, Dtype, DtypeLike, View, pass_interrupt, value_dtype, view_of
 from ..packing import scalar_of
 from .boundaries import Boundary, Rules, rules_of, spelled
 from .patterns.regions import Region, is_negated, travels
@@ -74,12 +73,6 @@ class Form(NamedTuple):
         before, after = self.shape[: self.axis], self.shape[self.axis + self.axes :]
         extras = filter(None, (spelled(self.boundary), self.wire))
         return _name(self.dtype), before, after, self.stagger, *extras
-
-    def row_bytes(self) -> int:
-        """The size of each point, if they lie side by side just as a message has them. Else 0."""
-        dense = self.strides == c_strides(self.shape, self.dtype.itemsize) or 0 in self.shape
-        plain = dense and not (self.axis or self.wire or self.dtype.names) and self.dtype.isnative
-        return math.prod(self.shape[self.axes :]) * self.dtype.itemsize * plain
 
     def whole(self) -> Layout:
         return array_layout(self.shape, self.strides, self.dtype, "native")

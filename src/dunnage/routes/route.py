@@ -18,12 +18,11 @@ from .patterns.ids import route_from_ids
 from .patterns.lists import Listed, to_ranks
 from .plans import ExchangePlan
 from .running.outputs import Outputs, outs_for
+from .running.rows import FORWARD
 from .running.runner import Runner
 from .running.schedule import EARLY, LATE, Operation
 
 Box: TypeAlias = Sequence[slice] | slice | None
-
-_FORWARD = Operation(None, False, LATE)
 
 
 class Route(Closing):
@@ -194,7 +193,7 @@ class Route(Closing):
         >>> dn.Route.from_ids([5, 6], [6, 6, 5]).forward(np.array([1, 2])).tolist()
         [2, 2, 1]
         """
-        return self._outputs.run(fields, _FORWARD, axis, out, stream)
+        return self._outputs.run(fields, FORWARD, axis, out, stream)
 
     @overload
     def reverse(

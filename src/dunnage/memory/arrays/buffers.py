@@ -1,5 +1,6 @@
 """Plain bytes for Dunnage's own use."""
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,6 @@ from ..devices.gpu import Gpu
 from ..devices.host_pool import new_host_array
 from .allocation import block_view
 from .device_array import wrap
-from .foreign import view_of
 from .views import View
 
 _BYTE = np.dtype(np.uint8)
@@ -34,8 +34,9 @@ def host_view(nbytes: int, views: Iterable[View], gpu: Gpu | None = None) -> Vie
         # A simulated GPU can use a real one's pinned memory, but not the other way round.
         pool = min(gpus, key=lambda user: user.simulated).pinned_pool
         return block_view(pool.take(nbytes), (nbytes,), _BYTE)
-    whole = view_of(new_host_array((nbytes + _LINE,), _BYTE))
-    return bytes_in(whole, -whole.address % _LINE, nbytes)
+    whole = new_host_array((nbytes + _LINE,), _BYTE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(whole))  # type: ignore[arg-type]
+    return View(whole, address + -address % _LINE, (nbytes,), (1,), _BYTE)
 
 
 def bytes_in(buffer: View, start: int, nbytes: int) -> View:

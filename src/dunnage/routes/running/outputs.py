@@ -17,6 +17,7 @@ from ..boundaries import Boundary
 from ..fields import Field, arrays_of, describe, unwrapped
 from ..patterns.regions import Pattern
 from .prepared import Loaded, load
+from .rows import FORWARD, load_rows
 from .runner import Runner
 from .schedule import Operation
 
@@ -63,6 +64,13 @@ class Outputs:
         if out is not None:
             return load(self._pattern, fields + outs_for(fields, out), axis, operation, boundary)
         pattern, forward, targets = self._pattern, operation.op is None, []
+        sorted_rows = pattern.rows and operation == FORWARD and settings is None and stream is None
+        if (
+            sorted_rows
+            and operator.index(axis) == 0
+            and (loaded := load_rows(pattern, arrays, made))
+        ):
+            return loaded
         name = (pattern.key, forward, operator.index(axis), settings, *map(type, arrays))
         known = pattern.cache.recall((name, identify(arrays)[0]))
         for new, finish in (known or self._makers(name, fields, axis, forward))[0]:

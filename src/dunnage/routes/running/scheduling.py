@@ -1,10 +1,7 @@
 """Working out the schedule of fields that all lie on one pattern."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 from ...layout import (
     Layout,
@@ -17,14 +14,13 @@ from ...layout import (
     pair_layouts,
     repeats_a_byte,
 )
-from ...packing import Batch, RowBatch, scalar_of
+from ...packing import Batch, scalar_of
 from ..fields import Form
 from ..patterns.regions import Pattern, Region, Regions
 from .schedule import ALIGNMENT, BUFFERED, CACHED_BYTES, LATE, Operation, Schedule
 
 # The round that brings messages back to the fields' own types, before any is combined.
 _WIDENING = -(1 << 20)
-_MOST_ROW_FIELDS = 16
 
 # One field: the slot and the form of its array for each of this rank's blocks.
 _Blocks = list[tuple[int, Form]]
@@ -34,45 +30,23 @@ def schedule_of(pattern: Pattern, forms: Sequence[Form], operation: Operation) -
     slots, forward = list(enumerate(forms)), operation.op is None
     read = len(forms) // 2 if pattern.blocks is None else pattern.blocks[not forward]
     sides = (slots, slots) if operation.in_place else (slots[:read], slots[read:])
-    fields = [sides] if pattern.blocks else [([a], [b]) for a, b in zip(*sides, strict=True)]
-    ends = [_checked(pattern, *field, operation) for field in fields]
-    description = f"{operation} of {[(reader + writer)[0][1].agreed() for reader, writer in ends]}"
-
-    def in_general() -> Schedule:
-        draft = _Draft(pattern, operation, len(forms))
-        for reader, writer in ends:
-            settings = (reader + writer)[0][1]
-            if forward:
-                draft.fill(
-                    writer, pattern.fills(settings.stagger, settings.boundary, operation.padding)
-                )
-            if operation.zeroing:
-                draft.fill(writer, [(block, (), b"") for block in range(len(writer))])
-        for reader, writer in ends:
-            (draft.copy if draft.copying else draft.combine)(
-                reader, writer, (reader + writer)[0][1]
-            )
-        return draft.finish(description)
-
-    if pattern.rows and operation == Operation(None, False, LATE) and read <= _MOST_ROW_FIELDS:
-        rows = [form.row_bytes() for form in forms]
-        if all(rows) and forms:
-            return _of_rows(pattern, rows[:read], description, cache(in_general))
-    return in_general()
-
-
-def _of_rows(
-    pattern: Pattern, rows: list[int], description: str, in_general: Callable[[], Schedule]
-) -> Schedule:
-    """The same messages as in general, from kernels that take the lists at run time."""
-    assert pattern.rows is not None
-    counts = np.array([pattern.rows.parts[n:-4:4] for n in (1, 3)], np.int64)
-    sent, received = (np.multiply.outer(counts, rows) + ALIGNMENT - 1 & -ALIGNMENT).sum(2).tolist()
-    pack = RowBatch(pattern.rows, rows, True, lambda: in_general().pack.moves)
-    unpack = RowBatch(
-        pattern.rows, rows, False, lambda: [m for b in in_general().unpack for m in b.moves]
+    fields = (
+        [sides] if pattern.blocks and forms else [([a], [b]) for a, b in zip(*sides, strict=True)]
     )
-    return Schedule(pack, [unpack], sent, received, 0, description)
+    ends = [_checked(pattern, *field, operation) for field in fields]
+    draft, firsts = _Draft(pattern, operation, len(forms)), [(r + w)[0][1] for r, w in ends]
+    for (_, writer), first in zip(ends, firsts, strict=True):
+        if forward:
+            draft.fill(writer, pattern.fills(first.stagger, first.boundary, operation.padding))
+        if operation.zeroing:
+            draft.fill(writer, [(block, (), b"") for block in range(len(writer))])
+    for end, first in zip(ends, firsts, strict=True):
+        (draft.copy if draft.copying else draft.combine)(*end, first)
+    return draft.finish(description_of(operation, firsts))
+
+
+def description_of(operation: Operation, forms: Sequence[Form]) -> str:
+    return f"{operation} of {[form.agreed() for form in forms]}"
 
 
 class _Messages:
@@ -233,7 +207,7 @@ def _checked(
                 f"{name} has the shape {form.shape}, whose components differ from those of the "
                 f"field's {first.shape}"
             )
-        if not form.row_bytes() and repeats_a_byte(form.whole()):
+        if repeats_a_byte(form.whole()):
             raise ValueError(f"{name} names some bytes twice, so it cannot be written")
     return reader, writer
 
