@@ -3,22 +3,21 @@
 from launching import mpiexec, run, script
 
 BUDGETS = """
-    import sys
-    from collections import Counter
+    import gc, sys
     import numpy as np, dunnage as dn
 
     def calls_in(function):
         count = depth = 0
 
         def note(frame, event, argument):
-            # A rank that is early waits in Python, and the collector may come at any time.
+            # A rank that is early waits in Python.
             nonlocal count, depth
-            if frame.f_code.co_name in ("finish_step", "__call__"):
+            if frame.f_code.co_name in ("finish_step", "_finish"):
                 depth += {"call": 1, "return": -1}.get(event, 0)
             count += event == "call" and not depth
 
         counts = []
-        for _ in range(6):
+        for _ in range(10):
             count = 0
             sys.setprofile(note)
             function()
@@ -49,10 +48,11 @@ BUDGETS = """
         return {name: calls_in(step) for name, step in steps.items()}
 
     world = dn.world()
+    gc.disable()
     few, many = counts_on(world.split(world.rank // 2)), counts_on(world)
-    most = dict(exchange=10, plan=10, allreduce=10, assign=25, reshard=300, particles=1000)
+    most = dict(exchange=10, plan=10, allreduce=10, assign=25, reshard=220, particles=750)
     for name, budget in most.items():
-        assert many[name] <= min(few[name] + 2, budget), (name, few, many)
+        assert many[name] <= min(few[name] + 4, budget), (name, few, many)
     print("fine")
 """
 

@@ -64,7 +64,9 @@ class Lane:
             assert self.node is not None
             assert self.number is not None
             start, size = self.node.take_block(2 * max(nbytes + 63 & -64, self.room * 3 // 2))
-            self.node.when_free[self.number].append(partial(self.node.free_block, start, size))
+            self.node.when_free[self.number].append(
+                partial(Node.free_block, start=start, size=size)
+            )
             self.words[_BLOCK], self.words[_HALF], self.room = start, size // 2, size // 2
 
     def next_block(self) -> int:

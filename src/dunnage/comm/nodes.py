@@ -55,9 +55,9 @@ class Node:
         self._taken = 0
         # Lanes that this rank has left. The collector may add to it at any time.
         self.left: list[int] = []
-        # By lane, what to do once this rank has left it, and once all have.
+        # By lane, what to do once this rank has left it, and with the node once all have.
         self.when_left: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)
-        self.when_free: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)
+        self.when_free: defaultdict[int, list[Callable[[Node], object]]] = defaultdict(list)
 
     def map_up_to(self, member: int, end: int) -> int:
         """The address of a member's file."""
@@ -106,7 +106,7 @@ class Node:
         """Nobody reads the blocks of any other lane."""
         for lane in [lane for lane in list(self.when_free) if not anywhere >> lane & 1]:
             for action in self.when_free.pop(lane):
-                action()
+                action(self)
 
     def take_lane(self, anywhere: int) -> int | None:
         """The first that is free on all ranks, if there is one."""

@@ -6,7 +6,6 @@ for a rank go there only once it has answered that it has mapped the block.
 
 import ctypes
 from collections import defaultdict
-from functools import partial
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -44,8 +43,9 @@ def take_block(node: Node, lane: int, nbytes: int, gpu: Gpu) -> GpuBlock:
     with node.lock:
         idle = _idle.setdefault(node, defaultdict(list))[gpu, size]
         block = idle.pop() if idle else GpuBlock(node, size, gpu)
-    free = idle.append if size <= _LASTING_BYTES else lambda old: node.free_block(*old.card)
-    node.when_free[lane].append(partial(free, block))
+    node.when_free[lane].append(
+        lambda node: idle.append(block) if size <= _LASTING_BYTES else node.free_block(*block.card)
+    )
     return block
 
 

@@ -37,7 +37,8 @@ _attachments: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKe
 # A group may be made again under its old name, on a store that remembers the old addresses.
 _generations: Counter[str] = Counter()
 _idle: list[queue.SimpleQueue["_Request"]] = []
-_under_way: set["_Request"] = set()
+# A lock for each thread that is in Gloo, which it frees when it holds nothing of Gloo's any more.
+_under_way: set[Any] = set()
 _listeners: weakref.WeakSet["_Listener"] = weakref.WeakSet()
 _forked = False
 
@@ -147,7 +148,7 @@ class _Request:
         except RuntimeError as error:
             self.error, self.done = error, True
             return self
-        _under_way.add(self)
+        _under_way.add(self.gate)
         try:
             inbox = _idle.pop()
         except IndexError:
@@ -172,10 +173,10 @@ def _serve(inbox: "queue.SimpleQueue[_Request]") -> None:
             request.error = error.with_traceback(None)
         gate = request.gate
         del request.wait
-        _under_way.discard(request)
         _idle.append(inbox)
         request.done = True
         del request
+        _under_way.discard(gate)
         gate.release()
 
 
@@ -308,5 +309,9 @@ def disconnect_all() -> None:
     for listener in list(_listeners):
         orphan_requests.keep_for_good(listener)
         listener.disconnect()
-    for request in list(_under_way):
-        request.gate.acquire(True, 10 * _MOMENT)
+    for gate in list(_under_way):
+        gate.acquire(True, 10 * _MOMENT)
+    # One that has heard all goodbyes may be freeing its backend.
+    for thread in threading.enumerate():
+        if thread.name == "dunnage-notices":
+            thread.join(_IDLE_SECONDS)
