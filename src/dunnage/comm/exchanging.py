@@ -9,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ..kernel import BYTES_SENT, EXCHANGES, Int, Kernel, Value, count, i64, u8, vector_bytes
+from ..kernel import BYTES_SENT, EXCHANGES, Int, Kernel, Value, count, i64
 from ..packing import run_alone
 from .lanes import COUNTERS, DIFFERING, FREE, OWN, READY, SIGNATURE, TracedLane
 
@@ -29,7 +29,7 @@ ARRIVED, LOCAL, SALT, DIRECTORY = range(FREE, FREE + 4)
 # What has arrived from a peer: an entry, the address of its block, and its signature.
 BLOCK, THEIR_SIGNATURE, ARRIVED_WORDS = range(ENTRY_WORDS, ENTRY_WORDS + 3)
 MOST_SLOTS = 4096
-_SIGNATURE, _ROOM, _COUNTED, _SENT, _STAGING, _CONSTANTS, _PACK, _UNPACKS, _PROGRAMS = range(9)
+_SIGNATURE, _ROOM, _COUNTED, _SENT, _CONSTANTS, _PACK, _UNPACKS, _PROGRAMS = range(8)
 _ALIGNMENT = 64
 
 
@@ -47,8 +47,7 @@ class ExchangeCall:
     """The words that describe an exchange to `advance`.
 
     `entries` has one for each peer, followed by the bytes that are expected from it. The programs'
-    slots are the fields, the peers' payloads, the local buffer and the constants. With `staging`,
-    payloads are first gathered that far into the local buffer.
+    slots are the fields, the peers' payloads, the local buffer and the constants.
     """
 
     def __init__(
@@ -59,9 +58,8 @@ class ExchangeCall:
         sent: int | None,
         programs: Sequence[int] = (0,),
         constants: int = 0,
-        staging: int = -1,
     ) -> None:
-        own = (signature, room, sent is not None, sent or 0, staging, constants, programs[0])
+        own = (signature, room, sent is not None, sent or 0, constants, programs[0])
         self._words = array.array("q", (*own, len(programs) - 1, *programs[1:], *entries))
         self.name, self.room = struct.pack("q", self._words.buffer_info()[0]), room
 
@@ -85,28 +83,19 @@ def advance(k: Kernel, bound: Int, argument: Int) -> Value:
 
     with k.when(steps & START != 0):
         directory = state[DIRECTORY]
-        first, own_block = k.variable(0), k.variable(0)
+        own_block = k.variable(0)
         with k.when(lane.count > 0):
             own_block.value = lane.next_block(directory + call[_ROOM]).address
-            first.value = own_block.value + directory
-        staged = call[_STAGING] >= 0
-        base = staged.select(state[LOCAL] + call[_STAGING], first.value)
         for n in k.range(0, lane.count):
             own = entries + n * (ENTRY_WORDS + 1)
             entry = k.pointer(own_block.value, i64) + lane.peers[n] * ENTRY_WORDS
-            payloads[n] = base + own[OFFSET]
+            payloads[n] = own_block.value + directory + own[OFFSET]
             for word in range(ENTRY_WORDS):
                 value = own[word] | (steps & WAIT != 0).to(i64) if word == PROMPT else own[word]
                 # A line that is not written stays in its readers' caches.
                 with k.when(entry[word] != value):
                     entry[word] = value
         run(call[_PACK])
-        with k.when(staged):
-            vector = u8.vector(vector_bytes())
-            for at in k.range(0, call[_ROOM], vector.size):
-                line = k.pointer(base + at).load(vector, vector.size)
-                k.pointer(first.value + at).store(line, vector.size, streaming=True)
-            k.fence()
         lane.post(signature, directory + call[_ROOM])
         count(k, state[COUNTERS], EXCHANGES, call[_COUNTED])
         count(k, state[COUNTERS], BYTES_SENT, call[_SENT])

@@ -50,7 +50,7 @@ class Group(Channel):
         return Board(self.lane(BOARD))
 
     def _on_board(self, value: object, step: bytes) -> list[Any] | None:
-        """All ranks' values, or None if some rank is not on the board."""
+        """All ranks' values, equal ones as one object. None unless all are on the board."""
         if self.board.size < self.size:
             return None
         try:
@@ -62,7 +62,8 @@ class Group(Channel):
         except BaseException as error:
             self.abandon(error)
             raise
-        return list(map(pickle.loads, texts))
+        values = dict(zip(distinct := set(texts), map(pickle.loads, distinct), strict=True))
+        return list(map(values.__getitem__, texts))
 
     def reduce(self, value: T, combine: Callable[[T, T], T], step: bytes = b"reduce") -> T:
         """All ranks' values combined, in any order."""
@@ -95,6 +96,8 @@ class Group(Channel):
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must be small."""
+        if self.size > 1 and (listed := self._on_board(value, b"gather")):
+            return listed
         values = self.reduce({self.rank: value}, operator.or_, b"gather")
         return [values[rank] for rank in range(self.size)]
 

@@ -32,6 +32,7 @@ from .devices.cuda import CudaGpu
 from .devices.current_streams import LEGACY_STREAM, torch_stream
 from .devices.errors import DeviceError, OutOfDeviceMemoryError
 from .devices.gpu import WAIT, Event, Flag, Gpu, Launch
+from .devices.host_pool import new_host_array
 from .devices.launchers import LAUNCHERS, TORCHRUN, job_rank, local_size, number_in
 from .devices.pools import Block
 from .devices.registry import (
@@ -125,6 +126,7 @@ __all__ = [
     "maker_like",
     "named_dtype",
     "new_bytes",
+    "new_host_array",
     "number_in",
     "numpy_words",
     "open_gpu",

@@ -1,6 +1,5 @@
 """The first round of a collective, and finding out why ranks differ when it shows that they do."""
 
-import hashlib
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -9,6 +8,7 @@ import numpy as np
 from ...comm import ADDRESSES, DIFFERING, Collective, Group, Team, combiner
 from ...memory import pass_interrupt
 from ...packing import Cache
+from ..running.schedule import signature_of as signature_of_text
 
 T = TypeVar("T")
 
@@ -17,8 +17,7 @@ NOWHERE = ADDRESSES.pack(0, 0)
 
 
 def signature_of(*parts: object) -> int:
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()
-    return int.from_bytes(digest) | 1 << 60
+    return signature_of_text(repr(parts))
 
 
 class Agreement:

@@ -1,4 +1,4 @@
-"""broadcast and gather. The ranks first trade the forms of their arrays, and then the bytes."""
+"""broadcast and gather. The ranks trade the forms of their arrays, and a few values with those."""
 
 import math
 from itertools import accumulate
@@ -13,6 +13,9 @@ from ...memory import Dtype, view_of
 from ...packing import pack
 from .agreement import Agreement, Settings
 from .trees import NUMBERS, Kind, as_bytes, checked_array, host_array, result_like
+
+# All ranks get values up to this size in the round that tells their form.
+_FEW_BYTES = 16 << 10
 
 
 class _Form(NamedTuple):
@@ -51,9 +54,10 @@ def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
         return (first, form, _on_host(x) if group.rank == first else None), {"root": first}
 
     first, own, values = agreement.checked("broadcast", check)
-    forms = group.gather(own)
-    form = forms[first]
-    for rank, theirs in enumerate(forms):
+    few = values.tobytes() if values is not None and values.nbytes <= _FEW_BYTES else None
+    notes = group.gather((own, few))
+    form, few = notes[first]
+    for rank, (theirs, _) in enumerate(notes):
         if isinstance(theirs, _Form) and not (isinstance(form, _Form) and theirs[:2] == form[:2]):
             sent = f"{form.dtype} of shape {form.shape}" if isinstance(form, _Form) else "a number"
             raise ValueError(
@@ -67,6 +71,10 @@ def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
         like = x if own else form.kind.example()
         return (like, host_array(like, form.shape, form.dtype)), {}
 
+    if few is not None:
+        like, result = room()[0]
+        as_bytes(result).data[:] = few
+        return result_like(like, result)
     like, result = agreement.checked("broadcast", room)
     counts = [result.nbytes * (rank == first) for rank in range(group.size)]
     team.gather(as_bytes(np.empty(0) if values is None else values), as_bytes(result), counts, None)
@@ -85,7 +93,9 @@ def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
         return (first, values, along), {"root": first, "dtype": values.dtype, "shape": rest}
 
     first, values, along = agreement.checked("gather", check)
-    lengths, wanted = group.gather(values.shape[along]), first in (None, group.rank)
+    few = values.tobytes() if values.nbytes * group.size <= _FEW_BYTES else None
+    lengths, texts = zip(*group.gather((values.shape[along], few)), strict=True)
+    wanted = first in (None, group.rank)
     before, after = values.shape[:along], values.shape[along + 1 :]
     shape, rows = (*before, sum(lengths), *after), math.prod(before)
     counts = [length * rows * math.prod(after) * values.itemsize for length in lengths]
@@ -96,8 +106,11 @@ def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
         count = (1 + (rows > 1)) * wanted
         return [host_array(like, shape, values.dtype) for _ in range(count)], {}
 
-    buffers = agreement.checked("gather", room)
-    team.gather(as_bytes(values), as_bytes(buffers[0]) if wanted else None, counts, first)
+    if None in texts:
+        buffers = agreement.checked("gather", room)
+        team.gather(as_bytes(values), as_bytes(buffers[0]) if wanted else None, counts, first)
+    elif buffers := room()[0]:
+        as_bytes(buffers[0]).data[:] = b"".join(texts)
     counters[GATHERS] += 1
     if not wanted:
         return None

@@ -14,6 +14,7 @@ from ...memory import (
     array_module,
     empty,
     maker_like,
+    new_host_array,
     refuse_tracked,
     view_of,
     wait_for,
@@ -61,8 +62,7 @@ def host_array(like: Any, shape: tuple[int, ...], dtype: Dtype) -> NDArray[Any]:
     """Room for values that come from an array, or go to it."""
     if view_of(like).gpu:
         return empty(shape, dtype, "pinned")
-    plain = np.empty(0, dtype)
-    return maker_like(plain, view_of(plain), shape).new()  # type: ignore[no-any-return]
+    return new_host_array(shape, dtype)
 
 
 def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -204,18 +204,20 @@ def in_slabs(pattern: Pattern, count: int, peers: Sequence[int]) -> list[Pieces]
             for peer, own in regions.items()
         }
 
-    return [
+    slabs = [
         Pieces(rank, pattern.axes, pattern.blocks, [share(end, n) for end in ends], peers)
         for n in range(count)
     ]
+    for slab in slabs:
+        slab.is_slab = count > 2
+    return slabs
 
 
 def _share(region: Region, number: int, count: int) -> Region | None:
     """Cuts along the first axes leave the longest runs."""
     lengths = [points.turns for points in region]
-    first = next((a for a, length in enumerate(lengths) if length >= count), 0)
     parts: list[Points] = list(region)
-    for a in range(first, len(region) * bool(math.prod(lengths))):
+    for a in range(len(region) * bool(math.prod(lengths))):
         ways = min(lengths[a], count)
         count, (number, at) = count // ways, divmod(number, ways)
         parts[a] = region[a].cut(lengths[a] * at // ways, lengths[a] * (at + 1) // ways)

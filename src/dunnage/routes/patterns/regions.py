@@ -81,6 +81,8 @@ class Pattern(ABC):
     key: object = None
     # If the one field is several arrays: how many its source is, and its target.
     blocks: tuple[int, int] | None = None
+    # Whether it is one of several, which together fill more of the target than a cache holds.
+    is_slab = False
     # If it sends listed rows, and lays those that come end to end: those lists, for forward runs.
     rows: RowLists | None = None
     # Only then can fields be staggered, or have boundaries.

@@ -22,14 +22,12 @@ from ...packing import (
 from ..boundaries import Boundary
 from ..fields import Form, describe, unwrapped
 from ..patterns.regions import Pattern
-from .schedule import BUFFERED, CACHED_BYTES, Operation, Schedule, signature_of
+from .schedule import BUFFERED, Operation, Schedule, signature_of
 from .scheduling import schedule_of
 
 # Takes the fields, what `identify` found of them, a stream, and whether to wait for that.
 Step = Callable[[Sequence[Any], Identified, StreamLike, bool], object]
 
-# A message shorter than this is not worth streaming out in a second step.
-_STREAMED = 2048
 _NO_MOVES = Batch([])
 
 
@@ -68,13 +66,11 @@ class PreparedExchange:
     @lazy
     def call(self) -> ExchangeCall | None:
         """For compiled code that does it all, if the fields lie on the host."""
-        pack, unpack, sent, received, local, _, constants = self.schedule
+        pack, unpack, sent, received, _, _, constants = self.schedule
         if self.gpu is not None or len(self.views) + len(sent) + 2 > MOST_SLOTS:
             return None
         programs = [batch.on_host.program for batch in (pack, *unpack)]
         *offsets, room = offsets_of(sent)
-        staging = local + 63 & -64 if _STREAMED <= max(sent, default=0) <= CACHED_BYTES else -1
-        self.local = local if staging < 0 else staging + room
         self.large = max([program.work for program in programs]) >= THREAD_WORK
         entries = zip(offsets, sent, *[repeat(0)] * 4, received, strict=False)
         return ExchangeCall(
@@ -84,7 +80,6 @@ class PreparedExchange:
             sum(sent) if sent else None,
             [program.state * bool(program.work) for program in programs],
             self._constants.address if constants else 0,
-            staging,
         )
 
     def bind(self, batch: Batch, messages: Sequence[View], local: View) -> Binding:

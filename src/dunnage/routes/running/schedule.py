@@ -6,14 +6,14 @@ rank, and the constants.
 
 import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...packing import Batch
 
 # Each field's part of a message starts at a multiple of this, so that GPUs move wide words.
 ALIGNMENT = 16
-# Writing lines that another core has read is slow, unless the stores bypass the cache. A message
-# up to this size is gathered in the cache and then streamed out; a larger one streams at once.
+# A message beyond this size is written past the cache, since only another core will read it.
 CACHED_BYTES = 256 << 10
 
 # When a rank copies its own share: as it packs, as it unpacks, or through its own message.
@@ -52,5 +52,6 @@ class Schedule(NamedTuple):
     constants: bytes = b""
 
 
+@lru_cache(256)
 def signature_of(description: str) -> int:
     return int.from_bytes(hashlib.blake2b(description.encode(), digest_size=7).digest()) | 1 << 60

@@ -83,6 +83,7 @@ class _Messages:
 class _Draft:
     def __init__(self, pattern: Pattern, operation: Operation, fields: int) -> None:
         self._pattern, self._rank, self._operation = pattern, pattern.rank, operation
+        self._fields = fields
         self.copying = operation.op is None or (operation.op == "copy" and not operation.in_place)
         self._slots = {peer: n for n, peer in enumerate([*pattern.neighbours, self._rank], fields)}
         self._sent, self._received = _Messages(self._slots, True), _Messages(self._slots, False)
@@ -177,7 +178,10 @@ class _Draft:
             [each.reserve(p, 0) for p in peers] for each in (self._sent, self._received)
         )
         large = {self._slots[p] for p, size in zip(peers, sent, strict=True) if size > CACHED_BYTES}
-        unpack = [Batch(moves) for _, moves in sorted(self._rounds.items()) if moves]
+        targets = range(self._fields * self._pattern.is_slab)
+        unpack = [
+            Batch(moves, streamed=targets) for _, moves in sorted(self._rounds.items()) if moves
+        ]
         pack, local = Batch(self._sent.moves + early, streamed=large), self._sent.sizes[self._rank]
         return Schedule(pack, unpack, sent, received, local, description, self._constants)
 
