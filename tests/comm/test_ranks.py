@@ -233,12 +233,15 @@ def test_the_default_process_group_has_nccl_if_each_rank_has_a_gpu(tmp_path, gpu
 @pytest.mark.gpu
 def test_the_default_process_group_sums_on_the_gpu(tmp_path):
     code = """
-        import torch, dunnage as dn
-
-        comm, x = dn.world(), torch.ones(3, device="cuda")
+        import os, torch, dunnage as dn
+        # NCCL takes two ranks on one GPU only if it believes them to be on two nodes.
+        os.environ["NCCL_HOSTID"] = os.environ["RANK"]
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        x, count, torch.cuda.device_count = torch.ones(3).cuda(), torch.cuda.device_count, lambda: 2
+        comm, torch.cuda.device_count = dn.world(), count
         torch.distributed.all_reduce(x)
         with comm.split(0) as part:
-            assert part.allreduce(x).tolist() == [1, 1, 1]
+            assert part.allreduce(x).tolist() == [4, 4, 4]
         print(torch.distributed.get_backend_config())
     """
-    assert "cuda:nccl" in run([*torchrun(1), script(tmp_path, code)])
+    assert "cuda:nccl" in run([*torchrun(2), script(tmp_path, code)])

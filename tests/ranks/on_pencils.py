@@ -36,11 +36,12 @@ def test_repeating_an_assignment_sets_nothing_up_and_takes_no_collective_step(
             same(dn.asarray(shard.array, "cpu"), x[shard.slices] + step)
 
 
-def test_a_rank_that_does_not_repeat_an_assignment_raises_on_its_peers(comm):
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_rank_that_does_not_repeat_an_assignment_raises_on_all(comm, axis):
     if world.size == 1:
         pytest.skip("one rank has no peers")
     a, other = (ShardedArray.from_array(x, comm=comm) for x in (X, -X))
-    b, last = a.reshard(axis=1), world.rank == world.size - 1
+    b, last = a.reshard(axis=axis), world.rank == world.size - 1
     b[...] = other
     b[...] = a
     for key, value, words in [

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -120,6 +121,16 @@ def test_routes_for_one_step_leave_nothing_behind(comm):
     after = used()
     assert after[0] <= before[0]
     assert after[1] < before[1] + 900
+
+
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
+def test_a_route_keeps_no_field_alive(comm, device, transport):
+    route = dn.Route.to_ranks(range(world.size), comm=comm, transport=transport)
+    for _ in range(5):
+        arrays = [x := twin_of(np.ones(world.size), device), route.forward(x)]
+        alive = list(map(weakref.ref, arrays))
+        del x, arrays
+        assert [each() for each in alive] == [None, None]
 
 
 def test_tags_that_have_gone_round_skip_those_in_use(comm, monkeypatch):

@@ -1,5 +1,7 @@
 """Each rank has a simulated GPU of its own, and takes the ways that real ones would."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import simulated_nccl
@@ -33,6 +35,29 @@ def test_a_blocking_exchange_between_the_gpus_of_a_node_uses_ipc(comm):
             halo.exchange(u := field())
             assert dn.asarray(u, "cpu").tolist() == WANTED
         assert set(halo.transports.values()) == {"ipc"}
+
+
+def test_a_halo_that_serves_two_gpus_in_turn_keeps_one_block_on_each(comm, monkeypatch):
+    fields = [dn.asarray(np.ones(3), f"sim:{n}") for n in range(2)]
+    with ring(comm) as halo:
+        for turn in range(8):
+            halo.exchange(fields[turn % 2])
+            if turn == 1:
+                monkeypatch.setattr("dunnage.comm.transports.gpu_blocks.take_block", None)
+        assert set(halo.transports.values()) == {"ipc"}
+
+
+def test_gpu_blocks_that_do_not_last_are_unmapped_and_freed(comm, monkeypatch):
+    monkeypatch.setattr("dunnage.comm.transports.gpu_blocks._ALL_LASTING_BYTES", 0)
+
+    def mappings():
+        with ring(comm) as halo:
+            for _ in range(3):
+                halo.exchange(dn.empty((3, 700_001), "f8", GPU))
+        ring(comm)
+        return Path("/proc/self/maps").read_text().count("dunnage-")
+
+    assert max(mappings(), mappings()) >= max(mappings(), mappings())
 
 
 def test_all_objects_share_one_nccl_communicator(comm, monkeypatch):

@@ -254,10 +254,11 @@ def _merged(first: Any, second: Any) -> Any:
 
 def _raise_for(cases: dict[int, Any], failure: BaseException | None) -> None:
     """Each case has a purpose, the cause of any failure, and the settings."""
-    if len(purposes := {case[0] or "another call" for case in cases.values()}) > 1:
-        raise ValueError(f"the ranks are in different calls: {', '.join(sorted(purposes))}")
-    if failure is not None and type(failure) not in _SHARED_ERRORS:
+    purposes = {case[0] or "another call" for case in cases.values()}
+    if failure is not None and (len(purposes) > 1 or type(failure) not in _SHARED_ERRORS):
         return
+    if len(purposes) > 1:
+        raise ValueError(f"the ranks are in different calls: {', '.join(sorted(purposes))}")
     for rank, (_, cause, _) in sorted(cases.items()):
         if cause is not None:
             raise _SHARED_ERRORS[cause[0]](f"on rank {rank}: {cause[1]}") from failure

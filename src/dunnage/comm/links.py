@@ -111,7 +111,7 @@ class Links:
         self.room = -1 if lane.peers else math.inf
         # For what holds addresses of the buffers. It is emptied when those change.
         self.bound = Cache(256)
-        self._block: gpu_blocks.GpuBlock | None = None
+        self._blocks: dict[Gpu | None, gpu_blocks.GpuBlock] = {}
         self._locals: dict[object, View] = {}
         self.local_room = self.salt = 0
         self._following: dict[int, tuple[Request, View]] = {}
@@ -143,9 +143,10 @@ class Links:
                 self.lane.words[exchanging.LOCAL], self.local_room = buffer.address, nbytes
         return buffer
 
-    def state(self) -> tuple[Any, ...]:
+    def state(self, gpu: Gpu | None) -> tuple[Any, ...]:
         """A departure is good for as long as this is the same."""
-        return self.lane.words[STEP] & 1, self.salt, self._block and self._block.answers.tobytes()
+        block = self._blocks.get(gpu)
+        return self.lane.words[STEP] & 1, self.salt, block and block.answers.tobytes()
 
     def set_salt(self, salt: int) -> None:
         """Something more that the peers must agree on, in all exchanges from now on."""
@@ -182,14 +183,16 @@ class Links:
         return NCCL if self._nccl and self._nccl.gpu is gpu and prompt else None
 
     def _gpu_block(self, nbytes: int, gpu: Gpu) -> gpu_blocks.GpuBlock | None:
-        node, lane, block = self.group.node, self.lane.number, self._block
+        node, lane, block = self.group.node, self.lane.number, self._blocks.get(gpu)
         if self.group.transport == "shared" or node is None or lane is None or not nbytes:
             return None
-        if block is None or block.memory.view.gpu is not gpu or block.memory.size < 2 * nbytes:
-            with suppress(OSError, DeviceError):
-                self._block = gpu_blocks.take_block(node, lane, 2 * nbytes, gpu)
-                self.bound.clear()
-            return None if self._block is block else self._block
+        if (old := block.memory.size if block else 0) < 2 * nbytes:
+            try:
+                block = gpu_blocks.take_block(node, lane, max(2 * nbytes, old * 3 // 2), gpu)
+            except (OSError, DeviceError):
+                return None
+            self._blocks[gpu] = block
+            self.bound.clear()
         return block
 
     def departure(
@@ -206,7 +209,7 @@ class Links:
         *offsets, total = offsets_of(shared)
         block = self._gpu_block(total, there) if there else None
         members, entries = self.group.node.members if self.group.node else {}, list[int]()
-        answers = self.state()[2]
+        departure.state = *_, answers = self.state(gpu)
         by_ipc = {p for p in near if block and answers[members[p]] == gpu_blocks.MAPPED}
         room = 0 if by_ipc == near else total
         self.reserve(room)
@@ -245,7 +248,6 @@ class Links:
             departure.payloads.append(payload)
             departure.ways.append(way)
         departure.call = ExchangeCall(signature, entries, room, sum(sizes) if sizes else None)
-        departure.state = (*self.state()[:2], answers)
         return departure
 
     def _message(
@@ -370,7 +372,7 @@ class Links:
         _open.discard(self)
         self.bound.clear()
         self.group.leave_lane(HEADER)
-        self._block, self._locals = None, {}
+        self._blocks, self._locals = {}, {}
         while self._far:
             self._far.popitem()[1].close()
         if wait_for_peers and _unsent:

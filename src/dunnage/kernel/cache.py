@@ -51,7 +51,8 @@ def fetch(key: str) -> bytes | None:
     path = folder / f"{key}.kernel"
     try:
         with path.open("rb") as file:
-            entry = file.read(LIMIT) if _is_private(os.fstat(file.fileno())) else b""
+            status = os.fstat(file.fileno())
+            entry = file.read(min(status.st_size, LIMIT)) if _is_private(status) else b""
     except OSError:
         return None
     code = entry[_DIGEST:]

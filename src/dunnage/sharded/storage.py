@@ -200,9 +200,12 @@ class ShardStorage:
         source, error = other.distribution, None
         if self._assigner is None or source not in self._sources:
             known = [*self._sources, source][-_MOST_SOURCES:]
-            peers = sorted(
-                {peer for each in known for peer in self._slabs_from(each)[0].neighbours}
-            )
+            # Even ranks that trade no values compare their calls: all of one node, or else a ring.
+            group = self.group
+            ring = [(group.rank + step) % group.size for step in (-1, 1)]
+            others = range(group.size) if group.board.size == group.size else ring
+            traders = (self._slabs_from(each)[0].neighbours for each in known)
+            peers = sorted(set(others).union(*traders) - {group.rank})
             self._sources = {each: self._slabs_from(each, peers) for each in known}
             if self._assigner is not None:
                 self._assigner.close(False)

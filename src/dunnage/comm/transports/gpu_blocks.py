@@ -14,16 +14,27 @@ from ..nodes import Node
 
 UNANSWERED, MAPPED, REFUSED = range(3)
 _HANDLE_BYTES = 128
-# Making and mapping a block takes milliseconds, so one up to this size serves group after group.
-_LEAST_BYTES, _LASTING_BYTES = 2 << 20, 64 << 20
+# Making and mapping a block takes milliseconds, so some last, and serve group after group.
+_LEAST_BYTES, _LASTING_BYTES, _ALL_LASTING_BYTES = 2 << 20, 64 << 20, 256 << 20
 _serials = count(1)
-_idle: WeakKeyDictionary[Node, defaultdict[object, list["GpuBlock"]]] = WeakKeyDictionary()
-_mapped: WeakKeyDictionary[Node, dict[tuple[int, int], SharedBytes]] = WeakKeyDictionary()
+
+
+class _Blocks:
+    """One node's: its own that are idle, by GPU and size, and its peers', by member and serial."""
+
+    def __init__(self) -> None:
+        self.idle: defaultdict[object, list[GpuBlock]] = defaultdict(list)
+        self.mapped: dict[tuple[int, int], SharedBytes] = {}
+        self.lasting_bytes = 0
+
+
+_blocks: WeakKeyDictionary[Node, _Blocks] = WeakKeyDictionary()
 
 
 class GpuBlock:
-    def __init__(self, node: Node, size: int, gpu: Gpu) -> None:
-        self.memory, self.serial = SharedBytes.create(size, gpu), next(_serials)
+    def __init__(self, node: Node, size: int, gpu: Gpu, lasting: bool) -> None:
+        # The sign tells the peers whether it lasts.
+        self.memory, self.serial = SharedBytes.create(size, gpu), next(_serials) * (2 * lasting - 1)
         self.card = node.take_block(_HANDLE_BYTES + len(node.ranks))
         card = _card(node, node.own, self.card[0])
         card[:] = self.memory.handle.ljust(len(card), b"\0")
@@ -41,10 +52,15 @@ def take_block(node: Node, lane: int, nbytes: int, gpu: Gpu) -> GpuBlock:
     size = max(1 << (nbytes - 1).bit_length(), _LEAST_BYTES)
     size = size if size <= _LASTING_BYTES else -(-nbytes // _LEAST_BYTES) * _LEAST_BYTES
     with node.lock:
-        idle = _idle.setdefault(node, defaultdict(list))[gpu, size]
-        block = idle.pop() if idle else GpuBlock(node, size, gpu)
+        blocks = _blocks.setdefault(node, _Blocks())
+        if idle := blocks.idle[gpu, size]:
+            block = idle.pop()
+        else:
+            lasting = size <= min(_LASTING_BYTES, _ALL_LASTING_BYTES - blocks.lasting_bytes)
+            block = GpuBlock(node, size, gpu, lasting)
+            blocks.lasting_bytes += size * lasting
     node.when_free[lane].append(
-        lambda node: idle.append(block) if size <= _LASTING_BYTES else node.free_block(*block.card)
+        lambda node: idle.append(block) if block.serial > 0 else node.free_block(*block.card)
     )
     return block
 
@@ -54,11 +70,11 @@ def mapped_block(
 ) -> View | None:
     """A peer's block. The first time that there is a `gpu` to map it on, this answers its card."""
     with node.lock:
-        mapped, card = _mapped.setdefault(node, {}), _card(node, member, start)
+        mapped, card = _blocks.setdefault(node, _Blocks()).mapped, _card(node, member, start)
         if gpu is not None and card[_HANDLE_BYTES + node.own] == UNANSWERED:
             try:
-                mapped[member, serial] = memory = SharedBytes.open(card.tobytes(), gpu)
-                if memory.size > _LASTING_BYTES:
+                mapped[member, serial] = SharedBytes.open(card.tobytes(), gpu)
+                if serial < 0:
                     # The driver wants the owner to keep it until then.
                     node.when_left[lane].append(lambda: mapped.pop((member, serial)).close())
             except (OSError, DeviceError):

@@ -209,7 +209,7 @@ def in_slabs(pattern: Pattern, count: int, peers: Sequence[int]) -> list[Pieces]
         for n in range(count)
     ]
     for slab in slabs:
-        slab.is_slab = count > 2
+        slab.is_slab = count > 1
     return slabs
 
 

@@ -5,6 +5,7 @@ A route of particles is usually new at every step, and so are its fields' length
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,7 +29,6 @@ def load_rows(
     pattern: Pattern, fields: Sequence[Any], made: list[tuple[Any, Callable[..., Any] | None]]
 ) -> Loaded | None:
     """Adds new targets to `made`. None means that some field is not of dense rows."""
-    assert pattern.rows is not None
     views = list(map(view_of, fields))
     kinds = tuple([(view.dtype, view.shape[1:]) for view in views])
     dense = [
@@ -43,15 +43,28 @@ def load_rows(
         new, finish = maker_like(field, view, pattern.target_shape + view.shape[1:])
         made.append((target := new(), finish))
         views.append(view_of(target))
-    counts = np.array([pattern.rows.parts[1:-4:4], pattern.rows.parts[3:-4:4]], np.int64)
-    sent, received = (counts[..., None] * rows + (ALIGNMENT - 1) & -ALIGNMENT).sum(2).tolist()
-    pack, unpack = [
-        RowBatch(pattern.rows, rows, packing, partial(_moves, pattern, views, packing))
-        for packing in (True, False)
-    ]
-    schedule = Schedule(pack, [unpack], sent, received, 0, description)
-    prepared = PreparedExchange(schedule, views, range(len(fields), len(views)))
+    key = (load_rows, kinds, *[(view.gpu, view.address & 15, view.library) for view in views])
+    prepared = pattern.cache.recall(key) or pattern.cache.remember(
+        key, _prepare(pattern, views, rows, description)
+    )
     return prepared, views, (None, addresses_of(views), views)
+
+
+def _prepare(
+    pattern: Pattern, views: list[View], rows: tuple[int, ...], description: str
+) -> PreparedExchange:
+    lists = pattern.rows
+    assert lists is not None
+    counts = np.array([lists.parts[1:-4:4], lists.parts[3:-4:4]], np.int64)
+    sent, received = (counts[..., None] * rows + (ALIGNMENT - 1) & -ALIGNMENT).sum(2).tolist()
+    # Neither the fields nor the pattern, whose cache holds this, may be kept alive by it.
+    bare: list[View] = []
+    moves = partial(_moves, weakref.proxy(pattern), bare)
+    pack, unpack = [RowBatch(lists, rows, side, partial(moves, side)) for side in (True, False)]
+    schedule = Schedule(pack, [unpack], sent, received, 0, description)
+    prepared = PreparedExchange(schedule, views, range(len(rows), len(views)))
+    bare += prepared.views
+    return prepared
 
 
 def _rows(views: Sequence[View]) -> tuple[tuple[int, ...], str]:

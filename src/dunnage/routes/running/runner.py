@@ -182,7 +182,7 @@ class Runner:
 
     def _departure(self, prepared: PreparedExchange, prompt: bool) -> tuple[Step, Departure]:
         links, schedule = self.links, prepared.schedule
-        known = links.bound.recall((prepared, prompt, links.state()))
+        known = links.bound.recall((prepared, prompt, links.state(prepared.gpu)))
         if known is None:
             place = (prepared.gpu, prepared.one_place)
             departure = links.departure(prepared.signature, schedule.sent, *place, prompt)

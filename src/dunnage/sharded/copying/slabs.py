@@ -25,15 +25,15 @@ from .keys import Key
 
 COPY = Operation(None, False, LATE)
 # A slab is all that a rank sends at once. A small one stays in the cache, but each must be planned.
-_LEAST_BYTES, _PEER_BYTES, _MOST_BYTES, _USUAL_SLABS = 2 << 20, 64 << 10, 32 << 20, 16
+_LEAST_BYTES, _PEER_BYTES, _MOST_BYTES, _USUAL_SLABS = 1 << 20, 64 << 10, 32 << 20, 16
 
 
 def _count(nbytes: int, ends: Sequence[Distribution]) -> int:
     """All ranks take equally many slabs, since each exchange involves all of a rank's peers."""
     ranks, on_gpu = ends[0].owners[-1] + 1, any(map(is_on_gpu, ends))
     # A slab must outweigh the waits around it, which are longer on a GPU.
-    few = 1 if on_gpu else min(-(-nbytes // max(_LEAST_BYTES, ranks * _PEER_BYTES)), _USUAL_SLABS)
-    return max(-(-nbytes // _MOST_BYTES), few, 1) if ranks > 1 else 1
+    few = min(-(-nbytes // max(_LEAST_BYTES, ranks * _PEER_BYTES)), _USUAL_SLABS)
+    return max(-(-nbytes // _MOST_BYTES), 1 if on_gpu or few <= 4 else few) if ranks > 1 else 1
 
 
 def is_on_gpu(distribution: Distribution) -> bool:
