@@ -69,8 +69,13 @@ NODES = """
         ${side#* } ip link set cable up
         ${side#* } ip link set lo up
     done
+    # MPICH would take the loopback, until the system has noticed that the cable is plugged in.
+    for try in $(seq 100); do
+        { ip -br link show cable; $ON_B ip -br link show cable; } | grep -qv ' UP ' && sleep 0.05
+    done
 """
 UNSHARE = ["unshare", "--map-root-user", "--net", "--uts", "--mount"]
+NETWORK = {"MPICH_CH4_NETMOD": "ofi", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
 
 
 def on_two_nodes(folder, last_line, command, **environment):
@@ -82,17 +87,21 @@ def on_two_nodes(folder, last_line, command, **environment):
     assert run(command, FOLDER=str(folder), **environment).count("fine") == 4
 
 
+def across_nodes(folder, ranks):
+    """MPICH's launcher, for so many ranks on each node."""
+    # In place of ssh, whose arguments are -x, the host and the command.
+    (enter := folder / "enter").write_text('#!/bin/bash\nshift 2\nexec $ON_B bash -c "$*"\n')
+    enter.chmod(0o755)
+    options = ["-launcher", "ssh", "-launcher-exec", enter, "-iface", "cable"]
+    return mpiexec(2 * ranks, *options, "-hosts", f"a:{ranks},b:{ranks}")
+
+
 def test_under_mpi(tmp_path):
     mpiexec(4)
     vendor = run([sys.executable, "-c", "from mpi4py import MPI; print(MPI.get_vendor()[0])"])
     if "MPICH" not in vendor:
         pytest.skip("is written for MPICH's launcher")
-    # In place of ssh, whose arguments are -x, the host and the command.
-    (enter := tmp_path / "enter").write_text('#!/bin/bash\nshift 2\nexec $ON_B bash -c "$*"\n')
-    enter.chmod(0o755)
-    options = ["-launcher", "ssh", "-launcher-exec", enter, "-iface", "cable", "-hosts", "a:2,b:2"]
-    network = {"MPICH_CH4_NETMOD": "ofi", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
-    on_two_nodes(tmp_path, '"$@"', mpiexec(4, *options), **network)
+    on_two_nodes(tmp_path, '"$@"', across_nodes(tmp_path, 2), **NETWORK)
 
 
 def test_under_torchrun(tmp_path):

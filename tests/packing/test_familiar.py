@@ -100,9 +100,7 @@ def test_a_full_cache_drops_what_was_least_recently_used():
     for n in range(100):
         cache.remember(n, str(n))
         assert cache.recall(0) == "0"
-    assert [n for n in range(100) if cache.recall(n)] in (
-        [0, *range(first, 100)] for first in range(93, 96)
-    )
+    assert [cache.recall(n) for n in (0, 99, 98, 90, 1)] == ["0", "99", "98", None, None]
 
 
 def test_a_copy_between_two_gpus_does_not_pass_through_the_host(monkeypatch):

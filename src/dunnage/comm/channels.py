@@ -266,9 +266,13 @@ class Channel:
         wire = self.wire
         assert wire is not None
         finished = wire.finished
-        for _ in range(wire.spins):
-            if finished(requests):
-                return True
+        try:
+            for _ in range(wire.spins):
+                if finished(requests):
+                    return True
+        except BaseException as error:
+            self.abandon(error)
+            raise
 
         def needs() -> list[Need]:
             posted = {id(request): need for _, request, need in self._posted}

@@ -50,6 +50,8 @@ from .wires import Request
 # How long a call waits for a peer that has only started the exchange to take a payload: a call that
 # has itself only started, and a blocking one.
 _PATIENCE = (0.25, 1.0)
+# Scattered stores into lines that the wire has read are slow, so such messages are copied there.
+_COPIED_BYTES = range(2048, 256 << 10)
 _NAMES = {SHARED: "shared", IPC: "ipc", GPU_AWARE: "gpu-aware", NCCL: "nccl"}
 _BYTE = np.dtype(np.uint8)
 
@@ -100,6 +102,7 @@ class Links:
         members = group.node.members if group.node and lane.number is not None else {}
         lane.connect([peer for peer in peers if peer in members])
         self._far = {peer: Messages(group, peer) for peer in peers if peer not in members}
+        self._senders = [peer for peer in self._far for _ in range(2)]
         # Whether `advance` alone can run an exchange of host arrays.
         self.all_near = not self._far
         self._arrived = array.array("q", bytes(8 * ARRIVED_WORDS * len(lane.peers)))
@@ -241,7 +244,13 @@ class Links:
                 entries += (*entry, 0)
             else:
                 inline = self._message(departure, peer, (*entry[:4], 0, 0, 0, signature), gpu)
-                payload = inline if way == INLINE else payload
+                if way == INLINE:
+                    payload = inline
+                if way == INLINE and gpu is None and size in _COPIED_BYTES:
+                    payload = host_view(size, [])
+                    departure.actions.append(
+                        partial(ctypes.memmove, inline.address, payload.address, size)
+                    )
             if way in (FOLLOWS, GPU_AWARE):
                 departure.actions.append(partial(self._send_following, peer, payload, way))
             departure.steady &= way in (SHARED, IPC, INLINE)
@@ -282,20 +291,25 @@ class Links:
             self._following[peer] = (wire.send(payload, peer, group.tag + PAYLOAD), payload)
 
     def post(self, departure: Departure) -> None:
-        for action in departure.actions:
-            action()
-        if departure.requests:
-            self.group.wire.start(departure.requests)  # type: ignore[union-attr]
-        self.advance(STEPS[START] + departure.call.name)
+        try:
+            for action in departure.actions:
+                action()
+            if departure.requests:
+                self.group.wire.start(departure.requests)  # type: ignore[union-attr]
+            self.advance(STEPS[START] + departure.call.name)
+        except BaseException as error:
+            self.group.abandon(error)
+            raise
         self.ways = departure.ways or self.ways
 
     def wait(self, call: ExchangeCall, requests: Sequence[Request] = ()) -> bytes:
         """Until all headers have come. Gives them, as a key to what they mean."""
         group, again = self.group, STEPS[WAIT] + call.name
         if requests:
-            group.wait(requests, [peer for peer in self._far for _ in range(2)])
+            group.wait(requests, self._senders)
             group.check()
-        group.finish_step(self.lane, self.advance, again, self.advance(again))
+        if self.lane.peers:
+            group.finish_step(self.lane, self.advance, again, self.advance(again))
         return b"".join([self._arrived, *[messages.arrived for messages in self._far.values()]])
 
     def arrive(

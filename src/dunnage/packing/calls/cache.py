@@ -1,8 +1,6 @@
 """The cache of what has been planned, so that a repeated call plans nothing."""
 
 from collections.abc import Hashable, Sequence
-from itertools import count
-from operator import itemgetter
 from typing import Any, TypeVar
 
 from ...layout import Move
@@ -12,52 +10,54 @@ T = TypeVar("T")
 
 # In bytes, roughly. Indices are what can make an entry large.
 _ENTRY_BYTES, _MOVE_BYTES = 64 << 10, 4 << 10
-_clock = count().__next__
+
+
+class _Generation(dict[Hashable, Any]):
+    """The values used lately. One from the generation before joins them when it is asked for."""
+
+    __slots__ = ("before", "budget", "sizes", "used")
+
+    def __init__(self, budget: int) -> None:
+        self.budget, self.used = budget, 0
+        self.sizes: dict[Hashable, tuple[Any, int]] = {}
+        self.before: dict[Hashable, tuple[Any, int]] = {}
+
+    def __missing__(self, key: Hashable) -> Any:
+        entry = self.before.pop(key, None) if self.before else None
+        return entry and self.add(key, *entry)
+
+    def add(self, key: Hashable, value: T, size: int) -> T:
+        if 2 * (self.used + size) > self.budget:
+            self.before, self.sizes, self.used = self.sizes, {}, 0
+            self.clear()
+        self.used += size
+        self[key], self.sizes[key] = value, (value, size)
+        return value
 
 
 class Cache:
-    """It has room for about `entries` small values, and drops the least recently used.
+    """It has room for about `entries` small values, and drops the half least recently used.
 
-    Threads need no lock: at worst they plan something twice.
+    `recall` gives a key's value or None, and for a recent one runs no Python. Threads need no lock:
+    at worst they plan something twice.
     """
 
-    __slots__ = ("_budget", "_entries", "_used")
+    __slots__ = ("_values", "recall")
 
-    def __init__(self, entries: int = 64) -> None:
-        # Each has the time of its last use, its value, its size and its key.
-        self._entries: dict[Hashable, list[Any]] = {}
-        self._budget, self._used = entries * _ENTRY_BYTES, 0
-
-    def recall(self, key: Hashable) -> Any:
-        """The value, or None."""
-        entry = self._entries.get(key)
-        if entry is None:
-            return None
-        entry[0] = _clock()
-        return entry[1]
+    def __init__(self, entries: int = 128) -> None:
+        self._values = _Generation(entries * _ENTRY_BYTES)
+        self.recall = self._values.__getitem__
 
     def remember(self, key: Hashable, value: T, moves: Sequence[Move] = ()) -> T:
         """Keep `value`, which holds `moves`."""
-        tables = {table for move in moves for table in move.tables()}
-        size = _ENTRY_BYTES + _MOVE_BYTES * len(moves) + sum(t.count * t.width for t in tables)
-        if size <= self._budget:
-            if self._used + size > self._budget:
-                self._evict(self._budget * 3 // 4 - size)
-            self._used += size
-            self._entries[key] = [_clock(), value, size, key]
-        return value
-
-    def _evict(self, room: int) -> None:
-        entries = sorted(self._entries.copy().values(), key=itemgetter(0))
-        self._used = sum(map(itemgetter(2), entries))
-        for _, _, size, key in entries:
-            if self._used > room:
-                self._used -= size
-                self._entries.pop(key, None)
+        size = _ENTRY_BYTES + _MOVE_BYTES * len(moves)
+        if moves:
+            size += sum(t.count * t.width for t in {t for move in moves for t in move.tables()})
+        return self._values.add(key, value, size) if size <= self._values.budget else value
 
     def clear(self) -> None:
-        self._entries.clear()
-        self._used = 0
+        self._values.clear()
+        self._values.before, self._values.sizes, self._values.used = {}, {}, 0
 
 
 # The process's own. An object has a Cache only for what holds its memory, and must go with it.

@@ -42,6 +42,9 @@ class Outputs:
         self._runner.run(
             self._load, fields, operation, axis, out, stream, boundary, made, stream=stream
         )
+        if len(made) == 1:
+            new, finish = made[0]
+            return finish(new) if finish else new
         if out is None:
             results = tuple([finish(new) if finish else new for new, finish in made])
         else:
@@ -59,7 +62,10 @@ class Outputs:
         made: list[Any],
     ) -> Loaded:
         operation = operation if type(operation) is Operation else operation()
-        arrays, settings = unwrapped(fields, None)
+        arrays, settings, structure = fields, None, identify(fields)[0]
+        if structure is None:
+            arrays, settings = unwrapped(fields, None)
+            structure = identify(arrays)[0]
         refuse_tracked(arrays)
         if out is not None:
             return load(self._pattern, fields + outs_for(fields, out), axis, operation, boundary)
@@ -72,7 +78,7 @@ class Outputs:
         ):
             return loaded
         name = (pattern.key, forward, operator.index(axis), settings, *map(type, arrays))
-        known = pattern.cache.recall((name, identify(arrays)[0]))
+        known = pattern.cache.recall((name, structure))
         for new, finish in (known or self._makers(name, fields, axis, forward))[0]:
             targets.append(target := new())
             made.append((target, finish))

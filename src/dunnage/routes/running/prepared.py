@@ -1,7 +1,7 @@
 """The prepared exchange: a schedule for any fields of one structure, and how it is looked up."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain, pairwise, repeat
 from typing import Any
@@ -28,6 +28,7 @@ from .scheduling import schedule_of
 # Takes the fields, what `identify` found of them, a stream, and whether to wait for that.
 Step = Callable[[Sequence[Any], Identified, StreamLike, bool], object]
 
+_PLAIN_RULES = {type(None), int, str}
 _NO_MOVES = Batch([])
 
 
@@ -134,8 +135,12 @@ def load(
     boundary: Boundary = None,
 ) -> Loaded:
     """The exchange for these fields. They are checked only if their structure is new."""
-    arrays, settings = unwrapped(fields, boundary)
-    found, name = identify(arrays), (pattern.key, operation, operator.index(axis), settings)
+    arrays, found = fields, identify(fields)
+    settings: Hashable = boundary
+    if found[0] is None or type(boundary) not in _PLAIN_RULES:
+        arrays, settings = unwrapped(fields, boundary)
+        found = identify(arrays) if found[0] is None else found
+    name = (pattern.key, operation, operator.index(axis), settings)
     prepared = pattern.cache.recall((name, found[0]))
     if prepared is not None:
         return prepared, arrays, found

@@ -24,6 +24,7 @@ from ...packing import Identified, identify
 from .prepared import Loaded, PreparedExchange, Step
 
 _START, _FINISH, _WHOLE = STEPS_OF_A_CALL
+_ONE_STEP = nullcontext()
 
 # Peers and streams still use the memory of these, even if their callers have dropped them.
 _under_way: set["Pending"] = set()
@@ -167,15 +168,13 @@ class Runner:
                 links.post(departure := links.failure())
                 links.arrive(links.wait(departure.call, departure.requests), departure, None)
             raise
-        outcome = None
         if departure is None and call is not None:
             links.ways = None
             outcome = links.advance((_WHOLE if prompt else _START) + call.name + found[1])
             if prompt and outcome == READY:
                 return None
         elif departure is not None:
-            with self.group.abandoning():
-                links.post(departure)
+            links.post(departure)
         if prompt:
             return self._finish(loaded, stream, departure, True)  # type: ignore[func-returns-value]
         return Pending._of(partial(self._finish_pending, loaded, stream, departure))
@@ -214,13 +213,11 @@ class Runner:
                 )
                 if outcome == READY:
                     return
-        with self.group.abandoning():
-            texts = links.wait(departure.call, departure.requests)
-            key = (prepared, texts, links.salt)
-            steps = links.bound.recall(key) if departure.steady else None
-            if steps is None:
-                headers, payloads = links.arrive(texts, departure, prepared.gpu)
+        key = (prepared, texts := links.wait(departure.call, departure.requests), links.salt)
+        steps = links.bound.recall(key) if departure.steady else None
         if steps is None:
+            with self.group.abandoning():
+                headers, payloads = links.arrive(texts, departure, prepared.gpu)
             for n, header in enumerate(headers):
                 self.check_peer(
                     prepared, n, header.signature ^ links.salt, header.nbytes, header.way
@@ -232,7 +229,7 @@ class Runner:
         if moved:
             raise ValueError("a field was resized or moved between start() and wait()")
         # Sums take several rounds, and half of them would be neither the old values nor the new.
-        with uninterrupted() if len(steps) > 1 else nullcontext():
+        with uninterrupted() if len(steps) > 1 else _ONE_STEP:
             for step in steps:
                 step(fields, found, stream, True)
 
