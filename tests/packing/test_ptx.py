@@ -42,7 +42,7 @@ def definitions_of(message):
     return {
         grid.kernel.definition
         for batch in message.batches()
-        for call in batch._calls.values()
+        for call in batch._calls._values.values()
         for program in call.programs.values()
         for grid in program.grids
         if program.gpu is parse_device("sim:0").gpu
