@@ -30,7 +30,7 @@ from .packing import (
     typed,
     unpack,
 )
-from .profiling import Profile, profile, profile_whole_run as _profile_whole_run
+from .profiling import GatherWarning, Profile, profile, profile_whole_run as _profile_whole_run
 from .routes import (
     Communicator,
     Domain,
@@ -57,6 +57,7 @@ __all__ = [
     "Domain",
     "ExchangePlan",
     "Field",
+    "GatherWarning",
     "Halo",
     "OutOfDeviceMemoryError",
     "OutOfStepError",

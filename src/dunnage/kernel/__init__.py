@@ -13,7 +13,7 @@ from .counting import (
     count,
     counters,
 )
-from .language import elementary
+from .language import elementary, transcendental
 from .language.bundles import Arrays, Bundle
 from .language.definition import Float, Int, KernelFunction, words_of
 from .language.kernels import Kernel, Pointer, Variable, Words
@@ -41,7 +41,7 @@ from .launching.cores import cache_bytes, get_num_threads, set_num_threads, thre
 from .launching.grids import GpuLaunchable, Grid, bind_grids, gpu_kernel
 from .launching.processors import Processor, Task
 from .launching.submit import MOST_WORDS
-from .launching.threads import host_kernel
+from .launching.threads import HostSteps, host_kernel
 from .targets.cuda import ptx
 from .targets.host import host_callable, host_function, host_machine, name_function, vector_bytes
 
@@ -59,6 +59,7 @@ __all__ = [
     "Float",
     "GpuLaunchable",
     "Grid",
+    "HostSteps",
     "Int",
     "Kernel",
     "KernelFunction",
@@ -99,6 +100,7 @@ __all__ = [
     "set_num_threads",
     "signed",
     "thread_count",
+    "transcendental",
     "u8",
     "u16",
     "u32",

@@ -28,6 +28,7 @@ from .arrays.pytorch import TorchLibrary
 from .arrays.shared_bytes import SharedBytes
 from .arrays.structs import INLINE_AXES, NumpyStruct, numpy_words, torch_struct, word_at
 from .arrays.views import Dtype, Library, View, begin_write, c_strides, check_write, libraries_of
+from .devices.arenas import Arena, Buffer, buffer_size
 from .devices.cuda import CudaGpu
 from .devices.current_streams import LEGACY_STREAM, torch_stream
 from .devices.errors import DeviceError, OutOfDeviceMemoryError
@@ -68,10 +69,12 @@ __all__ = [
     "LEGACY_STREAM",
     "TORCHRUN",
     "WAIT",
+    "Arena",
     "Array",
     "ArrayFactory",
     "ArrayT",
     "Block",
+    "Buffer",
     "CudaGpu",
     "DeviceArray",
     "DeviceError",
@@ -96,6 +99,7 @@ __all__ = [
     "View",
     "array_module",
     "begin_write",
+    "buffer_size",
     "bytes_in",
     "c_strides",
     "check_castable",

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .tracing import expressions
+from ..expressions import tracing
 
-PairValue: TypeAlias = expressions.Traced | Sequence[expressions.Traced | float] | ArrayLike
+PairValue: TypeAlias = tracing.Traced | Sequence[tracing.Traced | float] | ArrayLike
 
 
 def _apply(name: str, *operands: Any) -> Any:
-    if expressions.graph_of(*operands) is not None:
-        return expressions.each(expressions.OPERATIONS[name], *operands)
+    if tracing.graph_of(*operands) is not None:
+        return tracing.each(tracing.OPERATIONS[name], *operands)
     return 1 / np.sqrt(*operands) if name == "rsqrt" else getattr(np, name)(*operands)
 
 
@@ -32,8 +32,8 @@ def dot(a: PairValue, b: PairValue) -> Any:
     >>> squares({"v": np.array([[1.0, 2], [3, 4]])})
     array([25.,  5.])
     """
-    if expressions.graph_of(a, b) is not None:
-        return expressions.dot(a, b)
+    if tracing.graph_of(a, b) is not None:
+        return tracing.dot(a, b)
     return np.sum(np.atleast_1d(_apply("multiply", a, b)), -1)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..expressions import Signed
 from ..kernel import Processor
 from ..memory import LEGACY_STREAM, Dtype, View
 from ..packing import asarray, take
@@ -20,7 +21,6 @@ from .marshalling import fill, move_in
 from .rows import WAITING, Rows, array_of, new_rows
 from .tiles.summing import sum_all_pairs
 from .tracing.derivatives import gradient_program, tangent_program
-from .tracing.expressions import Signed
 from .tracing.programs import Program
 from .tracing.reach import Reach
 

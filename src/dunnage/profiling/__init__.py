@@ -1,6 +1,18 @@
 """Seeing what a program has done: kernels, exchanges and time, by its source lines."""
 
+from .gathers import GatherWarning, note_gather
 from .profiles import Profile, profile
+from .timing import before_counting, listeners, timed, users_line
 from .whole_run import profile_whole_run
 
-__all__ = ["Profile", "profile", "profile_whole_run"]
+__all__ = [
+    "GatherWarning",
+    "Profile",
+    "before_counting",
+    "listeners",
+    "note_gather",
+    "profile",
+    "profile_whole_run",
+    "timed",
+    "users_line",
+]

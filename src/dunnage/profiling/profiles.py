@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Self
 
 from ..kernel import BYTES_SENT, COMPILATIONS, EXCHANGES, GATHERS, KERNELS, counters
-from .timing import listen, stop_listening
+from .timing import before_counting, listen, stop_listening
 
 # For a file, a line and a call's name: the seconds, the number of calls, and the counters.
 Lines = dict[tuple[str, int, str], list[float]]
@@ -39,13 +39,17 @@ class Profile:
     def __enter__(self) -> Self:
         if self._opened is not None:
             raise ValueError("this profile is open already")
+        _run_what_waits()
         listen(self._note)
         self._opened = counters[:], perf_counter()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._totals, self._seconds, self._opened = self._counts(), self.seconds, None
-        stop_listening(self._note)
+        try:
+            _run_what_waits()
+        finally:
+            self._totals, self._seconds, self._opened = self._counts(), self.seconds, None
+            stop_listening(self._note)
 
     def _note(self, place: tuple[str, int, str], seconds: float, added: list[int]) -> None:
         own = [seconds, 1, *added]
@@ -93,6 +97,11 @@ class Profile:
 
     def __repr__(self) -> str:
         return f"<Profile of {self.kernels:,} kernel(s) and {self.exchanges:,} exchange(s)>"
+
+
+def _run_what_waits() -> None:
+    for run in before_counting:
+        run()
 
 
 def profile() -> Profile:

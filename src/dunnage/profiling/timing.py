@@ -4,9 +4,11 @@ A wrapper would cost every call some time, and would miss a function that was im
 So each function's code is swapped for a stand-in's, and swapped back when the last profile ends.
 """
 
+import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from types import CodeType, FunctionType
 from typing import Any
@@ -18,10 +20,47 @@ from ..routes import Operator
 # Gets the file, the line and the name of a call, its seconds, and what it added to the counters.
 Listener = Callable[[tuple[str, int, str], float, list[int]], None]
 
-_listeners: list[Listener] = []
+listeners: list[Listener] = []
+# These run work that was put off, so that it counts in the profile in which it was asked for.
+before_counting: list[Callable[[], object]] = []
 _originals: dict[FunctionType, tuple[CodeType, dict[str, Any] | None]] = {}
 _lock = threading.Lock()
 _thread = threading.local()
+
+
+def users_line(name: str) -> tuple[str, int, str]:
+    """The line that this thread is at, and the public call that it makes there, or else `name`."""
+    call, frame = users_frame(sys._getframe(1))
+    place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("(a framework)", 0)
+    return *place, call or name
+
+
+def _tell(place: tuple[str, int, str], seconds: float, added: list[int]) -> None:
+    for listener in tuple(listeners):
+        listener(place, seconds, added)
+
+
+@contextmanager
+def timed(place: tuple[str, int, str], *, inner: bool = False) -> Iterator[None]:
+    """Count a block's work for a line, unless it is part of a call that counts already.
+
+    An `inner` block does work that another line asked for, so it is taken out of that call's.
+    """
+    outer: list[float] | None = getattr(_thread, "start", None)
+    if outer is not None and not inner:
+        yield
+        return
+    start = [perf_counter(), *counters]
+    before = start[:]
+    try:
+        _thread.start = start
+        yield
+    finally:
+        _thread.start, end = outer, [perf_counter(), *counters]
+        seconds, *added = map(operator.sub, end, start)
+        if outer is not None:
+            outer[:] = map(operator.add, outer, map(operator.sub, end, before))
+        _tell(place, seconds, added)
 
 
 def _stand_in(*arguments: Any, _dunnage_timed: Any, **keywords: Any) -> Any:
@@ -35,20 +74,8 @@ def _timed(function: FunctionType) -> Callable[[Any, Any], Any]:
     own_name = function.__qualname__.removesuffix(".__init__")
 
     def call(arguments: Any, keywords: Any) -> Any:
-        # Public calls make others, which are part of them.
-        if getattr(_thread, "inside", False):
+        with timed(users_line(own_name)):
             return original(*arguments, **keywords)
-        before, start = counters[:], perf_counter()
-        try:
-            _thread.inside = True
-            return original(*arguments, **keywords)
-        finally:
-            _thread.inside, seconds = False, perf_counter() - start
-            added = [now - then for now, then in zip(counters, before, strict=True)]
-            name, frame = users_frame(sys._getframe(1))
-            place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("(a framework)", 0)
-            for listener in tuple(_listeners):
-                listener((*place, name or own_name), seconds, added)
 
     hide_from_compiler(call.__code__)
     return call
@@ -56,7 +83,7 @@ def _timed(function: FunctionType) -> Callable[[Any, Any], Any]:
 
 def listen(listener: Listener) -> None:
     with _lock:
-        _listeners.append(listener)
+        listeners.append(listener)
         hide_from_compiler(_stand_in.__code__)
         # Compilers trace the frameworks' functions, so those are timed where they run.
         for function in (*public_functions, Operator.run):
@@ -68,16 +95,16 @@ def _swap(function: FunctionType) -> None:
     # Code can only replace code with the same closure.
     own = function.__globals__["__name__"].startswith(__package__)
     if not (own or function in _originals or function.__closure__):
-        timed = _timed(function)
+        call = _timed(function)
         _originals[function] = function.__code__, function.__kwdefaults__
-        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_dunnage_timed": timed}
+        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_dunnage_timed": call}
         function.__code__ = _stand_in.__code__
 
 
 def stop_listening(listener: Listener) -> None:
     with _lock:
-        _listeners.remove(listener)
-        while _originals and not _listeners:
+        listeners.remove(listener)
+        while _originals and not listeners:
             public_functions.on_new = None
             function, original = _originals.popitem()
             function.__code__, function.__kwdefaults__ = original

@@ -32,7 +32,7 @@ def _product(a: Value, b: Value) -> Pair:
     return product, ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
 
 
-def _times(a: Pair, b: Pair) -> Pair:
+def pair_product(a: Pair, b: Pair) -> Pair:
     high, low = _product(a[0], b[0])
     return high, low + (a[0] * b[1] + a[1] * b[0])
 
@@ -47,18 +47,18 @@ def _series(x: Pair, coefficients: list[Fraction], exact: int) -> Pair:
     total = polynomial(x[0], list(map(float, coefficients[exact:]))), x[0].like(0.0)
     for coefficient in reversed(coefficients[:exact]):
         parts = float(coefficient), float(coefficient - Fraction(float(coefficient)))
-        total = _plus((x[0].like(parts[0]), x[0].like(parts[1])), _times(total, x))
+        total = _plus((x[0].like(parts[0]), x[0].like(parts[1])), pair_product(total, x))
     return total
 
 
-def _log(x: Value) -> Pair:
+def exact_log(x: Value) -> Pair:
     mantissa, count = mantissa_and_power(x)
     above, below = mantissa - 1.0, _sum(mantissa, x.like(1.0))
     s = above / below[0]
     high, low = _product(s, below[0])
     ratio = s, ((above - high) - low - s * below[1]) / below[0]
-    series = _series(_times(ratio, ratio), [Fraction(2, 2 * n + 1) for n in range(14)], 3)
-    return _sum(*_plus(_sum(count * LN2_WIDE[0], count * LN2_WIDE[1]), _times(ratio, series)))
+    series = _series(pair_product(ratio, ratio), [Fraction(2, 2 * n + 1) for n in range(14)], 3)
+    return _sum(*_plus(_sum(count * LN2_WIDE[0], count * LN2_WIDE[1]), pair_product(ratio, series)))
 
 
 def _exp(x: Pair) -> Value:
@@ -71,11 +71,11 @@ def _exp(x: Pair) -> Value:
 def _of_magnitude(x: Value, y: Value) -> Value:
     if x.type.bits < 64:
         return exp(y.to(f64) * log(x.to(f64))).to(x.type.scalar)
-    logarithm = _log(x)
+    logarithm = exact_log(x)
     # Beyond the limit, only the sign matters. The pairs would not survive an infinity.
     rough = y * ((x > 0.0) & (x < math.inf)).select(logarithm[0], x - 1.0 / x)
     extreme = (rough > 0.0).select(math.inf, (rough < 0.0).select(x.like(0.0), math.nan))
-    usual = _exp(_times(logarithm, (y, y.like(0.0))))
+    usual = _exp(pair_product(logarithm, (y, y.like(0.0))))
     return (abs(rough) < _LARGEST_LOGARITHM).select(usual, extreme)
 
 

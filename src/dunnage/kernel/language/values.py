@@ -203,6 +203,12 @@ class Value:
     def __abs__(self) -> "Value":
         return self._intrinsic("fabs", floats=True)
 
+    def sign_bit(self) -> "Value":
+        return self.bits_as(Type("int", self.type.bits, self.type.lanes)) < 0
+
+    def with_sign_of(self, other: "Value") -> "Value":
+        return self._intrinsic("copysign", other.llvm, floats=True)
+
     def floor(self) -> "Value":
         return self._intrinsic("floor", floats=True)
 

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from ...memory import uninterrupted
 from ..counting import KERNELS, counters
@@ -28,6 +28,8 @@ _LEFT, _DONE, _SEATS, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
 
 # A worker stays awake for this many yields, a fraction of a millisecond, in case more work comes.
 _IDLE_YIELDS = 1000
+# Python sees Ctrl-C only between calls.
+_WORK_BETWEEN_PAUSES = 1 << 28
 
 
 def _wake_two(k: Kernel, pool: Pointer) -> None:
@@ -198,6 +200,54 @@ def repeat_tasks(tasks: Sequence[HostTask], times: int, until: int) -> None:
     counters[KERNELS] += len(tasks) * times
     sharing, place = host_function(share), table.buffer_info()[0]
     host_callable(repeat)(_pool.address, sharing, place, len(tasks), times, until)
+
+
+def run_steps(
+    k: Kernel, pool: Pointer, sharing: Int, steps: Pointer, words: Pointer, threads: Int
+) -> None:
+    """Run the steps from number words[0] on, which counts them, until it is time for a pause."""
+    steps, words, arguments, work = steps.of(i64), words.of(i64), k.stack(i64, 2), k.variable(0)
+    with k.loop() as loop:
+        loop.leave_if((words[0] == steps[0]) | (work.value > _WORK_BETWEEN_PAUSES))
+        function, table, blocks, cost = ((steps + (1 + 4 * words[0]))[at] for at in range(4))
+        arguments[0], arguments[1] = table, (words + 1).address
+        for alone in k.cases(threads.minimum(blocks) == 1):
+            if alone:
+                for block in k.range(0, blocks):
+                    k.call(function, arguments, block, blocks)
+            else:
+                k.call(sharing, pool, function, arguments, blocks, threads.minimum(blocks))
+        words[0] += 1
+        work.value += cost
+
+
+class HostSteps:
+    """Kernels that run one after another. Each takes a table of its own, and words that all share.
+
+    A step is a kernel, its table, its blocks, and about the number of operations that it does.
+    """
+
+    def __init__(self, steps: Sequence[tuple[HostLaunchable, Sequence[int], int, int]]) -> None:
+        self._tables = [array.array("q", step[1]) for step in steps]
+        self._steps = array.array("q", [len(steps)])
+        for (kernel, _, blocks, work), table in zip(steps, self._tables, strict=True):
+            self._steps.extend((kernel.address, table.buffer_info()[0], blocks, work))
+        self._most_blocks = max((step[2] for step in steps), default=1)
+        fixed = (_pool.address, host_function(share), self._steps.buffer_info()[0])
+        self._run = partial(host_callable(run_steps), *fixed)
+
+    def start(self, words: bytes) -> Callable[[], None]:
+        """What runs the steps. After Ctrl-C, calling it again goes on with the next one."""
+        state = array.array("q", bytes(8) + words)
+
+        def run() -> None:
+            threads = min(get_num_threads(), self._most_blocks)
+            _pool.start_workers(threads - 1)
+            while (before := state[0]) < self._steps[0]:
+                self._run(state.buffer_info()[0], threads)
+                counters[KERNELS] += state[0] - before
+
+        return run
 
 
 @cache

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from . import cuda, sim
+from .arenas import clear_arenas
 from .errors import DeviceError
 from .gpu import Gpu
 from .host_pool import clear_host_pool
@@ -112,6 +113,7 @@ def pinning_gpu() -> Gpu:
 def clear_pools() -> None:
     """Wait for the GPUs, and hand the pools' idle memory back to the driver."""
     clear_host_pool()
+    clear_arenas()
     for gpu in open_gpus():
         gpu.synchronize(None)
         gpu.tickets.collect()

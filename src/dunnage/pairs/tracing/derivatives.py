@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from .expressions import LEAVES, Graph, Node, Scalar, Signed
+from ...expressions import LEAVES, Graph, Node, Scalar, Signed
 from .programs import Program
 from .traces import MOST_NUMBERS
 

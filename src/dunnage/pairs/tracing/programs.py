@@ -1,46 +1,33 @@
 """A traced pair function, and its translation into the kernel language."""
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...kernel import Kernel, Pointer, Type, Value, elementary, f64, power
-from .expressions import LEAVES, Node, Signed
+from ...expressions import LEAVES, Node, Signed, real_operation
+from ...kernel import Kernel, Pointer, Type, Value, elementary, f64
 
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
+# Stored graphs spell some operations with signs. The others have NumPy's names.
+_NAMES = {
+    "/": "divide",
+    "//": "floor_divide",
+    "%": "remainder",
+    "**": "power",
+    "<": "less",
+    "<=": "less_equal",
+    "==": "equal",
+    "!=": "not_equal",
+    "&": "bitwise_and",
+    "|": "bitwise_or",
+    "^": "bitwise_xor",
+    "~": "invert",
+    "abs": "absolute",
+}
+_OWN: dict[str, Callable[..., Value]] = {
     # Not a plain negation: a - b with its sign outside must be +0 where the two are equal.
     "neg": lambda x: 0 - x,
-    "/": operator.truediv,
-    "**": power,
     "images": elementary.rounded_product,
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "&": operator.and_,
-    "|": operator.or_,
-    "^": operator.xor,
-    "~": operator.invert,
-    "abs": operator.abs,
-    "sqrt": Value.sqrt,
-    "floor": Value.floor,
-    "rint": Value.rint,
     "where": Value.select,
-    "exp": elementary.exp,
-    "log": elementary.log,
-    # As in NumPy, a NaN on either side comes through.
-    "minimum": lambda a, b: ((a < b) | (a != a)).select(a, b),
-    "maximum": lambda a, b: ((a > b) | (a != a)).select(a, b),
-}
-# These take the kernel first.
-_ON_KERNEL: dict[str, Callable[..., Value]] = {
-    "//": lambda k, x, y: elementary.divided(k, x, y)[0],
-    "%": lambda k, x, y: elementary.divided(k, x, y)[1],
-    "rsqrt": elementary.rsqrt,
-    "quick_rsqrt": elementary.quick_rsqrt,
-    "sin": elementary.sin,
-    "cos": elementary.cos,
 }
 _COSTS = {"**": 200, **dict.fromkeys(("exp", "log", "sin", "cos", "//", "%"), 25)}
 
@@ -111,11 +98,14 @@ class Pair:
             if a in self._fusable:
                 return self.added(-values[b] if name == "-" else values[b], Signed(a))
             return values[a] - values[b] if name == "-" else values[a] + values[b]
-        if name in _ON_KERNEL:
-            return _ON_KERNEL[name](k, *(values[operand] for operand in operands))
         if name == "count":
             return values[operands[0]].to(self._type.scalar)
-        return _FUNCTIONS[name](*(values[operand] for operand in operands))
+        given = [values[operand] for operand in operands]
+        return (
+            _OWN[name](*given)
+            if name in _OWN
+            else real_operation(k, _NAMES.get(name, name), *given)
+        )
 
     def _products(self, total: Value | None, node: Node, negated: bool) -> Value:
         for a, b, minus in node[1:]:

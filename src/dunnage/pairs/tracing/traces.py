@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...expressions import Graph, Scalar, Signed, Vector, components
 from ...kernel import TraceError
 from ...memory import pass_interrupt
-from .expressions import Graph, Scalar, Signed, Vector, components
 from .programs import Program
 
 # So that a warp's bodies and sums fit its shared memory, and the constants a launch.

@@ -94,6 +94,11 @@ def key_of(box: Box) -> Any:
     return slices[0] if len(slices) == 1 else slices
 
 
+def sliced_slabs(x: Any, shape: tuple[int, ...], dtype: Dtype) -> Iterator[Any]:
+    """Keys for bounded parts of an array, which cut none of the chunks of `x`."""
+    return map(key_of, chunk_slabs(tuple(map(range, shape)), dtype, chunks_of(x, len(shape))))
+
+
 def read_own(storage: ShardStorage, x: Any) -> None:
     """Fill this rank's shards. This is collective, but each rank reads its own alone."""
     chunks, masked = chunks_of(x, len(storage.shape)), 0

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ...kernel import TraceError
-
-# An operation and its operands, which are numbers of earlier nodes unless it says otherwise.
-Node = tuple[Any, ...]
+from ..kernel import TraceError
+from .graphs import Node
 
 MOST_NODES = 4000
 # The nodes whose operand is a slot or a row.

@@ -1,0 +1,26 @@
+"""Graphs of scalar operations, and their translation into the kernel language."""
+
+from . import tracing
+from .graphs import Evaluation, Node, TypedGraph, component_type, cost_of, has_operation
+from .real_operations import real_operation
+from .reductions import REDUCTIONS, Accumulator
+from .tracing import LEAVES, Graph, Scalar, Signed, Vector, components
+
+__all__ = [
+    "LEAVES",
+    "REDUCTIONS",
+    "Accumulator",
+    "Evaluation",
+    "Graph",
+    "Node",
+    "Scalar",
+    "Signed",
+    "TypedGraph",
+    "Vector",
+    "component_type",
+    "components",
+    "cost_of",
+    "has_operation",
+    "real_operation",
+    "tracing",
+]

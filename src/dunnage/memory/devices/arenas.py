@@ -1,0 +1,130 @@
+"""Memory for arrays that one queue of work uses in order, so that it can be reused at once."""
+
+import itertools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .gpu import Gpu
+
+# This much may always lie idle.
+_ALLOWANCE = 64 << 20
+_RECENT_DEMANDS = 16
+_PAGE, _LINE = 4096, 64
+
+_arenas: "list[Arena]" = []
+_turns = itertools.count()
+
+
+class Buffer:
+    """Some bytes, and whatever keeps them allocated."""
+
+    __slots__ = ("address", "arena", "keep", "size")
+
+    def __init__(self, address: int, size: int, keep: Any, arena: "Arena | None" = None) -> None:
+        self.address, self.size, self.keep, self.arena = address, size, keep, arena
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        if getattr(self, "arena", None) is not None and not finalizing():
+            self.arena.give_back(self)  # type: ignore[union-attr]
+
+
+class Arena:
+    """On a GPU, a buffer goes back while work on it is still queued, and only that stream reuses it.
+
+    Beyond a fixed allowance, it keeps idle only what a loop is about to ask for again. It also drops
+    as much as it must allocate, so its total never exceeds the most that was in use.
+    """
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        self.gpu = gpu
+        self._idle: dict[int, list[tuple[int, Any]]] = {}
+        self._idle_bytes = 0
+        self._demands: deque[int] = deque(maxlen=_RECENT_DEMANDS)
+        # The garbage collector may give a buffer back while this thread holds it.
+        self._lock = threading.RLock()
+        _arenas.append(self)
+
+    def take(self, sizes: Sequence[int], *, repeated: bool = False) -> list[Buffer]:
+        """New buffers. A `repeated` demand is likely to come again."""
+        with self._lock:
+            self._demands.append(sum(sizes) if repeated else 0)
+            found = list(map(self._reused, sizes))
+            if None not in found:
+                return found  # type: ignore[return-value]
+            self.make_room(sum(size for size, old in zip(sizes, found, strict=True) if not old))
+            return [old or self._allocated(size) for size, old in zip(sizes, found, strict=True)]
+
+    def _reused(self, size: int) -> Buffer | None:
+        idle = self._idle.get(size)
+        if not idle:
+            return None
+        self._idle_bytes -= size
+        address, keep = idle.pop()
+        return Buffer(address, size, keep, self)
+
+    def _allocated(self, size: int) -> Buffer:
+        if self.gpu is None:
+            # Arrays that start at the same place in a page would compete for the same cache sets.
+            keep = np.empty(size + _PAGE, np.uint8)
+            start = keep.ctypes.data
+            return Buffer(start + (next(_turns) * 9 * _LINE - start) % _PAGE, size, keep, self)
+        try:
+            block = self.gpu.pool.take(size, may_wait=True)
+        except MemoryError:
+            self.clear()
+            if (cupy := sys.modules.get("cupy")) is not None:
+                cupy.get_default_memory_pool().free_all_blocks()
+            block = self.gpu.pool.take(size, may_wait=True)
+        # The pool then waits for the GPU before anything else gets this block.
+        block.exported = True
+        return Buffer(block.address, size, block, self)
+
+    def give_back(self, buffer: Buffer) -> None:
+        with self._lock:
+            self._idle.setdefault(buffer.size, []).append((buffer.address, buffer.keep))
+            self._idle_bytes += buffer.size
+            if self._idle_bytes > _ALLOWANCE:
+                self._shrink(_ALLOWANCE + sum(self._demands))
+
+    def make_room(self, size: int) -> None:
+        """For memory that is allocated elsewhere."""
+        with self._lock:
+            self._shrink(max(_ALLOWANCE, self._idle_bytes - size))
+
+    def _shrink(self, limit: int) -> None:
+        while self._idle_bytes > limit and self._idle:
+            size = next(iter(self._idle))
+            if idle := self._idle[size]:
+                self._idle_bytes -= size
+                idle.pop()
+            else:
+                del self._idle[size]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle, self._idle_bytes = {}, 0
+
+
+def buffer_size(nbytes: int) -> int:
+    """Rounded up by 3% at most, so that similar arrays share buffers."""
+    step = max(256, 1 << max(nbytes.bit_length() - 6, 0))
+    return max(-(-nbytes // step), 1) * step
+
+
+def clear_arenas() -> None:
+    for arena in _arenas:
+        arena.clear()
+
+
+def _new_locks() -> None:
+    for arena in _arenas:
+        arena._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_locks)

@@ -1,0 +1,99 @@
+"""Which buffer each base lies in, from kernel to kernel."""
+
+from collections.abc import Iterator, Sequence
+
+from ...memory import buffer_size
+from .grouping import Group
+from .loops import Loop, copies_around
+from .maps import Access, item_size
+from .statements import Base
+
+
+class Buffers:
+    """Buffers are known by the words that hold their addresses.
+
+    Base n starts in word n. The new buffers, of `sizes` bytes, have the words from `first_word` on.
+    """
+
+    def __init__(self, bases: Sequence[Base], loops: Sequence[Loop], first_word: int) -> None:
+        self._bases, self._first_word = bases, first_word
+        self.sizes: list[int] = []
+        self.words = {n: n for n, base in enumerate(bases) if base.capacity}
+        self._capacities = {n: bases[n].capacity for n in self.words}
+        self._last = {access.base: n for n, loop in enumerate(loops) for access in loop.accesses}
+        self._free = [n for n in self.words if self._ends(n, -1)]
+
+    def _ends(self, base: int, number: int) -> bool:
+        """Whether its buffer is free after that loop."""
+        state = self._bases[base]
+        return not (state.alive or state.pinned) and self._last.get(base, -1) == number
+
+    def _fits(self, word: int, nbytes: int, lasting: bool) -> bool:
+        # An array that lasts would waste the rest of a large buffer for as long.
+        capacity = self._capacities[word]
+        return nbytes <= capacity and (
+            not lasting or capacity <= buffer_size(nbytes + nbytes // 16)
+        )
+
+    def _take(self, nbytes: int, lasting: bool = False) -> int:
+        fitting = [word for word in reversed(self._free) if self._fits(word, nbytes, lasting)]
+        if fitting:
+            self._free.remove(word := min(fitting, key=self._capacities.__getitem__))
+            return word
+        word = self._first_word + len(self.sizes)
+        self.sizes.append(buffer_size(nbytes))
+        self._capacities[word] = self.sizes[-1]
+        return word
+
+    def scratch(self, nbytes: int) -> int:
+        """A buffer for the loop at hand."""
+        self._after.append(word := self._take(nbytes))
+        return word
+
+    def placed(self, number: int, group: Group, loop: Loop) -> Iterator[Loop]:
+        """The loop with words in place of its bases, after any copies that it needs."""
+        loads, stores = loop.accesses[: loop.loads], loop.accesses[loop.loads :]
+        self._after: list[int] = []
+        for base in (access.base for access in loads):
+            if base not in self.words:
+                self.words[base] = self._take(self._bases[base].nbytes, self._bases[base].alive)
+        before = [self.words[access.base] for access in loads]
+        for base, view in group.moved.items():
+            if base in self.words:
+                nbytes, old = self._bases[base].nbytes, self.words[base]
+                self.words[base] = self._take(nbytes, self._bases[base].alive)
+                self._after.append(old)
+                yield from copies_around(view, nbytes, old, self.words[base])
+        for store in stores:
+            if store.base not in self.words:
+                state = self._bases[store.base]
+                donor = self._donor(number, store, loads, stores)
+                word = (
+                    self._take(state.nbytes, state.alive)
+                    if donor is None
+                    else self.words.pop(donor)
+                )
+                self.words[store.base] = word
+        words = before + [self.words[access.base] for access in stores]
+        accesses = (a._replace(base=word) for a, word in zip(loop.accesses, words, strict=True))
+        yield loop._replace(accesses=tuple(accesses))
+        ended = dict.fromkeys(a.base for a in loop.accesses if self._ends(a.base, number))
+        self._free += self._after + [self.words.pop(base) for base in ended if base in self.words]
+
+    def _donor(
+        self, number: int, store: Access, loads: Sequence[Access], stores: Sequence[Access]
+    ) -> int | None:
+        """A base that is read here for the last time, and only where this store is about to write."""
+
+        def bytes_of(access: Access) -> object:
+            return access.offset, access.strides, access.jumps, item_size(access.code)
+
+        written, state = [access.base for access in stores], self._bases[store.base]
+        if written.count(store.base) > 1 or not all(store.strides):
+            return None
+        for base in dict.fromkeys(access.base for access in loads):
+            if base in self.words and base not in written and self._ends(base, number):
+                in_step = all(bytes_of(a) == bytes_of(store) for a in loads if a.base == base)
+                if in_step and self._fits(self.words[base], state.nbytes, state.alive):
+                    return base
+        return None

@@ -1,0 +1,180 @@
+"""Which statements share a kernel, and which are computed again where they are needed.
+
+The statements are taken from the last to the first, so each knows where its results are wanted. A
+kernel does all its loads for one index before its stores. So its statements may read and write the
+same array only at the same index, unless it writes into a new buffer.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..forms import Ints, memory_order
+from .dataflow import MOST_SIZE, Read, Step
+from .maps import Access, Map, View, access_of, composed, identity, overlap
+from .statements import Base
+
+# Storing an element and loading it again takes about as long as this many instructions.
+_STORE_COST = 32
+_MOST_TOUCHES, _MOST_CANDIDATES = 24, 12
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """One kernel. `position` counts backwards in time, and `order` has its axes, slowest first."""
+
+    position: int
+    shape: Ints
+    order: Ints
+    reduced: Ints = ()
+    size: int = 0
+    stored: list[Step] = field(default_factory=list)
+    # The steps that it computes, each at some maps of its indices.
+    members: defaultdict[Step, dict[Map, None]] = field(default_factory=lambda: defaultdict(dict))
+    bases: set[int] = field(default_factory=set)
+    # The bases that move to a new buffer here, each with the write that fills most of that.
+    moved: dict[int, View] = field(default_factory=dict)
+
+
+class _Touch(NamedTuple):
+    group: Group
+    view: View
+    access: Access | None = None
+
+
+class _Touches(list[_Touch]):
+    """A base's later reads, or writes. Any that are forgotten lie at `floor` or later in time."""
+
+    floor = -1
+
+    def note(self, touch: _Touch) -> None:
+        if touch not in self:
+            self.append(touch)
+        if len(self) > _MOST_TOUCHES:
+            self.floor = max(self.floor, self.pop(0).group.position)
+
+    def meeting(self, view: View) -> Iterator[_Touch]:
+        return (touch for touch in self if overlap(view, touch.view))
+
+
+class _Grouping:
+    def __init__(self, bases: Sequence[Base], least_moved: int) -> None:
+        self.groups: list[Group] = []
+        self._bases, self._least_moved = bases, least_moved
+        self._reads: defaultdict[int, _Touches] = defaultdict(_Touches)
+        self._writes: defaultdict[int, _Touches] = defaultdict(_Touches)
+
+    def add(self, step: Step) -> None:
+        if step.stored or (step.uses and not self._inline(step)):
+            self._store(step)
+
+    def _inline(self, step: Step) -> bool:
+        if not step.inner:
+            evaluations = sum(math.prod(group.shape) for group, _ in step.uses)
+            if (evaluations - step.volume) * (step.cost - 1) > _STORE_COST * step.volume:
+                return False
+            if any(group.size + len(step.uses) * step.size > MOST_SIZE for group, _ in step.uses):
+                return False
+        moves = []
+        for group, map in step.uses:
+            for read in step.reads:
+                if self._writes[read.view.base].floor >= group.position:
+                    return False
+                for write in self._clashes(read, group, map):
+                    if write.group is not group or not self._may_move(write.view):
+                        return False
+                    moves.append(write)
+        for write in moves:
+            write.group.moved[write.view.base] = write.view
+        for group, map in step.uses:
+            group.size += 0 if step.inner else step.size
+            self._compute(step, group, map)
+        return True
+
+    def _clashes(self, read: Read, group: Group, map: Map) -> Iterator[_Touch]:
+        """The later writes that this read would see, were it made in that group."""
+        for write in self._writes[read.view.base]:
+            if write.group.position < group.position or not overlap(read.view, write.view):
+                continue
+            if write.group is not group:
+                yield write
+            elif read.view.base not in group.moved:
+                turn = composed(map, read.turn, group.shape)
+                if access_of(read.view, turn, len(group.shape)) != write.access:
+                    yield write
+
+    def _may_move(self, write: View) -> bool:
+        """Copying the rest of the base to a new buffer then costs less than a temporary does."""
+        base, written = self._bases[write.base], math.prod(write.shape) * int(write.code[1:])
+        free = not base.pinned and base.anchor is not None and min(write.strides, default=0) >= 0
+        return free and (written == base.nbytes or 2 * written > base.nbytes >= self._least_moved)
+
+    def _compute(self, step: Step, group: Group, map: Map) -> None:
+        group.members[step][map] = None
+        for read in step.reads:
+            group.bases.add(read.view.base)
+            if read.writer is None:
+                self._reads[read.view.base].note(_Touch(group, read.view))
+            else:
+                read.writer.uses[group, composed(map, read.route, group.shape)] = None
+
+    def _store(self, step: Step) -> None:
+        call, target, own = step.call, step.target, identity(step.call.shape)
+        # A sum follows its operand through memory, as NumPy's does.
+        strides = call.operands[0].strides if call.reduced else target.strides
+        order = tuple(axis for axis in memory_order(strides) if call.shape[axis] > 1)
+        access = None if call.reduced else access_of(target, own, len(own))
+        lowest, touched = (
+            self._lowest(step, access),
+            {target.base, *(r.view.base for r in step.reads)},
+        )
+        for group in self.groups[lowest : lowest + _MOST_CANDIDATES]:
+            alike = (group.shape, group.order) == (call.shape, order)
+            sums_agree = not (call.reduced and group.reduced) or call.reduced == group.reduced
+            if (
+                alike
+                and sums_agree
+                and group.size + step.size <= MOST_SIZE
+                and touched & group.bases
+            ):
+                break
+        else:
+            self.groups.append(group := Group(len(self.groups), call.shape, order))
+        step.stored, group.reduced = True, group.reduced or call.reduced
+        group.size += step.size
+        group.stored.append(step)
+        group.bases.add(target.base)
+        self._compute(step, group, own)
+        self._writes[target.base].note(_Touch(group, target, access))
+        for user, _ in step.uses:
+            if user is not group:
+                self._reads[target.base].note(_Touch(user, target))
+
+    def _lowest(self, step: Step, access: Access | None) -> int:
+        """The position of the last group that may store this step."""
+        shape, target, own = step.call.shape, step.target, identity(step.call.shape)
+        reads, writes = self._reads[target.base], self._writes[target.base]
+        bounds = [reads.floor + 1, writes.floor + 1]
+        bounds += (
+            group.position + ((group.shape, map) != (shape, own)) for group, map in step.uses
+        )
+        bounds += (read.group.position + 1 for read in reads.meeting(target))
+        later = [(write, access) for write in writes.meeting(target)]
+        for read in step.reads:
+            writes, loaded = self._writes[read.view.base], access_of(read.view, read.turn, len(own))
+            bounds.append(writes.floor + 1)
+            later += ((write, loaded) for write in writes.meeting(read.view))
+        for write, mine in later:
+            in_step = mine is not None and (write.group.shape, write.access) == (shape, mine)
+            bounds.append(write.group.position + (not in_step))
+        return max(bounds)
+
+
+def groups_of(steps: Sequence[Step], bases: Sequence[Base], least_moved: int) -> list[Group]:
+    """In the order in which they run. A smaller base than `least_moved` moves only as a whole."""
+    grouping = _Grouping(bases, least_moved)
+    for step in reversed(steps):
+        grouping.add(step)
+    return grouping.groups[::-1]

@@ -1,0 +1,155 @@
+"""The kernels for the first statements of a tape. A loop's later passes find them in the cache."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Protocol
+
+from ...memory import Gpu
+from ...packing import recall, remember
+from .buffers import Buffers
+from .dataflow import steps_of
+from .gpu import GpuTarget, TooLargeError
+from .grouping import groups_of
+from .host import HostTarget
+from .loops import Loop, loop_of
+from .statements import Base, Statement
+
+# Fusing may take this much more memory than running the statements one by one.
+_ALLOWANCE = 64 << 20
+
+# From a plan's words to what runs it. After Ctrl-C, that can be called again to finish.
+Program = Callable[[bytes], Callable[[], None]]
+
+
+class Target(Protocol):
+    least_moved: int
+
+    def lowered(self, loop: Loop, scratch: Callable[[int], int]) -> list[Any]: ...
+
+    def program(self, launches: Sequence[Any]) -> Program: ...
+
+
+class Plan:
+    """It runs `count` statements.
+
+    Its words are each base's address, those statements' constants, and the addresses of new buffers
+    of `sizes` bytes. Afterwards the bases in `moved` lie in other buffers, counted without the
+    constants. The `rest` of the statements use the bases in `kept`, and the program itself has those in `alive`.
+    """
+
+    def __init__(
+        self, statements: Sequence[Statement], bases: Sequence[Base], count: int, target: Target
+    ) -> None:
+        self.count, self.repeated, self._target = count, False, target
+        self.rest, self.kept = _renumbered(statements[count:], bases)
+        self.alive = [n for n, base in enumerate(bases) if base.alive]
+        statements, later = statements[:count], {each[0] for each in self.kept}
+        bases = [base._replace(alive=True) if n in later else base for n, base in enumerate(bases)]
+        constants = sum(operand.words for call, *_ in statements for operand in call.operands)
+        groups = groups_of(steps_of(statements, bases, len(bases)), bases, target.least_moved)
+        loops = list(map(loop_of, groups))
+        buffers = Buffers(bases, loops, len(bases) + constants)
+        # For each kernel, the last statement that it stores, and its launches.
+        self._parts: list[tuple[int, list[Any]]] = []
+        for number, (group, loop) in enumerate(zip(groups, loops, strict=True)):
+            placed = buffers.placed(number, group, loop)
+            launches = [each for part in placed for each in target.lowered(part, buffers.scratch)]
+            self._parts.append((group.stored[0].number, launches))
+        self.sizes = buffers.sizes
+        self.moved = [
+            (base, word if word < len(bases) else word - constants)
+            for base, word in buffers.words.items()
+            if word != base and bases[base].alive
+        ]
+        given = sum(base.nbytes for base in bases if base.capacity)
+        least = max(_live_bytes(statements, bases))
+        self.wasteful = given + sum(self.sizes) > least + least // 16 + _ALLOWANCE
+
+    @cached_property
+    def program(self) -> Program:
+        return self._target.program([each for _, launches in self._parts for each in launches])
+
+    @cached_property
+    def parts(self) -> list[tuple[int, Callable[[], Program]]]:
+        """For a profile: each kernel's last statement, and what compiles the kernel."""
+        return [(last, _Part(self._target, launches)) for last, launches in self._parts]
+
+
+class _Part:
+    def __init__(self, target: Target, launches: list[Any]) -> None:
+        self._target, self._launches = target, launches
+        self._program: Program | None = None
+
+    def __call__(self) -> Program:
+        self._program = self._program or self._target.program(self._launches)
+        return self._program
+
+
+def _renumbered(
+    statements: Sequence[Statement], bases: Sequence[Base]
+) -> tuple[list[Statement], list[tuple[int, int, bool, bool]]]:
+    """The statements as if they had been recorded on a new tape, and their bases.
+
+    Each has its old number, how far its anchor moves, whether they write it, and whether most of it.
+    """
+    rest, shifts, numbers, written, fixed = [], dict[int, int](), dict[int, int](), set(), set()
+    for call, *places in statements:
+        written.add(places[0])
+        if 2 * call.target.nbytes > bases[places[0]].nbytes:
+            fixed.add(places[0])
+        for at in range(0, len(places), 2):
+            shift = shifts.setdefault(base := places[at], places[at + 1])
+            places[at : at + 2] = numbers.setdefault(base, len(numbers)), places[at + 1] - shift
+        rest.append((call, *places))
+    return rest, [(n, shift, n in written, n in fixed) for n, shift in shifts.items()]
+
+
+def _live_bytes(statements: Sequence[Statement], bases: Sequence[Base]) -> list[int]:
+    """The least memory in use before each statement, during it, and after the last."""
+    first = {n: 0 for n, base in enumerate(bases) if base.capacity}
+    last = dict.fromkeys(first, 0)
+    for number, statement in enumerate(statements):
+        for base in statement[1::2]:
+            first.setdefault(base, 2 * number + 1)
+            last[base] = 2 * number + 1
+    changes = [0] * (2 * len(statements) + 2)
+    for n, start in first.items():
+        changes[start] += bases[n].nbytes
+        changes[-1 if bases[n].alive else last[n] + 1] -= bases[n].nbytes
+    return list(accumulate(changes))[:-1]
+
+
+def _best_cut(statements: Sequence[Statement], bases: Sequence[Base], most: int) -> int:
+    """Where the least memory is in use. In a loop, that comes back at the same line of each pass.
+
+    Cutting early also leaves the later statements to show which results are never read.
+    """
+    live = _live_bytes(statements, bases)
+    return min(range(max(1, 3 * most // 4), most // 4, -1), key=lambda count: live[2 * count])
+
+
+def plan_for(
+    statements: tuple[Statement, ...], states: tuple[Any, ...], most: int, gpu: Gpu | None
+) -> Plan:
+    """For all statements if there are at most `most`, and else for about half that many.
+
+    It takes fewer where they would need too much memory. Each state is a Base's fields, or the first.
+    """
+    key = (statements, states, most, gpu)
+    plan: Plan | None = recall(key)
+    if plan is not None:
+        plan.repeated = True
+        return plan
+    bases = [Base(state) if type(state) is int else Base(*state) for state in states]
+    target: Target = HostTarget() if gpu is None else GpuTarget(gpu)
+    count = len(statements) if len(statements) <= most else _best_cut(statements, bases, most)
+    while True:
+        try:
+            plan = Plan(statements, bases, count, target)
+            if count <= 1 or not plan.wasteful:
+                return remember(key, plan)
+        except TooLargeError:
+            if count == 1:
+                raise
+        count = _best_cut(statements, bases, count)

@@ -1,0 +1,142 @@
+"""Functions that a library does on a block: NumPy on the host, and CuPy on a GPU."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ...memory import LEGACY_STREAM, Buffer, pass_interrupt
+from ..forms import CODES, form_of
+from ..recording.arrays import is_supported, ndarray, placed
+from ..recording.statements import must_report
+from ..recording.storage import Storage
+from ..recording.tapes import Tape
+from ..recording.transfers import in_memory, readable, uploaded
+from .fallback import arrays_in, in_numpy, profiled, replaced
+
+
+@cache
+def _library(tape: Tape) -> Any:
+    assert tape.gpu is not None
+    try:
+        return np if tape.gpu.simulated else importlib.import_module("cupy")
+    except ImportError:
+        return None
+
+
+def gpu_among(things: Any) -> Tape | None:
+    return next((x._storage.tape for x in arrays_in(things) if x._storage.tape.gpu), None)
+
+
+def on_gpu(tape: Tape, work: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """work(library, *args), or NotImplemented if the library is missing or refuses.
+
+    It gets the library's arrays in place of ours and NumPy's.
+    """
+    library, gpu, held = _library(tape), tape.gpu, []
+    if library is None or gpu is None or must_report():
+        return NotImplemented
+
+    def theirs(array: Any) -> Any:
+        if type(array) is not ndarray or array._storage.tape is not tape:
+            array = uploaded(readable(array) if type(array) is ndarray else array, tape)
+        tape.settle(array._storage)
+        held.append(array._storage)
+        return in_memory(array) if gpu.simulated else _as_cupy(library, array)
+
+    with tape.lock, ExitStack() as stack:
+        # Memory that is settled later could still move, and earlier statements hold dropped arrays.
+        tape.flush()
+        if not gpu.simulated:
+            stack.enter_context(library.cuda.Device(gpu.ordinal))
+            stack.enter_context(library.cuda.Stream.null)
+            stack.enter_context(importlib.import_module("cupyx").errstate(linalg="raise"))
+        given = [theirs(x) if is_supported(x) else replaced(x, theirs) for x in args]
+        if gpu.simulated:
+            gpu.synchronize(LEGACY_STREAM)
+        try:
+            result = _with_room(tape, lambda: work(library, *given))
+        except Exception as error:
+            pass_interrupt(error)
+            if isinstance(error, MemoryError):
+                raise
+            return NotImplemented
+        if any(storage.loans for storage in held):
+            gpu.synchronize(LEGACY_STREAM)
+        return _ours(library, tape, result)
+
+
+def _with_room(tape: Tape, work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except MemoryError:
+        assert tape.gpu is not None
+        tape.arena.clear()
+        tape.gpu.pool.clear()
+        return work()
+
+
+def _as_cupy(cupy: Any, array: ndarray) -> Any:
+    memory, form, ordinal = array._storage.memory, array._form, array._storage.tape.gpu.ordinal
+    assert memory is not None
+    whole = cupy.cuda.UnownedMemory(memory.address, memory.size, memory, ordinal)
+    if not form.size:
+        return cupy.empty(form.shape, form.dtype)
+    return cupy.ndarray(
+        form.shape, form.dtype, cupy.cuda.MemoryPointer(whole, array._offset), form.strides
+    )
+
+
+def _ours(library: Any, tape: Tape, result: Any) -> Any:
+    if isinstance(result, (tuple, list)):
+        return getattr(result, "_make", type(result))(
+            [_ours(library, tape, each) for each in result]
+        )
+    if not isinstance(result, library.ndarray):
+        return result
+    if library is np:
+        return uploaded(result, tape) if result.ndim else result[()]
+    if not result.ndim:
+        return result.get()[()]
+    dtype = np.dtype(CODES[result.dtype])
+    borrowed = isinstance(result.data.mem, library.cuda.UnownedMemory)
+    if borrowed or not form_of(result.shape, result.strides, dtype, True).is_dense:
+        result = result.copy("K")
+    form = form_of(result.shape, result.strides, dtype, True)
+    tape.arena.make_room(form.nbytes)
+    return placed(Storage(tape, form, Buffer(result.data.ptr, form.nbytes, result)), form)
+
+
+def delegate(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] = {},
+    work: Callable[..., Any] | str | None = None,
+) -> Any:
+    """`function` of NumPy's, which changes only `out`. A GPU does `work`, or the function so named."""
+    tape, out = gpu_among((args, dict(kwargs))), kwargs.get("out")
+    if tape is not None and out is None:
+        name = function.__name__
+
+        def named(library: Any, args: Any, kwargs: Any) -> Any:
+            own = [library.asarray(x) if is_supported(x) else x for x in args]
+            if callable(work):
+                return work(library, *own, **kwargs)
+            return attrgetter(work or name)(library)(*own, **kwargs)
+
+        with profiled(name):
+            result = on_gpu(
+                tape, named, (list(args), {k: v for k, v in kwargs.items() if k != "out"})
+            )
+        if result is not NotImplemented:
+            return result
+    elif tape is not None and type(out) is ndarray:
+        result = delegate(function, args, {k: v for k, v in kwargs.items() if k != "out"}, work)
+        if (result.shape, result.dtype) == (out.shape, out.dtype):
+            out[...] = result  # type: ignore[index]
+            return out
+    return in_numpy(function, args, kwargs, pure=out is None)

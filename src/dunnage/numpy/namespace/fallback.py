@@ -1,0 +1,275 @@
+"""Any function of NumPy's, on our arrays: on their own memory on the host, and else on copies."""
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...memory import Buffer
+from ...profiling import listeners, note_gather, timed, users_line
+from ..forms import address_of, array_at, form_of
+from ..recording.arrays import WHOLE, is_supported, ndarray, on_host, plain_view, view_at, with_form
+from ..recording.settings import HOST, settings
+from ..recording.statements import assign
+from ..recording.storage import Loan, Storage, over
+from ..recording.tapes import Tape
+from ..recording.transfers import adopted, copy_out, downloaded
+
+_CONTAINERS = frozenset((list, tuple, dict))
+_MAY_HOLD_ARRAYS = _CONTAINERS | {ndarray}
+_MOST_DEPTH = 64
+_PLAIN = np.ndarray
+
+
+def profiled(name: str) -> AbstractContextManager[None]:
+    return timed(users_line(name)) if listeners else nullcontext()
+
+
+def replaced(thing: Any, function: Callable[[ndarray], Any], depth: int = 0) -> Any:
+    """`thing` with each of our arrays replaced, also within lists, tuples and dicts."""
+    kind = type(thing)
+    if kind is ndarray:
+        return function(thing)
+    if kind not in _CONTAINERS or depth > _MOST_DEPTH:
+        return thing
+    if not _may_hold_arrays(thing):
+        return thing
+    items = thing.values() if kind is dict else thing
+    new = [replaced(item, function, depth + 1) for item in items]
+    if all(a is b for a, b in zip(new, items, strict=True)):
+        return thing
+    return dict(zip(thing, new, strict=True)) if kind is dict else kind(new)
+
+
+def arrays_in(thing: Any) -> list[ndarray]:
+    found: list[ndarray] = []
+    replaced(thing, found.append)
+    return found
+
+
+def lent(array: ndarray) -> NDArray[Any]:
+    """NumPy's view of a host array, which other code may keep."""
+    if array._storage is WHOLE:
+        return array._plain  # type: ignore[no-any-return]
+    storage = array._storage
+    with HOST.lock:
+        HOST.settle(storage)
+        array = with_form(array)
+        return over(storage.bytes(Loan(storage)), array._form, array._offset)
+
+
+def gathered(array: ndarray, purpose: str) -> NDArray[Any]:
+    """A copy on the host."""
+    tape = array._storage.tape
+    if tape is HOST:
+        return downloaded(array)
+    with profiled(purpose):
+        note_gather(array.nbytes, tape.device, purpose)
+        return downloaded(array)
+
+
+class _Mirror:
+    """Host memory laid out as a storage on a GPU. Only the pages that are filled take up room."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.memory = np.empty(storage.nbytes, np.uint8)
+        self.address = address_of(self.memory)
+        owner = Buffer(self.address, storage.nbytes, self.memory)
+        self.bytes: Any = array_at(
+            self.address, (storage.nbytes,), (1,), self.memory.dtype, True, owner
+        )
+        self.in_use = weakref.ref(self.bytes)
+
+
+class _Borrowing:
+    """The arrays of one call. A `pure` function changes none of them, and keeps none."""
+
+    def __init__(self, name: str, pure: bool) -> None:
+        self.name, self.pure = name, pure
+        self.tape: Tape | None = None
+        self.views: list[tuple[ndarray, NDArray[Any]]] = []
+        self._mirrors: dict[Storage, _Mirror] = {}
+        self._before: list[tuple[ndarray, NDArray[Any]]] = []
+
+    def take(self, array: ndarray) -> NDArray[Any]:
+        storage = array._storage
+        if storage.tape is not HOST:
+            view, self.tape = self._mirrored(array), storage.tape
+        else:
+            view = on_host(array) if self.pure else lent(array)
+            if self.tape is None and storage is not WHOLE and not (self.pure and storage.loans):
+                self.tape = HOST
+        self.views.append((array, view))
+        return view
+
+    def _mirrored(self, array: ndarray) -> NDArray[Any]:
+        storage, form = array._storage, array._form
+        if storage not in self._mirrors:
+            self._mirrors[storage] = _Mirror(storage)
+        memory, values = self._mirrors[storage].bytes, gathered(array, self.name)
+        over(memory, form_of(form.shape, form.strides, form.dtype, True), array._offset)[...] = (
+            values
+        )
+        if form.writeable and not self.pure:
+            self._before.append((array, values))
+        return over(memory, form, array._offset)
+
+    def write_back(self) -> None:
+        for array, before in self._before:
+            now = over(self._mirrors[array._storage].memory, array._form, array._offset)
+            if now.tobytes() != before.tobytes() and not assign(array, now):
+                raise ValueError(f"{self.name} changed an array whose elements share memory")
+
+    def converted(self, box: list[Any]) -> Any:
+        """The result that `box` alone holds, as our arrays."""
+        result = box.pop()
+        if type(result) is not np.ndarray:
+            kind = type(result)
+            listed = kind is list or kind is tuple or hasattr(kind, "_make")
+            if not listed or not {np.ndarray, tuple, list} & set(map(type, result)):
+                return result
+            boxes = [[item] for item in result]
+            del result
+            return getattr(kind, "_make", kind)(list(map(self.converted, boxes)))
+        for array, view in self.views:
+            if result is view:
+                return array
+        view = None
+        if result.base is not None and (found := self._view(result)) is not None:
+            return found if type(found) is ndarray else result
+        # It is ours alone if nothing else refers to it, or to the array that owns its memory.
+        probe, owner = object(), result.base
+        shared = sys.getrefcount(result) > sys.getrefcount(probe)
+        if owner is None:
+            shared |= not result.flags.owndata
+        else:
+            shared |= type(owner) is not np.ndarray or not owner.flags.owndata
+            shared |= sys.getrefcount(owner) > sys.getrefcount(probe) + 1
+        return adopted(result, self.tape, shared=shared)
+
+    def _view(self, result: NDArray[Any]) -> Any:
+        """Our view, if `result` lies in an argument's memory. False if we cannot express it."""
+        address = address_of(result)
+        for array, view in self.views:
+            storage = array._storage
+            if storage is WHOLE:
+                if np.may_share_memory(result, view):
+                    return is_supported(result) and plain_view(array, result)
+                continue
+            offset = address - (self._mirrors.get(storage) or storage.memory).address  # type: ignore[union-attr]
+            if 0 <= offset < storage.nbytes:
+                own = view_at(array, result, offset)
+                if own is None and self.pure:
+                    raise TypeError(f"{self.name} cannot give this view of the array")
+                return own if own is not None else False
+        return None
+
+    def keep_shared(self) -> None:
+        """A storage whose copy the result still uses moves to the host, so they stay the same."""
+        self.views.clear()
+        for storage, mirror in self._mirrors.items():
+            mirror.bytes = None
+            if (memory := mirror.in_use()) is None or self.pure:
+                continue
+            if storage.loans:
+                raise ValueError(f"{self.name} needs the array on the host, but other code has it")
+            note_gather(storage.nbytes, storage.tape.device, self.name)
+            storage.tape.settle(storage)
+            copy_out(storage, 0, storage.nbytes, mirror.address)
+            storage.tape, storage.memory = (
+                HOST,
+                Buffer(mirror.address, storage.nbytes, mirror.memory),
+            )
+            memory.base.keep = Loan(storage)
+
+
+def in_numpy(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] = {},
+    *,
+    pure: bool = False,
+    name: str = "",
+    tape: Tape | None = None,
+) -> Any:
+    """What it changes in place is written back. A result that is a view of an argument stays one."""
+    borrowing = _Borrowing(name or getattr(function, "__name__", "this call"), pure)
+    with profiled(borrowing.name):
+        given = replaced((tuple(args), dict(kwargs)), borrowing.take)
+        borrowing.tape = tape or borrowing.tape
+        try:
+            box = [function(*given[0], **given[1])]
+        finally:
+            borrowing.write_back()
+        del given
+        result = borrowing.converted(box)
+        borrowing.keep_shared()
+    _release_dropped(result)
+    return result
+
+
+def _release_dropped(result: Any) -> None:
+    """Waiting statements may hold arrays that the program has dropped, which must not pile up."""
+    if type(result) is ndarray and result._storage is not WHOLE and result._base is None:
+        tape = result._storage.tape
+        tape.copied += result._storage.nbytes if tape.storages else 0
+
+
+def quick(
+    function: Callable[..., Any], general: Callable[..., Any], *, may_keep: bool = False
+) -> Callable[..., Any]:
+    """NumPy's `function` if all arguments are small, and else `general`."""
+    name = getattr(function, "__name__", "")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        plain = []
+        for x in args:
+            kind = type(x)
+            if kind is ndarray:
+                storage = x._storage
+                if (
+                    x._form is not None
+                    or storage.root is None
+                    or (may_keep and storage is not WHOLE)
+                ):
+                    return general(*args, **kwargs)
+                x = x._plain
+            elif kind is _PLAIN or (kind in _CONTAINERS and _may_hold_arrays(x)):
+                return nested(args, kwargs)
+            plain.append(x)
+        if kwargs and _may_hold_arrays(kwargs):
+            return nested(args, kwargs)
+        result, probe = function(*plain, **kwargs), object()
+        if type(result) is not _PLAIN:
+            if not isinstance(result, (tuple, list)):
+                return result
+        elif result.base is None and sys.getrefcount(result) == sys.getrefcount(probe):
+            return adopted(result)
+        borrowing, box = _Borrowing(name, False), [result]
+        borrowing.views = [(x, x._plain) for x in args if type(x) is ndarray]
+        del result
+        return borrowing.converted(box)
+
+    def nested(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return (
+            in_numpy(function, args, kwargs)
+            if _all_small(args, kwargs)
+            else general(*args, **kwargs)
+        )
+
+    return call
+
+
+def _may_hold_arrays(items: Any) -> bool:
+    items = items.values() if type(items) is dict else items
+    return not _MAY_HOLD_ARRAYS.isdisjoint(map(type, items))
+
+
+def _all_small(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if any(type(x) is np.ndarray and x.nbytes >= settings.split_bytes for x in args):
+        return False
+    return all(x._form is None for x in arrays_in((args, kwargs)))

@@ -1,0 +1,202 @@
+"""Functions that NumPy has in C. Each gives NotImplemented where NumPy must do it."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ..forms import enlarged, form_like
+from ..recording import calls
+from ..recording.arrays import WHOLE, ndarray, new_array, with_form
+from ..recording.calls import SCALARS
+from ..recording.settings import HOST
+from ..recording.statements import compute, tape_of
+from ..recording.transfers import uploaded
+from .creation import asarray
+from .delegated import delegate, gpu_among
+from .fallback import in_numpy, replaced
+from .indexing import at_places
+from .shapes import view_by
+from .ufuncs import vector_product
+
+
+def _or_numpy(result: Any) -> Any:
+    return NotImplemented if result is None else result
+
+
+def where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return delegate(np.nonzero, (asarray(condition),))
+    return _or_numpy(compute(np.where, (condition, *choices)) if len(choices) == 2 else None)
+
+
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    source = src if type(src) in SCALARS else asarray(src)
+    if type(dst) is not ndarray or dst._storage is WHOLE or casting == "same_value":
+        return NotImplemented
+    if type(source) in SCALARS:
+        np.copyto(source := np.empty((), dst.dtype), src, casting)
+    elif type(source) is not ndarray or not np.can_cast(source.dtype, dst.dtype, casting):
+        return NotImplemented
+    if where is True:
+        dst[...] = source  # type: ignore[index]
+        return None
+    mask = asarray(where)
+    chosen = (
+        mask.dtype == bool
+        and compute(np.where, (mask, source.astype(dst.dtype, copy=False), dst), dst) is not None
+    )
+    return None if chosen else NotImplemented
+
+
+def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) -> Any:
+    if out is not None or type(arrays) not in (list, tuple, ndarray):
+        return NotImplemented
+    parts = list(map(asarray, arrays))
+    subclasses = any(type(x) is not np.ndarray and isinstance(x, np.ndarray) for x in arrays)
+    if subclasses or any(type(part) is not ndarray for part in parts):
+        return NotImplemented
+    if axis is None:
+        if not all(part.ndim for part in parts):
+            return NotImplemented
+        parts, axis = [part.ravel() for part in parts], 0
+    axis = normalize_axis_index(axis, max(parts[0].ndim, 1))
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        return NotImplemented
+    forms = [part._form or form_like(part._plain) for part in parts]
+    miniature = np.concatenate([form.miniature() for form in forms], axis, **options)
+    if type(asarray(miniature[:0])) is not ndarray:
+        return NotImplemented
+    length, shape = sum(part.shape[axis] for part in parts), parts[0].shape
+    result = new_array(
+        enlarged(miniature, (*shape[:axis], length, *shape[axis + 1 :])), tape_of(parts)
+    )
+    start = 0
+    for part in parts:
+        result[(*[slice(None)] * axis, slice(start, start := start + part.shape[axis]))] = part  # type: ignore[index]
+    return result
+
+
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    a = np.asanyarray(a) if isinstance(a, np.ndarray) and type(a) is not np.ndarray else asarray(a)
+    if type(a) is not ndarray or a._storage is WHOLE or not a.size or not a.ndim:
+        return NotImplemented
+    if axis is None:
+        flat = roll(a.ravel(), shift, 0)
+        return flat if flat is NotImplemented else flat.reshape(a.shape)
+    shifts, a = [0] * a.ndim, with_form(a)
+    if type(shift) is type(axis) is int:
+        shifts[normalize_axis_index(axis, a.ndim)] = shift
+    else:
+        pairs = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
+        if pairs.ndim > 1:
+            return NotImplemented
+        for by, along in pairs:
+            shifts[along] += int(by)
+    call, tape = calls.rolling(a._form, tuple(map(operator.mod, shifts, a.shape))), a._storage.tape
+    result = new_array(call.target, tape)
+    tape.record(call, (result, a), b"")
+    return result
+
+
+def broadcast_arrays(*arrays: Any, subok: bool = False) -> Any:
+    if subok and any(type(x) is not np.ndarray and isinstance(x, np.ndarray) for x in arrays):
+        return NotImplemented
+    parts = list(map(asarray, arrays))
+    if any(type(part) is not ndarray for part in parts):
+        return NotImplemented
+    shape = np.broadcast_shapes(*(part.shape for part in parts))
+    return tuple(x if x.shape == shape else view_by(np.broadcast_to)(x, shape) for x in parts)
+
+
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    if type(a) is not ndarray or not a.ndim:
+        return NotImplemented
+    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    if isinstance(repeats, (int, np.integer)) and repeats >= 0:
+        spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, repeats, *after))
+        return spread.copy().reshape(*before, length * int(repeats), *after)
+    if a._storage.tape is HOST:
+        return NotImplemented
+    counts = asarray(repeats)
+    if counts.dtype.kind != "i" or counts.shape != (length,) or not length or counts.min() < 0:
+        return NotImplemented
+    ends = counts.cumsum()
+    places = uploaded(np.arange(ends[-1]), a._storage.tape)
+    return take(a, np.searchsorted(ends, places, "right"), axis)
+
+
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+    if type(a) is not ndarray or out is not None or mode != "raise" or not gpu_among((a, indices)):
+        return NotImplemented
+    if not a.ndim or (indices := asarray(indices)).dtype.kind not in "iu" or indices.dtype == "u8":
+        return NotImplemented
+    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    result = a[(*[slice(None)] * axis, indices)]
+    return asarray(result, order="C") if type(result) is ndarray else result
+
+
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    if out is None and (result := vector_product(a, b)) is not None:
+        return result
+    if not (np.ndim(a) and np.ndim(b)):
+        return np.multiply(asarray(a), asarray(b)) if out is None else NotImplemented
+    return delegate(np.dot, (a, b), {} if out is None else {"out": out})
+
+
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if type(a) is not ndarray:
+        return NotImplemented
+    return a.astype(bool, copy=False).sum(axis, np.intp, keepdims=keepdims)
+
+
+def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
+    if type(a) is not ndarray or out is not None or type(decimals) is not int or not a.ndim:
+        return NotImplemented
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return a.copy("K")
+    if a.dtype.kind in "fc" and not decimals:
+        return np.rint(a)
+    if a.dtype.kind != "f" or abs(decimals) > 22:
+        return NotImplemented
+    scale = 10.0 ** abs(decimals)
+    return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+
+
+def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    tape, x = gpu_among((x, weights)), asarray(x)
+    usual = x.ndim == 1 and x.size and x.dtype.kind in "biu" and np.can_cast(x.dtype, np.intp)
+    if tape is None or not usual or operator.index(minlength) < 0 or x.min() < 0:
+        return NotImplemented
+    x = x.astype(np.intp, copy=False)
+    if weights is None:
+        return delegate(np.bincount, (x,), {"minlength": minlength})
+    weights = asarray(weights)
+    if weights.shape != x.shape or not np.can_cast(weights.dtype, np.float64):
+        return NotImplemented
+    sums = uploaded(np.zeros(max(int(x.max()) + 1, minlength)), tape)
+    return sums if at_places(sums, x, weights, np.add) else NotImplemented
+
+
+def of_types(function: Any) -> Any:
+    """For a function that looks only at its arrays' types."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*replaced(args, lambda array: np.empty(0, array.dtype)), **kwargs)
+
+    return call
+
+
+def sorting(function: Any) -> Any:
+    def work(library: Any, a: Any, axis: Any) -> Any:
+        return getattr(library, function.__name__)(a, axis, kind="stable")
+
+    def call(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, **more: Any) -> Any:
+        if gpu_among(a) is None or order is not None or more.keys() - {"stable"} or not np.ndim(a):
+            return in_numpy(function, (a, axis, kind, order), more, pure=True)
+        function([], -1, kind, **more)
+        return delegate(function, (a, axis), work=work)
+
+    return call

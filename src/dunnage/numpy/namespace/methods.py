@@ -1,0 +1,355 @@
+"""The array's attributes and methods, and the two protocols by which NumPy hands us its calls."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import GenericAlias
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy._core import _methods  # type: ignore[attr-defined]
+
+from ...memory import view_readers
+from ..forms import form_of
+from ..recording.arrays import WHOLE, ndarray, viewed, with_form
+from ..recording.settings import HOST
+from ..recording.transfers import adopted, element, readable
+from . import creation, functions, indexing, protocols, shapes
+from .fallback import arrays_in, gathered, in_numpy, lent, quick
+from .modules import exported
+from .operators import operators
+from .table import IMPLEMENTATIONS, by_numpy, or_numpy, rebound
+from .ufuncs import array_ufunc
+
+Method = Callable[..., Any]
+
+
+class Block(NamedTuple):
+    """A part of an array, and where it lies."""
+
+    rank: int
+    device: str
+    slices: tuple[slice, ...]
+
+
+def _blocks(array: ndarray) -> tuple[Block, ...]:
+    distribution, slices = array._storage.distribution, tuple(slice(0, n) for n in array.shape)
+    return tuple(map(Block, distribution.owners, distribution.devices, [slices]))
+
+
+class _Flags:
+    """NumPy's flags, of which a program may change `writeable`."""
+
+    def __init__(self, array: ndarray) -> None:
+        vars(self).update(_array=array)
+
+    def __getattr__(self, name: str) -> Any:
+        array = self._array
+        return (
+            array._base is None
+            if name == "owndata"
+            else getattr(array._form.stand_in().flags, name)
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        return self.owndata if key in ("O", "OWNDATA") else self._array._form.stand_in().flags[key]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "writeable":
+            raise AttributeError(f"the flag {name} cannot be set")
+        _setflags(self._array, value)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self, {"W": "writeable"}.get(key, key.lower()), value)
+
+    def __repr__(self) -> str:
+        return repr(self._array._form.stand_in().flags)
+
+
+class _Flat:
+    """`flat`, for an array on a GPU."""
+
+    def __init__(self, array: ndarray) -> None:
+        self.base, self.index = array, 0
+
+    def __len__(self) -> int:
+        return self.base.size  # type: ignore[no-any-return]
+
+    def __iter__(self) -> "_Flat":
+        return self
+
+    def __next__(self) -> Any:
+        if self.index == len(self):
+            raise StopIteration
+        self.index += 1
+        return self.base[np.unravel_index(self.index - 1, self.base.shape)]  # type: ignore[index]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.base.ravel()[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.base.flags.c_contiguous and not np.ndim(value):
+            self.base.reshape(-1)[key] = value
+        else:
+            in_numpy(
+                lambda plain, *rest: operator.setitem(plain.flat, *rest), (self.base, key, value)
+            )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self.base.ravel().__array__(dtype, copy)
+
+    def copy(self) -> Any:
+        return self.base.flatten()
+
+
+def _setflags(array: ndarray, write: Any = None, align: Any = None, uic: Any = None) -> None:
+    form = array._form
+    if form is None:
+        array._plain.setflags(write, align, uic)
+    elif write is not None:
+        owner = array._storage.form if array._base is None else array._base
+        if write and not (owner.writeable if array._base is None else owner.flags.writeable):
+            raise ValueError("cannot set WRITEABLE flag to True of this array")
+        array._form = form_of(form.shape, form.strides, form.dtype, bool(write))
+
+
+def _become(array: ndarray, other: Any) -> None:
+    if type(other) is not ndarray:
+        raise TypeError("an array of this type stays with NumPy, so make a view with that type")
+    array._plain, array._form, array._storage = other._plain, other._form, other._storage
+    array._offset = getattr(other, "_offset", 0)
+
+
+def _geometry(name: str) -> property:
+    plain, placed = operator.attrgetter(f"_plain.{name}"), operator.attrgetter(f"_form.{name}")
+
+    def change(array: ndarray, value: Any) -> None:
+        if array._form is None:
+            setattr(array._plain, name, value)
+        else:
+            _become(array, viewed(array, lambda like: setattr(like, name, value) or like))  # type: ignore[func-returns-value]
+
+    return property(lambda array: (plain if array._form is None else placed)(array), change)
+
+
+def _resize(array: ndarray, *shape: Any, refcheck: bool = True) -> None:
+    if array._storage is WHOLE:
+        return array._plain.resize(*shape, refcheck=refcheck)  # type: ignore[no-any-return]
+    plain = gathered(array, "resize")
+    plain.resize(*shape, refcheck=False)
+    if plain.size == array.size:
+        return _become(array, array.reshape(plain.shape, order="A", copy=False))
+    if array._base is not None:
+        raise ValueError("cannot resize this array: it does not own its data")
+    storage, probe = array._storage, object()
+    storage.tape.flush()
+    if refcheck and sys.getrefcount(storage) > sys.getrefcount(probe) + 1:
+        raise ValueError("cannot resize an array that references or is referenced by another array")
+    return _become(array, adopted(plain, storage.tape))
+
+
+def _part(function: Method) -> property:
+    def assign(array: ndarray, value: Any) -> None:
+        if function is shapes.imag and array.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        function(array)[...] = value
+
+    return property(function, assign)
+
+
+def _flat(array: ndarray) -> Any:
+    return lent(array).flat if array._storage.tape is HOST else _Flat(array)
+
+
+def _of_one_value(function: Method) -> Method:
+    """For a larger array, a miniature gets NumPy's error with no gather."""
+
+    def method(array: ndarray, *args: Any) -> Any:
+        several = array._form is not None and array._form.size > 1
+        return function(array._form.miniature() if several else readable(array), *args)
+
+    return method
+
+
+def _item(array: ndarray, *index: Any) -> Any:
+    index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
+    if array._storage.tape is HOST or not index:
+        return (
+            readable(array).item(*index)
+            if index or array.size < 2
+            else array._form.miniature().item()
+        )
+    array._form.outline.item(*index)
+    if len(index) != array.ndim:
+        index = np.unravel_index(index[0] % array.size, array.shape)
+    return element(indexing.sliced(with_form(array), index)).item()
+
+
+def _length(array: ndarray) -> int:
+    return len(array._plain if array._form is None else array._form.outline)
+
+
+def _iterate(array: ndarray) -> Iterator[Any]:
+    if not array.ndim:
+        raise TypeError("iteration over a 0-d array")
+    if array._storage is WHOLE and array.ndim == 1:
+        return iter(array._plain)
+    return map(array.__getitem__, range(_length(array)))
+
+
+def _format(array: ndarray, specification: str) -> str:
+    return _of_one_value(format)(array, specification) if specification else str(array)  # type: ignore[no-any-return]
+
+
+def _fill(array: ndarray, value: Any) -> None:
+    (converted := np.empty((), array.dtype)).fill(value)
+    array[...] = converted  # type: ignore[index]
+
+
+def _sort(array: ndarray, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
+    if array._storage.tape is HOST or axis is None:
+        return NotImplemented
+    array[...] = np.sort(array, axis, *args, **kwargs)  # type: ignore[index]
+    return None
+
+
+def _trace(
+    array: ndarray,
+    offset: int = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    return array.diagonal(offset, axis1, axis2).sum(-1, dtype, out)
+
+
+def _conjugate(array: ndarray, *out: Any) -> Any:
+    return np.conjugate(array, *out) if out or array.dtype.kind == "c" else array
+
+
+def _compress(array: ndarray, condition: Any, axis: Any = None, out: Any = None) -> Any:
+    if array._storage.tape is HOST or np.ndim(condition) != 1:
+        return NotImplemented
+    return array.take(creation.asarray(condition).nonzero()[0], axis, out)
+
+
+def _array_function(array: ndarray, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    inner = getattr(function, "_implementation", None)
+    if inner is not None and not arrays_in((args, kwargs)):
+        # They lie in some container that we do not open, so NumPy converts them.
+        return inner(*args, **kwargs)
+    others = (kind for kind in types if kind is not ndarray)
+    if any(kind.__array_function__ is not np.ndarray.__array_function__ for kind in others):
+        return in_numpy(function, args, kwargs)
+    return exported(function)(*args, **kwargs)
+
+
+def _namespace(array: ndarray, *, api_version: str | None = None) -> Any:
+    np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+    return exported(np)
+
+
+def _new(kind: type, *args: Any, **kwargs: Any) -> Any:
+    if kind is not ndarray:
+        return np.ndarray.__new__(kind, *args, **kwargs)
+    if len(args) <= 2 and kwargs.keys() <= {"shape", "dtype", "order"}:
+        return IMPLEMENTATIONS[np.empty](*args, **kwargs)
+    return in_numpy(np.ndarray, args, kwargs)
+
+
+def _rebound(name: str) -> Method:
+    return lambda *args, **kwargs: rebound(getattr(_methods, name))(*args, **kwargs)
+
+
+_OWN: dict[str, Method] = {
+    **{
+        name: getattr(shapes, name)
+        for name in ("astype", "copy", "flatten", "ravel", "reshape", "view")
+    },
+    **{
+        n: shapes.view_by(getattr(np.ndarray, n))
+        for n in ("diagonal", "squeeze", "swapaxes", "transpose")
+    },
+    **{n: _rebound(f"_{n}") for n in ("all", "any", "clip", "mean", "prod", "std", "sum", "var")},
+    "max": _rebound("_amax"),
+    "min": _rebound("_amin"),
+    **{
+        name: IMPLEMENTATIONS[getattr(np, name)]
+        for name in ("argmax", "argmin", "argsort", "cumprod", "cumsum", "nonzero", "searchsorted")
+    },
+    **{name: getattr(functions, name) for name in ("dot", "repeat", "take")},
+    "round": functions.round_,
+    "compress": _compress,
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "fill": _fill,
+    "sort": _sort,
+    "trace": _trace,
+}
+
+
+def _members() -> Iterator[tuple[str, Any]]:
+    for name, member in vars(np.ndarray).items():
+        if name in _OWN:
+            pure = name in ("astype", "copy", "flatten", "ravel", "repeat", "round", "take")
+            yield name, quick(member, or_numpy(member, _OWN[name], pure=pure))
+        elif callable(member) and name[0] != "_":
+            yield name, by_numpy(member)
+    yield from operators()
+    yield from ((name, _geometry(name)) for name in ("shape", "strides", "dtype", "size", "nbytes"))
+    properties = {
+        "ndim": lambda array: len(array.shape),
+        "itemsize": lambda array: array.dtype.itemsize,
+        "device": operator.attrgetter("_storage.tape.device"),
+        "blocks": _blocks,
+        "base": lambda array: (
+            array._plain.base if array._base is None and array._storage is WHOLE else array._base
+        ),
+        "flags": lambda array: array._plain.flags if array._form is None else _Flags(array),
+        **{name: partial(viewed, function=operator.attrgetter(name)) for name in ("T", "mT")},
+        **{n: partial(by_numpy(vars(np.ndarray)[n].__get__)) for n in ("data", "ctypes")},
+    }
+    yield from ((name, property(getter)) for name, getter in properties.items())
+    yield from {
+        "real": _part(shapes.real),
+        "imag": _part(shapes.imag),
+        "flat": property(
+            _flat, lambda array, value: operator.setitem(_flat(array), slice(None), value)
+        ),
+        "item": _item,
+        "resize": _resize,
+        "setflags": _setflags,
+        "to_device": shapes.to_device,
+        **{
+            f"__{n.__name__}__": _of_one_value(n)
+            for n in (bool, int, float, complex, operator.index)
+        },
+        "__new__": staticmethod(_new),
+        "__len__": _length,
+        "__iter__": _iterate,
+        "__getitem__": indexing.getitem,
+        "__setitem__": indexing.setitem,
+        "__contains__": lambda array, value: bool(np.any(array == value)),
+        "__hash__": None,
+        "__repr__": protocols.printed(repr),
+        "__str__": protocols.printed(str),
+        "__format__": _format,
+        "__copy__": lambda array: array.copy("K"),
+        "__deepcopy__": lambda array, memo: array.copy("K"),
+        "__reduce__": lambda array: (exported(np.array), (gathered(array, "pickling"),)),
+        "__class_getitem__": classmethod(GenericAlias),  # type: ignore[arg-type]
+        "__array__": protocols.as_numpy,
+        "__array_ufunc__": array_ufunc,
+        "__array_function__": _array_function,
+        "__array_namespace__": _namespace,
+        "__dlpack__": protocols.dlpack,
+        "__dlpack_device__": protocols.dlpack_device,
+    }.items()
+
+
+def complete_array_type() -> None:
+    for name, member in _members():
+        setattr(ndarray, name, member)
+    view_readers[ndarray] = protocols.lent_view

@@ -1,0 +1,106 @@
+"""Handing arrays to other libraries, taking theirs, and printing."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...memory import Buffer, DeviceArray, View, view_of, wait_for, wrap
+from ..forms import CODES, form_of
+from ..recording.arrays import ndarray, placed
+from ..recording.settings import HOST, tape_on
+from ..recording.storage import Loan, Storage
+from ..recording.transfers import readable
+from .fallback import gathered, in_numpy, lent
+from .shapes import to_device
+
+_DLPACK_HOST = 1
+
+
+def as_numpy(array: ndarray, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    """A copy. Where NumPy would share the memory, it is read-only, so that no write is lost."""
+    if copy is False:
+        raise ValueError(
+            "a plain NumPy array can only be a copy of this one; np.from_dlpack shares it"
+        )
+    plain = gathered(array, "converting to a plain NumPy array")
+    if dtype is not None and np.dtype(dtype) != plain.dtype:
+        return plain.astype(dtype)
+    plain.flags.writeable = bool(copy)
+    return plain
+
+
+def lent_view(array: ndarray) -> View:
+    """For Dunnage's own moves. While it lives, statements about the array run at their line."""
+    storage, form = array._storage, array._form
+    tape = storage.tape
+    if tape is HOST:
+        return view_of(lent(array))
+    with tape.lock:
+        tape.settle(storage)
+        tape.wait()
+        address = storage.memory.address + array._offset  # type: ignore[union-attr]
+        geometry = (address, form.shape, form.strides, form.dtype, not form.writeable)
+        return View(None, *geometry, tape.gpu, keep=Loan(storage))
+
+
+def _exported(array: ndarray) -> NDArray[Any] | DeviceArray:
+    return lent(array) if array.device == "cpu" else wrap(lent_view(array), array.device)
+
+
+def dlpack(array: ndarray, **options: Any) -> object:
+    """While the consumer has the memory, statements about the array run at their line."""
+    return _exported(array).__dlpack__(**options)
+
+
+def dlpack_device(array: ndarray) -> tuple[int, int]:
+    gpu = array._storage.tape.gpu
+    if gpu is None:
+        return _DLPACK_HOST, 0
+    return wrap(View(None, 0, (0,), (1,), np.dtype("u1"), gpu=gpu), gpu.name).__dlpack_device__()
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    if type(x) is ndarray:
+        result = x[...]  # type: ignore[index]
+    elif x.__dlpack_device__()[0] == _DLPACK_HOST:
+        result = in_numpy(np.from_dlpack, (x,), {"copy": None if copy else copy})
+    else:
+        wait_for([view := view_of(x)], None)
+        if view.gpu is None or view.dtype not in CODES:
+            return NotImplemented
+        form = form_of(view.shape, view.strides, view.dtype, not view.readonly)
+        memory = Buffer(view.address + form.low, form.high - form.low, view)
+        storage = Storage(tape_on(view.gpu.name), form, memory)
+        storage.loans = {view}
+        result = placed(storage, form, -form.low)
+    if device is not None and tape_on(device) is not result._storage.tape:
+        if copy is False:
+            raise BufferError(f"an array on {result.device} must be copied to get to {device}")
+        return to_device(result, device)
+    return result.copy("K") if copy else result
+
+
+def printed(function: Callable[..., str]) -> Callable[..., Any]:
+    """Of a large array on a GPU, only the corners that are printed come to the host."""
+
+    def text(array: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(array) is not ndarray:
+            return NotImplemented
+        options = np.get_printoptions()
+        edge = options["edgeitems"]
+        usual = not args and kwargs.keys().isdisjoint(("threshold", "edgeitems")) and edge > 0
+        if array._storage.tape is HOST or array.size <= options["threshold"] or not usual:
+            return function(readable(array), *args, **kwargs)
+        plain = np.empty(array.shape, array.dtype)
+        ends = (
+            (slice(edge), slice(-edge, None)) if n > 2 * edge else (slice(None),)
+            for n in array.shape
+        )
+        for corner in product(*ends):
+            plain[corner] = readable(array[corner])  # type: ignore[index]
+        return function(plain, **kwargs)
+
+    return text

@@ -1,0 +1,1 @@
+"""Arrays, their memory, and the statements that wait to run."""

@@ -1,0 +1,167 @@
+"""The array object, and the ways to make one. Its methods come from the namespace's tables."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...memory import Buffer, buffer_size
+from ..forms import CODES, ORIGIN, Form, address_of, form_like, form_of
+from .settings import HOST, settings
+from .storage import Storage, over
+from .tapes import Tape
+
+_SURELY_FITS = 1 << 30
+
+
+class _ArrayType(type):
+    """Plain arrays count as ours, and a user's subclass is one of NumPy's."""
+
+    def __new__(
+        cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **more: Any
+    ) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, members)
+        bases = tuple(np.ndarray if isinstance(base, cls) else base for base in bases)
+        return type(name, bases, members, **more)
+
+    def __instancecheck__(cls, thing: object) -> bool:
+        return type(thing) is cls or isinstance(thing, np.ndarray)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return kind is cls or issubclass(kind, np.ndarray)
+
+
+class ndarray(metaclass=_ArrayType):
+    """NumPy's array, whose arithmetic is recorded, fused, and run on every core or on a GPU.
+
+    `blocks` says where it lies.
+
+    >>> import dunnage.numpy as np
+    >>> np.ones((1000, 1000)).blocks
+    (Block(rank=0, device='cpu', slices=(slice(0, 1000, None), slice(0, 1000, None))),)
+    """
+
+    # A small array on the host is `_plain`, and has no `_form`. Unless it is a view of a large one,
+    # its storage is WHOLE. Any other has a `_form` at an `_offset` in its storage.
+    __slots__ = ("__weakref__", "_base", "_form", "_offset", "_plain", "_storage")
+
+    _plain: Any
+    _form: Any
+    _offset: int
+    _storage: Storage
+    _base: "ndarray | None"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+# No statement is ever recorded about the arrays that have this.
+WHOLE = Storage(HOST, form_of((), (), np.dtype(np.uint8), True))
+WHOLE.root = np.empty(())
+
+blank = object.__new__
+
+
+def small(plain: NDArray[Any], storage: Storage = WHOLE, base: ndarray | None = None) -> ndarray:
+    array = blank(ndarray)
+    array._plain, array._form, array._storage, array._base = plain, None, storage, base
+    return array
+
+
+def placed(storage: Storage, form: Form, offset: int = 0, base: ndarray | None = None) -> ndarray:
+    array = blank(ndarray)
+    array._plain, array._form, array._storage, array._base = None, form, storage, base
+    array._offset = offset
+    return array
+
+
+def new_array(form: Form, tape: Tape) -> ndarray:
+    """It has no values, and no memory yet."""
+    if form.nbytes > _SURELY_FITS and form.nbytes > _memory_of(tape):
+        # Most likely this raises, and then at the line that NumPy would.
+        return placed(Storage(tape, form, *tape.arena.take([buffer_size(form.nbytes)])), form)
+    return placed(Storage(tape, form), form)
+
+
+@cache
+def _memory_of(tape: Tape) -> int:
+    if tape.gpu is not None:
+        return tape.gpu.free_bytes()
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+
+
+def around(plain: NDArray[Any], *, shared: bool, base: ndarray | None = None) -> ndarray:
+    """A host array over NumPy's memory, which other code has too if it is `shared`."""
+    form = form_like(plain)
+    memory = Buffer(address_of(plain) + form.low, form.high - form.low, plain)
+    storage = Storage(HOST, form, memory)
+    storage.loans = {plain.__class__} if shared else None
+    return placed(storage, form, -form.low, base)
+
+
+def is_supported(plain: Any) -> bool:
+    return type(plain) is np.ndarray and plain.dtype in CODES
+
+
+def root_of(array: ndarray) -> ndarray:
+    return array if array._base is None else array._base
+
+
+def with_form(array: ndarray) -> ndarray:
+    """The same view of a large array, in the shape that statements take."""
+    if array._form is not None:
+        return array
+    storage = array._storage
+    assert storage.memory is not None
+    offset = address_of(array._plain) - storage.memory.address
+    return placed(storage, form_like(array._plain), offset, array._base)
+
+
+def plain_view(array: ndarray, view: NDArray[Any]) -> ndarray:
+    """`view` is NumPy's, of the memory under a host array that is not waiting for a statement."""
+    storage, base = array._storage, root_of(array)
+    if view.nbytes < settings.split_bytes or not view.size:
+        return small(view, storage, base)
+    if storage is WHOLE:
+        return around(view, shared=True, base=base)
+    return with_form(small(view, storage, base))
+
+
+def viewed(array: ndarray, function: Callable[[NDArray[Any]], NDArray[Any]]) -> ndarray | None:
+    """The view that `function` makes, which must read no value. None if kernels cannot use it."""
+    if array._form is None:
+        view = function(array._plain)
+        return plain_view(array, view) if is_supported(view) and view.flags.aligned else None
+    stand_in = function(array._form.stand_in())
+    offset = array._offset + address_of(stand_in) - ORIGIN
+    return view_at(array, stand_in, offset)
+
+
+def view_at(array: ndarray, like: NDArray[Any], offset: int) -> ndarray | None:
+    """The view with the form of `like`, if that lies within the storage and kernels can use it."""
+    if not is_supported(like):
+        return None
+    form, storage = form_like(like), array._storage
+    if not form.size:
+        return placed(storage, form, 0, root_of(array))
+    aligned = not any(n % form.dtype.alignment for n in (offset, *form.strides))
+    inside = offset + form.low >= 0 and offset + form.high <= storage.nbytes
+    return placed(storage, form, offset, root_of(array)) if aligned and inside else None
+
+
+def on_host(array: ndarray, *, writing: bool = False) -> NDArray[Any]:
+    """NumPy's view of a host array, for use right now."""
+    storage = array._storage
+    if storage.root is None:
+        HOST.settle(storage, writing=writing)
+    if array._form is None:
+        return array._plain  # type: ignore[no-any-return]
+    root = storage.root
+    if root is not None and array._form is storage.form:
+        return root
+    return over(storage.bytes() if root is None else root.base, array._form, array._offset)  # type: ignore[arg-type]

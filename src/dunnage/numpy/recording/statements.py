@@ -1,0 +1,188 @@
+"""Recording one operation. Each function gives None where NumPy must do it instead."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy._core.umath import _extobj_contextvar  # type: ignore[attr-defined]
+from numpy.typing import NDArray
+
+from ..forms import Form, form_like, form_of
+from ..fusion import Call
+from . import calls
+from .arrays import WHOLE, around, is_supported, ndarray, new_array, placed, with_form
+from .calls import SCALARS
+from .settings import HOST, settings
+from .tapes import Tape
+from .transfers import readable, uploaded
+
+# So many small assignments in a row may wait behind a large statement, as a grid's walls do.
+_MOST_SMALL_WRITES = 32
+
+# `np.geterr` would take as long as all the rest of recording.
+_error_state = _extobj_contextvar.get
+
+
+@lru_cache(maxsize=16)
+def _is_strict(state: object) -> bool:
+    return not {"raise", "call", "log"}.isdisjoint(np.geterr().values())
+
+
+def must_report() -> bool:
+    """Whether the program wants to hear of floating-point errors, which kernels do not report."""
+    state = _error_state(None)
+    return state is not None and _is_strict(state)
+
+
+def tape_of(operands: Sequence[Any]) -> Tape:
+    """A result lies with its operands: on a GPU if one does. Plain arrays have no say."""
+    tapes = [x._storage for x in operands if type(x) is ndarray and x._storage is not WHOLE]
+    own = [storage.tape for storage in tapes if storage.tape.gpu or not storage.loans]
+    return next((tape for tape in own if tape.gpu), own[0] if own else settings.tape)  # type: ignore[no-any-return]
+
+
+def _taken(x: Any) -> Any:
+    """A scalar, an array with a form, a plain array, or None for anything else."""
+    if type(x) is ndarray:
+        x = x._plain if x._storage is WHOLE else with_form(x)
+    elif type(x) in (list, tuple, range):
+        try:
+            x = np.asarray(x)
+        except ValueError:
+            return None
+    if type(x) is ndarray or type(x) in SCALARS:
+        return x
+    return None if not is_supported(x) else x if x.ndim else x[()]
+
+
+def _kind(x: Any) -> Any:
+    return x._form if type(x) is ndarray else form_like(x) if type(x) is np.ndarray else type(x)
+
+
+def _brought(x: Any, tape: Tape) -> Any:
+    """An operand on that device. The program may change a plain one, so it is read now."""
+    if type(x) is ndarray:
+        return x if x._storage.tape is tape else _copied(readable(x), tape)
+    if type(x) is not np.ndarray:
+        return x
+    large = tape is HOST and x.nbytes >= max(settings.split_bytes, 1 << 16)
+    return around(x, shared=True) if large else _copied(x, tape)
+
+
+def _copied(plain: NDArray[Any], tape: Tape) -> ndarray:
+    copy = uploaded(plain[(*(slice(None if s else 1) for s in plain.strides), ...)], tape)
+    tape.copied += copy._form.nbytes
+    strides = tuple(s and own for s, own in zip(plain.strides, copy._form.strides, strict=True))
+    return placed(copy._storage, form_of(plain.shape, strides, plain.dtype, False))
+
+
+def _is_small(operands: Sequence[Any]) -> bool:
+    """Without making their forms, which for slices of ever new lengths would take long."""
+    arrays = [x for x in operands if type(x) in (ndarray, np.ndarray)]
+    if any(x.nbytes >= settings.split_bytes for x in arrays):
+        return False
+    if any(type(x) is ndarray and x._storage.tape.gpu for x in arrays):
+        return False
+    if len(shapes := {x.shape for x in arrays}) < 2:
+        return True
+    try:
+        size = np.prod(np.broadcast_shapes(*shapes), dtype=object)
+    except ValueError:
+        return True
+    return bool(size * max(x.itemsize for x in arrays) < settings.split_bytes)
+
+
+def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None) -> ndarray | None:
+    """The operands are scalars, and arrays of that device with the forms that the call was for."""
+    arrays, constants = [x for x in operands if type(x) is ndarray], b""
+    if call.packers:
+        try:
+            scalars = (x for x in operands if type(x) is not ndarray)
+            constants = b"".join([pack(x) for pack, x in zip(call.packers, scalars, strict=True)])
+        except (OverflowError, ValueError, TypeError, struct.error):
+            return None
+    if out is None:
+        out = new_array(call.target, tape)
+    else:
+        for x in arrays:
+            if x._storage is out._storage:
+                clashes = x._form is not out._form or x._offset != out._offset
+            else:
+                clashes = bool(x._storage.loans and out._storage.loans)
+            if clashes:
+                # As if the operand were copied first. Fusion drops the copy where it is not needed.
+                return _record_apart(call, tape, arrays, constants, out)
+    tape.record(call, [out, *arrays], constants)
+    return out
+
+
+def _record_apart(
+    call: Call, tape: Tape, arrays: list[ndarray], constants: bytes, out: ndarray
+) -> ndarray:
+    """The result goes to a new array, and from there to `out`."""
+    apart = calls.retargeted(call)
+    result = new_array(apart.target, tape)
+    tape.record(apart, [result, *arrays], constants)
+    tape.record(calls.assignment(out._form, apart.target), [out, result], b"")
+    return out
+
+
+def compute(
+    function: Any, operands: Sequence[Any], out: Any = None, options: tuple[Any, ...] = ()
+) -> ndarray | None:
+    """`function` is a ufunc with one result, or `np.where`."""
+    if must_report() or _is_small([*operands, out]):
+        return None
+    target = None
+    if out is not None:
+        if type(out) is not ndarray or out._storage is WHOLE:
+            return None
+        target = with_form(out)
+    taken = list(map(_taken, operands))
+    if any(x is None for x in taken):
+        return None
+    form: Form | None = None if target is None else target._form
+    call = calls.elementwise(function, form, options, *map(_kind, taken))
+    if call is None:
+        return None
+    tape = tape_of(taken) if target is None else target._storage.tape
+    brought = [_brought(x, tape) for x in taken]
+    if any(x is not y for x, y in zip(taken, brought, strict=True)):
+        # The result keeps the layout that the operands' own would give it.
+        call = calls.elementwise(function, call.target, options, *map(_kind, brought))
+    tape.small_writes = 0
+    result = record(call, tape, brought, target)
+    return result if result is None or out is None else out
+
+
+def assign(out: ndarray, value: Any) -> bool:
+    """`out[...] = value`, for a view of a large array. Returns whether that was recorded."""
+    storage = out._storage
+    tape = storage.tape
+    if type(value) is ndarray and value._storage is storage and value._form is out._form:
+        if value._form is not None and value._offset == out._offset and out._form.writeable:
+            return True
+    if tape is HOST and out.nbytes < settings.split_bytes:
+        tape.small_writes += 1
+        waiting = storage.slot >= 0 or (type(value) is ndarray and value._storage.written)
+        if not waiting or tape.small_writes > _MOST_SMALL_WRITES:
+            return False
+    else:
+        tape.small_writes = 0
+    out = with_form(out)
+    if type(value) in SCALARS or type(value) in (list, tuple):
+        # NumPy checks Python's numbers against the type, and a sequence's depth against the shape.
+        converted = np.empty(np.shape(value)[-out.ndim :] if out.ndim else (), out.dtype)
+        converted[...] = value
+        value = converted
+    value = _taken(value)
+    if value is None or (must_report() and value.dtype != out.dtype):
+        return False
+    if calls.assignment(out._form, _kind(value)) is None:
+        return False
+    if type(value) is not ndarray and value.size == 1:
+        value = np.asarray(value).astype(out.dtype).ravel()[0]
+    value = _brought(value, tape)
+    return record(calls.assignment(out._form, _kind(value)), tape, [value], out) is not None

@@ -1,0 +1,98 @@
+"""Arrays' values between NumPy and a device."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...memory import LEGACY_STREAM, buffer_size
+from ..forms import address_of, form_like, form_of
+from . import calls
+from .arrays import around, is_supported, ndarray, new_array, on_host, placed, small
+from .settings import HOST, settings
+from .storage import Storage, over
+from .tapes import Tape
+
+# A copy of up to this size is kept until the GPU has it. For a larger one, the host waits.
+_SMALL_BYTES = 1 << 20
+
+
+def uploaded(plain: NDArray[Any], tape: Tape) -> ndarray:
+    """A copy on a device, with its axes in the same order in memory."""
+    gpu, brief = tape.gpu, plain.nbytes <= _SMALL_BYTES
+    if gpu is None or brief or not form_like(plain).is_dense:
+        plain = plain.copy("K")
+    if gpu is None:
+        return around(plain, shared=False)
+    form = form_of(plain.shape, plain.strides, plain.dtype, True)
+    (memory,) = tape.arena.take([buffer_size(form.nbytes)])
+    copy = [gpu.prepare_copy(memory.address, address_of(plain), form.nbytes)] * bool(form.size)
+    if brief:
+        gpu.tickets.submit(copy, LEGACY_STREAM, object(), plain, None, ())
+    else:
+        gpu.finish(copy, LEGACY_STREAM)
+    return placed(Storage(tape, form, memory), form)
+
+
+def adopted(plain: Any, tape: Tape | None = None, *, shared: bool = False) -> Any:
+    """Our array for one that NumPy has made. Unless it is `shared`, nothing else has its memory."""
+    if not is_supported(plain):
+        return plain
+    if plain.nbytes < settings.split_bytes:
+        return small(plain)
+    tape = tape or settings.tape
+    if shared:
+        return around(plain, shared=True)
+    if tape.gpu is not None:
+        return uploaded(plain, tape)
+    tape.arena.make_room(plain.nbytes)
+    return around(plain, shared=False)
+
+
+def downloaded(array: ndarray) -> NDArray[Any]:
+    """A new NumPy array with the same values."""
+    tape, form = array._storage.tape, array._form
+    if tape is HOST:
+        return on_host(array).copy("K")
+    if not form.size:
+        return np.empty(form.shape, form.dtype)
+    if not form.is_dense:
+        call = calls.conversion(form, form.dtype, "K")
+        dense = new_array(form := call.target, tape)
+        tape.record(call, (dense, array), b"")
+        array = dense
+    result = np.empty_like(form.stand_in(), subok=False)
+    copy_out(array._storage, array._offset, form.nbytes, address_of(result))
+    return result
+
+
+def copy_out(storage: Storage, offset: int, nbytes: int, address: int) -> None:
+    """From a GPU to the host."""
+    tape = storage.tape
+    tape.settle(storage, writing=False)
+    memory = storage.memory
+    assert memory is not None
+    tape.gpu.finish(
+        [tape.gpu.prepare_copy(address, memory.address + offset, nbytes)], LEGACY_STREAM
+    )
+    tape.gpu.tickets.collect()
+
+
+def readable(array: ndarray) -> NDArray[Any]:
+    """Its values, to be read right now."""
+    return on_host(array) if array._storage.tape is HOST else downloaded(array)
+
+
+def element(array: ndarray) -> Any:
+    """The one value of an array, as a NumPy scalar."""
+    storage, form = array._storage, array._form
+    if storage.tape is HOST:
+        return on_host(array).ravel()[0]
+    result = np.empty(1, form.dtype)
+    copy_out(storage, array._offset, form.nbytes, address_of(result))
+    return result[0]
+
+
+def in_memory(array: ndarray) -> NDArray[Any]:
+    """NumPy's view of an array that the host can address: its own, or a simulated GPU's."""
+    return over(array._storage.bytes(), array._form, array._offset)
