@@ -206,7 +206,8 @@ def in_numpy(
         finally:
             borrowing.write_back()
         del given
-        result = borrowing.converted(box)
+        plain_out = box[0] is kwargs.get("out")
+        result = box.pop() if plain_out else borrowing.converted(box)
         borrowing.keep_shared()
     _release_dropped(result)
     return result
