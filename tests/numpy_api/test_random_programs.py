@@ -71,7 +71,9 @@ class Program:
         if pick < 0.35 or not shape:
             return name
         if pick < 0.45:
-            return self.random.choice([f"{name}.T", f"{name}.reshape(-1)", f"{name}.ravel()", f"{name}[None]"])
+            return self.random.choice(
+                [f"{name}.T", f"{name}.reshape(-1)", f"{name}.ravel()", f"{name}[None]"]
+            )
         parts = [
             str(self.random.randrange(-n, n))
             if self.random.random() < 0.12
@@ -88,7 +90,9 @@ class Program:
         for _ in range(8):
             text = self.random.choice(self.arrays()) + self.random.choice([""] * 5 + [".T"])
             own = self.value(text).shape
-            wanted = [1 if self.random.random() < 0.07 else n for n in shape][len(shape) - len(own) :]
+            wanted = [1 if self.random.random() < 0.07 else n for n in shape][
+                len(shape) - len(own) :
+            ]
             if own and len(own) == len(wanted) and all(map(int.__le__, wanted, own)):
                 return f"{text}[{', '.join(map(self.window, own, wanted))}]"
         return f"np.full({shape}, 3)"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..kernel import Kernel, Value
+from ..kernel import Kernel, Value, elementary
 from .real_operations import real_operation
 
 Pair = tuple[Value, Value]
@@ -33,7 +33,7 @@ def _exp(k: Kernel, z: Pair) -> Pair:
     step = 700.0 if x.type.bits == 64 else 80.0
     first, second = x > step, x > 2 * step
     size = real_operation(k, "exp", second.select(x - 2 * step, first.select(x - step, x)))
-    real, imaginary = (real_operation(k, name, y) for name in ("cos", "sin"))
+    imaginary, real = elementary.sine_and_cosine(k, y)
     for taken in (first, second):
         factor = taken.select(x.like(math.exp(step)), 1.0)
         real, imaginary = real * factor, imaginary * factor
@@ -71,5 +71,5 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "divide": (_plain(_quotient), 25),
     "conjugate": (_plain(lambda z: (z[0], -z[1])), 1),
     "absolute": (lambda k, z: real_operation(k, "hypot", *z), 25),
-    "exp": (_exp, 120),
+    "exp": (_exp, 80),
 }

@@ -63,7 +63,7 @@ def _shifted(x: Value, count: Value, *, left: bool) -> Value:
 
 
 def _tangent(k: Kernel, x: Value) -> Value:
-    return (elementary.sin(k, x.to(f64)) / elementary.cos(k, x.to(f64))).to(x.type.scalar)
+    return Value.__truediv__(*elementary.sine_and_cosine(k, x.to(f64))).to(x.type.scalar)
 
 
 def _sign(x: Value) -> Value:
@@ -164,7 +164,7 @@ _TABLE: dict[str, dict[str, Operation]] = {
         "log": _plain(elementary.log, 30),
         "sin": Operation(elementary.sin, 40),
         "cos": Operation(elementary.cos, 40),
-        "tan": Operation(_tangent, 80),
+        "tan": Operation(_tangent, 50),
         "log2": _in_float64(partial(transcendental.log_in_base, base=2), 120),
         "log10": _in_float64(partial(transcendental.log_in_base, base=10), 120),
         "arctan": _in_float64(lambda x: transcendental.arctan2(x, x.like(1.0)), 50),

@@ -20,13 +20,13 @@ from .arrays.dtypes import (
     named_dtype,
     to_stored,
 )
-from .arrays.empty_like import ArrayFactory, maker_like
+from .arrays.empty_like import ArrayFactory, array_makers, maker_like
 from .arrays.foreign import forbid_resize, view_of, view_readers
 from .arrays.ordering import follow_demands, follow_libraries, wait_for
 from .arrays.protocols import Array, ArrayT, DtypeLike, Index, Ints
 from .arrays.pytorch import TorchLibrary
 from .arrays.shared_bytes import SharedBytes
-from .arrays.structs import INLINE_AXES, NumpyStruct, numpy_words, torch_struct, word_at
+from .arrays.structs import INLINE_AXES, NumpyStruct, all_words, numpy_words, torch_struct, word_at
 from .arrays.views import Dtype, Library, View, begin_write, c_strides, check_write, libraries_of
 from .devices.arenas import Arena, Buffer, buffer_size
 from .devices.cuda import CudaGpu
@@ -97,6 +97,8 @@ __all__ = [
     "Ticket",
     "TorchLibrary",
     "View",
+    "all_words",
+    "array_makers",
     "array_module",
     "begin_write",
     "buffer_size",

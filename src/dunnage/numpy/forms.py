@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..memory import Dtype, NumpyStruct, word_at
+from ..memory import Dtype, NumpyStruct, all_words
 
 Ints = tuple[int, ...]
 
@@ -16,6 +16,7 @@ Ints = tuple[int, ...]
 CODES: dict[Dtype, str] = {np.dtype(char): np.dtype(char).str[1:] for char in "?bBhHiIlLefdFD"}
 # Where stand-ins claim to lie.
 ORIGIN = 1 << 46
+_DATA = NumpyStruct.DATA // 8 - 1
 
 
 class Form:
@@ -84,7 +85,7 @@ def array_at(
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return word_at(id(array) + NumpyStruct.DATA) if NumpyStruct.known else array.ctypes.data
+    return all_words[(id(array) >> 3) + _DATA] if NumpyStruct.known else array.ctypes.data
 
 
 def form_like(array: NDArray[Any]) -> Form:

@@ -148,7 +148,7 @@ def log(x: Value) -> Value:
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
-def _shifted_sine(k: Kernel, x: Value, quadrants_ahead: int) -> Value:
+def sine_and_cosine(k: Kernel, x: Value) -> tuple[Value, Value]:
     angle, terms = x.to(f64), 9 if x.type.bits == 64 else 6
     count, near = nearest(angle, 2 / math.pi)
     turns, left = k.variable(near), k.variable(_minus_multiple(angle, count, _HALF_PI))
@@ -156,18 +156,22 @@ def _shifted_sine(k: Kernel, x: Value, quadrants_ahead: int) -> Value:
     with k.when(large.any()):
         for variable, exact in zip((turns, left), quarter_turns(angle), strict=True):
             variable.value = large.select(exact, variable.value)
-    rest, quadrant = left.value.to(x.type.scalar), turns.value + quadrants_ahead
-    sine, cosine = (
-        polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + odd) for n in range(terms)])
-        for odd in (1, 0)
-    )
-    result = ((quadrant & 1) != 0).select(cosine, sine * rest)
-    return ((quadrant & 2) != 0).select(-result, result)
+    rest = left.value.to(x.type.scalar)
+    square = rest * rest
+    odd, even = ([(-1) ** n / math.factorial(2 * n + odd) for n in range(terms)] for odd in (1, 0))
+    sine = (square * rest).multiply_add(polynomial(square, odd[1:]), rest)
+    sine, cosine = (x == 0.0).select(x, sine), polynomial(square, even)
+
+    def in_quadrant(quadrant: Value) -> Value:
+        result = ((quadrant & 1) != 0).select(cosine, sine)
+        return ((quadrant & 2) != 0).select(-result, result)
+
+    return in_quadrant(turns.value), in_quadrant(turns.value + 1)
 
 
 def sin(k: Kernel, x: Value) -> Value:
-    return _shifted_sine(k, x, 0)
+    return sine_and_cosine(k, x)[0]
 
 
 def cos(k: Kernel, x: Value) -> Value:
-    return _shifted_sine(k, x, 1)
+    return sine_and_cosine(k, x)[1]

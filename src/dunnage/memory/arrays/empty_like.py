@@ -23,8 +23,14 @@ class ArrayFactory(NamedTuple):
     finish: Callable[[Any], Any] | None = None
 
 
+# For the array types of higher layers: from an array and a shape, to what makes a new one.
+array_makers: dict[type, Callable[[Any, tuple[int, ...]], Callable[[], Any]]] = {}
+
+
 def maker_like(array: Any, view: View, shape: tuple[int, ...]) -> ArrayFactory:
     """For an array of any other library, the new ones are NumPy's or DeviceArrays."""
+    if type(array) in array_makers:
+        return ArrayFactory(array_makers[type(array)](array, shape))
     if is_instance(array, "torch", "Tensor"):
         torch = sys.modules["torch"]
         return ArrayFactory(partial(torch.empty, shape, dtype=array.dtype, device=array.device))

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from ..torch_internals import outside_modes
 
-# All of memory as words, which is quicker to index than ctypes is to call.
-_memory = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(0x8)).cast("B").cast("q")
+# All of memory as words from address 8 on, which is quicker to index than ctypes is to call.
+all_words = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(0x8)).cast("B").cast("q")
 
 
 def word_at(address: int) -> int:
     """The word at an address that is a multiple of 8."""
-    return _memory[(address >> 3) - 1]
+    return all_words[(address >> 3) - 1]
 
 
 class NumpyStruct:

@@ -45,6 +45,8 @@ class Arena:
         self.gpu = gpu
         self._idle: dict[int, list[tuple[int, Any]]] = {}
         self._idle_bytes = 0
+        # Were a buffer the only owner, the garbage collector could free its memory along with it.
+        self._in_use: dict[int, Any] = {}
         self._demands: deque[int] = deque(maxlen=_RECENT_DEMANDS)
         # The garbage collector may give a buffer back while this thread holds it.
         self._lock = threading.RLock()
@@ -66,14 +68,18 @@ class Arena:
             return None
         self._idle_bytes -= size
         address, keep = idle.pop()
-        return Buffer(address, size, keep, self)
+        return self._buffer(address, size, keep)
+
+    def _buffer(self, address: int, size: int, keep: Any) -> Buffer:
+        buffer, self._in_use[address] = Buffer(address, size, keep, self), keep
+        return buffer
 
     def _allocated(self, size: int) -> Buffer:
         if self.gpu is None:
             # Arrays that start at the same place in a page would compete for the same cache sets.
             keep = np.empty(size + _PAGE, np.uint8)
             start = keep.ctypes.data
-            return Buffer(start + (next(_turns) * 9 * _LINE - start) % _PAGE, size, keep, self)
+            return self._buffer(start + (next(_turns) * 9 * _LINE - start) % _PAGE, size, keep)
         try:
             block = self.gpu.pool.take(size, may_wait=True)
         except MemoryError:
@@ -83,10 +89,12 @@ class Arena:
             block = self.gpu.pool.take(size, may_wait=True)
         # The pool then waits for the GPU before anything else gets this block.
         block.exported = True
-        return Buffer(block.address, size, block, self)
+        return self._buffer(block.address, size, block)
 
     def give_back(self, buffer: Buffer) -> None:
         with self._lock:
+            if self._in_use.pop(buffer.address, None) is None:
+                return
             self._idle.setdefault(buffer.size, []).append((buffer.address, buffer.keep))
             self._idle_bytes += buffer.size
             if self._idle_bytes > _ALLOWANCE:

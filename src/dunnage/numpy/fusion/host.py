@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...expressions import Accumulator, component_type
-from ...kernel import HostSteps, KernelFunction, host_function, host_kernel, vector_bytes
+from ...kernel import (
+    HostSteps,
+    KernelFunction,
+    cache_bytes,
+    host_function,
+    host_kernel,
+    vector_bytes,
+)
 from .host_kernels import (
     READ,
     SCRATCH_BYTES,
@@ -28,7 +35,7 @@ from .maps import item_size
 _TASK_WORK, _MOST_TASKS, _LEAST_PIECE = 1 << 17, 128, 1024
 # Up to this many instructions, a body takes two vectors at a time.
 _SHORT_BODY = 100
-_TILE_BYTES = 24 << 10
+_TILE_BYTES, _STREAMED_ROW = 24 << 10, 8 << 10
 
 
 class _Launch(NamedTuple):
@@ -88,7 +95,9 @@ class HostTarget:
         table += _tile(entries, loop.shape, lanes, bool(sums) and not along)
         table += [word for entry in entries for word in entry] + list(loop.constants)
         table += np.concatenate([stops - starts, offsets]).T.ravel().tolist()
-        body = Body(loop.nodes, uniforms, loop.results, terms, along, lanes)
+        body = Body(
+            loop.nodes, uniforms, loop.results, terms, along, lanes, _streams(loop, entries)
+        )
         work = math.prod(loop.shape) * loop.cost
         return [*before, _Launch(drive, {}, table, len(part), work, body), *after]
 
@@ -98,6 +107,18 @@ class HostTarget:
             first = [] if body is None else [host_function(fused, body=body)]
             steps.append((host_kernel(function, **structure), first + table, blocks, work))
         return HostSteps(steps).start
+
+
+def _streams(loop: Loop, entries: list[list[int]]) -> bool:
+    """Whether its one result is far too large for the cache, and not read here."""
+
+    if len(loop.results) != 1 or loop.sums:
+        return False
+    word, size, flags = entries[-1][:3]
+    plain = loop.accesses[-1].code in ("f4", "f8", "i4", "i8") and not flags & STRIDED
+    unread = all(entry[0] != word for entry in entries[:-1])
+    long = loop.shape[-1] * size >= _STREAMED_ROW and math.prod(loop.shape) * size > cache_bytes()
+    return plain and unread and long
 
 
 def _arranged(loop: Loop, lanes: int) -> Loop:

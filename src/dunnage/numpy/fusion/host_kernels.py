@@ -27,7 +27,10 @@ HEADER = ("body", "accesses", "axes", "constants", "lanes", "tile", "columns", "
 
 
 class Body(NamedTuple):
-    """`uniform` says which loads have one element for a row. The sums may run `along` the rows."""
+    """`uniform` says which loads have one element for a row. The sums may run `along` the rows.
+
+    With `streaming`, the first result bypasses the cache, which saves reading what it overwrites.
+    """
 
     nodes: tuple[Node, ...]
     uniform: tuple[bool, ...]
@@ -35,6 +38,7 @@ class Body(NamedTuple):
     sums: tuple[tuple[Accumulator, int], ...]
     along: bool
     lanes: int
+    streaming: bool = False
 
 
 def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
@@ -54,9 +58,19 @@ def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
         states = [
             list(map(k.variable, sum_.start(k, lanes))) for sum_, _ in body.sums if body.along
         ]
-        for done in k.range(0, count, lanes):
+        progress = k.variable(0)
+        with k.loop() as loop:
+            loop.leave_if((done := progress.value) >= count)
             # The last vector starts early enough to end with the row.
-            at = done.minimum(last)
+            at, end = done.minimum(last), done + lanes
+            if body.streaming:
+                # The first vector ends early, where the result's address is aligned.
+                size = stored_type(body.nodes[body.results[0]][1])[0].size
+                end -= (targets[0].address // size + done) & (lanes - 1)
+            end = progress.value = end.minimum(count)
+            full = end - done == lanes
+            if body.streaming:
+                full &= (targets[0].address & (size - 1)) == 0
 
             def leaf(node: Node, at: Value = at, starts: list[Pointer] = starts) -> Parts:
                 if node in known:
@@ -66,13 +80,14 @@ def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
                 return as_computed(load_vector(place, type, parts, lanes), node[1])
 
             values = Evaluation(k, body.nodes, leaf)
-            for whole in k.cases(done + lanes <= count):
+            for whole in k.cases(full):
                 lane = k.lane_numbers(lanes)
                 fresh = (
-                    None if whole else (lane >= (done - at).to(i32)) & (lane < (count - at).to(i32))
+                    None if whole else (lane >= (done - at).to(i32)) & (lane < (end - at).to(i32))
                 )
-                for target, result in zip(targets, body.results, strict=False):
-                    _store(target, at, as_stored(values[result]), fresh)
+                for n, result in enumerate(body.results):
+                    streaming = body.streaming and whole and not n
+                    _store(targets[n], at, as_stored(values[result]), fresh, streaming)
                 for n, (sum_, term) in enumerate(body.sums):
                     if body.along:
                         old = tuple(variable.value for variable in states[n])
@@ -91,12 +106,14 @@ def _blended(new: Parts, old: Parts, fresh: Value | None) -> Parts:
     return new if fresh is None else tuple(map(fresh.select, new, old))
 
 
-def _store(start: Pointer, at: Value, parts: Parts, fresh: Value | None) -> None:
+def _store(
+    start: Pointer, at: Value, parts: Parts, fresh: Value | None, streaming: bool = False
+) -> None:
     type = parts[0].type
     place = start + at * (type.scalar.size * len(parts))
     if fresh is not None:
         parts = _blended(parts, load_vector(place, type.scalar, len(parts), type.lanes), fresh)
-    store_vector(place, parts)
+    store_vector(place, parts, streaming=streaming)
 
 
 def _copy_tile(k: Kernel, size: Value, counts: list[Value], *sides: list[Value]) -> None:
@@ -179,6 +196,7 @@ def drive(k: Kernel, table: Pointer, words: Pointer) -> None:
                     if moving == READ:
                         k.call(body, frame)
         _next_plane(k, entries, accesses, axes, lengths, index, places)
+    k.fence()
 
 
 def _next_plane(

@@ -49,6 +49,9 @@ class Plan:
         constants = sum(operand.words for call, *_ in statements for operand in call.operands)
         groups = groups_of(steps_of(statements, bases, len(bases)), bases, target.least_moved)
         loops = list(map(loop_of, groups))
+        # Whether only shapes and offsets are new.
+        graphs = (Plan, *(loop.nodes for loop in loops))
+        self.familiar = bool(recall(graphs) or not remember(graphs, True))
         buffers = Buffers(bases, loops, len(bases) + constants)
         # For each kernel, the last statement that it stores, and its launches.
         self._parts: list[tuple[int, list[Any]]] = []

@@ -1,5 +1,6 @@
 """Any function of NumPy's, on our arrays: on their own memory on the host, and else on copies."""
 
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -36,11 +37,11 @@ def replaced(thing: Any, function: Callable[[ndarray], Any], depth: int = 0) -> 
         return function(thing)
     if kind not in _CONTAINERS or depth > _MOST_DEPTH:
         return thing
-    if not _may_hold_arrays(thing):
-        return thing
     items = thing.values() if kind is dict else thing
+    if _MAY_HOLD_ARRAYS.isdisjoint(map(type, items)):
+        return thing
     new = [replaced(item, function, depth + 1) for item in items]
-    if all(a is b for a, b in zip(new, items, strict=True)):
+    if all(map(operator.is_, new, items)):
         return thing
     return dict(zip(thing, new, strict=True)) if kind is dict else kind(new)
 
@@ -65,7 +66,7 @@ def lent(array: ndarray) -> NDArray[Any]:
 def gathered(array: ndarray, purpose: str) -> NDArray[Any]:
     """A copy on the host."""
     tape = array._storage.tape
-    if tape is HOST:
+    if tape is HOST or not array.size:
         return downloaded(array)
     with profiled(purpose):
         note_gather(array.nbytes, tape.device, purpose)
@@ -187,6 +188,11 @@ class _Borrowing:
             memory.base.keep = Loan(storage)
 
 
+def converted(box: list[Any]) -> Any:
+    """Ours for the result that `box` alone holds, from a function that had none of our arrays."""
+    return _Borrowing("", False).converted(box)
+
+
 def in_numpy(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -199,7 +205,10 @@ def in_numpy(
     """What it changes in place is written back. A result that is a view of an argument stays one."""
     borrowing = _Borrowing(name or getattr(function, "__name__", "this call"), pure)
     with profiled(borrowing.name):
-        given = replaced((tuple(args), dict(kwargs)), borrowing.take)
+        given = (
+            replaced(tuple(args), borrowing.take),
+            kwargs and replaced(dict(kwargs), borrowing.take),
+        )
         borrowing.tape = tape or borrowing.tape
         try:
             box = [function(*given[0], **given[1])]
@@ -242,14 +251,28 @@ def quick(
             elif kind is _PLAIN or (kind in _CONTAINERS and _may_hold_arrays(x)):
                 return nested(args, kwargs)
             plain.append(x)
-        if kwargs and _may_hold_arrays(kwargs):
-            return nested(args, kwargs)
+        for x in kwargs.values():
+            if (
+                type(x) is ndarray
+                or type(x) is _PLAIN
+                or (type(x) in _CONTAINERS and _may_hold_arrays(x))
+            ):
+                return nested(args, kwargs)
         result, probe = function(*plain, **kwargs), object()
         if type(result) is not _PLAIN:
             if not isinstance(result, (tuple, list)):
                 return result
+        elif plain and result is plain[0]:
+            return args[0]
         elif result.base is None and sys.getrefcount(result) == sys.getrefcount(probe):
             return adopted(result)
+        elif (
+            len(args) == 1
+            and plain[0] is not args[0]
+            and result.base is _owner(plain[0])
+            and is_supported(result)
+        ):
+            return plain_view(args[0], result)
         borrowing, box = _Borrowing(name, False), [result]
         borrowing.views = [(x, x._plain) for x in args if type(x) is ndarray]
         del result
@@ -263,6 +286,10 @@ def quick(
         )
 
     return call
+
+
+def _owner(plain: NDArray[Any]) -> Any:
+    return plain.base if type(plain.base) is _PLAIN else plain
 
 
 def _may_hold_arrays(items: Any) -> bool:

@@ -12,9 +12,7 @@ from ..recording.arrays import (
     blank,
     ndarray,
     on_host,
-    placed,
     plain_view,
-    root_of,
     with_form,
 )
 from ..recording.calls import SCALARS
@@ -67,10 +65,12 @@ def getitem(self: ndarray, key: Any) -> Any:
 
 
 def _view(array: ndarray, outline: Any) -> ndarray:
-    form = array._form
-    form = form_of(outline.shape, outline.strides, form.dtype, form.writeable)
-    offset = array._offset + address_of(outline) - ORIGIN if form.size else 0
-    return placed(array._storage, form, offset, root_of(array))
+    form, view = array._form, blank(ndarray)
+    view._form = form = form_of(outline.shape, outline.strides, form.dtype, form.writeable)
+    view._offset = array._offset + address_of(outline) - ORIGIN if form.size else 0
+    view._plain, view._storage = None, array._storage
+    view._base = array if array._base is None else array._base
+    return view
 
 
 def sliced(array: ndarray, key: Any) -> ndarray:
@@ -84,9 +84,11 @@ def sliced(array: ndarray, key: Any) -> ndarray:
 def setitem(self: ndarray, key: Any, value: Any) -> None:
     storage = self._storage
     x = storage.root
-    if x is not None and type(key) is not ndarray:
+    if x is not None:
         if self._form is not storage.form:
             x = self._plain
+            if type(key) is ndarray and key._storage is WHOLE:
+                key = key._plain
         elif type(key) is not int and not (type(key) is tuple and int in map(type, key)):
             x = None
         if x is not None:
@@ -100,13 +102,21 @@ def setitem(self: ndarray, key: Any, value: Any) -> None:
     if storage is not WHOLE:
         array = with_form(self)
         if not basic:
-            if _written_through(array, key, value):
-                return
-        elif type(array._form.outline[key]) is _PLAIN or not np.ndim(value):
-            if assign(sliced(array, key), value):
-                return
+            done = _written_through(array, key, value)
+        elif type(outline := array._form.outline[key]) is _PLAIN:
+            view = _view(array, outline)
+            if not (done := assign(view, value)) and storage.tape is not HOST:
+                self, key = view, ...
+                if not view.size and type(value) is ndarray:
+                    value = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+        else:
+            done = type(value) in SCALARS and assign(sliced(array, key), value)
+        if done:
+            return
     if storage.tape is HOST and basic and type(value) in SCALARS:
         on_host(self, writing=True)[key] = value
+    elif storage.tape is HOST and basic and type(value) is ndarray and value._storage.tape is HOST:
+        on_host(self, writing=True)[key] = on_host(value)
     else:
         in_numpy(operator.setitem, (self, key, value), name="an assignment")
 

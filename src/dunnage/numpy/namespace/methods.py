@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy._core import _methods  # type: ignore[attr-defined]
 
-from ...memory import view_readers
+from ...memory import array_makers, view_readers
 from ..forms import form_of
 from ..recording.arrays import WHOLE, ndarray, viewed, with_form
 from ..recording.settings import HOST
 from ..recording.transfers import adopted, element, readable
 from . import creation, functions, indexing, protocols, shapes
 from .fallback import arrays_in, gathered, in_numpy, lent, quick
+from .for_pandas import type_tag
 from .modules import exported
-from .operators import operators
+from .operators import array_ufunc, operators
 from .table import IMPLEMENTATIONS, by_numpy, or_numpy, rebound
-from .ufuncs import array_ufunc
 
 Method = Callable[..., Any]
 
@@ -121,12 +121,23 @@ def _become(array: ndarray, other: Any) -> None:
     array._offset = getattr(other, "_offset", 0)
 
 
+def _reshaped_in_place(array: ndarray, shape: Any) -> Any:
+    np.broadcast_to(np.empty((), "V0"), array.shape).reshape(shape)
+    try:
+        return array.reshape(shape, copy=False)
+    except ValueError:
+        text = "Incompatible shape for in-place modification. Use `.reshape()` to make a copy"
+        raise AttributeError(f"{text} with the desired shape.") from None
+
+
 def _geometry(name: str) -> property:
     plain, placed = operator.attrgetter(f"_plain.{name}"), operator.attrgetter(f"_form.{name}")
 
     def change(array: ndarray, value: Any) -> None:
         if array._form is None:
             setattr(array._plain, name, value)
+        elif name == "shape":
+            _become(array, _reshaped_in_place(array, value))
         else:
             _become(array, viewed(array, lambda like: setattr(like, name, value) or like))  # type: ignore[func-returns-value]
 
@@ -260,7 +271,15 @@ def _new(kind: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rebound(name: str) -> Method:
-    return lambda *args, **kwargs: rebound(getattr(_methods, name))(*args, **kwargs)
+    def method(array: ndarray, *args: Any, **kwargs: Any) -> Any:
+        # NumPy's code counts on `out=...` to keep an array of no axes, which never reaches us.
+        return (
+            rebound(getattr(_methods, name))(array, *args, **kwargs)
+            if array.ndim
+            else NotImplemented
+        )
+
+    return method
 
 
 _OWN: dict[str, Method] = {
@@ -304,6 +323,7 @@ def _members() -> Iterator[tuple[str, Any]]:
         "itemsize": lambda array: array.dtype.itemsize,
         "device": operator.attrgetter("_storage.tape.device"),
         "blocks": _blocks,
+        "_typ": type_tag,
         "base": lambda array: (
             array._plain.base if array._base is None and array._storage is WHOLE else array._base
         ),
@@ -353,3 +373,6 @@ def complete_array_type() -> None:
     for name, member in _members():
         setattr(ndarray, name, member)
     view_readers[ndarray] = protocols.lent_view
+    array_makers[ndarray] = lambda array, shape: partial(
+        IMPLEMENTATIONS[np.empty], shape, array.dtype, device=array.device
+    )

@@ -2,21 +2,23 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..recording.arrays import WHOLE, blank, ndarray
+from ..recording.arrays import WHOLE, blank, ndarray, on_host
 from ..recording.calls import SCALARS, elementwise
 from ..recording.settings import settings
-from ..recording.statements import must_report, record
+from ..recording.statements import all_slight, error_state, must_report, record
+from ..recording.transfers import adopted
 from .fallback import in_numpy
-from .ufuncs import apply
+from .ufuncs import ORDINARY, POWERS_OF_TWO, apply, call_method
 
 Method = Callable[..., Any]
 
 _PLAIN = np.ndarray
-_ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
+_REAL = (int, float)
 
 _ARITHMETIC = {
     "add": np.add,
@@ -46,21 +48,21 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 
 def _general(ufunc: Any, python: Method, x: Any, y: Any, out: Any = None) -> Any:
     """NumPy's own operator knows when to give way to another library's."""
-    result = None
-    if (
-        type(x) in _ORDINARY
-        and type(y) in _ORDINARY
-        and not (ufunc is np.matmul and out is not None)
-    ):
-        if ufunc is np.power and type(y) is int and y == 2 and x.dtype == bool:
-            return in_numpy(python, (x, y))
-        result = apply(ufunc, x, y, out=out)
+    usual = type(x) in ORDINARY and type(y) in ORDINARY
+    if usual and not ufunc.signature and ufunc.nout == 1 and all_slight((x, y)):
+        first = on_host(x, writing=out is not None) if type(x) is ndarray else x
+        result = python(first, on_host(y) if type(y) is ndarray else y)
+        return adopted(result) if out is None else out
+    # As an operator, the square of booleans has a type of its own.
+    squared = python is not ufunc is np.power and type(y) is int and y == 2 and x.dtype == bool
+    result = apply(ufunc, x, y, out=out) if usual and not squared else None
     return in_numpy(python, (x, y), name=ufunc.__name__) if result is None else result
 
 
 def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
-    recorded = ufunc not in (np.power, np.matmul)
-    divides, grows = ufunc is np.divide and not reflected, ufunc is not np.matmul
+    grows, divides = not ufunc.signature, ufunc is np.divide and not reflected
+    # These look at their operands' values first.
+    recorded = grows and ufunc is not np.power
 
     def method(self: ndarray, other: Any) -> Any:
         form, kind = self._form, type(other)
@@ -69,49 +71,69 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
             if kind is ndarray:
                 y = other._plain
                 usual = y is not None and other._storage.root is not None
-                if (
-                    usual
-                    and grows
-                    and x.shape != y.shape
-                    and x.size * y.size * 16 > settings.split_bytes
-                ):
+                if usual and grows and x.size * y.size * 16 > settings.split_bytes:
                     usual = _stays_small(x, y)
             else:
-                usual = kind in SCALARS
+                usual = kind in SCALARS or (kind is _PLAIN and _stays_small(x, y))
             if usual and self._storage.root is not None:
                 plain = python(y, x) if reflected else python(x, y)
                 if type(plain) is not _PLAIN:
                     return plain
+                if kind is _PLAIN or not grows:
+                    return adopted(plain)
                 result = blank(ndarray)
                 result._plain, result._storage = plain, WHOLE
                 result._form = result._base = None
                 return result
-        elif recorded and form.shape and not must_report():
-            tape = self._storage.tape
+        elif form.shape and not (error_state(None) and must_report()):
+            tape, own, operand = self._storage.tape, ufunc, other
             if kind is ndarray:
-                kind = other._form if other._storage.tape is tape else None
-            elif kind not in SCALARS or divides:
+                kind = other._form if recorded and other._storage.tape is tape else None
+            elif divides and kind in _REAL and other in POWERS_OF_TWO and form.dtype.char in "fd":
+                own, operand, kind = np.multiply, 1 / other, float
+            elif not recorded or kind not in SCALARS:
                 kind = None
-            if kind is not None and (form.nbytes >= settings.split_bytes or tape.gpu is not None):
+            if kind is not None and (
+                tape.gpu or (form.nbytes >= settings.split_bytes and not tape.pause)
+            ):
                 if reflected:
-                    call, operands = elementwise(ufunc, None, (), kind, form), (other, self)
+                    call, operands = elementwise(own, None, (), kind, form), (operand, self)
                 else:
-                    call, operands = elementwise(ufunc, None, (), form, kind), (self, other)
-                if call is not None and (done := record(call, tape, operands, None)) is not None:
-                    return done
+                    call, operands = elementwise(own, None, (), form, kind), (self, operand)
+                if call is not None and (result := record(call, tape, operands, None)) is not None:
+                    return result
         return _general(ufunc, python, *((other, self) if reflected else (self, other)))
 
     return method
 
 
+@lru_cache(maxsize=512)
+def _binary_ufunc(ufunc: np.ufunc, reflected: bool) -> Method:
+    return _binary(ufunc, ufunc, reflected=reflected)
+
+
+def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    if not kwargs and method == "__call__" and ufunc.nout == 1:
+        if len(inputs) == 2:
+            reflected = inputs[0] is not self
+            return _binary_ufunc(ufunc, reflected)(self, inputs[not reflected])
+        if len(inputs) == 1 and self._form is None and self._storage.root is not None:
+            return adopted(ufunc(self._plain))
+    return call_method(ufunc, method, inputs, kwargs)
+
+
 def _stays_small(x: Any, y: Any) -> bool:
+    if x.shape == y.shape:
+        return True
     try:
         return bool(np.broadcast(x, y).size * max(x.itemsize, y.itemsize) < settings.split_bytes)
     except ValueError:
-        return True
+        return bool(y.nbytes < settings.split_bytes)
 
 
 def _in_place(ufunc: Any, python: Method) -> Method:
+    recorded, divides = ufunc not in (np.power, np.matmul), ufunc is np.divide
+
     def method(self: ndarray, other: Any) -> Any:
         if self._form is None and self._storage.root is not None:
             if type(other) in SCALARS:
@@ -120,6 +142,22 @@ def _in_place(ufunc: Any, python: Method) -> Method:
             if type(other) is ndarray and other._form is None and other._storage.root is not None:
                 python(self._plain, other._plain)
                 return self
+        elif (
+            recorded
+            and (form := self._form) is not None
+            and not (error_state(None) and must_report())
+        ):
+            tape, kind = self._storage.tape, type(other)
+            if kind is ndarray:
+                kind = other._form if other._storage.tape is tape else None
+            elif kind not in SCALARS or divides:
+                kind = None
+            if kind is not None and (
+                tape.gpu or (form.nbytes >= settings.split_bytes and not tape.pause)
+            ):
+                call = elementwise(ufunc, form, (), form, kind)
+                if call is not None and record(call, tape, (self, other), self) is not None:
+                    return self
         return _general(ufunc, python, self, other, self)
 
     return method
@@ -127,7 +165,7 @@ def _in_place(ufunc: Any, python: Method) -> Method:
 
 def _unary(ufunc: Any) -> Method:
     def method(self: ndarray) -> Any:
-        return self.__array_ufunc__(ufunc, "__call__", self)
+        return array_ufunc(self, ufunc, "__call__", self)
 
     return method
 

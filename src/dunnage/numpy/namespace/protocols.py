@@ -1,5 +1,6 @@
 """Handing arrays to other libraries, taking theirs, and printing."""
 
+import sys
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -14,6 +15,7 @@ from ..recording.settings import HOST, tape_on
 from ..recording.storage import Loan, Storage
 from ..recording.transfers import readable
 from .fallback import gathered, in_numpy, lent
+from .for_pandas import would_copy
 from .shapes import to_device
 
 _DLPACK_HOST = 1
@@ -28,7 +30,7 @@ def as_numpy(array: ndarray, dtype: Any = None, copy: bool | None = None) -> NDA
     plain = gathered(array, "converting to a plain NumPy array")
     if dtype is not None and np.dtype(dtype) != plain.dtype:
         return plain.astype(dtype)
-    plain.flags.writeable = bool(copy)
+    plain.flags.writeable = bool(copy) or would_copy(sys._getframe(1))
     return plain
 
 
@@ -50,9 +52,19 @@ def _exported(array: ndarray) -> NDArray[Any] | DeviceArray:
     return lent(array) if array.device == "cpu" else wrap(lent_view(array), array.device)
 
 
-def dlpack(array: ndarray, **options: Any) -> object:
+def dlpack(
+    array: ndarray,
+    /,
+    *,
+    stream: Any = None,
+    max_version: Any = None,
+    dl_device: Any = None,
+    copy: bool | None = None,
+) -> object:
     """While the consumer has the memory, statements about the array run at their line."""
-    return _exported(array).__dlpack__(**options)
+    return _exported(array).__dlpack__(
+        stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+    )
 
 
 def dlpack_device(array: ndarray) -> tuple[int, int]:

@@ -13,7 +13,8 @@ def _drawing(name: str, method: Any) -> Callable[..., Any]:
     def draw(self: Any, *args: Any, **kwargs: Any) -> Any:
         # NumPy's methods call each other, and must get plain arrays. So must a library such as SciPy.
         function = getattr(self._plain, name)
-        by_library = sys._getframe(1).f_globals.get("np") is np
+        caller = sys._getframe(1)
+        by_library = caller.f_globals.get("np") is np and "-packages" in caller.f_code.co_filename
         if not (args or kwargs) or (by_library and not arrays_in((args, kwargs))):
             return function(*args, **kwargs)
         return in_numpy(function, args, kwargs, name=name)

@@ -17,10 +17,10 @@ def is_numpys(thing: object) -> bool:
 
 
 class Rebinding:
-    """`counterpart` gives ours for one of NumPy's objects, or None."""
+    """`counterparts` has ours for NumPy's objects, by their identities."""
 
-    def __init__(self, counterpart: Callable[[Any], Any]) -> None:
-        self._counterpart = counterpart
+    def __init__(self, counterparts: dict[int, Any]) -> None:
+        self._counterparts = counterparts
         self._globals: dict[str, dict[str, Any]] = {}
 
     def function(self, original: Any) -> Callable[..., Any]:
@@ -37,8 +37,8 @@ class Rebinding:
     def seen(self, value: Any) -> Any:
         if isinstance(value, ModuleType):
             return _Module(value, self) if is_numpys(value) else value
-        if (ours := self._counterpart(value)) is not None:
-            return ours
+        if id(value) in self._counterparts:
+            return self._counterparts[id(value)]
         helper = type(value) is FunctionType and is_numpys(value) and value.__name__[0] == "_"
         return self.function(value) if helper and not hasattr(value, "__wrapped__") else value
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ..forms import CODES, array_at, memory_order
 from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, new_array, on_host, viewed, with_form
-from ..recording.settings import HOST, settings, tape_on
-from ..recording.statements import must_report
+from ..recording.settings import HOST, tape_on
+from ..recording.statements import is_slight, must_report
 from ..recording.transfers import adopted, readable, uploaded
 from .fallback import gathered
 
@@ -51,7 +51,7 @@ def astype(
     if dtype not in CODES or casting == "same_value" or not np.can_cast(own, dtype, casting):
         return NotImplemented
     tape = array._storage.tape
-    if array._storage is WHOLE or (tape is HOST and array.nbytes < settings.split_bytes):
+    if array._storage is WHOLE or is_slight(tape, array.nbytes):
         return NotImplemented
     if dtype != own and must_report():
         return NotImplemented

@@ -1,6 +1,5 @@
 """How each of NumPy's functions runs. Any that is not listed here runs in NumPy, on the host."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from operator import attrgetter
@@ -12,7 +11,7 @@ from ..recording.arrays import ndarray
 from ..recording.settings import HOST, settings
 from . import creation, files, functions, protocols, shapes
 from .delegated import delegate, gpu_among
-from .fallback import in_numpy, quick
+from .fallback import arrays_in, converted, in_numpy, quick, replaced
 from .rebinding import Rebinding
 from .ufuncs import scan
 
@@ -38,7 +37,7 @@ compress cumulative_prod cumulative_sum flatnonzero linalg.matmul linalg.tensord
 put_along_axis take_along_axis tensordot
 """
 DELEGATED = """
-argmax argmin einsum inner isin nonzero searchsorted vdot
+argmax argmin inner isin nonzero searchsorted vdot
 fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft fft.irfft2
 fft.irfftn fft.rfft fft.rfft2 fft.rfftn
 linalg.cholesky linalg.det linalg.eigvalsh linalg.inv linalg.solve
@@ -144,7 +143,11 @@ def or_numpy(function: Function, ours: Function, *, pure: bool = False) -> Funct
 
 
 def _later(function: Function) -> Function:
-    return lambda *args, **kwargs: rebound(function)(*args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        box = [rebound(function)(*args, **kwargs)]
+        return box[0] if type(box[0]) is not np.ndarray or "out" in kwargs else converted(box)
+
+    return call
 
 
 def _with_device(ours: Function) -> Function:
@@ -202,15 +205,22 @@ _names = {function: name for name, function in _named(DELEGATED)}
 IMPLEMENTATIONS: dict[Any, Function] = dict(_implementations())
 
 
-def _counterpart(value: Any) -> Any:
-    if value is np.ndarray:
-        return ndarray
-    return (
-        IMPLEMENTATIONS.get(value)
-        if inspect.isroutine(value) or hasattr(value, "_implementation")
-        else None
+def _for_our_arrays(function: Function, ours: Function) -> Function:
+    """So that the little arrays in which NumPy's code keeps widths and shapes stay plain."""
+    return lambda *args, **kwargs: (ours if arrays_in((args, kwargs)) else function)(
+        *args, **kwargs
     )
 
 
-REBINDING = Rebinding(_counterpart)
-rebound = cache(REBINDING.function)
+def _broadcast(*arrays: Any) -> Any:
+    """NumPy's code asks it only for shapes."""
+    return np.broadcast(*replaced(arrays, lambda x: np.broadcast_to(0, x.shape)))
+
+
+_MAKERS = (np.arange, np.broadcast_arrays, np.empty, np.full, np.indices, np.ones, np.zeros)
+_COUNTERPARTS = {
+    id(each): ours if function in _MAKERS else _for_our_arrays(function, ours)
+    for function, ours in IMPLEMENTATIONS.items()
+    for each in (function, getattr(function, "_implementation", function))
+} | {id(np.ndarray): ndarray, id(np.broadcast): _broadcast}
+rebound = cache(Rebinding(_COUNTERPARTS).function)

@@ -10,9 +10,9 @@ import numpy as np
 from ..recording import calls
 from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, viewed, with_form
 from ..recording.calls import SCALARS
-from ..recording.settings import HOST, settings
-from ..recording.statements import compute, must_report
-from ..recording.transfers import adopted, element
+from ..recording.settings import HOST
+from ..recording.statements import compute, is_slight, must_report
+from ..recording.transfers import element
 from .creation import asarray
 from .delegated import delegate, gpu_among
 from .fallback import in_numpy
@@ -20,8 +20,8 @@ from .indexing import at_places, sliced
 
 # A reduction of up to this many terms is recorded as plain arithmetic, which fuses with all else.
 _MOST_UNROLLED = 16
-_ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
-_POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
+ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
+POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
 _SCANS = {np.add: "cumsum", np.multiply: "cumprod"}
 # CuPy's results for these, and for complex numbers, are not close enough to NumPy's.
 _HOST_ONLY = frozenset(
@@ -29,17 +29,15 @@ _HOST_ONLY = frozenset(
 )
 
 
-def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    if method == "__call__" and not kwargs and len(inputs) == 1:
-        if self._form is None and self._storage.root is not None and ufunc.nout == 1:
-            return adopted(ufunc(self._plain))
-    elif "out" in kwargs and len(kwargs["out"]) == 1:
+def call_method(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if "out" in kwargs and len(kwargs["out"]) == 1:
         (kwargs["out"],) = kwargs["out"]
     result = None
-    if _ORDINARY.issuperset(map(type, inputs)) or method == "at":
-        result = _METHODS[method](ufunc, *inputs, **kwargs) if method in _METHODS else None
+    if method in _METHODS and (ORDINARY.issuperset(map(type, inputs)) or method == "at"):
+        result = _METHODS[method](ufunc, *inputs, **kwargs)
     if result is None:
-        return in_numpy(getattr(ufunc, method), inputs, kwargs, name=ufunc.__name__)
+        pure = method != "at" and "out" not in kwargs and ORDINARY.issuperset(map(type, inputs))
+        return in_numpy(getattr(ufunc, method), inputs, kwargs, pure=pure, name=ufunc.__name__)
     return None if method == "at" else result
 
 
@@ -74,7 +72,7 @@ def _simpler(ufunc: np.ufunc, x: Any, y: Any, out: Any) -> Any:
     if type(y) not in (int, float) or x.dtype.char not in "fdFD" or must_report():
         return None
     if ufunc is np.divide:
-        exact = y in _POWERS_OF_TWO and x.dtype.kind == "f"
+        exact = y in POWERS_OF_TWO and x.dtype.kind == "f"
         return compute(np.multiply, (x, 1 / y), out) if exact else None
     if y in (2, -1, 0.5) and (x.dtype.kind == "f" or y == 2):
         return compute({2: np.square, -1: np.reciprocal, 0.5: np.sqrt}[y], (x,), out)
@@ -118,7 +116,7 @@ def _masked(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, where: Any, option
     where = asarray(where)
     if type(out) is not ndarray or out._storage is WHOLE or where.dtype != bool or must_report():
         return None
-    if _negative_power(ufunc, inputs) or out.nbytes < settings.split_bytes * (out.device == "cpu"):
+    if _negative_power(ufunc, inputs) or is_slight(out._storage.tape, out.nbytes):
         return None
     result = apply(ufunc, *inputs, out=np.empty_like(out), **options)
     return None if result is None else compute(np.where, (where, result, out), out)
@@ -159,7 +157,7 @@ def reduce(
     if type(array) is not ndarray or array._storage is WHOLE or must_report():
         return None
     tape, seeded = array._storage.tape, initial is not np._NoValue  # type: ignore[attr-defined]
-    if (tape is HOST and array.nbytes < settings.split_bytes) or out is ... or type(axis) is list:
+    if is_slight(tape, array.nbytes) or out is ... or type(axis) is list:
         return None
     array = with_form(array)
     call = calls.reduction(ufunc, array._form, axis, None if dtype is None else np.dtype(dtype))
@@ -198,6 +196,8 @@ def reduce(
 def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any) -> Any:
     shape, strides = array.shape, array.strides
     count = math.prod(shape[axis] for axis in axes)
+    if is_slight(array._storage.tape, array.size // count * min(array.itemsize, dtype.itemsize)):
+        return None
     if count > 1 and (count > _MOST_UNROLLED or count * count > array.size or dtype.char == "e"):
         return None
     keys = (

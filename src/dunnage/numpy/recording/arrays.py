@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...memory import Buffer, buffer_size
+from ...memory import Buffer
 from ..forms import CODES, ORIGIN, Form, address_of, form_like, form_of
 from .settings import HOST, settings
 from .storage import Storage, over
@@ -82,10 +82,13 @@ def placed(storage: Storage, form: Form, offset: int = 0, base: ndarray | None =
 
 def new_array(form: Form, tape: Tape) -> ndarray:
     """It has no values, and no memory yet."""
+    array = blank(ndarray)
+    array._storage, array._form, array._offset = Storage(tape, form), form, 0
+    array._plain = array._base = None
     if form.nbytes > _SURELY_FITS and form.nbytes > _memory_of(tape):
         # Most likely this raises, and then at the line that NumPy would.
-        return placed(Storage(tape, form, *tape.arena.take([buffer_size(form.nbytes)])), form)
-    return placed(Storage(tape, form), form)
+        tape.settle(array._storage)
+    return array
 
 
 @cache
@@ -137,7 +140,11 @@ def viewed(array: ndarray, function: Callable[[NDArray[Any]], NDArray[Any]]) -> 
     if array._form is None:
         view = function(array._plain)
         return plain_view(array, view) if is_supported(view) and view.flags.aligned else None
-    stand_in = function(array._form.stand_in())
+    try:
+        stand_in = function(array._form.stand_in())
+    except BaseException as error:
+        # A debugger would print the stand-in in those frames, and so read it.
+        raise error.with_traceback(None) from None
     offset = array._offset + address_of(stand_in) - ORIGIN
     return view_at(array, stand_in, offset)
 

@@ -50,7 +50,7 @@ def configure(devices: str | Sequence[str] | None = None, split_bytes: int | Non
         tape = tape_on(names[0].strip() if isinstance(names[0], str) else names[0])
     if split_bytes is not None and (size := operator.index(split_bytes)) < 0:
         raise ValueError(f"split_bytes must be 0 or more, not {size}")
-    settings.tape, settings.split_bytes = tape, size
+    settings.tape, settings.split_bytes, HOST.pause = tape, size, 0
 
 
 def _from_environment() -> None:

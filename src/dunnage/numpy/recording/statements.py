@@ -1,8 +1,10 @@
 """Recording one operation. Each function gives None where NumPy must do it instead."""
 
+import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,11 @@ from .transfers import readable, uploaded
 
 # So many small assignments in a row may wait behind a large statement, as a grid's walls do.
 _MOST_SMALL_WRITES = 32
+# During a tape's pause, arrays of up to this many times the usual size are left to NumPy.
+_PAUSED_SIZE = 16
 
 # `np.geterr` would take as long as all the rest of recording.
-_error_state = _extobj_contextvar.get
+error_state = _extobj_contextvar.get
 
 
 @lru_cache(maxsize=16)
@@ -32,7 +36,7 @@ def _is_strict(state: object) -> bool:
 
 def must_report() -> bool:
     """Whether the program wants to hear of floating-point errors, which kernels do not report."""
-    state = _error_state(None)
+    state = error_state(None)
     return state is not None and _is_strict(state)
 
 
@@ -78,29 +82,45 @@ def _copied(plain: NDArray[Any], tape: Tape) -> ndarray:
     return placed(copy._storage, form_of(plain.shape, strides, plain.dtype, False))
 
 
-def _is_small(operands: Sequence[Any]) -> bool:
+def is_slight(tape: Tape, nbytes: int) -> bool:
+    """Whether NumPy had better do an operation on so many bytes."""
+    if tape.gpu is not None or nbytes < settings.split_bytes:
+        return tape.gpu is None
+    if tape.pause and nbytes < _PAUSED_SIZE * settings.split_bytes:
+        tape.pause -= 1
+        return True
+    return False
+
+
+def all_slight(operands: Sequence[Any]) -> bool:
     """Without making their forms, which for slices of ever new lengths would take long."""
-    arrays = [x for x in operands if type(x) in (ndarray, np.ndarray)]
-    if any(x.nbytes >= settings.split_bytes for x in arrays):
-        return False
-    if any(type(x) is ndarray and x._storage.tape.gpu for x in arrays):
-        return False
-    if len(shapes := {x.shape for x in arrays}) < 2:
-        return True
-    try:
-        size = np.prod(np.broadcast_shapes(*shapes), dtype=object)
-    except ValueError:
-        return True
-    return bool(size * max(x.itemsize for x in arrays) < settings.split_bytes)
+    shapes, nbytes, width = set(), 0, 1
+    for x in operands:
+        if type(x) is ndarray:
+            if x._storage.tape is not HOST:
+                return False
+            x = x._plain if x._form is None else x._form
+        elif type(x) is not np.ndarray:
+            continue
+        shapes.add(x.shape)
+        nbytes, width = max(nbytes, x.nbytes), max(width, x.dtype.itemsize)
+    if len(shapes) > 1:
+        sizes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+        nbytes = math.prod(map(max, sizes)) * width
+    return is_slight(HOST, nbytes)
 
 
 def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None) -> ndarray | None:
     """The operands are scalars, and arrays of that device with the forms that the call was for."""
-    arrays, constants = [x for x in operands if type(x) is ndarray], b""
+    arrays, constants = operands, b""
     if call.packers:
+        arrays, packers = [], iter(call.packers)
         try:
-            scalars = (x for x in operands if type(x) is not ndarray)
-            constants = b"".join([pack(x) for pack, x in zip(call.packers, scalars, strict=True)])
+            for x in operands:
+                if type(x) is ndarray:
+                    arrays.append(x)
+                else:
+                    constants += next(packers)(x)
         except (OverflowError, ValueError, TypeError, struct.error):
             return None
     if out is None:
@@ -119,7 +139,7 @@ def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None)
 
 
 def _record_apart(
-    call: Call, tape: Tape, arrays: list[ndarray], constants: bytes, out: ndarray
+    call: Call, tape: Tape, arrays: Sequence[ndarray], constants: bytes, out: ndarray
 ) -> ndarray:
     """The result goes to a new array, and from there to `out`."""
     apart = calls.retargeted(call)
@@ -133,7 +153,7 @@ def compute(
     function: Any, operands: Sequence[Any], out: Any = None, options: tuple[Any, ...] = ()
 ) -> ndarray | None:
     """`function` is a ufunc with one result, or `np.where`."""
-    if must_report() or _is_small([*operands, out]):
+    if must_report() or all_slight([*operands, out]):
         return None
     target = None
     if out is not None:
@@ -161,17 +181,16 @@ def assign(out: ndarray, value: Any) -> bool:
     """`out[...] = value`, for a view of a large array. Returns whether that was recorded."""
     storage = out._storage
     tape = storage.tape
-    if type(value) is ndarray and value._storage is storage and value._form is out._form:
-        if value._form is not None and value._offset == out._offset and out._form.writeable:
-            return True
-    if tape is HOST and out.nbytes < settings.split_bytes:
+    itself = type(value) is ndarray and value._storage is storage and value._form is out._form
+    if itself and value._offset == out._offset and out._form.writeable:
+        return True
+    if is_slight(tape, out._form.nbytes):
         tape.small_writes += 1
         waiting = storage.slot >= 0 or (type(value) is ndarray and value._storage.written)
         if not waiting or tape.small_writes > _MOST_SMALL_WRITES:
             return False
     else:
         tape.small_writes = 0
-    out = with_form(out)
     if type(value) in SCALARS or type(value) in (list, tuple):
         # NumPy checks Python's numbers against the type, and a sequence's depth against the shape.
         converted = np.empty(np.shape(value)[-out.ndim :] if out.ndim else (), out.dtype)

@@ -18,6 +18,8 @@ from .storage import Storage, over
 MOST_STATEMENTS = 1024
 # Small arrays are copied when a statement takes them. Their copies may add up to this.
 _MOST_COPIED_BYTES = 16 << 20
+# In statements: what one plan costs beside them, how many may be planned in vain, and the pause.
+_PLAN_COST, _MOST_REPLANNED, _PAUSE = 100, 2400, 20_000
 
 # A statement, its constants, and the user's line if a profile is open.
 _Entry = tuple[Statement, bytes, tuple[str, int, str] | None]
@@ -39,6 +41,21 @@ def _counts(things: list[Any]) -> list[int]:
 _UNUSED = _counts([object()])[0]
 
 
+def _states(storages: list[Storage]) -> tuple[Any, ...]:
+    """What a plan must know of each: the fields of a Base."""
+    states: list[Any] = []
+    for storage, count in zip(storages, _counts(storages), strict=False):
+        alive = count > _UNUSED
+        if storage.memory is None:
+            plain = not (alive or storage.anchor)
+            states.append(storage.nbytes if plain else (storage.nbytes, 0, storage.anchor, alive))
+            continue
+        pinned = storage.loans is not None or _counts([storage.memory])[0] > _UNUSED + 1
+        anchor = storage.anchor if storage.fixed or not alive else None
+        states.append((storage.nbytes, storage.memory.size, anchor, alive, pinned))
+    return tuple(states)
+
+
 class Tape:
     """Statements name their storages by number. So one that the program has dropped is known by
     its reference count, and need never be stored."""
@@ -54,25 +71,40 @@ class Tape:
         self.copied = self.small_writes = 0
         # Whether other code has memory that a statement uses, so that it must run at its line.
         self.shared = False
+        # A loop whose slices change their lengths needs a new plan for each pass, which takes longer
+        # than NumPy does on arrays of middling size. So that many operations are then left to NumPy.
+        self.pause = self._replanned = 0
 
     def record(self, call: Call, arrays: Sequence[Any], constants: bytes) -> None:
-        """`arrays` are the target and then the operands, which all lie on this device."""
+        """`arrays` are the target and then the operands, which all lie on this device.
+
+        A signal's handler may use the tape at any call or loop in here. Then this starts again.
+        """
         with self.lock:
             if self.job is not None:
                 self._finish()
-            entries, statement = self.entries, [call]
+            entries, storages = self.entries, self.storages
+            statement: Statement = (call,)
             for array in arrays:
                 storage = array._storage
-                if storage.slot < 0:
-                    self._enlist(storage, array._offset)
-                statement += (storage.slot, array._offset - storage.anchor)
+                if storage.slot >= 0:
+                    statement += (storage.slot, array._offset - storage.anchor)
+                    continue
+                if storage.loans is not None or storage.failure is not None:
+                    self._take_back(storage)
+                    self.shared |= bool(storage.loans)
+                slot = len(storages)
+                if storages is not self.storages or storages[slot:]:
+                    return self.record(call, arrays, constants)
+                storage.root, storage.anchor, storage.slot = None, array._offset, slot
+                storages.append(storage)
+                statement += (slot, 0)
             storage = arrays[0]._storage
             storage.written = True
             if 2 * call.target.nbytes > storage.nbytes:
                 storage.fixed = True
-            entry = (tuple(statement), constants, users_line(call.name) if listeners else None)
+            entry = (statement, constants, users_line(call.name) if listeners else None)
             if entries is not self.entries:
-                # A signal's handler has run the tape meanwhile, and so changed its numbers.
                 return self.record(call, arrays, constants)
             entries.append(entry)
             if self.shared:
@@ -81,14 +113,6 @@ class Tape:
                 self.flush()
             elif len(entries) > MOST_STATEMENTS:
                 self._run_some(MOST_STATEMENTS)
-
-    def _enlist(self, storage: Storage, offset: int) -> None:
-        if storage.loans is not None or storage.failure is not None:
-            self._take_back(storage)
-            self.shared |= bool(storage.loans)
-        storage.root, storage.anchor = None, offset
-        storage.slot = len(self.storages)
-        self.storages.append(storage)
 
     def _take_back(self, storage: Storage) -> None:
         storage.check()
@@ -130,8 +154,15 @@ class Tape:
         while self.job is None:
             entries, count = self.entries, len(self.entries)
             statements, constants, lines = zip(*entries, strict=True) if count else ((), (), ())
-            states = self._states()
+            storages, states = self.storages, _states(self.storages)
+            if entries is not self.entries or count != len(entries):
+                continue
             plan = plan_for(statements, states, most, self.gpu)
+            self._replanned = (
+                0 if plan.repeated else self._replanned + plan.familiar * (plan.count + _PLAN_COST)
+            )
+            if self._replanned > _MOST_REPLANNED and self.gpu is None:
+                self.pause, self._replanned = _PAUSE, 0
             try:
                 fresh = self.arena.take(plan.sizes, repeated=plan.repeated)
             except MemoryError as error:
@@ -139,37 +170,23 @@ class Tape:
                     return self._give_up(str(error))
                 most = plan.count - 1
                 continue
-            job = self._job(plan, states, constants, lines, fresh)
+            job = self._job(plan, storages, states, constants, lines, fresh)
             if entries is self.entries and count == len(entries) and self.job is None:
                 self.job = job
         self._finish()
         return []
 
-    def _states(self) -> tuple[Any, ...]:
-        states: list[Any] = []
-        for storage, count in zip(self.storages, _counts(self.storages), strict=True):
-            alive = count > _UNUSED
-            if storage.memory is None:
-                plain = not (alive or storage.anchor)
-                states.append(
-                    storage.nbytes if plain else (storage.nbytes, 0, storage.anchor, alive)
-                )
-                continue
-            pinned = storage.loans is not None or _counts([storage.memory])[0] > _UNUSED + 1
-            anchor = storage.anchor if storage.fixed or not alive else None
-            states.append((storage.nbytes, storage.memory.size, anchor, alive, pinned))
-        return tuple(states)
-
     def _job(
         self,
         plan: Plan,
+        storages: list[Storage],
         states: tuple[Any, ...],
         constants: Sequence[bytes],
         lines: Sequence[Any],
         fresh: list[Buffer],
     ) -> _Job:
-        storages, count = self.storages, plan.count
-        buffers = [storage.memory for storage in storages]
+        count = plan.count
+        buffers = [storage.memory for storage in storages[: len(states)]]
         addresses = [0 if memory is None else memory.address for memory in buffers]
         changes: list[tuple[Any, str, Any]] = []
         for n in plan.alive:
