@@ -6,17 +6,30 @@ JAX makes a new array.
 
 import numpy
 
+# For JAX, whose arrays are never changed. Either spelling may be the quicker.
+JAX_SPELLINGS = ("at", "pad")
+jax_spelling = "at"
+
 
 def put(array, key, value):
-    if hasattr(array, "at"):
+    if type(array).__module__[0] != "j":
+        array[key] = value
+        return array
+    parts = (*(key if type(key) is tuple else [key]), *[slice(None)] * array.ndim)[: array.ndim]
+    if jax_spelling == "at" or any(type(part) is not slice or part.step for part in parts):
         return array.at[key].set(value)
-    array[key] = value
-    return array
+    np, spans = array.__array_namespace__(), list(map(range, array.shape))
+    widths = [
+        (span[part].start, len(span) - span[part].stop)
+        for span, part in zip(spans, parts, strict=True)
+    ]
+    inside = np.pad(np.ones(array[key].shape, bool), widths)
+    return np.where(inside, np.pad(np.broadcast_to(value, array[key].shape), widths), array)
 
 
 def less(array, key, value):
-    if hasattr(array, "at"):
-        return array.at[key].add(-value)
+    if type(array).__module__[0] == "j":
+        return put(array, key, array[key] - value)
     array[key] -= value
     return array
 
@@ -71,7 +84,7 @@ def advanced(w, u, v, gradient, dt, dx):
 
 def momentum(np, n):
     def step(u, v, p):
-        return put(u, INNER, advanced(u, u, v, p[1:-1, 2:] - p[1:-1, :-2], 1e-3, 0.3)), v, p
+        return put(u, INNER, advanced(u, u, v, p[1:-1, 2:] - p[1:-1, :-2], 1e-5, 0.3)), v, p
 
     return random_fields(np, 3, n, n), step
 

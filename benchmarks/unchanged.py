@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 
 import numpy
+import numpy_programs
 from numpy_programs import KERNELS, PROGRAMS, finite_volumes
 
 import dunnage as dn
@@ -22,37 +24,68 @@ import dunnage.numpy as dnp
 class Runner:
     def __init__(self, np, program, n):
         self.np, (self.fields, self.step) = np, program(np, n)
-        if np.__name__ == "jax.numpy":
-            every = range(len(self.fields))
-            self.step = sys.modules["jax"].jit(self.step, donate_argnums=every)
 
     def run(self, steps):
         start = time.perf_counter()
+        self.advance(steps)
+        return (time.perf_counter() - start) / steps
+
+    def advance(self, steps):
         for _ in range(steps):
             self.fields = self.step(*self.fields)
         if self.np is dnp:
             dnp.synchronize()
-        elif self.np.__name__ == "cupy":
-            self.np.cuda.Device().synchronize()
         elif self.np is not numpy:
-            sys.modules["jax"].block_until_ready(self.fields)
-        return (time.perf_counter() - start) / steps
+            self.np.cuda.Device().synchronize()
 
     def values(self):
-        plain = (dn.asarray(x, "cpu") if self.np.__name__ == "cupy" else x for x in self.fields)
-        return list(map(numpy.from_dlpack if self.np is dnp and not GPU else numpy.asarray, plain))
+        return [dn.asarray(x, "cpu") for x in self.fields]
+
+
+class JaxRunner(Runner):
+    """It compiles a step, or the whole loop, in each spelling, and keeps the quickest."""
+
+    def __init__(self, np, program, n):
+        super().__init__(np, program, n)
+        self.fields, jax, times = list(self.fields), sys.modules["jax"], {}
+
+        def step(fields):
+            return list(self.step(*fields))
+
+        for numpy_programs.jax_spelling in numpy_programs.JAX_SPELLINGS:
+            once = jax.jit(lambda fields: step(fields), donate_argnums=0)
+            loop = jax.jit(
+                lambda fields, steps: jax.lax.fori_loop(0, steps, lambda _, x: step(x), fields),
+                donate_argnums=0,
+            )
+            for self.way in (partial(repeated, once), loop):
+                self.run(1)
+                times[self.way] = self.run(8 if program in KERNELS else 2)
+        self.way = min(times, key=times.get)
+
+    def advance(self, steps):
+        self.fields = sys.modules["jax"].block_until_ready(self.way(self.fields, steps))
+
+
+def repeated(step, fields, steps):
+    for _ in range(steps):
+        fields = step(fields)
+    return fields
 
 
 def race(program, n, steps):
     """The seconds of a step for each module."""
-    runners = [Runner(np, program, n) for np in MODULES]
+    peers = MODULES if program in KERNELS or options.jax_programs else MODULES[:2]
+    runners = [
+        (JaxRunner if np.__name__ == "jax.numpy" else Runner)(np, program, n) for np in peers
+    ]
     for runner in runners:
         runner.run(2)
     for ours, theirs in zip(runners[0].values(), runners[1].values(), strict=True):
         assert abs(ours - theirs).max() <= 1e-9 * abs(theirs).max(), program.__name__
     del ours
     # A peer that is many times slower takes fewer steps.
-    counts = [steps] + [max(1, min(steps, int(0.5 / runner.run(1)))) for runner in runners[1:]]
+    counts = [steps, max(1, min(steps, int(0.5 / runners[1].run(1)))), steps][: len(runners)]
     runners[0].run(steps)
     times = [list(map(Runner.run, runners, counts)) for _ in range(3)]
     return list(map(statistics.median, zip(*times, strict=True)))
@@ -103,6 +136,7 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--threads", type=int, default=1)
 parser.add_argument("--only", help="names of programs, with commas between them")
 parser.add_argument("--no-jax", action="store_true")
+parser.add_argument("--jax-programs", action="store_true", help="JAX takes minutes to compile them")
 options = parser.parse_args()
 GPU = options.device != "cpu"
 if not GPU:

@@ -128,6 +128,7 @@ class Program:
         # Which integer a float that is out of range becomes is left open.
         bounded = value if self.value(view).dtype.kind in "fb" else f"(abs({other}) > 2) * 7"
         symbol, axis = self.random.choice("+-*"), self.random.randrange(len(shape) or 1)
+        inner = ", ".join([self.random.choice(["1:-1", "1:", ":"]) for _ in shape] + ["..."])
         index = [self.random.randrange(-n, n) for n in shape[:1] * 5]
         return self.random.choice(
             [f"{self.name()} = np.asarray({value})"] * 5
@@ -137,6 +138,8 @@ class Program:
             + [
                 self.new(),
                 f"{view}[...] = 5",
+                f"box = {self.random.choice(['np.ones_like', 'np.copy'])}({view}); "
+                f"box[{inner}] = ({bounded})[{inner}]; {self.name()} = box",
                 f"{view}[np.broadcast_to({other} > 3, {shape})] = 1",
                 f"mask = np.broadcast_to({other} > 3, {shape}); {view}[mask] *= 2",
                 f"{view}[{index}] = {view}[{index[::-1]}] + numpy.uint8(1)",
@@ -146,7 +149,7 @@ class Program:
                 f"{self.name()} = np.concatenate([{view}, {view}], {axis})[::2]",
                 f"seen = ({value}).min() + 0",
                 f"seen = {view}[{(0,) * len(shape)}]",
-                f"plain = numpy.ones({shape}); {self.name()} = np.asarray({view} + plain); plain += 1",
+                f"plain = numpy.ones({shape}); a0 = np.asarray({view} + plain); plain += 1",
                 f"plain = numpy.ones({shape}); {self.name()} = np.asarray(plain); plain += {other}",
             ]
         )

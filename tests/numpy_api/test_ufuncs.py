@@ -1,4 +1,4 @@
-"""Every ufunc, on every type, against NumPy; and the elementary functions over their whole range."""
+"""Every ufunc, on every type, against NumPy; and the accuracy of the elementary functions."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,8 @@ from dunnage.expressions import has_operation
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 UFUNCS = sorted({f.__name__ for f in vars(np).values() if type(f) is np.ufunc and not f.signature})
-ROUNDED = """arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt cos cosh deg2rad degrees exp exp2
+ROUNDED = """arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt cos cosh deg2rad degrees
+exp exp2
 expm1 float_power hypot log log10 log1p log2 logaddexp logaddexp2 power rad2deg radians sin sinh tan
 tanh""".split()  # noqa: SIM905
 # The sign of a zero that comes from two zeros is open.

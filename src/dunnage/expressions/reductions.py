@@ -22,8 +22,8 @@ REDUCTIONS = {
 class Accumulator(NamedTuple):
     """How values of the type `code` are reduced. Its state is a few values of one type.
 
-    A `compensated` sum also keeps its rounding errors. So its error does not grow with the number of
-    terms, which matches NumPy's pairwise sums in any order.
+    A `compensated` sum also keeps its rounding errors. So its error does not grow with the number
+    of terms, which matches NumPy's pairwise sums in any order.
     """
 
     name: str
@@ -44,12 +44,12 @@ class Accumulator(NamedTuple):
         return Type("uint", 8) if type.kind == "bool" else type
 
     @property
-    def count(self) -> int:
+    def values(self) -> int:
         return (1 + (self.code[0] == "c")) * (1 + self.compensated)
 
     @property
     def size(self) -> int:
-        return self.count * self.type.size
+        return self.values * self.type.size
 
     @property
     def partial_code(self) -> str:
@@ -70,7 +70,7 @@ class Accumulator(NamedTuple):
             low = -(type.kind == "int") << (type.bits - 1)
             ends = low, 1 if self.code == "b1" else low + (1 << type.bits) - 1
         neutral = {"multiply": 1, "minimum": ends[1], "maximum": ends[0], "bitwise_and": -1}
-        return (k.constant(neutral.get(self._operation, 0), type.vector(lanes)),) * self.count
+        return (k.constant(neutral.get(self._operation, 0), type.vector(lanes)),) * self.values
 
     def added(self, k: Kernel, state: Sequence[Value], parts: Parts) -> Parts:
         terms = [part.to(self.type) for part in parts]
@@ -86,7 +86,7 @@ class Accumulator(NamedTuple):
         return (*totals, *errors)
 
     def merged(self, k: Kernel, state: Sequence[Value], other: Sequence[Value]) -> Parts:
-        half = self.count // (1 + self.compensated)
+        half = self.values // (1 + self.compensated)
         result = self.added(k, state, tuple(other[:half]))
         return (*result[:half], *map(Value.__add__, result[half:], other[half:]))
 
@@ -101,7 +101,7 @@ class Accumulator(NamedTuple):
 
     def result(self, state: Sequence[Value]) -> Parts:
         if self.compensated:
-            half = self.count // 2
+            half = self.values // 2
             # The error of an infinite sum is NaN.
             pairs = zip(state[:half], state[half:], strict=True)
             state = [(abs(error) < math.inf).select(total + error, total) for total, error in pairs]

@@ -35,10 +35,10 @@ class Buffer:
 
 
 class Arena:
-    """On a GPU, a buffer goes back while work on it is still queued, and only that stream reuses it.
+    """On a GPU, a buffer may go back while its work is queued, since only that stream reuses it.
 
-    Beyond a fixed allowance, it keeps idle only what a loop is about to ask for again. It also drops
-    as much as it must allocate, so its total never exceeds the most that was in use.
+    Beyond a fixed allowance, it keeps idle only what a loop is about to ask for again. It also
+    drops as much as it must allocate, so its total never exceeds the most that was in use.
     """
 
     def __init__(self, gpu: Gpu | None) -> None:

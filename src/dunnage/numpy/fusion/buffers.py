@@ -83,7 +83,8 @@ class Buffers:
     def _donor(
         self, number: int, store: Access, loads: Sequence[Access], stores: Sequence[Access]
     ) -> int | None:
-        """A base that is read here for the last time, and only where this store is about to write."""
+        """A base that is read here for the last time, and only where this store is about to
+        write."""
 
         def bytes_of(access: Access) -> object:
             return access.offset, access.strides, access.jumps, item_size(access.code)

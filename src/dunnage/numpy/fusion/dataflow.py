@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...expressions import cost_of
 from ..forms import CODES
-from .maps import Map, View, composed, identity, located, overlap
+from .maps import Map, View, composed, cut, identity, located, overlap
 from .statements import Base, Call, Statement
 
 # A kernel's size is its instructions, and this much for each array and constant.
@@ -33,7 +33,8 @@ class Step:
     """A statement. Each operand is a read, or the number of a constant's first word.
 
     An `inner` step has one reader, and belongs to that one's expression. `cost` and `size` include
-    its own inner steps. It is computed in each of its `uses`: a group, at a map of that one's indices.
+    its own inner steps. It is computed in each of its `uses`: a group, at a map of that one's
+    indices.
     """
 
     number: int
@@ -56,17 +57,22 @@ class Step:
         return math.prod(self.call.shape)
 
 
-def steps_of(statements: Sequence[Statement], bases: Sequence[Base], first_word: int) -> list[Step]:
-    """Their constants lie one after another from `first_word` on."""
+def steps_of(
+    statements: Sequence[Statement], bases: Sequence[Base], first_word: int, least_cut: int
+) -> list[Step]:
+    """Their constants lie one after another from `first_word` on.
+
+    A fill or a copy of `least_cut` bytes or more skips the part that is overwritten next.
+    """
     steps: list[Step] = []
     open_writes: defaultdict[int, list[Step]] = defaultdict(list)
-    for call, *places in statements:
+    for number, (call, *places) in enumerate(statements):
         numbers = iter(places[::2])
         offsets = (at + (bases[n].anchor or 0) for n, at in zip(*[iter(places)] * 2, strict=True))
         target = View(
             next(numbers), next(offsets), call.shape, call.strides, CODES[call.target.dtype]
         )
-        step = Step(len(steps), call, target, [])
+        step = Step(number, call, target, [])
         for operand in call.operands:
             if operand.stored_as is None:
                 step.operands.append(first_word)
@@ -77,7 +83,11 @@ def steps_of(statements: Sequence[Statement], bases: Sequence[Base], first_word:
             )
             step.operands.append(read := Read(view, call.turn or identity(call.shape)))
             _find_writer(step, read, open_writes[view.base])
-        _note_write(step, open_writes[target.base], bases[target.base])
+        writes = open_writes[target.base]
+        large = len(writes) == 1 and 2 * call.target.nbytes > bases[target.base].nbytes >= least_cut
+        if large and (walls := _walls(writes[0], step)):
+            steps[(at := steps.index(writes[0])) : at + 1] = writes[:] = walls
+        _note_write(step, writes, bases[target.base])
         steps.append(step)
     for base, writes in open_writes.items():
         for step in writes if bases[base].alive else ():
@@ -98,6 +108,26 @@ def _find_writer(step: Step, read: Read, writes: list[Step]) -> None:
             write.stored, latest = True, False
         if route is not None:
             return
+
+
+def _walls(old: Step, new: Step) -> list[Step]:
+    """What is left of a fill or a copy around the box that a later step writes."""
+    plain = old.call.name == "cast" and old.call.turn is None and not (old.stored or old.readers)
+    box = located(new.target, old.target) if plain else None
+    if box is None or any(line.step != 1 for line in box) or any(r.writer for r in old.reads):
+        return []
+    inside = [range(line.start, line.start + new.call.shape[line.axis]) for line in box]
+    whole, walls = list(map(range, old.call.shape)), []
+    for axis, span in enumerate(inside):
+        for side in filter(None, (range(span.start), whole[axis][span.stop :])):
+            part = [*inside[:axis], side, *whole[axis + 1 :]]
+            call = replace(old.call, shape=tuple(map(len, part)))
+            operands = [
+                Read(cut(x.view, part), identity(call.shape)) if isinstance(x, Read) else x
+                for x in old.operands
+            ]
+            walls.append(Step(old.number, call, cut(old.target, part), operands))
+    return walls
 
 
 def _note_write(step: Step, writes: list[Step], base: Base) -> None:

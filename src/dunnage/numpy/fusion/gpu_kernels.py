@@ -77,7 +77,8 @@ class _Arguments:
         return self.k.pointer(self._starts[access]) + offset
 
     def run(self, indices: list[Value], inside: Value) -> Evaluation:
-        """Compute the graph for a vector of indices, and store its results where they are inside."""
+        """Compute the graph for a vector of indices, and store its results where they are
+        inside."""
         body, like = self.body, indices[-1]
         offsets = [self.offset(walk, indices, like) for walk in range(len(body.walks))]
         lanes = [[offset.lane(lane) for lane in range(body.lanes)] for offset in offsets]

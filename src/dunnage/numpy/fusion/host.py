@@ -122,7 +122,8 @@ def _streams(loop: Loop, entries: list[list[int]]) -> bool:
 
 
 def _arranged(loop: Loop, lanes: int) -> Loop:
-    """With two axes at least. The last is long, and the one before it suits a transposed operand."""
+    """With two axes at least. The last is long, and the one before it suits a transposed
+    operand."""
     axes = list(range(len(loop.shape)))
     if loop.shape[-1] < max(lanes, 12):
         longer = [axis for axis in axes if loop.shape[axis] >= 4 * lanes]

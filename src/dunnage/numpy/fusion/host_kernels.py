@@ -1,7 +1,7 @@
 """Fused kernels on the CPU.
 
-Each graph is compiled once, as a loop over rows of consecutive elements. One driver serves them all:
-it walks the other axes, and passes strided or short rows through small buffers.
+Each graph is compiled once, as a loop over rows of consecutive elements. One driver serves them
+all: it walks the other axes, and passes strided or short rows through small buffers.
 """
 
 from typing import NamedTuple
@@ -68,9 +68,9 @@ def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
                 size = stored_type(body.nodes[body.results[0]][1])[0].size
                 end -= (targets[0].address // size + done) & (lanes - 1)
             end = progress.value = end.minimum(count)
-            full = end - done == lanes
+            full: Value = end - done == lanes
             if body.streaming:
-                full &= (targets[0].address & (size - 1)) == 0
+                full &= (targets[0].address & (size - 1)) < 1
 
             def leaf(node: Node, at: Value = at, starts: list[Pointer] = starts) -> Parts:
                 if node in known:
@@ -95,11 +95,11 @@ def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
                         for variable, value in zip(states[n], new, strict=True):
                             variable.value = value
                     else:
-                        old = load_vector(totals[n] + at * sum_.size, sum_.type, sum_.count, lanes)
+                        old = load_vector(totals[n] + at * sum_.size, sum_.type, sum_.values, lanes)
                         _store(totals[n], at, sum_.added(k, old, values[term]), fresh)
         for (sum_, _), state, total in zip(body.sums, states, totals, strict=False):
             own = sum_.across_lanes(k, tuple(variable.value for variable in state))
-            store_vector(total, sum_.merged(k, load_vector(total, sum_.type, sum_.count, 1), own))
+            store_vector(total, sum_.merged(k, load_vector(total, sum_.type, sum_.values, 1), own))
 
 
 def _blended(new: Parts, old: Parts, fresh: Value | None) -> Parts:
@@ -236,7 +236,7 @@ def finish_sums(k: Kernel, table: Pointer, words: Pointer, *, sum_: Accumulator)
     for n in k.parallel(count):
         state = list(map(k.variable, sum_.start(k)))
         for part in k.range(0, parts):
-            own = load_vector(partials + (part * count + n) * sum_.size, sum_.type, sum_.count, 1)
+            own = load_vector(partials + (part * count + n) * sum_.size, sum_.type, sum_.values, 1)
             new = sum_.merged(k, [variable.value for variable in state], own)
             for variable, value in zip(state, new, strict=True):
                 variable.value = value

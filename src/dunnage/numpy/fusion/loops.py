@@ -14,8 +14,8 @@ from .maps import Access, Map, View, access_of, composed, identity, item_size
 class Loop(NamedTuple):
     """The axes go from the slowest to the fastest, and the `sums` are over those `reduced`.
 
-    The accesses are the loads, then a store for each of `results`, then a target for each sum. A sum
-    is a reduction's name and a node. The constants are numbers of words.
+    The accesses are the loads, then a store for each of `results`, then a target for each sum. A
+    sum is a reduction's name and a node. The constants are numbers of words.
     """
 
     shape: Ints
@@ -70,9 +70,10 @@ def loop_of(group: Group) -> Loop:
     values: dict[tuple[Step, Map], int] = {}
 
     def read_at(read: Read, map: Map) -> int:
-        known = read.writer and values.get((read.writer, composed(map, read.route, group.shape)))
-        if known is not None:
-            return known
+        if read.writer is not None:
+            known = values.get((read.writer, composed(map, read.route, group.shape)))
+            if known is not None:
+                return known
         access = access_of(read.view, composed(map, read.turn, group.shape), axes)
         return graph.add("load", access.code, loads.setdefault(access, len(loads)))
 
@@ -101,9 +102,17 @@ def loop_of(group: Group) -> Loop:
         else:
             stores[access] = values[step, own]
     reduced = tuple(axis in group.reduced for axis in range(axes))
-    graph_and_accesses = tuple(graph.nodes), (*loads, *stores, *sums)
-    results = tuple(stores.values()), tuple(sums.values()), tuple(constants)
-    return Loop(group.shape, reduced, *graph_and_accesses, *results).with_axes(group.order).merged()
+    accesses, results = (*loads, *stores, *sums), tuple(stores.values())
+    loop = Loop(
+        group.shape,
+        reduced,
+        tuple(graph.nodes),
+        accesses,
+        results,
+        tuple(sums.values()),
+        tuple(constants),
+    )
+    return loop.with_axes(group.order).merged()
 
 
 def copies_around(view: View, nbytes: int, source: int, target: int) -> Iterator[Loop]:

@@ -1,5 +1,6 @@
 """Index maps: which element of one statement each index of another one needs."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -95,6 +96,12 @@ def access_of(view: View, map: Map, axes: int) -> Access:
             strides[axis] += stride * step
             jumps += [(axis, at, by * stride) for at, by in own]
     return Access(view.base, offset, tuple(strides), view.code, tuple(sorted(jumps)))
+
+
+def cut(view: View, box: Sequence[range]) -> View:
+    offset = view.offset + sum(span.start * s for span, s in zip(box, view.strides, strict=True))
+    strides = tuple(s * (len(span) > 1) for span, s in zip(box, view.strides, strict=True))
+    return View(view.base, offset, tuple(map(len, box)), strides, view.code)
 
 
 def located(part: View, whole: View) -> Map | None:

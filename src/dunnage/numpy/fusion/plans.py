@@ -35,7 +35,8 @@ class Plan:
 
     Its words are each base's address, those statements' constants, and the addresses of new buffers
     of `sizes` bytes. Afterwards the bases in `moved` lie in other buffers, counted without the
-    constants. The `rest` of the statements use the bases in `kept`, and the program itself has those in `alive`.
+    constants. The `rest` of the statements use the bases in `kept`, and the program itself has
+    those in `alive`.
     """
 
     def __init__(
@@ -47,18 +48,20 @@ class Plan:
         statements, later = statements[:count], {each[0] for each in self.kept}
         bases = [base._replace(alive=True) if n in later else base for n, base in enumerate(bases)]
         constants = sum(operand.words for call, *_ in statements for operand in call.operands)
-        groups = groups_of(steps_of(statements, bases, len(bases)), bases, target.least_moved)
+        steps = steps_of(statements, bases, len(bases), target.least_moved)
+        groups = groups_of(steps, bases, target.least_moved)
         loops = list(map(loop_of, groups))
         # Whether only shapes and offsets are new.
         graphs = (Plan, *(loop.nodes for loop in loops))
         self.familiar = bool(recall(graphs) or not remember(graphs, True))
         buffers = Buffers(bases, loops, len(bases) + constants)
-        # For each kernel, the last statement that it stores, and its launches.
-        self._parts: list[tuple[int, list[Any]]] = []
+        self.last_stored = [group.stored[0].number for group in groups]
+        self._launches: list[list[Any]] = []
+        self._programs: dict[int, Program] = {}
         for number, (group, loop) in enumerate(zip(groups, loops, strict=True)):
             placed = buffers.placed(number, group, loop)
             launches = [each for part in placed for each in target.lowered(part, buffers.scratch)]
-            self._parts.append((group.stored[0].number, launches))
+            self._launches.append(launches)
         self.sizes = buffers.sizes
         self.moved = [
             (base, word if word < len(bases) else word - constants)
@@ -71,22 +74,13 @@ class Plan:
 
     @cached_property
     def program(self) -> Program:
-        return self._target.program([each for _, launches in self._parts for each in launches])
+        return self._target.program([each for launches in self._launches for each in launches])
 
-    @cached_property
-    def parts(self) -> list[tuple[int, Callable[[], Program]]]:
-        """For a profile: each kernel's last statement, and what compiles the kernel."""
-        return [(last, _Part(self._target, launches)) for last, launches in self._parts]
-
-
-class _Part:
-    def __init__(self, target: Target, launches: list[Any]) -> None:
-        self._target, self._launches = target, launches
-        self._program: Program | None = None
-
-    def __call__(self) -> Program:
-        self._program = self._program or self._target.program(self._launches)
-        return self._program
+    def part(self, number: int) -> Program:
+        """For a profile: one group's kernels alone."""
+        if number not in self._programs:
+            self._programs[number] = self._target.program(self._launches[number])
+        return self._programs[number]
 
 
 def _renumbered(
@@ -94,7 +88,8 @@ def _renumbered(
 ) -> tuple[list[Statement], list[tuple[int, int, bool, bool]]]:
     """The statements as if they had been recorded on a new tape, and their bases.
 
-    Each has its old number, how far its anchor moves, whether they write it, and whether most of it.
+    Each has its old number, how far its anchor moves, whether they write it, and whether most of
+    it.
     """
     rest, shifts, numbers, written, fixed = [], dict[int, int](), dict[int, int](), set(), set()
     for call, *places in statements:
@@ -137,7 +132,8 @@ def plan_for(
 ) -> Plan:
     """For all statements if there are at most `most`, and else for about half that many.
 
-    It takes fewer where they would need too much memory. Each state is a Base's fields, or the first.
+    It takes fewer where they would need too much memory. Each state is a Base's fields, or the
+    first.
     """
     key = (statements, states, most, gpu)
     plan: Plan | None = recall(key)

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """An operation on every index of `shape`, whose results have the type `code` and go to `target`.
+    """An operation on every index of `shape`. Its results, of the type `code`, go to `target`.
 
     A reduction's `strides` are 0 along the axes that are `reduced`. With `turn`, the operands are
     read at other indices, as `roll` does.
@@ -47,9 +47,9 @@ Statement = tuple[Any, ...]
 class Base(NamedTuple):
     """The memory under an array and its views, as a plan finds it.
 
-    `capacity` is 0 if it has no buffer yet. The `anchor` is where its offsets count from. With None,
-    the plan serves any anchor, as in a loop over rows. It is `alive` if the program can still reach
-    it, and `pinned` if something knows its address.
+    `capacity` is 0 if it has no buffer yet. The `anchor` is where its offsets count from. With
+    None, the plan serves any anchor, as in a loop over rows. It is `alive` if the program can still
+    reach it, and `pinned` if something knows its address.
     """
 
     nbytes: int

@@ -36,7 +36,7 @@ def _filled(function: Any, miniature: Any, shape: tuple[int, ...], tape: Any, fo
         return None
     array = new_array(form, tape)
     if form.size and function not in (np.empty, np.empty_like):
-        array[...] = miniature.flat[0]  # type: ignore[index]
+        array[...] = miniature.flat[0]
     return array
 
 
@@ -46,9 +46,9 @@ def from_shape(function: Any) -> Callable[..., Any]:
     def make(shape: Any, *args: Any, device: Any = None, like: Any = None, **kwargs: Any) -> Any:
         sizes = (shape,) if type(shape) is int and shape >= 0 else _sizes(shape)
         if function is np.full:
-            value = args[0] if args else kwargs.get("fill_value")
+            value: Any = args[0] if args else kwargs.get("fill_value")
             if sizes is not None and (np.ndim(value) or type(value) is ndarray):
-                return _full_of(sizes, *args, device=device, **kwargs)
+                return _full_of(device, sizes, *args, **kwargs)
         if sizes is not None and math.prod(sizes) * _WIDEST < settings.split_bytes and not device:
             plain = function(shape, *args, **kwargs)
             return small(plain) if plain.dtype in CODES else plain
@@ -61,9 +61,7 @@ def from_shape(function: Any) -> Callable[..., Any]:
     return make
 
 
-def _full_of(
-    shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", device: Any = None
-) -> Any:
+def _full_of(device: Any, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
     value = asarray(fill_value)
     array = from_shape(np.empty)(
         shape, value.dtype if dtype is None else dtype, order, device=device
@@ -82,7 +80,7 @@ def from_prototype(function: Any) -> Callable[..., Any]:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if type(a) is not ndarray and not is_supported(a):
             return NotImplemented
-        value = given.get("fill_value")
+        value: Any = given.get("fill_value")
         if np.ndim(value) or type(value) is ndarray:
             del given["fill_value"]
             array = from_prototype(np.empty_like)(a, device=device, **given)
@@ -137,7 +135,7 @@ def _stacked(items: Any) -> Any:
     dtype = np.result_type(*(part.dtype for part in parts))
     result = new_array(dense_form((len(parts), *parts[0].shape), dtype), tape_of(parts))
     for n, part in enumerate(parts):
-        result[n, ...] = part  # type: ignore[index]
+        result[n, ...] = part
     return result
 
 

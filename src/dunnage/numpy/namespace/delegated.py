@@ -117,7 +117,8 @@ def delegate(
     kwargs: Mapping[str, Any] = {},
     work: Callable[..., Any] | str | None = None,
 ) -> Any:
-    """`function` of NumPy's, which changes only `out`. A GPU does `work`, or the function so named."""
+    """`function` of NumPy's, which changes only `out`. A GPU does `work`, or the function so
+    named."""
     tape, out = gpu_among((args, dict(kwargs))), kwargs.get("out")
     if tape is not None and out is None:
         name = function.__name__
@@ -137,6 +138,6 @@ def delegate(
     elif tape is not None and type(out) is ndarray:
         result = delegate(function, args, {k: v for k, v in kwargs.items() if k != "out"}, work)
         if (result.shape, result.dtype) == (out.shape, out.dtype):
-            out[...] = result  # type: ignore[index]
+            out[...] = result
             return out
     return in_numpy(function, args, kwargs, pure=out is None)

@@ -139,7 +139,6 @@ class _Borrowing:
         for array, view in self.views:
             if result is view:
                 return array
-        view = None
         if result.base is not None and (found := self._view(result)) is not None:
             return found if type(found) is ndarray else result
         # It is ours alone if nothing else refers to it, or to the array that owns its memory.
@@ -185,7 +184,7 @@ class _Borrowing:
                 HOST,
                 Buffer(mirror.address, storage.nbytes, mirror.memory),
             )
-            memory.base.keep = Loan(storage)
+            memory.base.keep = Loan(storage)  # type: ignore[union-attr]
 
 
 def converted(box: list[Any]) -> Any:
@@ -202,7 +201,8 @@ def in_numpy(
     name: str = "",
     tape: Tape | None = None,
 ) -> Any:
-    """What it changes in place is written back. A result that is a view of an argument stays one."""
+    """What it changes in place is written back. A result that is a view of an argument stays
+    one."""
     borrowing = _Borrowing(name or getattr(function, "__name__", "this call"), pure)
     with profiled(borrowing.name):
         given = (

@@ -1,4 +1,4 @@
-"""pandas tells NumPy's arrays from others by their type, in two places where that changes results."""
+"""The two places where pandas would treat our arrays otherwise than NumPy's."""
 
 import sys
 from types import FrameType

@@ -40,7 +40,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     elif type(source) is not ndarray or not np.can_cast(source.dtype, dst.dtype, casting):
         return NotImplemented
     if where is True:
-        dst[...] = source  # type: ignore[index]
+        dst[...] = source
         return None
     mask = asarray(where)
     chosen = (
@@ -74,7 +74,7 @@ def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) 
     )
     start = 0
     for part in parts:
-        result[(*[slice(None)] * axis, slice(start, start := start + part.shape[axis]))] = part  # type: ignore[index]
+        result[(*[slice(None)] * axis, slice(start, start := start + part.shape[axis]))] = part
     return result
 
 
@@ -116,7 +116,9 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if isinstance(repeats, (int, np.integer)) and repeats >= 0:
-        spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, repeats, *after))
+        spread = np.broadcast_to(
+            np.expand_dims(a, axis + 1), (*before, length, int(repeats), *after)
+        )
         return spread.copy().reshape(*before, length * int(repeats), *after)
     if a._storage.tape is HOST:
         return NotImplemented
@@ -161,8 +163,9 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
         return np.rint(a)
     if a.dtype.kind != "f" or abs(decimals) > 22:
         return NotImplemented
+    x: Any = a
     scale = 10.0 ** abs(decimals)
-    return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    return np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:

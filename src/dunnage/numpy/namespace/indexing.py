@@ -122,7 +122,8 @@ def setitem(self: ndarray, key: Any, value: Any) -> None:
 
 
 def _parts(array: ndarray, key: Any) -> list[Any] | None:
-    """A key's parts, with index arrays as ours. None if it is wrong or rare, which NumPy can say."""
+    """A key's parts, with index arrays as ours. None if it is wrong or rare, which NumPy can
+    say."""
     parts = []
     for part in key if type(key) is tuple else (key,):
         if type(part) not in _BASIC:
@@ -130,7 +131,7 @@ def _parts(array: ndarray, key: Any) -> list[Any] | None:
             if type(part) is not ndarray or part.dtype.kind not in "biu":
                 return None
             if not part.ndim and part.dtype.kind != "b":
-                part = operator.index(part)  # type: ignore[arg-type]
+                part = operator.index(part)
             elif not part.ndim:
                 return None
         parts.append(part)
@@ -196,7 +197,7 @@ def at_places(array: ndarray, key: Any, value: Any, ufunc: np.ufunc | None) -> b
         if sum(map(_is_mask, parts)) == len(parts) == 1 and offsets.ndim == 1 < value.ndim:
             return False
         while value.ndim > offsets.ndim and value.shape[0] == 1:
-            value = value[0, ...]  # type: ignore[index]
+            value = value[0, ...]
         values = np.broadcast_to(value.astype(dtype, copy=False), offsets.shape)
     except (TypeError, ValueError, IndexError):
         return False

@@ -8,7 +8,7 @@ from types import GenericAlias
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy._core import _methods  # type: ignore[attr-defined]
+from numpy._core import _methods
 
 from ...memory import array_makers, view_readers
 from ..forms import form_of
@@ -83,7 +83,7 @@ class _Flat:
         if self.index == len(self):
             raise StopIteration
         self.index += 1
-        return self.base[np.unravel_index(self.index - 1, self.base.shape)]  # type: ignore[index]
+        return self.base[np.unravel_index(self.index - 1, self.base.shape)]
 
     def __getitem__(self, key: Any) -> Any:
         return self.base.ravel()[key].copy()
@@ -108,8 +108,8 @@ def _setflags(array: ndarray, write: Any = None, align: Any = None, uic: Any = N
     if form is None:
         array._plain.setflags(write, align, uic)
     elif write is not None:
-        owner = array._storage.form if array._base is None else array._base
-        if write and not (owner.writeable if array._base is None else owner.flags.writeable):
+        owner = array._storage.form if array._base is None else array._base.flags
+        if write and not owner.writeable:
             raise ValueError("cannot set WRITEABLE flag to True of this array")
         array._form = form_of(form.shape, form.strides, form.dtype, bool(write))
 
@@ -201,7 +201,7 @@ def _length(array: ndarray) -> int:
     return len(array._plain if array._form is None else array._form.outline)
 
 
-def _iterate(array: ndarray) -> Iterator[Any]:
+def _iterate(array: ndarray) -> Any:
     if not array.ndim:
         raise TypeError("iteration over a 0-d array")
     if array._storage is WHOLE and array.ndim == 1:
@@ -210,18 +210,18 @@ def _iterate(array: ndarray) -> Iterator[Any]:
 
 
 def _format(array: ndarray, specification: str) -> str:
-    return _of_one_value(format)(array, specification) if specification else str(array)  # type: ignore[no-any-return]
+    return _of_one_value(format)(array, specification) if specification else str(array)
 
 
 def _fill(array: ndarray, value: Any) -> None:
     (converted := np.empty((), array.dtype)).fill(value)
-    array[...] = converted  # type: ignore[index]
+    array[...] = converted
 
 
 def _sort(array: ndarray, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     if array._storage.tape is HOST or axis is None:
         return NotImplemented
-    array[...] = np.sort(array, axis, *args, **kwargs)  # type: ignore[index]
+    array[...] = np.sort(array, axis, *args, **kwargs)
     return None
 
 
@@ -318,7 +318,7 @@ def _members() -> Iterator[tuple[str, Any]]:
             yield name, by_numpy(member)
     yield from operators()
     yield from ((name, _geometry(name)) for name in ("shape", "strides", "dtype", "size", "nbytes"))
-    properties = {
+    properties: dict[str, Method] = {
         "ndim": lambda array: len(array.shape),
         "itemsize": lambda array: array.dtype.itemsize,
         "device": operator.attrgetter("_storage.tape.device"),
@@ -359,7 +359,7 @@ def _members() -> Iterator[tuple[str, Any]]:
         "__copy__": lambda array: array.copy("K"),
         "__deepcopy__": lambda array, memo: array.copy("K"),
         "__reduce__": lambda array: (exported(np.array), (gathered(array, "pickling"),)),
-        "__class_getitem__": classmethod(GenericAlias),  # type: ignore[arg-type]
+        "__class_getitem__": classmethod(GenericAlias),
         "__array__": protocols.as_numpy,
         "__array_ufunc__": array_ufunc,
         "__array_function__": _array_function,

@@ -1,4 +1,4 @@
-"""Python's operators. A program spends most of its recording here, so the usual cases come first."""
+"""Python's operators. Most recording happens here, so the usual cases come first."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -65,6 +65,8 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
     recorded = grows and ufunc is not np.power
 
     def method(self: ndarray, other: Any) -> Any:
+        kind: Any
+        result: Any
         form, kind = self._form, type(other)
         if form is None:
             x, y = self._plain, other
@@ -147,6 +149,7 @@ def _in_place(ufunc: Any, python: Method) -> Method:
             and (form := self._form) is not None
             and not (error_state(None) and must_report())
         ):
+            kind: Any
             tape, kind = self._storage.tape, type(other)
             if kind is ndarray:
                 kind = other._form if other._storage.tape is tape else None

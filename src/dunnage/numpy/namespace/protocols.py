@@ -76,7 +76,7 @@ def dlpack_device(array: ndarray) -> tuple[int, int]:
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
     if type(x) is ndarray:
-        result = x[...]  # type: ignore[index]
+        result = x[...]
     elif x.__dlpack_device__()[0] == _DLPACK_HOST:
         result = in_numpy(np.from_dlpack, (x,), {"copy": None if copy else copy})
     else:
@@ -112,7 +112,7 @@ def printed(function: Callable[..., str]) -> Callable[..., Any]:
             for n in array.shape
         )
         for corner in product(*ends):
-            plain[corner] = readable(array[corner])  # type: ignore[index]
+            plain[corner] = readable(array[corner])
         return function(plain, **kwargs)
 
     return text

@@ -11,7 +11,8 @@ from .fallback import arrays_in, in_numpy
 
 def _drawing(name: str, method: Any) -> Callable[..., Any]:
     def draw(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # NumPy's methods call each other, and must get plain arrays. So must a library such as SciPy.
+        # NumPy's methods call each other, and must get plain arrays. So must a library such as
+        # SciPy.
         function = getattr(self._plain, name)
         caller = sys._getframe(1)
         by_library = caller.f_globals.get("np") is np and "-packages" in caller.f_code.co_filename

@@ -25,7 +25,8 @@ def fold(
     *,
     nodes: tuple[Node, ...],
 ) -> None:
-    """The offsets are sorted. The graph takes the target's element and a value, and gives the next."""
+    """The offsets are sorted. The graph takes the target's element and a value, and gives the
+    next."""
     offsets, (code, value_code) = offsets.of(i64), (node[1] for node in nodes[:2])
 
     def load(place: Pointer, code: str, index: Any) -> Parts:
@@ -65,7 +66,7 @@ def scatter(target: ndarray, offsets: Any, values: Any, ufunc: np.ufunc | None =
         graph.cast(graph.add(ufunc.__name__, value_code, graph.cast(old, value_code), new), code)
     kernel = gpu_kernel(fold, tape.gpu, _THREADS, nodes=tuple(graph.nodes))
     with tape.lock:
-        arrays = (target, offsets, values)
+        arrays: Any = (target, offsets, values)
         for array in arrays:
             tape.settle(array._storage)
         addresses = [array._storage.memory.address + array._offset for array in arrays]

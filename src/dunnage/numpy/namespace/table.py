@@ -125,8 +125,8 @@ OWN: dict[str, dict[str, Function]] = {
 }
 # These look at their arguments' sizes themselves.
 _FOR_ANY_SIZE = """
-array asanyarray asarray ascontiguousarray asfortranarray astype broadcast_arrays empty from_dlpack full
-ones zeros
+array asanyarray asarray ascontiguousarray asfortranarray astype broadcast_arrays empty from_dlpack
+full ones zeros
 """
 
 

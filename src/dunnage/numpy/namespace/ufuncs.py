@@ -22,7 +22,7 @@ from .indexing import at_places, sliced
 _MOST_UNROLLED = 16
 ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
 POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
-_SCANS = {np.add: "cumsum", np.multiply: "cumprod"}
+_SCANS: dict[Any, str] = {np.add: "cumsum", np.multiply: "cumprod"}
 # CuPy's results for these, and for complex numbers, are not close enough to NumPy's.
 _HOST_ONLY = frozenset(
     ("spacing", "nextafter", "gcd", "lcm", "ldexp", "frexp", "modf", "reciprocal")
@@ -151,12 +151,12 @@ def reduce(
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
-    initial: Any = np._NoValue,  # type: ignore[attr-defined]
+    initial: Any = np._NoValue,
     where: Any = True,
 ) -> Any:
     if type(array) is not ndarray or array._storage is WHOLE or must_report():
         return None
-    tape, seeded = array._storage.tape, initial is not np._NoValue  # type: ignore[attr-defined]
+    tape, seeded = array._storage.tape, initial is not np._NoValue
     if is_slight(tape, array.nbytes) or out is ... or type(axis) is list:
         return None
     array = with_form(array)
@@ -189,7 +189,7 @@ def reduce(
         return result if result.shape else element(result)
     if type(out) is not ndarray or (out.shape, out.dtype) != (result.shape, dtype):
         return None
-    out[...] = result  # type: ignore[index]
+    out[...] = result
     return out
 
 
@@ -247,7 +247,7 @@ def _outer(ufunc: np.ufunc, x: Any, y: Any, **kwargs: Any) -> Any:
     x, y = asarray(x), asarray(y)
     if type(x) is not ndarray or type(y) is not ndarray:
         return None
-    return apply(ufunc, x[(..., *[None] * y.ndim)], y, **kwargs)  # type: ignore[index]
+    return apply(ufunc, x[(..., *[None] * y.ndim)], y, **kwargs)
 
 
 def _at(ufunc: np.ufunc, array: Any, key: Any, *values: Any) -> Any:

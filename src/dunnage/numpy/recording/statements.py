@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy._core.umath import _extobj_contextvar  # type: ignore[attr-defined]
+from numpy._core.umath import _extobj_contextvar
 from numpy.typing import NDArray
 
 from ..forms import Form, form_like, form_of
@@ -44,7 +44,7 @@ def tape_of(operands: Sequence[Any]) -> Tape:
     """A result lies with its operands: on a GPU if one does. Plain arrays have no say."""
     tapes = [x._storage for x in operands if type(x) is ndarray and x._storage is not WHOLE]
     own = [storage.tape for storage in tapes if storage.tape.gpu or not storage.loans]
-    return next((tape for tape in own if tape.gpu), own[0] if own else settings.tape)  # type: ignore[no-any-return]
+    return next((tape for tape in own if tape.gpu), own[0] if own else settings.tape)
 
 
 def _taken(x: Any) -> Any:

@@ -29,9 +29,9 @@ class Storage:
     """It was made for an array of `form`, and gets `memory` when a kernel first needs that.
 
     `root` is that array as NumPy's, if it is on the host and no statement about it waits. Otherwise
-    `slot` may be its number on the `tape`, where its offsets count from `anchor`. It is `written` if
-    such a statement changes it, and `fixed` if one changes most of it. `loans` is None if other code
-    has not had its memory, and empty if none has it now.
+    `slot` may be its number on the `tape`, where its offsets count from `anchor`. It is `written`
+    if such a statement changes it, and `fixed` if one changes most of it. `loans` is None if other
+    code has not had its memory, and empty if none has it now.
     """
 
     __slots__ = (

@@ -26,7 +26,8 @@ _Entry = tuple[Statement, bytes, tuple[str, int, str] | None]
 
 
 class _Job(NamedTuple):
-    """`run` can be called again after Ctrl-C. The `changes` follow it: objects, names and values."""
+    """`run` can be called again after Ctrl-C. The `changes` follow it: objects, names and
+    values."""
 
     run: Callable[[], None]
     changes: tuple[list[Any], list[str], list[Any]]
@@ -71,8 +72,9 @@ class Tape:
         self.copied = self.small_writes = 0
         # Whether other code has memory that a statement uses, so that it must run at its line.
         self.shared = False
-        # A loop whose slices change their lengths needs a new plan for each pass, which takes longer
-        # than NumPy does on arrays of middling size. So that many operations are then left to NumPy.
+        # A loop whose slices change their lengths needs a new plan for each pass, which takes
+        # longer than NumPy does on arrays of middling size. So that many operations are then left
+        # to NumPy.
         self.pause = self._replanned = 0
 
     def record(self, call: Call, arrays: Sequence[Any], constants: bytes) -> None:
@@ -209,25 +211,24 @@ class Tape:
         words = pack(f"{len(addresses)}q", *addresses) + b"".join(constants[:count])
         words += pack(f"{len(fresh)}q", *(buffer.address for buffer in fresh))
         run = self._profiled(plan, words, lines) if listeners else plan.program(words)
-        return _Job(run, tuple(zip(*changes, strict=True)), buffers)  # type: ignore[arg-type]
+        return _Job(run, tuple(zip(*changes, strict=True)), buffers)
 
     def _profiled(self, plan: Plan, words: bytes, lines: Sequence[Any]) -> Callable[[], None]:
         """Each kernel counts for the last line whose result it stores."""
-        parts = deque(plan.parts)
+        started: dict[int, Callable[[], None]] = {}
 
         def run() -> None:
-            while parts:
-                with uninterrupted(), timed(lines[parts[0][0]] or ("(earlier)", 0, ""), inner=True):
-                    parts[0][1]()(words)()
-                    parts.popleft()
+            for n, last in enumerate(plan.last_stored):
+                with timed(lines[last] or ("(earlier)", 0, ""), inner=True):
+                    started.setdefault(n, plan.part(n)(words))()
                     if self.gpu is not None:
                         self.gpu.synchronize(LEGACY_STREAM)
 
         return run
 
     def _finish(self) -> None:
-        job = self.job
-        assert job is not None
+        if (job := self.job) is None:
+            return
         job.run()
         # One call that runs no Python, so that Ctrl-C finds all of these made, or none.
         changes = map(setattr, *job.changes)
@@ -262,7 +263,7 @@ def tape_for(device: str) -> Tape:
 
 
 def synchronize() -> None:
-    """Run all statements that have been recorded, and wait for them. Call it before reading a clock.
+    """Run all recorded statements, and wait for them. Call it before reading a clock.
 
     Raises:
         MemoryError: if there was no room for some array's values.

@@ -61,7 +61,7 @@ def downloaded(array: ndarray) -> NDArray[Any]:
         dense = new_array(form := call.target, tape)
         tape.record(call, (dense, array), b"")
         array = dense
-    result = np.empty_like(form.stand_in(), subok=False)
+    result: NDArray[Any] = np.empty_like(form.stand_in(), subok=False)
     copy_out(array._storage, array._offset, form.nbytes, address_of(result))
     return result
 
