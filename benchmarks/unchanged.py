@@ -52,7 +52,8 @@ class JaxRunner(Runner):
         def step(fields):
             return list(self.step(*fields))
 
-        for numpy_programs.jax_spelling in numpy_programs.JAX_SPELLINGS:
+        for spelling in numpy_programs.JAX_SPELLINGS:
+            numpy_programs.jax_spelling = spelling
             once = jax.jit(lambda fields: step(fields), donate_argnums=0)
             loop = jax.jit(
                 lambda fields, steps: jax.lax.fori_loop(0, steps, lambda _, x: step(x), fields),

@@ -64,6 +64,16 @@ def edge_values(dtype):
     return np.array([*sizes, *np.negative(sizes), np.nan], dtype)
 
 
+def failures(check, cases):
+    found = []
+    for case in cases:
+        try:
+            check(case)
+        except AssertionError as error:
+            found.append(f"{case}: {str(error)[:600]}")
+    return print(*found, sep="\n") or found
+
+
 def ulps(ours, exact):
     """Where the exact value rounds to no finite number, ours must be the same."""
     rounded = exact.astype(ours.dtype)
@@ -94,12 +104,20 @@ def test_each_ufunc_has_numpys_values_at_the_edges_of_each_type(xp, code):
             continue
         if code[0] == "f" or name not in ROUNDED:
             results[name] = ufunc(*ours[: ufunc.nin]), expected
-    for name, (result, expected) in results.items():
+
+    def check(name):
+        result, expected = results[name]
         if name in ROUNDED:
-            assert result.dtype == expected.dtype, name
-            assert ulps(np.asarray(result), expected.astype("g")) <= 4, name
+            assert result.dtype == expected.dtype
+            error = ulps(np.asarray(result), expected.astype("g"))
+            if error > 4 and name == "logaddexp":
+                # Near 0, NumPy's own result has lost more than that.
+                error = ulps(np.asarray(result), np.logaddexp(*grids, dtype="g"))
+            assert error <= 4
         else:
-            assert_same(*(x + 0 if name in EXTREMES else x for x in (result, expected)), note=name)
+            assert_same(*(x + 0 if name in EXTREMES else x for x in (result, expected)))
+
+    assert not failures(check, results)
 
 
 def whole_range(dtype, generator):
@@ -147,9 +165,11 @@ def test_complex_functions_are_near_numpys_and_have_its_special_values(xp, code)
     parts = [0, -0.0, 0.3, -1, 2.5, 90, -710, 710, np.inf, -np.inf, np.nan]
     z = np.array([complex(a, b) for a in parts for b in parts], code)
     grids = [each.ravel() for each in np.meshgrid(z, z)]
-    for ufunc in (getattr(np, name) for name in UFUNCS):
-        if not any(types.startswith("D" * ufunc.nin + "-") for types in ufunc.types):
-            continue
+    z = np.concatenate(
+        [z, np.prod(np.random.default_rng(0).normal(size=(3, 999, 2)) @ [1, 1j], 0)], dtype=code
+    )
+
+    def check(ufunc):
         operands = grids if ufunc.nin == 2 else [z]
         ours, theirs = np.asarray(ufunc(*map(xp.array, operands))), ufunc(*operands)
         assert ours.dtype == theirs.dtype
@@ -161,7 +181,12 @@ def test_complex_functions_are_near_numpys_and_have_its_special_values(xp, code)
             )
         info = np.finfo(code)
         ours, theirs = ours[finite].astype("G"), theirs[finite].astype("G")
-        assert (abs(ours - theirs) <= 4 * info.eps * abs(theirs) + info.tiny).all(), ufunc.__name__
+        assert (abs(ours - theirs) <= 4 * info.eps * abs(theirs) + info.tiny).all()
+
+    ufuncs = [getattr(np, name) for name in UFUNCS]
+    assert not failures(
+        check, [f for f in ufuncs if any(t.startswith("D" * f.nin + "-") for t in f.types)]
+    )
 
 
 TYPES = ["?", "i1", "u1", "i2", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
@@ -185,6 +210,12 @@ def test_a_sum_is_at_least_as_accurate_as_numpys(xp, code, shape, axis):
     exact = values.astype("G").sum(axis)
     errors = [np.max(abs(np.asarray(x.sum(axis)) - exact)) for x in (xp.array(values), values)]
     assert errors[0] <= max(errors[1], np.spacing(np.max(abs(values.sum(axis)))) / 2)
+
+
+def test_subnormal_numbers_are_not_taken_for_zeros(xp):
+    tiny = np.array([0, 3, 0, 9, 1, -2], "f4").repeat(50) * np.float32(1e-42)
+    for work in (np.nonzero, np.argmax, np.argmin, np.cumsum, np.sort, lambda x: np.isin(x, x[:1])):
+        assert_same(work(xp.array(tiny)), work(tiny), layout=False)
 
 
 def test_a_sum_has_the_same_bits_on_any_number_of_threads(xp):

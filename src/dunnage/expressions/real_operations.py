@@ -57,13 +57,21 @@ def _integer_power(k: Kernel, x: Value, y: Value) -> Value:
 def _shifted(x: Value, count: Value, *, left: bool) -> Value:
     inside = count.to(Type("uint", x.type.bits)) < x.type.bits
     if not left and x.type.kind == "int":
-        return x >> inside.select(count, x.type.bits - 1)
-    count = inside.select(count, 0)
+        return x >> (inside.select(count, -1) & (x.type.bits - 1))
+    # For a GPU, LLVM would drop a choice around a plain shift, and with it the count's upper half.
+    count &= x.type.bits - 1
     return inside.select(x << count if left else x >> count, 0)
 
 
 def _tangent(k: Kernel, x: Value) -> Value:
     return Value.__truediv__(*elementary.sine_and_cosine(k, x.to(f64))).to(x.type.scalar)
+
+
+def _next_after(x: Value, y: Value) -> Value:
+    bits = x.bits_as(Type("int", x.type.bits, x.type.lanes))
+    moved = ((x < y) ^ (x < 0.0)).select(bits + 1, bits - 1).bits_as(x.type)
+    moved = (x == 0.0).select(bits.like(1).bits_as(x.type).with_sign_of(y), moved)
+    return ((x != x) | (y != y)).select(math.nan, (x == y).select(y, moved))
 
 
 def _sign(x: Value) -> Value:
@@ -147,6 +155,7 @@ _TABLE: dict[str, dict[str, Operation]] = {
         "absolute": _plain(abs),
         "fabs": _plain(abs),
         "copysign": _plain(Value.with_sign_of, 2),
+        "nextafter": _plain(_next_after, 10),
         "signbit": _plain(Value.sign_bit),
         "isinf": _plain(lambda x: abs(x) == math.inf),
         "isfinite": _plain(lambda x: abs(x) < math.inf),

@@ -12,16 +12,17 @@ from .statements import Base
 class Buffers:
     """Buffers are known by the words that hold their addresses.
 
-    Base n starts in word n. The new buffers, of `sizes` bytes, have the words from `first_word` on.
+    From `first_word` on come those of the bases that have one, and then new ones of `sizes` bytes.
     """
 
     def __init__(self, bases: Sequence[Base], loops: Sequence[Loop], first_word: int) -> None:
-        self._bases, self._first_word = bases, first_word
+        given = [n for n, base in enumerate(bases) if base.capacity]
+        self._bases, self._first_word = bases, first_word + len(given)
         self.sizes: list[int] = []
-        self.words = {n: n for n, base in enumerate(bases) if base.capacity}
-        self._capacities = {n: bases[n].capacity for n in self.words}
+        self.words = {n: word for word, n in enumerate(given, first_word)}
+        self._capacities = {word: bases[n].capacity for n, word in self.words.items()}
         self._last = {access.base: n for n, loop in enumerate(loops) for access in loop.accesses}
-        self._free = [n for n in self.words if self._ends(n, -1)]
+        self._free = [self.words.pop(n) for n in given if self._ends(n, -1)]
 
     def _ends(self, base: int, number: int) -> bool:
         """Whether its buffer is free after that loop."""

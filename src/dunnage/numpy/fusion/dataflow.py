@@ -57,14 +57,13 @@ class Step:
         return math.prod(self.call.shape)
 
 
-def steps_of(
-    statements: Sequence[Statement], bases: Sequence[Base], first_word: int, least_cut: int
-) -> list[Step]:
-    """Their constants lie one after another from `first_word` on.
+def steps_of(statements: Sequence[Statement], bases: Sequence[Base], least_cut: int) -> list[Step]:
+    """Their constants lie one after another from word 0 on.
 
     A fill or a copy of `least_cut` bytes or more skips the part that is overwritten next.
     """
     steps: list[Step] = []
+    first_word = 0
     open_writes: defaultdict[int, list[Step]] = defaultdict(list)
     for number, (call, *places) in enumerate(statements):
         numbers = iter(places[::2])

@@ -70,7 +70,7 @@ def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
             end = progress.value = end.minimum(count)
             full: Value = end - done == lanes
             if body.streaming:
-                full &= (targets[0].address & (size - 1)) < 1
+                full &= (targets[0].address & (size - 1)) == 0
 
             def leaf(node: Node, at: Value = at, starts: list[Pointer] = starts) -> Parts:
                 if node in known:
@@ -119,7 +119,7 @@ def _store(
 def _copy_tile(k: Kernel, size: Value, counts: list[Value], *sides: list[Value]) -> None:
     """Each side is an address and two strides. The first is the target."""
     # Across a transposed array, the rows are the nearer neighbours.
-    far = [sum(side[n].maximum(-side[n]) for side in sides) for n in (1, 2)]
+    far = [Value.__add__(*(side[n].maximum(-side[n]) for side in sides)) for n in (1, 2)]
     across = (far[0] < far[1]) & (counts[0] >= 8)
     slow, fast = across.select(*counts[::-1]), across.select(*counts)
     steps = [(across.select(side[2], side[1]), across.select(*side[1:])) for side in sides]

@@ -33,28 +33,31 @@ class Target(Protocol):
 class Plan:
     """It runs `count` statements.
 
-    Its words are each base's address, those statements' constants, and the addresses of new buffers
-    of `sizes` bytes. Afterwards the bases in `moved` lie in other buffers, counted without the
-    constants. The `rest` of the statements use the bases in `kept`, and the program itself has
-    those in `alive`.
+    Its words are their constants, the addresses of the bases that are `given`, and those of new
+    buffers of `sizes` bytes. A floating base's address includes its anchor. Afterwards, the bases
+    in `moved` lie in other buffers of those two lists, and those in `ended` leave the tape.
+
+    The `rest` of the statements use the bases in `kept`. For each, `shifts` moves its anchor, and
+    `written` and `fixed` say whether they write it, and whether most of it.
     """
 
     def __init__(
         self, statements: Sequence[Statement], bases: Sequence[Base], count: int, target: Target
     ) -> None:
         self.count, self.repeated, self._target = count, False, target
-        self.rest, self.kept = _renumbered(statements[count:], bases)
-        self.alive = [n for n, base in enumerate(bases) if base.alive]
-        statements, later = statements[:count], {each[0] for each in self.kept}
+        self._renumber(statements[count:], bases)
+        statements, later = statements[:count], set(self.kept)
+        self.ended = [n for n, base in enumerate(bases) if base.alive and n not in later]
+        self.given = [(n, base.anchor is None) for n, base in enumerate(bases) if base.capacity]
         bases = [base._replace(alive=True) if n in later else base for n, base in enumerate(bases)]
         constants = sum(operand.words for call, *_ in statements for operand in call.operands)
-        steps = steps_of(statements, bases, len(bases), target.least_moved)
+        steps = steps_of(statements, bases, target.least_moved)
         groups = groups_of(steps, bases, target.least_moved)
         loops = list(map(loop_of, groups))
         # Whether only shapes and offsets are new.
         graphs = (Plan, *(loop.nodes for loop in loops))
         self.familiar = bool(recall(graphs) or not remember(graphs, True))
-        buffers = Buffers(bases, loops, len(bases) + constants)
+        buffers = Buffers(bases, loops, constants)
         self.last_stored = [group.stored[0].number for group in groups]
         self._launches: list[list[Any]] = []
         self._programs: dict[int, Program] = {}
@@ -63,14 +66,26 @@ class Plan:
             launches = [each for part in placed for each in target.lowered(part, buffers.scratch)]
             self._launches.append(launches)
         self.sizes = buffers.sizes
-        self.moved = [
-            (base, word if word < len(bases) else word - constants)
-            for base, word in buffers.words.items()
-            if word != base and bases[base].alive
-        ]
+        words = buffers.words.items()
+        self.moved = [(n, word - constants) for n, word in words if bases[n].alive]
         given = sum(base.nbytes for base in bases if base.capacity)
         least = max(_live_bytes(statements, bases))
         self.wasteful = given + sum(self.sizes) > least + least // 16 + _ALLOWANCE
+
+    def _renumber(self, statements: Sequence[Statement], bases: Sequence[Base]) -> None:
+        """As if they had been recorded on a new tape."""
+        self.rest: list[Statement] = []
+        shifts, numbers, written, fixed = dict[int, int](), dict[int, int](), set(), set()
+        for call, *places in statements:
+            written.add(places[0])
+            if 2 * call.target.nbytes > bases[places[0]].nbytes:
+                fixed.add(places[0])
+            for at in range(0, len(places), 2):
+                shift = shifts.setdefault(base := places[at], places[at + 1])
+                places[at : at + 2] = numbers.setdefault(base, len(numbers)), places[at + 1] - shift
+            self.rest.append((call, *places))
+        self.kept, self.shifts = list(shifts), list(shifts.values())
+        self.written, self.fixed = ([n in each for n in shifts] for each in (written, fixed))
 
     @cached_property
     def program(self) -> Program:
@@ -81,26 +96,6 @@ class Plan:
         if number not in self._programs:
             self._programs[number] = self._target.program(self._launches[number])
         return self._programs[number]
-
-
-def _renumbered(
-    statements: Sequence[Statement], bases: Sequence[Base]
-) -> tuple[list[Statement], list[tuple[int, int, bool, bool]]]:
-    """The statements as if they had been recorded on a new tape, and their bases.
-
-    Each has its old number, how far its anchor moves, whether they write it, and whether most of
-    it.
-    """
-    rest, shifts, numbers, written, fixed = [], dict[int, int](), dict[int, int](), set(), set()
-    for call, *places in statements:
-        written.add(places[0])
-        if 2 * call.target.nbytes > bases[places[0]].nbytes:
-            fixed.add(places[0])
-        for at in range(0, len(places), 2):
-            shift = shifts.setdefault(base := places[at], places[at + 1])
-            places[at : at + 2] = numbers.setdefault(base, len(numbers)), places[at + 1] - shift
-        rest.append((call, *places))
-    return rest, [(n, shift, n in written, n in fixed) for n, shift in shifts.items()]
 
 
 def _live_bytes(statements: Sequence[Statement], bases: Sequence[Base]) -> list[int]:

@@ -10,8 +10,9 @@ import numpy as np
 from ...sharded import is_sliced, sliced_slabs
 from ..forms import CODES, dense_form, enlarged, form_like
 from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, small
+from ..recording.calls import conversion
 from ..recording.settings import HOST, settings, tape_on
-from ..recording.statements import tape_of
+from ..recording.statements import is_slight, tape_of
 from .fallback import arrays_in, in_numpy
 from .shapes import is_contiguous, to_device
 
@@ -75,6 +76,17 @@ def from_prototype(function: Any) -> Callable[..., Any]:
     names = ("fill_value",) * (function is np.full_like) + ("dtype", "order", "subok", "shape")
 
     def make(a: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if type(a) is ndarray and a._form is not None and not (args or kwargs or device):
+            call = conversion(a._form, a._form.dtype, "K")
+            if (
+                call is not None
+                and function is not np.full_like
+                and not is_slight(a._storage.tape, a.nbytes)
+            ):
+                array = new_array(call.target, tape_of([a]))
+                if function is not np.empty_like:
+                    array[...] = int(function is np.ones_like)
+                return array
         if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
             return NotImplemented
         given = {**dict(zip(names, args, strict=False)), **kwargs}

@@ -32,6 +32,12 @@ def gpu_among(things: Any) -> Tape | None:
     return next((x._storage.tape for x in arrays_in(things) if x._storage.tape.gpu), None)
 
 
+def widened(x: Any) -> Any:
+    """In single precision, CuPy takes subnormal numbers for 0."""
+    single = type(x) is ndarray and x.dtype.char in "fF" and x._storage.tape.gpu
+    return x.astype(np.result_type(x.dtype, np.float64)) if single else x
+
+
 def on_gpu(tape: Tape, work: Callable[..., Any], args: Sequence[Any]) -> Any:
     """work(library, *args), or NotImplemented if the library is missing or refuses.
 

@@ -11,9 +11,9 @@ from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, new_array, with_form
 from ..recording.calls import SCALARS
 from ..recording.settings import HOST
-from ..recording.statements import compute, tape_of
+from ..recording.statements import compute, record_new, tape_of
 from ..recording.transfers import uploaded
-from .creation import asarray
+from .creation import asanyarray, asarray
 from .delegated import delegate, gpu_among
 from .fallback import in_numpy, replaced
 from .indexing import at_places
@@ -27,7 +27,7 @@ def _or_numpy(result: Any) -> Any:
 
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
-        return delegate(np.nonzero, (asarray(condition),))
+        return np.nonzero(asarray(condition))
     return _or_numpy(compute(np.where, (condition, *choices)) if len(choices) == 2 else None)
 
 
@@ -79,25 +79,26 @@ def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) 
 
 
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    a = np.asanyarray(a) if isinstance(a, np.ndarray) and type(a) is not np.ndarray else asarray(a)
-    if type(a) is not ndarray or a._storage is WHOLE or not a.size or not a.ndim:
+    a = asanyarray(a)
+    if type(a) is not ndarray or a._storage is WHOLE:
+        return NotImplemented
+    shape = (a := with_form(a))._form.shape
+    if not shape or 0 in shape:
         return NotImplemented
     if axis is None:
         flat = roll(a.ravel(), shift, 0)
         return flat if flat is NotImplemented else flat.reshape(a.shape)
-    shifts, a = [0] * a.ndim, with_form(a)
+    shifts = [0] * len(shape)
     if type(shift) is type(axis) is int:
-        shifts[normalize_axis_index(axis, a.ndim)] = shift
+        shifts[normalize_axis_index(axis, len(shape))] = shift
     else:
         pairs = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
         if pairs.ndim > 1:
             return NotImplemented
         for by, along in pairs:
             shifts[along] += int(by)
-    call, tape = calls.rolling(a._form, tuple(map(operator.mod, shifts, a.shape))), a._storage.tape
-    result = new_array(call.target, tape)
-    tape.record(call, (result, a), b"")
-    return result
+    call, tape = calls.rolling(a._form, tuple(map(operator.mod, shifts, shape))), a._storage.tape
+    return record_new(call, tape, a, None, False)
 
 
 def broadcast_arrays(*arrays: Any, subok: bool = False) -> Any:

@@ -10,7 +10,14 @@ import numpy as np
 from ..recording.arrays import WHOLE, blank, ndarray, on_host
 from ..recording.calls import SCALARS, elementwise
 from ..recording.settings import settings
-from ..recording.statements import all_slight, error_state, must_report, record
+from ..recording.statements import (
+    all_slight,
+    error_state,
+    is_slight,
+    must_report,
+    record,
+    record_new,
+)
 from ..recording.transfers import adopted
 from .fallback import in_numpy
 from .ufuncs import ORDINARY, POWERS_OF_TWO, apply, call_method
@@ -62,7 +69,7 @@ def _general(ufunc: Any, python: Method, x: Any, y: Any, out: Any = None) -> Any
 def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
     grows, divides = not ufunc.signature, ufunc is np.divide and not reflected
     # These look at their operands' values first.
-    recorded = grows and ufunc is not np.power
+    recorded, squares = grows and ufunc is not np.power, ufunc is np.power and not reflected
 
     def method(self: ndarray, other: Any) -> Any:
         kind: Any
@@ -93,17 +100,22 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
                 kind = other._form if recorded and other._storage.tape is tape else None
             elif divides and kind in _REAL and other in POWERS_OF_TWO and form.dtype.char in "fd":
                 own, operand, kind = np.multiply, 1 / other, float
+            elif squares and kind is int and other == 2 and form.dtype.char in "fd":
+                own, operand, kind = np.multiply, self, form
             elif not recorded or kind not in SCALARS:
                 kind = None
             if kind is not None and (
                 tape.gpu or (form.nbytes >= settings.split_bytes and not tape.pause)
             ):
-                if reflected:
-                    call, operands = elementwise(own, None, (), kind, form), (operand, self)
-                else:
-                    call, operands = elementwise(own, None, (), form, kind), (self, operand)
-                if call is not None and (result := record(call, tape, operands, None)) is not None:
-                    return result
+                call = (
+                    elementwise(own, None, (), kind, form)
+                    if reflected
+                    else elementwise(own, None, (), form, kind)
+                )
+                if call is not None:
+                    result = record_new(call, tape, self, operand, reflected)
+                    if result is not None:
+                        return result
         return _general(ufunc, python, *((other, self) if reflected else (self, other)))
 
     return method
@@ -119,8 +131,13 @@ def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
         if len(inputs) == 2:
             reflected = inputs[0] is not self
             return _binary_ufunc(ufunc, reflected)(self, inputs[not reflected])
-        if len(inputs) == 1 and self._form is None and self._storage.root is not None:
+        form, tape = self._form, self._storage.tape
+        if len(inputs) == 1 and form is None and self._storage.root is not None:
             return adopted(ufunc(self._plain))
+        if len(inputs) == 1 and form is not None and form.shape and not must_report():
+            call = None if is_slight(tape, form.nbytes) else elementwise(ufunc, None, (), form)
+            if call is not None:
+                return record_new(call, tape, self, None, False)
     return call_method(ufunc, method, inputs, kwargs)
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..forms import CODES, array_at, memory_order
 from ..recording import calls
-from ..recording.arrays import WHOLE, ndarray, new_array, on_host, viewed, with_form
+from ..recording.arrays import WHOLE, ndarray, on_host, viewed, with_form
 from ..recording.settings import HOST, tape_on
-from ..recording.statements import is_slight, must_report
+from ..recording.statements import is_slight, must_report, record_new
 from ..recording.transfers import adopted, readable, uploaded
 from .fallback import gathered
 
@@ -61,11 +61,7 @@ def astype(
         array = array.real
     array = with_form(array)
     call = calls.conversion(array._form, dtype, order or "K")
-    if call is None:
-        return NotImplemented
-    result = new_array(call.target, tape)
-    tape.record(call, (result, array), b"")
-    return result
+    return NotImplemented if call is None else record_new(call, tape, array, None, False)
 
 
 def copy(array: Any, order: Any = "C") -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from ..recording.arrays import ndarray
 from ..recording.settings import HOST, settings
 from . import creation, files, functions, protocols, shapes
-from .delegated import delegate, gpu_among
+from .delegated import delegate, gpu_among, widened
 from .fallback import arrays_in, converted, in_numpy, quick, replaced
 from .rebinding import Rebinding
 from .ufuncs import scan
@@ -161,7 +161,13 @@ def _with_device(ours: Function) -> Function:
 
 
 def _delegating(function: Function) -> Function:
-    return lambda *args, **kwargs: delegate(function, args, kwargs, _names[function])
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compares = function in (np.argmax, np.argmin, np.isin, np.nonzero, np.searchsorted)
+        return delegate(
+            function, [*map(widened, args)] if compares else args, kwargs, _names[function]
+        )
+
+    return call
 
 
 def _sized(function: Function, ours: Function) -> Function:

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from ..forms import form_of
 from ..recording import calls
-from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, viewed, with_form
+from ..recording.arrays import WHOLE, is_supported, ndarray, with_form
 from ..recording.calls import SCALARS
 from ..recording.settings import HOST
-from ..recording.statements import compute, is_slight, must_report
-from ..recording.transfers import element
+from ..recording.statements import compute, is_slight, must_report, record_new, tape_of
+from ..recording.transfers import element, readable
 from .creation import asarray
-from .delegated import delegate, gpu_among
+from .delegated import delegate, gpu_among, widened
 from .fallback import in_numpy
 from .indexing import at_places, sliced
 
@@ -23,10 +24,15 @@ _MOST_UNROLLED = 16
 ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
 POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
 _SCANS: dict[Any, str] = {np.add: "cumsum", np.multiply: "cumprod"}
-# CuPy's results for these, and for complex numbers, are not close enough to NumPy's.
-_HOST_ONLY = frozenset(
-    ("spacing", "nextafter", "gcd", "lcm", "ldexp", "frexp", "modf", "reciprocal")
-)
+# CuPy gives NumPy's values for these, in double precision and away from infinities and NaNs.
+_BY_CUPY = {
+    "f": frozenset((np.arccosh, np.arcsinh, np.arctanh, np.cbrt, np.logaddexp)),
+    "c": frozenset(
+        getattr(np, name)
+        for name in """arccos arccosh arcsin arcsinh arctan arctanh cos cosh expm1 log log10
+        log1p log2 power sign sin sinh sqrt tan tanh""".split()  # noqa: SIM905
+    ),
+}
 
 
 def call_method(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -56,7 +62,8 @@ def apply(ufunc: Any, *inputs: Any, out: Any = None, where: Any = True, **option
     if where is not True:
         return _masked(ufunc, inputs, out, where, options)
     if ufunc is np.divmod:
-        return apply(np.floor_divide, *inputs), apply(np.remainder, *inputs)
+        both = apply(np.floor_divide, *inputs), apply(np.remainder, *inputs)
+        return None if both[0] is None else both
     result = None
     if not options and type(inputs[0]) is ndarray and (ufunc is np.power or ufunc is np.divide):
         result = _simpler(ufunc, inputs[0], inputs[1], out)
@@ -94,22 +101,34 @@ def _by_library(
     ufunc: np.ufunc, inputs: Sequence[Any], out: Any, options: dict[str, Any], scalar: bool
 ) -> Any:
     kwargs = options if scalar else {**options, "out": ... if out is None else out}
-    tape = gpu_among(inputs)
-    if tape is not None and not options and ufunc.__name__ not in _HOST_ONLY:
-        given = [x if type(x) in SCALARS else asarray(x) for x in inputs]
-        try:
-            kinds = (getattr(x, "dtype", bool if type(x) is bool else type(x)) for x in given)
-            types = ufunc.resolve_dtypes((*(np.dtype(k) if k is bool else k for k in kinds), None))
-        except TypeError:
-            return None
-        # The kernels have all that CuPy does rightly for integers.
-        if all(dtype.char in "fdFD" for dtype in types[:-1]) and any(map(np.ndim, given)):
-            cast = [
-                x.astype(t, copy=False) if type(x) is ndarray else t.type(x)
-                for x, t in zip(given, types, strict=False)
-            ]
-            return delegate(ufunc, cast, {} if out is None else {"out": out})
+    given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if gpu_among(inputs) else []
+    if given and not (options or must_report()) and any(map(np.ndim, given)):
+        dtype = np.result_type(*given, 1.0)
+        if dtype.kind == np.result_type(*given).kind and ufunc in _BY_CUPY[dtype.kind]:
+            result = _by_cupy(ufunc, given, dtype)
+            if out is None:
+                return result
+            if (out.shape, out.dtype) == (result.shape, dtype):
+                out[...] = result
+                return out
     return in_numpy(ufunc, inputs, kwargs, pure=out is None)
+
+
+def _by_cupy(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any) -> Any:
+    """In single precision it would take subnormal numbers for 0."""
+    wide, device = np.result_type(dtype, np.float64), tape_of(inputs).device
+    given = np.broadcast_arrays(
+        *(asarray(x, dtype, device=device).astype(wide, copy=False) for x in inputs)
+    )
+    result = delegate(ufunc, given).astype(dtype, copy=False)
+    if dtype.kind == "c":
+        usual = np.isfinite(result)
+        for x in given:
+            usual &= np.isfinite(x) & (x != 0)
+        if not usual.all():
+            with np.errstate(all="ignore"):
+                result[~usual] = ufunc(*(readable(x[~usual]).astype(dtype) for x in given))
+    return result
 
 
 def _masked(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, where: Any, options: Any) -> Any:
@@ -178,13 +197,14 @@ def reduce(
         return reduce(ufunc, chosen, axis, dtype, out, keepdims, initial)
     result: Any = _unrolled(ufunc, array, call.reduced, dtype)
     if result is None:
-        result = new_array(call.target, tape)
-        tape.record(call, (result, array), b"")
+        result = record_new(call, tape, array, None, False)
     if seeded:
         ufunc(np.array(initial, dtype), result, out=result)
     if not keepdims:
-        result = viewed(result, lambda stand_in: stand_in.squeeze(call.reduced))
-        result._base = None
+        form = result._form
+        axes = [n for n in range(len(form.shape)) if n not in call.reduced]
+        shape, strides = (tuple(map(each.__getitem__, axes)) for each in (form.shape, form.strides))
+        result._form = form_of(shape, strides, dtype, True)
     if out is None:
         return result if result.shape else element(result)
     if type(out) is not ndarray or (out.shape, out.dtype) != (result.shape, dtype):
@@ -196,9 +216,9 @@ def reduce(
 def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any) -> Any:
     shape, strides = array.shape, array.strides
     count = math.prod(shape[axis] for axis in axes)
-    if is_slight(array._storage.tape, array.size // count * min(array.itemsize, dtype.itemsize)):
-        return None
     if count > 1 and (count > _MOST_UNROLLED or count * count > array.size or dtype.char == "e"):
+        return None
+    if is_slight(array._storage.tape, array.size // count * min(array.itemsize, dtype.itemsize)):
         return None
     keys = (
         [slice(n, n + 1) for n in range(size)] if axis in axes else [slice(None)]
@@ -231,6 +251,8 @@ def _accumulate(
 def scan(ufunc: np.ufunc, array: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
     """`cumsum` or `cumprod`."""
     name = _SCANS[ufunc]
+    if gpu_among(array) and array.dtype.char in "fF" and dtype is out is None:
+        return scan(ufunc, widened(array), axis).astype(array.dtype)
 
     def work(library: Any, array: Any, axis: Any, dtype: Any) -> Any:
         if axis is None or array.ndim == 0:

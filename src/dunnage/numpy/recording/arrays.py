@@ -12,9 +12,7 @@ from ...memory import Buffer
 from ..forms import CODES, ORIGIN, Form, address_of, form_like, form_of
 from .settings import HOST, settings
 from .storage import Storage, over
-from .tapes import Tape
-
-_SURELY_FITS = 1 << 30
+from .tapes import SURELY_FITS, Tape, blank as blank
 
 
 class _ArrayType(type):
@@ -67,8 +65,6 @@ class ndarray(metaclass=_ArrayType):
 WHOLE = Storage(HOST, form_of((), (), np.dtype(np.uint8), True))
 WHOLE.root = np.empty(())
 
-blank = object.__new__
-
 
 def small(plain: NDArray[Any], storage: Storage = WHOLE, base: ndarray | None = None) -> ndarray:
     array = blank(ndarray)
@@ -88,7 +84,7 @@ def new_array(form: Form, tape: Tape) -> ndarray:
     array = blank(ndarray)
     array._storage, array._form, array._offset = Storage(tape, form), form, 0
     array._plain = array._base = None
-    if form.nbytes > _SURELY_FITS and form.nbytes > _memory_of(tape):
+    if form.nbytes > SURELY_FITS and form.nbytes > _memory_of(tape):
         # Most likely this raises, and then at the line that NumPy would.
         tape.settle(array._storage)
     return array

@@ -89,7 +89,8 @@ def elementwise(function: Any, out: Form | None, options: tuple[Any, ...], *kind
         types = function.resolve_dtypes((*dtypes, out and out.dtype), signature=signature, **given)
         if len(set(types[:-1])) > 1 or not has_operation(function.__name__, types[0].kind):
             return None
-    if out is not None and out.shape != shape:
+    # The neighbours of a float16 are not those of the float32 that kernels compute with.
+    if (out is not None and out.shape != shape) or (function is np.nextafter and types[0] == "e"):
         return None
     return _call(function.__name__, types, kinds, out or enlarged(result, shape))
 

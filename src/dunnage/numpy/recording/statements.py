@@ -1,6 +1,7 @@
 """Recording one operation. Each function gives None where NumPy must do it instead."""
 
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from ..forms import Form, form_like, form_of
 from ..fusion import Call
 from . import calls
-from .arrays import WHOLE, around, is_supported, ndarray, new_array, placed, with_form
+from .arrays import WHOLE, around, blank, is_supported, ndarray, new_array, placed, with_form
 from .calls import SCALARS
 from .settings import HOST, settings
 from .tapes import Tape
@@ -22,6 +23,8 @@ from .transfers import readable, uploaded
 
 # So many small assignments in a row may wait behind a large statement, as a grid's walls do.
 _MOST_SMALL_WRITES = 32
+# A constant that does not fit its type raises one of these.
+_UNFIT = (OverflowError, ValueError, TypeError, struct.error)
 # During a tape's pause, arrays of up to this many times the usual size are left to NumPy.
 _PAUSED_SIZE = 16
 
@@ -121,7 +124,7 @@ def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None)
                     arrays.append(x)
                 else:
                     constants += next(packers)(x)
-        except (OverflowError, ValueError, TypeError, struct.error):
+        except _UNFIT:
             return None
     if out is None:
         out = new_array(call.target, tape)
@@ -136,6 +139,27 @@ def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None)
                 return _record_apart(call, tape, arrays, constants, out)
     tape.record(call, [out, *arrays], constants)
     return out
+
+
+def record_new(call: Call, tape: Tape, x: ndarray, other: Any, reflected: bool) -> ndarray | None:
+    """`record` with no `out`, for an array and perhaps one more operand, which may come first."""
+    if type(other) is ndarray:
+        storage = (
+            tape.produce(call, other, x, b"") if reflected else tape.produce(call, x, other, b"")
+        )
+    else:
+        try:
+            constants = b"" if other is None else call.packers[0](other)
+        except _UNFIT:
+            return None
+        storage = tape.produce(call, x, None, constants)
+    if storage is None:
+        operands = (x,) if other is None else (other, x) if reflected else (x, other)
+        return record(call, tape, operands, None)
+    result = blank(ndarray)
+    result._storage, result._form, result._offset = storage, call.target, 0
+    result._plain = result._base = None
+    return result
 
 
 def _record_apart(
@@ -169,7 +193,7 @@ def compute(
         return None
     tape = tape_of(taken) if target is None else target._storage.tape
     brought = [_brought(x, tape) for x in taken]
-    if any(x is not y for x, y in zip(taken, brought, strict=True)):
+    if not all(map(operator.is_, taken, brought)):
         # The result keeps the layout that the operands' own would give it.
         call = calls.elementwise(function, call.target, options, *map(_kind, brought))
     tape.small_writes = 0
@@ -191,10 +215,19 @@ def assign(out: ndarray, value: Any) -> bool:
             return False
     else:
         tape.small_writes = 0
+    form = out._form
+    if type(value) is ndarray and value._form is not None and value._storage.tape is tape:
+        call = calls.assignment(form, value._form)
+        if call is None or (value._form.dtype != form.dtype and must_report()):
+            return False
+        return record(call, tape, (value,), out) is not None
     if type(value) in SCALARS or type(value) in (list, tuple):
         # NumPy checks Python's numbers against the type, and a sequence's depth against the shape.
-        converted = np.empty(np.shape(value)[-out.ndim :] if out.ndim else (), out.dtype)
+        depth = 0 if type(value) in SCALARS else len(form.shape)
+        converted = np.empty(np.shape(value)[-depth:] if depth else (), form.dtype)
         converted[...] = value
+        if not depth and (call := calls.assignment(form, form.dtype.type)) is not None:
+            return record(call, tape, (converted[()],), out) is not None
         value = converted
     value = _taken(value)
     if value is None or (must_report() and value.dtype != out.dtype):

@@ -1,60 +1,26 @@
 """The statements that wait to run on one device, and running them."""
 
 import os
-import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from struct import pack
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...memory import LEGACY_STREAM, Arena, Buffer, buffer_size, parse_device, uninterrupted
-from ...profiling import before_counting, listeners, timed, users_line
+from ...memory import LEGACY_STREAM, Arena, buffer_size, parse_device, uninterrupted
+from ...profiling import before_counting, listeners, users_line
 from ..fusion import Call, Plan, Statement, plan_for
+from .jobs import Job, Line, states_of
 from .storage import Storage, over
 
 # A loop that reads no value runs in batches of about half this many statements.
 MOST_STATEMENTS = 1024
+# A larger array may be too large for the device, which must be found out at its line.
+SURELY_FITS = 1 << 30
+blank = object.__new__
 # Small arrays are copied when a statement takes them. Their copies may add up to this.
 _MOST_COPIED_BYTES = 16 << 20
 # In statements: what one plan costs beside them, how many may be planned in vain, and the pause.
 _PLAN_COST, _MOST_REPLANNED, _PAUSE = 100, 2400, 20_000
-
-# A statement, its constants, and the user's line if a profile is open.
-_Entry = tuple[Statement, bytes, tuple[str, int, str] | None]
-
-
-class _Job(NamedTuple):
-    """`run` can be called again after Ctrl-C. The `changes` follow it: objects, names and
-    values."""
-
-    run: Callable[[], None]
-    changes: tuple[list[Any], list[str], list[Any]]
-    buffers: list[Buffer | None]
-
-
-def _counts(things: list[Any]) -> list[int]:
-    return list(map(sys.getrefcount, things))
-
-
-# The references to a thing that only its list holds.
-_UNUSED = _counts([object()])[0]
-
-
-def _states(storages: list[Storage]) -> tuple[Any, ...]:
-    """What a plan must know of each: the fields of a Base."""
-    states: list[Any] = []
-    for storage, count in zip(storages, _counts(storages), strict=False):
-        alive = count > _UNUSED
-        if storage.memory is None:
-            plain = not (alive or storage.anchor)
-            states.append(storage.nbytes if plain else (storage.nbytes, 0, storage.anchor, alive))
-            continue
-        pinned = storage.loans is not None or _counts([storage.memory])[0] > _UNUSED + 1
-        anchor = storage.anchor if storage.fixed or not alive else None
-        states.append((storage.nbytes, storage.memory.size, anchor, alive, pinned))
-    return tuple(states)
 
 
 class Tape:
@@ -65,9 +31,12 @@ class Tape:
         self.device, self.gpu = device, parse_device(device).gpu
         self.arena = Arena(self.gpu)
         self.lock = threading.RLock()
-        self.entries: list[_Entry] = []
+        self.statements: list[Statement] = []
+        self.constants: list[bytes] = []
+        # While a profile is open: the user's line for each statement, by its number.
+        self.lines: dict[int, Line] = {}
         self.storages: list[Storage] = []
-        self.job: _Job | None = None
+        self.job: Job | None = None
         # Bytes of small arrays' copies, and small assignments since the last large statement.
         self.copied = self.small_writes = 0
         # Whether other code has memory that a statement uses, so that it must run at its line.
@@ -84,8 +53,8 @@ class Tape:
         """
         with self.lock:
             if self.job is not None:
-                self._finish()
-            entries, storages = self.entries, self.storages
+                self.job.finish()
+            statements, storages = self.statements, self.storages
             statement: Statement = (call,)
             for array in arrays:
                 storage = array._storage
@@ -105,16 +74,50 @@ class Tape:
             storage.written = True
             if 2 * call.target.nbytes > storage.nbytes:
                 storage.fixed = True
-            entry = (statement, constants, users_line(call.name) if listeners else None)
-            if entries is not self.entries:
+            if listeners:
+                self.lines[len(statements)] = users_line(call.name)
+            if statements is not self.statements:
                 return self.record(call, arrays, constants)
-            entries.append(entry)
+            self.constants += (constants,)
+            statements.append(statement)
             if self.shared:
                 self.wait()
             elif self.copied > _MOST_COPIED_BYTES:
                 self.flush()
-            elif len(entries) > MOST_STATEMENTS:
+            elif len(statements) > MOST_STATEMENTS:
                 self._run_some(MOST_STATEMENTS)
+
+    def produce(self, call: Call, x: Any, y: Any, constants: bytes) -> Storage | None:
+        """`record` for most statements: into a new storage, from one or two that are on the
+        tape."""
+        first, target = x._storage, call.target
+        second = first if y is None else y._storage
+        if first.slot < 0 or second.slot < 0 or listeners or target.nbytes > SURELY_FITS:
+            return None
+        new = blank(Storage)
+        new.tape, new.form, new.nbytes, new.anchor = self, target, target.nbytes, 0
+        new.memory = new.root = new.loans = new.failure = None
+        new.written = new.fixed = True
+        with self.lock:
+            storages = self.storages
+            count, slot = len(self.statements), len(storages)
+            # Nothing from here to the end of the block lets a signal's handler run.
+            usual = first.slot >= 0 and second.slot >= 0 and self.job is None
+            if (
+                not usual
+                or count >= MOST_STATEMENTS
+                or storages is not self.storages
+                or storages[slot:]
+            ):
+                return None
+            statement: Statement = (call, slot, 0, first.slot, x._offset - first.anchor)
+            if y is not None:
+                statement += (second.slot, y._offset - second.anchor)
+            new.slot = slot
+            storages += (new,)
+            self.constants += (constants,)
+            self.statements.append(statement)
+        return new
 
     def _take_back(self, storage: Storage) -> None:
         storage.check()
@@ -153,18 +156,13 @@ class Tape:
             storage.check()
 
     def _run_some(self, most: int) -> list[Storage]:
-        while self.job is None:
-            entries, count = self.entries, len(self.entries)
-            statements, constants, lines = zip(*entries, strict=True) if count else ((), (), ())
-            storages, states = self.storages, _states(self.storages)
-            if entries is not self.entries or count != len(entries):
+        while (job := self.job) is None:
+            waiting, storages = self.statements, self.storages
+            statements, states = tuple(waiting), states_of(storages)
+            if waiting is not self.statements or len(statements) != len(waiting):
                 continue
             plan = plan_for(statements, states, most, self.gpu)
-            self._replanned = (
-                0 if plan.repeated else self._replanned + plan.familiar * (plan.count + _PLAN_COST)
-            )
-            if self._replanned > _MOST_REPLANNED and self.gpu is None:
-                self.pause, self._replanned = _PAUSE, 0
+            self._note_planning(plan)
             try:
                 fresh = self.arena.take(plan.sizes, repeated=plan.repeated)
             except MemoryError as error:
@@ -172,81 +170,36 @@ class Tape:
                     return self._give_up(str(error))
                 most = plan.count - 1
                 continue
-            job = self._job(plan, storages, states, constants, lines, fresh)
-            if entries is self.entries and count == len(entries) and self.job is None:
+            job = Job(self, plan, storages, fresh)
+            if len(statements) == len(waiting) and waiting is self.statements and self.job is None:
                 self.job = job
-        self._finish()
+        job.finish()
         return []
 
-    def _job(
-        self,
-        plan: Plan,
-        storages: list[Storage],
-        states: tuple[Any, ...],
-        constants: Sequence[bytes],
-        lines: Sequence[Any],
-        fresh: list[Buffer],
-    ) -> _Job:
-        count = plan.count
-        buffers = [storage.memory for storage in storages[: len(states)]]
-        addresses = [0 if memory is None else memory.address for memory in buffers]
-        changes: list[tuple[Any, str, Any]] = []
-        for n in plan.alive:
-            storage = storages[n]
-            addresses[n] += storage.anchor if states[n][2] is None else 0
-            changes += (
-                (storage, "slot", -1),
-                (storage, "written", False),
-                (storage, "fixed", False),
-            )
-        for slot, (n, shift, written, fixed) in enumerate(plan.kept):
-            storage = storages[n]
-            changes += ((storage, "slot", slot), (storage, "anchor", storage.anchor + shift))
-            changes += ((storage, "written", written), (storage, "fixed", fixed))
-        buffers += fresh
-        changes += ((storages[base], "memory", buffers[n]) for base, n in plan.moved)
-        rest = list(zip(plan.rest, constants[count:], lines[count:], strict=True))
-        kept = [storages[each[0]] for each in plan.kept]
-        changes += ((self, "entries", rest), (self, "storages", kept), (self, "job", None))
-        words = pack(f"{len(addresses)}q", *addresses) + b"".join(constants[:count])
-        words += pack(f"{len(fresh)}q", *(buffer.address for buffer in fresh))
-        run = self._profiled(plan, words, lines) if listeners else plan.program(words)
-        return _Job(run, tuple(zip(*changes, strict=True)), buffers)
-
-    def _profiled(self, plan: Plan, words: bytes, lines: Sequence[Any]) -> Callable[[], None]:
-        """Each kernel counts for the last line whose result it stores."""
-        started: dict[int, Callable[[], None]] = {}
-
-        def run() -> None:
-            for n, last in enumerate(plan.last_stored):
-                with timed(lines[last] or ("(earlier)", 0, ""), inner=True):
-                    started.setdefault(n, plan.part(n)(words))()
-                    if self.gpu is not None:
-                        self.gpu.synchronize(LEGACY_STREAM)
-
-        return run
-
-    def _finish(self) -> None:
-        if (job := self.job) is None:
-            return
-        job.run()
-        # One call that runs no Python, so that Ctrl-C finds all of these made, or none.
-        changes = map(setattr, *job.changes)
-        if self.job is job:
-            deque(changes, 0)
+    def _note_planning(self, plan: Plan) -> None:
+        if plan.repeated:
+            self._replanned = 0
+        elif plan.familiar and self.gpu is None:
+            self._replanned += plan.count + _PLAN_COST
+            if self._replanned > _MOST_REPLANNED:
+                self.pause, self._replanned = _PAUSE, 0
 
     def _give_up(self, reason: str) -> list[Storage]:
         """Drop the first statement, and all that would take its results."""
         with uninterrupted():
-            failed, entries = {self.entries[0][0][1]}, []
-            for entry in self.entries:
-                if failed.isdisjoint(entry[0][1::2]):
-                    entries.append(entry)
+            failed, kept = {self.statements[0][1]}, []
+            for n, statement in enumerate(self.statements):
+                if failed.isdisjoint(statement[1::2]):
+                    kept.append(n)
                 else:
-                    failed.add(entry[0][1])
+                    failed.add(statement[1])
             for n in failed:
                 self.storages[n].failure = reason
-            self.entries = entries
+            self.statements, self.constants = (
+                [self.statements[n] for n in kept],
+                [self.constants[n] for n in kept],
+            )
+            self.lines = {}
             storages = [self.storages[n] for n in failed]
             # A later statement must not take them for sound.
             return storages + self.flush()

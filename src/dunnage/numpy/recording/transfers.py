@@ -72,10 +72,10 @@ def copy_out(storage: Storage, offset: int, nbytes: int, address: int) -> None:
     tape.settle(storage, writing=False)
     memory = storage.memory
     assert memory is not None
-    tape.gpu.finish(
-        [tape.gpu.prepare_copy(address, memory.address + offset, nbytes)], LEGACY_STREAM
-    )
-    tape.gpu.tickets.collect()
+    gpu, copy = tape.gpu, [tape.gpu.prepare_copy(address, memory.address + offset, nbytes)]
+    # The driver's copy into pageable memory has ended when the call returns.
+    (gpu.finish if gpu.simulated else gpu.submit)(copy, LEGACY_STREAM)
+    gpu.tickets.collect()
 
 
 def readable(array: ndarray) -> NDArray[Any]:

@@ -1,0 +1,101 @@
+"""A plan, bound to the storages of a tape."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
+from struct import pack
+from typing import Any
+
+from ...memory import LEGACY_STREAM, Buffer
+from ...profiling import listeners, timed
+from ..fusion import Plan
+from .storage import Storage
+
+Line = tuple[str, int, str]
+
+
+def _counts(things: list[Any]) -> list[int]:
+    return list(map(sys.getrefcount, things))
+
+
+# The references to a thing that only its list holds.
+_UNUSED = _counts([object()])[0]
+
+
+def states_of(storages: list[Storage]) -> tuple[Any, ...]:
+    """What a plan must know of each: the fields of a Base, or for a temporary only the first."""
+    return tuple(
+        [
+            each.nbytes
+            if n == _UNUSED and not (each.memory or each.anchor)
+            else _state(each, n > _UNUSED)
+            for each, n in zip(storages, _counts(storages), strict=False)
+        ]
+    )
+
+
+def _state(storage: Storage, alive: bool) -> tuple[Any, ...]:
+    if storage.memory is None:
+        return storage.nbytes, 0, storage.anchor, alive
+    pinned = storage.loans is not None or _counts([storage.memory])[0] > _UNUSED + 1
+    anchor = storage.anchor if storage.fixed or not alive else None
+    return storage.nbytes, storage.memory.size, anchor, alive, pinned
+
+
+class Job:
+    """Making one changes nothing. After Ctrl-C, `finish` can be called again."""
+
+    def __init__(self, tape: Any, plan: Plan, storages: list[Storage], fresh: list[Buffer]) -> None:
+        self._tape, count = tape, plan.count
+        self._buffers: list[Any] = [storages[n].memory for n, _ in plan.given] + fresh
+        addresses = [memory.address for memory in self._buffers]
+        for at, (n, floating) in enumerate(plan.given):
+            addresses[at] += storages[n].anchor * floating
+        words = b"".join(tape.constants[:count]) + pack(f"{len(addresses)}q", *addresses)
+        self._run = self._profiled(plan, words, tape.lines) if listeners else plan.program(words)
+
+        ended, kept = (list(map(storages.__getitem__, each)) for each in (plan.ended, plan.kept))
+        moved = [storages[n] for n, _ in plan.moved]
+        lines = {n - count: line for n, line in tape.lines.items() if n >= count}
+        self._changes: list[tuple[Sequence[Any], str, Any]] = [
+            (ended, "slot", repeat(-1)),
+            (ended, "written", repeat(False)),
+            (ended, "fixed", repeat(False)),
+            (kept, "slot", range(len(kept))),
+            (kept, "anchor", [x.anchor + by for x, by in zip(kept, plan.shifts, strict=True)]),
+            (kept, "written", plan.written),
+            (kept, "fixed", plan.fixed),
+            (moved, "memory", [self._buffers[n] for _, n in plan.moved]),
+        ]
+        self._left = {
+            "statements": plan.rest[:],
+            "constants": tape.constants[count:],
+            "lines": lines,
+            "storages": kept,
+            "job": None,
+        }
+
+    def _profiled(self, plan: Plan, words: bytes, lines: dict[int, Line]) -> Callable[[], None]:
+        """Each kernel counts for the last line whose result it stores."""
+        started: dict[int, Callable[[], None]] = {}
+        gpu = self._tape.gpu
+
+        def run() -> None:
+            for n, last in enumerate(plan.last_stored):
+                with timed(lines.get(last, ("(earlier)", 0, "")), inner=True):
+                    started.setdefault(n, plan.part(n)(words))()
+                    if gpu is not None:
+                        gpu.synchronize(LEGACY_STREAM)
+
+        return run
+
+    def finish(self) -> None:
+        self._run()
+        tape = self._tape
+        changes = [map(setattr, things, repeat(name), new) for things, name, new in self._changes]
+        changes.append(map(setattr, repeat(tape), self._left, self._left.values()))
+        every = chain.from_iterable(changes)
+        if tape.job is self:
+            # One call that runs no Python, so that Ctrl-C finds all of these made, or none.
+            deque(every, 0)
