@@ -6,7 +6,7 @@ BOTH_MPIS := $(VENV)/bin/python benchmarks/faster_mpi.py
 .PHONY: demo test test-openmpi lint bench clean
 
 demo: $(VENV)/has-demo
-	$(VENV)/bin/python examples/halo_demo.py
+	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/has-test
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -24,6 +24,7 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	$(BOTH_MPIS) benchmarks/packing_cpu.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
 	$(BOTH_MPIS) benchmarks/datatypes.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
+	$(VENV)/bin/python benchmarks/unchanged.py
 	$(VENV)/bin/python benchmarks/overheads.py
 	$(VENV)/bin/python benchmarks/growth.py
 	$(VENV)/bin/python benchmarks/permutations_cpu.py

@@ -1,4 +1,5 @@
-"""The public API as the page docs/api.md. After adding to it: python tests/public.py"""
+"""The public API as docs/api.md and numpy-functions.md. After adding to it: python
+tests/public.py"""
 
 import ast
 import importlib.util
@@ -7,10 +8,15 @@ import re
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import typer.main
 
 import dunnage as dn
+import dunnage.numpy
 from dunnage.cli.app import app
+from dunnage.expressions import REDUCTIONS, has_operation
+from dunnage.numpy.namespace import table
+from dunnage.numpy.namespace.ufuncs import BY_CUPY
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
@@ -23,6 +29,67 @@ INTRODUCTION = """# API reference
 These names, arguments and flags are the public API, and keep working in later releases. Anything
 else that can be imported is private. The other pages say how they work together. This one is made
 from the docstrings, whose examples have `numpy` as `np` and `dunnage` as `dn`.
+"""
+FUNCTIONS_PAGE = PAGE.with_name("numpy-functions.md")
+FUNCTIONS_TEXT = """# NumPy's functions
+
+Every public name of NumPy works in [`dunnage.numpy`](numpy.md). This page says how each runs on
+large arrays. It is made from the table that the code itself uses. Methods run as the functions of
+the same names do.
+
+## Views
+
+These move no values, unless NumPy's would copy. Nor do slices.
+
+{views}
+
+## Fused
+
+These become part of a kernel, with the statements around them. So do the operators, `out=` and
+`where=`, assignments to slices, assigning a number through a mask, `mgrid`, `ogrid`, and the
+product of two long vectors.
+
+{fused}
+
+Ufuncs, for booleans, integers and floats:
+
+{real}
+
+Ufuncs, for complex numbers:
+
+{complex}
+
+The `reduce` of these ufuncs, and for complex numbers that of `add`:
+
+{reductions}
+
+## Delegated
+
+These run between kernels, where the array lies: in NumPy on the host, and in CuPy on a GPU. So do
+`@`, `vecdot`, masks, index arrays and `ufunc.at`. Without CuPy, or with an argument that it lacks,
+they gather. `save` and printing copy only a slab or the corners at a time.
+
+{delegated}
+
+Ufuncs, for floats:
+
+{rare_real}
+
+Ufuncs, for complex numbers. Where an element is 0 or not finite, NumPy computes it:
+
+{rare_complex}
+
+## Made on the host
+
+NumPy makes these, and all random numbers, which are then copied to the device.
+
+{made}
+
+## Gathered
+
+Any other function runs in NumPy. On the host it uses the array's own memory, so it costs what it
+always did. From a GPU, the array is copied to the host, and whatever the function changes is
+copied back. For over 16 MiB, that gives one `dunnage.GatherWarning` for the line.
 """
 
 
@@ -132,10 +199,48 @@ def framework_section(name):
     return module_text(importlib.import_module(f"dunnage.{name}"))
 
 
+def numpy_section():
+    names = [name for name in dunnage.numpy.__all__ if name not in np.__all__]
+    parts = ["It has all of NumPy's names too: see [NumPy's functions](numpy-functions.md)."]
+    parts += entry(3, "ndarray", dunnage.numpy.ndarray, False)
+    for name in names:
+        parts += entry(3, name, getattr(dunnage.numpy, name))
+    return "\n\n".join(parts) + "\n"
+
+
+def functions_page():
+    def listed(*groups):
+        names = sorted({name for group in groups for name in group})
+        return textwrap.fill(", ".join(f"`{name}`" for name in names), 150)
+
+    ufuncs = {f.__name__: f for f in vars(np).values() if type(f) is np.ufunc and f.nout == 1}
+    real, complex_ = (
+        {n for n in ufuncs if any(has_operation(n, k) for k in kinds)} for kinds in ("biuf", "c")
+    )
+    by_cupy = {kind: [f.__name__ for f in own] for kind, own in BY_CUPY.items()}
+    groups = {
+        "views": (table.VIEWS.split(), table.OWN["view"]),
+        "fused": (table.FUSED.split(), table.GROWING.split(), table.OWN["fused"]),
+        "delegated": (
+            table.DELEGATED.split(),
+            table.THROUGH_DELEGATED.split(),
+            table.OWN["delegated"],
+        ),
+        "made": (table.MADE_ON_HOST.split(),),
+        "real": (real, ["divmod"]),
+        "complex": (complex_,),
+        "reductions": (REDUCTIONS,),
+        "rare_real": (by_cupy["f"],),
+        "rare_complex": (by_cupy["c"],),
+    }
+    return FUNCTIONS_TEXT.format(**{name: listed(*each) for name, each in groups.items()})
+
+
 def page():
     parts = [INTRODUCTION]
     for module in MODULES:
         parts += [f"## {module.__name__}\n", module_text(module)]
+    parts += ["## dunnage.numpy\n", numpy_section()]
     for name in FRAMEWORKS:
         parts += [f"## dunnage.{name}\n", framework_section(name)]
     parts += ["## dunnage.typing\n", dn.typing.__doc__]
@@ -152,3 +257,4 @@ def page():
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    FUNCTIONS_PAGE.write_text(functions_page())

@@ -92,6 +92,11 @@ def test_the_frameworks_docstrings_run(framework):
         run_docstrings(getattr(module, name), vars(module))
 
 
+@pytest.mark.parametrize("name", ["configure", "ndarray", "store", "synchronize"])
+def test_the_docstrings_of_our_numpy_run(name):
+    run_docstrings(getattr(importlib.import_module("dunnage.numpy"), name), {})
+
+
 def run_docstrings(function, names):
     names = {**names, "np": np}
     runner = doctest.DocTestRunner()

@@ -23,6 +23,7 @@ RECORDS = np.array(
 
 def test_the_public_names_and_signatures_are_those_of_the_reference():
     assert public.page() == public.PAGE.read_text()
+    assert public.functions_page() == public.FUNCTIONS_PAGE.read_text()
 
 
 @pytest.mark.parametrize("datarep", ["native", "external32"])

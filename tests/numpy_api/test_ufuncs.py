@@ -180,8 +180,12 @@ def test_complex_functions_are_near_numpys_and_have_its_special_values(xp, code)
                 part(ours)[special], part(theirs)[special], ufunc.__name__
             )
         info = np.finfo(code)
-        ours, theirs = ours[finite].astype("G"), theirs[finite].astype("G")
-        assert (abs(ours - theirs) <= 4 * info.eps * abs(theirs) + info.tiny).all()
+        # Some of NumPy's own results are far from exact.
+        references = theirs.astype("G"), ufunc(*(x.astype("G") for x in operands)).astype("G")
+        near = [abs(ours - each) <= 4 * info.eps * abs(each) + info.tiny for each in references]
+        assert (near[0] | near[1])[finite].all(), [
+            x[finite & ~near[0] & ~near[1]] for x in operands
+        ]
 
     ufuncs = [getattr(np, name) for name in UFUNCS]
     assert not failures(

@@ -5,16 +5,17 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...files import whole_file
-from ...sharded import sliced_slabs
+from ...sharded import Sliced, sliced_slabs
 from ..recording.arrays import ndarray
 from ..recording.settings import HOST
 from ..recording.transfers import readable
 from .creation import asarray
 
 
-def store(a: Any, target: Any) -> None:
+def store(a: ArrayLike, target: Sliced) -> None:
     """Write an array into an h5py or zarr array of the same shape, a slab at a time.
 
     `np.array(target)` reads it back.
@@ -29,7 +30,10 @@ def store(a: Any, target: Any) -> None:
     >>> target
     array([0., 1., 2.])
     """
-    a = asarray(a)
+    _store(asarray(a), target)
+
+
+def _store(a: Any, target: Any) -> None:
     if tuple(target.shape) != a.shape:
         raise ValueError(f"the array has the shape {a.shape}, but the target {tuple(target.shape)}")
     if not np.can_cast(a.dtype, target.dtype, "same_kind"):

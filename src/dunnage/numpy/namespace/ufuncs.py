@@ -25,7 +25,7 @@ ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
 POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
 _SCANS: dict[Any, str] = {np.add: "cumsum", np.multiply: "cumprod"}
 # CuPy gives NumPy's values for these, in double precision and away from infinities and NaNs.
-_BY_CUPY = {
+BY_CUPY = {
     "f": frozenset((np.arccosh, np.arcsinh, np.arctanh, np.cbrt, np.logaddexp)),
     "c": frozenset(
         getattr(np, name)
@@ -104,7 +104,7 @@ def _by_library(
     given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if gpu_among(inputs) else []
     if given and not (options or must_report()) and any(map(np.ndim, given)):
         dtype = np.result_type(*given, 1.0)
-        if dtype.kind == np.result_type(*given).kind and ufunc in _BY_CUPY[dtype.kind]:
+        if dtype.kind == np.result_type(*given).kind and ufunc in BY_CUPY[dtype.kind]:
             result = _by_cupy(ufunc, given, dtype)
             if out is None:
                 return result
