@@ -25,7 +25,7 @@ class TooLargeError(Exception):
 class _Launch(NamedTuple):
     body: Body
     blocks: int
-    arguments: tuple[int, ...]
+    table: tuple[int, ...]
     slots: tuple[int, ...]
 
 

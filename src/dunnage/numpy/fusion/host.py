@@ -1,6 +1,7 @@
 """A loop on the CPU: its vectors, its tiles, and the boxes that the threads share."""
 
 import math
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ _TILE_BYTES, _STREAMED_ROW = 24 << 10, 8 << 10
 class _Launch(NamedTuple):
     function: KernelFunction
     structure: dict[str, Hashable]
-    table: list[int]
+    table: Sequence[int]
     blocks: int
     work: int
     # Its address comes first in the table.
@@ -94,18 +95,20 @@ class HostTarget:
         table = [len(entries), len(loop.shape), len(loop.constants), lanes]
         table += _tile(entries, loop.shape, lanes, bool(sums) and not along)
         table += [word for entry in entries for word in entry] + list(loop.constants)
-        table += np.concatenate([stops - starts, offsets]).T.ravel().tolist()
+        words = array("q", table)
+        words.frombytes(np.concatenate([stops - starts, offsets]).T.astype("q").tobytes())
         body = Body(
             loop.nodes, uniforms, loop.results, terms, along, lanes, _streams(loop, entries)
         )
         work = math.prod(loop.shape) * loop.cost
-        return [*before, _Launch(drive, {}, table, len(part), work, body), *after]
+        return [*before, _Launch(drive, {}, words, len(part), work, body), *after]
 
     def program(self, launches: Sequence[_Launch]) -> Callable[[bytes], Callable[[], None]]:
         steps = []
         for function, structure, table, blocks, work, body in launches:
-            first = [] if body is None else [host_function(fused, body=body)]
-            steps.append((host_kernel(function, **structure), first + table, blocks, work))
+            words = array("q", [] if body is None else [host_function(fused, body=body)])
+            words.extend(table)
+            steps.append((host_kernel(function, **structure), words, blocks, work))
         return HostSteps(steps).start
 
 

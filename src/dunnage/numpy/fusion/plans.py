@@ -17,6 +17,8 @@ from .statements import Base, Statement
 
 # Fusing may take this much more memory than running the statements one by one.
 _ALLOWANCE = 64 << 20
+# A larger plan counts as this in the cache, which would not keep it otherwise.
+_MOST_BYTES = 8 << 20
 
 # From a plan's words to what runs it. After Ctrl-C, that can be called again to finish.
 Program = Callable[[bytes], Callable[[], None]]
@@ -66,6 +68,7 @@ class Plan:
             launches = [each for part in placed for each in target.lowered(part, buffers.scratch)]
             self._launches.append(launches)
         self.sizes = buffers.sizes
+        self.nbytes = sum(2000 + 16 * len(each.table) for own in self._launches for each in own)
         words = buffers.words.items()
         self.moved = [(n, word - constants) for n, word in words if bases[n].alive]
         given = sum(base.nbytes for base in bases if base.capacity)
@@ -142,7 +145,9 @@ def plan_for(
         try:
             plan = Plan(statements, bases, count, target)
             if count <= 1 or not plan.wasteful:
-                return remember(key, plan)
+                return remember(
+                    key, plan, nbytes=min(plan.nbytes + 300 * len(statements), _MOST_BYTES)
+                )
         except TooLargeError:
             if count == 1:
                 raise

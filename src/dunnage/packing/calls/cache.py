@@ -48,9 +48,9 @@ class Cache:
         self._values = _Generation(entries * _ENTRY_BYTES)
         self.recall = self._values.__getitem__
 
-    def remember(self, key: Hashable, value: T, moves: Sequence[Move] = ()) -> T:
-        """Keep `value`, which holds `moves`."""
-        size = _ENTRY_BYTES + _MOVE_BYTES * len(moves)
+    def remember(self, key: Hashable, value: T, moves: Sequence[Move] = (), nbytes: int = 0) -> T:
+        """Keep `value`, which holds `moves`, and `nbytes` beside them."""
+        size = _ENTRY_BYTES + _MOVE_BYTES * len(moves) + nbytes
         if moves:
             size += sum(t.count * t.width for t in {t for move in moves for t in move.tables()})
         return self._values.add(key, value, size) if size <= self._values.budget else value

@@ -1,135 +1,13 @@
 """A traced pair function's derivatives, which are pair functions too."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...expressions import LEAVES, Graph, Node, Scalar, Signed
+from ...expressions import Graph, Scalar, Signed, gradients_of, rebuilt, tangents_of
 from .programs import Program
 from .traces import MOST_NUMBERS
 
-# How a change of one operand changes a node. For scalars, that is its own transpose.
-Change = Callable[[Scalar], Scalar]
-
-_CHOICES = ("where", "minimum", "maximum")
 _MOST_NODES = 50_000
-# The slope of each function at x, where its value is y.
-_SLOPES: dict[str, Callable[[Graph, Any, Any], Any]] = {
-    "sqrt": lambda graph, x, y: 0.5 / y,
-    "rsqrt": lambda graph, x, y: -0.5 * (y * y * y),
-    "exp": lambda graph, x, y: y,
-    "log": lambda graph, x, y: 1 / x,
-    "sin": lambda graph, x, y: graph.apply("cos", x),
-    "cos": lambda graph, x, y: -graph.apply("sin", x),
-    "abs": lambda graph, x, y: graph.number(x > 0) - (x < 0),
-}
-
-
-def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
-    """A node's operands that it depends on smoothly."""
-    (name, *operands), y = graph.nodes[number], Scalar(graph, number, False)
-    if name in LEAVES:
-        return
-    if name == "dot":
-        for a, b, minus in operands:
-            if a == b and graph.nodes[a][0] == "sqrt":
-                yield graph.nodes[a][1], graph.negative if minus else graph.number
-                continue
-            for own, factor in ((a, b), (b, a)):
-                times = _times_root if graph.nodes[own][0] == "sqrt" else Graph.product
-                yield own, partial(times, graph, Scalar(graph, factor, minus))
-        return
-    if power := _power(graph, graph.nodes[number]):
-        base, exponent = power
-        yield base.node, lambda c: graph.where(exponent, exponent * base ** (exponent - 1) * c, 0)
-        yield exponent.node, lambda c: graph.where(y != 0, y * graph.apply("log", base) * c, 0)
-        return
-    x, *more = (Scalar(graph, operand, False) for operand in operands)
-    if name in ("+", "-", "%"):
-        yield x.node, graph.number
-    if name in ("+", "-", "neg"):
-        yield operands[-1], graph.number if name == "+" else graph.negative
-    elif name == "%":
-        yield operands[1], lambda change: -(x // more[0]) * change
-    elif name == "/":
-        yield x.node, lambda change: change / more[0]
-        yield operands[1], lambda change: -y * (change / more[0])
-    elif name == "where":
-        yield operands[1], lambda change: graph.where(x, change, 0)
-        yield operands[2], lambda change: graph.where(x, 0, change)
-    elif name in _CHOICES:
-        for one, other in ((x, more[0]), (more[0], x)):
-            chosen = one < other if name == "minimum" else one > other
-            yield one.node, partial(_share, graph, chosen, one == other)
-    elif name in _SLOPES:
-        yield x.node, lambda change: _SLOPES[name](graph, x, y) * change
-
-
-def _times_root(graph: Graph, factor: Scalar, change: Scalar) -> Scalar:
-    """x ** 1.5 is x * sqrt(x), whose slope at 0 is 0 though the root's is infinite."""
-    return graph.where(factor != 0, factor * change, 0)
-
-
-def _power(graph: Graph, node: Node) -> tuple[Scalar, Scalar] | None:
-    """x and y, if the node is x ** y, or exp(y * log(x)), which has a slope where log has none."""
-    if node[0] == "**":
-        return Scalar(graph, node[1], False), Scalar(graph, node[2], False)
-    node = graph.nodes[node[1]] if node[0] == "exp" else ("",)
-    for a, b in (node[1][:2], node[1][1::-1]) if node[0] == "dot" and len(node) == 2 else ():
-        if graph.nodes[a][0] == "log":
-            return Scalar(graph, graph.nodes[a][1], False), Scalar(graph, b, False)
-    return None
-
-
-def _passed(graph: Graph, number: int, change: Change, amount: Scalar) -> Scalar:
-    """No change gives none, even where the slope is NaN, as in an unused branch or result."""
-    if graph.nodes[number][0] in ("+", "-", "neg", *_CHOICES):
-        return change(amount)
-    return graph.where(amount != 0, change(amount), 0)
-
-
-def _share(graph: Graph, chosen: Scalar, equal: Scalar, change: Scalar) -> Scalar:
-    """As in PyTorch and JAX, the two operands of a minimum share its change if they are equal."""
-    return graph.where(chosen, change, graph.where(equal, change / 2, 0))
-
-
-def _moving(graph: Graph, inputs: Sequence[int], last: int) -> set[int]:
-    """The nodes that depend smoothly on some of these."""
-    moving = set(inputs)
-    for number in range(last + 1):
-        if any(operand in moving for operand, _ in _changes(graph, number)):
-            moving.add(number)
-    return moving
-
-
-def _tangents(graph: Graph, outputs: Sequence[Scalar], given: dict[int, Scalar]) -> list[Any]:
-    tangents = dict(given)
-    for number in range(max(output.node for output in outputs) + 1):
-        changes = _changes(graph, number)
-        terms = [
-            _passed(graph, number, change, tangents[n]) for n, change in changes if n in tangents
-        ]
-        if terms:
-            tangents[number] = sum(terms)  # type: ignore[assignment]
-    return [-tangents.get(y.node, 0) if y.negated else tangents.get(y.node, 0) for y in outputs]
-
-
-def _gradients(
-    graph: Graph, outputs: Sequence[Scalar], weights: Sequence[Scalar], inputs: Sequence[Scalar]
-) -> list[Any]:
-    last, terms = max(y.node for y in outputs), defaultdict(list)
-    moving = _moving(graph, [x.node for x in inputs], last)
-    for y, weight in zip(outputs, weights, strict=True):
-        terms[y.node].append(-weight if y.negated else weight)
-    for number in range(last, -1, -1):
-        if number not in terms or graph.nodes[number][0] in LEAVES:
-            continue
-        total = graph.number(sum(terms[number]))
-        for operand, change in _changes(graph, number):
-            if operand in moving:
-                terms[operand].append(_passed(graph, number, change, total))
-    return [sum(terms[x.node]) for x in inputs]
 
 
 class _Writer:
@@ -162,7 +40,7 @@ class _Writer:
         }
         for node in self._old.nodes:
             values.append(
-                given[node[0]][node[1]] if node[0] in given else _again(graph, node, values)
+                given[node[0]][node[1]] if node[0] in given else rebuilt(graph, node, values)
             )
         if self._old.condition is not None and self._condition is None:
             self._condition = values[self._old.condition]
@@ -181,29 +59,6 @@ class _Writer:
         return made, self.graph.constants
 
 
-def _again(graph: Graph, node: Node, values: Sequence[Scalar]) -> Scalar:
-    """A node on other operands, in the form that lets equal ones be shared."""
-    name, *operands = node
-    if name == "dot":
-        lefts = [-values[a] if minus else values[a] for a, _, minus in operands]
-        return graph.dot(lefts, [values[b] for _, b, _ in operands])
-    given = [values[operand] for operand in operands]
-    plain: dict[str, Callable[..., Scalar]] = {
-        "+": graph.sum,
-        "-": graph.difference,
-        "/": graph.quotient,
-        "neg": graph.negative,
-        "count": graph.number,
-        "where": graph.where,
-        "images": graph.images,
-        **{symbol: partial(graph.compare, symbol) for symbol in ("<", "<=", "==", "!=")},
-        **{symbol: partial(graph.logical, symbol) for symbol in "&|^~"},
-        **{symbol: partial(graph.extreme, symbol) for symbol in _CHOICES[1:]},
-        **{symbol: partial(graph.binary, symbol) for symbol in ("//", "%", "**")},
-    }
-    return plain.get(name, partial(graph.apply, name))(*given)
-
-
 def tangent_program(
     program: Program, constants: Sequence[float], rows: int
 ) -> tuple[Program, list[float]]:
@@ -212,7 +67,7 @@ def tangent_program(
 
     def terms(*bodies: list[Scalar]) -> list[Any]:
         given = {body[n].node: body[rows + n] for body in bodies for n in range(rows)}
-        return _tangents(writer.graph, writer.use(*bodies), given)
+        return tangents_of(writer.graph, writer.use(*bodies), given)
 
     return writer.program(terms, bool(program.backward))
 
@@ -236,7 +91,7 @@ def gradient_program(
         parts = []
         for has_role, (target, source) in zip(roles, ((own, other), (other, own)), strict=True):
             if has_role:
-                part = _gradients(
+                part = gradients_of(
                     writer.graph, writer.use(target, source), target[rows:weighted], own[:rows]
                 )
                 parts.append(
