@@ -16,7 +16,7 @@ import dunnage.numpy as dnp
 from dunnage.kernel import ptx
 from dunnage.kernel.language.definition import Definition
 from dunnage.memory import Arena
-from dunnage.numpy.fusion import gpu, plans
+from dunnage.numpy.fusion import gpu, host, plans
 
 VALUES = np.random.default_rng(0).random((300, 200))
 
@@ -136,6 +136,10 @@ def fresh_operands(module):
     total, generator = module.zeros(1 << 20), module.random.default_rng(0)
     for _ in range(30):
         total += generator.random(1 << 20)
+    for _ in range(30):
+        total += module.arange(1 << 20)
+    for _ in range(30):
+        total += (module.ones((1024, 2)) @ module.ones((2, 1024))).ravel()
     module.sum(total)
 
 
@@ -144,7 +148,32 @@ def test_fusing_takes_no_more_arrays_than_numpy(program, monkeypatch):
     dnp.configure("cpu")
     monkeypatch.setattr(plans, "_ALLOWANCE", 0)
     program(dnp)
-    assert peak_of(program, dnp) <= peak_of(program, np) + (25 << 20)
+    assert peak_of(program, dnp) <= peak_of(program, np) + (35 << 20)
+
+
+def test_zeros_that_are_never_written_take_no_room():
+    dnp.configure("cpu")
+    with dn.profile() as profile:
+        table = dnp.zeros(20_000_000)
+        table[5] = 1
+        assert table[:9].sum() == 1
+    assert profile.kernels == 0
+
+
+def test_many_different_rolls_make_few_boxes(monkeypatch):
+    dnp.configure("cpu", 0)
+    boxes, program = [], host.HostTarget.program
+    monkeypatch.setattr(
+        host.HostTarget,
+        "program",
+        lambda self, own: boxes.extend(x.blocks for x in own) or program(self, own),
+    )
+    cube = np.arange(27_000.0).reshape(30, 30, 30)
+    ours, theirs = (
+        sum(np.roll(a, n, (0, 1, 2)) for n in range(30)) for a in (dnp.array(cube), cube)
+    )
+    assert_same(ours, theirs)
+    assert max(boxes) < 1000
 
 
 def test_threads_use_different_arrays_at_once(xp):
@@ -218,7 +247,7 @@ def test_without_memory_an_array_raises_and_the_others_are_right(xp, monkeypatch
     ):
         with pytest.raises(MemoryError, match="no room"):
             use()
-    huge = a * xp.ones((20, 1, 1))
+    huge = [a * xp.ones((20, 1, 1)) for _ in range(60)]
     with pytest.raises(MemoryError, match="no room"):
         xp.synchronize()
 

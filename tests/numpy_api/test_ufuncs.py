@@ -216,6 +216,16 @@ def test_a_sum_is_at_least_as_accurate_as_numpys(xp, code, shape, axis):
     assert errors[0] <= max(errors[1], np.spacing(np.max(abs(values.sum(axis)))) / 2)
 
 
+def test_a_product_does_not_overflow_where_numpys_does_not(xp):
+    for values in (
+        np.arange(20_000.0),
+        np.tile([2, 0.5], 10_000),
+        np.tile([1e200, 1e-200], (40, 6)).T,
+    ):
+        for work in (np.prod, np.cumprod, lambda x: x.prod(0), lambda x: (x + 0j).prod()):
+            assert_same(work(xp.array(values)), work(values), close=True, layout=False)
+
+
 def test_subnormal_numbers_are_not_taken_for_zeros(xp):
     tiny = np.array([0, 3, 0, 9, 1, -2], "f4").repeat(50) * np.float32(1e-42)
     for work in (np.nonzero, np.argmax, np.argmin, np.cumsum, np.sort, lambda x: np.isin(x, x[:1])):

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..kernel import Kernel, Type, Value
+from .complex_operations import product
 from .graphs import Parts, component_type
 from .real_operations import real_operation
 
 # The kinds of type that each can reduce.
 REDUCTIONS = {
     "add": "biufc",
-    "multiply": "biuf",
+    "multiply": "biufc",
     "minimum": "biuf",
     "maximum": "biuf",
     **dict.fromkeys(("logical_and", "logical_or", "logical_xor"), "b"),
@@ -35,6 +36,11 @@ class Accumulator(NamedTuple):
     @classmethod
     def of(cls, name: str, code: str, *, carefully: bool) -> "Accumulator":
         return cls(name, code, carefully and name == "add" and code in ("f8", "c16"))
+
+    @property
+    def in_order(self) -> bool:
+        """In another order, one part of a product could overflow and another underflow."""
+        return self.name == "multiply" and self.code[0] in "fc"
 
     @property
     def type(self) -> Type:
@@ -70,10 +76,13 @@ class Accumulator(NamedTuple):
             low = -(type.kind == "int") << (type.bits - 1)
             ends = low, 1 if self.code == "b1" else low + (1 << type.bits) - 1
         neutral = {"multiply": 1, "minimum": ends[1], "maximum": ends[0], "bitwise_and": -1}
-        return (k.constant(neutral.get(self._operation, 0), type.vector(lanes)),) * self.values
+        first = k.constant(neutral.get(self._operation, 0), type.vector(lanes))
+        return first, *[first.like(0)] * (self.values - 1)
 
     def added(self, k: Kernel, state: Sequence[Value], parts: Parts) -> Parts:
         terms = [part.to(self.type) for part in parts]
+        if self.name == "multiply" and self.code[0] == "c":
+            return product((state[0], state[1]), (terms[0], terms[1]))
         totals = [
             real_operation(k, self._operation, *two) for two in zip(state, terms, strict=False)
         ]

@@ -62,22 +62,35 @@ class Arena:
             self.make_room(sum(size for size, old in zip(sizes, found, strict=True) if not old))
             return [old or self._allocated(size) for size, old in zip(sizes, found, strict=True)]
 
+    def untouched_zeros(self, size: int) -> Buffer | None:
+        """For a large array on the host: pages that take no room until they are written.
+
+        None if filling an idle buffer is the quicker way.
+        """
+        with self._lock:
+            if self.gpu is not None or size < _ALLOWANCE or self._idle.get(size):
+                return None
+            self.make_room(size)
+            return self._allocated(size, np.zeros)
+
     def _reused(self, size: int) -> Buffer | None:
         idle = self._idle.get(size)
         if not idle:
             return None
+        # No call comes between the test and this, so the garbage collector does not either.
+        address, keep = idle[-1]
+        del idle[-1]
         self._idle_bytes -= size
-        address, keep = idle.pop()
         return self._buffer(address, size, keep)
 
     def _buffer(self, address: int, size: int, keep: Any) -> Buffer:
-        buffer, self._in_use[address] = Buffer(address, size, keep, self), keep
+        buffer, self._in_use[address] = Buffer(address, size, keep, self), (keep, size)
         return buffer
 
-    def _allocated(self, size: int) -> Buffer:
+    def _allocated(self, size: int, new: Any = np.empty) -> Buffer:
         if self.gpu is None:
             # Arrays that start at the same place in a page would compete for the same cache sets.
-            keep = np.empty(size + _PAGE, np.uint8)
+            keep = new(size + _PAGE, np.uint8)
             start = keep.ctypes.data
             return self._buffer(start + (next(_turns) * 9 * _LINE - start) % _PAGE, size, keep)
         try:
@@ -98,7 +111,9 @@ class Arena:
             self._idle.setdefault(buffer.size, []).append((buffer.address, buffer.keep))
             self._idle_bytes += buffer.size
             if self._idle_bytes > _ALLOWANCE:
-                self._shrink(_ALLOWANCE + sum(self._demands))
+                # A loop that has dropped all its large arrays has most likely ended.
+                going_on = any(size > _ALLOWANCE // 16 for _, size in [*self._in_use.values()])
+                self._shrink(_ALLOWANCE + sum(self._demands) * going_on)
 
     def make_room(self, size: int) -> None:
         """For memory that is allocated elsewhere."""

@@ -9,17 +9,13 @@ from ...expressions import Accumulator
 from ...kernel import MOST_WORDS, Grid, bind_grids, gpu_kernel
 from ...memory import LEGACY_STREAM, Gpu, uninterrupted
 from .gpu_kernels import THREADS, Body, elementwise, reducing
-from .loops import Loop
+from .loops import Loop, TooLargeError
 from .maps import Access, item_size
 
 # This many blocks fill any GPU, and a thread should sum this many terms before it has help.
 _ENOUGH_BLOCKS, _LEAST_TERMS = 1024, 8
 # Up to so many instructions, a thread takes so many indices, to have more loads on their way.
 _LANES = ((120, 4), (300, 2), (math.inf, 1))
-
-
-class TooLargeError(Exception):
-    """A kernel would have more arguments than a launch can take."""
 
 
 class _Launch(NamedTuple):
@@ -58,6 +54,8 @@ class GpuTarget:
             )
         else:
             width = THREADS if kept < 16 else 8 if kept < _ENOUGH_BLOCKS * THREADS else 1
+        if any(Accumulator(name, loop.nodes[n][1]).in_order for name, n in loop.sums):
+            width, whole = 1, True
         rows = -(-kept // (THREADS // width))
         parts = (
             1 if whole else max(1, min(_ENOUGH_BLOCKS // rows, reduced // (width * _LEAST_TERMS)))

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,11 +30,13 @@ from .host_kernels import (
     fused,
     start_sums,
 )
-from .loops import Loop
+from .loops import Loop, TooLargeError
 from .maps import item_size
 
 # The boxes do not depend on the number of threads, so neither do the bits of a sum.
 _TASK_WORK, _MOST_TASKS, _LEAST_PIECE = 1 << 17, 128, 1024
+# The jumps of many different rolls would cut a loop into ever more boxes.
+_MOST_PIECES = 400
 # Up to this many instructions, a body takes two vectors at a time.
 _SHORT_BODY = 100
 _TILE_BYTES, _STREAMED_ROW = 24 << 10, 8 << 10
@@ -157,9 +160,12 @@ def _edges(loop: Loop, kept: int) -> list[Any]:
             most_parts //= pieces
         edges[axis] |= {length * n // pieces for n in range(pieces)}
         wanted = -(-wanted // pieces)
-    for access in loop.accesses:
-        for axis, at, _ in access.jumps:
-            edges[axis].add(at)
+    jumps = {jump[:2] for access in loop.accesses for jump in access.jumps}
+    pieces = math.prod(1 + count for count in Counter(axis for axis, _ in jumps).values())
+    if pieces > max(_MOST_PIECES, 2 ** len(edges)):
+        raise TooLargeError
+    for axis, at in jumps:
+        edges[axis].add(at)
     return [np.array(sorted(each)) for each in edges]
 
 

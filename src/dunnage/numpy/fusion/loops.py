@@ -11,6 +11,10 @@ from .grouping import Group
 from .maps import Access, Map, View, access_of, composed, identity, item_size
 
 
+class TooLargeError(Exception):
+    """A target cannot take this many statements as one kernel."""
+
+
 class Loop(NamedTuple):
     """The axes go from the slowest to the fastest, and the `sums` are over those `reduced`.
 

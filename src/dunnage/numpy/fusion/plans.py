@@ -9,10 +9,10 @@ from ...memory import Gpu
 from ...packing import recall, remember
 from .buffers import Buffers
 from .dataflow import steps_of
-from .gpu import GpuTarget, TooLargeError
+from .gpu import GpuTarget
 from .grouping import groups_of
 from .host import HostTarget
-from .loops import Loop, loop_of
+from .loops import Loop, TooLargeError, loop_of
 from .statements import Base, Statement
 
 # Fusing may take this much more memory than running the statements one by one.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...memory import buffer_size
 from ...sharded import is_sliced, sliced_slabs
 from ..forms import CODES, dense_form, enlarged, form_like
 from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, small
@@ -36,6 +37,10 @@ def _filled(function: Any, miniature: Any, shape: tuple[int, ...], tape: Any, fo
     if form.nbytes < settings.split_bytes and not (forced and tape.gpu):
         return None
     array = new_array(form, tape)
+    if function is np.zeros:
+        array._storage.memory = tape.arena.untouched_zeros(buffer_size(form.nbytes))
+        if array._storage.memory is not None:
+            return array
     if form.size and function not in (np.empty, np.empty_like):
         array[...] = miniature.flat[0]
     return array

@@ -17,7 +17,7 @@ from ..recording.arrays import WHOLE, is_supported, ndarray, on_host, plain_view
 from ..recording.settings import HOST, settings
 from ..recording.statements import assign
 from ..recording.storage import Loan, Storage, over
-from ..recording.tapes import Tape
+from ..recording.tapes import MOST_HELD_BYTES, Tape
 from ..recording.transfers import adopted, copy_out, downloaded
 
 _CONTAINERS = frozenset((list, tuple, dict))
@@ -210,6 +210,7 @@ def in_numpy(
             kwargs and replaced(dict(kwargs), borrowing.take),
         )
         borrowing.tape = tape or borrowing.tape
+        (borrowing.tape or settings.tape).before_allocating()
         try:
             box = [function(*given[0], **given[1])]
         finally:
@@ -218,15 +219,7 @@ def in_numpy(
         plain_out = box[0] is kwargs.get("out")
         result = box.pop() if plain_out else borrowing.converted(box)
         borrowing.keep_shared()
-    _release_dropped(result)
     return result
-
-
-def _release_dropped(result: Any) -> None:
-    """Waiting statements may hold arrays that the program has dropped, which must not pile up."""
-    if type(result) is ndarray and result._storage is not WHOLE and result._base is None:
-        tape = result._storage.tape
-        tape.copied += result._storage.nbytes if tape.storages else 0
 
 
 def quick(
@@ -258,6 +251,8 @@ def quick(
                 or (type(x) in _CONTAINERS and _may_hold_arrays(x))
             ):
                 return nested(args, kwargs)
+        if settings.tape.adopted > MOST_HELD_BYTES:
+            settings.tape.flush()
         result, probe = function(*plain, **kwargs), object()
         if type(result) is not _PLAIN:
             if not isinstance(result, (tuple, list)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...expressions import Accumulator
 from ..forms import form_of
 from ..recording import calls
 from ..recording.arrays import WHOLE, is_supported, ndarray, with_form
@@ -196,6 +197,8 @@ def reduce(
         chosen = np.where(where, array.astype(dtype, copy=False), neutral)
         return reduce(ufunc, chosen, axis, dtype, out, keepdims, initial)
     result: Any = _unrolled(ufunc, array, call.reduced, dtype)
+    if result is None and tape.gpu is None and Accumulator(call.name, call.code).in_order:
+        return None
     if result is None:
         result = record_new(call, tape, array, None, False)
     if seeded:
@@ -226,7 +229,7 @@ def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any
     )
     terms: list[Any] = [sliced(array, key).astype(dtype, copy=False) for key in product(*keys)]
     fastest = min(range(len(shape)), key=lambda n: abs(strides[n]) if shape[n] > 1 else math.inf)
-    if fastest in axes and count >= 8:
+    if ufunc is np.add and fastest in axes and count >= 8:
         # NumPy's own order, so that even the bits are its.
         if count == 16:
             terms = list(map(ufunc, terms[:8], terms[8:]))
@@ -251,7 +254,7 @@ def _accumulate(
 def scan(ufunc: np.ufunc, array: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
     """`cumsum` or `cumprod`."""
     name = _SCANS[ufunc]
-    if gpu_among(array) and array.dtype.char in "fF" and dtype is out is None:
+    if gpu_among(array) and ufunc is np.add and array.dtype.char in "fF" and dtype is out is None:
         return scan(ufunc, widened(array), axis).astype(array.dtype)
 
     def work(library: Any, array: Any, axis: Any, dtype: Any) -> Any:
@@ -260,9 +263,16 @@ def scan(ufunc: np.ufunc, array: Any, axis: Any = None, dtype: Any = None, out: 
         # For a lone vector, CuPy's order of addition changes from run to run.
         return getattr(library, name)(array[None], range(array.ndim)[axis] + 1, dtype)[0]
 
-    return delegate(
-        getattr(np, name), (array, axis, dtype), {} if out is None else {"out": out}, work
-    )
+    function, kwargs = getattr(np, name), {} if out is None else {"out": out}
+    if ufunc is np.add or not gpu_among(array):
+        return delegate(function, (array, axis, dtype), kwargs, work)
+    # In CuPy's order, one part of a product could overflow and another underflow.
+    if (
+        out is None
+        and np.isfinite(result := delegate(function, (array, axis, dtype), {}, work)).all()
+    ):
+        return result
+    return in_numpy(function, (array, axis, dtype), kwargs)
 
 
 def _outer(ufunc: np.ufunc, x: Any, y: Any, **kwargs: Any) -> Any:

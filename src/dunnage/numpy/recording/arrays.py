@@ -163,11 +163,16 @@ def view_at(array: ndarray, like: NDArray[Any], offset: int) -> ndarray | None:
 def on_host(array: ndarray, *, writing: bool = False) -> NDArray[Any]:
     """NumPy's view of a host array, for use right now."""
     storage = array._storage
-    if storage.root is None:
-        HOST.settle(storage, writing=writing)
+    root: Any = storage.root
+    if root is not None:
+        memory = root.base
+    else:
+        # Another thread's statements could move the storage, until NumPy has a view of it.
+        with HOST.lock:
+            HOST.settle(storage, writing=writing)
+            memory = storage.bytes() if (root := storage.root) is None else root.base
     if array._form is None:
         return array._plain  # type: ignore[no-any-return]
-    root = storage.root
     if root is not None and array._form is storage.form:
-        return root
-    return over(storage.bytes() if root is None else root.base, array._form, array._offset)  # type: ignore[arg-type]
+        return root  # type: ignore[no-any-return]
+    return over(memory, array._form, array._offset)

@@ -90,7 +90,7 @@ def is_slight(tape: Tape, nbytes: int) -> bool:
     if tape.gpu is not None or nbytes < settings.split_bytes:
         return tape.gpu is None
     if tape.pause and nbytes < _PAUSED_SIZE * settings.split_bytes:
-        tape.pause -= 1
+        tape.pause = max(0, tape.pause - 1)
         return True
     return False
 

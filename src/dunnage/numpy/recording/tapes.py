@@ -18,7 +18,7 @@ MOST_STATEMENTS = 1024
 SURELY_FITS = 1 << 30
 blank = object.__new__
 # Small arrays are copied when a statement takes them. Their copies may add up to this.
-_MOST_COPIED_BYTES = 16 << 20
+MOST_HELD_BYTES = 16 << 20
 # In statements: what one plan costs beside them, how many may be planned in vain, and the pause.
 _PLAN_COST, _MOST_REPLANNED, _PAUSE = 100, 2400, 20_000
 
@@ -39,6 +39,8 @@ class Tape:
         self.job: Job | None = None
         # Bytes of small arrays' copies, and small assignments since the last large statement.
         self.copied = self.small_writes = 0
+        # Bytes of NumPy's results, which waiting statements may hold after the program drops them.
+        self.adopted = 0
         # Whether other code has memory that a statement uses, so that it must run at its line.
         self.shared = False
         # A loop whose slices change their lengths needs a new plan for each pass, which takes
@@ -82,10 +84,11 @@ class Tape:
             statements.append(statement)
             if self.shared:
                 self.wait()
-            elif self.copied > _MOST_COPIED_BYTES:
+            elif self.copied > MOST_HELD_BYTES:
                 self.flush()
-            elif len(statements) > MOST_STATEMENTS:
-                self._run_some(MOST_STATEMENTS)
+            elif len(statements) > MOST_STATEMENTS and self._run_some(MOST_STATEMENTS):
+                # Later statements must not take the storages that failed for sound.
+                self.flush()
 
     def produce(self, call: Call, x: Any, y: Any, constants: bytes) -> Storage | None:
         """`record` for most statements: into a new storage, from one or two that are on the
@@ -140,12 +143,17 @@ class Tape:
 
     def flush(self) -> list[Storage]:
         """Run all statements. Returns the storages for which there was no memory."""
-        failed = []
+        failed: list[Storage] = []
         with self.lock:
             while self.storages or self.job is not None:
-                failed += self._run_some(MOST_STATEMENTS + 1)
-            self.copied = self.small_writes = 0
+                failed += self._run_some(1 if failed else MOST_STATEMENTS + 1)
+            self.copied = self.adopted = self.small_writes = 0
         return failed
+
+    def before_allocating(self) -> None:
+        """Let go of dropped arrays, before another library makes a new one."""
+        if self.adopted > MOST_HELD_BYTES:
+            self.flush()
 
     def wait(self) -> None:
         failed = self.flush()
@@ -200,9 +208,7 @@ class Tape:
                 [self.constants[n] for n in kept],
             )
             self.lines = {}
-            storages = [self.storages[n] for n in failed]
-            # A later statement must not take them for sound.
-            return storages + self.flush()
+            return [self.storages[n] for n in failed]
 
 
 _tapes: list[Tape] = []
@@ -235,13 +241,18 @@ def _flush_all() -> None:
         tape.flush()
 
 
+_locked: list[Tape] = []
+
+
 def _before_fork() -> None:
     for tape in _tapes:
         tape.lock.acquire()
+        _locked.append(tape)
 
 
 def _after_fork(child: bool) -> None:
-    for tape in _tapes:
+    while _locked:
+        tape = _locked.pop()
         if child:
             tape.lock = threading.RLock()
         else:

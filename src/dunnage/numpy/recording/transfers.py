@@ -43,6 +43,8 @@ def adopted(plain: Any, tape: Tape | None = None, *, shared: bool = False) -> An
     tape = tape or settings.tape
     if shared:
         return around(plain, shared=True)
+    tape.before_allocating()
+    tape.adopted += plain.nbytes
     if tape.gpu is not None:
         return uploaded(plain, tape)
     tape.arena.make_room(plain.nbytes)
