@@ -102,8 +102,15 @@ np.copyto(a, k, where=b > 0); a | a.fill(2); a | z.imag = 1; z | a.flat[::31] = 
 a.shape = 8, 90; a
 a[1:] = a[:-1]; a | a += a[::-1]; a | s[...] = s.T; s | np.split(a, 2)[1][...] = 4; a
 v[:3] = [1, 2, 3]; v
+np.cross(c[0, 0], [1, 0, 0]) | np.array([i + 2**60, v], int) | a.flat == a[0, 0]
+np.round(v, 2, out=v); v | v.round(1, v); v | np.round(z, 1) | np.round(k * 9, -1) | a.flat[37]
+np.concatenate([a[:4], k[4:]], out=b); b | np.divmod(a, 3, out=(a, b)); a, b
+np.add(f, 1, order='C')
+np.sum(k, 0, out=v[:30]); v | a.view(np.ndarray) | a.flags == b.flags
 """)
 BY_LIBRARY = lines("""
+v.take(i, out=v); v | np.take(v, i * 99, mode='wrap') | np.argmax(a, 0, i[:30]); i
+np.histogram(i, [0, 3, 9.5, 19]) | np.histogram(f, 5, (-1, 1), True) | a.flat[a.ravel() > 0]
 np.bincount(i) | np.bincount(i, v, 30) | np.histogram(v, 7) | np.cumsum(k, 1)
 np.cumulative_sum(i, include_initial=True)
 np.argmax(a), a.argmin(1) | np.nonzero(k) | np.where(a > 1) | np.flatnonzero(k)
@@ -114,6 +121,7 @@ a[a > 0] | a[i] | a[i, -i] | c[:, i[:4], 1:] | np.take_along_axis(a, abs(k), 1) 
 repr(np.tile(a, (4, 4)))
 """)
 CLOSE = lines("""
+np.histogram(a, 4, weights=b) | np.fft.fft(z.copy(), None, -1, None, z); z
 a.sum(), f.sum(1), a.mean(), np.mean(f, 0), np.std(a, 1, ddof=1), np.var(z)
 z.sum(0), np.average(v, weights=i)
 np.linalg.norm(a), np.linalg.norm(v, 1), np.linalg.norm(z, axis=0)
@@ -128,6 +136,13 @@ np.linalg.solve(s, s[0]) | np.linalg.inv(s) | np.linalg.det(s) | np.linalg.chole
 np.linalg.eigvalsh(s)
 """)
 GATHERING = lines("""
+rows = [a, (b, 1), f, k]; np.random.default_rng(0).shuffle(rows); rows | a.flat[::7] = v; a
+np.var(v[0, ...])
+np.put_along_axis(a, i[:3], -9, None); a | np.dot(a, np.ones(30, object)).astype(float) | bytes(k)
+np.dot(a, np.ma.masked_less(b[0], 0)).mask | v == np.array(['a']) | np.sum(k, np.array(0))
+np.array(['2020'], 'M8[D]') + i | m = np.ma.masked_array(v, v < 0); v[0] = 7; m *= 2; v
+np.frombuffer(bytes(4004), offset=4).reshape(20, 25).T
+numpy.lib.stride_tricks.as_strided(a[:, 0], (9, 2), (240, 240))
 np.median(a, 0) | np.unique(k, return_counts=True) | np.linalg.qr(s) | np.interp(v, [0, 1], [2, 3])
 a.tolist() | np.r_[v, 1] | k.astype(str)
 np.fill_diagonal(s, 0); s | np.put(a, i, v); a | np.place(a, k > 0, v); a
@@ -151,6 +166,7 @@ np.roll(a, 1, 2) | hash(a)
 a.astype(int, casting='safe') | a[i] = v; a | np.bincount(k[0]) | np.linalg.cholesky(-s)
 a[0, 0] = v; a | k[0] = np.nan; k
 a.flags.writeable = False; a += 1; a | np.asarray(a, 'f4', copy=False) | np.take(v, i + 290)
+i[:2].item() | del v[0]; v
 np.zeros(10**15)
 """)
 
@@ -169,7 +185,7 @@ def check(line, device, **options):
 @pytest.mark.parametrize("line", EXACT + BY_LIBRARY + CLOSE)
 def test_it_gives_numpys_result_with_no_gather(xp, device, line):
     gathers = check(line, device, close=line in CLOSE)
-    assert not gathers or "histogram" in line
+    assert not gathers
 
 
 @pytest.mark.parametrize("line", GATHERING)

@@ -24,7 +24,8 @@ def test_matplotlib_draws_the_same_picture(xp):
         axes[2].plot(x[0], a.T)
         axes[2].errorbar(x[0], a[0], abs(a[1]))
         axes[3].scatter(a[0], a[1], c=a[2])
-        axes[4].hist(a.ravel())
+        axes[4].hist(a[:, :2])
+        axes[3].boxplot(a[:, :3])
         axes[5].pcolormesh(x, y, a)
         axes[5].streamplot(x, y, y, -x, density=0.2)
         figure.savefig(output := io.BytesIO(), format="raw")
@@ -50,12 +51,36 @@ def test_scipy_gives_the_same_results(xp):
             scipy.optimize.minimize(lambda x: module.sum((x - a[0, :3]) ** 2), module.zeros(3)).x,
             scipy.stats.norm.rvs(size=300, random_state=module.random.default_rng(1)),
             scipy.sparse.linalg.spsolve(sparse, a[:, 0]),
+            scipy.optimize.minimize(
+                lambda x: x @ x, a[0, :2], jac=lambda x: x * module.full(2, 2), method="L-BFGS-B"
+            ).x,
             sparse @ a,
             a.T @ sparse,
         ]
 
     for ours, theirs in zip(results(xp), results(np), strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-6, 1e-9)
+
+
+def test_scipy_works_in_the_memory_of_a_host_array(large, device):
+    scipy = pytest.importorskip("scipy")
+    a, output = large.array(VALUES) + 0, large.zeros(VALUES.shape)
+    if device != "cpu":
+        with pytest.raises(ValueError, match="read-only"):
+            scipy.ndimage.gaussian_filter(a, 1, output=output)
+        return
+    scipy.ndimage.gaussian_filter(a, 1, output=output)
+    assert_same(output * 1, scipy.ndimage.gaussian_filter(VALUES, 1))
+    sections = scipy.signal.butter(2, 0.3, output="sos")
+    assert_same(
+        scipy.signal.sosfilt(large.array(sections), a), scipy.signal.sosfilt(sections, VALUES)
+    )
+
+
+def test_pillow_makes_the_same_image(xp):
+    image = pytest.importorskip("PIL.Image")
+    pixels = (abs(VALUES) * 50).astype("u1")
+    assert image.fromarray(xp.array(pixels).T).tobytes() == image.fromarray(pixels.T).tobytes()
 
 
 @pytest.mark.filterwarnings("ignore:Treating an array-like")

@@ -1,6 +1,7 @@
 """A program cannot tell the difference: views, copies, plain arrays, random numbers and errors."""
 
 import copy
+import ctypes
 import pickle
 import warnings
 from pathlib import Path
@@ -161,6 +162,37 @@ def test_other_types_and_subclasses_stay_with_numpy(xp):
     arrays = [xp.array(["a"]), xp.zeros(300, "M8[s]"), xp.ones(300, "g"), xp.ones(9).view(Tagged)]
     assert [type(x) for x in arrays] == [np.ndarray] * 3 + [Tagged]
     assert all(isinstance(x, xp.ndarray) for x in arrays)
+
+
+def test_a_class_of_the_programs_own_may_give_or_extend_an_array(xp):
+    class Field:
+        def __array__(self, dtype=None, copy=None):
+            return dnp.arange(3.0)
+
+    class Doubled(xp.ndarray):
+        def sum(self):
+            return 2 * xp.ndarray.sum(self.view(xp.ndarray))
+
+    assert xp.asarray(Field()).view(Doubled).sum() == 6 == 2 * xp.ndarray.sum(xp.arange(3))
+
+
+def test_an_address_from_ctypes_stays_right(xp):
+    a = xp.zeros(300)
+    other = (ctypes.c_double * 300).from_address(a.ctypes.data)
+    a[1:] = a[:-1] + 1
+    doubled, other[5] = a * 2, 9
+    assert (other[4], doubled[5], a[5]) == (1, 2, 9)
+
+
+def test_plain_numpys_shuffle_refuses_where_it_would_lose_rows():
+    program = """
+        import numpy, dunnage.numpy as np
+        try:
+            numpy.random.shuffle(rows := np.arange(8).reshape(4, 2))
+        except UserWarning:
+            print(rows.sum())
+    """
+    assert output_of(program).strip() == "28"
 
 
 def test_arrays_say_where_they_lie_and_move_between_devices(large, device):

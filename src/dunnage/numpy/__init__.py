@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from .namespace.attributes import Block
 from .namespace.files import store
-from .namespace.methods import Block, complete_array_type
+from .namespace.methods import complete_array_type
 from .namespace.modules import Submodules, mirror
 from .recording.arrays import ndarray
 from .recording.settings import configure

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +81,7 @@ def from_prototype(function: Any) -> Callable[..., Any]:
     """`empty_like`, `zeros_like`, `ones_like` and `full_like`."""
     names = ("fill_value",) * (function is np.full_like) + ("dtype", "order", "subok", "shape")
 
-    def make(a: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    def make(a: Any = None, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if type(a) is ndarray and a._form is not None and not (args or kwargs or device):
             call = conversion(a._form, a._form.dtype, "K")
             if (
@@ -123,10 +124,17 @@ def converted(
     x: Any, dtype: Any, order: Any, copy: Any, device: Any = None, *, subok: Any = False
 ) -> Any:
     """`np.array`, which all other conversions are cases of."""
-    if type(x) in (list, tuple) and (stacked := _stacked(x)) is not None and copy is not False:
+    copy = None if copy is np._CopyMode.IF_NEEDED else copy
+    if (
+        type(x) in (list, tuple)
+        and (stacked := _stacked(x, dtype)) is not None
+        and copy is not False
+    ):
         x, copy, order = stacked, None, "F" if order in ("F", "f") else "C"
     elif type(x) is not ndarray and is_sliced(x) and settings.tape.gpu and copy is not False:
         x, copy = _read(x), None if x.dtype in CODES else copy
+    elif _gives_ours(x):
+        x = x.__array__()
     if type(x) is not ndarray:
         options = {"order": order or "K", "copy": copy, "subok": subok}
         result = in_numpy(np.array, (x, dtype), options, tape=device and tape_on(device))
@@ -142,11 +150,19 @@ def converted(
     return to_device(result, device) if device is not None and type(result) is ndarray else result
 
 
-def _stacked(items: Any) -> Any:
+def _gives_ours(x: Any) -> bool:
+    """Whether it is of one of the program's own classes, whose `__array__` NumPy would refuse."""
+    names = getattr(getattr(type(x), "__array__", None), "__globals__", {})
+    return sys.modules[__name__.rsplit(".", 2)[0]] in [
+        each for each in names.values() if type(each) is type(sys)
+    ]
+
+
+def _stacked(items: Any, dtype: Any) -> Any:
     """A sequence of equal arrays as one, if some of them are large."""
     if not any(x._storage is not WHOLE and x._form is not None for x in arrays_in(items)):
         return None
-    parts = list(map(asarray, items))
+    parts = [asarray(item, dtype) for item in items]
     if any(type(part) is not ndarray or part.shape != parts[0].shape for part in parts):
         return None
     dtype = np.result_type(*(part.dtype for part in parts))

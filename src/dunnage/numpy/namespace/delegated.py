@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -28,8 +28,8 @@ def _library(tape: Tape) -> Any:
         return None
 
 
-def gpu_among(things: Any) -> Tape | None:
-    return next((x._storage.tape for x in arrays_in(things) if x._storage.tape.gpu), None)
+def gpu_among(things: Any, kwargs: Mapping[str, Any] = {}) -> Tape | None:
+    return next((x._storage.tape for x in arrays_in(things, kwargs) if x._storage.tape.gpu), None)
 
 
 def widened(x: Any) -> Any:
@@ -73,7 +73,8 @@ def on_gpu(tape: Tape, work: Callable[..., Any], args: Sequence[Any]) -> Any:
             return NotImplemented
         if any(storage.loans for storage in held):
             gpu.synchronize(LEGACY_STREAM)
-        return _ours(library, tape, result)
+        plain = isinstance(result, np.ndarray) and not is_supported(result)
+        return NotImplemented if plain else _ours(library, tape, result)
 
 
 def _with_room(tape: Tape, work: Callable[[], Any]) -> Any:
@@ -125,25 +126,34 @@ def delegate(
 ) -> Any:
     """`function` of NumPy's, which changes only `out`. A GPU does `work`, or the function so
     named."""
-    tape, out = gpu_among((args, dict(kwargs))), kwargs.get("out")
-    if tape is not None and out is None:
-        name = function.__name__
+    tape, out = gpu_among(args, kwargs), kwargs.get("out")
+    options = {name: value for name, value in kwargs.items() if name != "out"}
+    if tape is not None and (out is None or type(out) is ndarray) and all(map(_is_ordinary, args)):
 
-        def named(library: Any, args: Any, kwargs: Any) -> Any:
+        def named(library: Any, args: Any, values: Any) -> Any:
             own = [library.asarray(x) if is_supported(x) else x for x in args]
-            if callable(work):
-                return work(library, *own, **kwargs)
-            return attrgetter(work or name)(library)(*own, **kwargs)
-
-        with profiled(name):
-            result = on_gpu(
-                tape, named, (list(args), {k: v for k, v in kwargs.items() if k != "out"})
+            run = (
+                partial(work, library)
+                if callable(work)
+                else attrgetter(work or function.__name__)(library)
             )
-        if result is not NotImplemented:
+            return run(*own, **dict(zip(options, values, strict=True)))
+
+        with profiled(function.__name__):
+            result = on_gpu(tape, named, (list(args), list(options.values())))
+        if result is not NotImplemented and out is None:
             return result
-    elif tape is not None and type(out) is ndarray:
-        result = delegate(function, args, {k: v for k, v in kwargs.items() if k != "out"}, work)
-        if (result.shape, result.dtype) == (out.shape, out.dtype):
-            out[...] = result
+        if result is not NotImplemented and (result.shape, result.dtype) == (out.shape, out.dtype):  # type: ignore[union-attr]
+            out[...] = result  # type: ignore[index]
             return out
     return in_numpy(function, args, kwargs, pure=out is None)
+
+
+def _is_ordinary(x: Any) -> bool:
+    """A mask, units or Python's objects would be lost on a GPU."""
+    return (
+        type(x) is ndarray
+        or is_supported(x)
+        or isinstance(x, np.generic)
+        or not hasattr(x, "__array__")
+    )

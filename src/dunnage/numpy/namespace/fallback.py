@@ -20,7 +20,7 @@ from ..recording.storage import Loan, Storage, over
 from ..recording.tapes import MOST_HELD_BYTES, Tape
 from ..recording.transfers import adopted, copy_out, downloaded
 
-_CONTAINERS = frozenset((list, tuple, dict))
+_CONTAINERS = frozenset((list, tuple))
 _MAY_HOLD_ARRAYS = _CONTAINERS | {ndarray}
 _MOST_DEPTH = 64
 _PLAIN = np.ndarray
@@ -30,25 +30,31 @@ def profiled(name: str) -> AbstractContextManager[None]:
     return timed(users_line(name)) if listeners else nullcontext()
 
 
-def replaced(thing: Any, function: Callable[[ndarray], Any], depth: int = 0) -> Any:
-    """`thing` with each of our arrays replaced, also within lists, tuples and dicts."""
+def replaced(
+    thing: Any, function: Callable[[ndarray], Any], lists: list[Any] | None = None, depth: int = 0
+) -> Any:
+    """`thing` with each of our arrays replaced, also within lists and tuples.
+
+    `lists` gets each list that was rebuilt, the new one, and that one's items.
+    """
     kind = type(thing)
     if kind is ndarray:
         return function(thing)
-    if kind not in _CONTAINERS or depth > _MOST_DEPTH:
+    if kind not in _CONTAINERS or depth > _MOST_DEPTH or not _may_hold_arrays(thing):
         return thing
-    items = thing.values() if kind is dict else thing
-    if _MAY_HOLD_ARRAYS.isdisjoint(map(type, items)):
+    items = [replaced(item, function, lists, depth + 1) for item in thing]
+    if all(map(operator.is_, items, thing)):
         return thing
-    new = [replaced(item, function, depth + 1) for item in items]
-    if all(map(operator.is_, new, items)):
-        return thing
-    return dict(zip(thing, new, strict=True)) if kind is dict else kind(new)
+    new = kind(items)
+    if kind is list and lists is not None:
+        lists.append((thing, new, items))
+    return new
 
 
-def arrays_in(thing: Any) -> list[ndarray]:
+def arrays_in(thing: Any, kwargs: Mapping[str, Any] = {}) -> list[ndarray]:
     found: list[ndarray] = []
-    replaced(thing, found.append)
+    for each in (thing, *kwargs.values()):
+        replaced(each, found.append)
     return found
 
 
@@ -73,6 +79,21 @@ def gathered(array: ndarray, purpose: str) -> NDArray[Any]:
         return downloaded(array)
 
 
+def move_to_host(storage: Storage, purpose: str, memory: NDArray[np.uint8] | None = None) -> None:
+    """For good, so that NumPy can keep a view of it."""
+    tape = storage.tape
+    if tape is HOST:
+        return
+    with tape.lock:
+        tape.settle(storage)
+        if storage.loans:
+            raise ValueError(f"{purpose} needs the array on the host, but other code has it")
+        note_gather(storage.nbytes, tape.device, purpose)
+        memory = np.empty(storage.nbytes, np.uint8) if memory is None else memory
+        copy_out(storage, 0, storage.nbytes, address_of(memory))
+        storage.tape, storage.memory = HOST, Buffer(address_of(memory), storage.nbytes, memory)
+
+
 class _Mirror:
     """Host memory laid out as a storage on a GPU. Only the pages that are filled take up room."""
 
@@ -93,10 +114,14 @@ class _Borrowing:
         self.name, self.pure = name, pure
         self.tape: Tape | None = None
         self.views: list[tuple[ndarray, NDArray[Any]]] = []
+        self._lists: list[Any] = []
         self._mirrors: dict[Storage, _Mirror] = {}
         self._before: list[tuple[ndarray, NDArray[Any]]] = []
 
-    def take(self, array: ndarray) -> NDArray[Any]:
+    def taken(self, argument: Any) -> Any:
+        return replaced(argument, self._take, self._lists)
+
+    def _take(self, array: ndarray) -> NDArray[Any]:
         storage = array._storage
         if storage.tape is not HOST:
             view, self.tape = self._mirrored(array), storage.tape
@@ -120,6 +145,11 @@ class _Borrowing:
         return over(memory, form, array._offset)
 
     def write_back(self) -> None:
+        for original, new, items in self._lists:
+            if len(new) != len(items) or not all(map(operator.is_, new, items)):
+                own = dict(zip(map(id, items), original, strict=False))
+                original[:] = [own.get(id(item), item) for item in new]
+        self._lists.clear()
         for array, before in self._before:
             now = over(self._mirrors[array._storage].memory, array._form, array._offset)
             if now.tobytes() != before.tobytes() and not assign(array, now):
@@ -141,6 +171,8 @@ class _Borrowing:
                 return array
         if result.base is not None and (found := self._view(result)) is not None:
             return found if type(found) is ndarray else result
+        if not result.flags.aligned:
+            return result
         # It is ours alone if nothing else refers to it, or to the array that owns its memory.
         probe, owner = object(), result.base
         shared = sys.getrefcount(result) > sys.getrefcount(probe)
@@ -158,7 +190,9 @@ class _Borrowing:
             storage = array._storage
             if storage is WHOLE:
                 if np.may_share_memory(result, view):
-                    return is_supported(result) and plain_view(array, result)
+                    return (
+                        is_supported(result) and result.flags.aligned and plain_view(array, result)
+                    )
                 continue
             offset = address - (self._mirrors.get(storage) or storage.memory).address  # type: ignore[union-attr]
             if 0 <= offset < storage.nbytes:
@@ -175,15 +209,7 @@ class _Borrowing:
             mirror.bytes = None
             if (memory := mirror.in_use()) is None or self.pure:
                 continue
-            if storage.loans:
-                raise ValueError(f"{self.name} needs the array on the host, but other code has it")
-            note_gather(storage.nbytes, storage.tape.device, self.name)
-            storage.tape.settle(storage)
-            copy_out(storage, 0, storage.nbytes, mirror.address)
-            storage.tape, storage.memory = (
-                HOST,
-                Buffer(mirror.address, storage.nbytes, mirror.memory),
-            )
+            move_to_host(storage, self.name, mirror.memory)
             memory.base.keep = Loan(storage)  # type: ignore[union-attr]
 
 
@@ -205,10 +231,7 @@ def in_numpy(
     one."""
     borrowing = _Borrowing(name or getattr(function, "__name__", "this call"), pure)
     with profiled(borrowing.name):
-        given = (
-            replaced(tuple(args), borrowing.take),
-            kwargs and replaced(dict(kwargs), borrowing.take),
-        )
+        given = borrowing.taken(tuple(args)), {k: borrowing.taken(v) for k, v in kwargs.items()}
         borrowing.tape = tape or borrowing.tape
         (borrowing.tape or settings.tape).before_allocating()
         try:
@@ -266,6 +289,7 @@ def quick(
             and plain[0] is not args[0]
             and result.base is _owner(plain[0])
             and is_supported(result)
+            and result.flags.aligned
         ):
             return plain_view(args[0], result)
         borrowing, box = _Borrowing(name, False), [result]
@@ -288,11 +312,10 @@ def _owner(plain: NDArray[Any]) -> Any:
 
 
 def _may_hold_arrays(items: Any) -> bool:
-    items = items.values() if type(items) is dict else items
     return not _MAY_HOLD_ARRAYS.isdisjoint(map(type, items))
 
 
 def _all_small(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if any(type(x) is np.ndarray and x.nbytes >= settings.split_bytes for x in args):
         return False
-    return all(x._form is None for x in arrays_in((args, kwargs)))
+    return all(x._form is None for x in arrays_in(args, kwargs))

@@ -25,6 +25,13 @@ def _or_numpy(result: Any) -> Any:
     return NotImplemented if result is None else result
 
 
+def _into(out: Any, result: Any) -> Any:
+    if result is NotImplemented or (out.shape, out.dtype) != (result.shape, result.dtype):
+        return NotImplemented
+    out[...] = result
+    return out
+
+
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return np.nonzero(asarray(condition))
@@ -51,6 +58,8 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) -> Any:
+    if out is not None and type(out) is ndarray and options.get("dtype") is None:
+        return _into(out, concatenate(arrays, axis, **{**options, "dtype": out.dtype}))
     if out is not None or type(arrays) not in (list, tuple, ndarray):
         return NotImplemented
     parts = list(map(asarray, arrays))
@@ -132,11 +141,21 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
-    if type(a) is not ndarray or out is not None or mode != "raise" or not gpu_among((a, indices)):
+    if type(out) is ndarray and gpu_among(a):
+        return _into(out, take(a, indices, axis, None, mode))
+    if (
+        type(a) is not ndarray
+        or out is not None
+        or mode not in ("raise", "wrap", "clip")
+        or not gpu_among((a, indices))
+    ):
         return NotImplemented
     if not a.ndim or (indices := asarray(indices)).dtype.kind not in "iu" or indices.dtype == "u8":
         return NotImplemented
     a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    if mode != "raise" and a.shape[axis]:
+        indices, length = indices.astype(np.intp), a.shape[axis]
+        indices = indices % length if mode == "wrap" else indices.clip(0, length - 1)
     result = a[(*[slice(None)] * axis, indices)]
     return asarray(result, order="C") if type(result) is ndarray else result
 
@@ -145,7 +164,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     if out is None and (result := vector_product(a, b)) is not None:
         return result
     if not (np.ndim(a) and np.ndim(b)):
-        return np.multiply(asarray(a), asarray(b)) if out is None else NotImplemented
+        return np.multiply(asanyarray(a), asanyarray(b)) if out is None else NotImplemented
     return delegate(np.dot, (a, b), {} if out is None else {"out": out})
 
 
@@ -156,17 +175,24 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
+    if type(out) is ndarray:
+        return _into(out, round_(a, decimals))
     if type(a) is not ndarray or out is not None or type(decimals) is not int or not a.ndim:
         return NotImplemented
     if a.dtype.kind in "iu" and decimals >= 0:
         return a.copy("K")
     if a.dtype.kind in "fc" and not decimals:
         return np.rint(a)
-    if a.dtype.kind != "f" or abs(decimals) > 22:
+    if a.dtype.kind == "b" or abs(decimals) > 22:
         return NotImplemented
+    if a.dtype.kind == "c":
+        result = np.empty_like(a)
+        result.real, result.imag = np.round(a.real, decimals), np.round(a.imag, decimals)
+        return result
     x: Any = a
     scale = 10.0 ** abs(decimals)
-    return np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
+    result = np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
+    return result.astype(a.dtype, copy=False)
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
@@ -182,6 +208,35 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         return NotImplemented
     sums = uploaded(np.zeros(max(int(x.max()) + 1, minlength)), tape)
     return sums if at_places(sums, x, weights, np.add) else NotImplemented
+
+
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    tape, a = gpu_among((a, weights)), asarray(a)
+    weights = None if weights is None else asarray(weights)
+    usual = all(
+        type(x) is ndarray and x.dtype.kind in "iuf" and x.shape == a.shape
+        for x in (a, a if weights is None else weights)
+    )
+    if (
+        tape is None
+        or not usual
+        or not a.size
+        or isinstance(bins, str)
+        or (weights is not None and weights.dtype.kind != "f")
+    ):
+        return NotImplemented
+    # The edges depend only on the least value and the greatest.
+    edges = np.histogram_bin_edges(np.array([a.min(), a.max()]), np.asarray(bins)[()], range)
+    count, a = len(edges) - 1, a.to_device(tape.device).ravel()
+    places = (
+        np.searchsorted(edges, a.astype(np.result_type(edges, a.dtype), copy=False), "right") - 1
+    )
+    places = np.where((a >= edges[0]) & (a <= edges[-1]), np.minimum(places, count - 1), count)
+    sums = np.bincount(places, None if weights is None else weights.ravel(), count + 1)[:count]
+    sums = sums.astype(np.intp if weights is None else weights.dtype)
+    return sums / np.diff(edges).astype(float) / sums.sum() if density else sums, asarray(edges)
 
 
 def of_types(function: Any) -> Any:

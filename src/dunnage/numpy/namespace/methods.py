@@ -4,114 +4,24 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import GenericAlias
-from typing import Any, NamedTuple
+from types import FunctionType, GenericAlias
+from typing import Any
 
 import numpy as np
 from numpy._core import _methods
 
 from ...memory import array_makers, view_readers
-from ..forms import form_of
 from ..recording.arrays import WHOLE, ndarray, viewed, with_form
 from ..recording.settings import HOST
 from ..recording.transfers import adopted, element, readable
-from . import creation, functions, indexing, protocols, shapes
-from .fallback import arrays_in, gathered, in_numpy, lent, quick
-from .for_pandas import type_tag
+from . import creation, functions, indexing, libraries, protocols, shapes
+from .attributes import Flags, Flat, blocks, setflags
+from .fallback import arrays_in, gathered, in_numpy, lent, move_to_host, quick, replaced
 from .modules import exported
 from .operators import array_ufunc, operators
 from .table import IMPLEMENTATIONS, by_numpy, or_numpy, rebound
 
 Method = Callable[..., Any]
-
-
-class Block(NamedTuple):
-    """A part of an array, and where it lies."""
-
-    rank: int
-    device: str
-    slices: tuple[slice, ...]
-
-
-def _blocks(array: ndarray) -> tuple[Block, ...]:
-    distribution, slices = array._storage.distribution, tuple(slice(0, n) for n in array.shape)
-    return tuple(map(Block, distribution.owners, distribution.devices, [slices]))
-
-
-class _Flags:
-    """NumPy's flags, of which a program may change `writeable`."""
-
-    def __init__(self, array: ndarray) -> None:
-        vars(self).update(_array=array)
-
-    def __getattr__(self, name: str) -> Any:
-        array = self._array
-        return (
-            array._base is None
-            if name == "owndata"
-            else getattr(array._form.stand_in().flags, name)
-        )
-
-    def __getitem__(self, key: str) -> Any:
-        return self.owndata if key in ("O", "OWNDATA") else self._array._form.stand_in().flags[key]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "writeable":
-            raise AttributeError(f"the flag {name} cannot be set")
-        _setflags(self._array, value)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self, {"W": "writeable"}.get(key, key.lower()), value)
-
-    def __repr__(self) -> str:
-        return repr(self._array._form.stand_in().flags)
-
-
-class _Flat:
-    """`flat`, for an array on a GPU."""
-
-    def __init__(self, array: ndarray) -> None:
-        self.base, self.index = array, 0
-
-    def __len__(self) -> int:
-        return self.base.size  # type: ignore[no-any-return]
-
-    def __iter__(self) -> "_Flat":
-        return self
-
-    def __next__(self) -> Any:
-        if self.index == len(self):
-            raise StopIteration
-        self.index += 1
-        return self.base[np.unravel_index(self.index - 1, self.base.shape)]
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.base.ravel()[key].copy()
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if self.base.flags.c_contiguous and not np.ndim(value):
-            self.base.reshape(-1)[key] = value
-        else:
-            in_numpy(
-                lambda plain, *rest: operator.setitem(plain.flat, *rest), (self.base, key, value)
-            )
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self.base.ravel().__array__(dtype, copy)
-
-    def copy(self) -> Any:
-        return self.base.flatten()
-
-
-def _setflags(array: ndarray, write: Any = None, align: Any = None, uic: Any = None) -> None:
-    form = array._form
-    if form is None:
-        array._plain.setflags(write, align, uic)
-    elif write is not None:
-        owner = array._storage.form if array._base is None else array._base.flags
-        if write and not owner.writeable:
-            raise ValueError("cannot set WRITEABLE flag to True of this array")
-        array._form = form_of(form.shape, form.strides, form.dtype, bool(write))
 
 
 def _become(array: ndarray, other: Any) -> None:
@@ -169,8 +79,26 @@ def _part(function: Method) -> property:
     return property(function, assign)
 
 
-def _flat(array: ndarray) -> Any:
-    return lent(array).flat if array._storage.tape is HOST else _Flat(array)
+def _ctypes(array: ndarray) -> Any:
+    """Nothing says when an address is used for the last time, so the loan is for good."""
+    move_to_host(array._storage, "ctypes")
+    plain = lent(array)
+    if array._storage.loans is not None:
+        array._storage.loans.add(_ctypes)
+    return plain.ctypes
+
+
+def _delete(array: ndarray, key: Any) -> None:
+    raise ValueError("cannot delete array elements")
+
+
+def _view(array: ndarray, *args: Any, **kwargs: Any) -> Any:
+    """Our own class stands for NumPy's."""
+    given = [x for x in args if x is not ndarray]
+    return _plain_view(array, *given, **{k: v for k, v in kwargs.items() if v is not ndarray})
+
+
+_plain_view = quick(np.ndarray.view, or_numpy(np.ndarray.view, shapes.view))
 
 
 def _of_one_value(function: Method) -> Method:
@@ -185,12 +113,10 @@ def _of_one_value(function: Method) -> Method:
 
 def _item(array: ndarray, *index: Any) -> Any:
     index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
-    if array._storage.tape is HOST or not index:
-        return (
-            readable(array).item(*index)
-            if index or array.size < 2
-            else array._form.miniature().item()
-        )
+    if not index:
+        return _of_one_value(np.ndarray.item)(array)
+    if array._storage.tape is HOST:
+        return readable(array).item(*index)
     array._form.outline.item(*index)
     if len(index) != array.ndim:
         index = np.unravel_index(index[0] % array.size, array.shape)
@@ -247,8 +173,11 @@ def _compress(array: ndarray, condition: Any, axis: Any = None, out: Any = None)
 
 
 def _array_function(array: ndarray, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    inner = getattr(function, "_implementation", None)
-    if inner is not None and not arrays_in((args, kwargs)):
+    inner, caller = getattr(function, "_implementation", None), sys._getframe(1)
+    if inner is not None and libraries.is_borrower(caller):
+        plain = partial(libraries.plain_for, caller)
+        return inner(*replaced(args, plain), **{k: replaced(v, plain) for k, v in kwargs.items()})
+    if inner is not None and not arrays_in(args, kwargs):
         # They lie in some container that we do not open, so NumPy converts them.
         return inner(*args, **kwargs)
     others = (kind for kind in types if kind is not ndarray)
@@ -271,22 +200,11 @@ def _new(kind: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rebound(name: str) -> Method:
-    def method(array: ndarray, *args: Any, **kwargs: Any) -> Any:
-        # NumPy's code counts on `out=...` to keep an array of no axes, which never reaches us.
-        return (
-            rebound(getattr(_methods, name))(array, *args, **kwargs)
-            if array.ndim
-            else NotImplemented
-        )
-
-    return method
+    return lambda *args, **kwargs: rebound(getattr(_methods, name))(*args, **kwargs)
 
 
 _OWN: dict[str, Method] = {
-    **{
-        name: getattr(shapes, name)
-        for name in ("astype", "copy", "flatten", "ravel", "reshape", "view")
-    },
+    **{name: getattr(shapes, name) for name in ("astype", "copy", "flatten", "ravel", "reshape")},
     **{
         n: shapes.view_by(getattr(np.ndarray, n))
         for n in ("diagonal", "squeeze", "swapaxes", "transpose")
@@ -312,7 +230,7 @@ _OWN: dict[str, Method] = {
 def _members() -> Iterator[tuple[str, Any]]:
     for name, member in vars(np.ndarray).items():
         if name in _OWN:
-            pure = name in ("astype", "copy", "flatten", "ravel", "repeat", "round", "take")
+            pure = name in ("astype", "copy", "flatten", "ravel", "repeat")
             yield name, quick(member, or_numpy(member, _OWN[name], pure=pure))
         elif callable(member) and name[0] != "_":
             yield name, by_numpy(member)
@@ -322,25 +240,29 @@ def _members() -> Iterator[tuple[str, Any]]:
         "ndim": lambda array: len(array.shape),
         "itemsize": lambda array: array.dtype.itemsize,
         "device": operator.attrgetter("_storage.tape.device"),
-        "blocks": _blocks,
-        "_typ": type_tag,
+        "blocks": blocks,
+        "_typ": libraries.pandas_tag,
+        "__array_interface__": libraries.pillow_interface,
         "base": lambda array: (
             array._plain.base if array._base is None and array._storage is WHOLE else array._base
         ),
-        "flags": lambda array: array._plain.flags if array._form is None else _Flags(array),
+        "flags": lambda array: array._plain.flags if array._form is None else Flags(array),
         **{name: partial(viewed, function=operator.attrgetter(name)) for name in ("T", "mT")},
-        **{n: partial(by_numpy(vars(np.ndarray)[n].__get__)) for n in ("data", "ctypes")},
+        "data": by_numpy(vars(np.ndarray)["data"].__get__),
+        "ctypes": _ctypes,
     }
     yield from ((name, property(getter)) for name, getter in properties.items())
     yield from {
         "real": _part(shapes.real),
         "imag": _part(shapes.imag),
-        "flat": property(
-            _flat, lambda array, value: operator.setitem(_flat(array), slice(None), value)
-        ),
+        "flat": property(Flat, lambda array, value: Flat(array).__setitem__(slice(None), value)),
         "item": _item,
         "resize": _resize,
-        "setflags": _setflags,
+        "setflags": setflags,
+        "view": _view,
+        "to_numpy": libraries.to_numpy,
+        "__delitem__": _delete,
+        "__bytes__": lambda array: array.tobytes(),
         "to_device": shapes.to_device,
         **{
             f"__{n.__name__}__": _of_one_value(n)
@@ -360,7 +282,7 @@ def _members() -> Iterator[tuple[str, Any]]:
         "__deepcopy__": lambda array, memo: array.copy("K"),
         "__reduce__": lambda array: (exported(np.array), (gathered(array, "pickling"),)),
         "__class_getitem__": classmethod(GenericAlias),
-        "__array__": protocols.as_numpy,
+        "__array__": libraries.as_numpy,
         "__array_ufunc__": array_ufunc,
         "__array_function__": _array_function,
         "__array_namespace__": _namespace,
@@ -369,9 +291,23 @@ def _members() -> Iterator[tuple[str, Any]]:
     }.items()
 
 
+def _unbound(name: str, member: Method) -> property:
+    """A subclass of NumPy's array may call `np.ndarray.sum(self)`."""
+
+    def call(array: Any, *args: Any, **kwargs: Any) -> Any:
+        return (member if type(array) is ndarray else getattr(np.ndarray, name))(
+            array, *args, **kwargs
+        )
+
+    return property(lambda kind: call)
+
+
 def complete_array_type() -> None:
-    for name, member in _members():
+    for name, member in dict(_members()).items():
         setattr(ndarray, name, member)
+        ours_only = name[0] == "_" or name not in vars(np.ndarray)
+        if type(member) is FunctionType and not ours_only:
+            setattr(type(ndarray), name, _unbound(name, member))
     view_readers[ndarray] = protocols.lent_view
     array_makers[ndarray] = lambda array, shape: partial(
         IMPLEMENTATIONS[np.empty], shape, array.dtype, device=array.device

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..recording.arrays import WHOLE, blank, ndarray, on_host
+from ..recording.arrays import WHOLE, blank, is_supported, ndarray, on_host
 from ..recording.calls import SCALARS, elementwise
 from ..recording.settings import settings
 from ..recording.statements import (
@@ -55,7 +55,7 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 
 def _general(ufunc: Any, python: Method, x: Any, y: Any, out: Any = None) -> Any:
     """NumPy's own operator knows when to give way to another library's."""
-    usual = type(x) in ORDINARY and type(y) in ORDINARY
+    usual = all(is_supported(z) if type(z) is _PLAIN else type(z) in ORDINARY for z in (x, y))
     if usual and not ufunc.signature and ufunc.nout == 1 and all_slight((x, y)):
         first = on_host(x, writing=out is not None) if type(x) is ndarray else x
         result = python(first, on_host(y) if type(y) is ndarray else y)

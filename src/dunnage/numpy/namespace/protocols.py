@@ -1,6 +1,5 @@
 """Handing arrays to other libraries, taking theirs, and printing."""
 
-import sys
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -14,24 +13,10 @@ from ..recording.arrays import ndarray, placed
 from ..recording.settings import HOST, tape_on
 from ..recording.storage import Loan, Storage
 from ..recording.transfers import readable
-from .fallback import gathered, in_numpy, lent
-from .for_pandas import would_copy
+from .fallback import in_numpy, lent
 from .shapes import to_device
 
 _DLPACK_HOST = 1
-
-
-def as_numpy(array: ndarray, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-    """A copy. Where NumPy would share the memory, it is read-only, so that no write is lost."""
-    if copy is False:
-        raise ValueError(
-            "a plain NumPy array can only be a copy of this one; np.from_dlpack shares it"
-        )
-    plain = gathered(array, "converting to a plain NumPy array")
-    if dtype is not None and np.dtype(dtype) != plain.dtype:
-        return plain.astype(dtype)
-    plain.flags.writeable = bool(copy) or would_copy(sys._getframe(1))
-    return plain
 
 
 def lent_view(array: ndarray) -> View:
@@ -98,7 +83,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 def printed(function: Callable[..., str]) -> Callable[..., Any]:
     """Of a large array on a GPU, only the corners that are printed come to the host."""
 
-    def text(array: Any, *args: Any, **kwargs: Any) -> Any:
+    def text(array: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         if type(array) is not ndarray:
             return NotImplemented
         options = np.get_printoptions()

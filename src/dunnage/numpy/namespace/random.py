@@ -16,7 +16,7 @@ def _drawing(name: str, method: Any) -> Callable[..., Any]:
         function = getattr(self._plain, name)
         caller = sys._getframe(1)
         by_library = caller.f_globals.get("np") is np and "-packages" in caller.f_code.co_filename
-        if not (args or kwargs) or (by_library and not arrays_in((args, kwargs))):
+        if not (args or kwargs) or (by_library and not arrays_in(args, kwargs)):
             return function(*args, **kwargs)
         return in_numpy(function, args, kwargs, name=name)
 

@@ -104,9 +104,6 @@ def flatten(array: Any, order: Any = "C") -> Any:
 def view(array: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(x, type) and issubclass(x, np.ndarray) for x in (*args, *kwargs.values())):
         return NotImplemented
-    if ndarray in (*args, kwargs.get("type")):
-        dtype = next((x for x in (*args, kwargs.get("dtype")) if x is not ndarray), None)
-        return array.view(array.dtype if dtype is None else dtype)
     return view_by(np.ndarray.view)(array, *args, **kwargs)
 
 

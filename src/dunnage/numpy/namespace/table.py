@@ -1,5 +1,6 @@
 """How each of NumPy's functions runs. Any that is not listed here runs in NumPy, on the host."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from operator import attrgetter
@@ -10,7 +11,7 @@ import numpy as np
 from ..recording.arrays import ndarray
 from ..recording.settings import HOST, settings
 from . import creation, files, functions, protocols, shapes
-from .delegated import delegate, gpu_among, widened
+from .delegated import delegate, widened
 from .fallback import arrays_in, converted, in_numpy, quick, replaced
 from .rebinding import Rebinding
 from .ufuncs import scan
@@ -34,7 +35,7 @@ prod ptp select sinc stack std sum tile trace trapezoid tril triu var vstack
 GROWING = "fromfunction indices linalg.outer meshgrid outer"
 THROUGH_DELEGATED = """
 compress cumulative_prod cumulative_sum flatnonzero linalg.matmul linalg.tensordot linalg.vecdot
-put_along_axis take_along_axis tensordot
+take_along_axis tensordot
 """
 DELEGATED = """
 argmax argmin inner isin nonzero searchsorted vdot
@@ -59,8 +60,11 @@ def _astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> 
     return result if device is None else result.to_device(device)
 
 
-def _histogram(*args: Any, **kwargs: Any) -> Any:
-    return rebound(np.histogram)(*args, **kwargs) if gpu_among((args, kwargs)) else NotImplemented
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> Any:
+    """With no axis, NumPy's code counts on `flat` to give a view."""
+    return (
+        NotImplemented if axis is None else rebound(np.put_along_axis)(arr, indices, values, axis)
+    )
 
 
 def _einsum(*args: Any, **kwargs: Any) -> Any:
@@ -115,7 +119,8 @@ OWN: dict[str, dict[str, Function]] = {
         "cumsum": partial(_scanning, np.add),
         "cumprod": partial(_scanning, np.multiply),
         "einsum": _einsum,
-        "histogram": _histogram,
+        "histogram": functions.histogram,
+        "put_along_axis": _put_along_axis,
         "save": files.save,
         **{
             n: protocols.printed(getattr(np, n))
@@ -160,8 +165,21 @@ def _with_device(ours: Function) -> Function:
     return call
 
 
+@cache
+def _parameters(function: Function) -> list[str]:
+    # Some of NumPy's functions in C have no signature. None of those takes `out`.
+    return (
+        list(inspect.signature(function).parameters)
+        if inspect.isfunction(inspect.unwrap(function))
+        else []
+    )
+
+
 def _delegating(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
+        names = _parameters(function)
+        if "out" in names[: len(args)]:
+            args, kwargs = args[: names.index("out")], {**kwargs, "out": args[names.index("out")]}
         compares = function in (np.argmax, np.argmin, np.isin, np.nonzero, np.searchsorted)
         return delegate(
             function, [*map(widened, args)] if compares else args, kwargs, _names[function]
@@ -213,14 +231,27 @@ IMPLEMENTATIONS: dict[Any, Function] = dict(_implementations())
 
 def _for_our_arrays(function: Function, ours: Function) -> Function:
     """So that the little arrays in which NumPy's code keeps widths and shapes stay plain."""
-    return lambda *args, **kwargs: (ours if arrays_in((args, kwargs)) else function)(
-        *args, **kwargs
-    )
+    return lambda *args, **kwargs: (ours if arrays_in(args, kwargs) else function)(*args, **kwargs)
 
 
 def _broadcast(*arrays: Any) -> Any:
     """NumPy's code asks it only for shapes."""
     return np.broadcast(*replaced(arrays, lambda x: np.broadcast_to(0, x.shape)))
+
+
+class _Ufunc:
+    """NumPy's code asks for an array of no axes with `out=...`, which NumPy does not pass on to
+    us."""
+
+    def __init__(self, ufunc: np.ufunc) -> None:
+        self._ufunc = ufunc
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ufunc, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._ufunc(*args, **kwargs)
+        return creation.asanyarray(result) if kwargs.get("out") is ... else result
 
 
 _MAKERS = (np.arange, np.broadcast_arrays, np.empty, np.full, np.indices, np.ones, np.zeros)
@@ -229,4 +260,5 @@ _COUNTERPARTS = {
     for function, ours in IMPLEMENTATIONS.items()
     for each in (function, getattr(function, "_implementation", function))
 } | {id(np.ndarray): ndarray, id(np.broadcast): _broadcast}
+_COUNTERPARTS |= {id(each): _Ufunc(each) for each in vars(np).values() if type(each) is np.ufunc}
 rebound = cache(Rebinding(_COUNTERPARTS).function)

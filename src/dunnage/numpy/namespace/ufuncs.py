@@ -1,7 +1,7 @@
 """NumPy's ufuncs and their methods on our arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import product
 from typing import Any
 
@@ -58,6 +58,17 @@ def apply(ufunc: Any, *inputs: Any, out: Any = None, where: Any = True, **option
     options.pop("subok", None)
     if ufunc.signature is not None:
         return _product(ufunc, inputs, options if out is None else {**options, "out": out})
+    if ufunc is np.divmod and type(out) is tuple and where is True and not options:
+        parts = apply(ufunc, *inputs) if {*map(type, out)} == {ndarray} else None
+        return parts and tuple(np.positive(x, out=y) for x, y in zip(parts, out, strict=True))
+    if options.get("order") in ("C", "F", "K") and where is True and ufunc.nout == 1:
+        order = options.pop("order")
+        result = apply(ufunc, *inputs, out=out, **options)
+        return (
+            result.astype(result.dtype, order, copy=False)
+            if out is None and type(result) is ndarray
+            else result
+        )
     if options.keys() - {"dtype", "casting"} or (ufunc.nout > 1 and (out is not None or options)):
         return None
     if where is not True:
@@ -94,6 +105,8 @@ def _negative_power(ufunc: np.ufunc, inputs: Sequence[Any]) -> bool:
     if ufunc is not np.power:
         return False
     x, y = (each if type(each) in SCALARS else asarray(each) for each in inputs)
+    if np.ndarray in (type(x), type(y)):
+        return True
     integers = np.result_type(*(getattr(each, "dtype", each) for each in (x, y))).kind == "i"
     return integers and bool(np.any(y < 0))
 
@@ -103,7 +116,8 @@ def _by_library(
 ) -> Any:
     kwargs = options if scalar else {**options, "out": ... if out is None else out}
     given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if gpu_among(inputs) else []
-    if given and not (options or must_report()) and any(map(np.ndim, given)):
+    usual = all(type(x) is ndarray or type(x) in SCALARS for x in given)
+    if given and usual and not (options or must_report()) and any(map(np.ndim, given)):
         dtype = np.result_type(*given, 1.0)
         if dtype.kind == np.result_type(*given).kind and ufunc in BY_CUPY[dtype.kind]:
             result = _by_cupy(ufunc, given, dtype)
@@ -177,9 +191,11 @@ def reduce(
     if type(array) is not ndarray or array._storage is WHOLE or must_report():
         return None
     tape, seeded = array._storage.tape, initial is not np._NoValue
-    if is_slight(tape, array.nbytes) or out is ... or type(axis) is list:
+    if is_slight(tape, array.nbytes) or out is ... or not isinstance(axis, Hashable):
         return None
     array = with_form(array)
+    if dtype is None and type(out) is ndarray and np.can_cast(array.dtype, out.dtype):
+        dtype = out.dtype
     call = calls.reduction(ufunc, array._form, axis, None if dtype is None else np.dtype(dtype))
     if call is None or (seeded and type(initial) not in SCALARS):
         return None

@@ -15,6 +15,13 @@ from .storage import Storage, over
 from .tapes import SURELY_FITS, Tape, blank as blank
 
 
+def _view_of_subclass(array: Any, *args: Any, **kwargs: Any) -> Any:
+    given = (np.ndarray if x is ndarray else x for x in args)
+    return np.ndarray.view(
+        array, *given, **{k: np.ndarray if v is ndarray else v for k, v in kwargs.items()}
+    )
+
+
 class _ArrayType(type):
     """Plain arrays count as ours, and a user's subclass is one of NumPy's."""
 
@@ -24,7 +31,7 @@ class _ArrayType(type):
         if not bases:
             return super().__new__(cls, name, bases, members)
         bases = tuple(np.ndarray if isinstance(base, cls) else base for base in bases)
-        return type(name, bases, members, **more)
+        return type(name, bases, {"view": _view_of_subclass, **members}, **more)
 
     def __instancecheck__(cls, thing: object) -> bool:
         return type(thing) is cls or isinstance(thing, np.ndarray)

@@ -1,0 +1,106 @@
+"""What other libraries need of an array that is not NumPy's, by who is asking.
+
+A program's own `numpy.asarray(a)` gets a read-only copy. That would make these callers fail, or
+give them wrong results.
+"""
+
+import sys
+import warnings
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..recording.arrays import ndarray
+from ..recording.settings import HOST
+from .fallback import gathered, lent, move_to_host
+
+# Their compiled code takes only plain arrays, and often asks for writable ones that it only reads.
+_BORROWERS = ("scipy", "h5py", "sklearn", "skimage")
+# When the program itself calls these, their results are views.
+_VIEW_MAKERS = (
+    ("numpy.lib._stride_tricks_impl", "as_strided"),
+    ("numpy.ma.core", "__new__"),
+    ("numpy.matrixlib.defmatrix", "__new__"),
+)
+_PANDAS_CONSTRUCTORS = ("pandas.core.construction", "pandas.core.frame")
+
+# Plain NumPy's `shuffle` would swap two views of our rows, and so lose one. It only warns of that.
+warnings.filterwarnings("error", "you are shuffling a 'ndarray' object", UserWarning)
+
+
+def _module(frame: FrameType | None) -> str:
+    return frame.f_globals.get("__name__") or "" if frame else ""
+
+
+def is_borrower(caller: FrameType) -> bool:
+    return _module(caller).partition(".")[0] in _BORROWERS
+
+
+def _makes_a_view(caller: FrameType) -> bool:
+    known = (_module(caller), caller.f_code.co_name) in _VIEW_MAKERS
+    return known and _module(caller.f_back).partition(".")[0] not in (
+        "numpy",
+        "matplotlib",
+        "pandas",
+    )
+
+
+def _pandas_would_copy(caller: FrameType) -> bool:
+    """From version 3 on, it copies a NumPy array that it is built from, and so may write to it."""
+    building = _module(caller) in _PANDAS_CONSTRUCTORS
+    return building and int(sys.modules["pandas"].__version__.partition(".")[0]) >= 3
+
+
+def plain_for(
+    caller: FrameType, array: ndarray, dtype: Any = None, copy: bool | None = None
+) -> NDArray[Any]:
+    converts = dtype is not None and np.dtype(dtype) != array.dtype
+    if not (copy or converts):
+        if _makes_a_view(caller):
+            move_to_host(array._storage, caller.f_code.co_name)
+            return lent(array)
+        if array._storage.tape is HOST and is_borrower(caller):
+            return lent(array)
+    if copy is False:
+        raise ValueError(
+            "a plain NumPy array can only be a copy of this one; np.from_dlpack shares it"
+        )
+    plain = gathered(array, "converting to a plain NumPy array")
+    if converts:
+        return plain.astype(dtype)
+    plain.flags.writeable = bool(copy) or _pandas_would_copy(caller)
+    return plain
+
+
+def as_numpy(array: ndarray, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    """A copy. Where NumPy would share the memory, it is read-only, so that no write is lost."""
+    return plain_for(sys._getframe(1), array, dtype, copy)
+
+
+def to_numpy(array: ndarray) -> NDArray[Any]:
+    """A plain copy on the host. Without this, Matplotlib would take the rows for the columns."""
+    return gathered(array, "converting to a plain NumPy array")
+
+
+def pandas_tag(array: ndarray) -> str:
+    """`_typ`. Without it, `frame[mask]` would take the mask's values for the labels 0 and 1."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _module(frame) == "pandas.core.dtypes.generic":
+        frame = frame.f_back
+    if array.dtype != bool or not frame or frame.f_code.co_name != "is_bool_indexer":
+        raise AttributeError("_typ")
+    return "extension"
+
+
+def pillow_interface(array: ndarray) -> dict[str, Any]:
+    """`__array_interface__`, with no address: given strides, Pillow calls `tobytes`."""
+    if _module(sys._getframe(1)) != "PIL.Image":
+        raise AttributeError("__array_interface__")
+    return {
+        "version": 3,
+        "shape": array.shape,
+        "typestr": array.dtype.str,
+        "strides": array.strides,
+    }
