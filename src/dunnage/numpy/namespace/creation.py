@@ -15,7 +15,8 @@ from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, small
 from ..recording.calls import conversion
 from ..recording.settings import HOST, settings, tape_on
 from ..recording.statements import is_slight, tape_of
-from .fallback import arrays_in, in_numpy
+from ..recording.transfers import adopted
+from .fallback import CONTAINERS, arrays_in, in_numpy
 from .shapes import is_contiguous, to_device
 
 # No type that kernels have is wider.
@@ -24,7 +25,8 @@ _WIDEST = 16
 
 def _sizes(shape: Any) -> tuple[int, ...] | None:
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        listed = type(shape) is tuple or np.iterable(shape)
+        sizes = tuple(map(operator.index, shape if listed else (shape,)))
     except TypeError:
         return None
     return sizes if min(sizes, default=0) >= 0 and math.prod(sizes) < 1 << 58 else None
@@ -124,6 +126,8 @@ def converted(
     x: Any, dtype: Any, order: Any, copy: Any, device: Any = None, *, subok: Any = False
 ) -> Any:
     """`np.array`, which all other conversions are cases of."""
+    if type(x) in CONTAINERS and device is None and copy is not False and not arrays_in(x):
+        return adopted(np.array(x, dtype, order=order or "K"))
     copy = None if copy is np._CopyMode.IF_NEEDED else copy
     if (
         type(x) in (list, tuple)

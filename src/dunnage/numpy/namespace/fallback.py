@@ -17,11 +17,11 @@ from ..recording.arrays import WHOLE, is_supported, ndarray, on_host, plain_view
 from ..recording.settings import HOST, settings
 from ..recording.statements import assign
 from ..recording.storage import Loan, Storage, over
-from ..recording.tapes import MOST_HELD_BYTES, Tape
+from ..recording.tapes import Tape
 from ..recording.transfers import adopted, copy_out, downloaded
 
-_CONTAINERS = frozenset((list, tuple))
-_MAY_HOLD_ARRAYS = _CONTAINERS | {ndarray}
+CONTAINERS = frozenset((list, tuple))
+_MAY_HOLD_ARRAYS = CONTAINERS | {ndarray}
 _MOST_DEPTH = 64
 _PLAIN = np.ndarray
 
@@ -40,7 +40,7 @@ def replaced(
     kind = type(thing)
     if kind is ndarray:
         return function(thing)
-    if kind not in _CONTAINERS or depth > _MOST_DEPTH or not _may_hold_arrays(thing):
+    if kind not in CONTAINERS or depth > _MOST_DEPTH or not may_hold_arrays(thing):
         return thing
     items = [replaced(item, function, lists, depth + 1) for item in thing]
     if all(map(operator.is_, items, thing)):
@@ -213,9 +213,12 @@ class _Borrowing:
             memory.base.keep = Loan(storage)  # type: ignore[union-attr]
 
 
-def converted(box: list[Any]) -> Any:
-    """Ours for the result that `box` alone holds, from a function that had none of our arrays."""
-    return _Borrowing("", False).converted(box)
+def converted(box: list[Any], arrays: Sequence[ndarray] = ()) -> Any:
+    """Ours for the result that `box` alone holds, from a function that had only these small
+    arrays."""
+    borrowing = _Borrowing("", False)
+    borrowing.views = [(array, array._plain) for array in arrays]
+    return borrowing.converted(box)
 
 
 def in_numpy(
@@ -245,77 +248,5 @@ def in_numpy(
     return result
 
 
-def quick(
-    function: Callable[..., Any], general: Callable[..., Any], *, may_keep: bool = False
-) -> Callable[..., Any]:
-    """NumPy's `function` if all arguments are small, and else `general`."""
-    name = getattr(function, "__name__", "")
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        plain = []
-        for x in args:
-            kind = type(x)
-            if kind is ndarray:
-                storage = x._storage
-                if (
-                    x._form is not None
-                    or storage.root is None
-                    or (may_keep and storage is not WHOLE)
-                ):
-                    return general(*args, **kwargs)
-                x = x._plain
-            elif kind is _PLAIN or (kind in _CONTAINERS and _may_hold_arrays(x)):
-                return nested(args, kwargs)
-            plain.append(x)
-        for x in kwargs.values():
-            if (
-                type(x) is ndarray
-                or type(x) is _PLAIN
-                or (type(x) in _CONTAINERS and _may_hold_arrays(x))
-            ):
-                return nested(args, kwargs)
-        if settings.tape.adopted > MOST_HELD_BYTES:
-            settings.tape.flush()
-        result, probe = function(*plain, **kwargs), object()
-        if type(result) is not _PLAIN:
-            if not isinstance(result, (tuple, list)):
-                return result
-        elif plain and result is plain[0]:
-            return args[0]
-        elif result.base is None and sys.getrefcount(result) == sys.getrefcount(probe):
-            return adopted(result)
-        elif (
-            len(args) == 1
-            and plain[0] is not args[0]
-            and result.base is _owner(plain[0])
-            and is_supported(result)
-            and result.flags.aligned
-        ):
-            return plain_view(args[0], result)
-        borrowing, box = _Borrowing(name, False), [result]
-        borrowing.views = [(x, x._plain) for x in args if type(x) is ndarray]
-        del result
-        return borrowing.converted(box)
-
-    def nested(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return (
-            in_numpy(function, args, kwargs)
-            if _all_small(args, kwargs)
-            else general(*args, **kwargs)
-        )
-
-    return call
-
-
-def _owner(plain: NDArray[Any]) -> Any:
-    return plain.base if type(plain.base) is _PLAIN else plain
-
-
-def _may_hold_arrays(items: Any) -> bool:
+def may_hold_arrays(items: Any) -> bool:
     return not _MAY_HOLD_ARRAYS.isdisjoint(map(type, items))
-
-
-def _all_small(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if any(type(x) is np.ndarray and x.nbytes >= settings.split_bytes for x in args):
-        return False
-    return all(x._form is None for x in arrays_in(args, kwargs))

@@ -16,9 +16,10 @@ from ..recording.settings import HOST
 from ..recording.transfers import adopted, element, readable
 from . import creation, functions, indexing, libraries, protocols, shapes
 from .attributes import Flags, Flat, blocks, setflags
-from .fallback import arrays_in, gathered, in_numpy, lent, move_to_host, quick, replaced
+from .fallback import arrays_in, gathered, in_numpy, lent, move_to_host, replaced
 from .modules import exported
 from .operators import array_ufunc, operators
+from .small_calls import quick
 from .table import IMPLEMENTATIONS, by_numpy, or_numpy, rebound
 
 Method = Callable[..., Any]

@@ -80,7 +80,7 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
             if kind is ndarray:
                 y = other._plain
                 usual = y is not None and other._storage.root is not None
-                if usual and grows and x.size * y.size * 16 > settings.split_bytes:
+                if usual and grows and x.shape != y.shape:
                     usual = _stays_small(x, y)
             else:
                 usual = kind in SCALARS or (kind is _PLAIN and _stays_small(x, y))
@@ -138,11 +138,23 @@ def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
             call = None if is_slight(tape, form.nbytes) else elementwise(ufunc, None, (), form)
             if call is not None:
                 return record_new(call, tape, self, None, False)
+    elif method == "__call__" and len(kwargs) == ufunc.nout == 1 and "out" in kwargs:
+        (out,) = kwargs["out"]
+        if all(map(_is_ready, (*inputs, out))) and type(out) is ndarray:
+            ufunc(*[x._plain if type(x) is ndarray else x for x in inputs], out=out._plain)
+            return out
     return call_method(ufunc, method, inputs, kwargs)
 
 
+def _is_ready(x: Any) -> bool:
+    """Whether NumPy can have it as it is."""
+    if type(x) is ndarray:
+        return x._form is None and x._storage.root is not None
+    return type(x) in SCALARS
+
+
 def _stays_small(x: Any, y: Any) -> bool:
-    if x.shape == y.shape:
+    if x.size * y.size * 16 < settings.split_bytes or x.shape == y.shape:
         return True
     try:
         return bool(np.broadcast(x, y).size * max(x.itemsize, y.itemsize) < settings.split_bytes)

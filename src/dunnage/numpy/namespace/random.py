@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from .fallback import arrays_in, in_numpy
+from .small_calls import quick
 
 
 def _drawing(name: str, method: Any) -> Callable[..., Any]:
+    usual = quick(method, lambda *args, **kwargs: in_numpy(method, args, kwargs), may_keep=True)
+
     def draw(self: Any, *args: Any, **kwargs: Any) -> Any:
         # NumPy's methods call each other, and must get plain arrays. So must a library such as
         # SciPy.
@@ -18,7 +21,7 @@ def _drawing(name: str, method: Any) -> Callable[..., Any]:
         by_library = caller.f_globals.get("np") is np and "-packages" in caller.f_code.co_filename
         if not (args or kwargs) or (by_library and not arrays_in(args, kwargs)):
             return function(*args, **kwargs)
-        return in_numpy(function, args, kwargs, name=name)
+        return usual(self._plain, *args, **kwargs)
 
     draw.__name__, draw.__doc__ = name, method.__doc__
     return draw

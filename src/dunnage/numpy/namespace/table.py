@@ -12,8 +12,9 @@ from ..recording.arrays import ndarray
 from ..recording.settings import HOST, settings
 from . import creation, files, functions, protocols, shapes
 from .delegated import delegate, widened
-from .fallback import arrays_in, converted, in_numpy, quick, replaced
+from .fallback import arrays_in, converted, in_numpy, replaced
 from .rebinding import Rebinding
+from .small_calls import quick
 from .ufuncs import scan
 
 Function = Callable[..., Any]

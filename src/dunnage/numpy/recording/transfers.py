@@ -75,8 +75,11 @@ def copy_out(storage: Storage, offset: int, nbytes: int, address: int) -> None:
     memory = storage.memory
     assert memory is not None
     gpu, copy = tape.gpu, [tape.gpu.prepare_copy(address, memory.address + offset, nbytes)]
-    # The driver's copy into pageable memory has ended when the call returns.
-    (gpu.finish if gpu.simulated else gpu.submit)(copy, LEGACY_STREAM)
+    # Not `finish`, which holds signals back, and for that takes longer than reading one value does.
+    try:
+        gpu.submit(copy, LEGACY_STREAM)
+    finally:
+        gpu.synchronize(LEGACY_STREAM)
     gpu.tickets.collect()
 
 
