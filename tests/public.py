@@ -16,7 +16,7 @@ import dunnage.numpy
 from dunnage.cli.app import app
 from dunnage.expressions import REDUCTIONS, has_operation
 from dunnage.numpy.namespace import table
-from dunnage.numpy.namespace.ufuncs import BY_CUPY
+from dunnage.numpy.namespace.rare_ufuncs import BY_CUPY, FROM_REAL_FUNCTIONS
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
@@ -75,7 +75,8 @@ Ufuncs, for floats:
 
 {rare_real}
 
-Ufuncs, for complex numbers. Where an element is 0 or not finite, NumPy computes it:
+Ufuncs, for complex numbers, and `power` for complex64. NumPy computes the elements that are 0 or
+not finite. A power of complex128 other than the square gathers.
 
 {rare_complex}
 
@@ -231,7 +232,7 @@ def functions_page():
         "complex": (complex_,),
         "reductions": (REDUCTIONS,),
         "rare_real": (by_cupy["f"],),
-        "rare_complex": (by_cupy["c"],),
+        "rare_complex": (by_cupy["c"], [f.__name__ for f in FROM_REAL_FUNCTIONS]),
     }
     return FUNCTIONS_TEXT.format(**{name: listed(*each) for name, each in groups.items()})
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from .gpu import Gpu
 
 # This much may always lie idle.
-_ALLOWANCE = 64 << 20
+_ALLOWANCE, _LARGE = 64 << 20, 4 << 20
 _RECENT_DEMANDS = 16
 _PAGE, _LINE = 4096, 64
 
@@ -24,14 +25,21 @@ _turns = itertools.count()
 class Buffer:
     """Some bytes, and whatever keeps them allocated."""
 
-    __slots__ = ("address", "arena", "keep", "size")
+    __slots__ = ("__weakref__", "address", "keep", "size")
 
-    def __init__(self, address: int, size: int, keep: Any, arena: "Arena | None" = None) -> None:
-        self.address, self.size, self.keep, self.arena = address, size, keep, arena
+    def __init__(self, address: int, size: int, keep: Any) -> None:
+        self.address, self.size, self.keep = address, size, keep
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if getattr(self, "arena", None) is not None and not finalizing():
-            self.arena.give_back(self)  # type: ignore[union-attr]
+
+class _Receipt(weakref.ref[Buffer]):
+    """It owns a buffer's memory too, or the garbage collector could free that with the buffer."""
+
+    __slots__ = ("address", "keep", "size", "trigger")
+
+    address: int
+    size: int
+    keep: Any
+    trigger: object
 
 
 class Arena:
@@ -45,8 +53,9 @@ class Arena:
         self.gpu = gpu
         self._idle: dict[int, list[tuple[int, Any]]] = {}
         self._idle_bytes = 0
-        # Were a buffer the only owner, the garbage collector could free its memory along with it.
-        self._in_use: dict[int, Any] = {}
+        self._in_use: dict[int, _Receipt] = {}
+        # No Python runs when a buffer comes here, so that cannot swallow a KeyboardInterrupt.
+        self._returned: deque[_Receipt] = deque()
         self._demands: deque[int] = deque(maxlen=_RECENT_DEMANDS)
         # The garbage collector may give a buffer back while this thread holds it.
         self._lock = threading.RLock()
@@ -55,6 +64,7 @@ class Arena:
     def take(self, sizes: Sequence[int], *, repeated: bool = False) -> list[Buffer]:
         """New buffers. A `repeated` demand is likely to come again."""
         with self._lock:
+            self._take_back()
             self._demands.append(sum(sizes) if repeated else 0)
             found = list(map(self._reused, sizes))
             if None not in found:
@@ -84,7 +94,11 @@ class Arena:
         return self._buffer(address, size, keep)
 
     def _buffer(self, address: int, size: int, keep: Any) -> Buffer:
-        buffer, self._in_use[address] = Buffer(address, size, keep, self), (keep, size)
+        buffer = Buffer(address, size, keep)
+        # A large one must go as soon as the program drops it. Later references are told first.
+        trigger = weakref.ref(buffer, self._take_back) if size > _LARGE else None
+        receipt = self._in_use[address] = _Receipt(buffer, self._returned.append)
+        receipt.address, receipt.size, receipt.keep, receipt.trigger = address, size, keep, trigger
         return buffer
 
     def _allocated(self, size: int, new: Any = np.empty) -> Buffer:
@@ -104,20 +118,23 @@ class Arena:
         block.exported = True
         return self._buffer(block.address, size, block)
 
-    def give_back(self, buffer: Buffer) -> None:
+    def _take_back(self, _: object = None) -> None:
         with self._lock:
-            if self._in_use.pop(buffer.address, None) is None:
-                return
-            self._idle.setdefault(buffer.size, []).append((buffer.address, buffer.keep))
-            self._idle_bytes += buffer.size
+            while self._returned:
+                receipt = self._returned.popleft()
+                self._in_use.pop(receipt.address, None)
+                self._idle.setdefault(receipt.size, []).append((receipt.address, receipt.keep))
+                self._idle_bytes += receipt.size
+                receipt.keep = None
             if self._idle_bytes > _ALLOWANCE:
                 # A loop that has dropped all its large arrays has most likely ended.
-                going_on = any(size > _ALLOWANCE // 16 for _, size in [*self._in_use.values()])
+                going_on = any(each.size > _LARGE for each in [*self._in_use.values()])
                 self._shrink(_ALLOWANCE + sum(self._demands) * going_on)
 
     def make_room(self, size: int) -> None:
         """For memory that is allocated elsewhere."""
         with self._lock:
+            self._take_back()
             self._shrink(max(_ALLOWANCE, self._idle_bytes - size))
 
     def _shrink(self, limit: int) -> None:
@@ -131,6 +148,7 @@ class Arena:
 
     def clear(self) -> None:
         with self._lock:
+            self._take_back()
             self._idle, self._idle_bytes = {}, 0
 
 

@@ -13,8 +13,9 @@ from ..recording import calls
 from ..recording.arrays import WHOLE, is_supported, ndarray, with_form
 from ..recording.calls import SCALARS
 from ..recording.settings import HOST
-from ..recording.statements import compute, is_slight, must_report, record_new, tape_of
-from ..recording.transfers import element, readable
+from ..recording.statements import compute, is_slight, must_report, record_new
+from ..recording.transfers import element
+from . import rare_ufuncs
 from .creation import asarray
 from .delegated import delegate, gpu_among, widened
 from .fallback import in_numpy
@@ -25,15 +26,6 @@ _MOST_UNROLLED = 16
 ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
 POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
 _SCANS: dict[Any, str] = {np.add: "cumsum", np.multiply: "cumprod"}
-# CuPy gives NumPy's values for these, in double precision and away from infinities and NaNs.
-BY_CUPY = {
-    "f": frozenset((np.arccosh, np.arcsinh, np.arctanh, np.cbrt, np.logaddexp)),
-    "c": frozenset(
-        getattr(np, name)
-        for name in """arccos arccosh arcsin arcsinh arctan arctanh cos cosh expm1 log log10
-        log1p log2 power sign sin sinh sqrt tan tanh""".split()  # noqa: SIM905
-    ),
-}
 
 
 def call_method(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -115,35 +107,13 @@ def _by_library(
     ufunc: np.ufunc, inputs: Sequence[Any], out: Any, options: dict[str, Any], scalar: bool
 ) -> Any:
     kwargs = options if scalar else {**options, "out": ... if out is None else out}
-    given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if gpu_among(inputs) else []
-    usual = all(type(x) is ndarray or type(x) in SCALARS for x in given)
-    if given and usual and not (options or must_report()) and any(map(np.ndim, given)):
-        dtype = np.result_type(*given, 1.0)
-        if dtype.kind == np.result_type(*given).kind and ufunc in BY_CUPY[dtype.kind]:
-            result = _by_cupy(ufunc, given, dtype)
-            if out is None:
-                return result
-            if (out.shape, out.dtype) == (result.shape, dtype):
-                out[...] = result
-                return out
+    result = None if options else rare_ufuncs.on_gpu(ufunc, inputs)
+    if result is not None and out is None:
+        return result
+    if result is not None and (out.shape, out.dtype) == (result.shape, result.dtype):
+        out[...] = result
+        return out
     return in_numpy(ufunc, inputs, kwargs, pure=out is None)
-
-
-def _by_cupy(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any) -> Any:
-    """In single precision it would take subnormal numbers for 0."""
-    wide, device = np.result_type(dtype, np.float64), tape_of(inputs).device
-    given = np.broadcast_arrays(
-        *(asarray(x, dtype, device=device).astype(wide, copy=False) for x in inputs)
-    )
-    result = delegate(ufunc, given).astype(dtype, copy=False)
-    if dtype.kind == "c":
-        usual = np.isfinite(result)
-        for x in given:
-            usual &= np.isfinite(x) & (x != 0)
-        if not usual.all():
-            with np.errstate(all="ignore"):
-                result[~usual] = ufunc(*(readable(x[~usual]).astype(dtype) for x in given))
-    return result
 
 
 def _masked(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, where: Any, options: Any) -> Any:
