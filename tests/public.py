@@ -67,7 +67,8 @@ The `reduce` of these ufuncs, and for complex numbers that of `add`:
 
 These run between kernels, where the array lies: in NumPy on the host, and in CuPy on a GPU. So do
 `@`, `vecdot`, masks, index arrays and `ufunc.at`. Without CuPy, or with an argument that it lacks,
-they gather. `save` and printing copy only a slab or the corners at a time.
+they gather. On the host, FFTs of several axes and these ufuncs use every core. `save` and printing
+copy only a slab or the corners at a time.
 
 {delegated}
 

@@ -102,7 +102,7 @@ np.copyto(a, k, where=b > 0); a | a.fill(2); a | z.imag = 1; z | a.flat[::31] = 
 a.shape = 8, 90; a
 a[1:] = a[:-1]; a | a += a[::-1]; a | s[...] = s.T; s | np.split(a, 2)[1][...] = 4; a
 v[:3] = [1, 2, 3]; v
-np.cross(c[0, 0], [1, 0, 0]) | np.array([i + 2**60, v], int) | a.flat == a[0, 0]
+np.array([i + 2**60, v], int) | a.flat == a[0, 0]
 np.round(v, 2, out=v); v | v.round(1, v); v | np.round(z, 1) | np.round(k * 9, -1) | a.flat[37]
 np.concatenate([a[:4], k[4:]], out=b); b | np.divmod(a, 3, out=(a, b)); a, b
 np.add(f, 1, order='C')
@@ -137,7 +137,7 @@ np.linalg.eigvalsh(s)
 """)
 GATHERING = lines("""
 rows = [a, (b, 1), f, k]; np.random.default_rng(0).shuffle(rows); rows | a.flat[::7] = v; a
-np.var(v[0, ...])
+np.var(v[0, ...]) | np.cross(c[0, 0], [1, 0, 0])
 np.put_along_axis(a, i[:3], -9, None); a | np.dot(a, np.ones(30, object)).astype(float) | bytes(k)
 np.dot(a, np.ma.masked_less(b[0], 0)).mask | v == np.array(['a']) | np.sum(k, np.array(0))
 np.array(['2020'], 'M8[D]') + i | m = np.ma.masked_array(v, v < 0); v[0] = 7; m *= 2; v
@@ -224,7 +224,11 @@ def test_every_public_name_is_there(module):
         if inspect.isfunction(original):
             assert inspect.signature(getattr(ours, name)) == inspect.signature(original)
         assert callable(getattr(ours, name)) == callable(original)
-    assert not [name for name in dir(np.ndarray) if name[0] != "_" and name not in dir(dnp.ndarray)]
+
+
+def test_every_attribute_of_an_array_is_there():
+    names = [name for name in dir(np.ndarray) if name[0] != "_" and hasattr(np.eye(2), name)]
+    assert not [name for name in names if not hasattr(dnp.eye(2), name)]
 
 
 def test_numpys_own_functions_dispatch_to_ours(xp):

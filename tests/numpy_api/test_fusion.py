@@ -17,6 +17,7 @@ from dunnage.kernel import ptx
 from dunnage.kernel.language.definition import Definition
 from dunnage.memory import Arena
 from dunnage.numpy.fusion import gpu, host, plans
+from dunnage.numpy.namespace import slabs
 
 VALUES = np.random.default_rng(0).random((300, 200))
 
@@ -174,6 +175,40 @@ def test_many_different_rolls_make_few_boxes(monkeypatch):
     )
     assert_same(ours, theirs)
     assert max(boxes) < 1000
+
+
+def test_a_statement_of_very_many_slices_is_split_among_kernels(xp):
+    def step(u):
+        return sum(
+            u[n : n + 90 * (n % 3 + 1) : n % 3 + 1, m : m + 90] * (n - m)
+            for n in range(20)
+            for m in range(20)
+        )
+
+    assert 1 < both(xp, step).kernels < 40
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_ffts_and_rare_ufuncs_share_their_work_among_threads(monkeypatch, order):
+    dnp.configure("cpu", 0)
+    monkeypatch.setattr(slabs, "_LEAST_BYTES", 100)
+    monkeypatch.setattr(slabs, "get_num_threads", lambda: 3)
+    counts, run = [], slabs.run_at_once
+    monkeypatch.setattr(
+        slabs, "run_at_once", lambda tasks, on: counts.append(len(on)) or run(tasks, on)
+    )
+    cube = VALUES.reshape(2, 150, 200).copy(order)
+    for work in (
+        lambda a: np.fft.fftn(a[:, :30]),
+        lambda a: np.fft.irfft2(np.fft.rfft2(a.astype("f4"), norm="ortho"), (70, 9), (1, 2)),
+        lambda a: np.fft.ifft(a[0], 64, 0),
+        lambda a: np.cbrt(a[::-1]),
+        lambda a: np.logaddexp(a, a[0, 0]),
+        lambda a: (a + 1j) ** 1.5,
+    ):
+        counts.clear()
+        assert_same(work(dnp.array(cube)), work(cube), close=True)
+        assert set(counts) == {3}
 
 
 def test_threads_use_different_arrays_at_once(xp):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from like_numpy import assert_same
 
+import dunnage as dn
 import dunnage.numpy as dnp
 from dunnage.numpy.recording import tapes
 
@@ -175,6 +176,13 @@ def test_a_random_program_gives_numpys_bits(device, seed, monkeypatch):
     monkeypatch.setattr("dunnage.numpy.fusion.host.HostTarget.least_moved", 0)
     monkeypatch.setattr("dunnage.numpy.fusion.gpu.GpuTarget.least_moved", 0)
     monkeypatch.setattr("dunnage.numpy.fusion.host._TASK_WORK", [1 << 17, 500][seed % 5 == 0])
+    if seed % 7 < 2:
+        # What only arrays of gigabytes would reach.
+        monkeypatch.setattr("dunnage.numpy.fusion.host._STREAMED_ROW", 0)
+        monkeypatch.setattr("dunnage.numpy.fusion.host.cache_bytes", lambda: 0)
+        monkeypatch.setattr("dunnage.numpy.fusion.gpu._NARROW_REACH", 0)
+        monkeypatch.setattr("dunnage.numpy.fusion.gpu._ENOUGH_BLOCKS", 1)
+    dn.release_memory()
     program = Program(seed)
     print("\n".join(program.lines))
     program.check()

@@ -77,6 +77,9 @@ def test_numpys_asarray_gives_a_copy_that_refuses_writes(large, size):
 def test_statements_run_at_their_line_while_dlpack_shares_the_memory(xp, device):
     a = xp.zeros((40, 50))
     other = np.from_dlpack(a) if device == "cpu" else xp.from_dlpack(dn.asarray(a, device))
+    if not other.flags.writeable:
+        # Before 2.2.5, NumPy takes every such array as read-only.
+        other = dn.asarray(a, "cpu")
     a[1:] = a[:-1] + 1
     assert_same(other[-1], np.ones(50))
     doubled = a * 2

@@ -27,14 +27,6 @@ def _quotient(a: Pair, b: Pair) -> Pair:
     return zero.select(a[0] * math.inf, real), zero.select(a[1] * math.inf, imaginary)
 
 
-def _reciprocal(z: Pair) -> Pair:
-    flat = abs(z[1]) <= abs(z[0])
-    large, small = flat.select(z[0], z[1]), flat.select(z[1], z[0])
-    ratio = small / large
-    size = large + small * ratio
-    return flat.select(1.0, ratio) / size, -flat.select(ratio, 1.0) / size
-
-
 def _exp(k: Kernel, z: Pair) -> Pair:
     x, y = z
     # A size that overflows may still give a product that fits.
@@ -77,7 +69,6 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "multiply": (_plain(product), 4),
     "square": (_plain(lambda z: product(z, z)), 4),
     "divide": (_plain(_quotient), 25),
-    "reciprocal": (_plain(_reciprocal), 20),
     "conjugate": (_plain(lambda z: (z[0], -z[1])), 1),
     "absolute": (lambda k, z: real_operation(k, "hypot", *z), 25),
     "exp": (_exp, 80),

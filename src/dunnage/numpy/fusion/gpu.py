@@ -14,6 +14,8 @@ from .maps import Access, item_size
 
 # This many blocks fill any GPU, and a thread should sum this many terms before it has help.
 _ENOUGH_BLOCKS, _LEAST_TERMS = 1024, 8
+# Below this, indices and offsets take 32 bits, even for the lanes past the end.
+_NARROW_REACH = (1 << 31) - 16 * _ENOUGH_BLOCKS * THREADS
 # Up to so many instructions, a thread takes so many indices, to have more loads on their way.
 _LANES = ((120, 4), (300, 2), (math.inf, 1))
 
@@ -138,8 +140,7 @@ def _launch(
     arguments += (access.offset for access in loop.accesses)
     if len(arguments) + len(bases) + len(loop.constants) > MOST_WORDS:
         raise TooLargeError
-    # The lanes past the end must fit too.
-    narrow = reach < (1 << 31) - 16 * _ENOUGH_BLOCKS * THREADS
+    narrow = reach < _NARROW_REACH
     geometry = {"axes": len(loop.shape), "kept": kept, "walks": tuple(shapes), "places": places}
     body = Body(loop.nodes, loop.results, **geometry, narrow=narrow, **fields)  # type: ignore[arg-type]
     return _Launch(body, blocks, tuple(arguments), (*bases, *loop.constants))

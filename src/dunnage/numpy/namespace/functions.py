@@ -87,6 +87,11 @@ def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) 
     return result
 
 
+def append(arr: Any, values: Any, axis: Any = None) -> Any:
+    parts = [asanyarray(arr), asanyarray(values)]
+    return concatenate([x.ravel() for x in parts] if axis is None else parts, axis or 0)
+
+
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = asanyarray(a)
     if type(a) is not ndarray or a._storage is WHOLE:

@@ -39,7 +39,19 @@ def _log1p(z: Any) -> Any:
     return _complex(size, np.arctan2(y, x + 1))
 
 
-FROM_REAL_FUNCTIONS: dict[Any, Any] = {np.expm1: _expm1, np.log1p: _log1p}
+def _reciprocal(z: Any) -> Any:
+    flat = abs(z.imag) <= abs(z.real)
+    large, small = np.where(flat, z.real, z.imag), np.where(flat, z.imag, z.real)
+    ratio = small / large
+    size = large + small * ratio
+    return _complex(np.where(flat, 1, ratio) / size, -np.where(flat, ratio, 1) / size)
+
+
+FROM_REAL_FUNCTIONS: dict[Any, Any] = {
+    np.expm1: _expm1,
+    np.log1p: _log1p,
+    np.reciprocal: _reciprocal,
+}
 
 
 def on_gpu(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:

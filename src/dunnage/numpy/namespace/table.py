@@ -14,6 +14,7 @@ from . import creation, files, functions, protocols, shapes
 from .delegated import delegate, widened
 from .fallback import arrays_in, converted, in_numpy, replaced
 from .rebinding import Rebinding
+from .slabs import fft_in_slabs, threads_for
 from .small_calls import quick
 from .ufuncs import scan
 
@@ -27,7 +28,7 @@ unstack vsplit linalg.diagonal linalg.matrix_transpose
 iscomplexobj isrealobj ndim shape size
 """
 FUSED = """
-all allclose amax amin angle any append array_equal average block clip column_stack cross diff
+all allclose amax amin angle any array_equal average block clip column_stack cross diff
 dstack fft.fftshift fft.ifftshift gradient hstack isclose isneginf isposinf kron linalg.cross
 linalg.matrix_norm linalg.norm linalg.trace linalg.vector_norm max mean min nan_to_num pad polyval
 prod ptp select sinc stack std sum tile trace trapezoid tril triu var vstack
@@ -47,6 +48,10 @@ linalg.cholesky linalg.det linalg.eigvalsh linalg.inv linalg.solve
 # With no argument to gather, these make their values on the host.
 MADE_ON_HOST = "arange eye fft.fftfreq fft.rfftfreq identity linspace load logspace"
 
+_FFTS_ALONG_ONE_AXIS = (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
+_FFTS_ALONG_SEVERAL = [
+    getattr(np.fft, f"{kind}fft{n}") for kind in ("", "i", "r", "ir") for n in "2n"
+]
 _stride_tricks = np.lib.stride_tricks
 
 
@@ -109,7 +114,15 @@ OWN: dict[str, dict[str, Function]] = {
         "copy": _copy,
         **{
             name: getattr(functions, name)
-            for name in ("concatenate", "copyto", "count_nonzero", "repeat", "roll", "where")
+            for name in (
+                "append",
+                "concatenate",
+                "copyto",
+                "count_nonzero",
+                "repeat",
+                "roll",
+                "where",
+            )
         },
         "round": functions.round_,
         "around": functions.round_,
@@ -181,6 +194,18 @@ def _delegating(function: Function) -> Function:
         names = _parameters(function)
         if "out" in names[: len(args)]:
             args, kwargs = args[: names.index("out")], {**kwargs, "out": args[names.index("out")]}
+        if (
+            function in _FFTS_ALONG_ONE_AXIS
+            and (result := fft_in_slabs(function, *args, **kwargs)) is not None
+        ):
+            return result
+        if (
+            function in _FFTS_ALONG_SEVERAL
+            and args
+            and threads_for(args[:1]) > 1
+            and kwargs.get("out") is None
+        ):
+            return rebound(function)(*args, **kwargs)
         compares = function in (np.argmax, np.argmin, np.isin, np.nonzero, np.searchsorted)
         return delegate(
             function, [*map(widened, args)] if compares else args, kwargs, _names[function]

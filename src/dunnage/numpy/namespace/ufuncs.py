@@ -20,6 +20,7 @@ from .creation import asarray
 from .delegated import delegate, gpu_among, widened
 from .fallback import in_numpy
 from .indexing import at_places, sliced
+from .slabs import ufunc_in_slabs
 
 # A reduction of up to this many terms is recorded as plain arithmetic, which fuses with all else.
 _MOST_UNROLLED = 16
@@ -108,6 +109,8 @@ def _by_library(
 ) -> Any:
     kwargs = options if scalar else {**options, "out": ... if out is None else out}
     result = None if options else rare_ufuncs.on_gpu(ufunc, inputs)
+    if result is None and out is None and not options:
+        result = ufunc_in_slabs(ufunc, inputs)
     if result is not None and out is None:
         return result
     if result is not None and (out.shape, out.dtype) == (result.shape, result.dtype):

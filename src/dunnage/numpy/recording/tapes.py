@@ -116,7 +116,7 @@ class Tape:
             statement: Statement = (call, slot, 0, first.slot, x._offset - first.anchor)
             if y is not None:
                 statement += (second.slot, y._offset - second.anchor)
-            new.slot = slot
+            new.slot, self.small_writes = slot, 0
             storages += (new,)
             self.constants += (constants,)
             self.statements.append(statement)
