@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -192,7 +193,7 @@ def test_a_statement_of_very_many_slices_is_split_among_kernels(xp):
 def test_ffts_and_rare_ufuncs_share_their_work_among_threads(monkeypatch, order):
     dnp.configure("cpu", 0)
     monkeypatch.setattr(slabs, "_LEAST_BYTES", 100)
-    monkeypatch.setattr(slabs, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(slabs, "thread_count", SimpleNamespace(value=3))
     counts, run = [], slabs.run_at_once
     monkeypatch.setattr(
         slabs, "run_at_once", lambda tasks, on: counts.append(len(on)) or run(tasks, on)
@@ -313,6 +314,13 @@ def test_the_profile_gives_each_line_its_kernels_and_gathers(xp, device):
         ("divide", "1", "0"),
         ("median", "0", str(int(device != "cpu"))),
     ]
+
+
+def test_the_profile_names_no_line_of_numpys(xp):
+    a = xp.array(VALUES)
+    with dn.profile() as profile:
+        xp.fft.fft2(xp.gradient(a)[0]).mean()
+    assert {row.split(":")[0] for row in str(profile).splitlines()[1:-1]} == {"test_fusion.py"}
 
 
 def test_gpu_code_rounds_each_product_and_sum(monkeypatch):

@@ -16,7 +16,17 @@ _PACKAGE = __name__.partition(".")[0]
 _SPECIAL = ("__init__", "__call__", "__getitem__", "__setitem__", "__array__", "__exit__")
 _COMPILER = "torch._dynamo"
 # Frames of these may lie between a call and the user's line.
-_BETWEEN = (_PACKAGE, "contextlib", "torch", "jax")
+_BETWEEN = (
+    _PACKAGE,
+    "contextlib",
+    "torch",
+    "jax",
+    "numpy",
+    "scipy",
+    "matplotlib",
+    "pandas",
+    "h5py",
+)
 _SUPPORTED = {"torch": ("PyTorch", "2.11 to 2.16"), "jax": ("JAX", "0.10 to 0.12")}
 
 # Each public call's name, by its code; and those that torch.compile must not trace.

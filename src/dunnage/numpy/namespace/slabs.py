@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...kernel import get_num_threads
+from ...kernel import get_num_threads, thread_count
 from ...sharded import run_at_once
 from ..forms import Form, enlarged, form_like, memory_order
 from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, on_host
@@ -28,7 +28,7 @@ def threads_for(operands: Sequence[Any]) -> int:
     large = [x.nbytes for x in arrays if x._storage is not WHOLE]
     if not large or tape_of(arrays) is not HOST:
         return 1
-    return max(1, min(get_num_threads(), max(large) // _LEAST_BYTES))
+    return max(1, min(thread_count.value or get_num_threads(), max(large) // _LEAST_BYTES))
 
 
 def _new(form: Form) -> ndarray:
