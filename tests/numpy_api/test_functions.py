@@ -137,7 +137,7 @@ np.linalg.eigvalsh(s)
 """)
 GATHERING = lines("""
 rows = [a, (b, 1), f, k]; np.random.default_rng(0).shuffle(rows); rows | a.flat[::7] = v; a
-np.var(v[0, ...]) | np.cross(c[0, 0], [1, 0, 0])
+np.any(a, ()) | np.var(v[0, ...]) | np.cross(c[0, 0], [1, 0, 0])
 np.put_along_axis(a, i[:3], -9, None); a | np.dot(a, np.ones(30, object)).astype(float) | bytes(k)
 np.dot(a, np.ma.masked_less(b[0], 0)).mask | v == np.array(['a']) | np.sum(k, np.array(0))
 np.array(['2020'], 'M8[D]') + i | m = np.ma.masked_array(v, v < 0); v[0] = 7; m *= 2; v

@@ -226,6 +226,17 @@ def test_a_product_does_not_overflow_where_numpys_does_not(xp):
             assert_same(work(xp.array(values)), work(values), close=True, layout=False)
 
 
+def test_another_librarys_ufunc_is_not_taken_for_numpys_of_that_name(xp):
+    special = pytest.importorskip("scipy.special")
+    seen, values = [], np.linspace(-1, 1, 50)
+    assert_same(special.expm1(xp.array(values)), special.expm1(values))
+    with dn.profile() as profile:
+        kept = special.exp2(xp.array(values))
+    assert (profile.kernels, kept.dtype) == (0, float)
+    np.frompyfunc(lambda x, y: seen.append(x), 2, 1)(xp.array(values), 1)
+    assert seen == values.tolist()
+
+
 def test_subnormal_numbers_are_not_taken_for_zeros(xp):
     tiny = np.array([0, 3, 0, 9, 1, -2], "f4").repeat(50) * np.float32(1e-42)
     for work in (np.nonzero, np.argmax, np.argmin, np.cumsum, np.sort, lambda x: np.isin(x, x[:1])):

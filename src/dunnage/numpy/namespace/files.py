@@ -12,7 +12,7 @@ from ...sharded import Sliced, sliced_slabs
 from ..recording.arrays import ndarray
 from ..recording.settings import HOST
 from ..recording.transfers import readable
-from .creation import asarray
+from .conversions import asarray
 
 
 def store(a: ArrayLike, target: Sliced) -> None:

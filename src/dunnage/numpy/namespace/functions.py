@@ -13,12 +13,12 @@ from ..recording.calls import SCALARS
 from ..recording.settings import HOST
 from ..recording.statements import compute, record_new, tape_of
 from ..recording.transfers import uploaded
-from .creation import asanyarray, asarray
+from .conversions import asanyarray, asarray
 from .delegated import delegate, gpu_among
 from .fallback import in_numpy, replaced
 from .indexing import at_places
+from .reductions import vector_product
 from .shapes import view_by
-from .ufuncs import vector_product
 
 
 def _or_numpy(result: Any) -> Any:

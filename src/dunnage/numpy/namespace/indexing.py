@@ -19,7 +19,7 @@ from ..recording.calls import SCALARS
 from ..recording.settings import HOST, settings
 from ..recording.statements import assign, compute
 from ..recording.transfers import adopted, element, uploaded
-from .creation import asarray
+from .conversions import asarray
 from .delegated import delegate
 from .fallback import in_numpy
 from .scatters import scatter

@@ -14,13 +14,13 @@ from ...memory import array_makers, view_readers
 from ..recording.arrays import WHOLE, ndarray, viewed, with_form
 from ..recording.settings import HOST
 from ..recording.transfers import adopted, element, readable
-from . import creation, functions, indexing, libraries, protocols, shapes
+from . import conversions, functions, indexing, libraries, protocols, shapes
 from .attributes import Flags, Flat, blocks, setflags
+from .dispatch import IMPLEMENTATIONS, by_numpy, or_numpy, rebound
 from .fallback import arrays_in, gathered, in_numpy, lent, move_to_host, replaced
 from .modules import exported
 from .operators import array_ufunc, operators
 from .small_calls import quick
-from .table import IMPLEMENTATIONS, by_numpy, or_numpy, rebound
 
 Method = Callable[..., Any]
 
@@ -170,7 +170,7 @@ def _conjugate(array: ndarray, *out: Any) -> Any:
 def _compress(array: ndarray, condition: Any, axis: Any = None, out: Any = None) -> Any:
     if array._storage.tape is HOST or np.ndim(condition) != 1:
         return NotImplemented
-    return array.take(creation.asarray(condition).nonzero()[0], axis, out)
+    return array.take(conversions.asarray(condition).nonzero()[0], axis, out)
 
 
 def _array_function(array: ndarray, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

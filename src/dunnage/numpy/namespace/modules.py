@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..recording.arrays import ndarray
+from .dispatch import IMPLEMENTATIONS, by_numpy, rebound
 from .fallback import in_numpy
 from .random import GENERATORS, default_rng
 from .rebinding import is_numpys
-from .table import IMPLEMENTATIONS, by_numpy, rebound
 
 PACKAGE = __name__.removesuffix(".namespace.modules")
 _PREFIX = PACKAGE.removesuffix("numpy")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..recording.arrays import WHOLE, blank, is_supported, ndarray, on_host
-from ..recording.calls import SCALARS, elementwise
+from ..recording.calls import SCALARS, elementwise, is_numpys_own
 from ..recording.settings import settings
 from ..recording.statements import (
     all_slight,
@@ -68,6 +68,8 @@ def _general(ufunc: Any, python: Method, x: Any, y: Any, out: Any = None) -> Any
 
 def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
     grows, divides = not ufunc.signature, ufunc is np.divide and not reflected
+    # Their results may be large, or of a type that stays with NumPy.
+    unusual = not (grows and is_numpys_own(ufunc))
     # These look at their operands' values first.
     recorded, squares = grows and ufunc is not np.power, ufunc is np.power and not reflected
 
@@ -88,7 +90,7 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
                 plain = python(y, x) if reflected else python(x, y)
                 if type(plain) is not _PLAIN:
                     return plain
-                if kind is _PLAIN or not grows:
+                if kind is _PLAIN or unusual:
                     return adopted(plain)
                 result = blank(ndarray)
                 result._plain, result._storage = plain, WHOLE

@@ -9,7 +9,7 @@ from ..recording.arrays import ndarray
 from ..recording.calls import SCALARS
 from ..recording.statements import must_report, tape_of
 from ..recording.transfers import readable
-from .creation import asarray
+from .conversions import asarray
 from .delegated import delegate, gpu_among
 
 # CuPy has NumPy's values for these, in double precision and away from infinities and NaNs.

@@ -11,7 +11,7 @@ from ...kernel import get_num_threads, thread_count
 from ...sharded import run_at_once
 from ..forms import Form, enlarged, form_like, memory_order
 from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, on_host
-from ..recording.calls import SCALARS
+from ..recording.calls import SCALARS, is_numpys_own
 from ..recording.settings import HOST
 from ..recording.statements import must_report, tape_of
 from .fallback import profiled
@@ -53,7 +53,9 @@ def _fill(
 
 def ufunc_in_slabs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
     """None where one thread should do it, which also raises any error."""
-    if ufunc.nout > 1 or (threads := threads_for(inputs)) == 1:
+    # One of Python's objects may have side effects, and would hold the GIL.
+    of_objects = not is_numpys_own(ufunc) and "O" in "".join(ufunc.types)
+    if of_objects or ufunc.nout > 1 or (threads := threads_for(inputs)) == 1:
         return None
     with profiled(ufunc.__name__):
         plain = [on_host(x) if type(x) is ndarray else x for x in inputs]

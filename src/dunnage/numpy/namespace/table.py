@@ -1,22 +1,15 @@
 """How each of NumPy's functions runs. Any that is not listed here runs in NumPy, on the host."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from operator import attrgetter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..recording.arrays import ndarray
-from ..recording.settings import HOST, settings
-from . import creation, files, functions, protocols, shapes
-from .delegated import delegate, widened
-from .fallback import arrays_in, converted, in_numpy, replaced
-from .rebinding import Rebinding
-from .slabs import fft_in_slabs, threads_for
-from .small_calls import quick
-from .ufuncs import scan
+from . import conversions, creation, files, functions, protocols, shapes
+from .delegated import delegate
+from .reductions import scan
 
 Function = Callable[..., Any]
 
@@ -37,7 +30,7 @@ prod ptp select sinc stack std sum tile trace trapezoid tril triu var vstack
 GROWING = "fromfunction indices linalg.outer meshgrid outer"
 THROUGH_DELEGATED = """
 compress cumulative_prod cumulative_sum flatnonzero linalg.matmul linalg.tensordot linalg.vecdot
-take_along_axis tensordot
+put_along_axis take_along_axis tensordot
 """
 DELEGATED = """
 argmax argmin inner isin nonzero searchsorted vdot
@@ -48,15 +41,11 @@ linalg.cholesky linalg.det linalg.eigvalsh linalg.inv linalg.solve
 # With no argument to gather, these make their values on the host.
 MADE_ON_HOST = "arange eye fft.fftfreq fft.rfftfreq identity linspace load logspace"
 
-_FFTS_ALONG_ONE_AXIS = (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
-_FFTS_ALONG_SEVERAL = [
-    getattr(np.fft, f"{kind}fft{n}") for kind in ("", "i", "r", "ir") for n in "2n"
-]
 _stride_tricks = np.lib.stride_tricks
 
 
 def _copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
-    return creation.array(a, order=order, subok=subok)
+    return conversions.array(a, order=order, subok=subok)
 
 
 def _astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
@@ -64,13 +53,6 @@ def _astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> 
         return NotImplemented
     result = x.astype(dtype, copy=copy)
     return result if device is None else result.to_device(device)
-
-
-def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> Any:
-    """With no axis, NumPy's code counts on `flat` to give a view."""
-    return (
-        NotImplemented if axis is None else rebound(np.put_along_axis)(arr, indices, values, axis)
-    )
 
 
 def _einsum(*args: Any, **kwargs: Any) -> Any:
@@ -81,7 +63,7 @@ def _einsum(*args: Any, **kwargs: Any) -> Any:
 
 
 def _scanning(ufunc: np.ufunc, a: Any, *args: Any, **kwargs: Any) -> Any:
-    return scan(ufunc, creation.asanyarray(a), *args, **kwargs)
+    return scan(ufunc, conversions.asanyarray(a), *args, **kwargs)
 
 
 # Our own code, by how it runs.
@@ -107,9 +89,9 @@ OWN: dict[str, dict[str, Function]] = {
             name: creation.from_prototype(getattr(np, name))
             for name in ("empty_like", "zeros_like", "ones_like", "full_like")
         },
-        **{name: getattr(creation, name) for name in ("array", "asarray", "asanyarray")},
-        "ascontiguousarray": creation.contiguous("C"),
-        "asfortranarray": creation.contiguous("F"),
+        **{name: getattr(conversions, name) for name in ("array", "asarray", "asanyarray")},
+        "ascontiguousarray": conversions.contiguous("C"),
+        "asfortranarray": conversions.contiguous("F"),
         "astype": _astype,
         "copy": _copy,
         **{
@@ -134,7 +116,6 @@ OWN: dict[str, dict[str, Function]] = {
         "cumprod": partial(_scanning, np.multiply),
         "einsum": _einsum,
         "histogram": functions.histogram,
-        "put_along_axis": _put_along_axis,
         "save": files.save,
         **{
             n: protocols.printed(getattr(np, n))
@@ -143,148 +124,7 @@ OWN: dict[str, dict[str, Function]] = {
     },
 }
 # These look at their arguments' sizes themselves.
-_FOR_ANY_SIZE = """
+FOR_ANY_SIZE = """
 array asanyarray asarray ascontiguousarray asfortranarray astype broadcast_arrays empty from_dlpack
 full ones zeros
 """
-
-
-def _named(names: str) -> Iterator[tuple[str, Any]]:
-    return ((name, attrgetter(name)(np)) for name in names.split())
-
-
-def or_numpy(function: Function, ours: Function, *, pure: bool = False) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = ours(*args, **kwargs)
-        return in_numpy(function, args, kwargs, pure=pure) if result is NotImplemented else result
-
-    return call
-
-
-def _later(function: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        box = [rebound(function)(*args, **kwargs)]
-        return box[0] if type(box[0]) is not np.ndarray or "out" in kwargs else converted(box)
-
-    return call
-
-
-def _with_device(ours: Function) -> Function:
-    """For functions that make an array, and take its device."""
-
-    def call(*args: Any, device: Any = None, **kwargs: Any) -> Any:
-        result = ours(*args, **kwargs)
-        return result if device is None or type(result) is not ndarray else result.to_device(device)
-
-    return call
-
-
-@cache
-def _parameters(function: Function) -> list[str]:
-    # Some of NumPy's functions in C have no signature. None of those takes `out`.
-    return (
-        list(inspect.signature(function).parameters)
-        if inspect.isfunction(inspect.unwrap(function))
-        else []
-    )
-
-
-def _delegating(function: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        names = _parameters(function)
-        if "out" in names[: len(args)]:
-            args, kwargs = args[: names.index("out")], {**kwargs, "out": args[names.index("out")]}
-        if (
-            function in _FFTS_ALONG_ONE_AXIS
-            and (result := fft_in_slabs(function, *args, **kwargs)) is not None
-        ):
-            return result
-        if (
-            function in _FFTS_ALONG_SEVERAL
-            and args
-            and threads_for(args[:1]) > 1
-            and kwargs.get("out") is None
-        ):
-            return rebound(function)(*args, **kwargs)
-        compares = function in (np.argmax, np.argmin, np.isin, np.nonzero, np.searchsorted)
-        return delegate(
-            function, [*map(widened, args)] if compares else args, kwargs, _names[function]
-        )
-
-    return call
-
-
-def _sized(function: Function, ours: Function) -> Function:
-    """A small prototype may come with a large shape, or with a device."""
-    usual = quick(function, ours)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("device") == "cpu" and settings.tape is HOST:
-            del kwargs["device"]
-        return (ours if "shape" in kwargs or "device" in kwargs else usual)(*args, **kwargs)
-
-    return call
-
-
-def _implementations() -> Iterator[tuple[Function, Function]]:
-    for _, function in _named(VIEWS + FUSED + THROUGH_DELEGATED):
-        yield function, quick(function, _later(function))
-    for _, function in _named(GROWING):
-        yield function, _later(function)
-    for _, function in _named(DELEGATED):
-        yield function, quick(function, _delegating(function))
-    for _, function in _named(MADE_ON_HOST):
-        yield function, _with_device(by_numpy(function))
-    for own in OWN.values():
-        for name, function in _named(" ".join(own)):
-            ours = or_numpy(function, own[name])
-            if name.endswith("_like"):
-                yield function, _sized(function, ours)
-            else:
-                yield function, ours if name in _FOR_ANY_SIZE.split() else quick(function, ours)
-
-
-def by_numpy(function: Function) -> Function:
-    def general(*args: Any, **kwargs: Any) -> Any:
-        return in_numpy(function, args, kwargs)
-
-    return quick(function, general, may_keep=True)
-
-
-_names = {function: name for name, function in _named(DELEGATED)}
-IMPLEMENTATIONS: dict[Any, Function] = dict(_implementations())
-
-
-def _for_our_arrays(function: Function, ours: Function) -> Function:
-    """So that the little arrays in which NumPy's code keeps widths and shapes stay plain."""
-    return lambda *args, **kwargs: (ours if arrays_in(args, kwargs) else function)(*args, **kwargs)
-
-
-def _broadcast(*arrays: Any) -> Any:
-    """NumPy's code asks it only for shapes."""
-    return np.broadcast(*replaced(arrays, lambda x: np.broadcast_to(0, x.shape)))
-
-
-class _Ufunc:
-    """NumPy's code asks for an array of no axes with `out=...`, which NumPy does not pass on to
-    us."""
-
-    def __init__(self, ufunc: np.ufunc) -> None:
-        self._ufunc = ufunc
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ufunc, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._ufunc(*args, **kwargs)
-        return creation.asanyarray(result) if kwargs.get("out") is ... else result
-
-
-_MAKERS = (np.arange, np.broadcast_arrays, np.empty, np.full, np.indices, np.ones, np.zeros)
-_COUNTERPARTS = {
-    id(each): ours if function in _MAKERS else _for_our_arrays(function, ours)
-    for function, ours in IMPLEMENTATIONS.items()
-    for each in (function, getattr(function, "_implementation", function))
-} | {id(np.ndarray): ndarray, id(np.broadcast): _broadcast}
-_COUNTERPARTS |= {id(each): _Ufunc(each) for each in vars(np).values() if type(each) is np.ufunc}
-rebound = cache(Rebinding(_COUNTERPARTS).function)

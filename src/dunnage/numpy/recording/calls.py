@@ -11,6 +11,7 @@ from struct import Struct
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy._core import umath
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ...expressions import REDUCTIONS, has_operation
@@ -25,6 +26,11 @@ Kind = Any
 SCALARS = frozenset((bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")))
 _WEAK = (int, float, complex)
 _QUICK_PACKERS = {"f8": Struct("d").pack, "f4": Struct("f4x").pack}
+
+
+def is_numpys_own(function: Any) -> bool:
+    """Operations are known by their names, which a program's own ufunc may have too."""
+    return function is np.where or function is getattr(umath, function.__name__, None)
 
 
 def _decided(function: F) -> F:
@@ -79,6 +85,8 @@ def _shapes(kinds: Sequence[Kind]) -> list[Ints]:
 @_decided
 def elementwise(function: Any, out: Form | None, options: tuple[Any, ...], *kinds: Kind) -> Any:
     """`function` is a ufunc or `np.where`. The options are pairs for its dtype and its casting."""
+    if not is_numpys_own(function):
+        return None
     shape, given = np.broadcast_shapes(*_shapes((*kinds, out))), dict(options)
     result = function(*map(_miniature, kinds), **given)
     if function is np.where:
@@ -131,6 +139,8 @@ def rolling(form: Form, shifts: Ints) -> Any:
 @_decided
 def reduction(ufunc: Any, form: Form, axis: Any, dtype: Any) -> Any:
     """Its target keeps the reduced axes."""
+    if not is_numpys_own(ufunc):
+        return None
     every = range(len(form.shape))
     axes = normalize_axis_tuple(every if axis is None else axis, len(every))
     result = ufunc.reduce(form.miniature(), axis, dtype, keepdims=True)
