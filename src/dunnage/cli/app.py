@@ -12,6 +12,7 @@ from .bench import bench
 from .info import info
 from .messages import pack, unpack
 from .nbody import nbody
+from .run import run
 from .streaming import receive, send
 
 _MISTAKES = (
@@ -28,12 +29,13 @@ _MISTAKES = (
 _KILLS = (signal.SIGTERM, signal.SIGHUP)
 
 app = typer.Typer(
-    help="Move any part of an array at the speed of the hardware.",
+    help="Run array programs on many cores, GPUs and ranks.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (pack, unpack, send, receive, nbody, info, bench):
     app.command()(command)
 
@@ -63,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    sys.exit(status or 0)
+    # A script runs outside all of the above, with the signal handlers that Python gives it.
+    sys.exit(status() if callable(status) else status or 0)
 
 
 def _leave(number: int, frame: object) -> NoReturn:

@@ -3,12 +3,13 @@
 from .boards import ADDRESSES, Collective
 from .collectives.combining import combiner
 from .collectives.teams import DIFFERING, Team
+from .commands import Commands
 from .deadlocks import OutOfStepError, dispatched_calls
 from .ending import abort_job, failure_status
 from .exchanging import FAILED, MOST_SLOTS, STEPS_OF_A_CALL, ExchangeCall, offsets_of
 from .groups import Group, Meeting
 from .lanes import READY
-from .launching import launched_comm
+from .launching import hide_other_ranks, is_launched, launched_comm, unused_ranks
 from .links import Departure, Header, Links
 from .opening import Comm, WrappedComm, last_group, meet, native, open_group, split_native
 from .orphan_requests import keep_for_good
@@ -40,6 +41,7 @@ __all__ = [
     "TURNS",
     "Collective",
     "Comm",
+    "Commands",
     "Departure",
     "ExchangeCall",
     "Group",
@@ -59,7 +61,9 @@ __all__ = [
     "dispatched_calls",
     "failure_status",
     "has_ended",
+    "hide_other_ranks",
     "is_gpu_aware",
+    "is_launched",
     "is_mpi",
     "keep_for_good",
     "largest_tag",
@@ -78,6 +82,7 @@ __all__ = [
     "stream_transports",
     "timeout",
     "transfer",
+    "unused_ranks",
     "watch_for_end",
     "watch_runs",
     "with_bytes",

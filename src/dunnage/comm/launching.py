@@ -1,11 +1,14 @@
 """The ranks that a launcher has started, and whether MPI agrees with it."""
 
 import os
+import sys
 from typing import Any, NamedTuple
 
 from ..memory import LAUNCHERS, TORCHRUN, number_in
 from .transports import mpi, torch_distributed
 from .waiting import library_wait
+
+_hidden = False
 
 
 class _Launch(NamedTuple):
@@ -55,8 +58,30 @@ def check_mpi_world(comm: Any) -> None:
         )
 
 
+def hide_other_ranks() -> None:
+    """From now on this process, and any that it starts, takes itself for the whole job."""
+    global _hidden
+    _hidden = True
+    mpi.hide_world()
+    for launcher in LAUNCHERS:
+        for name in (launcher.rank, launcher.size):
+            os.environ.pop(name, None)
+
+
+def is_launched() -> bool:
+    """Whether a launcher has started several ranks, of which this is one."""
+    return _under_torchrun() or bool(_mpi_launch().proof)
+
+
+def unused_ranks() -> bool:
+    """Whether a launcher has started several ranks, and this one has not looked for the others."""
+    return is_launched() and not ("mpi4py.MPI" in sys.modules or torch_distributed.has_started())
+
+
 def launched_comm() -> Any:
     """The library's own object for all the ranks that a launcher has started, or None."""
+    if _hidden:
+        return None
     if _under_torchrun():
         return torch_distributed.world()
     launch, world = _mpi_launch(), mpi.running_world()

@@ -2,6 +2,7 @@
 
 from .absolute import split_among
 from .arrays import array_layout, axes_layout, dtype_layout, records_in, value_type
+from .blocks import place_blocks
 from .casts import cast_layout, cast_scalar, drops_imaginary
 from .combining import COMBINATIONS, combined_scalar, combining
 from .constructors import (
@@ -97,6 +98,7 @@ __all__ = [
     "numpy_code",
     "one_item_tile",
     "pair_layouts",
+    "place_blocks",
     "real",
     "recipe_of",
     "records_in",

@@ -54,6 +54,9 @@ class Distribution:
     def _hash(self) -> int:
         return hash(self._value)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.shape, self.axes, self.spans, self.owners, self.devices)
+
     def __hash__(self) -> int:
         return self._hash
 

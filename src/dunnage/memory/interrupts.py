@@ -27,11 +27,13 @@ class uninterrupted:
     """Within this block the program's signal handlers still run, but what they raise is held.
 
     The block raises that as it ends. An `impatient` one lets a second signal through at once.
+    A `deferring` one also puts the handlers themselves off until then.
     """
 
-    __slots__ = ("_handlers", "_impatient", "held")
+    __slots__ = ("_deferred", "_handlers", "_impatient", "held")
 
-    def __init__(self, *, impatient: bool = False) -> None:
+    def __init__(self, *, impatient: bool = False, deferring: bool = False) -> None:
+        self._deferred: dict[int, FrameType | None] | None = {} if deferring else None
         self._impatient = impatient
         self._handlers: dict[int, Any] = {}
         self.held: BaseException | None = None
@@ -50,6 +52,11 @@ class uninterrupted:
         return self
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._deferred is not None:
+            if self._impatient and number == _signal.SIGINT and number in self._deferred:
+                self._handlers[number](number, self._deferred.pop(number))
+            self._deferred[number] = frame
+            return
         try:
             self._handlers[number](number, frame)
         except BaseException as error:
@@ -69,6 +76,9 @@ class uninterrupted:
             # From a handler that was already back.
             self._restore()
             raise
+        while self._deferred:
+            number, frame = self._deferred.popitem()
+            self._handlers[number](number, frame)
         if self.held is not None:
             raise self.held
 

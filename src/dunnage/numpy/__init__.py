@@ -1,4 +1,4 @@
-"""NumPy's API, fused, on every core or on a GPU: `import dunnage.numpy as np`."""
+"""NumPy's API, fused, on every core, GPU and rank: `import dunnage.numpy as np`."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -9,8 +9,8 @@ from .namespace.attributes import Block
 from .namespace.files import store
 from .namespace.methods import complete_array_type
 from .namespace.modules import Submodules, mirror
+from .ranks.devices import configure, configure_from_environment
 from .recording.arrays import ndarray
-from .recording.settings import configure
 from .recording.tapes import synchronize
 
 __all__ = ["configure", "ndarray", "store", "synchronize"]
@@ -21,6 +21,7 @@ __all__ += [name for name in numpy.__all__ if name != "ndarray"]
 complete_array_type()
 mirror(sys.modules[__name__], numpy)
 sys.meta_path.append(Submodules)
+configure_from_environment()
 
 if TYPE_CHECKING:
 

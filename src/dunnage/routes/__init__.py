@@ -15,10 +15,11 @@ from .operators.settings import linear_part, read_settings, settings_text
 from .patterns.axes import Axis, low_and_high
 from .patterns.redistribution import Pieces, Redistribution, in_slabs
 from .patterns.regions import Pattern, Points, Regions
-from .patterns.topology import as_flag, even_edges, per_axis, squarest
+from .patterns.topology import as_flag, even_edges, least_halo, per_axis, squarest
 from .plans import ExchangePlan
 from .route import Box, Route
-from .running.prepared import headers_only, load
+from .running.listed import listed_exchange
+from .running.prepared import PreparedExchange, headers_only, load
 from .running.runner import PeerError, Pending, Runner
 from .running.schedule import EARLY, LATE, Operation
 
@@ -44,6 +45,7 @@ __all__ = [
     "Pending",
     "Pieces",
     "Points",
+    "PreparedExchange",
     "Redistribution",
     "Regions",
     "Request",
@@ -58,8 +60,10 @@ __all__ = [
     "handle_of",
     "headers_only",
     "in_slabs",
+    "least_halo",
     "levels_of",
     "linear_part",
+    "listed_exchange",
     "load",
     "low_and_high",
     "operator_numbered",

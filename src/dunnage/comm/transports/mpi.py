@@ -27,6 +27,7 @@ _unused: list[tuple[Any, dict[int, Fault]]] = []
 before_finalize: list[Callable[[], object]] = []
 _STARTED = time.time()
 _forked = _published = False
+_hidden_world: Any = None
 
 
 @cache
@@ -115,7 +116,14 @@ def running_world() -> Any:
     """COMM_WORLD, if this process has started MPI and not yet ended it. This loads no MPI."""
     library = sys.modules.get("mpi4py.MPI")
     running = library and library.Is_initialized() and not library.Is_finalized()
-    return library.COMM_WORLD if library and running else None
+    return _hidden_world or library.COMM_WORLD if library and running else None
+
+
+def hide_world() -> None:
+    """The program's own collectives would wait for ranks that do not run it."""
+    global _hidden_world
+    if _hidden_world := running_world():
+        mpi().COMM_WORLD = mpi().COMM_SELF
 
 
 def _note_fork() -> None:

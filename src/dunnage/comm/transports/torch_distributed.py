@@ -85,10 +85,15 @@ def _launchers_store() -> Any:
     return distributed.PrefixStore(f"dunnage/ended/{place('TORCHELASTIC_RESTART_COUNT')}", store)
 
 
+def has_started() -> bool:
+    """A group that is gone has left its excepthook."""
+    return bool(running_world() or "_distributed_excepthook" in repr(sys.excepthook))
+
+
 def publish_end() -> None:
     """For ranks that wait for this one to connect. Later, Gloo's closed sockets tell them."""
-    # A rank's child has its variables too, but no group. One that is gone has left its excepthook.
-    if running_world() or "_distributed_excepthook" in repr(sys.excepthook):
+    # A rank's child has its variables too, but no group.
+    if has_started() and "RANK" in os.environ:
         with suppress(RuntimeError):
             if store := _launchers_store():
                 store.set(os.environ["RANK"], "")

@@ -1,7 +1,31 @@
 """From recorded statements to a few kernels, and the buffers that they need."""
 
-from .maps import Map, rolled
-from .plans import Plan, plan_for
+from .buffers import Buffers
+from .host import checked_jumps
+from .loops import Loop, TooLargeError
+from .maps import Access, Line, Map, View, item_size, overlap, rolled
+from .plans import Fusion, Plan, Program, plan_for, target_for
 from .statements import Base, Call, Operand, Statement
 
-__all__ = ["Base", "Call", "Map", "Operand", "Plan", "Statement", "plan_for", "rolled"]
+__all__ = [
+    "Access",
+    "Base",
+    "Buffers",
+    "Call",
+    "Fusion",
+    "Line",
+    "Loop",
+    "Map",
+    "Operand",
+    "Plan",
+    "Program",
+    "Statement",
+    "TooLargeError",
+    "View",
+    "checked_jumps",
+    "item_size",
+    "overlap",
+    "plan_for",
+    "rolled",
+    "target_for",
+]

@@ -1,11 +1,10 @@
 """Which buffer each base lies in, from kernel to kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ...memory import buffer_size
-from .grouping import Group
 from .loops import Loop, copies_around
-from .maps import Access, item_size
+from .maps import Access, View, item_size
 from .statements import Base
 
 
@@ -51,15 +50,15 @@ class Buffers:
         self._after.append(word := self._take(nbytes))
         return word
 
-    def placed(self, number: int, group: Group, loop: Loop) -> Iterator[Loop]:
-        """The loop with words in place of its bases, after any copies that it needs."""
+    def placed(self, number: int, moved: Mapping[int, View], loop: Loop) -> Iterator[Loop]:
+        """The loop with words in place of its bases, after the copies for any `moved` one."""
         loads, stores = loop.accesses[: loop.loads], loop.accesses[loop.loads :]
         self._after: list[int] = []
         for base in (access.base for access in loads):
             if base not in self.words:
                 self.words[base] = self._take(self._bases[base].nbytes, self._bases[base].alive)
         before = [self.words[access.base] for access in loads]
-        for base, view in group.moved.items():
+        for base, view in moved.items():
             if base in self.words:
                 nbytes, old = self._bases[base].nbytes, self.words[base]
                 self.words[base] = self._take(nbytes, self._bases[base].alive)

@@ -86,7 +86,8 @@ class HostTarget:
                 own = partial(_Launch, structure={"sum_": sum_}, table=table, work=parts * kept)
                 blocks = min(1 + 16 * parts * kept // _TASK_WORK, _MOST_TASKS, kept)
                 before.append(own(start_sums, blocks=blocks))
-                after.append(own(finish_sums, blocks=blocks))
+                wanted = {"sum_": sum_._replace(wanted=access.code)}
+                after.append(own(finish_sums, structure=wanted, blocks=blocks))
             uniform = strides[-1] == 0 and (n < loop.loads or (n >= stores and along))
             flags |= UNIFORM if uniform else 0 if strides[-1] == size else STRIDED
             entries.append([word, size, flags, *strides])
@@ -160,13 +161,17 @@ def _edges(loop: Loop, kept: int) -> list[Any]:
             most_parts //= pieces
         edges[axis] |= {length * n // pieces for n in range(pieces)}
         wanted = -(-wanted // pieces)
-    jumps = {jump[:2] for access in loop.accesses for jump in access.jumps}
-    pieces = math.prod(1 + count for count in Counter(axis for axis, _ in jumps).values())
-    if pieces > max(_MOST_PIECES, 2 ** len(edges)):
-        raise TooLargeError
-    for axis, at in jumps:
+    for axis, at in checked_jumps(loop):
         edges[axis].add(at)
     return [np.array(sorted(each)) for each in edges]
+
+
+def checked_jumps(loop: Loop) -> set[tuple[int, int]]:
+    jumps = {jump[:2] for access in loop.accesses for jump in access.jumps}
+    counts = Counter(axis for axis, _ in jumps)
+    if math.prod(1 + count for count in counts.values()) > max(_MOST_PIECES, 2 ** len(counts)):
+        raise TooLargeError
+    return jumps
 
 
 def _tile(entries: list[list[int]], shape: Sequence[int], lanes: int, one_row: bool) -> list[int]:

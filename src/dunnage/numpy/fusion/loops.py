@@ -68,6 +68,7 @@ class Loop(NamedTuple):
 
 
 def loop_of(group: Group) -> Loop:
+    """It has the axes of the group that are longer than one element."""
     graph, axes = TypedGraph(), len(group.shape)
     loads: dict[Access, int] = {}
     constants: dict[int, int] = {}
@@ -116,7 +117,7 @@ def loop_of(group: Group) -> Loop:
         tuple(sums.values()),
         tuple(constants),
     )
-    return loop.with_axes(group.order).merged()
+    return loop.with_axes(group.order)
 
 
 def copies_around(view: View, nbytes: int, source: int, target: int) -> Iterator[Loop]:

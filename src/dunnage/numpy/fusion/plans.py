@@ -1,16 +1,16 @@
 """The kernels for the first statements of a tape. A loop's later passes find them in the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ...memory import Gpu
 from ...packing import recall, remember
 from .buffers import Buffers
 from .dataflow import steps_of
 from .gpu import GpuTarget
-from .grouping import groups_of
+from .grouping import Group, groups_of
 from .host import HostTarget
 from .loops import Loop, TooLargeError, loop_of
 from .statements import Base, Statement
@@ -23,6 +23,8 @@ _MOST_BYTES = 8 << 20
 # From a plan's words to what runs it. After Ctrl-C, that can be called again to finish.
 Program = Callable[[bytes], Callable[[], None]]
 
+F = TypeVar("F", bound="Fusion")
+
 
 class Target(Protocol):
     least_moved: int
@@ -32,48 +34,41 @@ class Target(Protocol):
     def program(self, launches: Sequence[Any]) -> Program: ...
 
 
-class Plan:
-    """It runs `count` statements.
+def target_for(gpu: Gpu | None) -> Target:
+    return HostTarget() if gpu is None else GpuTarget(gpu)
 
-    Its words are their constants, the addresses of the bases that are `given`, and those of new
-    buffers of `sizes` bytes. A floating base's address includes its anchor. Afterwards, the bases
-    in `moved` lie in other buffers of those two lists, and those in `ended` leave the tape.
 
-    The `rest` of the statements use the bases in `kept`. For each, `shifts` moves its anchor, and
-    `written` and `fixed` say whether they write it, and whether most of it.
+class Fusion:
+    """The loops for the first `count` statements, whose constants take `constants` words.
+
+    Afterwards, the bases in `ended` leave the tape. The `rest` of the statements use those in
+    `kept`. For each, `shifts` moves its anchor, and `written` and `fixed` say whether they write
+    it, and whether most of it.
     """
 
-    def __init__(
-        self, statements: Sequence[Statement], bases: Sequence[Base], count: int, target: Target
-    ) -> None:
-        self.count, self.repeated, self._target = count, False, target
+    nbytes: int
+    # The bases that lie in other memory afterwards, each with a number that names it.
+    moved: list[tuple[int, int]]
+
+    def __init__(self, statements: Sequence[Statement], bases: Sequence[Base], count: int) -> None:
+        self.count, self.repeated = count, False
         self._renumber(statements[count:], bases)
-        statements, later = statements[:count], set(self.kept)
+        self._statements, later = statements[:count], set(self.kept)
         self.ended = [n for n, base in enumerate(bases) if base.alive and n not in later]
-        self.given = [(n, base.anchor is None) for n, base in enumerate(bases) if base.capacity]
-        bases = [base._replace(alive=True) if n in later else base for n, base in enumerate(bases)]
-        constants = sum(operand.words for call, *_ in statements for operand in call.operands)
-        steps = steps_of(statements, bases, target.least_moved)
-        groups = groups_of(steps, bases, target.least_moved)
-        loops = list(map(loop_of, groups))
-        # Whether only shapes and offsets are new.
-        graphs = (Plan, *(loop.nodes for loop in loops))
-        self.familiar = bool(recall(graphs) or not remember(graphs, True))
-        buffers = Buffers(bases, loops, constants)
+        self._bases = [b._replace(alive=True) if n in later else b for n, b in enumerate(bases)]
+        self.constants = sum(x.words for call, *_ in self._statements for x in call.operands)
+
+    def _fused(self, least_moved: int) -> tuple[list[Group], list[Loop]]:
+        steps = steps_of(self._statements, self._bases, least_moved)
+        groups = groups_of(steps, self._bases, least_moved)
         self.last_stored = [group.stored[0].number for group in groups]
-        self._launches: list[list[Any]] = []
-        self._programs: dict[int, Program] = {}
-        for number, (group, loop) in enumerate(zip(groups, loops, strict=True)):
-            placed = buffers.placed(number, group, loop)
-            launches = [each for part in placed for each in target.lowered(part, buffers.scratch)]
-            self._launches.append(launches)
-        self.sizes = buffers.sizes
-        self.nbytes = sum(2000 + 16 * len(each.table) for own in self._launches for each in own)
-        words = buffers.words.items()
-        self.moved = [(n, word - constants) for n, word in words if bases[n].alive]
-        given = sum(base.nbytes for base in bases if base.capacity)
-        least = max(_live_bytes(statements, bases))
-        self.wasteful = given + sum(self.sizes) > least + least // 16 + _ALLOWANCE
+        return groups, list(map(loop_of, groups))
+
+    def _note_memory(self, sizes: Sequence[int], blocks: int = 1) -> None:
+        """`sizes` are those of the new buffers, which are cut into so many `blocks`."""
+        given = sum(base.nbytes for base in self._bases if base.capacity)
+        least = max(_live_bytes(self._statements, self._bases))
+        self.wasteful = given + sum(sizes) > least + least // 16 + _ALLOWANCE * blocks
 
     def _renumber(self, statements: Sequence[Statement], bases: Sequence[Base]) -> None:
         """As if they had been recorded on a new tape."""
@@ -89,6 +84,39 @@ class Plan:
             self.rest.append((call, *places))
         self.kept, self.shifts = list(shifts), list(shifts.values())
         self.written, self.fixed = ([n in each for n in shifts] for each in (written, fixed))
+
+
+class Plan(Fusion):
+    """The kernels for one device.
+
+    Its words are the constants, the addresses of the bases that are `given`, and those of new
+    buffers of `sizes` bytes. A floating base's address includes its anchor. The bases in `moved`
+    come to lie in other buffers of those two lists.
+    """
+
+    def __init__(
+        self, statements: Sequence[Statement], bases: Sequence[Base], count: int, gpu: Gpu | None
+    ) -> None:
+        super().__init__(statements, bases, count)
+        self._target = target = target_for(gpu)
+        self.given = [(n, base.anchor is None) for n, base in enumerate(bases) if base.capacity]
+        groups, loops = self._fused(target.least_moved)
+        loops = [loop.merged() for loop in loops]
+        # Whether only shapes and offsets are new.
+        graphs = (Plan, *(loop.nodes for loop in loops))
+        self.familiar = bool(recall(graphs) or not remember(graphs, True))
+        buffers = Buffers(self._bases, loops, self.constants)
+        self._launches: list[list[Any]] = []
+        self._programs: dict[int, Program] = {}
+        for number, (group, loop) in enumerate(zip(groups, loops, strict=True)):
+            placed = buffers.placed(number, group.moved, loop)
+            launches = [each for part in placed for each in target.lowered(part, buffers.scratch)]
+            self._launches.append(launches)
+        self.sizes = buffers.sizes
+        self.nbytes = sum(2000 + 16 * len(each.table) for own in self._launches for each in own)
+        words = buffers.words.items()
+        self.moved = [(n, word - self.constants) for n, word in words if self._bases[n].alive]
+        self._note_memory(self.sizes)
 
     @cached_property
     def program(self) -> Program:
@@ -126,24 +154,27 @@ def _best_cut(statements: Sequence[Statement], bases: Sequence[Base], most: int)
 
 
 def plan_for(
-    statements: tuple[Statement, ...], states: tuple[Any, ...], most: int, gpu: Gpu | None
-) -> Plan:
+    statements: tuple[Statement, ...],
+    states: tuple[Any, ...],
+    most: int,
+    kind: Callable[..., F],
+    setting: Hashable,
+) -> F:
     """For all statements if there are at most `most`, and else for about half that many.
 
     It takes fewer where they would need too much memory. Each state is a Base's fields, or the
-    first.
+    first. The plan is of that `kind`, which also gets the `setting`.
     """
-    key = (statements, states, most, gpu)
-    plan: Plan | None = recall(key)
+    key = (statements, states, most, setting)
+    plan: F | None = recall(key)
     if plan is not None:
         plan.repeated = True
         return plan
     bases = [Base(state) if type(state) is int else Base(*state) for state in states]
-    target: Target = HostTarget() if gpu is None else GpuTarget(gpu)
     count = len(statements) if len(statements) <= most else _best_cut(statements, bases, most)
     while True:
         try:
-            plan = Plan(statements, bases, count, target)
+            plan = kind(statements, bases, count, setting)
             if count <= 1 or not plan.wasteful:
                 return remember(
                     key, plan, nbytes=min(plan.nbytes + 300 * len(statements), _MOST_BYTES)

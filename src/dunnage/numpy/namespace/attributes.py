@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..forms import form_of
+from ..ranks.blocks import distribution_of
 from ..recording.arrays import ndarray
 from .fallback import in_numpy
 
@@ -19,8 +20,16 @@ class Block(NamedTuple):
 
 
 def blocks(array: ndarray) -> tuple[Block, ...]:
-    distribution, slices = array._storage.distribution, tuple(slice(0, n) for n in array.shape)
-    return tuple(map(Block, distribution.owners, distribution.devices, [slices]))
+    """A view whose points on a device are no box gives the blocks that a copy would have."""
+    tape, shape = array._storage.tape, array.shape
+    if not tape.split:
+        return (Block(0, tape.device, tuple(slice(0, n) for n in shape)),)
+    own = distribution_of(array) or tape.usual_distribution(shape)
+    devices, boxes = tape.devices, map(own.box, range(len(own.owners)))
+    return tuple(
+        Block(tape.parts.rank_of(part), devices[part], tuple(slice(b.start, b.stop) for b in box))
+        for part, box in zip(own.owners, boxes, strict=True)
+    )
 
 
 def setflags(array: ndarray, write: Any = None, align: Any = None, uic: Any = None) -> None:

@@ -8,12 +8,14 @@ import numpy as np
 
 from ...sharded import is_sliced, sliced_slabs
 from ..forms import CODES, dense_form
+from ..ranks.devices import tape_on
 from ..recording.arrays import WHOLE, ndarray, new_array
-from ..recording.settings import settings, tape_on
+from ..recording.settings import settings
 from ..recording.statements import tape_of
 from ..recording.transfers import adopted
 from .fallback import CONTAINERS, arrays_in, in_numpy
-from .shapes import is_contiguous, to_device
+from .shapes import is_contiguous, lies_on, to_device
+from .split.stores import read_by_all
 
 _PACKAGE = __name__.removesuffix(".namespace.conversions")
 
@@ -27,7 +29,7 @@ def converted(
     copy = None if copy is np._CopyMode.IF_NEEDED else copy
     if type(x) in CONTAINERS and copy is not False and (whole := _stacked(x, dtype)) is not None:
         x, copy, order = whole, None, "F" if order in ("F", "f") else "C"
-    elif settings.tape.gpu and copy is not False and _is_stored(x):
+    elif settings.tape.remote and copy is not False and _is_stored(x):
         x, copy = _read(x), None
     elif _gives_ours(x):
         x = x.__array__()
@@ -37,7 +39,7 @@ def converted(
     else:
         dtype = x.dtype if dtype is None else np.dtype(dtype)
         same = dtype == x.dtype and is_contiguous(x, "K" if order in ("A", "a") else order)
-        if copy is False and not (same and (device is None or tape_on(device) is x._storage.tape)):
+        if copy is False and not (same and (device is None or lies_on(x, device))):
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         result = x if same and not copy else x.astype(dtype, order or "K")
     return to_device(result, device) if device is not None and type(result) is ndarray else result
@@ -70,7 +72,12 @@ def _is_stored(x: Any) -> bool:
 
 def _read(source: Any) -> Any:
     """An h5py or zarr array, a slab at a time."""
-    array = new_array(dense_form(source.shape, source.dtype), settings.tape)
+    form, tape = dense_form(source.shape, source.dtype), settings.tape
+    if form.nbytes < settings.split_bytes:
+        return adopted(np.asarray(source))
+    if tape.split and form.size and (array := read_by_all(source, tape, form)) is not None:
+        return array
+    array = new_array(form, tape)
     for key in sliced_slabs(source, source.shape, source.dtype):
         array[key] = np.asarray(source[key])
     return array

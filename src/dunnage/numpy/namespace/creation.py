@@ -9,9 +9,10 @@ import numpy as np
 
 from ...memory import buffer_size
 from ..forms import CODES, enlarged, form_like
+from ..ranks.devices import tape_on
 from ..recording.arrays import is_supported, ndarray, new_array, small
 from ..recording.calls import conversion
-from ..recording.settings import HOST, settings, tape_on
+from ..recording.settings import HOST, settings
 from ..recording.statements import is_slight, tape_of
 from .conversions import asarray
 from .fallback import in_numpy
@@ -20,7 +21,7 @@ from .fallback import in_numpy
 _WIDEST = 16
 
 
-def _sizes(shape: Any) -> tuple[int, ...] | None:
+def sizes_of(shape: Any) -> tuple[int, ...] | None:
     try:
         listed = type(shape) is tuple or np.iterable(shape)
         sizes = tuple(map(operator.index, shape if listed else (shape,)))
@@ -34,10 +35,10 @@ def _filled(function: Any, miniature: Any, shape: tuple[int, ...], tape: Any, fo
     if not is_supported(miniature) or miniature.ndim != len(shape):
         return None
     form = enlarged(miniature, shape)
-    if form.nbytes < settings.split_bytes and not (forced and tape.gpu):
+    if form.nbytes < settings.split_bytes and not (forced and tape.remote):
         return None
     array = new_array(form, tape)
-    if function is np.zeros:
+    if function is np.zeros and not tape.split:
         array._storage.memory = tape.arena.untouched_zeros(buffer_size(form.nbytes))
         if array._storage.memory is not None:
             return array
@@ -50,7 +51,7 @@ def from_shape(function: Any) -> Callable[..., Any]:
     """`empty`, `zeros`, `ones` and `full`."""
 
     def make(shape: Any, *args: Any, device: Any = None, like: Any = None, **kwargs: Any) -> Any:
-        sizes = (shape,) if type(shape) is int and shape >= 0 else _sizes(shape)
+        sizes = (shape,) if type(shape) is int and shape >= 0 else sizes_of(shape)
         if function is np.full:
             value: Any = args[0] if args else kwargs.get("fill_value")
             if sizes is not None and (np.ndim(value) or type(value) is ndarray):
@@ -61,7 +62,7 @@ def from_shape(function: Any) -> Callable[..., Any]:
         tape, array = settings.tape if device is None else tape_on(device), None
         if sizes is not None:
             miniature = function([min(n, 2) for n in sizes], *args, **kwargs)
-            array = _filled(function, miniature, sizes, tape, device is not None)
+            array = _filled(function, miniature, sizes, tape, device not in (None, "cpu"))
         return in_numpy(function, (shape, *args), kwargs) if array is None else array
 
     return make
@@ -105,15 +106,15 @@ def from_prototype(function: Any) -> Callable[..., Any]:
                 array[...] = value
             return array
         form = form_like(a) if type(a) is not ndarray else a._form or form_like(a._plain)
-        shape = form.shape if given.get("shape") is None else _sizes(given["shape"])
+        shape = form.shape if given.get("shape") is None else sizes_of(given["shape"])
         if shape is None:
             return NotImplemented
         if given.get("order") in ("A", "a"):
             given["order"] = "F" if form.stand_in().flags.fnc else "C"
         miniature = function(form.miniature(), **{**given, "shape": [min(n, 2) for n in shape]})
         tape = tape_of([a]) if device is None else tape_on(device)
-        on_gpu = type(a) is ndarray and a._storage.tape is not HOST
-        array = _filled(function, miniature, shape, tape, device is not None or on_gpu)
+        remote = type(a) is ndarray and a._storage.tape is not HOST
+        array = _filled(function, miniature, shape, tape, device is not None or remote)
         return NotImplemented if array is None else array
 
     return make

@@ -12,7 +12,7 @@ import numpy as np
 from ...memory import LEGACY_STREAM, Buffer, pass_interrupt
 from ..forms import CODES, form_of
 from ..recording.arrays import is_supported, ndarray, placed
-from ..recording.statements import must_report
+from ..recording.statements import must_report, tape_of
 from ..recording.storage import Storage
 from ..recording.tapes import Tape
 from ..recording.transfers import in_memory, readable, uploaded
@@ -28,8 +28,20 @@ def _library(tape: Tape) -> Any:
         return None
 
 
-def gpu_among(things: Any, kwargs: Mapping[str, Any] = {}) -> Tape | None:
-    return next((x._storage.tape for x in arrays_in(things, kwargs) if x._storage.tape.gpu), None)
+def remote_among(things: Any, kwargs: Mapping[str, Any] = {}) -> Any:
+    """The tape of their result, if one of them is split or lies on a GPU."""
+    arrays = [x for x in arrays_in(things, kwargs) if x._storage.tape.remote]
+    return tape_of(arrays) if arrays else None
+
+
+def into(out: Any, result: Any) -> Any:
+    """The result, or `out` with its values. None if NumPy must cast them, or if there are none."""
+    if result is None or out is None:
+        return result
+    if (out.shape, out.dtype) != (result.shape, result.dtype):
+        return None
+    out[...] = result
+    return out
 
 
 def widened(x: Any) -> Any:
@@ -126,9 +138,9 @@ def delegate(
 ) -> Any:
     """`function` of NumPy's, which changes only `out`. A GPU does `work`, or the function so
     named."""
-    tape, out = gpu_among(args, kwargs), kwargs.get("out")
+    tape, out = remote_among(args, kwargs), kwargs.get("out")
     options = {name: value for name, value in kwargs.items() if name != "out"}
-    if tape is not None and (out is None or type(out) is ndarray) and all(map(_is_ordinary, args)):
+    if tape and tape.gpu and (out is None or type(out) is ndarray) and all(map(_is_ordinary, args)):
 
         def named(library: Any, args: Any, values: Any) -> Any:
             own = [library.asarray(x) if is_supported(x) else x for x in args]
@@ -141,11 +153,8 @@ def delegate(
 
         with profiled(function.__name__):
             result = on_gpu(tape, named, (list(args), list(options.values())))
-        if result is not NotImplemented and out is None:
+        if result is not NotImplemented and (result := into(out, result)) is not None:
             return result
-        if result is not NotImplemented and (result.shape, result.dtype) == (out.shape, out.dtype):  # type: ignore[union-attr]
-            out[...] = result  # type: ignore[index]
-            return out
     return in_numpy(function, args, kwargs, pure=out is None)
 
 

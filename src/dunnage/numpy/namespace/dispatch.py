@@ -10,12 +10,13 @@ import numpy as np
 
 from ..recording.arrays import ndarray
 from ..recording.settings import HOST, settings
-from . import conversions
-from .delegated import delegate, widened
+from . import conversions, files, ranges
+from .delegated import delegate, remote_among, widened
 from .fallback import arrays_in, converted, in_numpy, replaced
 from .rebinding import Rebinding
 from .slabs import fft_in_slabs, threads_for
 from .small_calls import quick
+from .split_calls import split_call
 from .table import (
     DELEGATED,
     FOR_ANY_SIZE,
@@ -88,8 +89,10 @@ def _delegating(function: Function) -> Function:
         names = _parameters(function)
         if "out" in names[: len(args)]:
             args, kwargs = args[: names.index("out")], {**kwargs, "out": args[names.index("out")]}
-        result = None
-        if function in _FFTS_ALONG_ONE_AXIS:
+        result, tape = None, remote_among(args)
+        if tape and tape.split:
+            result = split_call(function, args, kwargs)
+        elif function in _FFTS_ALONG_ONE_AXIS:
             result = fft_in_slabs(function, *args, **kwargs)
         elif function in _FFTS_ALONG_SEVERAL and threads_for(args[:1]) > 1:
             result = rebound(function)(*args, **kwargs)
@@ -112,6 +115,23 @@ def _sized(function: Function, ours: Function) -> Function:
     return call
 
 
+def _identity(n: Any, dtype: Any = None) -> Any:
+    return rebound(np.eye)(n, dtype=dtype or float)
+
+
+def _making(function: Function) -> Function:
+    usual, name = by_numpy(function), function.__name__
+    own = {"load": files.load, "identity": _identity}.get(name) or vars(ranges).get(name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result, tape = NotImplemented, settings.tape
+        if (tape.split or (tape.remote and own is files.load)) and "like" not in kwargs:
+            result = (own or _later(function))(*args, **kwargs)
+        return usual(*args, **kwargs) if result is NotImplemented else result
+
+    return call
+
+
 def _implementations() -> Iterator[tuple[Function, Function]]:
     for _, function in _named(VIEWS + FUSED + THROUGH_DELEGATED):
         yield function, quick(function, _later(function))
@@ -121,7 +141,7 @@ def _implementations() -> Iterator[tuple[Function, Function]]:
     for _, function in _named(DELEGATED):
         yield function, quick(function, _delegating(function))
     for _, function in _named(MADE_ON_HOST):
-        yield function, _with_device(by_numpy(function))
+        yield function, _with_device(_making(function))
     for own in OWN.values():
         for name, function in _named(" ".join(own)):
             ours = or_numpy(function, own[name])

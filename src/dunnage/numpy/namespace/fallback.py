@@ -18,7 +18,7 @@ from ..recording.settings import HOST, settings
 from ..recording.statements import assign
 from ..recording.storage import Loan, Storage, over
 from ..recording.tapes import Tape
-from ..recording.transfers import adopted, copy_out, downloaded
+from ..recording.transfers import adopted, download_all, downloaded
 
 CONTAINERS = frozenset((list, tuple))
 _MAY_HOLD_ARRAYS = CONTAINERS | {ndarray}
@@ -69,13 +69,17 @@ def lent(array: ndarray) -> NDArray[Any]:
         return over(storage.bytes(Loan(storage)), array._form, array._offset)
 
 
+def _source(tape: Any) -> str:
+    return f"{tape.parts.ranks} ranks" if tape.split and tape.parts.ranks > 1 else tape.device
+
+
 def gathered(array: ndarray, purpose: str) -> NDArray[Any]:
     """A copy on the host."""
     tape = array._storage.tape
     if tape is HOST or not array.size:
         return downloaded(array)
     with profiled(purpose):
-        note_gather(array.nbytes, tape.device, purpose)
+        note_gather(array.nbytes, _source(tape), purpose)
         return downloaded(array)
 
 
@@ -88,9 +92,9 @@ def move_to_host(storage: Storage, purpose: str, memory: NDArray[np.uint8] | Non
         tape.settle(storage)
         if storage.loans:
             raise ValueError(f"{purpose} needs the array on the host, but other code has it")
-        note_gather(storage.nbytes, tape.device, purpose)
+        note_gather(storage.nbytes, _source(tape), purpose)
         memory = np.empty(storage.nbytes, np.uint8) if memory is None else memory
-        copy_out(storage, 0, storage.nbytes, address_of(memory))
+        download_all(storage, memory)
         storage.tape, storage.memory = HOST, Buffer(address_of(memory), storage.nbytes, memory)
 
 

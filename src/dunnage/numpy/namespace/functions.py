@@ -6,19 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..forms import enlarged, form_like
+from ..forms import dense_form, enlarged, form_like
 from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, new_array, with_form
 from ..recording.calls import SCALARS
 from ..recording.settings import HOST
 from ..recording.statements import compute, record_new, tape_of
 from ..recording.transfers import uploaded
+from .advanced import at_places
 from .conversions import asanyarray, asarray
-from .delegated import delegate, gpu_among
+from .delegated import delegate, into, remote_among
 from .fallback import in_numpy, replaced
-from .indexing import at_places
+from .products import product
 from .reductions import vector_product
-from .shapes import view_by
+from .shapes import moved_to, view_by
+from .split.axes import can_have_whole, sorted_along
+from .split_calls import is_split
 
 
 def _or_numpy(result: Any) -> Any:
@@ -26,10 +29,7 @@ def _or_numpy(result: Any) -> Any:
 
 
 def _into(out: Any, result: Any) -> Any:
-    if result is NotImplemented or (out.shape, out.dtype) != (result.shape, result.dtype):
-        return NotImplemented
-    out[...] = result
-    return out
+    return result if result is NotImplemented else _or_numpy(into(out, result))
 
 
 def where(condition: Any, *choices: Any) -> Any:
@@ -146,13 +146,13 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
-    if type(out) is ndarray and gpu_among(a):
+    if type(out) is ndarray and remote_among(a):
         return _into(out, take(a, indices, axis, None, mode))
     if (
         type(a) is not ndarray
         or out is not None
         or mode not in ("raise", "wrap", "clip")
-        or not gpu_among((a, indices))
+        or not remote_among((a, indices))
     ):
         return NotImplemented
     if not a.ndim or (indices := asarray(indices)).dtype.kind not in "iu" or indices.dtype == "u8":
@@ -170,7 +170,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
         return result
     if not (np.ndim(a) and np.ndim(b)):
         return np.multiply(asanyarray(a), asanyarray(b)) if out is None else NotImplemented
-    return delegate(np.dot, (a, b), {} if out is None else {"out": out})
+    return product(np.dot, (a, b), {} if out is None else {"out": out})
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -201,24 +201,26 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    tape, x = gpu_among((x, weights)), asarray(x)
+    tape, x = remote_among((x, weights)), asarray(x)
     usual = x.ndim == 1 and x.size and x.dtype.kind in "biu" and np.can_cast(x.dtype, np.intp)
     if tape is None or not usual or operator.index(minlength) < 0 or x.min() < 0:
         return NotImplemented
     x = x.astype(np.intp, copy=False)
-    if weights is None:
+    if weights is None and not tape.split:
         return delegate(np.bincount, (x,), {"minlength": minlength})
-    weights = asarray(weights)
-    if weights.shape != x.shape or not np.can_cast(weights.dtype, np.float64):
+    terms = asarray(1 if weights is None else weights)
+    if weights is not None and (terms.shape != x.shape or not np.can_cast(terms.dtype, float)):
         return NotImplemented
-    sums = uploaded(np.zeros(max(int(x.max()) + 1, minlength)), tape)
-    return sums if at_places(sums, x, weights, np.add) else NotImplemented
+    dtype = np.dtype(np.intp if weights is None else float)
+    sums = new_array(dense_form((max(int(x.max()) + 1, minlength),), dtype), tape)
+    sums[...] = 0
+    return sums if at_places(sums, x, terms, np.add) else NotImplemented
 
 
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
-    tape, a = gpu_among((a, weights)), asarray(a)
+    tape, a = remote_among((a, weights)), asarray(a)
     weights = None if weights is None else asarray(weights)
     usual = all(
         type(x) is ndarray and x.dtype.kind in "iuf" and x.shape == a.shape
@@ -234,7 +236,7 @@ def histogram(
         return NotImplemented
     # The edges depend only on the least value and the greatest.
     edges = np.histogram_bin_edges(np.array([a.min(), a.max()]), np.asarray(bins)[()], range)
-    count, a = len(edges) - 1, a.to_device(tape.device).ravel()
+    count, a = len(edges) - 1, moved_to(a, tape).ravel()
     places = (
         np.searchsorted(edges, a.astype(np.result_type(edges, a.dtype), copy=False), "right") - 1
     )
@@ -258,9 +260,22 @@ def sorting(function: Any) -> Any:
         return getattr(library, function.__name__)(a, axis, kind="stable")
 
     def call(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, **more: Any) -> Any:
-        if gpu_among(a) is None or order is not None or more.keys() - {"stable"} or not np.ndim(a):
+        if (
+            remote_among(a) is None
+            or order is not None
+            or more.keys() - {"stable"}
+            or not np.ndim(a)
+        ):
             return in_numpy(function, (a, axis, kind, order), more, pure=True)
         function([], -1, kind, **more)
+        if (
+            is_split(a)
+            and axis is not None
+            and can_have_whole(a, normalize_axis_index(axis, a.ndim))
+        ):
+            return sorted_along(function, a, axis % a.ndim, kind=kind, **more)
+        if not remote_among(a).gpu:
+            return in_numpy(function, (a, axis, kind), more, pure=True)
         return delegate(function, (a, axis), work=work)
 
     return call

@@ -15,7 +15,7 @@ import numpy as np
 from ..recording.arrays import ndarray
 from .dispatch import IMPLEMENTATIONS, by_numpy, rebound
 from .fallback import in_numpy
-from .random import GENERATORS, default_rng
+from .random import GENERATORS, default_rng, for_global_state
 from .rebinding import is_numpys
 
 PACKAGE = __name__.removesuffix(".namespace.modules")
@@ -65,7 +65,9 @@ def exported(value: Any) -> Any:
     if not function or any(value is each for each in _UNCHANGED):
         return value
     if value not in _functions:
-        ours = update_wrapper(IMPLEMENTATIONS.get(value) or by_numpy(value), value, updated=())
+        draws = type(getattr(value, "__self__", None)) is np.random.RandomState
+        own = IMPLEMENTATIONS.get(value) or (for_global_state if draws else by_numpy)(value)
+        ours = update_wrapper(own, value, updated=())
         # So that a pickle finds it here.
         ours.__module__ = _PREFIX + (ours.__module__ if is_numpys(ours) else "numpy")
         _functions[value] = ours

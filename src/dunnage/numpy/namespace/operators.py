@@ -107,7 +107,7 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
             elif not recorded or kind not in SCALARS:
                 kind = None
             if kind is not None and (
-                tape.gpu or (form.nbytes >= settings.split_bytes and not tape.pause)
+                tape.remote or (form.nbytes >= settings.split_bytes and not tape.pause)
             ):
                 call = (
                     elementwise(own, None, (), kind, form)
@@ -187,7 +187,7 @@ def _in_place(ufunc: Any, python: Method) -> Method:
             elif kind not in SCALARS or divides:
                 kind = None
             if kind is not None and (
-                tape.gpu or (form.nbytes >= settings.split_bytes and not tape.pause)
+                tape.remote or (form.nbytes >= settings.split_bytes and not tape.pause)
             ):
                 call = elementwise(ufunc, form, (), form, kind)
                 if call is not None and record(call, tape, (self, other), self) is not None:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from ...memory import Buffer, DeviceArray, View, view_of, wait_for, wrap
 from ..forms import CODES, form_of
 from ..recording.arrays import ndarray, placed
-from ..recording.settings import HOST, tape_on
+from ..recording.settings import HOST
 from ..recording.storage import Loan, Storage
+from ..recording.tapes import tape_for
 from ..recording.transfers import readable
-from .fallback import in_numpy, lent
-from .shapes import to_device
+from .fallback import in_numpy, lent, move_to_host
+from .shapes import lies_on, to_device
 
 _DLPACK_HOST = 1
 
@@ -22,8 +23,9 @@ _DLPACK_HOST = 1
 def lent_view(array: ndarray) -> View:
     """For Dunnage's own moves. While it lives, statements about the array run at their line."""
     storage, form = array._storage, array._form
-    tape = storage.tape
-    if tape is HOST:
+    if storage.tape.split:
+        move_to_host(storage, "sharing its memory")
+    if (tape := storage.tape) is HOST:
         return view_of(lent(array))
     with tape.lock:
         tape.settle(storage)
@@ -34,7 +36,7 @@ def lent_view(array: ndarray) -> View:
 
 
 def _exported(array: ndarray) -> NDArray[Any] | DeviceArray:
-    return lent(array) if array.device == "cpu" else wrap(lent_view(array), array.device)
+    return wrap(view, array.device) if (view := lent_view(array)).gpu else lent(array)
 
 
 def dlpack(
@@ -70,10 +72,10 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
             return NotImplemented
         form = form_of(view.shape, view.strides, view.dtype, not view.readonly)
         memory = Buffer(view.address + form.low, form.high - form.low, view)
-        storage = Storage(tape_on(view.gpu.name), form, memory)
+        storage = Storage(tape_for(view.gpu.name), form, memory)
         storage.loans = {view}
         result = placed(storage, form, -form.low)
-    if device is not None and tape_on(device) is not result._storage.tape:
+    if device is not None and not lies_on(result, device):
         if copy is False:
             raise BufferError(f"an array on {result.device} must be copied to get to {device}")
         return to_device(result, device)

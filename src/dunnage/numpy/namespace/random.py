@@ -6,8 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from ..recording.settings import settings
+from .dispatch import by_numpy
+from .draws import drawn
 from .fallback import arrays_in, in_numpy
 from .small_calls import quick
+
+
+def for_global_state(method: Any) -> Callable[..., Any]:
+    """For a function such as `np.random.rand`, which is a method of NumPy's own generator."""
+    usual = by_numpy(method)
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        result = drawn(method, args, kwargs) if settings.tape.split else None
+        return usual(*args, **kwargs) if result is None else result
+
+    return draw
 
 
 def _drawing(name: str, method: Any) -> Callable[..., Any]:
@@ -21,7 +35,8 @@ def _drawing(name: str, method: Any) -> Callable[..., Any]:
         by_library = caller.f_globals.get("np") is np and "-packages" in caller.f_code.co_filename
         if not (args or kwargs) or (by_library and not arrays_in(args, kwargs)):
             return function(*args, **kwargs)
-        return usual(self._plain, *args, **kwargs)
+        result = drawn(function, args, kwargs) if settings.tape.split else None
+        return usual(self._plain, *args, **kwargs) if result is None else result
 
     draw.__name__, draw.__doc__ = name, method.__doc__
     return draw

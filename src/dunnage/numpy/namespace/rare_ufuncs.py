@@ -7,10 +7,11 @@ import numpy as np
 
 from ..recording.arrays import ndarray
 from ..recording.calls import SCALARS
-from ..recording.statements import must_report, tape_of
+from ..recording.statements import must_report
 from ..recording.transfers import readable
 from .conversions import asarray
-from .delegated import delegate, gpu_among
+from .delegated import delegate, remote_among
+from .shapes import moved_to
 
 # CuPy has NumPy's values for these, in double precision and away from infinities and NaNs.
 BY_CUPY = {
@@ -56,7 +57,8 @@ FROM_REAL_FUNCTIONS: dict[Any, Any] = {
 
 def on_gpu(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
     """None if the operands are on the host, or if only NumPy gives NumPy's values."""
-    given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if gpu_among(inputs) else []
+    on_one_gpu = (tape := remote_among(inputs)) and tape.gpu
+    given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if on_one_gpu else []
     usual = all(type(x) is ndarray or type(x) in SCALARS for x in given)
     if not usual or not any(map(np.ndim, given)) or must_report():
         return None
@@ -67,9 +69,9 @@ def on_gpu(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
     if not (composed or roomy or ufunc in BY_CUPY.get(dtype.kind, ())):
         return None
     # In single precision, CuPy would take subnormal numbers for 0.
-    wide, device = np.result_type(dtype, np.float64), tape_of(given).device
+    wide = np.result_type(dtype, np.float64)
     operands = np.broadcast_arrays(
-        *(asarray(x, dtype, device=device).astype(wide, copy=False) for x in given)
+        *(moved_to(asarray(x, dtype), tape).astype(wide, copy=False) for x in given)
     )
     result = FROM_REAL_FUNCTIONS[ufunc](*operands) if composed else delegate(ufunc, operands)
     result = result.astype(dtype, copy=False)

@@ -6,18 +6,21 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from ...expressions import Accumulator
-from ..forms import form_of
+from ..forms import CODES, form_of
 from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, with_form
 from ..recording.calls import SCALARS
 from ..recording.statements import compute, is_slight, must_report, record_new
 from ..recording.transfers import element
 from .conversions import asarray
-from .delegated import delegate, gpu_among, widened
+from .delegated import delegate, into, remote_among, widened
 from .fallback import in_numpy
 from .indexing import sliced
+from .split.axes import scanned
+from .split_calls import is_split
 
 # A reduction of up to this many terms is recorded as plain arithmetic, which fuses with all else.
 _MOST_UNROLLED = 16
@@ -70,10 +73,12 @@ def reduce(
         return reduce(ufunc, chosen, axis, dtype, out, keepdims, initial)
     result: Any = _unrolled(ufunc, array, call.reduced, dtype)
     in_order = tape.gpu is None and Accumulator(call.name, call.code).in_order
-    if result is None and (in_order or not call.reduced):
+    if result is None and ((in_order and not tape.split) or not call.reduced):
         return None
     if result is None:
         result = record_new(call, tape, array, None, False)
+        if in_order and not _is_sound(result, array):
+            return None
     if seeded:
         ufunc(np.array(initial, dtype), result, out=result)
     if not keepdims:
@@ -119,15 +124,41 @@ def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any
 def accumulate(
     ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
-    if ufunc not in _SCANS or gpu_among(array) is None or not array.ndim or type(axis) is not int:
+    if remote_among(array) is None or not np.ndim(array) or type(axis) is not int:
         return None
-    return scan(ufunc, array, axis, dtype, out)
+    if ufunc in (np.minimum, np.maximum) and is_split(array) and out is None:
+        return scanned(ufunc, array, normalize_axis_index(axis, array.ndim), dtype)
+    return scan(ufunc, array, axis, dtype, out) if ufunc in _SCANS else None
+
+
+def _is_sound(result: Any, factors: Any) -> bool:
+    """In another order than NumPy's, a part of a product could overflow or underflow."""
+    return bool(np.isfinite(result).all() and (result.all() or not factors.all()))
+
+
+def _split_scan(ufunc: np.ufunc, array: Any, axis: Any, dtype: Any) -> Any:
+    array, axis = (
+        (array.ravel(), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
+    )
+    if dtype is not None and np.dtype(dtype) not in CODES:
+        return None
+    result = scanned(ufunc, array, axis, dtype)
+    return (
+        result
+        if ufunc is np.add or result.dtype.kind not in "fc" or _is_sound(result, array)
+        else None
+    )
 
 
 def scan(ufunc: np.ufunc, array: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
     """`cumsum` or `cumprod`."""
-    name = _SCANS[ufunc]
-    if gpu_among(array) and ufunc is np.add and array.dtype.char in "fF" and dtype is out is None:
+    name, tape = _SCANS[ufunc], remote_among(array)
+    result = (
+        _split_scan(ufunc, array, axis, dtype) if is_split(array) and not must_report() else None
+    )
+    if result is not None and (result := into(out, result)) is not None:
+        return result
+    if tape and tape.gpu and ufunc is np.add and array.dtype.char in "fF" and dtype is out is None:
         return scan(ufunc, widened(array), axis).astype(array.dtype)
 
     def work(library: Any, array: Any, axis: Any, dtype: Any) -> Any:
@@ -137,7 +168,7 @@ def scan(ufunc: np.ufunc, array: Any, axis: Any = None, dtype: Any = None, out: 
         return getattr(library, name)(array[None], range(array.ndim)[axis] + 1, dtype)[0]
 
     function, kwargs = getattr(np, name), {} if out is None else {"out": out}
-    if ufunc is np.add or not gpu_among(array):
+    if ufunc is np.add or not (tape and tape.gpu):
         return delegate(function, (array, axis, dtype), kwargs, work)
     # In CuPy's order, one part of a product could overflow and another underflow.
     if (

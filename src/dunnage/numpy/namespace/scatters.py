@@ -12,6 +12,7 @@ from ..forms import CODES
 from ..fusion.elements import Parts, as_computed, as_stored, stored_type
 from ..recording.arrays import ndarray
 from .delegated import delegate
+from .shapes import moved_to
 
 _THREADS, _MOST_BLOCKS = 128, 1 << 16
 
@@ -59,7 +60,7 @@ def scatter(target: ndarray, offsets: Any, values: Any, ufunc: np.ufunc | None =
         return
     order = delegate(np.argsort, (offsets := offsets.reshape(-1),), work=_stable_order)
     offsets, values = (delegate(np.take, (x, order)) for x in (offsets, values.reshape(-1)))
-    offsets, values = (x.to_device(tape.device) for x in (offsets, values))
+    offsets, values = (moved_to(x, tape) for x in (offsets, values))
     graph, code, value_code = TypedGraph(), CODES[target.dtype], CODES[values.dtype]
     old, new = graph.add("load", code, 0), graph.add("load", value_code, 1)
     if ufunc is not None:

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...sharded import sliced_slabs
 from ..forms import CODES, array_at, memory_order
+from ..ranks.devices import tape_on
 from ..recording import calls
-from ..recording.arrays import WHOLE, ndarray, on_host, viewed, with_form
-from ..recording.settings import HOST, tape_on
+from ..recording.arrays import WHOLE, ndarray, new_array, on_host, viewed, with_form
+from ..recording.settings import HOST
 from ..recording.statements import is_slight, must_report, record_new
+from ..recording.tapes import Tape
 from ..recording.transfers import adopted, readable, uploaded
 from .fallback import gathered
 
@@ -119,16 +122,30 @@ def imag(array: ndarray) -> Any:
     return zeros
 
 
+def lies_on(array: ndarray, device: Any) -> bool:
+    return bool(tape_on(device).device == array._storage.tape.device)
+
+
 def to_device(array: ndarray, device: Any, /, *, stream: Any = None) -> Any:
     """The array itself if it lies on that device, and else a copy there."""
     if stream is not None:
         raise ValueError("The stream argument in to_device() is not supported")
-    tape = tape_on(device)
-    if tape is array._storage.tape:
+    return array if lies_on(array, device) else moved_to(array, tape_on(device))
+
+
+def moved_to(array: ndarray, tape: Tape) -> Any:
+    own = array._storage.tape
+    if tape is own:
         return array
     if tape is HOST:
         return adopted(gathered(array, "to_device"), HOST)
-    return uploaded(readable(array), tape)
+    if not (own.split and tape.split and array.ndim):
+        return uploaded(readable(array), tape)
+    result = new_array(calls.conversion(array._form, array.dtype, "K").target, tape)
+    for key in sliced_slabs(None, array.shape, array.dtype):
+        result[key] = uploaded(readable(array[key]), tape)
+        tape.flush()
+    return result
 
 
 def sharing_test(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,6 +165,9 @@ def sharing_test(function: Callable[..., Any]) -> Callable[..., Any]:
         for each in (a, b):
             if type(each) is ndarray:
                 each._storage.tape.flush()
+        storages = [each._storage if type(each) is ndarray else None for each in (a, b)]
+        if storages[0] is not storages[1] and any(each and each.tape.split for each in storages):
+            return False
         return function(placed(a), placed(b), *args, **kwargs)
 
     return test

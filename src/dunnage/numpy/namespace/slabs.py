@@ -79,7 +79,8 @@ def fft_in_slabs(
     function: Any, a: Any, n: Any = None, axis: Any = -1, norm: Any = None, out: Any = None
 ) -> Any:
     """For a transform along one axis. None where one thread should do it."""
-    if not (out is None or out is a) or (threads := threads_for([a])) == 1 or a.ndim < 2:
+    apart = type(out) is ndarray and out._storage.tape is HOST and not np.may_share_memory(a, out)
+    if not (out is None or out is a or apart) or (threads := threads_for([a])) == 1 or a.ndim < 2:
         return None
     with profiled(function.__name__):
         plain, axis = on_host(a, writing=out is a), normalize_axis_index(axis, a.ndim)
@@ -88,7 +89,7 @@ def fft_in_slabs(
             plain[tuple(slice(None if each == axis else 2) for each in range(a.ndim))]
         )
         shape = (*a.shape[:axis], sample.shape[axis], *a.shape[axis + 1 :])
-        if out is a and (shape, sample.dtype) != (plain.shape, plain.dtype):
+        if out is not None and (shape, sample.dtype) != (out.shape, out.dtype):
             return None
         others = (each for each in memory_order(a.strides) if each != axis)
         cut = max(others, key=lambda each: min(shape[each], threads * _LINES))

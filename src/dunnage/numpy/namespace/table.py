@@ -8,7 +8,7 @@ import numpy as np
 
 from ..recording.arrays import ndarray
 from . import conversions, creation, files, functions, protocols, shapes
-from .delegated import delegate
+from .products import product
 from .reductions import scan
 
 Function = Callable[..., Any]
@@ -38,7 +38,7 @@ fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.ir
 fft.irfftn fft.rfft fft.rfft2 fft.rfftn
 linalg.cholesky linalg.det linalg.eigvalsh linalg.inv linalg.solve
 """
-# With no argument to gather, these make their values on the host.
+# These make their values on the host. For a split array, each rank makes its own.
 MADE_ON_HOST = "arange eye fft.fftfreq fft.rfftfreq identity linspace load logspace"
 
 _stride_tricks = np.lib.stride_tricks
@@ -59,7 +59,7 @@ def _einsum(*args: Any, **kwargs: Any) -> Any:
     """With one operand, its result may be a view."""
     if sum(np.ndim(x) > 0 for x in args[1:]) < 2 or not isinstance(args[0], str):
         return NotImplemented
-    return delegate(np.einsum, args, kwargs)
+    return product(np.einsum, args, kwargs)
 
 
 def _scanning(ufunc: np.ufunc, a: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,16 +7,18 @@ import numpy as np
 
 from ..recording.arrays import WHOLE, is_supported, ndarray
 from ..recording.calls import SCALARS, is_numpys_own
-from ..recording.settings import HOST
 from ..recording.statements import compute, is_slight, must_report
-from ..recording.transfers import element
+from ..recording.transfers import element, readable
 from . import rare_ufuncs
+from .advanced import at_places
 from .conversions import asarray
-from .delegated import delegate, gpu_among
+from .delegated import into, remote_among
 from .fallback import in_numpy
-from .indexing import at_places
+from .products import product
 from .reductions import accumulate, reduce, vector_product
+from .shapes import moved_to
 from .slabs import ufunc_in_slabs
+from .split_calls import split_ufunc
 
 ORDINARY = SCALARS | {ndarray, np.ndarray, list, tuple}
 POWERS_OF_TWO = frozenset(2.0**n for n in range(-30, 31))
@@ -102,14 +104,12 @@ def _by_library(
 ) -> Any:
     kwargs = options if scalar else {**options, "out": ... if out is None else out}
     result = None if options else rare_ufuncs.on_gpu(ufunc, inputs)
+    if result is None and not options:
+        result = split_ufunc(ufunc, inputs)
     if result is None and out is None and not options:
         result = ufunc_in_slabs(ufunc, inputs)
-    if result is not None and out is None:
-        return result
-    if result is not None and (out.shape, out.dtype) == (result.shape, result.dtype):
-        out[...] = result
-        return out
-    return in_numpy(ufunc, inputs, kwargs, pure=out is None)
+    result = into(out, result)
+    return in_numpy(ufunc, inputs, kwargs, pure=out is None) if result is None else result
 
 
 def _masked(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, where: Any, options: Any) -> Any:
@@ -125,13 +125,13 @@ def _masked(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, where: Any, option
 def _product(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if ufunc is np.matmul and not kwargs and (result := vector_product(*inputs)) is not None:
         return result
-    if ufunc is np.vecdot and kwargs.keys() <= {"axis"} and gpu_among(inputs) is not None:
+    if ufunc is np.vecdot and kwargs.keys() <= {"axis"} and remote_among(inputs) is not None:
         axis = kwargs.get("axis", -1)
         x, y = (np.moveaxis(asarray(each), axis, -1) for each in inputs)
         if x.shape[-1] == y.shape[-1]:
             terms = (x.conj() if x.dtype.kind == "c" else x) * y
             return terms.sum(-1, dtype=terms.dtype)
-    return delegate(ufunc, inputs, kwargs)
+    return product(ufunc, inputs, kwargs)
 
 
 def _outer(ufunc: np.ufunc, x: Any, y: Any, **kwargs: Any) -> Any:
@@ -142,12 +142,18 @@ def _outer(ufunc: np.ufunc, x: Any, y: Any, **kwargs: Any) -> Any:
 
 
 def _at(ufunc: np.ufunc, array: Any, key: Any, *values: Any) -> Any:
-    on_gpu = type(array) is ndarray and array._storage.tape is not HOST and not must_report()
-    if on_gpu and len(values) == 1 and ufunc is not np.power and is_numpys_own(ufunc):
-        value = values[0] if type(values[0]) is ndarray else np.asarray(values[0])
-        if type(value) is ndarray or is_supported(value):
-            return at_places(array, key, value, ufunc) or None
-    return None
+    tape = type(array) is ndarray and not must_report() and remote_among((array, key, *values))
+    if not tape or len(values) != 1 or ufunc is np.power or not is_numpys_own(ufunc):
+        return None
+    value = values[0] if type(values[0]) is ndarray else np.asarray(values[0])
+    if not (type(value) is ndarray or is_supported(value)) or not array.flags.writeable:
+        return None
+    # A small array goes to the many values, and comes back.
+    own = array if array._storage.tape.remote else moved_to(array, tape)
+    if not at_places(own, key, value, ufunc):
+        return None
+    array[...] = own if own is array else readable(own)
+    return True
 
 
 _METHODS: dict[str, Any] = {

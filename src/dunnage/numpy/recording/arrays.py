@@ -1,8 +1,8 @@
 """The array object, and the ways to make one. Its methods come from the namespace's tables."""
 
-import os
 from collections.abc import Callable
 from functools import cache
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -97,11 +97,7 @@ def new_array(form: Form, tape: Tape) -> ndarray:
     return array
 
 
-@cache
-def _memory_of(tape: Tape) -> int:
-    if tape.gpu is not None:
-        return tape.gpu.free_bytes()
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+_memory_of = cache(methodcaller("room"))
 
 
 def around(plain: NDArray[Any], *, shared: bool, base: ndarray | None = None) -> ndarray:

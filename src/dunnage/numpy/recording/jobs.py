@@ -9,10 +9,11 @@ from typing import Any
 
 from ...memory import LEGACY_STREAM, Buffer
 from ...profiling import listeners, timed
-from ..fusion import Plan
+from ..fusion import Fusion, Plan
 from .storage import Storage
 
 Line = tuple[str, int, str]
+EARLIER = ("(earlier)", 0, "")
 
 
 def _counts(things: list[Any]) -> list[int]:
@@ -23,38 +24,65 @@ def _counts(things: list[Any]) -> list[int]:
 _UNUSED = _counts([object()])[0]
 
 
-def states_of(storages: list[Storage]) -> tuple[Any, ...]:
+def states_of(storages: list[Storage], *, floating: bool = True) -> tuple[Any, ...]:
     """What a plan must know of each: the fields of a Base, or for a temporary only the first."""
     return tuple(
         [
             each.nbytes
             if n == _UNUSED and not (each.memory or each.anchor)
-            else _state(each, n > _UNUSED)
+            else _state(each, n > _UNUSED, floating)
             for each, n in zip(storages, _counts(storages), strict=False)
         ]
     )
 
 
-def _state(storage: Storage, alive: bool) -> tuple[Any, ...]:
-    if storage.memory is None:
-        return storage.nbytes, 0, storage.anchor, alive
+def _state(storage: Storage, alive: bool, floating: bool) -> tuple[Any, ...]:
+    if storage.memory is None or not floating:
+        return storage.nbytes, storage.nbytes * bool(storage.memory), storage.anchor, alive
     pinned = storage.loans is not None or _counts([storage.memory])[0] > _UNUSED + 1
     anchor = storage.anchor if storage.fixed or not alive else None
     return storage.nbytes, storage.memory.size, anchor, alive, pinned
 
 
+def bound(tape: Any, plan: Plan, storages: list[Storage], fresh: list[Buffer]) -> "Job":
+    buffers: list[Any] = [storages[n].memory for n, _ in plan.given] + fresh
+    addresses = [memory.address for memory in buffers]
+    for at, (n, floating) in enumerate(plan.given):
+        addresses[at] += storages[n].anchor * floating
+    words = b"".join(tape.constants[: plan.count]) + pack(f"{len(addresses)}q", *addresses)
+    run = _profiled(plan, words, tape.lines, tape.gpu) if listeners else plan.program(words)
+    return Job(tape, plan, storages, run, buffers)
+
+
+def _profiled(plan: Plan, words: bytes, lines: dict[int, Line], gpu: Any) -> Callable[[], None]:
+    """Each kernel counts for the last line whose result it stores."""
+    started: dict[int, Callable[[], None]] = {}
+
+    def run() -> None:
+        for n, last in enumerate(plan.last_stored):
+            with timed(lines.get(last, EARLIER), inner=True):
+                started.setdefault(n, plan.part(n)(words))()
+                if gpu is not None:
+                    gpu.synchronize(LEGACY_STREAM)
+
+    return run
+
+
 class Job:
-    """Making one changes nothing. After Ctrl-C, `finish` can be called again."""
+    """Making one changes nothing. After Ctrl-C, `finish` can be called again.
 
-    def __init__(self, tape: Any, plan: Plan, storages: list[Storage], fresh: list[Buffer]) -> None:
-        self._tape, count = tape, plan.count
-        self._buffers: list[Any] = [storages[n].memory for n, _ in plan.given] + fresh
-        addresses = [memory.address for memory in self._buffers]
-        for at, (n, floating) in enumerate(plan.given):
-            addresses[at] += storages[n].anchor * floating
-        words = b"".join(tape.constants[:count]) + pack(f"{len(addresses)}q", *addresses)
-        self._run = self._profiled(plan, words, tape.lines) if listeners else plan.program(words)
+    `memories` are those that the plan's `moved` names.
+    """
 
+    def __init__(
+        self,
+        tape: Any,
+        plan: Fusion,
+        storages: list[Storage],
+        run: Callable[[], None],
+        memories: Any,
+    ) -> None:
+        self._tape, self._run, self._memories, count = tape, run, memories, plan.count
         ended, kept = (list(map(storages.__getitem__, each)) for each in (plan.ended, plan.kept))
         moved = [storages[n] for n, _ in plan.moved]
         lines = {n - count: line for n, line in tape.lines.items() if n >= count}
@@ -66,7 +94,7 @@ class Job:
             (kept, "anchor", [x.anchor + by for x, by in zip(kept, plan.shifts, strict=True)]),
             (kept, "written", plan.written),
             (kept, "fixed", plan.fixed),
-            (moved, "memory", [self._buffers[n] for _, n in plan.moved]),
+            (moved, "memory", [memories[n] for _, n in plan.moved]),
         ]
         self._left = {
             "statements": plan.rest[:],
@@ -75,20 +103,6 @@ class Job:
             "storages": kept,
             "job": None,
         }
-
-    def _profiled(self, plan: Plan, words: bytes, lines: dict[int, Line]) -> Callable[[], None]:
-        """Each kernel counts for the last line whose result it stores."""
-        started: dict[int, Callable[[], None]] = {}
-        gpu = self._tape.gpu
-
-        def run() -> None:
-            for n, last in enumerate(plan.last_stored):
-                with timed(lines.get(last, ("(earlier)", 0, "")), inner=True):
-                    started.setdefault(n, plan.part(n)(words))()
-                    if gpu is not None:
-                        gpu.synchronize(LEGACY_STREAM)
-
-        return run
 
     def finish(self) -> None:
         self._run()

@@ -18,7 +18,7 @@ from . import calls
 from .arrays import WHOLE, around, blank, is_supported, ndarray, new_array, placed, with_form
 from .calls import SCALARS
 from .settings import HOST, settings
-from .tapes import Tape
+from .tapes import REPLICATED_BYTES, Tape
 from .transfers import readable, uploaded
 
 # So many small assignments in a row may wait behind a large statement, as a grid's walls do.
@@ -43,11 +43,14 @@ def must_report() -> bool:
     return state is not None and _is_strict(state)
 
 
+_remoteness = operator.attrgetter("split", "remote")
+
+
 def tape_of(operands: Sequence[Any]) -> Tape:
-    """A result lies with its operands: on a GPU if one does. Plain arrays have no say."""
+    """A result lies with its operands: off the host if one does. Plain arrays have no say."""
     tapes = [x._storage for x in operands if type(x) is ndarray and x._storage is not WHOLE]
-    own = [storage.tape for storage in tapes if storage.tape.gpu or not storage.loans]
-    return next((tape for tape in own if tape.gpu), own[0] if own else settings.tape)
+    own = [storage.tape for storage in tapes if storage.tape.remote or not storage.loans]
+    return max(own, key=_remoteness) if own else settings.tape
 
 
 def _taken(x: Any) -> Any:
@@ -79,7 +82,9 @@ def _brought(x: Any, tape: Tape) -> Any:
 
 
 def _copied(plain: NDArray[Any], tape: Tape) -> ndarray:
-    copy = uploaded(plain[(*(slice(None if s else 1) for s in plain.strides), ...)], tape)
+    copy = uploaded(
+        plain[(*(slice(None if s else 1) for s in plain.strides), ...)], tape, as_operand=True
+    )
     tape.copied += copy._form.nbytes
     strides = tuple(s and own for s, own in zip(plain.strides, copy._form.strides, strict=True))
     return placed(copy._storage, form_of(plain.shape, strides, plain.dtype, False))
@@ -87,8 +92,8 @@ def _copied(plain: NDArray[Any], tape: Tape) -> ndarray:
 
 def is_slight(tape: Tape, nbytes: int) -> bool:
     """Whether NumPy had better do an operation on so many bytes."""
-    if tape.gpu is not None or nbytes < settings.split_bytes:
-        return tape.gpu is None
+    if tape.remote or nbytes < settings.split_bytes:
+        return not tape.remote
     if tape.pause and nbytes < _PAUSED_SIZE * settings.split_bytes:
         tape.pause = max(0, tape.pause - 1)
         return True
@@ -236,5 +241,9 @@ def assign(out: ndarray, value: Any) -> bool:
         return False
     if type(value) is not ndarray and value.size == 1:
         value = np.asarray(value).astype(out.dtype).ravel()[0]
+    large = tape.split and type(value) is np.ndarray and value.nbytes > REPLICATED_BYTES
+    if large and (value.shape, value.dtype) == (form.shape, form.dtype) and value.flags.forc:
+        tape.write(out, np.require(value, requirements="A"))  # type: ignore[attr-defined]
+        return True
     value = _brought(value, tape)
     return record(calls.assignment(out._form, _kind(value)), tape, [value], out) is not None

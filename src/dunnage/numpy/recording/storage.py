@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout import Distribution
 from ...memory import Buffer
 from ..forms import Form, array_at
 
@@ -35,6 +34,7 @@ class Storage:
     """
 
     __slots__ = (
+        "__weakref__",
         "anchor",
         "failure",
         "fixed",
@@ -52,16 +52,13 @@ class Storage:
         self.tape, self.form, self.memory, self.nbytes = tape, form, memory, form.high - form.low
         self.root: NDArray[Any] | None = None
         self.loans: set[object] | None = None
-        self.failure: str | None = None
+        self.failure: tuple[type[Exception], str] | None = None
         self.slot, self.anchor, self.written, self.fixed = -1, 0, False, False
-
-    @property
-    def distribution(self) -> Distribution:
-        return Distribution(self.form.shape, (), (), (0,), (self.tape.device,))
 
     def check(self) -> None:
         if self.failure is not None:
-            raise MemoryError(f"this array's values could not be computed: {self.failure}")
+            kind, cause = self.failure
+            raise kind(f"this array's values could not be computed: {cause}")
 
     def bytes(self, keep: object = None) -> NDArray[np.uint8]:
         """All of its memory. While NumPy has this or a view of it, that memory stays in place."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ...memory import LEGACY_STREAM, Arena, buffer_size, parse_device, uninterrupted
+from ...memory import LEGACY_STREAM, Arena, Gpu, buffer_size, parse_device, uninterrupted
 from ...profiling import before_counting, listeners, users_line
 from ..fusion import Call, Plan, Statement, plan_for
-from .jobs import Job, Line, states_of
+from .jobs import Job, Line, bound, states_of
 from .storage import Storage, over
 
 # A loop that reads no value runs in batches of about half this many statements.
@@ -19,6 +19,8 @@ SURELY_FITS = 1 << 30
 blank = object.__new__
 # Small arrays are copied when a statement takes them. Their copies may add up to this.
 MOST_HELD_BYTES = 16 << 20
+# An operand of up to this size travels to all ranks with the commands.
+REPLICATED_BYTES = 256 << 10
 # In statements: what one plan costs beside them, how many may be planned in vain, and the pause.
 _PLAN_COST, _MOST_REPLANNED, _PAUSE = 100, 2400, 20_000
 
@@ -27,8 +29,10 @@ class Tape:
     """Statements name their storages by number. So one that the program has dropped is known by
     its reference count, and need never be stored."""
 
-    def __init__(self, device: str) -> None:
-        self.device, self.gpu = device, parse_device(device).gpu
+    def __init__(self, device: str, gpu: Gpu | None, *, split: bool = False) -> None:
+        self.device, self.gpu, self.split = device, gpu, split
+        # Whether NumPy cannot reach its arrays' memory.
+        self.remote = split or gpu is not None
         self.arena = Arena(self.gpu)
         self.lock = threading.RLock()
         self.statements: list[Statement] = []
@@ -47,6 +51,14 @@ class Tape:
         # longer than NumPy does on arrays of middling size. So that many operations are then left
         # to NumPy.
         self.pause = self._replanned = 0
+        self.has_worked = False
+        _tapes.append(self)
+
+    def room(self) -> int:
+        """No larger array can fit."""
+        if self.gpu is not None:
+            return self.gpu.free_bytes()
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
     def record(self, call: Call, arrays: Sequence[Any], constants: bytes) -> None:
         """`arrays` are the target and then the operands, which all lie on this device.
@@ -58,6 +70,7 @@ class Tape:
                 self.job.finish()
             statements, storages = self.statements, self.storages
             statement: Statement = (call,)
+            self.has_worked = True
             for array in arrays:
                 storage = array._storage
                 if storage.slot >= 0:
@@ -169,16 +182,16 @@ class Tape:
             statements, states = tuple(waiting), states_of(storages)
             if waiting is not self.statements or len(statements) != len(waiting):
                 continue
-            plan = plan_for(statements, states, most, self.gpu)
+            plan = plan_for(statements, states, most, Plan, self.gpu)
             self._note_planning(plan)
             try:
                 fresh = self.arena.take(plan.sizes, repeated=plan.repeated)
             except MemoryError as error:
                 if plan.count == 1:
-                    return self._give_up(str(error))
+                    return self._give_up({self.statements[0][1]}, error)
                 most = plan.count - 1
                 continue
-            job = Job(self, plan, storages, fresh)
+            job = bound(self, plan, storages, fresh)
             if len(statements) == len(waiting) and waiting is self.statements and self.job is None:
                 self.job = job
         job.finish()
@@ -192,17 +205,17 @@ class Tape:
             if self._replanned > _MOST_REPLANNED:
                 self.pause, self._replanned = _PAUSE, 0
 
-    def _give_up(self, reason: str) -> list[Storage]:
-        """Drop the first statement, and all that would take its results."""
+    def _give_up(self, failed: set[int], error: Exception) -> list[Storage]:
+        """Drop the statements about these storages, and all that would take their results."""
         with uninterrupted():
-            failed, kept = {self.statements[0][1]}, []
+            kept = []
             for n, statement in enumerate(self.statements):
                 if failed.isdisjoint(statement[1::2]):
                     kept.append(n)
                 else:
                     failed.add(statement[1])
             for n in failed:
-                self.storages[n].failure = reason
+                self.storages[n].failure = (type(error), str(error))
             self.statements, self.constants = (
                 [self.statements[n] for n in kept],
                 [self.constants[n] for n in kept],
@@ -217,8 +230,7 @@ _tapes: list[Tape] = []
 @cache
 def tape_for(device: str) -> Tape:
     """`device` is a name as `parse_device` gives it."""
-    _tapes.append(Tape(device))
-    return _tapes[-1]
+    return Tape(device, parse_device(device).gpu)
 
 
 def synchronize() -> None:
@@ -231,7 +243,7 @@ def synchronize() -> None:
     >>> u = np.ones((1000, 1000)) * 2
     >>> np.synchronize()
     """
-    for tape in _tapes:
+    for tape in _tapes[:]:
         if tape.gpu is None or not tape.gpu.inherited:
             tape.wait()
 
@@ -245,7 +257,8 @@ _locked: list[Tape] = []
 
 
 def _before_fork() -> None:
-    for tape in _tapes:
+    # A split tape takes its devices' locks while it holds its own.
+    for tape in sorted(_tapes, key=lambda tape: not tape.split):
         tape.lock.acquire()
         _locked.append(tape)
 

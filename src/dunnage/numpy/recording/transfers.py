@@ -17,8 +17,11 @@ from .tapes import Tape
 _SMALL_BYTES = 1 << 20
 
 
-def uploaded(plain: NDArray[Any], tape: Tape) -> ndarray:
-    """A copy on a device, with its axes in the same order in memory."""
+def uploaded(plain: NDArray[Any], tape: Any, *, as_operand: bool = False) -> ndarray:
+    """A copy on a device, with its axes in the same order in memory. An operand is only read."""
+    if tape.split:
+        dense = plain if form_like(plain).is_dense and plain.flags.aligned else plain.copy("K")
+        return tape.upload(dense, as_operand=as_operand)  # type: ignore[no-any-return]
     gpu, brief = tape.gpu, plain.nbytes <= _SMALL_BYTES
     if gpu is None or brief or not form_like(plain).is_dense:
         plain = plain.copy("K")
@@ -45,7 +48,7 @@ def adopted(plain: Any, tape: Tape | None = None, *, shared: bool = False) -> An
         return around(plain, shared=True)
     tape.before_allocating()
     tape.adopted += plain.nbytes
-    if tape.gpu is not None:
+    if tape.remote:
         return uploaded(plain, tape)
     tape.arena.make_room(plain.nbytes)
     return around(plain, shared=False)
@@ -58,14 +61,24 @@ def downloaded(array: ndarray) -> NDArray[Any]:
         return on_host(array).copy("K")
     if not form.size:
         return np.empty(form.shape, form.dtype)
+    if tape.split:
+        tape.download(array, result := np.empty_like(form.stand_in(), subok=False))
+        return result
     if not form.is_dense:
         call = calls.conversion(form, form.dtype, "K")
         dense = new_array(form := call.target, tape)
         tape.record(call, (dense, array), b"")
         array = dense
-    result: NDArray[Any] = np.empty_like(form.stand_in(), subok=False)
+    result = np.empty_like(form.stand_in(), subok=False)
     copy_out(array._storage, array._offset, form.nbytes, address_of(result))
     return result
+
+
+def download_all(storage: Storage, memory: NDArray[np.uint8]) -> None:
+    if not storage.tape.split:
+        copy_out(storage, 0, storage.nbytes, address_of(memory))
+    elif storage.nbytes:
+        storage.tape.download(placed(storage, storage.form), over(memory, storage.form, 0))
 
 
 def copy_out(storage: Storage, offset: int, nbytes: int, address: int) -> None:
@@ -93,6 +106,8 @@ def element(array: ndarray) -> Any:
     storage, form = array._storage, array._form
     if storage.tape is HOST:
         return on_host(array).ravel()[0]
+    if storage.tape.split:
+        return storage.tape.element(array)
     result = np.empty(1, form.dtype)
     copy_out(storage, array._offset, form.nbytes, address_of(result))
     return result[0]

@@ -57,7 +57,7 @@ def _distribute(
         elif own is None and grid[n] == sum(counts):
             own = _by_tree(length, tree)
         elif own is None:
-            along = marginals(list(_leaf_weights(tree, Fraction(1))), grid)[n]
+            along = marginals(list(leaf_weights(tree, Fraction(1))), grid)[n]
             even = len(set(along)) == 1
             own = (
                 np.diff(even_edges(length, grid[n])).tolist() if even else _by_weight(length, along)
@@ -89,11 +89,11 @@ def marginals(values: Sequence[Any], grid: tuple[int, ...]) -> list[list[Any]]:
     ]
 
 
-def _leaf_weights(tree: Tree, share: Fraction) -> Iterator[Fraction]:
+def leaf_weights(tree: Tree, share: Fraction) -> Iterator[Fraction]:
     weights = [Fraction(1) if weight is None else weight for _, weight in tree]
     for (content, _), weight in zip(tree, weights, strict=True):
         own = share * weight / (sum(weights) or 1)
-        yield from [own] if isinstance(content, str) else _leaf_weights(content, own)
+        yield from [own] if isinstance(content, str) else leaf_weights(content, own)
 
 
 def _same(given: Sequence[Any], name: str) -> Any:

@@ -1,0 +1,99 @@
+"""The command `run`: rank 0 runs the script, and the other ranks hold blocks of its arrays."""
+
+import importlib
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Annotated, Any
+
+import typer
+
+from ..comm import abort_job, is_launched
+from .launcher import Lifeline, launch
+
+
+def run(
+    program: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A script, and its arguments.")
+    ],
+    module: Annotated[bool, typer.Option("-m", help="The script is the name of a module.")] = False,
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            "-n", "--ranks", min=1, help="Start so many ranks, with MPI or else torchrun."
+        ),
+    ] = None,
+    devices: Annotated[
+        str | None,
+        typer.Option(help="Each rank's, such as cuda:local or cpu=1,cuda:0=20. [default: cpu]"),
+    ] = None,
+) -> Callable[[], int] | int:
+    """Run a script that imports dunnage.numpy, with its arrays split over all ranks.
+
+    The ranks are those of -n, or of the mpiexec, srun or torchrun that has started this command.
+    """
+    if not module and not os.path.exists(program[0]):
+        raise FileNotFoundError(2, "no such script", program[0])
+    if devices is not None:
+        os.environ["DUNNAGE_DEVICES"] = devices
+    if ranks is not None and is_launched():
+        raise ValueError("a launcher has started the ranks already, so leave -n out")
+    if ranks is not None and ranks > 1:
+        return partial(launch, ranks, ["-m", "dunnage", "run", *["-m"] * module, "--", *program])
+    lifeline = Lifeline.of_launcher()
+    roles = importlib.import_module("..numpy.ranks.devices", __package__)
+    if (worker := roles.take_role()) is not None:
+        return partial(_serve, worker, lifeline)
+    return partial(_lead, program, module, roles, lifeline)
+
+
+def _serve(worker: Any, lifeline: Lifeline | None) -> int:
+    try:
+        worker.serve()
+    except (ConnectionError, ValueError) as error:
+        if lifeline is None:
+            print(f"dunnage: {error}", file=sys.stderr)
+        abort_job(1)
+    return lifeline.ended(0) if lifeline else 0
+
+
+def _lead(program: list[str], module: bool, roles: Any, lifeline: Lifeline | None) -> int:
+    status, process = 0, os.getpid()
+    for step in (partial(_run_script, program, module), roles.finish_script):
+        try:
+            step()
+        except SystemExit as exit:
+            if not isinstance(exit.code, int | None):
+                print(exit.code, file=sys.stderr)
+            status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        except BaseException as error:
+            error.__traceback__ = _scripts_part(error.__traceback__)
+            sys.excepthook(type(error), error, error.__traceback__)
+            status = 130 if isinstance(error, KeyboardInterrupt) else status or 1
+    if os.getpid() != process:
+        return status
+    own = lifeline.ended(status) if lifeline else status
+    if roles.is_out_of_step():
+        abort_job(status or 1)
+    return own
+
+
+def _run_script(program: list[str], module: bool) -> None:
+    """As `python` would."""
+    sys.argv = program[:]
+    first = os.getcwd() if module else os.path.dirname(os.path.realpath(program[0]))
+    sys.path[: not sys.flags.safe_path] = [first] * (not sys.flags.safe_path)
+    if module:
+        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(program[0], run_name="__main__")
+
+
+def _scripts_part(trace: TracebackType | None) -> TracebackType | None:
+    while trace is not None and trace.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+        trace = trace.tb_next
+    return trace

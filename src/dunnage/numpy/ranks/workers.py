@@ -1,0 +1,235 @@
+"""What each rank does: it holds blocks, and carries out commands. Each command is a method."""
+
+import operator
+import pickle
+import traceback
+from array import array
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from struct import pack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...comm import Commands, Group, OutOfStepError
+from ...memory import LEGACY_STREAM, Buffer, buffer_size, is_interrupt
+from ...profiling import timed
+from ...routes import PeerError
+from ..recording.jobs import EARLIER, Line
+from ..recording.transfers import uploaded
+from ..splitting import Outline, PartProgram, Parts, Placement
+from .exchanges import Exchange, Peers
+from .parts import tapes_of
+
+# By part, the buffers of one storage on this rank.
+Blocks = dict[int, Buffer]
+# It takes each part's words.
+Step = Callable[[dict[int, bytes]], None]
+
+
+class Failure(NamedTuple):
+    """An error on some rank. One that only follows from another rank's is `secondary`."""
+
+    secondary: bool
+    rank: int
+    kind: type[Exception]
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        known = (k for k in type(error).__mro__ if k.__module__.partition(".")[0] in _KNOWN)
+        kind = next((k for k in known if issubclass(k, Exception) and _takes_text(k)), RuntimeError)
+        secondary = isinstance(error, (OutOfStepError, PeerError))
+        trace = "".join(traceback.format_exception(error, limit=-8))
+        return cls(secondary, rank, kind, str(error) or type(error).__name__, trace)
+
+    def error(self, ranks: int) -> Exception:
+        error = self.kind(f"on rank {self.rank}: {self.message}" if ranks > 1 else self.message)
+        if not isinstance(error, (MemoryError, OSError)):
+            error.add_note(f"On rank {self.rank}:\n{self.trace}")
+        return error
+
+
+# Rank 0 has these modules' errors too.
+_KNOWN = ("builtins", "dunnage", "numpy")
+
+
+def _takes_text(kind: type) -> bool:
+    try:
+        return str(kind("?")) == "?"
+    except Exception:
+        return False
+
+
+class LoadedPlan:
+    """This rank's programs for an outline. Making one is collective."""
+
+    def __init__(self, outline: Outline, peers: Peers) -> None:
+        self._outline, self._tapes = outline, tapes_of(outline.parts, peers.group.rank)
+        self._programs = programs = {
+            part: PartProgram(outline, part, tape.gpu) for part, tape in self._tapes.items()
+        }
+        asked: dict[int, list[Any]] = {}
+        for program in programs.values():
+            for stage, transfers in program.transfers.items():
+                asked.setdefault(stage, []).extend(transfers)
+        stages = {3 * task.fetched for task in outline.tasks if task.fetched >= 0}
+        stages |= {3 * n + 2 for n, t in enumerate(outline.tasks) if any(t.ways[t.loop.loads :])}
+        self._exchanges = peers.agreed(asked, sorted(stages), outline.parts)
+        for part, program in programs.items():
+            listed = self._exchanges.items()
+            touched = {n: {base for at, base in each.slots if at == part} for n, each in listed}
+            program.finish({stage: bases for stage, bases in touched.items() if bases})
+        for exchange in self._exchanges.values():
+            gpus = [self._tapes[part].gpu for part, _ in exchange.slots]
+            exchange.bind(gpus, [programs[part].nbytes[base] for part, base in exchange.slots])
+        self._steps: dict[bool, list[tuple[int, Step]]] = {}
+        self._repeated = False
+
+    def _made_steps(self, apart: bool) -> Iterator[tuple[int, Step]]:
+        """Each with its stage. Unless the loops are to run `apart`, neighbours are one step."""
+        stages = sorted(
+            {*self._exchanges, *(n for p in self._programs.values() for n in p.launches)}
+        )
+        for _, same in groupby(stages, lambda n: n if apart or n in self._exchanges else None):
+            first, *_ = together = tuple(same)
+            if first in self._exchanges:
+                yield first, self._exchanging(first, self._exchanges[first])
+                continue
+            # A GPU only queues its work, so it comes before the host.
+            for part in sorted(self._programs, key=lambda part: self._tapes[part].gpu is None):
+                program = self._programs[part]
+                if own := tuple(stage for stage in together if stage in program.launches):
+                    start = program.program(own)
+                    yield first, lambda words, start=start, part=part: start(words[part])()  # type: ignore[misc]
+
+    def _exchanging(self, stage: int, exchange: Exchange) -> Step:
+        starts = [(n, 8 * self._programs[n].words[stage][base]) for n, base in exchange.slots]
+        places = [(part, slice(start, start + 8)) for part, start in starts]
+        return lambda words: exchange.run(b"".join([words[part][at] for part, at in places]))
+
+    def run(
+        self, constants: bytes, given: list[Blocks], lines: dict[int, Line] | None
+    ) -> list[Blocks]:
+        """The blocks of the bases that are kept. With `lines`, each step counts for its own."""
+        outline, words, kept = self._outline, {}, [Blocks() for _ in self._outline.kept]
+        held = []
+        for part, program in self._programs.items():
+            pairs = zip(outline.given, given, strict=True)
+            buffers = [blocks[part] for base, blocks in pairs if base in program.given]
+            if program.sizes:
+                buffers += self._tapes[part].arena.take(program.sizes, repeated=self._repeated)
+            words[part] = constants + pack(f"{len(buffers)}q", *[each.address for each in buffers])
+            held.append(buffers)
+            last = program.words[3 * len(outline.tasks)]
+            for base, blocks in zip(outline.kept, kept, strict=True):
+                if base in last:
+                    blocks[part] = buffers[last[base] - outline.constants]
+        self._repeated, apart = True, lines is not None
+        if apart not in self._steps:
+            self._steps[apart] = list(self._made_steps(apart))
+        for stage, step in self._steps[apart]:
+            if lines is None:
+                step(words)
+                continue
+            with timed(lines.get(outline.tasks[stage // 3].statement, EARLIER), inner=True):
+                step(words)
+                for gpu in filter(None, (tape.gpu for tape in self._tapes.values())):
+                    gpu.synchronize(LEGACY_STREAM)
+        return kept
+
+
+class Worker:
+    """Its `objects` go by the numbers that rank 0 gives them.
+
+    After a `failure` it skips all work, until rank 0 has found out, and has it `recover`.
+    """
+
+    def __init__(self, control: Group) -> None:
+        self.control, self.rank = control, control.rank
+        self.commands, self.peers = Commands(control), Peers(control.child("dunnage run"))
+        self.objects: dict[int, Any] = {}
+        self.failure: Failure | None = None
+        # On rank 0, while a profile is open.
+        self.lines: dict[int, Line] | None = None
+
+    def serve(self) -> None:
+        while text := self.commands.receive():
+            self.carry_out(*pickle.loads(text))
+
+    def carry_out(self, name: str, dropped: bytes, *arguments: Any) -> Any:
+        for number in array("q", dropped):
+            self.objects.pop(number, None)
+        if name == "recover":
+            return self.recover()
+        try:
+            return None if self.failure else getattr(self, name)(*arguments)
+        except BaseException as error:
+            self.failure = Failure.of(error, self.rank)
+            self.peers.group.abandon(error)
+            if is_interrupt(error):
+                raise
+
+    def recover(self) -> Failure:
+        """Gives the first cause."""
+        own = [self.failure] if self.failure else []
+        (cause,) = self.control.reduce(own, lambda a, b: sorted(a + b, key=lambda f: f[:2])[:1])
+        self.peers, self.failure = Peers(self.control.child("dunnage run")), None
+        return cause
+
+    def ask(self, function: Callable[..., dict[int, Any]], *arguments: Any) -> Any:
+        """Gives all ranks' answers to function(worker, ...), or the first error.
+
+        The function does not communicate, so an error leaves the ranks in step.
+        """
+        try:
+            answers: dict[int, Any] = function(self, *arguments)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            answers = {-1 - self.rank: Failure.of(error, self.rank)}
+        return self.peers.group.reduce(answers, operator.or_)
+
+    def do(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """function(worker, ...), which rank 0 does not wait for."""
+        function(self, *arguments)
+
+    def load(self, number: int, outline: Outline) -> None:
+        self.objects[number] = LoadedPlan(outline, self.peers)
+
+    def run(self, numbers: bytes, constants: bytes) -> None:
+        """The numbers are a plan's, its given bases' and those of the bases that it keeps."""
+        objects, (first, *others) = self.objects, array("q", numbers)
+        plan: LoadedPlan = objects[first]
+        count = len(plan._outline.given)
+        kept = plan.run(constants, [objects.pop(n, {}) for n in others[:count]], self.lines)
+        objects.update(zip(others[count:], kept, strict=True))
+
+    def allocate(self, number: int, placement: Placement, parts: Parts) -> dict[int, Any]:
+        self.objects[number] = {
+            part: tape.arena.take([buffer_size(nbytes)], repeated=True)[0]
+            for part, tape in tapes_of(parts, self.rank).items()
+            if (nbytes := placement.nbytes(part))
+        }
+        return {}
+
+    def replicate(self, number: int, values: bytes, parts: Parts) -> None:
+        self.objects[number] = blocks = Blocks()
+        for part, tape in tapes_of(parts, self.rank).items():
+            # A plan may use the buffer for others, once this operand is gone.
+            whole = np.frombuffer(values.ljust(buffer_size(len(values)), b"\0"), np.uint8)
+            blocks[part] = uploaded(whole, tape)._storage.memory  # type: ignore[assignment]
+
+    def wait(self, parts: Parts) -> dict[int, Any]:
+        for gpu in filter(None, (tape.gpu for tape in tapes_of(parts, self.rank).values())):
+            gpu.synchronize(LEGACY_STREAM)
+        return {}
+
+    def nothing(self) -> dict[int, Any]:
+        return {}
+
+    def describe(self, parts: Parts) -> dict[int, Any]:
+        """This opens the devices."""
+        tapes = tapes_of(parts, self.rank)
+        return {part: (tapes[part].device, tapes[part].room()) for part in parts.of_rank(self.rank)}

@@ -1,0 +1,120 @@
+"""What all parts must know of a plan: who runs which indices of each loop, and where bases lie.
+
+Rank 0 works it out once. Its size does not depend on the arrays', and it lists no messages.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...kernel import MOST_WORDS
+from ...layout import Distribution
+from ..forms import Ints
+from ..fusion import Access, Loop, TooLargeError, View, checked_jumps, item_size, overlap
+from .placements import Parts, Placement, bounds_of, dense_strides
+from .reaches import reach_of
+from .regions import is_separable
+
+# An access finds its elements in the part's block, or also in its margins. Or they are copied
+# into a buffer before the loop, or out of one afterwards. A plain copy needs no buffer or kernel.
+OWN, GHOSTS, BUFFERED, DIRECT = range(4)
+# A part may fetch this much into buffers earlier than it needs to.
+_EARLY_BYTES = 4 << 20
+
+
+class Task(NamedTuple):
+    """A loop, and a way for each access. The `moved` bases need a new buffer for their results.
+
+    What it needs of other parts comes in the exchange before the task numbered `fetched`.
+    """
+
+    loop: Loop
+    share: Distribution
+    ways: Ints
+    moved: Ints
+    statement: int
+    fetched: int = -1
+
+
+class Outline(NamedTuple):
+    """The bases that are `given` have blocks, and those that are `kept` have some afterwards."""
+
+    parts: Parts
+    tasks: Sequence[Task]
+    placements: Sequence[Placement]
+    given: Ints
+    kept: Ints
+    constants: int
+
+
+def check_size(loop: Loop, placements: Sequence[Placement], ways: Ints, parts: Parts) -> None:
+    """No part may find that its piece of a loop is too large for one kernel."""
+    checked_jumps(loop)
+    walks = {
+        (a.strides, a.jumps, placements[a.base] if way < BUFFERED else a.code): 2 * len(a.jumps)
+        for a, way in zip(loop.accesses, ways, strict=True)
+    }
+    words = 3 + (3 + len(walks)) * max(1, len(loop.shape)) + sum(walks.values()) + len(ways)
+    bases = {a.base if way < BUFFERED else a for a, way in zip(loop.accesses, ways, strict=True)}
+    if parts.has_gpu and words + len(bases) + len(loop.constants) > MOST_WORDS:
+        raise TooLargeError
+
+
+def _view(access: Access, shape: Ints, placement: Placement) -> View:
+    if not access.jumps:
+        return View(access.base, access.offset, shape, access.strides, access.code)
+    nbytes = math.prod(placement.distribution.shape) * placement.itemsize
+    return View(access.base, 0, (nbytes,), (1,), "u1")
+
+
+def _buffer_bytes(task: Task) -> int:
+    _, starts, stops = bounds_of(task.share)
+    longest = (stops - starts).max(axis=1).tolist()
+    return sum(
+        item_size(a.code) * math.prod(n for n, s in zip(longest, a.strides, strict=True) if s)
+        for a, way in zip(task.loop.accesses[: task.loop.loads], task.ways, strict=False)
+        if way == BUFFERED
+    )
+
+
+def _is_plain_copy(task: Task, placements: Sequence[Placement]) -> bool:
+    loop = task.loop
+    if task.ways != (BUFFERED, OWN) or task.moved or len(loop.nodes) > 1 or loop.sums:
+        return False
+    load, source = loop.accesses[0], placements[loop.accesses[0].base]
+    return load.base != loop.accesses[1].base and is_separable(
+        reach_of(load, loop.shape, source), source
+    )
+
+
+def with_exchanges(tasks: Sequence[Task], placements: Sequence[Placement]) -> Iterator[Task]:
+    """Each task joins the latest exchange, unless what it fetches has been written since."""
+    latest, early, written = -1, 0, dict[int, list[View]]()
+    for number, task in enumerate(tasks):
+        loop = task.loop
+        views = [_view(a, loop.shape, placements[a.base]) for a in loop.accesses]
+        if fetched := [v for v, way in zip(views[: loop.loads], task.ways, strict=False) if way]:
+            nbytes = _buffer_bytes(task) if BUFFERED in task.ways else 0
+            stale = any(overlap(v, old) for v in fetched for old in written.get(v.base, ()))
+            if latest < 0 or stale or (early := early + nbytes) > _EARLY_BYTES:
+                latest, early, written = number, 0, {}
+                if _is_plain_copy(task, placements):
+                    task = task._replace(ways=(DIRECT, OWN))
+            task = task._replace(fetched=latest)
+        for view in views[loop.loads :]:
+            own = written.setdefault(view.base, [])
+            # So many that comparing with each would take long.
+            whole = Access(view.base, 0, (), "", ((0, 0, 0),))
+            own[:] = [*own, view] if len(own) < 16 else [_view(whole, (), placements[view.base])]
+        yield task
+
+
+def copy_loop(placement: Placement, source: int, target: int) -> Loop:
+    """Of a whole base."""
+    code = "c16" if placement.itemsize == 16 else f"u{placement.itemsize}"
+    shape = placement.distribution.shape
+    accesses = (
+        Access(n, 0, dense_strides(shape, placement.itemsize), code) for n in (source, target)
+    )
+    loop = Loop(shape, (False,) * len(shape), (("load", code, 0),), tuple(accesses), (0,))
+    return loop.with_axes([axis for axis, length in enumerate(shape) if length > 1])

@@ -1,0 +1,244 @@
+"""The bytes that a part needs of the others' blocks: as boxes where they can be, else as runs."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...layout import BYTE, Layout, Level, Move, Run, Step, normalise, place_blocks
+from ..forms import Ints, memory_order
+from ..fusion import Access, Line, item_size
+from .placements import Box, Placement, bounds_of, box_of, dense_strides, edges_of
+from .reaches import Reach
+
+_ONE_BYTE = Layout([Move(0, 0, (), (Run(0, 0, 1, BYTE, BYTE),))], 1)
+
+
+class Strided(NamedTuple):
+    """A box of items of `size` bytes."""
+
+    offset: int
+    shape: Ints
+    strides: Ints
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.size
+
+    def share(self, number: int, count: int) -> "Strided":
+        shape = self.shape
+        axis = max(range(len(shape)), key=lambda n: min(shape[n], 4 * count))
+        start, stop = (shape[axis] * n // count for n in (number, number + 1))
+        shape = (*shape[:axis], stop - start, *shape[axis + 1 :])
+        return self._replace(offset=self.offset + start * self.strides[axis], shape=shape)
+
+    def move_to(self, other: "Strided") -> Move:
+        steps = (map(Step, each.strides) for each in (self, other))
+        levels = tuple(map(Level, self.shape, *steps))
+        return normalise(Move(self.offset, other.offset, levels, (Run(0, 0, self.size),)))
+
+    def layout(self) -> Layout:
+        message = self._replace(offset=0, strides=dense_strides(self.shape, self.size))
+        return Layout([self.move_to(message)], self.nbytes)
+
+
+class Runs:
+    """Runs of bytes, with their offsets and lengths."""
+
+    def __init__(self, offsets: Any, lengths: Any) -> None:
+        self.offsets, self.lengths, self.nbytes = offsets, lengths, int(lengths.sum())
+
+    def share(self, number: int, count: int) -> "Runs":
+        ends = self.lengths.cumsum()
+        span = (
+            self.nbytes * n // count & -16 if n < count else self.nbytes
+            for n in (number, number + 1)
+        )
+        starts, stops = np.clip([ends - self.lengths, ends], *span)
+        kept = starts < stops
+        return Runs((self.offsets + starts - ends + self.lengths)[kept], (stops - starts)[kept])
+
+    def layout(self) -> Layout:
+        positions = self.lengths.cumsum() - self.lengths
+        moves = place_blocks(_ONE_BYTE, 1, self.lengths, self.offsets, positions)
+        return Layout(moves, self.nbytes)
+
+
+Region = Strided | Runs
+# An owner, a region of its block, and the place of the same bytes on the part that needs them.
+Piece = tuple[int, Region, Region]
+
+
+def is_separable(reach: Reach | None, placement: Placement) -> bool:
+    """Whether each block has a box of the loop's indices."""
+    return reach is not None and all(len(reach.lines[n]) < 2 for n in placement.distribution.axes)
+
+
+def _stretches(reach: Reach, axis: int, span: range, placement: Placement) -> Iterator[range]:
+    """The parts of a loop's axis within which nothing jumps, and no owner changes."""
+    edges, at = edges_of(placement.distribution), span.start
+    lines = [(n, line) for n, own in enumerate(reach.lines) for line in own if line.axis == axis]
+    while at < span.stop:
+        stop = min([span.stop, *(i for _, line in lines for i, _ in line.jumps if i > at)])
+        for n, line in lines:
+            if n in edges:
+                index = (reach.starts[n] + line.at(at)) % edges[n][-1]
+                place = bisect_right(edges[n], index)
+                room = edges[n][place] - 1 - index if line.step > 0 else index - edges[n][place - 1]
+                stop = min(stop, at + 1 + room // abs(line.step))
+        yield range(at, at := stop)
+
+
+def boxes(reach: Reach, box: Box, placement: Placement, here: Strided) -> Iterator[Piece]:
+    """For a separable access. `here` has the place of the box's first index, and its strides."""
+    distribution, sizes = (
+        placement.distribution,
+        (*placement.distribution.shape, placement.itemsize),
+    )
+    moving = {line.axis for lines in reach.lines for line in lines}
+    # Along an axis that neither side moves on, one index stands for all.
+    box = tuple(b if n in moving or here.strides[n] else b[:1] for n, b in enumerate(box))
+    for part in product(*(_stretches(reach, n, span, placement) for n, span in enumerate(box))):
+        indices = [
+            (start + sum(line.at(part[line.axis].start) for line in lines)) % size
+            for start, lines, size in zip(reach.starts, reach.lines, sizes, strict=True)
+        ]
+        place = [bisect_right(e, indices[n]) - 1 for n, e in edges_of(distribution).items()]
+        owner = distribution.owners[distribution.number(place)]
+        frame = (*(placement.frame(owner) or ()), range(placement.itemsize))
+        offset, strides = 0, [0] * len(box)
+        for n, stride in enumerate(dense_strides(list(map(len, frame)), 1)):
+            offset += (indices[n] - frame[n].start) * stride
+            for line in reach.lines[n]:
+                strides[line.axis] += line.step * stride
+        own = sum((p.start - b.start) * s for p, b, s in zip(part, box, here.strides, strict=True))
+        order = [n for n in memory_order(here.strides) if len(part[n]) > 1]
+        shape = tuple(len(part[n]) for n in order) or (1,)
+        theirs, ours = (
+            Strided(start, shape, tuple(steps[n] for n in order) or (0,), here.size)
+            for start, steps in ((offset, strides), (here.offset + own, here.strides))
+        )
+        yield owner, theirs, ours
+
+
+def packed(access: Access, box: Box) -> Strided:
+    """A buffer for an access's elements, in their own order, and with each once."""
+    jumping = {jump[0] for jump in access.jumps}
+    axes = [n for n in memory_order(access.strides) if access.strides[n] or n in jumping]
+    size = item_size(access.code)
+    strides = dict(zip(axes, dense_strides([len(box[n]) for n in axes], size), strict=True))
+    shape = tuple(len(span) if n in strides else 1 for n, span in enumerate(box))
+    return Strided(0, shape, tuple(strides.get(n, 0) for n in range(len(box))), size)
+
+
+def runs(access: Access, box: Box, placement: Placement) -> Iterator[Piece]:
+    """For any access, into its `packed` buffer."""
+    here, length = packed(access, box), item_size(access.code)
+    starts = np.array([access.offset])
+    for n in reversed(memory_order(here.strides)):
+        span, stride = box[n][: here.shape[n]], access.strides[n]
+        jumps = [(at, by) for axis, at, by in access.jumps if axis == n]
+        if len(starts) == 1 and stride == length and not jumps:
+            starts, length = starts + span.start * stride, length * len(span)
+        else:
+            indices = np.arange(span.start, span.stop)
+            steps = indices * stride + sum((indices >= at) * by for at, by in jumps)
+            starts = np.add.outer(steps, starts).ravel()
+    starts, lengths = _cut_at_edges(starts, length, placement)
+    (owners, offsets), positions = located(starts, placement), lengths.cumsum() - lengths
+    for owner, chosen in by_owner(owners):
+        own = lengths[chosen]
+        yield owner, Runs(offsets[chosen], own), Runs(positions[chosen], own)
+
+
+def _cut_at_edges(starts: Any, length: int, placement: Placement) -> tuple[Any, Any]:
+    distribution = placement.distribution
+    if not distribution.axes:
+        return starts, np.full(len(starts), length)
+    axis = max(distribution.axes)
+    stride = dense_strides(distribution.shape, placement.itemsize)[axis]
+    edges = np.unique(edges_of(distribution)[axis]) * stride
+    # The stretches of bytes between two edges are numbered all through the array.
+    period, count = edges[-1], len(edges) - 1
+    first, last = (
+        at // period * count + np.searchsorted(edges, at % period, "right") - 1
+        for at in (starts, starts + length - 1)
+    )
+    repeats = last - first + 1
+    numbers = np.arange(repeats.sum()) + np.repeat(last + 1 - repeats.cumsum(), repeats)
+    starts, (rows, places) = np.repeat(starts, repeats), np.divmod(numbers, count)
+    lows = np.maximum(starts, rows * period + edges[places])
+    return lows, np.minimum(starts + length, rows * period + edges[places + 1]) - lows
+
+
+def located(offsets: Any, placement: Placement) -> tuple[Any, Any]:
+    """The owner of each of an array's bytes, and its offset there."""
+    distribution, margins = placement.distribution, placement.margins
+    owners, starts, stops = bounds_of(distribution)
+    if not distribution.axes:
+        return np.full(len(offsets), owners[0]), offsets
+    steps, last = dense_strides(distribution.shape, placement.itemsize), max(distribution.axes)
+    indices, rest = [], offsets
+    for step in steps[: last + 1]:
+        indices.append(index := rest // step)
+        rest = rest - index * step
+    blocks: Any = 0
+    for axis, edges in edges_of(distribution).items():
+        blocks = blocks * (len(edges) - 1) + np.searchsorted(edges[1:], indices[axis], "right")
+    local: Any = 0
+    for axis, index in enumerate(indices):
+        lengths, firsts = (
+            stops[axis] - starts[axis] + 2 * margins[axis],
+            starts[axis] - margins[axis],
+        )
+        local = local * lengths[blocks] + index - firsts[blocks]
+    return owners[blocks], local * steps[last] + rest
+
+
+def by_owner(owners: Any) -> Iterator[tuple[int, Any]]:
+    """Each owner, and where it stands in the list."""
+    # NumPy sorts short integers by radix.
+    order = np.argsort(owners.astype(np.min_scalar_type(owners.max(initial=0))), kind="stable")
+    counts = np.bincount(owners)
+    ends = counts.cumsum()
+    for owner in np.flatnonzero(counts).tolist():
+        yield owner, order[ends[owner] - counts[owner] : ends[owner]]
+
+
+def ghosts(points: Box, known: list[Box], placement: Placement, part: int) -> Iterator[Piece]:
+    """Those of the points that lie in the margins, and not in a `known` box. They join those."""
+    block, frame = box_of(placement.distribution, part), placement.frame(part)
+    assert block is not None
+    assert frame is not None
+    wanted = [points]
+    for other in (block, *known):
+        wanted = [rest for box in wanted for rest in _without(box, other)]
+    known += wanted
+    strides = dense_strides(list(map(len, frame)), placement.itemsize)
+    for box in wanted:
+        lines = tuple((Line(n, 0, span.step),) for n, span in enumerate(box))
+        reach = Reach((*(span.start for span in box), 0), (*lines, ()), "")
+        offset = sum((b.start - f.start) * s for b, f, s in zip(box, frame, strides, strict=True))
+        steps = tuple(span.step * stride for span, stride in zip(box, strides, strict=True))
+        here = Strided(offset, (), steps, placement.itemsize)
+        yield from boxes(reach, tuple(range(len(span)) for span in box), placement, here)
+
+
+def _without(box: Box, other: Sequence[range]) -> Iterator[Box]:
+    cuts = []
+    for own, theirs in zip(box, other, strict=True):
+        first, stop = (
+            max(0, -((own.start - at) // own.step)) for at in (theirs.start, theirs.stop)
+        )
+        common = own[first:stop]
+        if not common or any(point not in theirs for point in common[:2]):
+            yield box
+            return
+        cuts.append((own[:first], common, own[stop:]))
+    for axis, (before, _, after) in enumerate(cuts):
+        for side in filter(None, (before, after)):
+            yield (*(common for _, common, _ in cuts[:axis]), side, *box[axis + 1 :])
