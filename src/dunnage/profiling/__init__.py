@@ -2,7 +2,7 @@
 
 from .gathers import GatherWarning, note_gather
 from .profiles import Profile, profile
-from .timing import before_counting, listeners, timed, users_line
+from .timing import before_counting, listeners, profiled, timed, users_line
 from .whole_run import profile_whole_run
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "note_gather",
     "profile",
     "profile_whole_run",
+    "profiled",
     "timed",
     "users_line",
 ]

@@ -8,7 +8,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import perf_counter
 from types import CodeType, FunctionType
 from typing import Any
@@ -61,6 +61,11 @@ def timed(place: tuple[str, int, str], *, inner: bool = False) -> Iterator[None]
         if outer is not None:
             outer[:] = map(operator.add, outer, map(operator.sub, end, before))
         _tell(place, seconds, added)
+
+
+def profiled(name: str) -> AbstractContextManager[None]:
+    """`timed`, for the user's line, if a profile is open."""
+    return timed(users_line(name)) if listeners else nullcontext()
 
 
 def _stand_in(*arguments: Any, _dunnage_timed: Any, **keywords: Any) -> Any:

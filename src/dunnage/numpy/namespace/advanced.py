@@ -137,7 +137,7 @@ def _read_split(array: Any, parts: list[Any], tape: Any) -> Any:
     else:
         array = moved_to(array, tape)
         array = array if places.is_routable(array) else array.copy()
-        if type(found := places.route_for(array, parts, offsets, writing=False)) is tuple:
+        if type(found := places.route_for(array, parts, offsets)) is tuple:
             return places.taken(array, found[0])
     return None if found is None else found.astype(array.dtype)
 
@@ -183,7 +183,7 @@ def at_places(array: ndarray, key: Any, value: Any, ufunc: np.ufunc | None) -> b
             return False
         scatter(array, found, values, ufunc)
         return True
-    if dtype != form.dtype or not array.size:
+    if not array.size:
         return False
     if mask is not None and ufunc is None:
         return masks.put(array, moved_to(mask, tape), moved_to(value, tape))
@@ -203,7 +203,7 @@ def _write_split(array: Any, parts: list[Any], value: Any, ufunc: np.ufunc | Non
     tape = array._storage.tape
     offsets = partial(_offsets, parts, tape)
     longest = max(part.size for part in parts if type(part) is ndarray)
-    if ufunc is np.add and array.size * tape.parts.script <= longest:
+    if ufunc is np.add and value.dtype == array.dtype and array.size * tape.parts.script <= longest:
         dense = array.copy()
         if (found := offsets(dense)) is None or (values := _fitted(value, found.shape)) is None:
             return False
@@ -212,7 +212,7 @@ def _write_split(array: Any, parts: list[Any], value: Any, ufunc: np.ufunc | Non
             array[...] = np.where(sums != 0, dense + sums, dense)
         return True
     own = array if places.is_routable(array) else array.copy()
-    found = places.route_for(own, parts, offsets, writing=True)
+    found = places.route_for(own, parts, offsets, value.dtype)
     if found is None:
         return False
     if (values := _fitted(value, found[1] if type(found) is tuple else found.shape)) is None:

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from ...memory import LEGACY_STREAM, Buffer, pass_interrupt
+from ...profiling import profiled
 from ..forms import CODES, form_of
 from ..recording.arrays import is_supported, ndarray, placed
 from ..recording.statements import must_report, tape_of
 from ..recording.storage import Storage
 from ..recording.tapes import Tape
 from ..recording.transfers import in_memory, readable, uploaded
-from .fallback import arrays_in, in_numpy, profiled, replaced
+from .fallback import arrays_in, in_numpy, replaced
 
 
 @cache

@@ -4,14 +4,13 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...memory import Buffer
-from ...profiling import listeners, note_gather, timed, users_line
+from ...profiling import note_gather, profiled
 from ..forms import address_of, array_at, form_of
 from ..recording.arrays import WHOLE, is_supported, ndarray, on_host, plain_view, view_at, with_form
 from ..recording.settings import HOST, settings
@@ -23,11 +22,8 @@ from ..recording.transfers import adopted, download_all, downloaded
 CONTAINERS = frozenset((list, tuple))
 _MAY_HOLD_ARRAYS = CONTAINERS | {ndarray}
 _MOST_DEPTH = 64
+_MIRRORED_BYTES = 256 << 20
 _PLAIN = np.ndarray
-
-
-def profiled(name: str) -> AbstractContextManager[None]:
-    return timed(users_line(name)) if listeners else nullcontext()
 
 
 def replaced(
@@ -121,13 +117,16 @@ class _Borrowing:
         self._lists: list[Any] = []
         self._mirrors: dict[Storage, _Mirror] = {}
         self._before: list[tuple[ndarray, NDArray[Any]]] = []
+        self._copies: list[tuple[ndarray, NDArray[Any], NDArray[Any] | None]] = []
 
     def taken(self, argument: Any) -> Any:
         return replaced(argument, self._take, self._lists)
 
     def _take(self, array: ndarray) -> NDArray[Any]:
         storage = array._storage
-        if storage.tape is not HOST:
+        if storage.tape.split and storage.nbytes > max(_MIRRORED_BYTES, 16 * array.nbytes):
+            view, self.tape = self._copied(array), storage.tape
+        elif storage.tape is not HOST:
             view, self.tape = self._mirrored(array), storage.tape
         else:
             view = on_host(array) if self.pure else lent(array)
@@ -135,6 +134,13 @@ class _Borrowing:
                 self.tape = HOST
         self.views.append((array, view))
         return view
+
+    def _copied(self, array: ndarray) -> NDArray[Any]:
+        """For a small part of an array that may be too large for this rank, even to map it."""
+        values = gathered(array, self.name)
+        values.flags.writeable = array._form.writeable
+        self._copies.append((array, values, None if self.pure else values.copy("K")))
+        return values
 
     def _mirrored(self, array: ndarray) -> NDArray[Any]:
         storage, form = array._storage, array._form
@@ -154,9 +160,12 @@ class _Borrowing:
                 own = dict(zip(map(id, items), original, strict=False))
                 original[:] = [own.get(id(item), item) for item in new]
         self._lists.clear()
-        for array, before in self._before:
-            now = over(self._mirrors[array._storage].memory, array._form, array._offset)
-            if now.tobytes() != before.tobytes() and not assign(array, now):
+        mirrored = [
+            (array, over(self._mirrors[array._storage].memory, array._form, array._offset), before)
+            for array, before in self._before
+        ]
+        for array, now, before in mirrored + self._copies:
+            if before is not None and now.tobytes() != before.tobytes() and not assign(array, now):
                 raise ValueError(f"{self.name} changed an array whose elements share memory")
 
     def converted(self, box: list[Any]) -> Any:
@@ -198,6 +207,8 @@ class _Borrowing:
                         is_supported(result) and result.flags.aligned and plain_view(array, result)
                     )
                 continue
+            if storage.tape.split and storage not in self._mirrors:
+                continue
             offset = address - (self._mirrors.get(storage) or storage.memory).address  # type: ignore[union-attr]
             if 0 <= offset < storage.nbytes:
                 own = view_at(array, result, offset)
@@ -209,6 +220,12 @@ class _Borrowing:
     def keep_shared(self) -> None:
         """A storage whose copy the result still uses moves to the host, so they stay the same."""
         self.views.clear()
+        copies, self._copies = [weakref.ref(values) for _, values, _ in self._copies], []
+        if any(each() is not None for each in copies):
+            raise ValueError(
+                f"{self.name} would keep a view of an array that is too large to gather; "
+                "give it a copy of that part"
+            )
         for storage, mirror in self._mirrors.items():
             mirror.bytes = None
             if (memory := mirror.in_use()) is None or self.pure:

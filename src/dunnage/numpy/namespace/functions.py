@@ -12,7 +12,6 @@ from ..recording.arrays import WHOLE, ndarray, new_array, with_form
 from ..recording.calls import SCALARS
 from ..recording.settings import HOST
 from ..recording.statements import compute, record_new, tape_of
-from ..recording.transfers import uploaded
 from .advanced import at_places
 from .conversions import asanyarray, asarray
 from .delegated import delegate, into, remote_among
@@ -141,8 +140,11 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     if counts.dtype.kind != "i" or counts.shape != (length,) or not length or counts.min() < 0:
         return NotImplemented
     ends = counts.cumsum()
-    places = uploaded(np.arange(ends[-1]), a._storage.tape)
-    return take(a, np.searchsorted(ends, places, "right"), axis)
+    # Each end that a place has passed takes it one element further.
+    steps = new_array(dense_form((int(ends[-1]) + 1,), ends.dtype), a._storage.tape)
+    steps[...] = 0
+    np.add.at(steps, ends, 1)
+    return take(a, steps[:-1].cumsum(), axis)
 
 
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:

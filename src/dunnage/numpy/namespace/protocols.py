@@ -17,7 +17,7 @@ from ..recording.transfers import readable
 from .fallback import in_numpy, lent, move_to_host
 from .shapes import lies_on, to_device
 
-_DLPACK_HOST = 1
+_DLPACK_HOST, _PRINTED_BYTES = 1, 256 << 20
 
 
 def lent_view(array: ndarray) -> View:
@@ -83,7 +83,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
 
 def printed(function: Callable[..., str]) -> Callable[..., Any]:
-    """Of a large array on a GPU, only the corners that are printed come to the host."""
+    """Of a large array that is split or on a GPU, only the printed corners come to the host."""
 
     def text(array: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         if type(array) is not ndarray:
@@ -93,13 +93,16 @@ def printed(function: Callable[..., str]) -> Callable[..., Any]:
         usual = not args and kwargs.keys().isdisjoint(("threshold", "edgeitems")) and edge > 0
         if array._storage.tape is HOST or array.size <= options["threshold"] or not usual:
             return function(readable(array), *args, **kwargs)
-        plain = np.empty(array.shape, array.dtype)
+        # Of a longer axis, one point stands for all that are left out.
+        huge = array.nbytes > _PRINTED_BYTES
+        plain = np.empty([min(n, 2 * edge + 1) if huge else n for n in array.shape], array.dtype)
         ends = (
             (slice(edge), slice(-edge, None)) if n > 2 * edge else (slice(None),)
             for n in array.shape
         )
         for corner in product(*ends):
             plain[corner] = readable(array[corner])
-        return function(plain, **kwargs)
+        with np.printoptions(threshold=0):
+            return function(plain, **kwargs).replace(f"={plain.shape}", f"={array.shape}")
 
     return text

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...kernel import get_num_threads, thread_count
+from ...profiling import profiled
 from ...sharded import run_at_once
 from ..forms import Form, enlarged, form_like, memory_order
 from ..recording.arrays import WHOLE, is_supported, ndarray, new_array, on_host
 from ..recording.calls import SCALARS, is_numpys_own
 from ..recording.settings import HOST
 from ..recording.statements import must_report, tape_of
-from .fallback import profiled
 
 # A thread's share must outweigh starting it. Cuts fall between whole vectors of lines.
 _LEAST_BYTES, _LINES = 512 << 10, 8

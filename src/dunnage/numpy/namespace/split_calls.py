@@ -19,7 +19,8 @@ from .delegated import into, remote_among
 from .products import product
 from .shapes import moved_to
 from .split import axes, masks
-from .split.sources import evenly_spaced, made_by
+from .split.long_ffts import long_fft
+from .split.sources import counting
 
 _fft = np.fft
 
@@ -33,7 +34,8 @@ def _transform(function: Any, a: Any, n: Any = None, axis: Any = -1, norm: Any =
     axis = normalize_axis_index(axis, a.ndim)
     if axes.can_have_whole(a, axis):
         return axes.transformed(a, [(function, n, axis)], norm)
-    return None
+    result = long_fft(function, a.reshape(-1), n, norm)
+    return result.reshape(*a.shape[:axis], -1, *a.shape[axis + 1 :]) if a.ndim > 1 else result
 
 
 def _transforms(
@@ -52,11 +54,12 @@ def _transforms(
     sizes = [a.shape[axis] if n == -1 else n for n, axis in zip(sizes, listed, strict=True)]
     steps = [(others, n, axis) for n, axis in zip(sizes, listed, strict=True)]
     steps[-1] = (one, *steps[-1][1:])
-    if len(steps) == 1:
-        return _transform(one, a, *steps[0][1:], norm)
-    if not all(axes.can_have_whole(a, axis) for axis in listed):
-        return None
-    return axes.transformed(a, steps if one is _fft.irfft else steps[::-1], norm)
+    steps = steps if one is _fft.irfft else steps[::-1]
+    if all(axes.can_have_whole(a, axis) for axis in listed):
+        return axes.transformed(a, steps, norm)
+    for function, n, axis in steps:
+        a = _transform(function, a, n, axis, norm)
+    return a
 
 
 def _several(one: Any, others: Any, usual: Any) -> Callable[..., Any]:
@@ -73,10 +76,7 @@ def _extreme(name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> A
     along = range(a.ndim) if axis is None else [normalize_axis_index(axis, a.ndim)]
     numbers, step, tape = 0, 1, a._storage.tape
     for n in reversed(along):
-        own = made_by(
-            evenly_spaced, tape, dense_form((a.shape[n],), np.dtype(np.intp)), np.arange(2)
-        )
-        numbers = numbers + own.reshape(-1, *[1] * (a.ndim - n - 1)) * step
+        numbers = numbers + counting(tape, a.shape[n]).reshape(-1, *[1] * (a.ndim - n - 1)) * step
         step *= a.shape[n]
     found = (a == getattr(a, name)(axis, keepdims=True)) | (a != a)
     return np.where(found, numbers, step).min(axis, keepdims=keepdims is True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...layout import Distribution
 from ...memory import Buffer
+from ...profiling import profiled
 from ..forms import CODES, Form, broadcast_strides, dense_form, form_of
 from ..fusion import Access
 from ..recording import calls
@@ -114,7 +115,7 @@ def on_blocks(
     `written`. Any other array's block is None where that is empty.
     """
     tape = arrays[0].array._storage.tape
-    with tape.lock, tape.leader.turn():
+    with tape.lock, tape.leader.turn(), profiled("work on blocks"):
         named = named_blocks(arrays, written)
         return tape.leader.ask(_call, tape.parts, function, named, arguments)  # type: ignore[no-any-return]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...layout import Distribution
 from ...memory import Dtype
+from ...profiling import profiled
 from ..forms import dense_form
 from ..recording.arrays import ndarray, new_array, placed
 from ..recording.tapes import Tape
@@ -23,24 +24,24 @@ _ASKING, _OWNING = range(2)
 
 
 class IndexRoute:
-    """For reading, or else for writing, the places whose `offsets` in an array's storage are given.
+    """To an array's places at some `offsets`: for reading, or for values of the type `written`.
 
     It serves any array that lies as that one does.
     """
 
-    def __init__(self, array: ndarray, offsets: Split, *, writing: bool) -> None:
+    def __init__(self, array: ndarray, offsets: Split, written: Dtype | None) -> None:
         self._tape = tape = array._storage.tape
-        self._handle, self._writing = Handle(), writing
+        self._handle, self._writing = Handle(), written is not None
         self.distribution: Distribution = offsets.distribution
-        with tape.lock, tape.leader.turn():
+        with tape.lock, tape.leader.turn(), profiled("making a route"):
             named, placement = named_blocks([offsets]), handle_of(array).placement
-            settings = (placement, array._offset, array.dtype, writing)
+            settings = (placement, array._offset, array.dtype, written)
             tape.leader.tell("do", _connect, self._handle.number, tape.parts, named, *settings)
 
     def run(self, array: ndarray, values: Split, ufunc: np.ufunc | None = None) -> None:
-        """Fill the values, or write them. They have the array's type, and are dense if filled."""
+        """Fill the values, or write them. Those to be filled are dense."""
         tape = self._tape
-        with tape.lock, tape.leader.turn():
+        with tape.lock, tape.leader.turn(), profiled("indexing"):
             named, handle = named_blocks([values], not self._writing), handle_of(array)
             tape.leader.written.add((array if self._writing else values.array)._storage)
             if self._writing:
@@ -60,16 +61,18 @@ class _Connected:
         placement: Placement,
         start: int,
         dtype: Dtype,
-        writing: bool,
+        written: Dtype | None,
     ) -> None:
-        self.parts, self.dtype, self.writing, self.placement = parts, dtype, writing, placement
-        self.tapes, size = tapes_of(parts, worker.rank), dtype.itemsize
+        self.parts, self.dtype, self.placement = parts, dtype, placement
+        self.writing = writing = written is not None
+        self.carried = dtype if written is None else written
+        self.tapes, size = tapes_of(parts, worker.rank), self.carried.itemsize
         self.orders, notes, asked = {}, dict[int, list[Any]](), []
         for part, tape, _, (block,) in own_blocks(worker, parts, named):
             owners, offsets = located(readable(block).ravel() + start, placement)
             lists, at = list(by_owner(owners)), 0
             for owner, chosen in lists:
-                note = (part, owner, at, offsets[chosen] // size)
+                note = (part, owner, at, offsets[chosen] // dtype.itemsize)
                 notes.setdefault(parts.rank_of(owner), []).append(note)
                 asked.append((part, owner, at, len(chosen)))
                 at += len(chosen)
@@ -118,7 +121,7 @@ class _Connected:
         sides = [(_OWNING, self.places, list(self._whole_blocks(worker.objects[number])))]
         sides.insert(not self.writing, (_ASKING, self.orders, lists))
         buffers: dict[Any, Any] = {
-            (part, side): new_array(dense_form((count,), self.dtype), self.tapes[part])
+            (part, side): new_array(dense_form((count,), self.carried), self.tapes[part])
             for (part, side), count in self.counts.items()
         }
         side, indices, blocks = sides[0]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...layout import Distribution
 from ...memory import Buffer
-from ...profiling import listeners
+from ...profiling import listeners, users_line
 from ..forms import Form, Ints, address_of, form_of
 from ..fusion import Statement, plan_for
 from ..recording import calls
@@ -107,7 +107,8 @@ class SplitTape(Tape):
                 memories[n].changed()  # type: ignore[union-attr]
         named = (plan.handle, *[memories[n] for n in plan.given], *handles)
         numbers = array("q", [each.number for each in named]).tobytes()
-        leader.worker.lines = self.lines if listeners else None
+        lines = self.lines if constants else {0: users_line("copy")} if listeners else {}
+        leader.worker.lines = lines if listeners else None
         leader.tell("run", numbers, b"".join(constants[: plan.count]))
         return plan, handles
 

@@ -39,7 +39,7 @@ def _pencils(
     others = [n for n in range(len(shape)) if n != axis and n not in later]
     others += (n for n in reversed(later) if n != axis)
     fair = math.prod(shape) * max(parts.weights) / parts.ranks
-    for count in range(1, len(others) + 1):
+    for count in range(len(others) + 1):
         distribution = spread(shape, parts, tuple(others[:count]))
         if distribution.largest <= _UNEVENNESS * fair:
             break
@@ -52,11 +52,12 @@ def can_have_whole(array: ndarray, axis: int) -> bool:
 
 
 def _in_place(box: Any, block: Any, function: Any, n: int, axis: int, norm: Any) -> None:
-    function(block, n, axis, norm, out=block)
+    _into(box, block, block, function, n, axis, norm)
 
 
 def _into(box: Any, out: Any, block: Any, function: Any, n: int, axis: int, norm: Any) -> None:
-    function(block, n, axis, norm, out=out)
+    # NumPy's `hfft` ignores its `out`.
+    out[...] = function(block, n, axis, norm, out=out)
 
 
 def transformed(array: Any, steps: list[tuple[Any, Any, int]], norm: Any) -> Any:

@@ -26,7 +26,7 @@ def is_routable(array: ndarray) -> bool:
     return bool(array.size) and not any(step % size for step in steps)
 
 
-def route_for(array: Any, key: Sequence[Any], offsets: Offsets, *, writing: bool) -> Any:
+def route_for(array: Any, key: Sequence[Any], offsets: Offsets, written: Any = None) -> Any:
     """The route and the shape of its values. If those have no points, just the offsets."""
     tape, names = array._storage.tape, list[Any]()
     kept = tape.routes
@@ -41,14 +41,14 @@ def route_for(array: Any, key: Sequence[Any], offsets: Offsets, *, writing: bool
             values = np.ascontiguousarray(readable(part))
             names.append((values.shape, values.dtype, hashlib.blake2b(values).digest()))
     lying = (handle_of(array).placement, array._form, array._offset)
-    name = (*names, *lying, writing, tape.leader.epoch)
+    name = (*names, *lying, str(written), tape.leader.epoch)
     if name not in kept:
         if (places := offsets(array)) is None or not places.size:
             return places
-        own = split_as(places.reshape(-1) if writing else places)
+        own = split_as(places if written is None else places.reshape(-1))
         while len(kept) >= _MOST_ROUTES:
             del kept[next(iter(kept))]
-        kept[name] = IndexRoute(array, own, writing=writing), places.shape
+        kept[name] = IndexRoute(array, own, written), places.shape
     return kept[name]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ....sharded import slabs
-from ...forms import Form, Ints
+from ...forms import Form, Ints, dense_form
 from ...ranks.blocks import new_split, on_blocks, split_as
 from ...recording.arrays import ndarray
 from ...recording.transfers import readable
@@ -50,6 +50,10 @@ def evenly_spaced(box: Box, head: Any) -> Any:
     values = head[0] + np.arange(span.start, span.stop).astype(head.dtype) * (head[1] - head[0])
     values[: len(head[span.start :])] = head[span.start : span.stop]
     return values
+
+
+def counting(tape: Any, length: int) -> Any:
+    return made_by(evenly_spaced, tape, dense_form((length,), np.dtype(np.intp)), np.arange(2))
 
 
 def uniform(box: Box, shape: Ints, bits: Any, state: Any, bounds: tuple[float, ...]) -> Any:
