@@ -33,10 +33,16 @@ class Program:
             self.run(self.statement())
 
     def start(self, module):
-        return {"np": module, "numpy": np, "values": np.random.default_rng(self.seed)}
+        return {
+            "np": module,
+            "numpy": np,
+            "values": np.random.default_rng(self.seed),
+            "spare": module.ones(self.shape),
+        }
 
     def arrays(self):
-        return [name for name, x in self.names.items() if type(x) is np.ndarray and name[0] == "a"]
+        own = (name for name, x in self.names.items() if type(x) is np.ndarray and name[0] == "a")
+        return [name for name in own if 0 < self.names[name].size < 50_000] or ["spare"]
 
     def value(self, text):
         with warnings.catch_warnings(action="ignore"):
@@ -122,6 +128,19 @@ class Program:
             ]
         )
 
+    def reshaped(self, shape):
+        size = int(np.prod(shape))
+        return self.random.choice([n for n in range(1, size + 1) if not size % n] or [1]), -1
+
+    def places(self, shape):
+        """A key with index arrays."""
+        parts = []
+        for n in shape:
+            index = [self.random.randrange(-n, n or 1) for _ in range(4)]
+            listed = [f"np.array({index})", f"np.array({index})[:, None]", f"{index}"]
+            parts.append(self.random.choice([*listed, ":", "::-2", "0", "None, :"]))
+        return ", ".join([*parts, "..."])
+
     def statement(self):
         view = self.view()
         shape = self.value(view).shape
@@ -148,6 +167,15 @@ class Program:
                 f"{self.name()} = np.asarray(({value} > 1).sum({axis}))",
                 f"{self.name()} = np.max({value}, {axis}, keepdims=True) + 0",
                 f"{self.name()} = np.concatenate([{view}, {view}], {axis})[::2]",
+                f"{self.name()} = np.cumsum({value} > 1, {axis})",
+                f"{self.name()} = np.asarray(np.argmax({value}, {axis}))",
+                f"{self.name()} = np.stack(np.nonzero({value} > 2))",
+                f"{self.name()} = {view}.reshape({self.reshaped(shape)}) * 2",
+                f"{self.name()} = np.asarray(({view} > 2).reshape({self.reshaped(shape)}).sum(0))",
+                f"{self.name()} = ({view}[{self.places(shape)}] + 0).copy()",
+                f"{view}[{self.places(shape)}] = {self.random.choice(['7', 'np.arange(4)'])}",
+                f"np.add.at({view}, numpy.s_[{self.places(shape)}], numpy.bool(1))",
+                f"{self.name()} = np.asarray(({view} > 2).astype(int) @ ({other} > 1).T)",
                 f"seen = ({value}).min() + 0",
                 f"seen = {view}[{(0,) * len(shape)}]",
                 f"plain = numpy.ones({shape}); a0 = np.asarray({view} + plain); plain += 1",
@@ -176,6 +204,8 @@ def test_a_random_program_gives_numpys_bits(device, seed, monkeypatch):
     monkeypatch.setattr("dunnage.numpy.fusion.host.HostTarget.least_moved", 0)
     monkeypatch.setattr("dunnage.numpy.fusion.gpu.GpuTarget.least_moved", 0)
     monkeypatch.setattr("dunnage.numpy.fusion.host._TASK_WORK", [1 << 17, 500][seed % 5 == 0])
+    monkeypatch.setattr("dunnage.numpy.splitting.aligning._FAN_IN", [16, 2][seed % 2])
+    monkeypatch.setattr("dunnage.numpy.ranks.tapes.REPLICATED_BYTES", [1 << 18, 50][seed % 9 < 3])
     if seed % 7 < 2:
         # What only arrays of gigabytes would reach.
         monkeypatch.setattr("dunnage.numpy.fusion.host._STREAMED_ROW", 0)
