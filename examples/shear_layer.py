@@ -1,17 +1,19 @@
 """A Kelvin-Helmholtz instability by finite volumes, with a picture, snapshots and a restart.
 
     python examples/shear_layer.py --size 1024 --steps 3000 --picture layer.png --snapshots run
-    python examples/shear_layer.py --restart run/step-001000.npz --steps 500
+    dunnage run -n 4 examples/shear_layer.py --restart run/step-001000 --steps 500
 
 This is plain NumPy but for the import.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import dunnage.numpy as np
 
 GAMMA = 1.4
+FIELDS = ("density", "momentum-x", "momentum-y", "energy")
 
 
 def initial_state(n):
@@ -69,24 +71,23 @@ parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--picture", help="a file for a picture of the density")
 parser.add_argument("--snapshots", type=Path, help="a folder for them")
 parser.add_argument("--every", type=int, default=500, help="steps between snapshots")
-parser.add_argument("--restart", help="a snapshot to go on from")
+parser.add_argument("--restart", type=Path, help="a snapshot to go on from")
 options = parser.parse_args()
 
 if options.restart:
-    with np.load(options.restart) as saved:
-        state, done, time = (
-            list(map(np.array, saved["state"])),
-            int(saved["step"]),
-            saved["time"][()],
-        )
+    done, time = json.loads((options.restart / "clock.json").read_text())
+    state = [np.load(options.restart / f"{name}.npy") for name in FIELDS]
 else:
     state, done, time = initial_state(options.size), 0, 0.0
 for number in range(done + 1, done + options.steps + 1):
     state, dt = step(state)
     time += dt
     if options.snapshots and number % options.every == 0:
-        options.snapshots.mkdir(parents=True, exist_ok=True)
-        np.savez(options.snapshots / f"step-{number:06}", state=state, step=number, time=time)
+        (folder := options.snapshots / f"step-{number:06}").mkdir(parents=True, exist_ok=True)
+        for name, field in zip(FIELDS, state, strict=True):
+            np.save(folder / name, field)
+        # Last, so that a snapshot which was cut short has none.
+        (folder / "clock.json").write_text(json.dumps([number, time]))
 
 if options.picture:
     import matplotlib.image

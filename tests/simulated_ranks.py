@@ -3,6 +3,7 @@
 import ctypes
 import gc
 from collections import deque
+from functools import partial
 
 import pytest
 
@@ -31,9 +32,16 @@ class CoroutineWire(Wire):
     def receive(self, buffer, peer, tag):
         return view_of(buffer), (peer, self.rank, tag)
 
+    def prepare(self, buffer, peer, tag, *, sending):
+        return partial(self.send, buffer, peer, tag) if sending else self.receive(buffer, peer, tag)
+
+    def start(self, requests):
+        for request in filter(callable, requests):
+            request()
+
     def finished(self, requests):
         job = self._job
-        for buffer, key in filter(None, requests):
+        for buffer, key in (each for each in requests if type(each) is tuple):
             if key not in job.mail:
                 job.waiting[key] = own = job.greenlet.getcurrent()
                 own.parent.switch()
@@ -47,8 +55,17 @@ class CoroutineWire(Wire):
     def noticed(self):
         return False
 
-    # Setting a pattern up needs none of these.
-    prepare = start = free = ended = give_up = notices = None
+    def free(self, request):
+        pass
+
+    def give_up(self, request, receiving):
+        pass
+
+    def ended(self, request):
+        return True
+
+    def notices(self):
+        return ()
 
 
 class Job:

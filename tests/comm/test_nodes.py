@@ -78,13 +78,18 @@ UNSHARE = ["unshare", "--map-root-user", "--net", "--uts", "--mount"]
 NETWORK = {"MPICH_CH4_NETMOD": "ofi", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
 
 
-def on_two_nodes(folder, last_line, command, **environment):
+def on_two_nodes(folder, last_line, command, examples, **environment):
     if not shutil.which("ip") or not shutil.which("unshare"):
         pytest.skip("needs ip and unshare")
     if subprocess.run([*UNSHARE, "true"], capture_output=True, check=False).returncode:
         pytest.skip("needs the right to make namespaces")
-    command = [*UNSHARE, "bash", "-c", NODES + last_line, "bash", *command, script(folder, JOB)]
-    assert run(command, FOLDER=str(folder), **environment).count("fine") == 4
+    nodes = [*UNSHARE, "bash", "-c", NODES + last_line, "bash", *command]
+    assert run([*nodes, script(folder, JOB)], FOLDER=str(folder), **environment).count("fine") == 4
+    programs = (
+        "-m dunnage run -m pytest -q -p no:cacheprovider tests/numpy_api/test_random_programs.py"
+    )
+    environment |= {"DUNNAGE_TEST_DEVICES": "cpu", "DUNNAGE_TEST_EXAMPLES": examples}
+    assert " passed" in run([*nodes, *programs.split()], FOLDER=str(folder), **environment)
 
 
 def across_nodes(folder, ranks):
@@ -101,10 +106,10 @@ def test_under_mpi(tmp_path):
     vendor = run([sys.executable, "-c", "from mpi4py import MPI; print(MPI.get_vendor()[0])"])
     if "MPICH" not in vendor:
         pytest.skip("is written for MPICH's launcher")
-    on_two_nodes(tmp_path, '"$@"', across_nodes(tmp_path, 2), **NETWORK)
+    on_two_nodes(tmp_path, '"$@"', across_nodes(tmp_path, 2), "16", **NETWORK)
 
 
 def test_under_torchrun(tmp_path):
     command = torchrun(2, "--nnodes", 2, "--master-addr", "10.9.0.1", "--master-port", 29500)
     both = '$ON_B env PET_NODE_RANK=1 "$@" & other=$!; PET_NODE_RANK=0 "$@"; wait $other'
-    on_two_nodes(tmp_path, both, command, GLOO_SOCKET_IFNAME="cable")
+    on_two_nodes(tmp_path, both, command, "4", GLOO_SOCKET_IFNAME="cable")

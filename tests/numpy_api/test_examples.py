@@ -31,7 +31,7 @@ def test_the_shear_layer_keeps_its_mass_and_restarts(answer, tmp_path):
     assert expected[1] == pytest.approx(1.5, rel=1e-14)
     pictures = [image.imread(tmp_path / f"{name}.png") for name in ("plain", "ours")]
     np.testing.assert_allclose(*pictures, atol=0.02)
-    restarted = answer(f"shear_layer.py --restart {tmp_path}/step-000004.npz --steps 2")
+    restarted = answer(f"shear_layer.py --restart {tmp_path}/step-000004 --steps 2")
     assert restarted == pytest.approx(expected, rel=1e-12)
 
 

@@ -1,6 +1,7 @@
 """NumPy's functions and methods, one line each: the same values, layouts, views and errors."""
 
 import inspect
+import re
 import warnings
 
 import numpy as np
@@ -186,6 +187,16 @@ def check(line, device, **options):
 def test_it_gives_numpys_result_with_no_gather(xp, device, line):
     gathers = check(line, device, close=line in CLOSE)
     assert not gathers
+
+
+def test_split_arrays_gather_only_to_sort_search_and_solve():
+    dnp.configure("cpu,cpu,cpu", 0)
+    for line in EXACT + BY_LIBRARY + CLOSE + GATHERING:
+        close = line not in EXACT + BY_LIBRARY or "bincount" in line or ".sum(" in line
+        gathers = check(line, "split", close=close, note=line)
+        assert not gathers or line in GATHERING or re.search(r"sort|isin|linalg.[cdeis]", line), (
+            line
+        )
 
 
 @pytest.mark.parametrize("line", GATHERING)

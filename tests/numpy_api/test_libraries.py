@@ -28,6 +28,7 @@ def test_matplotlib_draws_the_same_picture(xp):
         axes[3].boxplot(a[:, :3])
         axes[5].pcolormesh(x, y, a)
         axes[5].streamplot(x, y, y, -x, density=0.2)
+        figure.add_subplot(projection="3d").plot_surface(x[:9], y[:9], a[:9], cmap="gray")
         figure.savefig(output := io.BytesIO(), format="raw")
         return output.getvalue()
 

@@ -199,6 +199,20 @@ class Program:
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + PROGRAMS))
 def test_a_random_program_gives_numpys_bits(device, seed, monkeypatch):
+    check(device, seed, monkeypatch)
+
+
+@pytest.mark.skipif("DUNNAGE_TEST_DEVICES" in os.environ, reason="the devices are given")
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + PROGRAMS // 2))
+def test_it_does_so_on_several_devices_at_once(seed, monkeypatch):
+    check(
+        ["cpu,cpu", "cpu,cpu,cpu,cpu", "cpu=1,sim:0=2", ["cpu"] * 6, "cpu=5,cpu=1"][seed % 5],
+        seed,
+        monkeypatch,
+    )
+
+
+def check(device, seed, monkeypatch):
     dnp.configure(device, [0, 0, 0, 600][seed % 4])
     monkeypatch.setattr(tapes, "MOST_STATEMENTS", [1024, 1024, 12][seed % 3])
     monkeypatch.setattr("dunnage.numpy.fusion.host.HostTarget.least_moved", 0)

@@ -212,7 +212,7 @@ def test_arrays_say_where_they_lie_and_move_between_devices(large, device):
     [
         ({"devices": "gpu"}, "unknown device"),
         ({"devices": "pinned"}, "not on 'pinned'"),
-        ({"devices": "cpu,sim:0"}, "one device"),
+        ({"devices": "cpu=0,sim:0=0"}, "all weights"),
         ({"devices": "sim:0", "split_bytes": -1}, "0 or more"),
     ],
 )

@@ -13,6 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from ..comm import abort_job, is_launched
+from ..memory import DeviceError
+from ..profiling import forget_whole_run, timed
 from .launcher import Lifeline, launch
 
 
@@ -38,22 +40,32 @@ def run(
     """
     if not module and not os.path.exists(program[0]):
         raise FileNotFoundError(2, "no such script", program[0])
-    if devices is not None:
-        os.environ["DUNNAGE_DEVICES"] = devices
     if ranks is not None and is_launched():
         raise ValueError("a launcher has started the ranks already, so leave -n out")
+    # Rank 0 alone finds out if they are wrong, so that it is said once.
+    devices = devices or os.environ.get("DUNNAGE_DEVICES")
+    os.environ.pop("DUNNAGE_DEVICES", None)
     if ranks is not None and ranks > 1:
-        return partial(launch, ranks, ["-m", "dunnage", "run", *["-m"] * module, "--", *program])
+        forget_whole_run()
+        options = ["-m"] * module + (["--devices", devices] if devices else [])
+        return partial(launch, ranks, ["-m", "dunnage", "run", *options, "--", *program])
     lifeline = Lifeline.of_launcher()
     roles = importlib.import_module("..numpy.ranks.devices", __package__)
     if (worker := roles.take_role()) is not None:
         return partial(_serve, worker, lifeline)
+    try:
+        os.environ.update({"DUNNAGE_DEVICES": devices} if devices else {})
+        roles.configure(devices or "cpu")
+    except (ValueError, DeviceError) as error:
+        print(f"dunnage: {error}", file=sys.stderr)
+        return lifeline.ended(1) if lifeline else 1
     return partial(_lead, program, module, roles, lifeline)
 
 
 def _serve(worker: Any, lifeline: Lifeline | None) -> int:
     try:
-        worker.serve()
+        with timed(("(the other ranks)", 0, "all commands")):
+            worker.serve()
     except (ConnectionError, ValueError) as error:
         if lifeline is None:
             print(f"dunnage: {error}", file=sys.stderr)

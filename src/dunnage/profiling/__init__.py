@@ -3,12 +3,13 @@
 from .gathers import GatherWarning, note_gather
 from .profiles import Profile, profile
 from .timing import before_counting, listeners, profiled, timed, users_line
-from .whole_run import profile_whole_run
+from .whole_run import forget_whole_run, profile_whole_run
 
 __all__ = [
     "GatherWarning",
     "Profile",
     "before_counting",
+    "forget_whole_run",
     "listeners",
     "note_gather",
     "profile",

@@ -27,6 +27,11 @@ def profile_whole_run() -> None:
         atexit.register(_report, Profile().__enter__(), os.getpid())
 
 
+def forget_whole_run() -> None:
+    """For a process that only starts others."""
+    atexit.unregister(_report)
+
+
 def _report(profile: Profile, process: int) -> None:
     if os.getpid() != process:
         return

@@ -1,7 +1,8 @@
 """From recorded statements to a few kernels, and the buffers that they need."""
 
 from .buffers import Buffers
-from .host import checked_jumps
+from .gpu import GpuTarget
+from .host import HostTarget, checked_jumps
 from .loops import Loop, TooLargeError
 from .maps import Access, Line, Map, View, item_size, overlap, rolled
 from .plans import Fusion, Plan, Program, plan_for, target_for
@@ -13,6 +14,8 @@ __all__ = [
     "Buffers",
     "Call",
     "Fusion",
+    "GpuTarget",
+    "HostTarget",
     "Line",
     "Loop",
     "Map",

@@ -29,6 +29,7 @@ class Group:
     shape: Ints
     order: Ints
     reduced: Ints = ()
+    wall: object = None
     size: int = 0
     stored: list[Step] = field(default_factory=list)
     # The steps that it computes, each at some maps of its indices.
@@ -60,9 +61,9 @@ class _Touches(list[_Touch]):
 
 
 class _Grouping:
-    def __init__(self, bases: Sequence[Base], least_moved: int) -> None:
+    def __init__(self, bases: Sequence[Base], least_moved: int, split: bool) -> None:
         self.groups: list[Group] = []
-        self._bases, self._least_moved = bases, least_moved
+        self._bases, self._least_moved, self._split = bases, least_moved, split
         self._reads: defaultdict[int, _Touches] = defaultdict(_Touches)
         self._writes: defaultdict[int, _Touches] = defaultdict(_Touches)
 
@@ -130,8 +131,12 @@ class _Grouping:
             self._lowest(step, access),
             {target.base, *(r.view.base for r in step.reads)},
         )
+        # Two small parts of split arrays may lie on different ranks.
+        nbytes = self._bases[target.base].nbytes
+        small = self._split and 2 * call.target.nbytes <= nbytes
+        wall = (nbytes, target.offset, target.strides) if small else None
         for group in self.groups[lowest : lowest + _MOST_CANDIDATES]:
-            alike = (group.shape, group.order) == (call.shape, order)
+            alike = (group.shape, group.order, group.wall) == (call.shape, order, wall)
             sums_agree = not (call.reduced and group.reduced) or call.reduced == group.reduced
             if (
                 alike
@@ -141,7 +146,7 @@ class _Grouping:
             ):
                 break
         else:
-            self.groups.append(group := Group(len(self.groups), call.shape, order))
+            self.groups.append(group := Group(len(self.groups), call.shape, order, wall=wall))
         step.stored, group.reduced = True, group.reduced or call.reduced
         group.size += step.size
         group.stored.append(step)
@@ -172,9 +177,11 @@ class _Grouping:
         return max(bounds)
 
 
-def groups_of(steps: Sequence[Step], bases: Sequence[Base], least_moved: int) -> list[Group]:
+def groups_of(
+    steps: Sequence[Step], bases: Sequence[Base], least_moved: int, split: bool
+) -> list[Group]:
     """In the order in which they run. A smaller base than `least_moved` moves only as a whole."""
-    grouping = _Grouping(bases, least_moved)
+    grouping = _Grouping(bases, least_moved, split)
     for step in reversed(steps):
         grouping.add(step)
     return grouping.groups[::-1]

@@ -86,7 +86,7 @@ class HostTarget:
                 own = partial(_Launch, structure={"sum_": sum_}, table=table, work=parts * kept)
                 blocks = min(1 + 16 * parts * kept // _TASK_WORK, _MOST_TASKS, kept)
                 before.append(own(start_sums, blocks=blocks))
-                wanted = {"sum_": sum_._replace(wanted=access.code)}
+                wanted: dict[str, Hashable] = {"sum_": sum_._replace(wanted=access.code)}
                 after.append(own(finish_sums, structure=wanted, blocks=blocks))
             uniform = strides[-1] == 0 and (n < loop.loads or (n >= stores and along))
             flags |= UNIFORM if uniform else 0 if strides[-1] == size else STRIDED

@@ -58,9 +58,9 @@ class Fusion:
         self._bases = [b._replace(alive=True) if n in later else b for n, b in enumerate(bases)]
         self.constants = sum(x.words for call, *_ in self._statements for x in call.operands)
 
-    def _fused(self, least_moved: int) -> tuple[list[Group], list[Loop]]:
+    def _fused(self, least_moved: int, *, split: bool = False) -> tuple[list[Group], list[Loop]]:
         steps = steps_of(self._statements, self._bases, least_moved)
-        groups = groups_of(steps, self._bases, least_moved)
+        groups = groups_of(steps, self._bases, least_moved, split)
         self.last_stored = [group.stored[0].number for group in groups]
         return groups, list(map(loop_of, groups))
 

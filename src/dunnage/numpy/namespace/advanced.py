@@ -76,7 +76,7 @@ def _offsets(parts: list[Any], tape: Any, array: Any) -> Any:
     """
     if not _within_bounds(array, parts):
         return None
-    key, indices, numbers, axis = list[Any](), {}, [], 0
+    key, indices, numbers, axis = list[Any](), dict[int, Any](), [], 0
     for number, (part, axes) in enumerate(zip(parts, _axes(array, parts), strict=True)):
         if type(part) is ndarray or type(part) in _INTEGERS:
             own = part.nonzero() if _is_mask(part) else [part]
@@ -126,7 +126,7 @@ def read(array: ndarray, key: Any) -> Any:
 
 
 def _read_split(array: Any, parts: list[Any], tape: Any) -> Any:
-    if (mask := _sole_mask(parts)) is not None:
+    if (mask := _sole_mask(parts)) is not None and not masks.are_better_routed(array, mask):
         return masks.selected(moved_to(array, tape), moved_to(mask, tape))
     offsets = partial(_offsets, parts, tape)
     if array.nbytes < settings.split_bytes and remote_among(parts):
@@ -185,7 +185,7 @@ def at_places(array: ndarray, key: Any, value: Any, ufunc: np.ufunc | None) -> b
         return True
     if not array.size:
         return False
-    if mask is not None and ufunc is None:
+    if mask is not None and ufunc is None and not masks.are_better_routed(array, mask):
         return masks.put(array, moved_to(mask, tape), moved_to(value, tape))
     return _write_split(array, parts, moved_to(value, tape), ufunc)
 

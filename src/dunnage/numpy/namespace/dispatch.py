@@ -121,7 +121,7 @@ def _identity(n: Any, dtype: Any = None) -> Any:
 
 def _making(function: Function) -> Function:
     usual, name = by_numpy(function), function.__name__
-    own = {"load": files.load, "identity": _identity}.get(name) or vars(ranges).get(name)
+    own: Any = {"load": files.load, "identity": _identity}.get(name) or vars(ranges).get(name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result, tape = NotImplemented, settings.tape

@@ -63,7 +63,7 @@ def drawn(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     given = {n: x if n in arrays else replaced(x, readable) for n, x in given.items()}
     if name == "choice" and not (
-        np.ndim(given.get("a")) < 2 and is_supported(np.asarray(given.get("a")))
+        np.ndim(given.get("a", 0)) < 2 and is_supported(np.asarray(given.get("a")))
     ):
         return None
     bits = getattr(generator, "bit_generator", None)

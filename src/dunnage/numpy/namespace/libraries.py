@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...profiling import note_gather
 from ..recording.arrays import ndarray
 from ..recording.settings import HOST
+from ..recording.storage import over
+from ..recording.transfers import download_all
 from .fallback import gathered, lent, move_to_host
 
 # Their compiled code takes only plain arrays, and often asks for writable ones that it only reads.
@@ -24,6 +27,7 @@ _VIEW_MAKERS = (
     ("numpy.ma.core", "__new__"),
     ("numpy.matrixlib.defmatrix", "__new__"),
 )
+_READERS = ("numpy", "matplotlib", "pandas")
 _PANDAS_CONSTRUCTORS = ("pandas.core.construction", "pandas.core.frame")
 
 # Plain NumPy's `shuffle` would swap two views of our rows, and so lose one. It only warns of that.
@@ -40,11 +44,18 @@ def is_borrower(caller: FrameType) -> bool:
 
 def _makes_a_view(caller: FrameType) -> bool:
     known = (_module(caller), caller.f_code.co_name) in _VIEW_MAKERS
-    return known and _module(caller.f_back).partition(".")[0] not in (
-        "numpy",
-        "matplotlib",
-        "pandas",
-    )
+    return known and _module(caller.f_back).partition(".")[0] not in _READERS
+
+
+def _with_our_strides(array: ndarray) -> NDArray[Any]:
+    """A library gives `as_strided` strides that it has read from our array."""
+    storage = array._storage
+    if storage.tape is HOST:
+        return lent(array)
+    note_gather(storage.nbytes, storage.tape.device, "as_strided")
+    download_all(storage, memory := np.empty(storage.nbytes, np.uint8))
+    memory.flags.writeable = False
+    return over(memory, array._form, array._offset)
 
 
 def _pandas_would_copy(caller: FrameType) -> bool:
@@ -61,6 +72,8 @@ def plain_for(
         if _makes_a_view(caller):
             move_to_host(array._storage, caller.f_code.co_name)
             return lent(array)
+        if (_module(caller), caller.f_code.co_name) == _VIEW_MAKERS[0]:
+            return _with_our_strides(array)
         if array._storage.tape is HOST and is_borrower(caller):
             return lent(array)
     if copy is False:

@@ -32,8 +32,9 @@ def vector_product(x: Any, y: Any) -> Any:
     if type(x) is type(y) is ndarray and x._form is not None and y._form is not None:
         floats = x.dtype.char in "fd" and y.dtype.char in "fd"
         if floats and x.shape == y.shape and x.ndim == 1:
-            terms = compute(np.multiply, (x, y))
-            return None if terms is None else reduce(np.add, terms)
+            # The terms are gone before the sum is read, so they are never stored.
+            total = reduce(np.add, compute(np.multiply, (x, y)), keepdims=True)
+            return None if total is None else element(total)
     return None
 
 

@@ -86,8 +86,8 @@ def _vdot(a: Any, b: Any, /) -> Any:
     b = asarray(b)
     if type(b) is not ndarray or a.size != b.size:
         return None
-    terms = a.conj() * b.reshape(a.shape)
-    return terms.sum(dtype=terms.dtype)
+    dtype = np.result_type(a.dtype, b.dtype)
+    return (a.conj() * b.reshape(a.shape)).sum(dtype=dtype, keepdims=True).ravel()[0]
 
 
 def _searched(block: Any, table: Any, side: Any) -> Any:
@@ -165,7 +165,7 @@ def split_ufunc(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
     given = [x if type(x) in SCALARS else asarray(x) for x in inputs]
     if not all(type(x) is ndarray or type(x) in SCALARS for x in given):
         return None
-    arrays = [x for x in given if type(x) is ndarray]
+    arrays: list[Any] = [x for x in given if type(x) is ndarray]
     with np.errstate(all="ignore"):
         tiny = ufunc(
             *(

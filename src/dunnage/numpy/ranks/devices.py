@@ -96,7 +96,6 @@ def take_role() -> Worker | None:
     atexit.register(_leader.dismiss)
     os.register_at_fork(after_in_child=_go_alone)
     hide_other_ranks()
-    configure_from_environment()
     return None
 
 

@@ -2,14 +2,16 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ...comm import Group, Meeting, deliver, split
+from ...kernel import BYTES_SENT, EXCHANGES, counters
 from ...memory import Gpu, View
-from ...packing import recall, remember
+from ...packing import Cache
 from ...routes import PreparedExchange, Runner, listed_exchange
 from ..splitting import End, Parts, Strided, Transfer
 
@@ -23,12 +25,22 @@ _BYTE = np.dtype(np.uint8)
 Slot = tuple[int, int]
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """A profile counts the messages that carry arrays' values, and not the commands."""
+    before = counters[EXCHANGES], counters[BYTES_SENT]
+    yield
+    counters[EXCHANGES], counters[BYTES_SENT] = before
+
+
 class Peers:
     """The runners of one group. All ranks ask for the same ones in the same order."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self._runners: tuple[dict[int, Runner], ...] = ({}, {})
+        # Not in the process's cache, where one plan's many exchanges could push that plan out.
+        self.prepared = Cache(256)
 
     def runner(self, graph: int, large: bool, ranks: Sequence[int]) -> Runner:
         """`graph` stands for all ranks' peers."""
@@ -36,7 +48,7 @@ class Peers:
         if graph not in known:
             if len(known) >= _MOST_RUNNERS[large]:
                 known.pop(next(iter(known))).close(False)
-            with Meeting(self.group, "an exchange") as meeting:
+            with uncounted(), Meeting(self.group, "an exchange") as meeting:
                 pass
             known[graph] = Runner("exchange", meeting.open(self.group), ranks)
         return known[graph]
@@ -70,7 +82,8 @@ class Peers:
         exchanges = [Exchange(self, each, parts) for each in transfers]
         own = [(hash((self.group.rank, *each.ranks)), each.load) for each in exchanges]
         totals = self.group.reduce(own, _combined) if exchanges else []
-        for exchange, (exchange.graph, exchange.load) in zip(exchanges, totals, strict=True):
+        for exchange, total in zip(exchanges, totals, strict=True):
+            exchange.graph, exchange.load = total
             exchange.rounds = max(1, -(-exchange.load // _ROUND_BYTES[parts.has_gpu]))
         return exchanges
 
@@ -108,13 +121,13 @@ class Exchange:
         """Give the slots' places and sizes. Equal exchanges use the moves of a `shared` one."""
         self._places = list(zip(gpus, sizes, strict=True))
         self._on_host = not any(gpus)
-        key = (Exchange, self._peers.group.rank, self._transfers, *self._places, self.rounds)
+        cache, key = self._peers.prepared, (self._transfers, *self._places, self.rounds)
         listed = any(type(ends[0].region) is not Strided for ends in self._transfers)
-        self._prepared: list[PreparedExchange] = recall(key) or [
+        self._prepared: list[PreparedExchange] = cache.recall(key) or [
             self._round(n) for n in range(self.rounds * bool(self._transfers))
         ]
         if shared and not listed:
-            remember(key, self._prepared, nbytes=4000 * len(self._transfers) * self.rounds)
+            cache.remember(key, self._prepared, nbytes=4000 * len(self._transfers) * self.rounds)
         del self._transfers
 
     def _views(self, addresses: Sequence[int]) -> list[View]:

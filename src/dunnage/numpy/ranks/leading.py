@@ -78,7 +78,7 @@ class Leader:
             )
         receipts = [_dropped.popleft() for _ in range(len(_dropped))]
         _receipts.difference_update(receipts)
-        command = (name, array("q", [each.number for each in receipts]).tobytes(), *arguments)
+        command: Any = (name, array("q", [each.number for each in receipts]).tobytes(), *arguments)
         text = pickle.dumps(command, pickle.HIGHEST_PROTOCOL) if self.ranks > 1 else b""
         try:
             self.worker.commands.send(text)

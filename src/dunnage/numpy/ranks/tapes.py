@@ -2,13 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ...layout import Distribution
 from ...memory import Buffer
-from ...profiling import listeners, users_line
+from ...profiling import listeners, timed, users_line
 from ..forms import Form, Ints, address_of, form_of
 from ..fusion import Statement, plan_for
 from ..recording import calls
@@ -33,6 +34,8 @@ from .blocks import element_of
 from .leading import Handle, Leader
 from .workers import Worker
 
+_PLANNING, _UNTIMED = ("(planning)", 0, ""), nullcontext()
+
 
 class SplitTape(Tape):
     """A storage's `memory` is a handle. All split tapes have their leader's lock."""
@@ -41,7 +44,7 @@ class SplitTape(Tape):
         described = leader.ask(Worker.describe, parts)
         self.devices = {part: name for part, (name, _) in described.items()}
         # Ranks may share their memory. An array that is larger than this is allocated at its line.
-        self._room = min(room for _, room in described.values())
+        self._room: int = min(room for _, room in described.values())
         super().__init__(parts.devices, None, split=True)
         self.leader, self.parts, self.lock = leader, parts, leader.lock
         # The latest that were worked out for plain index arrays.
@@ -70,7 +73,7 @@ class SplitTape(Tape):
                     storage.slot, storage.written, storage.fixed = -1, False, False
                 self.statements, self.constants, self.storages = [], [], []
                 raise
-            self.job = Job(self, plan, storages, tuple, handles)
+            self.job = Job(self, plan, storages, lambda: None, handles)
             self.job.finish()
             self.leader.keep_pace()
         return []
@@ -85,8 +88,8 @@ class SplitTape(Tape):
         wanted: Placement | None = None,
     ) -> tuple[SplitPlan, list[Handle]]:
         """Also gives the handles that `moved` names. A new first storage goes where `wanted`."""
-        leader, memories = self.leader, [storage.memory for storage in storages]
-        roots = [(s.form, m and m.placement) for s, m in zip(storages, memories, strict=True)]  # type: ignore[attr-defined]
+        leader, memories = self.leader, list[Any](storage.memory for storage in storages)
+        roots = [(s.form, m and m.placement) for s, m in zip(storages, memories, strict=True)]
         if wanted is not None:
             roots[0] = (storages[0].form, wanted)
         for storage in storages:
@@ -94,17 +97,18 @@ class SplitTape(Tape):
                 storage.check()
         generation = margins.generation, leader.epoch
         setting = Setting(self.parts, settings.split_bytes, tuple(roots), generation)
-        plan = plan_for(statements, states, most, SplitPlan, setting)
-        if plan.handle is None:
-            leader.tell("load", (handle := Handle()).number, plan.outline)
-            plan.handle = handle
+        with timed(_PLANNING, inner=True) if listeners else _UNTIMED:
+            plan = plan_for(statements, states, most, SplitPlan, setting)
+            if plan.handle is None:
+                leader.tell("load", (handle := Handle()).number, plan.outline)
+                plan.handle = handle
         handles: list[Any] = [memories[n] or Handle() for n, _ in plan.moved]
         for handle, placement in zip(handles, plan.results, strict=True):
             handle.placement = placement
         for n in plan.written_bases:
             leader.written.add(storages[n])
             if memories[n] is not None:
-                memories[n].changed()  # type: ignore[union-attr]
+                memories[n].changed()
         named = (plan.handle, *[memories[n] for n in plan.given], *handles)
         numbers = array("q", [each.number for each in named]).tobytes()
         lines = self.lines if constants else {0: users_line("copy")} if listeners else {}

@@ -18,7 +18,7 @@ from ...routes import PeerError
 from ..recording.jobs import EARLIER, Line
 from ..recording.transfers import uploaded
 from ..splitting import Outline, PartProgram, Parts, Placement
-from .exchanges import Exchange, Peers
+from .exchanges import Exchange, Peers, uncounted
 from .parts import tapes_of
 
 # By part, the buffers of one storage on this rank.
@@ -66,7 +66,7 @@ class LoadedPlan:
     """This rank's programs for an outline. Making one is collective."""
 
     def __init__(self, outline: Outline, peers: Peers) -> None:
-        self._outline, self._tapes = outline, tapes_of(outline.parts, peers.group.rank)
+        self.outline, self._tapes = outline, tapes_of(outline.parts, peers.group.rank)
         self._programs = programs = {
             part: PartProgram(outline, part, tape.gpu) for part, tape in self._tapes.items()
         }
@@ -113,7 +113,7 @@ class LoadedPlan:
         self, constants: bytes, given: list[Blocks], lines: dict[int, Line] | None
     ) -> list[Blocks]:
         """The blocks of the bases that are kept. With `lines`, each step counts for its own."""
-        outline, words, kept = self._outline, {}, [Blocks() for _ in self._outline.kept]
+        outline, words, kept = self.outline, {}, [Blocks() for _ in self.outline.kept]
         held = []
         for part, program in self._programs.items():
             pairs = zip(outline.given, given, strict=True)
@@ -189,21 +189,26 @@ class Worker:
             if is_interrupt(error):
                 raise
             answers = {-1 - self.rank: Failure.of(error, self.rank)}
-        return self.peers.group.reduce(answers, operator.or_)
+        with uncounted():
+            return self.peers.group.reduce(answers, operator.or_)
 
     def do(self, function: Callable[..., Any], *arguments: Any) -> None:
         """function(worker, ...), which rank 0 does not wait for."""
         function(self, *arguments)
 
     def load(self, number: int, outline: Outline) -> None:
-        self.objects[number] = LoadedPlan(outline, self.peers)
+        with uncounted():
+            self.objects[number] = LoadedPlan(outline, self.peers)
 
     def run(self, numbers: bytes, constants: bytes) -> None:
         """The numbers are a plan's, its given bases' and those of the bases that it keeps."""
         objects, (first, *others) = self.objects, array("q", numbers)
         plan: LoadedPlan = objects[first]
-        count = len(plan._outline.given)
-        kept = plan.run(constants, [objects.pop(n, {}) for n in others[:count]], self.lines)
+        count = len(plan.outline.given)
+        # Only rank 0 knows of the script's plain arrays.
+        kept = plan.run(constants, [objects.get(n, {}) for n in others[:count]], self.lines)
+        for number in others[:count]:
+            objects.pop(number, None)
         objects.update(zip(others[count:], kept, strict=True))
 
     def allocate(self, number: int, placement: Placement, parts: Parts) -> dict[int, Any]:

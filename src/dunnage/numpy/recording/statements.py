@@ -243,7 +243,7 @@ def assign(out: ndarray, value: Any) -> bool:
         value = np.asarray(value).astype(out.dtype).ravel()[0]
     large = tape.split and type(value) is np.ndarray and value.nbytes > REPLICATED_BYTES
     if large and (value.shape, value.dtype) == (form.shape, form.dtype) and value.flags.forc:
-        tape.write(out, np.require(value, requirements="A"))  # type: ignore[attr-defined]
+        tape.write(out, np.require(value, requirements="A"))
         return True
     value = _brought(value, tape)
     return record(calls.assignment(out._form, _kind(value)), tape, [value], out) is not None

@@ -62,7 +62,8 @@ def downloaded(array: ndarray) -> NDArray[Any]:
     if not form.size:
         return np.empty(form.shape, form.dtype)
     if tape.split:
-        tape.download(array, result := np.empty_like(form.stand_in(), subok=False))
+        result: NDArray[Any] = np.empty_like(form.stand_in(), subok=False)
+        tape.download(array, result)
         return result
     if not form.is_dense:
         call = calls.conversion(form, form.dtype, "K")

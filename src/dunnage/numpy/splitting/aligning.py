@@ -14,6 +14,7 @@ from .outlines import BUFFERED, GHOSTS, OWN, Task, check_size, copy_loop
 from .placements import (
     Parts,
     Placement,
+    bounds_of,
     counted,
     cut_at,
     dense_strides,
@@ -51,6 +52,14 @@ class Aligning:
         self.fixed = {n for n, placement in enumerate(self.placements) if placement is not None}
         self.tasks: list[Task] = []
         self._statement = 0
+        self._expected: dict[Ints, Distribution] = {}
+
+    def expect(self, loop: Loop) -> None:
+        """A temporary is best cut like the old array that it goes into."""
+        stores = range(loop.loads, loop.loads + len(loop.results))
+        old = [n for n in stores if self.placements[loop.accesses[n].base] is not None]
+        for _, share, _ in self._candidates(loop, old, ()):
+            self._expected.setdefault(loop.shape, share)
 
     def placement(self, base: int) -> Placement:
         if self.placements[base] is None:
@@ -109,8 +118,8 @@ class Aligning:
             if small or self._axes(store, loop.shape) is None:
                 self.placement(store.base)
         old = [n for n, a in enumerate(stores, loop.loads) if self.placements[a.base] is not None]
-        free = range(len(loop.shape)) if len(old) == len(stores) else ()
-        free = [axis for axis in free if loop.reduced[axis] or not loop.sums]
+        axes = range(len(loop.shape) if len(old) == len(stores) else 0)
+        free = [axis for axis in axes if loop.reduced[axis] or not loop.sums]
         if found := list(self._candidates(loop, old, free))[:1]:
             return found[0]
         covering = [n for n, a in enumerate(loop.accesses[: loop.loads]) if all(a.strides)]
@@ -118,6 +127,9 @@ class Aligning:
         if found:
             best = max(map(_rating, found))
             equals = list({each[:2]: each for each in found if _rating(each) == best}.values())
+            expected, first = self._expected.get(loop.shape), equals[0][1]
+            if len(equals) > 1 and expected and _are_near(expected, first):
+                return loop, expected, equals[0][2]
             # Of a stencil's shifted slices, that in the middle.
             return sorted(equals, key=lambda each: sum(map(sum, each[1].edges)))[len(equals) // 2]
         for n, store in enumerate(stores, loop.loads):
@@ -223,6 +235,17 @@ class Aligning:
 def _rating(candidate: tuple[Loop, Distribution, bool]) -> tuple[bool, int]:
     _, share, chosen = candidate
     return chosen, math.prod(len(filled(share, axis)) for axis in share.axes)
+
+
+def _are_near(first: Distribution, second: Distribution) -> bool:
+    if (first.shape, first.axes, first.grid, first.owners) != (
+        second.shape,
+        second.axes,
+        second.grid,
+        second.owners,
+    ):
+        return False
+    return bool(np.abs(bounds_of(first)[1] - bounds_of(second)[1]).max() <= 2)
 
 
 def _same_blocks(first: Distribution, second: Distribution) -> bool:

@@ -1,7 +1,7 @@
 """Where an array's blocks lie. A block's owner is a part: one device of one rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -80,7 +80,7 @@ def _shared(distribution: Distribution) -> Distribution:
     return distribution
 
 
-def cut_at(shape: Ints, edges: dict[int, Sequence[int]], owners: Sequence[int]) -> Distribution:
+def cut_at(shape: Ints, edges: Mapping[int, Sequence[int]], owners: Sequence[int]) -> Distribution:
     """`edges` has the split axes, in the order in which the owners count them."""
     cuts = {axis: each for axis, each in edges.items() if len(each) > 2}
     run = range(owners[0], owners[0] + len(owners))
@@ -115,7 +115,7 @@ def picked(distribution: Distribution, places: dict[int, Any]) -> list[int]:
 def filled(distribution: Distribution, axis: int) -> list[int]:
     """The places of the blocks that have points along an axis."""
     edges = edges_of(distribution).get(axis, (0, 1))
-    return np.flatnonzero(np.diff(edges)).tolist()  # type: ignore[no-any-return]
+    return np.flatnonzero(np.diff(edges)).tolist()
 
 
 def counted(distribution: Distribution, axes: Sequence[int]) -> Distribution:
@@ -143,7 +143,7 @@ def spread(shape: Ints, parts: Parts, axes: Ints | None = None) -> Distribution:
         return cut_at(shape, {longest[0]: edges}, range(count))
     grid = least_halo(count, [lengths[n] for n in cut], [1] * len(cut), corners=False)
     edges_along = {n: even_edges(shape[n], ways) for n, ways in zip(cut, grid, strict=True)}
-    return cut_at(shape, dict(edges_along), range(count))
+    return cut_at(shape, edges_along, range(count))
 
 
 @lru_cache(maxsize=4096)

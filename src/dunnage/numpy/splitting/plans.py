@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ...layout import Distribution
 from ..forms import Form, Ints
-from ..fusion import Base, Buffers, Fusion, Statement, target_for
+from ..fusion import Base, Buffers, Fusion, GpuTarget, HostTarget, Statement
 from .aligning import Aligning
 from .outlines import Outline, with_exchanges
 from .placements import Parts, Placement
@@ -56,9 +56,12 @@ class SplitPlan(Fusion):
     ) -> None:
         super().__init__(statements, bases, count)
         parts, bases = setting.parts, self._bases
-        groups, loops = self._fused(target_for(None).least_moved)
+        least_moved = (GpuTarget if parts.has_gpu else HostTarget).least_moved
+        groups, loops = self._fused(least_moved, split=True)
         aligning = Aligning(setting.roots, parts, setting.split_bytes)
         buffers = Buffers(bases, loops, 0)
+        for loop in loops:
+            aligning.expect(loop)
         for number, (group, loop) in enumerate(zip(groups, loops, strict=True)):
             list(buffers.placed(number, group.moved, loop))
             aligning.add(loop, list(group.moved), self.last_stored[number])

@@ -54,11 +54,11 @@ class Runs:
 
     def share(self, number: int, count: int) -> "Runs":
         ends = self.lengths.cumsum()
-        span = (
+        first, stop = (
             self.nbytes * n // count & -16 if n < count else self.nbytes
             for n in (number, number + 1)
         )
-        starts, stops = np.clip([ends - self.lengths, ends], *span)
+        starts, stops = np.clip([ends - self.lengths, ends], first, stop)
         kept = starts < stops
         return Runs((self.offsets + starts - ends + self.lengths)[kept], (stops - starts)[kept])
 

@@ -132,7 +132,7 @@ def scanned(ufunc: np.ufunc, array: ndarray, axis: int, dtype: Any) -> Any:
         others = tuple(n for n in range(array.ndim) if n != axis)
         lines = split_as(totals.array, spread(blocks.shape, tape.parts, others))
         running = mapped(_accumulated, [lines], totals.array._form, ufunc, axis)
-        before = split_as(np.roll(running, 1, axis), blocks)  # type: ignore[arg-type]
+        before = split_as(np.roll(running, 1, axis), blocks)
         on_blocks(_carry, [result, before], ufunc, axis, written=1)
     return result.array
 

@@ -22,6 +22,12 @@ def _count(box: Any, mask: Any) -> int:
     return int(np.count_nonzero(mask))
 
 
+def are_better_routed(array: Any, mask: Any) -> bool:
+    """Whether its few values had better travel alone, than all rows to their parts."""
+    own = distribution_of(array) if array._storage.tape.split else None
+    return own is not None and own.axes not in ((), (0,)) and 4 * np.count_nonzero(mask) < mask.size
+
+
 def _by_rows(array: Any, mask: Any) -> tuple[Split, Split, Distribution]:
     """Both, and the distribution of the values that the mask selects."""
     parts, rest = array._storage.tape.parts, array.shape[mask.ndim :]

@@ -38,8 +38,8 @@ def route_for(array: Any, key: Sequence[Any], offsets: Offsets, written: Any = N
             names.append((handle.version, part._form, part._offset))
             kept = handle.routes
         else:
-            values = np.ascontiguousarray(readable(part))
-            names.append((values.shape, values.dtype, hashlib.blake2b(values).digest()))
+            values = readable(part)
+            names.append((values.shape, values.dtype, hashlib.blake2b(values.tobytes()).digest()))
     lying = (handle_of(array).placement, array._form, array._offset)
     name = (*names, *lying, str(written), tape.leader.epoch)
     if name not in kept:

@@ -56,7 +56,7 @@ def counting(tape: Any, length: int) -> Any:
     return made_by(evenly_spaced, tape, dense_form((length,), np.dtype(np.intp)), np.arange(2))
 
 
-def uniform(box: Box, shape: Ints, bits: Any, state: Any, bounds: tuple[float, ...]) -> Any:
+def uniform(box: Box, shape: Ints, bits: Any, state: Any, bounds: Any) -> Any:
     """From a generator that can skip ahead, and takes one step for each number."""
     generator, values, at = np.random.Generator(bits(0)), np.empty(list(map(len, box))), 0
     generator.bit_generator.state = state
