@@ -153,6 +153,22 @@ def test_fusing_takes_no_more_arrays_than_numpy(program, monkeypatch):
     assert peak_of(program, dnp) <= peak_of(program, np) + (35 << 20)
 
 
+def test_a_loop_on_arrays_from_numpy_allocates_nothing_after_its_first_passes(monkeypatch):
+    dnp.configure("cpu")
+    dn.release_memory()
+    monkeypatch.setattr("dunnage.memory.devices.arenas._ALLOWANCE", 0)
+    allocated, allocate = [], dn.memory.Arena._allocated
+    monkeypatch.setattr(
+        dn.memory.Arena, "_allocated", lambda *a: allocated.append(a) or allocate(*a)
+    )
+    u = dnp.array(np.ones((800, 800)))
+    for _ in range(5):
+        allocated.clear()
+        u[::2] = u[::-2] + u[1::2]
+        dnp.synchronize()
+    assert not allocated
+
+
 def test_zeros_that_are_never_written_take_no_room():
     dnp.configure("cpu")
     with dn.profile() as profile:

@@ -12,6 +12,7 @@ import dunnage as dn
 import dunnage.numpy as dnp
 from dunnage.numpy.ranks import routes
 from dunnage.numpy.recording.settings import settings
+from dunnage.numpy.splitting import SplitPlan
 
 RANKS = settings.default.parts.ranks if settings.default.split else 1
 DEVICES = os.environ.get(
@@ -91,6 +92,7 @@ def test_a_stencil_takes_one_exchange_of_only_the_cells_that_it_needs(xp):
         ("w = u.reshape(32, 2, 32, 2).sum((1, 3))", 0),
         ("np.linalg.norm(u), u[::-1].max(), np.vdot(u, u)", 0),
         ("w = np.pad(u, 1)", 0),
+        ("mask = np.eye(64, dtype=bool); u[mask] = u[mask] * 2", 300),
         ("w = np.cumsum(u, 1)", 64),
     ],
 )
@@ -128,6 +130,25 @@ def test_a_spectral_step_takes_one_exchange_for_each_transform(xp):
 
     step()
     assert counted(step).exchanges == 2
+
+
+def test_a_step_is_not_planned_again_for_an_offset_that_moves(xp, monkeypatch):
+    def run(module, steps):
+        u, history = fields[module]
+        for t in steps:
+            for _ in range(12):
+                u += module.roll(u, 1, 0) / 8 - module.roll(u, 1, 1) / 8
+            history[t] = u[5] * history[t - 1]
+            u /= u.max()
+
+    fields = {module: (module.array(VALUES), module.ones((20, 64))) for module in (xp, np)}
+    run(xp, range(1, 12))
+    planned, make = [], SplitPlan.__init__
+    monkeypatch.setattr(SplitPlan, "__init__", lambda *a: planned.append(a[3]) or make(*a))
+    run(xp, range(12, 20))
+    assert max(planned) <= 3
+    run(np, range(1, 20))
+    assert_same(*fields.values())
 
 
 def test_a_route_is_kept_while_its_index_is_unchanged(xp, monkeypatch):

@@ -54,6 +54,7 @@ class Arena:
         self._idle: dict[int, list[tuple[int, Any]]] = {}
         self._idle_bytes = 0
         self._in_use: dict[int, _Receipt] = {}
+        self._others: set[weakref.ref[Buffer]] = set()
         # No Python runs when a buffer comes here, so that cannot swallow a KeyboardInterrupt.
         self._returned: deque[_Receipt] = deque()
         self._demands: deque[int] = deque(maxlen=_RECENT_DEMANDS)
@@ -128,8 +129,17 @@ class Arena:
                 receipt.keep = None
             if self._idle_bytes > _ALLOWANCE:
                 # A loop that has dropped all its large arrays has most likely ended.
-                going_on = any(each.size > _LARGE for each in [*self._in_use.values()])
+                self._others = {each for each in self._others if each() is not None}
+                large = (each.size > _LARGE for each in [*self._in_use.values()])
+                going_on = bool(self._others) or any(large)
                 self._shrink(_ALLOWANCE + sum(self._demands) * going_on)
+
+    def count_in(self, buffer: Buffer) -> None:
+        """It was allocated elsewhere. While it lives, a loop may be going on with it."""
+        if buffer.size > _LARGE:
+            with self._lock:
+                self._others = {each for each in self._others if each() is not None}
+                self._others.add(weakref.ref(buffer, self._take_back))
 
     def make_room(self, size: int) -> None:
         """For memory that is allocated elsewhere."""

@@ -7,7 +7,7 @@ same array only at the same index, unless it writes into a new buffer.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ from .statements import Base
 # Storing an element and loading it again takes about as long as this many instructions.
 _STORE_COST = 32
 _MOST_TOUCHES, _MOST_CANDIDATES = 24, 12
+
+# For a small part of an array: what differs between two such parts that lie on different ranks.
+WallOf = Callable[[View], object]
 
 
 @dataclass(eq=False, slots=True)
@@ -61,9 +64,9 @@ class _Touches(list[_Touch]):
 
 
 class _Grouping:
-    def __init__(self, bases: Sequence[Base], least_moved: int, split: bool) -> None:
+    def __init__(self, bases: Sequence[Base], least_moved: int, wall_of: WallOf) -> None:
         self.groups: list[Group] = []
-        self._bases, self._least_moved, self._split = bases, least_moved, split
+        self._bases, self._least_moved, self._wall_of = bases, least_moved, wall_of
         self._reads: defaultdict[int, _Touches] = defaultdict(_Touches)
         self._writes: defaultdict[int, _Touches] = defaultdict(_Touches)
 
@@ -131,10 +134,11 @@ class _Grouping:
             self._lowest(step, access),
             {target.base, *(r.view.base for r in step.reads)},
         )
-        # Two small parts of split arrays may lie on different ranks.
-        nbytes = self._bases[target.base].nbytes
-        small = self._split and 2 * call.target.nbytes <= nbytes
-        wall = (nbytes, target.offset, target.strides) if small else None
+        wall = (
+            self._wall_of(target)
+            if 2 * call.target.nbytes <= self._bases[target.base].nbytes
+            else None
+        )
         for group in self.groups[lowest : lowest + _MOST_CANDIDATES]:
             alike = (group.shape, group.order, group.wall) == (call.shape, order, wall)
             sums_agree = not (call.reduced and group.reduced) or call.reduced == group.reduced
@@ -178,10 +182,10 @@ class _Grouping:
 
 
 def groups_of(
-    steps: Sequence[Step], bases: Sequence[Base], least_moved: int, split: bool
+    steps: Sequence[Step], bases: Sequence[Base], least_moved: int, wall_of: WallOf
 ) -> list[Group]:
     """In the order in which they run. A smaller base than `least_moved` moves only as a whole."""
-    grouping = _Grouping(bases, least_moved, split)
+    grouping = _Grouping(bases, least_moved, wall_of)
     for step in reversed(steps):
         grouping.add(step)
     return grouping.groups[::-1]

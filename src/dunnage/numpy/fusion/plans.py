@@ -10,7 +10,7 @@ from ...packing import recall, remember
 from .buffers import Buffers
 from .dataflow import steps_of
 from .gpu import GpuTarget
-from .grouping import Group, groups_of
+from .grouping import Group, WallOf, groups_of
 from .host import HostTarget
 from .loops import Loop, TooLargeError, loop_of
 from .statements import Base, Statement
@@ -58,9 +58,11 @@ class Fusion:
         self._bases = [b._replace(alive=True) if n in later else b for n, b in enumerate(bases)]
         self.constants = sum(x.words for call, *_ in self._statements for x in call.operands)
 
-    def _fused(self, least_moved: int, *, split: bool = False) -> tuple[list[Group], list[Loop]]:
+    def _fused(
+        self, least_moved: int, wall_of: WallOf = lambda view: None
+    ) -> tuple[list[Group], list[Loop]]:
         steps = steps_of(self._statements, self._bases, least_moved)
-        groups = groups_of(steps, self._bases, least_moved, split)
+        groups = groups_of(steps, self._bases, least_moved, wall_of)
         self.last_stored = [group.stored[0].number for group in groups]
         return groups, list(map(loop_of, groups))
 
@@ -159,19 +161,21 @@ def plan_for(
     most: int,
     kind: Callable[..., F],
     setting: Hashable,
+    cut: int | None = None,
 ) -> F:
     """For all statements if there are at most `most`, and else for about half that many.
 
-    It takes fewer where they would need too much memory. Each state is a Base's fields, or the
-    first. The plan is of that `kind`, which also gets the `setting`.
+    It takes fewer where they would need too much memory, or for a `cut`. Each state is a Base's
+    fields, or the first. The plan is of that `kind`, which also gets the `setting`.
     """
-    key = (statements, states, most, setting)
+    key = (statements, states, most, setting, cut)
     plan: F | None = recall(key)
     if plan is not None:
         plan.repeated = True
         return plan
     bases = [Base(state) if type(state) is int else Base(*state) for state in states]
     count = len(statements) if len(statements) <= most else _best_cut(statements, bases, most)
+    count = min(count, cut or count)
     while True:
         try:
             plan = kind(statements, bases, count, setting)

@@ -20,6 +20,7 @@ from ..recording.storage import Storage
 from ..recording.tapes import REPLICATED_BYTES, Tape
 from ..splitting import (
     EVERY_PART,
+    Drifts,
     Parts,
     Placement,
     Setting,
@@ -47,6 +48,7 @@ class SplitTape(Tape):
         self._room: int = min(room for _, room in described.values())
         super().__init__(parts.devices, None, split=True)
         self.leader, self.parts, self.lock = leader, parts, leader.lock
+        self._drifts = Drifts()
         # The latest that were worked out for plain index arrays.
         self.routes: dict[Any, Any] = {}
 
@@ -62,9 +64,11 @@ class SplitTape(Tape):
     def _run_some(self, most: int) -> list[Storage]:
         with self.leader.turn():
             statements, storages = tuple(self.statements), self.storages
-            states = states_of(storages, floating=False)
+            states, cut = self._drifts.steadied(statements, states_of(storages, floating=False))
             try:
-                plan, handles = self._run(statements, self.constants, storages, states, most)
+                plan, handles = self._run(
+                    statements, self.constants, storages, states, most, cut=cut
+                )
             except BaseException as error:
                 known = isinstance(error, Exception)
                 cause = error if known else RuntimeError("the program was interrupted")
@@ -86,6 +90,7 @@ class SplitTape(Tape):
         states: tuple[Any, ...],
         most: int,
         wanted: Placement | None = None,
+        cut: int | None = None,
     ) -> tuple[SplitPlan, list[Handle]]:
         """Also gives the handles that `moved` names. A new first storage goes where `wanted`."""
         leader, memories = self.leader, list[Any](storage.memory for storage in storages)
@@ -98,7 +103,7 @@ class SplitTape(Tape):
         generation = margins.generation, leader.epoch
         setting = Setting(self.parts, settings.split_bytes, tuple(roots), generation)
         with timed(_PLANNING, inner=True) if listeners else _UNTIMED:
-            plan = plan_for(statements, states, most, SplitPlan, setting)
+            plan = plan_for(statements, states, most, SplitPlan, setting, cut)
             if plan.handle is None:
                 leader.tell("load", (handle := Handle()).number, plan.outline)
                 plan.handle = handle

@@ -105,6 +105,8 @@ def around(plain: NDArray[Any], *, shared: bool, base: ndarray | None = None) ->
     form = form_like(plain)
     memory = Buffer(address_of(plain) + form.low, form.high - form.low, plain)
     storage = Storage(HOST, form, memory)
+    if not shared:
+        HOST.arena.count_in(memory)
     storage.loans = {plain.__class__} if shared else None
     return placed(storage, form, -form.low, base)
 

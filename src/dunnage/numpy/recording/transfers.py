@@ -61,8 +61,9 @@ def downloaded(array: ndarray) -> NDArray[Any]:
         return on_host(array).copy("K")
     if not form.size:
         return np.empty(form.shape, form.dtype)
+    result: NDArray[Any]
     if tape.split:
-        result: NDArray[Any] = np.empty_like(form.stand_in(), subok=False)
+        result = np.empty_like(form.stand_in(), subok=False)
         tape.download(array, result)
         return result
     if not form.is_dense:

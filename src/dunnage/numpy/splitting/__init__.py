@@ -1,6 +1,7 @@
 """From fused loops to each part's kernels and exchanges. Nothing here communicates."""
 
 from .aligning import usual_placement
+from .drifts import Drifts
 from .outlines import Outline
 from .placements import (
     EVERY_PART,
@@ -26,6 +27,7 @@ from .regions import Strided, by_owner, located
 __all__ = [
     "EVERY_PART",
     "Box",
+    "Drifts",
     "End",
     "Outline",
     "PartProgram",

@@ -9,7 +9,7 @@ import numpy as np
 from ...expressions import Accumulator
 from ...layout import Distribution
 from ..forms import Form, Ints, dense_form, memory_order
-from ..fusion import Access, Loop, item_size
+from ..fusion import Access, Loop, View, item_size
 from .outlines import BUFFERED, GHOSTS, OWN, Task, check_size, copy_loop
 from .placements import (
     Parts,
@@ -53,6 +53,21 @@ class Aligning:
         self.tasks: list[Task] = []
         self._statement = 0
         self._expected: dict[Ints, Distribution] = {}
+
+    def wall_of(self, view: View) -> object:
+        """The parts that have some of it, unless all of its base's do."""
+        placement = self.placements[view.base] or self._usual(view.base)
+        reach = reach_of(
+            Access(view.base, view.offset, view.strides, view.code), view.shape, placement
+        )
+        share = reach and share_for(reach, view.shape, placement.distribution)
+        return (
+            view
+            if share is None
+            else None
+            if _busy(share) == _busy(placement.distribution)
+            else share
+        )
 
     def expect(self, loop: Loop) -> None:
         """A temporary is best cut like the old array that it goes into."""
@@ -234,7 +249,11 @@ class Aligning:
 
 def _rating(candidate: tuple[Loop, Distribution, bool]) -> tuple[bool, int]:
     _, share, chosen = candidate
-    return chosen, math.prod(len(filled(share, axis)) for axis in share.axes)
+    return chosen, _busy(share)
+
+
+def _busy(share: Distribution) -> int:
+    return math.prod(len(filled(share, axis)) for axis in share.axes)
 
 
 def _are_near(first: Distribution, second: Distribution) -> bool:

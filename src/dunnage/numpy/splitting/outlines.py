@@ -60,11 +60,22 @@ def check_size(loop: Loop, placements: Sequence[Placement], ways: Ints, parts: P
         raise TooLargeError
 
 
+def _whole(base: int, placement: Placement) -> View:
+    nbytes = math.prod(placement.distribution.shape) * placement.itemsize
+    return View(base, 0, (nbytes,), (1,), "u1")
+
+
 def _view(access: Access, shape: Ints, placement: Placement) -> View:
+    """Its elements, or some more."""
     if not access.jumps:
         return View(access.base, access.offset, shape, access.strides, access.code)
-    nbytes = math.prod(placement.distribution.shape) * placement.itemsize
-    return View(access.base, 0, (nbytes,), (1,), "u1")
+    if (reach := reach_of(access, shape, placement)) is None:
+        return _whole(access.base, placement)
+    strides = dense_strides((*placement.distribution.shape, placement.itemsize), 1)
+    spans = [reach.span(axis, tuple(map(range, shape))) for axis in range(len(strides))]
+    offset = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
+    steps = tuple(span.step * stride for span, stride in zip(spans, strides, strict=True))
+    return View(access.base, offset, tuple(map(len, spans)), steps, access.code)
 
 
 def _buffer_bytes(task: Task) -> int:
@@ -104,8 +115,7 @@ def with_exchanges(tasks: Sequence[Task], placements: Sequence[Placement]) -> It
         for view in views[loop.loads :]:
             own = written.setdefault(view.base, [])
             # So many that comparing with each would take long.
-            whole = Access(view.base, 0, (), "", ((0, 0, 0),))
-            own[:] = [*own, view] if len(own) < 16 else [_view(whole, (), placements[view.base])]
+            own[:] = [*own, view] if len(own) < 32 else [_whole(view.base, placements[view.base])]
         yield task
 
 

@@ -57,8 +57,8 @@ class SplitPlan(Fusion):
         super().__init__(statements, bases, count)
         parts, bases = setting.parts, self._bases
         least_moved = (GpuTarget if parts.has_gpu else HostTarget).least_moved
-        groups, loops = self._fused(least_moved, split=True)
         aligning = Aligning(setting.roots, parts, setting.split_bytes)
+        groups, loops = self._fused(least_moved, aligning.wall_of)
         buffers = Buffers(bases, loops, 0)
         for loop in loops:
             aligning.expect(loop)

@@ -62,7 +62,11 @@ def uniform(box: Box, shape: Ints, bits: Any, state: Any, bounds: Any) -> Any:
     generator.bit_generator.state = state
     for start, run in _runs(box, shape, values):
         generator.bit_generator.advance(start - at)  # type: ignore[attr-defined]
-        run[...] = generator.uniform(*bounds, len(run)) if bounds else generator.random(len(run))
+        run[...] = (
+            generator.uniform(bounds[0], bounds[1], len(run))
+            if bounds
+            else generator.random(len(run))
+        )
         at = start + len(run)
     return values
 
