@@ -13,6 +13,7 @@ test: $(VENV)/has-test
 
 test-openmpi: $(OPEN_MPI)/ready
 	$(OPEN_MPI)/bin/python -m pytest -q -n 2 tests/mpi tests/comm/test_ranks.py tests/comm/test_endings.py \
+		tests/numpy_api/test_run.py::test_the_script_runs_once_as_under_python \
 		-k 'not torch and not dies and not 27 and not mpi-1 and not mpi-3'
 
 lint: $(VENV)/has-lint
@@ -25,6 +26,7 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	$(BOTH_MPIS) benchmarks/packing_cpu.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
 	$(BOTH_MPIS) benchmarks/datatypes.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
 	$(VENV)/bin/python benchmarks/unchanged.py
+	$(VENV)/bin/python benchmarks/split.py
 	$(VENV)/bin/python benchmarks/overheads.py
 	$(VENV)/bin/python benchmarks/growth.py
 	$(VENV)/bin/python benchmarks/permutations_cpu.py

@@ -1,6 +1,7 @@
 """Poisson's equation on a square, by multigrid V-cycles. This is plain NumPy but for the import.
 
 python examples/multigrid.py --levels 12
+dunnage run -n 4 examples/multigrid.py --levels 12
 """
 
 import argparse

@@ -2,6 +2,7 @@
 import.
 
 python examples/vortices.py --size 1024 --steps 500
+dunnage run -n 4 examples/vortices.py --size 1024 --steps 500
 """
 
 import argparse

@@ -35,7 +35,7 @@ FUNCTIONS_TEXT = """# NumPy's functions
 
 Every public name of NumPy works in [`dunnage.numpy`](numpy.md). This page says how each runs on
 large arrays. It is made from the table that the code itself uses. Methods run as the functions of
-the same names do.
+the same names do. For split arrays, see [what moves](split.md#what-moves).
 
 ## Views
 
@@ -83,15 +83,17 @@ not finite. A power of complex128 other than the square gathers.
 
 ## Made on the host
 
-NumPy makes these, and all random numbers, which are then copied to the device.
+NumPy makes these, and all random numbers, which are then copied to the device. Of a split array,
+each rank makes its own block.
 
 {made}
 
 ## Gathered
 
 Any other function runs in NumPy. On the host it uses the array's own memory, so it costs what it
-always did. From a GPU, the array is copied to the host, and whatever the function changes is
-copied back. For over 16 MiB, that gives one `dunnage.GatherWarning` for the line.
+always did. From a GPU or other ranks, the array is copied to the script's host, and whatever
+the function changes is copied back. For over 16 MiB, that gives one
+`dunnage.GatherWarning` for the line.
 """
 
 

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,8 @@ def test_the_commands_run(tmp_path, monkeypatch):
     brief = {"receive": ["--timeout", "0"], "nbody": ["--steps", "1"]}
     with dn.udp.Receiver() as rx:
         for line in lines:
+            if line.startswith("run "):
+                continue
             words = shlex.split(line.replace(":5004", f":{rx.address[1]}").replace(" 5004", " 0"))
             with pytest.raises(SystemExit) as stop:
                 main(words + brief.get(words[0], []))
@@ -62,6 +65,21 @@ def test_the_commands_run(tmp_path, monkeypatch):
         shapes = [rx.receive(10).shape for _ in range(4)]
     # The example of unpack has replaced u.npy by then.
     assert shapes == [(5, 2), (3, 4), (16384, 3), (16384, 3)]
+
+
+def test_the_run_commands_run(tmp_path):
+    (solver := tmp_path / "solver.py").write_text(examples(ROOT / "README.md")[0])
+    text = "".join(page.read_text() for page in PAGES).replace("solver.py", str(solver))
+    mpiexec(2)
+    for line in re.findall(r"^dunnage (run [^#\n]*)", text, re.MULTILINE):
+        run(
+            [
+                sys.executable,
+                "-m",
+                "dunnage",
+                *line.replace("cuda", "sim").replace("-n 8", "-n 2").split(),
+            ]
+        )
 
 
 def documented():

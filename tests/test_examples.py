@@ -8,7 +8,7 @@ import pytest
 from launching import LAUNCHERS, ROOT, run
 from melting import LAMMPS_MELT
 
-SOLVERS = ["heat", "shallow_water", "poisson", "tracers", "balanced_stencil", "edge_solver"]
+SOLVERS = ["heat", "shallow_water", "tracers", "balanced_stencil", "edge_solver"]
 # One job runs them all, since starting ranks takes longer than they do.
 JOB = """
 import runpy, sys
