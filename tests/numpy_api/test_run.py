@@ -83,9 +83,12 @@ def test_two_ranks_share_a_gpu(library):
 def test_the_script_runs_once_as_under_python(tmp_path):
     code = """
     from mpi4py import MPI
-    import atexit
+    import atexit, pickle
 
-    atexit.register(lambda: print("at exit", u.sum()))
+    class Own:
+        pass
+
+    atexit.register(lambda: pickle.dumps(Own()) and print("at exit", u.sum()))
     step()
     print(__name__, sys.argv[1:], sys.path[0], input(), dn.world().size, MPI.COMM_WORLD.size)
     before = leader.ask(process_of, time.process_time)

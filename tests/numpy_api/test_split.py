@@ -132,6 +132,40 @@ def test_a_spectral_step_takes_one_exchange_for_each_transform(xp):
     assert counted(step).exchanges == 2
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "v[np.arange(4094)] = v[2:]; np.add.at(v, np.arange(4095), v[1:]); w = v",
+        "w = a[k], a[:, k], a[k[:3]], a[k, 2:], a[[]], a[k.reshape(8, 8)], c[k % 4, :, k % 32]",
+        "a[k] = a[::-1]; a[:, k] = v[:64]; np.maximum.at(a, k, a.T); a[[3, 3]] = a[:2]; w = a",
+        "np.add.at(c, np.s_[:, k % 32], 1); np.subtract.at(a, [5, 5, 7], a[5]); w = a, c",
+        "w = np.array([[1.0, 2], [3, 4]])[k % 2], np.argmax(a, 0, keepdims=1)",
+        "w = a.astype('i1'); w[a > 0] = np.int64(300); w[k > 9] = w[0][None, None]",
+    ],
+)
+@pytest.mark.parametrize("split_bytes", [0, 300])
+def test_index_arrays_take_rows_and_may_overlap_their_values(device, line, split_bytes):
+    def result(module):
+        arrays = {"a": VALUES, "v": VALUES.ravel(), "c": VALUES.reshape(4, 32, 32), "k": index}
+        names = {"np": module, **{name: module.array(x) for name, x in arrays.items()}}
+        exec(line, names)
+        return names["w"]
+
+    dnp.configure(device, split_bytes)
+    index = np.random.default_rng(2).integers(0, 64, 64)
+    with dn.profile() as profile:
+        ours = result(dnp)
+    assert not profile.gathers
+    assert_same(ours, result(np), layout=False)
+
+
+def test_what_is_made_of_small_arrays_is_split_once_it_is_large(large):
+    x = large.linspace(0, 1, 64)
+    spread = large.broadcast_to(x, (64, 64))
+    results = [*large.meshgrid(x, x), spread + 1, large.sqrt(spread), large.roll(spread, 1, 1)]
+    assert {len(each.blocks) for each in results} == {len(large.ones((64, 64)).blocks)}
+
+
 def test_a_step_is_not_planned_again_for_an_offset_that_moves(xp, monkeypatch):
     def run(module, steps):
         u, history = fields[module]

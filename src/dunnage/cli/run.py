@@ -1,13 +1,17 @@
 """The command `run`: rank 0 runs the script, and the other ranks hold blocks of its arrays."""
 
+import builtins
 import importlib
 import importlib.util
 import os
+import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
 from typing import Annotated, Any
 
 import typer
@@ -96,13 +100,19 @@ def _lead(program: list[str], module: bool, roles: Any, lifeline: Lifeline | Non
 
 def _run_script(program: list[str], module: bool) -> None:
     """As `python` would."""
-    sys.argv = program[:]
-    first = os.getcwd() if module else os.path.dirname(os.path.realpath(program[0]))
-    sys.path[: not sys.flags.safe_path] = [first] * (not sys.flags.safe_path)
-    if module:
-        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+    name, sys.argv = program[0], program[:]
+    # It stays `__main__` for its threads and exit handlers, which may pickle its classes.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"], path = builtins, os.path.abspath(name)
+    is_file = not module and pkgutil.get_importer(path) is None
+    first = os.getcwd() if module else os.path.dirname(os.path.realpath(name)) if is_file else path
+    if not sys.flags.safe_path or not (module or is_file):
+        sys.path[: not sys.flags.safe_path] = [first]
+    if is_file:
+        main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
     else:
-        runpy.run_path(program[0], run_name="__main__")
+        runpy._run_module_as_main(name if module else "__main__", module)  # type: ignore[attr-defined]
 
 
 def _scripts_part(trace: TracebackType | None) -> TracebackType | None:

@@ -63,9 +63,9 @@ def hide_other_ranks() -> None:
     global _hidden
     _hidden = True
     mpi.hide_world()
-    for launcher in LAUNCHERS:
-        for name in (launcher.rank, launcher.size):
-            os.environ.pop(name, None)
+    numbers = (name for launcher in LAUNCHERS for name in (launcher.rank, launcher.size))
+    for name in (*numbers, "TORCHELASTIC_RUN_ID"):
+        os.environ.pop(name, None)
 
 
 def is_launched() -> bool:

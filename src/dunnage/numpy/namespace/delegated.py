@@ -39,7 +39,7 @@ def into(out: Any, result: Any) -> Any:
     """The result, or `out` with its values. None if NumPy must cast them, or if there are none."""
     if result is None or out is None:
         return result
-    if (out.shape, out.dtype) != (result.shape, result.dtype):
+    if not isinstance(out, ndarray) or (out.shape, out.dtype) != (result.shape, result.dtype):
         return None
     out[...] = result
     return out

@@ -80,7 +80,8 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Of a large .npy file. NumPy reads any other, and says what is wrong with it."""
     named, tape = isinstance(file, (str, os.PathLike)), settings.tape
     seekable = os.path.isfile(file) if named else getattr(file, "seekable", bool)()
-    if mmap_mode is not None or not (tape.remote and seekable):
+    usual = mmap_mode is None and len(args) < 2 and kwargs.keys() <= {"allow_pickle"}
+    if not (usual and tape.remote and seekable):
         return NotImplemented
     with open(file, "rb") if named else nullcontext(file) as source:
         before = source.tell()

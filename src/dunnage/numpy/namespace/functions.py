@@ -110,6 +110,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
             return NotImplemented
         for by, along in pairs:
             shifts[along] += int(by)
+    a = a if tape_of([a]) is a._storage.tape else a.copy("K")
     call, tape = calls.rolling(a._form, tuple(map(operator.mod, shifts, shape))), a._storage.tape
     return record_new(call, tape, a, None, False)
 

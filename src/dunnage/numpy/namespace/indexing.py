@@ -19,8 +19,8 @@ from ..recording.settings import HOST, settings
 from ..recording.statements import assign
 from ..recording.transfers import adopted, element
 from . import advanced
-from .advanced import BASIC
 from .fallback import in_numpy
+from .keys import BASIC
 
 _PLAIN = np.ndarray
 

@@ -107,7 +107,8 @@ def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
             elif not recorded or kind not in SCALARS:
                 kind = None
             if kind is not None and (
-                tape.remote or (form.nbytes >= settings.split_bytes and not tape.pause)
+                tape.remote
+                or (form.nbytes >= settings.split_bytes and not (tape.pause or self._storage.loans))
             ):
                 call = (
                     elementwise(own, None, (), kind, form)
@@ -136,7 +137,12 @@ def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
         form, tape = self._form, self._storage.tape
         if len(inputs) == 1 and form is None and self._storage.root is not None:
             return adopted(ufunc(self._plain))
-        if len(inputs) == 1 and form is not None and form.shape and not must_report():
+        if (
+            len(inputs) == 1
+            and form is not None
+            and form.shape
+            and not (must_report() or self._storage.loans)
+        ):
             call = None if is_slight(tape, form.nbytes) else elementwise(ufunc, None, (), form)
             if call is not None:
                 return record_new(call, tape, self, None, False)

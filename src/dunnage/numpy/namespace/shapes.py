@@ -14,7 +14,7 @@ from ..ranks.devices import tape_on
 from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, new_array, on_host, viewed, with_form
 from ..recording.settings import HOST
-from ..recording.statements import is_slight, must_report, record_new
+from ..recording.statements import assign, is_slight, must_report, record_new, tape_of
 from ..recording.tapes import Tape
 from ..recording.transfers import adopted, readable, uploaded
 from .fallback import gathered
@@ -64,6 +64,9 @@ def astype(
         array = array.real
     array = with_form(array)
     call = calls.conversion(array._form, dtype, order or "K")
+    if call is not None and (home := tape_of([array])) is not tape:
+        result = new_array(call.target, home)
+        return result if assign(result, array) else NotImplemented
     return NotImplemented if call is None else record_new(call, tape, array, None, False)
 
 

@@ -13,7 +13,7 @@ from . import rare_ufuncs
 from .advanced import at_places
 from .conversions import asarray
 from .delegated import into, remote_among
-from .fallback import in_numpy
+from .fallback import arrays_in, in_numpy, replaced
 from .products import product
 from .reductions import accumulate, reduce, vector_product
 from .shapes import moved_to
@@ -103,6 +103,10 @@ def _by_library(
     ufunc: np.ufunc, inputs: Sequence[Any], out: Any, options: dict[str, Any], scalar: bool
 ) -> Any:
     kwargs = options if scalar else {**options, "out": ... if out is None else out}
+    if (tape := remote_among(inputs)) and not all(x.size for x in arrays_in(inputs)):
+        # An empty result needs no values.
+        blanks = replaced(tuple(inputs), lambda x: np.broadcast_to(x.dtype.type(1), x.shape))
+        return in_numpy(ufunc, blanks, kwargs, tape=tape)
     result = None if options else rare_ufuncs.on_gpu(ufunc, inputs)
     if result is None and not options:
         result = split_ufunc(ufunc, inputs)

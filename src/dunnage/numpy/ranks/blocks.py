@@ -107,7 +107,7 @@ def split_as(
 
 
 def on_blocks(
-    function: Callable[..., Any], arrays: Sequence[Split], *arguments: Any, written: int = 0
+    function: Callable[..., Any], arrays: list[Split], *arguments: Any, written: int = 0
 ) -> dict[int, Any]:
     """By part, what function(box, *blocks, *arguments) gives, unless that is None.
 
@@ -120,11 +120,17 @@ def on_blocks(
         return tape.leader.ask(_call, tape.parts, function, named, arguments)  # type: ignore[no-any-return]
 
 
-def named_blocks(arrays: Sequence[Split], written: int = 0) -> list[_Named]:
-    """What a command must say of them, for `own_blocks`."""
+def named_blocks(arrays: list[Split], written: int = 0) -> list[_Named]:
+    """What a command must say of them, for `own_blocks`. Keep the list until it is given."""
     arrays[0].array._storage.tape.flush()
     named = []
     for number, (array, distribution) in enumerate(arrays):
+        # Statements that have run since may have moved it to a distribution that was chosen.
+        if not _lies_in(array, distribution):
+            if number < written:
+                raise RuntimeError("another thread has used this array while it was being written")
+            arrays[number] = split_as(array, distribution)
+            array = arrays[number].array
         placement, handle = placement_under(array), handle_of(array)
         reach = _reach(array, placement)
         assert reach is not None

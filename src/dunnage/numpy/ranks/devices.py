@@ -10,7 +10,7 @@ from functools import cache
 
 from ...comm import Group, hide_other_ranks, launched_comm, open_group, unused_ranks
 from ...memory import job_rank, parse_device
-from ..recording.settings import HOST, settings
+from ..recording.settings import HOST, block_tape, settings
 from ..recording.tapes import Tape
 from ..splitting import Parts
 from .leading import Leader
@@ -29,7 +29,7 @@ def tape_on(devices: object) -> Tape:
         )
     if not isinstance(devices, str) or devices == "cuda":
         devices = parse_device(devices).name
-    return _tape("".join(devices.split()), _leader)
+    return _tape("".join(devices.split()), None if block_tape.get(None) else _leader)
 
 
 @cache

@@ -1,20 +1,29 @@
 """Routes between a list of places and the blocks that have them, for index arrays."""
 
+import math
 from collections.abc import Iterator
 from struct import pack
 from typing import Any
 
 import numpy as np
 
-from ...layout import Distribution
 from ...memory import Dtype
 from ...profiling import profiled
-from ..forms import dense_form
+from ..forms import Form, Ints, dense_form
 from ..recording.arrays import ndarray, new_array, placed
 from ..recording.tapes import Tape
 from ..recording.transfers import readable, uploaded
-from ..splitting import End, Parts, Placement, Strided, by_owner, located
-from .blocks import Split, bytes_under, handle_of, named_blocks, on_device, own_blocks
+from ..splitting import End, Parts, Placement, Strided, by_owner, cut_at, edges_of, located
+from .blocks import (
+    Split,
+    bytes_under,
+    handle_of,
+    named_blocks,
+    new_split,
+    on_device,
+    own_blocks,
+    split_as,
+)
 from .leading import Handle
 from .parts import tapes_of
 from .workers import Worker
@@ -26,26 +35,48 @@ _ASKING, _OWNING = range(2)
 class IndexRoute:
     """To an array's places at some `offsets`: for reading, or for values of the type `written`.
 
-    It serves any array that lies as that one does.
+    Each place is a `row` of that shape. The route serves any array with the same `placement`.
     """
 
-    def __init__(self, array: ndarray, offsets: Split, written: Dtype | None) -> None:
+    def __init__(self, array: ndarray, offsets: Any, row: Ints, written: Dtype | None) -> None:
         self._tape = tape = array._storage.tape
-        self._handle, self._writing = Handle(), written is not None
-        self.distribution: Distribution = offsets.distribution
+        self._handle, self._row, self.shape = Handle(), row, offsets.shape + row
+        self.placement = handle_of(array).placement
+        if not offsets.size:
+            return
+        # Values are written in the order of the parts, which must be that of the list.
+        offsets = offsets if written is None else offsets.reshape(-1)
+        listed = split_as(offsets, tape.usual_distribution(offsets.shape) if row else None)
+        own = listed.distribution
+        self._distribution = cut_at(own.shape + row, edges_of(own), own.owners)
         with tape.lock, tape.leader.turn(), profiled("making a route"):
-            named, placement = named_blocks([offsets]), handle_of(array).placement
-            settings = (placement, array._offset, array.dtype, written)
+            held = [listed]
+            named, self.placement = named_blocks(held), handle_of(array).placement
+            settings = (self.placement, array._offset, array.dtype, math.prod(row), written)
             tape.leader.tell("do", _connect, self._handle.number, tape.parts, named, *settings)
 
-    def run(self, array: ndarray, values: Split, ufunc: np.ufunc | None = None) -> None:
-        """Fill the values, or write them. Those to be filled are dense."""
-        tape = self._tape
+    def read(self, array: ndarray) -> Any:
+        form = dense_form(self.shape, array.dtype)
+        if not form.size:
+            return new_array(form, self._tape)
+        result = new_split(self._tape, form, self._distribution)
+        self._run(array, result, result.array, None)
+        return result.array
+
+    def write(self, array: ndarray, values: Any, ufunc: np.ufunc | None) -> None:
+        """The values have the route's shape, and another storage than the array."""
+        if values.size:
+            own = split_as(values.reshape(-1, *self._row), self._distribution)
+            self._run(array, own, array, ufunc)
+
+    def _run(self, array: ndarray, values: Split, target: ndarray, ufunc: np.ufunc | None) -> None:
+        tape, held = self._tape, [values]
         with tape.lock, tape.leader.turn(), profiled("indexing"):
-            named, handle = named_blocks([values], not self._writing), handle_of(array)
-            tape.leader.written.add((array if self._writing else values.array)._storage)
-            if self._writing:
-                handle.changed()
+            named, handle = named_blocks(held), handle_of(array)
+            if handle.placement != self.placement:
+                raise RuntimeError("another thread has used this array while it was being indexed")
+            tape.leader.written.add(target._storage)
+            handle_of(target).changed()
             tape.leader.tell("do", _run, self._handle.number, handle.number, named, ufunc)
             tape.leader.keep_pace()
 
@@ -61,18 +92,20 @@ class _Connected:
         placement: Placement,
         start: int,
         dtype: Dtype,
+        width: int,
         written: Dtype | None,
     ) -> None:
+        self.width = width
         self.parts, self.dtype, self.placement = parts, dtype, placement
         self.writing = writing = written is not None
         self.carried = dtype if written is None else written
-        self.tapes, size = tapes_of(parts, worker.rank), self.carried.itemsize
+        self.tapes, size = tapes_of(parts, worker.rank), self.carried.itemsize * width
         self.orders, notes, asked = {}, dict[int, list[Any]](), []
         for part, tape, _, (block,) in own_blocks(worker, parts, named):
             owners, offsets = located(readable(block).ravel() + start, placement)
             lists, at = list(by_owner(owners)), 0
             for owner, chosen in lists:
-                note = (part, owner, at, offsets[chosen] // dtype.itemsize)
+                note = (part, owner, at, offsets[chosen] // (dtype.itemsize * width))
                 notes.setdefault(parts.rank_of(owner), []).append(note)
                 asked.append((part, owner, at, len(chosen)))
                 at += len(chosen)
@@ -110,10 +143,13 @@ class _Connected:
         gpus = [self.tapes[part].gpu for part, _ in self.counts]
         self.exchange.bind(gpus, [count * size for count in self.counts.values()], shared=False)
 
+    def _rows(self, count: int, dtype: Dtype) -> Form:
+        return dense_form((count, self.width)[: 1 + (self.width > 1)], dtype)
+
     def _whole_blocks(self, buffers: Any) -> Iterator[tuple[int, Tape, Any]]:
         for part in self.places:
             tape, nbytes = self.tapes[part], self.placement.nbytes(part)
-            form = dense_form((nbytes // self.dtype.itemsize,), self.dtype)
+            form = self._rows(nbytes // self.dtype.itemsize // self.width, self.dtype)
             yield part, tape, placed(bytes_under(buffers[part], nbytes, tape), form)
 
     def run(self, worker: Worker, number: int, named: Any, ufunc: np.ufunc | None) -> None:
@@ -121,13 +157,14 @@ class _Connected:
         sides = [(_OWNING, self.places, list(self._whole_blocks(worker.objects[number])))]
         sides.insert(not self.writing, (_ASKING, self.orders, lists))
         buffers: dict[Any, Any] = {
-            (part, side): new_array(dense_form((count,), self.carried), self.tapes[part])
+            (part, side): new_array(self._rows(count, self.carried), self.tapes[part])
             for (part, side), count in self.counts.items()
         }
         side, indices, blocks = sides[0]
         for part, tape, block in blocks:
             with on_device(tape):
-                block.take(indices[part], None, buffers[part, side], "clip")
+                rows = block.reshape(-1, *buffers[part, side].shape[1:])
+                rows.take(indices[part], 0, buffers[part, side], "clip")
         for buffer in buffers.values():
             buffer._storage.tape.settle(buffer._storage)
         addresses = [buffer._storage.memory.address for buffer in buffers.values()]
@@ -136,9 +173,8 @@ class _Connected:
         for part, tape, block in blocks:
             with on_device(tape):
                 if not self.writing:
-                    buffers[part, side].take(
-                        indices[part], None, block.reshape(-1, copy=False), "clip"
-                    )
+                    rows = block.reshape(buffers[part, side].shape, copy=False)
+                    buffers[part, side].take(indices[part], 0, rows, "clip")
                 elif ufunc is None:
                     block[indices[part]] = buffers[part, side]
                 else:

@@ -101,7 +101,7 @@ class SplitTape(Tape):
             if storage.failure is not None:
                 storage.check()
         generation = margins.generation, leader.epoch
-        setting = Setting(self.parts, settings.split_bytes, tuple(roots), generation)
+        setting = Setting(self.parts, settings.split_bytes, tuple(roots), generation, not constants)
         with timed(_PLANNING, inner=True) if listeners else _UNTIMED:
             plan = plan_for(statements, states, most, SplitPlan, setting, cut)
             if plan.handle is None:

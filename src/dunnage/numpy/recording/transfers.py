@@ -61,9 +61,8 @@ def downloaded(array: ndarray) -> NDArray[Any]:
         return on_host(array).copy("K")
     if not form.size:
         return np.empty(form.shape, form.dtype)
-    result: NDArray[Any]
+    result: NDArray[Any] = np.empty_like(form.stand_in(), subok=False)
     if tape.split:
-        result = np.empty_like(form.stand_in(), subok=False)
         tape.download(array, result)
         return result
     if not form.is_dense:
@@ -71,7 +70,6 @@ def downloaded(array: ndarray) -> NDArray[Any]:
         dense = new_array(form := call.target, tape)
         tape.record(call, (dense, array), b"")
         array = dense
-    result = np.empty_like(form.stand_in(), subok=False)
     copy_out(array._storage, array._offset, form.nbytes, address_of(result))
     return result
 

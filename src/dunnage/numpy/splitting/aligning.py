@@ -94,7 +94,7 @@ class Aligning:
         accesses = (a._replace(base=self.latest[a.base]) for a in loop.accesses)
         return loop._replace(accesses=tuple(accesses))
 
-    def add(self, loop: Loop, moved: Sequence[int], statement: int) -> None:
+    def add(self, loop: Loop, moved: Sequence[int], statement: int, as_it_lies: bool) -> None:
         loop, self._statement = self._renamed(loop), statement
         for load in loop.accesses[: loop.loads]:
             self.placement(load.base)
@@ -103,7 +103,7 @@ class Aligning:
         for store in stores:
             if self.placements[store.base] is None:
                 self.placements[store.base] = self._derived(store, share, chosen)
-        for load in loop.accesses[: loop.loads]:
+        for load in () if as_it_lies else loop.accesses[: loop.loads]:
             self._bring(load._replace(base=self.latest[load.base]), loop, share, chosen)
         self._finish(self._renamed(loop), share, chosen, [self.latest[base] for base in moved])
 

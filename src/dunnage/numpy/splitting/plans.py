@@ -36,12 +36,16 @@ margins = Margins()
 
 
 class Setting(NamedTuple):
-    """`roots` has each base's form, and its placement if it has one or is to get one."""
+    """`roots` has each base's form, and its placement if it has one or is to get one.
+
+    A plan for one `copy` leaves its source as it lies, since the caller may count on that.
+    """
 
     parts: Parts
     split_bytes: int
     roots: tuple[tuple[Form, Placement | None], ...]
     generation: object
+    copy: bool
 
 
 class SplitPlan(Fusion):
@@ -64,7 +68,7 @@ class SplitPlan(Fusion):
             aligning.expect(loop)
         for number, (group, loop) in enumerate(zip(groups, loops, strict=True)):
             list(buffers.placed(number, group.moved, loop))
-            aligning.add(loop, list(group.moved), self.last_stored[number])
+            aligning.add(loop, list(group.moved), self.last_stored[number], setting.copy)
         self._note_memory(buffers.sizes, parts.script)
         self.given = [n for n, base in enumerate(bases) if base.capacity]
         alive = [n for n in sorted(buffers.words) if bases[n].alive]

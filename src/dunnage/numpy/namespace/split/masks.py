@@ -1,6 +1,7 @@
 """Masks. Each part takes whole rows, so that its values follow those of the part before it."""
 
 import math
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -69,22 +70,19 @@ def _put(box: Any, values: Any, block: Any, mask: Any) -> None:
     block[mask] = values
 
 
-def put(array: Any, mask: Any, values: Any) -> bool:
-    """`array[mask] = values`. False if those do not fit."""
+def put(array: Any, mask: Any, values_for: Callable[[Any], Any]) -> bool:
+    """`array[mask] = values_for(shape)`, unless that is None. They have another storage."""
     rows, masks, chosen = _by_rows(array, mask)
-    try:
-        values = np.broadcast_to(values, chosen.shape)
-    except ValueError:
+    if (values := values_for(chosen.shape)) is None:
         return False
     if values.size:
-        # As if they were copied first.
-        own = values.copy() if values._storage is array._storage else values
+        # As if it were copied first.
         masks = (
             split_as(masks.array.copy(), masks.distribution)
             if mask._storage is array._storage
             else masks
         )
-        on_blocks(_put, [split_as(own, chosen), rows, masks], written=2)
+        on_blocks(_put, [split_as(values, chosen), rows, masks], written=2)
         if rows.array._storage is not array._storage:
             array[...] = rows.array.reshape(array.shape)
     return True

@@ -1,77 +1,75 @@
 """Reading and writing through index arrays, on routes that are kept while those are unchanged."""
 
 import hashlib
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...forms import dense_form
-from ...ranks.blocks import handle_of, new_split, on_blocks, split_as
+from ...ranks.blocks import distribution_of, handle_of, new_split, on_blocks, split_as
 from ...ranks.routes import IndexRoute
-from ...recording.arrays import ndarray
+from ...recording.arrays import ndarray, new_array, placed
+from ...recording.storage import Storage
 from ...recording.transfers import readable
-from ...splitting import counted, cut_at, edges_of
+from ...splitting import counted, cut_at, edges_of, placement_of, spread
 from .axes import mapped
 
 _MOST_ROUTES = 4
-# Gives the offsets in bytes of an array's places, or None if the key is wrong.
-Offsets = Callable[[Any], Any]
 
 
 def is_routable(array: ndarray) -> bool:
     """Whether each element lies within one of its storage's, at a multiple of its size."""
-    size = array.itemsize
     steps = (array._storage.form.dtype.itemsize, array._offset, *array.strides)
-    return bool(array.size) and not any(step % size for step in steps)
+    return not any(step % array.itemsize for step in steps)
 
 
-def route_for(array: Any, key: Sequence[Any], offsets: Offsets, written: Any = None) -> Any:
-    """The route and the shape of its values. If those have no points, just the offsets."""
+def in_rows(array: Any, count: int) -> Any:
+    """The array or a copy, in whose blocks the axes after the first few are whole rows."""
+    storage, form = array._storage, dense_form(array.shape, array.dtype)
+    own = distribution_of(array) if array._form is storage.form is form else None
+    if own is not None and all(axis < count for axis in own.axes):
+        return array
+    rows = placement_of(form, spread(form.shape, storage.tape.parts, tuple(range(count))))
+    return storage.tape.copy(placed(Storage(storage.tape, form), form), array, rows)
+
+
+def route_for(array: Any, selection: Any, of_rows: bool, written: Any = None) -> IndexRoute | None:
+    """For reading, or for values of the type `written`. None for a wrong key."""
     tape, names = array._storage.tape, list[Any]()
     kept = tape.routes
-    for part in reversed(key):
-        if type(part) is not ndarray:
-            names.append(repr(part))
-        elif part._storage.tape is tape:
-            handle = handle_of(part)
-            names.append((handle.version, part._form, part._offset))
+    for index in reversed(selection.indices):
+        if type(index) is not ndarray:
+            names.append(int(index))
+        elif index._storage.tape is tape:
+            handle = handle_of(index)
+            names.append((handle.version, index._form, index._offset))
             kept = handle.routes
         else:
-            values = readable(part)
+            values = readable(index)
             names.append((values.shape, values.dtype, hashlib.blake2b(values.tobytes()).digest()))
-    lying = (handle_of(array).placement, array._form, array._offset)
-    name = (*names, *lying, str(written), tape.leader.epoch)
-    if name not in kept:
-        if (places := offsets(array)) is None or not places.size:
-            return places
-        own = split_as(places if written is None else places.reshape(-1))
+    key = (*names, array._form, array._offset, of_rows, str(written), tape.leader.epoch)
+    route: IndexRoute | None = kept.get((key, handle_of(array).placement))
+    if route is None:
+        if (offsets := selection.offsets(tape, of_rows=of_rows)) is None:
+            return None
+        route = IndexRoute(array, offsets, selection.rest if of_rows else (), written)
         while len(kept) >= _MOST_ROUTES:
             del kept[next(iter(kept))]
-        kept[name] = IndexRoute(array, own, written), places.shape
-    return kept[name]
-
-
-def taken(array: Any, route: IndexRoute) -> Any:
-    distribution = route.distribution
-    form = dense_form(distribution.shape, array.dtype)
-    route.run(array, result := new_split(array._storage.tape, form, distribution))
-    return result.array
+        kept[key, route.placement] = route
+    return route
 
 
 def _looked_up(offsets: Any, table: Any) -> Any:
-    places = offsets // table.itemsize
-    return np.take(table, places) if offsets.device == "cpu" else _on_device(table, places)
-
-
-def _on_device(table: Any, places: Any) -> Any:
-    return places.__array_namespace__().asarray(table, device=places.device)[places]
+    rows = offsets // table[0].nbytes
+    return rows.__array_namespace__().asarray(table, device=rows.device).take(rows, 0)
 
 
 def taken_from_copies(table: Any, offsets: Any) -> Any:
-    """For a small array, of which every part gets a copy. `table` is dense in C order."""
-    form = dense_form(offsets.shape, table.dtype)
-    return mapped(_looked_up, [split_as(offsets)], form, table.ravel())
+    """Rows of a small plain array, of which every part gets a copy."""
+    form = dense_form(offsets.shape + table.shape[1:], table.dtype)
+    if not form.size:
+        return new_array(form, offsets._storage.tape)
+    return mapped(_looked_up, [split_as(offsets)], form, table)
 
 
 def _add(box: Any, sums: Any, offsets: Any, values: Any) -> None:
