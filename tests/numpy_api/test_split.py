@@ -139,7 +139,7 @@ def test_a_spectral_step_takes_one_exchange_for_each_transform(xp):
         "w = a[k], a[:, k], a[k[:3]], a[k, 2:], a[[]], a[k.reshape(8, 8)], c[k % 4, :, k % 32]",
         "a[k] = a[::-1]; a[:, k] = v[:64]; np.maximum.at(a, k, a.T); a[[3, 3]] = a[:2]; w = a",
         "np.add.at(c, np.s_[:, k % 32], 1); np.subtract.at(a, [5, 5, 7], a[5]); w = a, c",
-        "w = np.array([[1.0, 2], [3, 4]])[k % 2], np.argmax(a, 0, keepdims=1)",
+        "w = np.array([[1.0, 2], [3, 4]])[k % 2], np.argmax(a, 0, keepdims=1), c.T.argmax(0)",
         "w = a.astype('i1'); w[a > 0] = np.int64(300); w[k > 9] = w[0][None, None]",
     ],
 )

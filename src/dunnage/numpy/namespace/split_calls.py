@@ -79,9 +79,9 @@ def _extreme(name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> A
         numbers = numbers + counting(tape, a.shape[n]).reshape(-1, *[1] * (a.ndim - n - 1)) * step
         step *= a.shape[n]
     found = (a == getattr(a, name)(axis, keepdims=True)) | (a != a)
-    return np.where(found, numbers, step).min(
-        axis, keepdims=keepdims is not np._NoValue and bool(keepdims)
-    )
+    keep = keepdims is not np._NoValue and bool(keepdims)
+    places = np.where(found, numbers, step).min(axis, keepdims=keep)
+    return places if places.flags.c_contiguous else places.copy("C")
 
 
 def _vdot(a: Any, b: Any, /) -> Any:
