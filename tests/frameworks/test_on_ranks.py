@@ -6,11 +6,11 @@ import pytest
 from launching import LAUNCHERS, ROOT, run
 
 
-def suite(library, ranks, marks, **environment):
+def suite(library, ranks, marks, names=("jax", "torch"), **environment):
     for framework in ("torch", "jax"):
         pytest.importorskip(framework)
     options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
-    files = sorted(ROOT.glob("tests/ranks/frameworks/on_*.py"))
+    files = [ROOT / f"tests/ranks/frameworks/on_{name}.py" for name in names]
     command = [*LAUNCHERS[library](ranks), "-m", "pytest", *options, *files]
     assert run(command, **environment).count(" passed") == ranks
 
@@ -26,6 +26,23 @@ def test_on_the_host(library, ranks):
 @pytest.mark.parametrize("library", LAUNCHERS)
 def test_two_ranks_on_one_gpu(library):
     suite(library, 2, "gpu", DUNNAGE_TEST_COMPILER="inductor")
+
+
+@pytest.mark.parametrize(
+    ("library", "ranks", "names"),
+    [
+        ("torch", 2, "training"),
+        ("mpi", 3, "rules"),
+        ("mpi", 3, "models operators"),
+        ("torch", 4, "training rules"),
+        pytest.param("torch", 2, "training rules models", marks=pytest.mark.gpu),
+    ],
+)
+def test_split_tensors(library, ranks, names, request):
+    marks = "gpu" if request.node.get_closest_marker("gpu") else "not gpu"
+    compiler = "inductor" if ranks == 2 else "aot_eager"
+    files = [f"split_{name}" for name in names.split()]
+    suite(library, ranks, marks, files, DUNNAGE_TEST_COMPILER=compiler)
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

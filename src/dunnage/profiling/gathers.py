@@ -12,7 +12,8 @@ _warned: set[tuple[str, int]] = set()
 
 
 class GatherWarning(UserWarning):
-    """A line of the program copied over 16 MiB of an array to one host, which is slow.
+    """A line of the program copied over 16 MiB of an array to one host or to each rank, which is
+    slow.
 
     It comes once for each line.
 
@@ -21,12 +22,12 @@ class GatherWarning(UserWarning):
     """
 
 
-def note_gather(nbytes: int, source: str, purpose: str) -> None:
+def note_gather(nbytes: int, source: str, purpose: str, place: str = "the host") -> None:
     counters[GATHERS] += 1
     if nbytes <= _LARGE_BYTES or (frame := users_frame(sys._getframe())[1]) is None:
         return
-    place = frame.f_code.co_filename, frame.f_lineno
-    if place not in _warned:
-        text = f"{purpose} runs on the host, so {nbytes:,} bytes were copied from {source}"
-        warnings.warn_explicit(text, GatherWarning, *place, frame.f_globals.get("__name__"))
-        _warned.add(place)
+    line = frame.f_code.co_filename, frame.f_lineno
+    if line not in _warned:
+        text = f"{purpose} runs on {place}, so {nbytes:,} bytes were copied from {source}"
+        warnings.warn_explicit(text, GatherWarning, *line, frame.f_globals.get("__name__"))
+        _warned.add(line)

@@ -6,11 +6,14 @@ from operator import or_
 from typing import Any
 
 import torch
+from torch import _decomp
 from torch._dynamo.comptime import comptime
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _python_dispatch
 
 from ..memory import torch_parts
 
@@ -25,6 +28,37 @@ is_transforming, is_tracing = _core._are_functorch_transforms_active, torch_part
 saving_hooks = _core._autograd._top_saved_tensors_default_hooks
 is_forward_mode_on, set_forward_mode = _core._is_fwd_grad_enabled, forward_ad._set_fwd_grad_enabled
 check_value = torch._check_value
+
+# For split tensors.
+make_wrapper, no_torch_function = (
+    torch.Tensor._make_wrapper_subclass,
+    _core._disabled_torch_function_impl,
+)
+backward_pass, autograd_node = _core._current_graph_task_id, _core._current_autograd_node
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+# False within `autograd.grad`, or a backward pass that was given its inputs.
+accumulates = torch.autograd._is_checkpoint_valid
+has_kernel = _core._dispatch_has_kernel_for_dispatch_key
+keep_aliases, without_modes = (
+    _python_dispatch.return_and_correct_aliasing,
+    _python_dispatch._disable_current_modes,
+)
+without_dispatch = _core._DisableTorchDispatch
+decompositions = _decomp.decomposition_table
+CANNOT_FAKE = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
+)
+FakeMode = fake_tensor.FakeTensorMode
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_being_traced(x: Any) -> bool:
+    """Whether a compiler, or any other mode, must see what is done to this plain tensor."""
+    return bool(mode_count()) or type(x) not in _PLAIN
+
 
 _USUAL_KEYS = (
     "AutogradCPU",

@@ -1,0 +1,1 @@
+"""Split tensors: one dispatch loop, and a rule for each operation that need not gather."""

@@ -1,0 +1,129 @@
+"""What a rule is given, and the table of rules.
+
+A rule sees only layouts. It runs once for each such call, and gives the function that does the
+work.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..internals import CANNOT_FAKE, FakeMode, without_modes
+from .cuts import Cuts, NoRuleError, recut
+from .exchanges import Local, mover
+from .gradients import total_of
+from .layouts import Layout, plain_layout, taker
+from .meshes import Mesh
+from .tensors import SplitTensor, wrap
+
+Run = Callable[..., Any]
+F = TypeVar("F", bound=Callable[..., Any])
+
+aten = torch.ops.aten
+# By an operation, or for all its overloads by its packet.
+RULES: dict[Any, Callable[["Call"], Run]] = {}
+_FAKE = FakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+_FAKE_LOG = logging.getLogger(FakeMode.__module__)
+
+
+class Call:
+    """Its arguments have layouts in place of tensors. `call[name]` gives one, or its default."""
+
+    def __init__(self, operation: Any, mesh: Mesh, args: Any, kwargs: dict[str, Any]) -> None:
+        self.operation, self.mesh, self.args, self.kwargs = operation, mesh, args, kwargs
+        parameters = operation._schema.arguments
+        self.names = [each.name for each in parameters]
+        self._named = {each.name: each.default_value for each in parameters}
+        self._named |= dict(zip(self.names, args, strict=False)) | kwargs
+
+    def __getitem__(self, name: str) -> Any:
+        return self._named[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._named.get(name, default)
+
+    def tensors(self) -> dict[str, Any]:
+        """The arguments that are tensors, or lists with some."""
+        return {
+            n: x
+            for n, x in self._named.items()
+            if any(type(each) is Layout for each in tree_leaves(x))
+        }
+
+    @cached_property
+    def results(self) -> list[Any]:
+        """The layouts that one process would give. This raises that one's errors, too."""
+
+        def fake(layout: Layout) -> Tensor:
+            return torch.empty_strided(
+                layout.shape, layout.strides, dtype=layout.dtype, device=layout.device
+            )
+
+        quiet, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
+        try:
+            with without_modes(), _FAKE:
+                args, kwargs = tree_map_only(Layout, fake, (self.args, self.kwargs))
+                results = self.operation(*args, **kwargs)
+        except CANNOT_FAKE:
+            raise NoRuleError from None
+        finally:
+            _FAKE_LOG.disabled = quiet
+        listed = results if isinstance(results, (tuple, list)) else [results]
+        return [plain_layout(x) if isinstance(x, Tensor) else x for x in listed]
+
+    def taker(self, layout: Layout, cuts: Cuts, fill: Any = None) -> Local:
+        """From such an argument to the block that the cuts give this rank."""
+        take = taker(layout, self.mesh, cuts, fill)
+        return lambda x: take(x._block if type(x) is SplitTensor else x)
+
+    def maker(self, number: int, cuts: Cuts) -> Local:
+        return maker(self.results[number], self.mesh, cuts)
+
+
+def maker(whole: Layout, mesh: Mesh, cuts: Cuts) -> Local:
+    """From this rank's new block to the result. Along a cut with no dimension, it is only a
+    term."""
+    if all(cut.dim is None for cut in cuts):
+        plain = whole.dense(())
+        return lambda term: total_of(mesh, plain.conformed(term))
+    if all(cut.dim is not None for cut in cuts):
+        layout = whole.dense(cuts, mesh)
+        return lambda block: wrap(layout.conformed(block), layout)
+    if whole.size == 1:
+        raise NoRuleError
+    layout = whole.dense(recut(whole.shape, range(whole.ndim), mesh.size, cuts), mesh)
+    add_up = mover(mesh, whole.shape, layout.order, layout.cuts, cuts, back=True)
+    return lambda term: wrap(add_up(term.to(layout.dtype)), layout)
+
+
+def rule(*operations: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(operations, function))
+        return function
+
+    return register
+
+
+def composed(*operations: Any) -> Callable[[F], F]:
+    """For a rule that is written with other operations on split tensors."""
+
+    def register(function: F) -> F:
+        rule(*operations)(lambda call: call.results and function)
+        return function
+
+    return register
+
+
+def named(*names: str) -> list[Any]:
+    """Those of ATen's operations that this PyTorch has."""
+    found = []
+    for name in " ".join(names).split():
+        packet, _, overload = name.partition(".")
+        own = getattr(aten, packet, None)
+        found.append(getattr(own, overload, None) if overload else own)
+    return list(filter(None, found))

@@ -1,0 +1,81 @@
+"""Finding ranks whose weights, inputs or random states differ."""
+
+import operator
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .exchanges import registered
+from .meshes import Mesh, meshes
+
+_CHUNK = 1 << 22
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def digest(x: Tensor) -> tuple[object, ...]:
+    """Of its bits, which stay on their device."""
+    flat = x.detach().resolve_conj().resolve_neg()
+    flat = flat[tuple(slice(None if stride else 1) for stride in flat.stride())]
+    flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1).contiguous()
+    if flat.device.type == "cpu":
+        return (
+            tuple(x.shape),
+            str(x.dtype),
+            zlib.crc32(flat.view(torch.uint8).numpy()) if flat.numel() else 0,
+        )
+    # Odd factors, so that no change of one word cancels, and no exchange of two is likely to.
+    factors = (torch.arange(min(flat.numel(), _CHUNK), device=flat.device) * 0x9E3779B1 >> 7) | 1
+    total = torch.zeros((), dtype=torch.int64, device=flat.device)
+    for part in flat.view(_WORDS[flat.element_size()]).split(_CHUNK):
+        total = total * 31 + (part * factors[: len(part)]).sum()
+    return tuple(x.shape), str(x.dtype), total.item()
+
+
+def random_state(device: torch.device) -> object:
+    gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [digest(state) for state in (torch.get_rng_state(), *gpu)]
+
+
+def check_equal(mesh: Mesh, things: Mapping[str, object]) -> None:
+    """Raise on all ranks, unless all have the same things."""
+    own = {repr(list(things.values())): (mesh.rank, dict(things))}
+    with mesh.group:
+        cases = sorted(mesh.group.reduce(own, _lowest).values(), key=operator.itemgetter(0))
+    for rank, theirs in cases[1:2]:
+        name = next(
+            (name for name in theirs if theirs[name] != cases[0][1].get(name)), "the operation"
+        )
+        raise ValueError(
+            f"{name} differs between rank 0 and rank {rank}. Beside a split tensor, all ranks need "
+            "the same weights, inputs and random state: call dt.replicate(model) after making the "
+            "model, and give every rank the same data"
+        )
+
+
+def _lowest(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    return {
+        text: min(own[text] for own in (first, second) if text in own) for text in first | second
+    }
+
+
+def _check_once(x: Tensor, mesh: int) -> None:
+    seen = vars(x.untyped_storage()).setdefault("_dunnage_checked", set())
+    place = mesh, x.storage_offset()
+    if place not in seen and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        check_equal(meshes[mesh], {f"a weight of shape {tuple(x.shape)}": digest(x)})
+        seen.add(place)
+
+
+_checked = registered("checked", "(Tensor x, int mesh) -> ()", _check_once, lambda x, mesh: None)
+
+
+def check_weight(mesh: Mesh, x: Tensor) -> None:
+    """At its first use. `x` may be a view of the weight, or autocast's copy."""
+    x = x if x._base is None else x._base
+    if x.grad_fn is not None and x.grad_fn.name() == "ToCopyBackward0":
+        x = getattr(x.grad_fn.next_functions[0][0], "variable", x)
+    if isinstance(x, torch.nn.Parameter) or (x.requires_grad and x.grad_fn is None):
+        _checked(x, mesh.number)

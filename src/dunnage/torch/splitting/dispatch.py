@@ -1,0 +1,167 @@
+"""The dispatch loop: describe the arguments, look their rule up, and run it."""
+
+import contextlib
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import SymInt, Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...packing import Cache
+from ..internals import backward_pass, has_kernel, keep_aliases, mode_count
+from .calls import Call, Run
+from .checks import check_weight
+from .cuts import NoRuleError
+from .gathering import on_whole_tensors, written_by, written_names
+from .gradients import Unsummed
+from .layouts import Layout, layout_of, plain_layout
+from .rules import rule_for
+from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher
+
+known_calls = Cache(4096)
+# These go into a key as they are. 1 and True, which are equal, seldom meet in one place.
+_SIMPLE = frozenset(
+    (int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _Known(NamedTuple):
+    run: Run
+    mesh: Any
+    writes: bool
+
+
+def _described(x: Any, plain: list[Tensor], exact: bool) -> Any:
+    kind = type(x)
+    if kind is SplitTensor:
+        if x._copied is not None:
+            check_current(x)
+        return x._layout
+    if kind in _SIMPLE:
+        return x
+    if isinstance(x, Tensor):
+        plain.append(x)
+        return (
+            layout_of(None, x.shape, x.stride(), x.dtype, x.device, ())
+            if kind in _PLAIN and x.layout is torch.strided
+            else _unusual(x)
+        )
+    if isinstance(x, (list, tuple)):
+        return tuple([_described(each, plain, exact) for each in x])
+    if kind is SymInt:
+        return int(x)
+    return (kind, x) if exact or kind is bool else kind
+
+
+def _unusual(x: Tensor) -> Any:
+    return plain_layout(x) if x.layout is torch.strided else NoRuleError
+
+
+@cache
+def _takes_any_number(operation: Any) -> bool:
+    """Whether its rule is the same for every float, such as one that changes at each step."""
+    return torch.Tag.pointwise in operation.tags
+
+
+def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    plain: list[Tensor] = []
+    exact = not _takes_any_number(operation)
+    key = (
+        operation,
+        *[
+            x._layout
+            if type(x) is SplitTensor and x._copied is None
+            else _described(x, plain, exact)
+            for x in args
+        ],
+    )
+    if kwargs:
+        key += (*kwargs, *[_described(x, plain, exact) for x in kwargs.values()])
+    if plain and Unsummed in map(type, plain):
+        args, kwargs = tree_map_only(Unsummed, Unsummed.value, (args, kwargs))
+        return dispatch(operation, args, kwargs)
+    known: _Known = known_calls.recall(key) or known_calls.remember(
+        key, _planned(operation, args, kwargs)
+    )
+    if plain and known.mesh.size > 1 and backward_pass() < 0:
+        for x in plain:
+            check_weight(known.mesh, x)
+    if known.writes:
+        _check_writable(written_by(operation, args, kwargs))
+    result = known.run(*args, **kwargs)
+    if torch.is_grad_enabled() and (plain or type(result) is not SplitTensor):
+        _watch_gradients(plain, args, result)
+    if (
+        mode_count()
+        and operation.is_view
+        and all(type(x) is SplitTensor for x in tree_leaves(result))
+    ):
+        return keep_aliases(operation, args, kwargs, result)
+    return result
+
+
+dispatcher.append(dispatch)
+
+
+def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
+    def layout(x: Any) -> Any:
+        return int(x) if type(x) is SymInt else _described(x, [], True)
+
+    args, kwargs = tree_map_only((Tensor, SymInt), layout, (args, kwargs))
+    leaves = tree_leaves((args, kwargs))
+    layouts = [x for x in leaves if type(x) is Layout]
+    mesh, *others = dict.fromkeys(x.mesh for x in layouts if x.mesh is not None)
+    if others:
+        raise ValueError(
+            f"{operation} was given tensors that are split among different communicators"
+        )
+    run, rule = partial(on_whole_tensors, operation), rule_for(operation)
+    usual = (
+        any(x.cuts for x in layouts)
+        and all(x.size for x in layouts if x.cuts)
+        and not any(x is NoRuleError for x in leaves)
+    )
+    if rule is None and has_kernel(operation.name(), "CompositeImplicitAutograd"):
+        run = operation.decompose
+    elif rule is not None and usual:
+        with contextlib.suppress(NoRuleError):
+            run = rule(Call(operation, mesh, args, kwargs))
+    writes = bool(written_names(operation)) and torch.Tag.inplace_view not in operation.tags
+    return _Known(run, mesh, writes)
+
+
+def _check_writable(written: list[Tensor]) -> None:
+    if any(type(x) is SplitTensor and x._copied is not None and x.numel() for x in written):
+        raise RuntimeError(
+            "this view of a split tensor had to be a copy, since its values lie on other ranks, so "
+            "a write to it would be lost; write to a slice of the tensor, or clone the view first"
+        )
+
+
+def _as_plain(gradient: Any) -> Any:
+    return Gather.apply(gradient) if type(gradient) is SplitTensor else None
+
+
+def _as_split(layout: Layout, gradient: Any) -> Any:
+    if gradient is None or type(gradient) is SplitTensor:
+        return None
+    return Recut.apply(gradient.value() if type(gradient) is Unsummed else gradient, layout)
+
+
+def _watch_gradients(plain: list[Tensor], args: Any, result: Any) -> None:
+    """A gradient is of its tensor's kind, though the backward formula may give the other."""
+    for x in plain:
+        if x.requires_grad:
+            _hook(x, _as_plain)
+    if type(result[0] if type(result) is tuple else result) is not SplitTensor:
+        for x in args:
+            if type(x) is SplitTensor and x.requires_grad and x._layout.cuts:
+                _hook(x, partial(_as_split, x._layout))
+
+
+def _hook(x: Tensor, hook: Any) -> None:
+    if not any(hasattr(each, "_dunnage") for each in (x._backward_hooks or {}).values()):
+        vars(hook).update(_dunnage=True, __torch_unserializable__=True)
+        x.register_hook(hook)

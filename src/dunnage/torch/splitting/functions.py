@@ -1,0 +1,135 @@
+"""The public functions for split tensors."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...comm import Comm
+from .arguments import layout_for_whole
+from .calls import RULES
+from .cuts import Cut, everywhere
+from .dispatch import known_calls
+from .exchanges import mover
+from .gradients import note_accumulated
+from .meshes import Mesh, mesh_of
+from .rules.labels import by_signature
+from .tensors import Recut, SplitTensor
+
+
+def split(
+    x: Tensor, dims: int | Sequence[int], comm: Comm = None, ranks: Sequence[int] | None = None
+) -> SplitTensor:
+    """A tensor of which each rank keeps a copy of one block. Collective and differentiable.
+
+    Args:
+        x: the whole tensor, the same on every rank. If no rank can hold that, see
+            `SplitTensor.from_local`.
+        dims: the dimensions to cut, as `torch.tensor_split` would.
+        comm: the ranks. By default `dunnage.world()`.
+        ranks: the number of blocks along each of `dims`. By default, that with the least surface.
+
+    Raises:
+        TypeError, ValueError: on every rank, if an argument is bad, or if the ranks' tensors or
+            random states differ.
+
+    >>> import torch
+    >>> x = split(torch.ones(1, 3, 8, 8), dims=(2, 3))
+    >>> torch.nn.Conv2d(3, 5, 3, padding=1)(x).shape
+    torch.Size([1, 5, 8, 8])
+    """
+    return Recut.apply(x, layout_for_whole(x, dims, comm, ranks), True)  # type: ignore[no-any-return]
+
+
+def _from_rank_0(mesh: Mesh, x: Tensor) -> Tensor:
+    first, flat = Cut.at(0, [0, *[1] * mesh.size]), x.reshape(1, -1)
+    spread = mover(mesh, tuple(flat.shape), (0, 1), (first,), (everywhere(mesh.size),))
+    return spread(flat[: not mesh.rank]).view(x.shape)
+
+
+def replicate(model: nn.Module, comm: Comm = None) -> nn.Module:
+    """Give every rank rank 0's parameters, buffers and random state. Collective.
+
+    From then on, the ranks also agree on the gradients of layers that get no split tensor, such as
+    a classifier's head. So their copies stay equal, even with nondeterministic kernels.
+
+    Args:
+        model: changed in place, and returned. All ranks have made the same layers.
+        comm: the ranks. By default `dunnage.world()`.
+
+    Raises:
+        TypeError, ValueError: on every rank, if the ranks' layers differ.
+
+    >>> import torch
+    >>> model = replicate(torch.nn.Linear(3, 5))
+    """
+    mesh = mesh_of(comm)
+    with mesh.group.together() as agreed:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"replicate takes a torch.nn.Module, not a {type(model).__name__}")
+        tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+        for name, x in tensors.items():
+            if nn.parameter.is_lazy(x):
+                raise ValueError(
+                    f"{name} has no shape yet; run the model once before replicating it"
+                )
+            agreed[name] = (tuple(x.shape), x.dtype, x.device.type)
+    if mesh.size == 1:
+        return model
+    with torch.no_grad():
+        for x in tensors.values():
+            if x.numel() and x.layout is torch.strided:
+                x.copy_(_from_rank_0(mesh, x))
+    for parameter in model.parameters():
+        hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+        if parameter.requires_grad and note_accumulated not in hooks:
+            parameter.register_post_accumulate_grad_hook(note_accumulated)
+    torch.set_rng_state(_from_rank_0(mesh, torch.get_rng_state()))
+    with mesh.group:
+        seeded, state = mesh.group.gather(_gpu_state())[0]
+    torch.cuda.manual_seed_all(seeded) if state is None else torch.cuda.set_rng_state(state)
+    return model
+
+
+def _gpu_state() -> tuple[int, Any]:
+    """Without starting CUDA. Before that, `manual_seed` has given the host and the GPUs one
+    seed."""
+    started = torch.cuda.is_initialized()
+    return torch.initial_seed(), torch.cuda.get_rng_state() if started else None
+
+
+def register_rule(operation: Any, rule: str | Callable[..., Any]) -> None:
+    """Say how an operation of your own runs on split tensors, which it would otherwise gather.
+
+    Args:
+        operation: from `torch.ops`, or what `torch.library.custom_op` gives. One for its gradient
+            needs a rule too.
+        rule: a signature as for `einsum`, with a letter for each dimension of each tensor. The
+            operation then runs on each rank's blocks. "..." stands for leading dimensions. A
+            capital letter is a dimension that it needs whole. A result that lacks a letter is
+            summed over it. Or a function, which gets the operation's arguments, and may use any
+            operations on split tensors, `to_local` and `from_local`.
+
+    Raises:
+        TypeError, ValueError: for another kind of operation, or a signature that is malformed.
+
+    >>> import torch
+    >>> @torch.library.custom_op("example::row_sorted", mutates_args=())
+    ... def row_sorted(x: torch.Tensor) -> torch.Tensor:
+    ...     return x.sort(-1).values
+    >>> _ = row_sorted.register_fake(torch.empty_like)
+    >>> register_rule(row_sorted, "...W->...W")
+    >>> row_sorted(split(torch.tensor([[2, 1], [4, 3]]), dims=0)).tolist()
+    [[1, 2], [3, 4]]
+    """
+    operation = getattr(operation, "_opoverload", operation)
+    if not isinstance(operation, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        raise TypeError(f"a rule is for an operation from torch.ops, not for {operation!r}")
+    if not (isinstance(rule, str) or callable(rule)):
+        raise TypeError(f"a rule is a signature or a function, not {rule!r}")
+    RULES[operation] = (
+        by_signature(rule) if isinstance(rule, str) else lambda call: torch.no_grad()(rule)
+    )
+    known_calls.clear()

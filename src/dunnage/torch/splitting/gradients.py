@@ -1,0 +1,290 @@
+"""Plain tensors' gradients. They are summed in buckets, while the backward pass goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...routes import Operator
+from ..internals import (
+    accumulates,
+    after_backward,
+    autograd_node,
+    backward_pass,
+    is_being_traced,
+    make_wrapper,
+    no_torch_function,
+)
+from .exchanges import on_exchange, run_operator
+from .meshes import Mesh, Transfer
+from .sums import summed
+
+BUCKET_BYTES = 16 << 20
+aten = torch.ops.aten
+
+
+@cache
+def _thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "dunnage-gradients")
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+class _Bucket:
+    """Terms of one type and device, each of which is to be overwritten with its sum."""
+
+    def __init__(self, owner: Gradients) -> None:
+        self._owner, self.nbytes = owner, 0
+        self.terms: dict[int, Tensor] = {}
+        self._wait: Callable[[], object] | None = None
+
+    def start(self, *, aside: bool) -> None:
+        owner, terms, self.terms = self._owner, list(self.terms.values()), {}
+        owner.open = {key: each for key, each in owner.open.items() if each is not self}
+        self._wait = tuple
+        if not terms:
+            return
+        operator, device = owner.operator(), terms[0].device
+        before, wire = owner.last, owner.mesh.group.wire
+        if aside and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            (side := _side_stream(device)).wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(side):
+                _add_up(operator, owner.mesh.size, terms)
+            self._wait = lambda: terms and torch.cuda.current_stream(device).wait_stream(side)
+        elif aside and device.type == "cpu" and wire is not None and wire.threaded:
+            self._wait = _thread().submit(_add_up, operator, owner.mesh.size, terms).result
+        else:
+            if before is not None:
+                before.finish()
+            _add_up(operator, owner.mesh.size, terms)
+        owner.last = self
+        owner.started.append(self)
+
+    def finish(self) -> None:
+        if self._wait is None:
+            self.start(aside=False)
+        assert self._wait is not None
+        self._wait()
+        self._wait = tuple
+
+
+@torch.no_grad()
+def _add_up(operator: Operator, ranks: int, terms: list[Tensor]) -> None:
+    """Each rank sums one share, and all get its result."""
+    counts = [term.numel() for term in terms]
+    flats = [term.as_strided((count,), (1,)) for term, count in zip(terms, counts, strict=True)]
+    spare = -sum(counts) % ranks
+    whole = torch.cat([*flats, flats[0].new_zeros(spare)]).view(ranks, -1)
+    share = whole.new_empty((1, whole.shape[1]))
+    run_operator(operator, whole, share, 0, _PLAIN, True)
+    run_operator(operator, share, whole, 0, _PLAIN, False)
+    torch._foreach_copy_(flats, whole.view(-1).split([*counts, spare])[:-1])
+
+
+_PLAIN = "none,none||"
+
+
+class Gradients:
+    """A mesh's sums in one backward pass."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.number = mesh, backward_pass()
+        self.open: dict[Any, _Bucket] = {}
+        self.started: list[_Bucket] = []
+        self.last: _Bucket | None = None
+        # The parameters that have had a sum, which is the same on all ranks.
+        self.parameters: dict[Tensor, None] = {}
+        # After those of DistributedDataParallel, which it queues later.
+        after_backward(lambda: after_backward(self._end))
+
+    def operator(self) -> Operator:
+        """One of its own, since it runs beside the others."""
+        mesh = self.mesh
+        if Operator not in mesh.kept:
+            rows = (
+                [(0, [(n, n + 1) for n in range(mesh.size)])],
+                [(0, [(0, mesh.size)] * mesh.size)],
+            )
+            mesh.kept[Operator] = mesh.new_operator(Transfer([mesh.size], *rows, ""))
+        return mesh.kept[Operator]  # type: ignore[no-any-return]
+
+    def enlist(self, term: Tensor) -> _Bucket:
+        """`term` is dense."""
+        key = (term.dtype, term.device)
+        if key in self.open and self.open[key].nbytes >= BUCKET_BYTES:
+            self.open[key].start(aside=True)
+        bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(self))
+        bucket.terms[id(term)] = term
+        bucket.nbytes += term.nbytes
+        return bucket
+
+    def _finish(self) -> None:
+        for bucket in (*self.started, *self.open.values()):
+            bucket.finish()
+        self.started, self.last = [], None
+
+    def _end(self) -> None:
+        self._finish()
+        accumulated = _accumulated.pop(self.number, {})
+        for parameter in {**accumulated, **self.parameters}:
+            if type(parameter.grad) is Unsummed:
+                parameter.grad = parameter.grad.value()
+        # Each rank has computed these for itself, perhaps with kernels that vary. Rank 0's hold.
+        own = [p.grad for p in accumulated if p not in self.parameters and p.grad is not None]
+        dense = [
+            (each, each.detach().contiguous())
+            for each in own
+            if type(each) is Tensor and not each.is_sparse
+        ]
+        for _, term in dense:
+            self.enlist(term.zero_() if self.mesh.rank else term)
+        self._finish()
+        for gradient, term in dense:
+            if not gradient.is_contiguous():
+                gradient.detach().copy_(term)
+        self.mesh.kept.pop((Gradients, self.number), None)
+
+
+# By backward pass: the parameters of `replicate` that it has reached.
+_accumulated: dict[int, dict[Tensor, None]] = {}
+
+
+def note_accumulated(parameter: Tensor) -> None:
+    if (number := backward_pass()) not in _accumulated:
+        _accumulated[number] = {}
+        # A pass with no split tensor is nobody else's business.
+        after_backward(
+            lambda: after_backward(lambda: after_backward(lambda: _accumulated.pop(number, None)))
+        )
+    _accumulated[number][parameter] = None
+
+
+def _gradients(mesh: Mesh) -> Gradients | None:
+    if (number := backward_pass()) < 0 or mesh.size == 1 or not accumulates():
+        return None
+    key = Gradients, number
+    found: Gradients = mesh.kept.get(key) or mesh.kept.setdefault(key, Gradients(mesh))
+    return found
+
+
+on_exchange.append(_gradients)
+
+
+def total_of(mesh: Mesh, term: Tensor) -> Tensor:
+    """The sum of the ranks' dense terms. In a backward pass, it may come only when it is read."""
+    plain = (
+        torch.is_grad_enabled()
+        or is_being_traced(term)
+        or not (term.is_floating_point() or term.is_complex())
+    )
+    gradients = None if plain else _gradients(mesh)
+    return summed(mesh, term) if gradients is None else _unsummed(term, _Term(gradients, term))
+
+
+class _Term:
+    def __init__(self, gradients: Gradients, values: Tensor) -> None:
+        self.gradients, self.values = gradients, values
+        self.bucket: _Bucket | None = gradients.enlist(values)
+
+    def withdraw(self) -> bool:
+        """Unless its sum has begun. It is then summed only if it is read after all."""
+        if self.bucket is None or self.bucket.terms.pop(id(self.values), None) is None:
+            return False
+        self.bucket.nbytes -= self.values.nbytes
+        self.bucket = None
+        return True
+
+    def finish(self) -> None:
+        if self.bucket is None:
+            self.bucket = self.gradients.enlist(self.values)
+        self.bucket.finish()
+
+
+class Unsummed(Tensor):
+    """A gradient whose sum may still be on its way. Whatever reads it waits for that."""
+
+    _view: Tensor
+    _term: _Term
+    __torch_function__ = no_torch_function
+
+    def value(self) -> Tensor:
+        self._term.finish()
+        return self._view
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first, kwargs, node = args[0] if args else None, kwargs or {}, autograd_node()
+        parameter = (
+            getattr(node, "variable", None)
+            if node and node.name().endswith("AccumulateGrad")
+            else None
+        )
+        if type(first) is Unsummed:
+            term = first._term
+            if parameter is not None:
+                term.gradients.parameters[parameter] = None
+                # Perhaps on some ranks alone, which must not differ in their buckets for that.
+                if any(hook is not note_accumulated for hook in _hooks(parameter)):
+                    term.finish()
+            if operation.is_view:
+                result = operation(first._view, *args[1:], **kwargs)
+                return tree_map_only(Tensor, lambda view: _unsummed(view, term), result)
+            linear = operation is aten.clone.default or (
+                operation is aten._to_copy.default and _widens(first, kwargs)
+            )
+            if linear and first._view.numel() == term.values.numel() and term.withdraw():
+                copy = operation(first._view, **kwargs)
+                return _unsummed(copy, _Term(term.gradients, copy))
+            if operation is aten.new_empty_strided.default:
+                return operation(first._view, *args[1:], **kwargs)
+        elif parameter is not None and operation in (aten.add_.Tensor, aten.copy_.default):
+            args[1]._term.gradients.parameters[parameter] = None
+        args, kwargs = tree_map_only(Unsummed, Unsummed.value, (args, kwargs))
+        result = operation(*args, **kwargs)
+        return first if type(first) is Unsummed and result is first._view else result
+
+    def __repr__(self) -> str:
+        return repr(self.value())
+
+    def tolist(self) -> Any:
+        return self.value().tolist()
+
+    def numpy(self, **options: Any) -> Any:
+        return self.value().numpy(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.value().__reduce_ex__(protocol)
+
+
+def _hooks(parameter: Tensor) -> list[Any]:
+    return [*(parameter._post_accumulate_grad_hooks or {}).values()]
+
+
+def _widens(x: Tensor, options: dict[str, Any]) -> bool:
+    dtype = options.get("dtype") or x.dtype
+    same_place = torch.device(options.get("device") or x.device) == x.device
+    return bool(
+        same_place
+        and dtype.is_floating_point
+        and x.is_floating_point()
+        and dtype.itemsize >= x.itemsize
+    )
+
+
+def _unsummed(view: Tensor, term: _Term) -> Unsummed:
+    x = make_wrapper(
+        Unsummed, view.shape, view.stride(), None, None, view.dtype, torch.strided, view.device
+    )
+    x._view, x._term = view, term
+    return x  # type: ignore[no-any-return]

@@ -1,0 +1,118 @@
+"""Reading and writing rows of a split tensor by their numbers, as two registered operations.
+
+Each rank sends for a row once, however often it names it. The route is kept while the numbers
+stay the same, as a graph's edges do.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...routes import Route
+from .exchanges import registered, run_operator
+from .meshes import Mesh, meshes
+
+_MOST_ROUTES, _PLAIN = 16, "none,none||"
+
+
+class _Known(NamedTuple):
+    """`inverse` leads from each index to its distinct row. The others ask for the rows `served`."""
+
+    index: Tensor
+    edges: tuple[int, ...]
+    inverse: Tensor
+    served: Tensor
+    route: Route
+
+
+def _moved(route: Route, x: Tensor, *, back: bool = False) -> Tensor:
+    result = x.new_empty((*(route.source_shape if back else route.target_shape), *x.shape[1:]))
+    run_operator(route._handle.operator, x, result, 0, _PLAIN, back)
+    return result
+
+
+def _known(mesh: Mesh, index: Tensor, edges: Sequence[int]) -> _Known:
+    kept: list[_Known] = mesh.kept.setdefault(_Known, [])
+    alike = ((n, each) for n, each in enumerate(kept) if each.edges == tuple(edges))
+    same = {
+        n
+        for n, each in alike
+        if each.index.device == index.device
+        and each.index.dtype == index.dtype
+        and torch.equal(each.index, index)
+    }
+    with mesh.group:
+        agreed = mesh.group.reduce(same, operator.and_)
+    kept.append(kept.pop(max(agreed)) if agreed else _made(mesh, index, edges))
+    if len(kept) > _MOST_ROUTES:
+        kept.pop(0).route.close()
+    return kept[-1]
+
+
+def _made(mesh: Mesh, index: Tensor, edges: Sequence[int]) -> _Known:
+    rows, inverse = index.long().unique(return_inverse=True)
+    with mesh.group.together():
+        if len(rows) and not 0 <= rows[0] <= rows[-1] < edges[-1]:
+            raise IndexError(f"an index is out of bounds for a dimension of size {edges[-1]}")
+    owners = torch.bucketize(rows.cpu(), torch.tensor(edges[1:]), right=True)
+    route = Route.to_ranks(owners.numpy(), comm=mesh.comm)
+    served = torch.from_numpy(route.forward(rows.cpu().numpy())).to(index.device) - edges[mesh.rank]
+    return _Known(index.clone(), tuple(edges), inverse, served, route)
+
+
+def _take(x: Tensor, index: Tensor, mesh: int, edges: Sequence[int]) -> Tensor:
+    known = _known(meshes[mesh], index, edges)
+    rows = x.index_select(0, known.served)
+    # Going back sums, and each row has one term. Bytes keep even the sign of a zero.
+    raw = rows.reshape(len(rows), x.shape[1:].numel()).contiguous().view(torch.uint8)
+    distinct = _moved(known.route, raw, back=True)
+    return distinct.view(x.dtype).view(len(distinct), *x.shape[1:]).index_select(0, known.inverse)
+
+
+def _combined(target: Tensor, index: Tensor, values: Tensor, how: str, with_target: bool) -> Tensor:
+    if how == "sum":
+        return (target if with_target else target.index_fill_(0, index, 0)).index_add_(
+            0, index, values
+        )
+    if how == "copy":
+        # The last value for a row stays.
+        numbers = torch.arange(len(index), device=index.device)
+        last = numbers.new_zeros(len(target)).scatter_reduce_(0, index, numbers, "amax")
+        return target.index_copy_(0, index, values.index_select(0, last[index]))
+    spread = index.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+    return target.scatter_reduce_(0, spread, values, how, include_self=with_target)
+
+
+def _put(
+    x: Tensor,
+    index: Tensor,
+    values: Tensor,
+    mesh: int,
+    edges: Sequence[int],
+    how: str,
+    with_target: bool,
+) -> Tensor:
+    known = _known(meshes[mesh], index, edges)
+    distinct = values.new_zeros((*known.route.source_shape, *values.shape[1:]))
+    arrived = _moved(known.route, _combined(distinct, known.inverse, values, how, how == "sum"))
+    return _combined(
+        x.clone(memory_format=torch.contiguous_format), known.served, arrived, how, with_target
+    )
+
+
+take_rows = registered(
+    "take_rows",
+    "(Tensor x, Tensor index, int mesh, int[] edges) -> Tensor",
+    _take,
+    lambda x, index, *_: x.new_empty((len(index), *x.shape[1:])),
+)
+put_rows = registered(
+    "put_rows",
+    "(Tensor x, Tensor index, Tensor values, int mesh, int[] edges, str how, bool with_target)"
+    " -> Tensor",
+    _put,
+    lambda x, *_: x.new_empty(x.shape),
+)

@@ -1,0 +1,79 @@
+"""A communicator's ranks as split tensors use them, and the exchanges that they have set up."""
+
+import json
+from typing import Any, NamedTuple
+
+from ...comm import Comm, Group, Meeting, native, open_group
+from ...layout import Distribution
+from ...routes import Operator, Redistribution, Runner, world
+
+# Each keeps its buffers. All ranks drop them in the same order.
+_MOST_OPERATORS = 512
+WRAP = "wrap"
+
+
+class Transfer(NamedTuple):
+    """From the blocks that the ranks `have` to those that they `want`: axes, each with its spans.
+
+    What lies beyond the tensor comes from `fill`, which is WRAP or a boundary's rule as text.
+    """
+
+    shape: list[int]
+    have: list[Any]
+    want: list[Any]
+    fill: str
+
+    def distributions(self, ranks: int) -> list[Distribution]:
+        return [
+            Distribution(
+                tuple(self.shape),
+                tuple(axis for axis, _ in side),
+                tuple(tuple(range(*span) for span in spans) for _, spans in side),
+                range(ranks),
+            )
+            for side in (self.have, self.want)
+        ]
+
+
+class Mesh:
+    """A compiled graph names it by its `number`. Making one is collective."""
+
+    def __init__(self, comm: Any, number: int) -> None:
+        self.comm, self.number = comm, number
+        self.group: Group = open_group(comm, "split tensors")
+        self.rank, self.size = self.group.rank, self.group.size
+        self._operators: dict[str, Operator] = {}
+        # For other modules: what they keep for these ranks.
+        self.kept: dict[Any, Any] = {}
+
+    def operator(self, text: str) -> Operator:
+        """For a transfer as JSON. The first call is collective."""
+        if (known := self._operators.get(text)) is None:
+            if len(self._operators) >= _MOST_OPERATORS:
+                self._operators.pop(next(iter(self._operators))).runner.close()
+            known = self._operators[text] = self.new_operator(Transfer(*json.loads(text)))
+        return known
+
+    def new_operator(self, transfer: Transfer) -> Operator:
+        ends, axes = transfer.distributions(self.size), len(transfer.shape)
+        with Meeting(self.group, "an operation on split tensors") as meeting:
+            meeting.agreed["the operation on split tensors"] = hash(
+                tuple(each.blocks for each in ends)
+            )
+        pattern = Redistribution(self.rank, ends[0], ends[1], [transfer.fill == WRAP] * axes)
+        runner = Runner("split tensor", meeting.open(self.group), pattern.neighbours)
+        shapes = tuple(tuple(map(len, each.box(self.rank))) for each in ends)
+        return Operator(runner, pattern, False, shapes, ((0,) * axes,) * 2)
+
+
+meshes: list[Mesh] = []
+
+
+def mesh_of(comm: Comm) -> Mesh:
+    """None stands for `dunnage.world()`."""
+    own = native(world() if comm is None else comm)
+    for mesh in reversed(meshes):
+        if mesh.comm is own and mesh.group.is_sound():
+            return mesh
+    meshes.append(Mesh(own, len(meshes)))
+    return meshes[-1]

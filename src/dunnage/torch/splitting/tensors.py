@@ -1,0 +1,270 @@
+"""The split tensor: a block, and a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...comm import Comm
+from ...profiling import note_gather
+from ..internals import make_wrapper, no_torch_function
+from .arguments import layout_from_blocks
+from .layouts import Layout, gatherer, layout_of, plain_layout, taker
+from .meshes import meshes
+
+
+class SplitTensor(Tensor):
+    """A tensor of which each rank holds one block. It has the whole tensor's shape.
+
+    It comes from `split` or `from_local`, and from operations on split tensors. All ranks must make
+    the same operations. A plain tensor beside it stands for the same value on every rank.
+
+    >>> import torch
+    >>> x = split(torch.arange(6.0).reshape(2, 3), dims=1)
+    >>> type(x * 2).__name__, (x * 2).sum()
+    ('SplitTensor', tensor(30.))
+    """
+
+    _block: Tensor
+    _layout: Layout
+    # For a view that had to be a copy: the tensor that it shows, and that one's version.
+    _copied: tuple[Tensor, int] | None = None
+
+    __torch_function__ = no_torch_function
+
+    def __new__(cls) -> SplitTensor:
+        raise TypeError("a SplitTensor comes from dunnage.torch.split or SplitTensor.from_local")
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return dispatcher[0](operation, args, kwargs or {})
+
+    @staticmethod
+    def from_local(
+        block: Tensor,
+        dims: int | Sequence[int],
+        comm: Comm = None,
+        ranks: Sequence[int] | None = None,
+    ) -> SplitTensor:
+        """Join the ranks' blocks, for data that no rank can hold. Collective and differentiable.
+
+        Args:
+            block: this rank's part. Along `dims`, the blocks may be uneven or empty.
+            dims: the dimensions along which the blocks lie side by side, in the ranks' order.
+            comm: the ranks. By default `dunnage.world()`.
+            ranks: the number of blocks along each of `dims`, which the ranks fill row by row. By
+                default the squarest grid.
+
+        Raises:
+            TypeError, ValueError: on every rank, if the blocks do not fit together, or if the
+                ranks' random states differ.
+
+        >>> import torch
+        >>> SplitTensor.from_local(torch.ones(2, 3), dims=0).shape
+        torch.Size([2, 3])
+        """
+        return _FromLocal.apply(block, layout_from_blocks(block, dims, comm, ranks))  # type: ignore[no-any-return]
+
+    def to_local(self) -> Tensor:
+        """This rank's block, as a plain tensor that shares its memory. It is differentiable.
+
+        >>> import torch
+        >>> split(torch.ones(2), dims=0).to_local()
+        tensor([1., 1.])
+        """
+        return _ToLocal.apply(self)
+
+    def full_tensor(self) -> Tensor:
+        """The whole tensor, on every rank. Collective and differentiable.
+
+        >>> import torch
+        >>> split(torch.ones(2), dims=0).full_tensor()
+        tensor([1., 1.])
+        """
+        return Gather.apply(self)
+
+    def mean(self, *args: Any, **kwargs: Any) -> Tensor:
+        """As `Tensor.mean`.
+
+        >>> import torch
+        >>> split(torch.ones(2), dims=0).mean()
+        tensor(1.)
+        """
+        # PyTorch's own gradient of a plain mean would be a whole tensor on every rank.
+        if (
+            not (self.requires_grad and self.is_floating_point())
+            or "dtype" in kwargs
+            or not self.numel()
+        ):
+            return super().mean(*args, **kwargs)
+        total = self.sum(*args, **kwargs, dtype=torch.promote_types(self.dtype, torch.float32))
+        return (total / (self.numel() // total.numel())).to(self.dtype)
+
+    def tolist(self) -> Any:
+        """As `Tensor.tolist`, of the gathered tensor. Collective.
+
+        >>> import torch
+        >>> split(torch.ones(2), dims=0).tolist()
+        [1.0, 1.0]
+        """
+        return gathered(self.detach(), "tolist").tolist()
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a SplitTensor has no one array; call full_tensor() or to_local() first")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("a SplitTensor cannot be saved; save its full_tensor() or its to_local()")
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __repr__(self) -> str:
+        """It is no collective call, so it shows no other rank's values."""
+        layout = self._layout
+        dims = tuple(dict.fromkeys(cut.dim for cut in layout.cuts))
+        return f"SplitTensor(shape={layout.shape}, dims={dims}, local={self._block!r})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        check_current(self)
+        return ["_block"], (self._layout.mesh.number, self._layout.cuts)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> SplitTensor:
+        block, sizes = inner["_block"], (tuple(map(int, each)) for each in (shape, strides))
+        return wrap(block, layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1]))
+
+    def __coerce_same_metadata_as_tangent__(self, meta: Any, kind: Any = None) -> Tensor:
+        return (
+            gathered(self, "a gradient")
+            if kind is Tensor
+            else recut_as(self, self._layout.cut(meta[1]))
+        )
+
+    def _stable_hash_for_caching(self) -> str:
+        layout = self._layout
+        place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device)
+        return repr((layout.shape, layout.strides, layout.dtype, self.requires_grad, *place))
+
+
+dispatcher: list[Any] = []
+
+
+def wrap(block: Tensor, layout: Layout) -> SplitTensor:
+    x = make_wrapper(
+        SplitTensor,
+        layout.shape,
+        layout.strides,
+        None,
+        None,
+        layout.dtype,
+        torch.strided,
+        layout.device,
+    )
+    x._block, x._layout = block, layout
+    return x  # type: ignore[no-any-return]
+
+
+def version_of(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def check_current(x: SplitTensor) -> None:
+    if x._copied is not None and version_of(x._copied[0]) != x._copied[1]:
+        raise RuntimeError(
+            "this view of a split tensor had to be a copy, since its values lie on other ranks, "
+            "and the tensor has been written since; take the view again"
+        )
+
+
+def block_of(x: Tensor) -> Tensor:
+    return x._block if type(x) is SplitTensor else x
+
+
+def layout_in(x: Tensor) -> Layout:
+    return x._layout if type(x) is SplitTensor else plain_layout(x)
+
+
+def gathered(x: Tensor, purpose: str | None = None) -> Tensor:
+    """A plain tensor. With a `purpose`, the program has not asked for this, and hears of it."""
+    if type(x) is not SplitTensor:
+        return x
+    check_current(x)
+    layout = x._layout
+    if purpose and layout.cuts and layout.mesh.size > 1:
+        note_gather(
+            layout.size * layout.dtype.itemsize,
+            f"{layout.mesh.size} ranks",
+            purpose,
+            "whole tensors",
+        )
+    return gatherer(layout)(x._block)
+
+
+def recut_as(x: Tensor, layout: Layout) -> SplitTensor:
+    """A split or plain tensor, with that layout's cuts. It may share the tensor's memory."""
+    own = layout_in(x)
+    if own.cuts == layout.cuts and type(x) is SplitTensor:
+        return x
+    block = taker(own, layout.mesh, layout.cuts)(block_of(x))
+    if not own.cuts and not all(own.strides):
+        return wrap(block, own.cut(layout.cuts, layout.mesh))
+    result = own.dense(layout.cuts, layout.mesh)
+    return wrap(result.conformed(block), result)
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, block: Tensor, layout: Layout) -> Tensor:
+        context.layout = layout
+        return wrap(layout.conformed(block.detach()), layout)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _ToLocal.apply(Recut.apply(gradient, context.layout)), None
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: SplitTensor) -> Tensor:
+        check_current(x)
+        context.layout = x._layout
+        return x._block.view_as(x._block)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        layout = context.layout
+        return _FromLocal.apply(gradient, layout.dense(layout.cuts))
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: SplitTensor, purpose: str | None = None) -> Tensor:
+        context.layout = x._layout
+        return gathered(x, purpose) if x._layout.cuts else gathered(x).clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return Recut.apply(gradient, context.layout), None
+
+
+class Recut(torch.autograd.Function):
+    """A plain tensor becomes split, or a split one gets other cuts."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layout: Layout, copy: bool = False) -> Tensor:
+        context.layout = x._layout if type(x) is SplitTensor else None
+        result = recut_as(x.detach(), layout)
+        return result.clone() if copy else result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        if context.layout is not None:
+            gradient = Recut.apply(gradient, context.layout)
+        elif type(gradient) is SplitTensor:
+            gradient = Gather.apply(gradient)
+        return gradient, None, None

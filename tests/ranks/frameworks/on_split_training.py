@@ -1,0 +1,268 @@
+"""Split tensors with the rest of a training script, and with mistakes in it."""
+
+import copy
+import os
+from contextlib import nullcontext
+
+import pytest
+from launching import world
+
+import dunnage as dn
+
+torch = pytest.importorskip("torch")
+from like_one_process import assert_close, compare, random, split, whole  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import dunnage.torch as dt  # noqa: E402
+from dunnage.torch.splitting import gradients  # noqa: E402
+
+BACKEND = os.environ.get("DUNNAGE_TEST_COMPILER", "aot_eager")
+several = pytest.mark.skipif(world.size == 1, reason="needs ranks that can differ")
+
+
+def network(platform, dtype=torch.float64):
+    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)]
+    layers += [
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.Conv2d(8, 8, 3, 2, 1),
+        nn.GroupNorm(2, 8),
+        nn.Tanh(),
+    ]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)]
+    return dt.replicate(nn.Sequential(*layers, *head).to(platform, dtype), world.comm)
+
+
+def plain(model, x):
+    model(x).square().sum().backward()
+
+
+def accumulated(model, x):
+    for scale in (1, 2):
+        plain(model, x * scale)
+    return nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+
+def hooked(model, x):
+    seen = []
+    model[0].weight.register_hook(lambda gradient: seen.append(gradient.norm()) or gradient * 2)
+    model[5].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    plain(model, x)
+    return seen
+
+
+def used_twice(model, x):
+    (model(x).square().sum() + model(x.flip(2)).sum() + model[0].weight.square().sum()).backward()
+
+
+def asked_for(model, x):
+    return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+
+def penalised(model, x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(model[0](x).tanh().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+
+
+def checkpointed(model, x):
+    plain(lambda x: checkpoint(model, x, use_reentrant=False), x)
+
+
+def reentrant(model, x):
+    plain(lambda x: checkpoint(model[4:], model[:4](x), use_reentrant=True), x)
+
+
+def compiled(model, x):
+    torch.compiler.reset()
+    if isinstance(x, dt.SplitTensor):
+        model = torch.compile(model, fullgraph=True, backend=BACKEND)
+    for _ in range(2):
+        plain(model, x)
+
+
+def inferred(model, x):
+    with torch.inference_mode():
+        return model.eval()(x)
+
+
+def outcome(train, model, x):
+    extra = train(model, x)
+    assert all(p.grad is None or type(p.grad) is torch.Tensor for p in model.parameters())
+    return extra, [p.grad for p in model.parameters()], list(model.buffers())
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        plain,
+        accumulated,
+        hooked,
+        used_twice,
+        asked_for,
+        penalised,
+        checkpointed,
+        reentrant,
+        compiled,
+        inferred,
+    ],
+)
+def test_a_step_is_that_of_one_process(train, platform, monkeypatch):
+    monkeypatch.setattr(gradients, "BUCKET_BYTES", 100)
+    model, x = network(platform), random(2, 3, 19, 10, device=platform)
+    theirs = outcome(train, copy.deepcopy(model), x)
+    assert_close(outcome(train, model, split(x, 2)), theirs)
+
+
+def test_autocast(platform):
+    def train(model, x):
+        with torch.autocast(platform, torch.bfloat16):
+            y = model(x)
+        y.float().square().sum().backward()
+        return y
+
+    model, x = (
+        network(platform, torch.float32),
+        random(2, 3, 19, 10, dtype=torch.float32, device=platform),
+    )
+    theirs = outcome(train, copy.deepcopy(model), x)
+    assert_close(outcome(train, model, split(x, 2)), theirs, {"rtol": 0.05, "atol": 0.02})
+
+
+def test_a_norm_is_stable_in_bfloat16_and_takes_one_exchange_each_way(platform):
+    x = (random(2, 4, 90, 50, device=platform) * 4 + 200).bfloat16()
+    for norm in (nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)):
+        norm = norm.to(platform).requires_grad_(False)
+        ours, wanted = split(x, 2).requires_grad_(), copy.deepcopy(norm).double()(x.double())
+        norm = norm.bfloat16() if isinstance(norm, nn.GroupNorm) else norm
+        norm(ours).backward(ours.detach())
+        with dn.profile() as profile:
+            (y := norm(ours)).backward(ours.detach())
+        assert profile.exchanges <= 2
+        assert_close(y.double(), wanted, {"rtol": 0.01, "atol": 0.01})
+
+
+@several
+def test_gradients_share_a_bucket(platform):
+    def exchanges(layers):
+        model = dt.replicate(
+            nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(layers))).to(platform), world.comm
+        )
+        loss = model(split(random(1, 3, 9, 4, dtype=torch.float32, device=platform), 2)).sum()
+        with dn.profile() as profile:
+            loss.backward()
+        return profile.exchanges
+
+    exchanges(1)
+    assert exchanges(9) == exchanges(1) > 0
+
+
+def test_no_padded_copy_is_saved(platform):
+    def saved(x):
+        blocks = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: blocks.append(x) or x, lambda x: x):
+            network(platform)(x)
+        return sum(getattr(x, "_block", x).nbytes for x in blocks)
+
+    x = random(2, 3, 96, 32, device=platform)
+    assert saved(split(x, 2)) < 1.03 * saved(x) / world.size
+
+
+@pytest.mark.skipif(world.library != "torch" or world.size % 2, reason="needs torchrun, and pairs")
+@pytest.mark.parametrize("size", [1, 2])
+def test_beside_distributed_data_parallel(size, platform):
+    groups = dn.world().split(world.rank // size), dn.world().split(world.rank % size)
+    across = [torch.distributed.new_group(list(range(n, world.size, size))) for n in range(size)]
+    model, samples = network(platform), random(groups[1].size, 2, 3, 19, 10, device=platform)
+    theirs = copy.deepcopy(model)
+    parallel = nn.parallel.DistributedDataParallel(model, process_group=across[world.rank % size])
+    for _ in range(3):
+        for each in (model, theirs):
+            each.zero_grad()
+        for x in samples:
+            (theirs(x).square().sum() / len(samples)).backward()
+        plain(parallel, dt.split(samples[groups[1].rank], 2, groups[0]))
+        assert_close(*([p.grad for p in each.parameters()] for each in (model, theirs)))
+
+
+@several
+def test_copies_do_not_drift_with_kernels_that_vary(platform):
+    model = network(platform)
+    model[-1].weight.register_hook(lambda gradient: gradient + 1e-9 * world.rank)
+    plain(model, split(random(2, 3, 19, 10, device=platform), 2))
+    assert len(set(map(str, world.gather([p.grad.tolist() for p in model.parameters()])))) == 1
+
+
+@several
+def test_ranks_that_differ_are_refused(platform):
+    x, last = random(2, 3, 9, 4, device=platform), world.rank == world.size - 1
+    with pytest.raises(ValueError, match=r"tensor to split differs.*dt\.replicate"):
+        split(x + last, 2)
+    layer, ours = nn.Conv2d(3, 3, 1).to(platform, x.dtype), split(x, 2)
+    layer.bias.data[1] += last
+    with pytest.raises(ValueError, match=r"weight of shape \(3,\) differs.*dt\.replicate"):
+        layer(ours)
+    torch.manual_seed(last)
+    with pytest.raises(ValueError, match=r"random state differs.*dt\.replicate"):
+        split(x, 2)
+    assert_close(dt.replicate(layer, world.comm)(split(x, 2)), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda x: split(x, 4), ValueError, "dims must name"),
+        (lambda x: split(x, (2, 2)), ValueError, "twice"),
+        (lambda x: dt.split(x, 2, world.comm, [7]), ValueError, "does not fit"),
+        (lambda x: split(split(x, 2), 2), TypeError, "plain, dense"),
+        (lambda x: split(x, 2) + x[..., :3], RuntimeError, "broadcast"),
+        (lambda x: split(x, 2)[:, :, torch.tensor([9])], IndexError, "out of bounds"),
+        (lambda x: split(x, 2).as_strided((2,), (1,)), NotImplementedError, "full_tensor"),
+        (lambda x: split(x, 2).diagonal(0, 2, 3).zero_(), RuntimeError, "would be lost"),
+        (lambda x: dt.replicate(x), TypeError, "Module"),
+        (lambda x: dt.register_rule(torch.ops.aten.sin, "i-j"), ValueError, "signature"),
+    ],
+)
+def test_a_mistake_raises_on_every_rank(call, error, text):
+    with pytest.raises(error, match=text):
+        call(random(2, 3, 9, 4))
+
+
+def test_blocks_draw_their_own_numbers_and_the_states_stay_equal(platform):
+    x = split(torch.ones(12 * world.size, 500, device=platform), 0)
+    for drawn in (nn.functional.dropout(x), torch.randn_like(x) + 1, torch.rand_like(x) * 2):
+        assert len(whole(drawn).unique(dim=0)) == len(x)
+        assert abs(drawn.mean() - 1) < 0.06
+    split(whole(x), 0)
+
+
+def test_an_operation_with_no_rule_gathers_and_says_so():
+    x = random(1100, 2000)
+    with pytest.warns(dn.GatherWarning, match="aten.trace") if world.size > 1 else nullcontext():
+        assert_close(split(x, 0).trace(), x.trace())
+
+
+def test_a_users_rule(platform):
+    @torch.library.custom_op(f"tests::weighted_{platform}", mutates_args=())
+    def weighted(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return (x.sort(-1).values * weights[:, None]).sum(-2)
+
+    weighted.register_fake(lambda x, weights: x.new_empty((*x.shape[:-2], x.shape[-1])))
+    dt.register_rule(weighted, "...hW,h->...W")
+    inputs = [random(*shape, device=platform) for shape in ((5, 9, 4), (9,))]
+    for dims in (0, 1, 2, -2):
+        compare(torch.no_grad()(weighted), inputs, [dims])
+
+
+def test_opt_einsum_takes_it_for_a_tensor():
+    contract = pytest.importorskip("opt_einsum").contract
+    compare(lambda *both: contract("ij,jk->ik", *both), [random(7, 3), random(3, 2)], [0])
+
+
+def test_local_and_full_tensors_are_differentiable(platform):
+    def doubled(x):
+        if not isinstance(x, dt.SplitTensor):
+            return x.sin() * 2
+        return dt.SplitTensor.from_local(x.to_local().sin(), 1, world.comm).full_tensor() * 2
+
+    compare(doubled, [random(3, 7, device=platform)], [1])
