@@ -33,4 +33,4 @@ else:
     publish(__name__, traced=True)
     # opt_einsum and autoray choose a tensor's library by the first word of this name.
     SplitTensor.__module__ = "torch.dunnage"
-    sys.modules[SplitTensor.__module__] = sys.modules[__name__]
+    sys.modules["torch.dunnage"] = vars(sys.modules["torch"])["dunnage"] = sys.modules[__name__]

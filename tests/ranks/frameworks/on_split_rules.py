@@ -4,6 +4,7 @@ import os
 from random import Random
 
 import pytest
+from launching import world
 
 torch = pytest.importorskip("torch")
 from like_one_process import compare, random  # noqa: E402
@@ -166,14 +167,14 @@ def test_convolutions(seed, platform, monkeypatch):
 )
 def test_a_large_block_is_convolved_as_it_is(size, stride, dilation, platform, monkeypatch):
     monkeypatch.setattr(convolutions, "LARGE_BYTES", 0)
-    monkeypatch.setattr(
-        convolutions._Convolution, "crop", property(lambda _: 1 / 0, lambda *_: None), False
-    )
+    sent, ghosts = [], convolutions._Edges.ghosts
+    monkeypatch.setattr(convolutions._Edges, "ghosts", lambda *x: sent.append(x) or ghosts(*x))
     known_calls.clear()
     inputs = [
         random(*shape, device=platform) for shape in ((2, 3, 48, 6), (4, 3, size, size), (4,))
     ]
     compare(lambda *args: F.conv2d(*args, stride, dilation, dilation), inputs, [2])
+    assert len(sent) == 2 * (world.size > 1)
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))

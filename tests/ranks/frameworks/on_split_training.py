@@ -129,6 +129,14 @@ def test_autocast(platform):
     assert_close(outcome(train, model, split(x, 2)), theirs, {"rtol": 0.05, "atol": 0.02})
 
 
+def one_exchange(x):
+    """On a GPU, the hosts' header counts too."""
+    x.full_tensor()
+    with dn.profile() as profile:
+        x.full_tensor()
+    return profile.exchanges
+
+
 def test_a_norm_is_stable_in_bfloat16_and_takes_one_exchange_each_way(platform):
     x = (random(2, 4, 90, 50, device=platform) * 4 + 200).bfloat16()
     for norm in (nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)):
@@ -138,7 +146,7 @@ def test_a_norm_is_stable_in_bfloat16_and_takes_one_exchange_each_way(platform):
         norm(ours).backward(ours.detach())
         with dn.profile() as profile:
             (y := norm(ours)).backward(ours.detach())
-        assert profile.exchanges <= 2
+        assert profile.exchanges <= 2 * one_exchange(ours)
         assert_close(y.double(), wanted, {"rtol": 0.01, "atol": 0.01})
 
 
@@ -153,7 +161,7 @@ def test_gradients_share_a_bucket(platform):
             loss.backward()
         return profile.exchanges
 
-    exchanges(1)
+    exchanges(1), exchanges(9)
     assert exchanges(9) == exchanges(1) > 0
 
 

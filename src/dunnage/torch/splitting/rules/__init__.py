@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..calls import RULES
+from ...internals import decompositions
+from ..calls import RULES, composed, named
 from . import (  # noqa: F401
     convolutions,
     indexing,
@@ -17,6 +18,13 @@ from . import (  # noqa: F401
     shifts,
     views,
 )
+
+# PyTorch itself writes these with operations that have rules.
+for _each in named(
+    "pixel_shuffle.default pixel_unshuffle.default _fused_rms_norm_backward.default"
+):
+    if _each in decompositions:
+        composed(_each)(decompositions[_each])
 
 
 def rule_for(operation: Any) -> Any:

@@ -11,7 +11,8 @@ from ..exchanges import Local, mover
 from .windows import Span, Windows, each
 
 # From this size on, a block is convolved as it is, and its edge rows are corrected afterwards.
-LARGE_BYTES = 4 << 20
+# That takes more calls, which on a GPU cost more than a copy does.
+LARGE_BYTES, LARGE_ON_GPU = 4 << 20, 32
 
 
 class _Convolution:
@@ -92,7 +93,8 @@ class _Edges:
     def of(cls, call: Call, whole: _Convolution) -> "_Edges | None":
         x, windows = call["input"], whole.windows
         cuts = [cut for cut in x.cuts if len(cut.spans) > 1]
-        large = x.size * x.dtype.itemsize >= LARGE_BYTES * call.mesh.size
+        least = LARGE_BYTES * (1 if x.device.type == "cpu" else LARGE_ON_GPU)
+        large = x.size * x.dtype.itemsize >= least * call.mesh.size
         if (
             whole.transposed
             or len(cuts) != 1

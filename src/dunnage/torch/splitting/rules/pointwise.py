@@ -104,7 +104,7 @@ def new(call: Call) -> Run:
     elif whole.ndim == old.ndim and all(whole.shape[c.dim] > 1 for c in old.cuts):
         cuts = cut_alike(whole.shape, old.cuts)
     else:
-        large = whole.size >= max(old.size // 64, 256)
+        large = whole.size >= 512
         cuts = recut(whole.shape, range(whole.ndim), call.mesh.size) if large else ()
     if not (cuts and whole.size) or whole.strides != whole.dense(()).strides:
         return lambda x, *args, **kwargs: operation(x._block, *args, **kwargs)

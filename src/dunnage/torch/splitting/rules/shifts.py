@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...internals import decompositions
 from ..calls import Call, Run, aten, composed, named, rule
 from ..cuts import Cut, NoRuleError, cut_alike, simple_cuts
 from ..exchanges import mover
@@ -45,10 +44,6 @@ def cat(call: Call) -> Run:
 @composed(aten.stack.default)
 def stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
-
-
-for _shuffle in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default):
-    composed(_shuffle)(decompositions[_shuffle])
 
 
 def _is_cut(x: Any, dim: int) -> bool:
