@@ -189,6 +189,8 @@ def test_pooling(seed, platform):
         draw.random() < 0.5,
     )
     compare(lambda x: getattr(F, f"max_pool{count}d")(x, *args, dilations, up, True), [x], [dims])
+    # PyTorch's own gradient of this is wrong on a GPU, with padding and channels last.
+    x = x.contiguous() if x.is_cuda else x
     compare(lambda x: getattr(F, f"avg_pool{count}d")(x, *args, up, with_padding), [x], [dims])
 
 

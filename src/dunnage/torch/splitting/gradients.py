@@ -239,7 +239,9 @@ class Unsummed(Tensor):
                     term.finish()
             if operation.is_view:
                 result = operation(first._view, *args[1:], **kwargs)
-                return tree_map_only(Tensor, lambda view: _unsummed(view, term), result)
+                if isinstance(result, Tensor):
+                    return _unsummed(result, term)
+                return [_unsummed(view, term) for view in result]
             linear = operation is aten.clone.default or (
                 operation is aten._to_copy.default and _widens(first, kwargs)
             )
