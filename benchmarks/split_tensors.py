@@ -182,11 +182,10 @@ def with_distconv(model, x):
 
 
 def with_shard_tensor(model, x):
-    from physicsnemo.distributed import DistributedManager
-    from physicsnemo.domain_parallel import ShardTensor
+    from physicsnemo.domain_parallel import ShardTensor, register_custom_ops
     from torch.distributed import init_device_mesh, tensor
 
-    DistributedManager.initialize()
+    register_custom_ops()
     mesh = init_device_mesh(device, (comm.size,))
     block = x.chunk(comm.size, 2)[comm.rank].contiguous()
     return tensor.distribute_module(model, mesh), ShardTensor.from_local(

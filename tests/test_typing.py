@@ -24,7 +24,7 @@ FUNCTIONS = [pytest.param(function, id=name) for name, function in public.functi
 IMPORTABLE = {
     *(name for module in (*MODULES, dn.typing) for name in module.__all__),
     *(name for module in (builtins, typing, collections.abc, numpy.typing) for name in dir(module)),
-    *("np", "os", "jax", "MPI", "Tensor", "EllipsisType", "T"),
+    *("np", "os", "jax", "MPI", "Tensor", "Module", "EllipsisType", "T"),
 }
 
 

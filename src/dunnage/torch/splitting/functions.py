@@ -5,7 +5,8 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import Module
 
 from ...comm import Comm
 from .arguments import layout_for_whole
@@ -49,7 +50,7 @@ def _from_rank_0(mesh: Mesh, x: Tensor) -> Tensor:
     return spread(flat[: not mesh.rank]).view(x.shape)
 
 
-def replicate(model: nn.Module, comm: Comm = None) -> nn.Module:
+def replicate(model: Module, comm: Comm = None) -> Module:
     """Give every rank rank 0's parameters, buffers and random state. Collective.
 
     From then on, the ranks also agree on the gradients of layers that get no split tensor, such as
@@ -67,11 +68,11 @@ def replicate(model: nn.Module, comm: Comm = None) -> nn.Module:
     """
     mesh = mesh_of(comm)
     with mesh.group.together() as agreed:
-        if not isinstance(model, nn.Module):
+        if not isinstance(model, Module):
             raise TypeError(f"replicate takes a torch.nn.Module, not a {type(model).__name__}")
         tensors = dict(chain(model.named_parameters(), model.named_buffers()))
         for name, x in tensors.items():
-            if nn.parameter.is_lazy(x):
+            if torch.nn.parameter.is_lazy(x):
                 raise ValueError(
                     f"{name} has no shape yet; run the model once before replicating it"
                 )
@@ -100,7 +101,7 @@ def _gpu_state() -> tuple[int, Any]:
     return torch.initial_seed(), torch.cuda.get_rng_state() if started else None
 
 
-def register_rule(operation: Any, rule: str | Callable[..., Any]) -> None:
+def register_rule(operation: Callable[..., object], rule: str | Callable[..., object]) -> None:
     """Say how an operation of your own runs on split tensors, which it would otherwise gather.
 
     Args:
