@@ -1,6 +1,7 @@
 """Split tensors with the rest of a training script, and with mistakes in it."""
 
 import copy
+import gc
 import os
 from contextlib import nullcontext
 
@@ -227,6 +228,8 @@ def test_ranks_that_differ_are_refused(platform):
         (lambda x: split(x, 2)[:, :, torch.tensor([9])], IndexError, "out of bounds"),
         (lambda x: split(x, 2).as_strided((2,), (1,)), NotImplementedError, "full_tensor"),
         (lambda x: split(x, 2).diagonal(0, 2, 3).zero_(), RuntimeError, "would be lost"),
+        (lambda x: split(x, 2).numpy(), TypeError, "full_tensor"),
+        (lambda x: torch.from_dlpack(split(x, 2)), TypeError, "full_tensor"),
         (lambda x: dt.replicate(x), TypeError, "Module"),
         (lambda x: dt.register_rule(torch.ops.aten.sin, "i-j"), ValueError, "signature"),
     ],
@@ -265,6 +268,95 @@ def test_a_users_rule(platform):
 def test_opt_einsum_takes_it_for_a_tensor():
     contract = pytest.importorskip("opt_einsum").contract
     compare(lambda *both: contract("ij,jk->ik", *both), [random(7, 3), random(3, 2)], [0])
+
+
+def test_assignments_to_data_and_to_one_point_hold():
+    def change(x):
+        x = x.detach().clone()
+        x.data = x.data + 1
+        x[2, -1] = 7
+        y = x * 1
+        x.data = torch.ones(5, 3, dtype=x.dtype)
+        return x, y
+
+    compare(change, [random(5, 3)], [0])
+    assert f"{split(torch.arange(5.0), 0)[3]:.1f}" == "3.0"
+
+
+def test_a_hook_may_replace_a_gradients_data():
+    def train(model, x):
+        model[0].weight.register_hook(lambda g: setattr(g, "data", copy.deepcopy(g) * 2) or g)
+        plain(model, x)
+
+    model, x = network("cpu"), random(2, 3, 19, 10)
+    theirs = outcome(train, copy.deepcopy(model), x)
+    assert_close(outcome(train, model, split(x, 2)), theirs)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("view", [torch.diagonal, lambda x: x[1, 2]])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, lambda x: x[1:]])
+def test_a_copied_view_is_never_stale(mode, view, alias):
+    with mode():
+        x = split(torch.zeros(5, 5), 1)
+        copied = view(x)
+        alias(x).add_(1)
+        with pytest.raises(RuntimeError, match="written since"):
+            copied + 0
+
+
+@several
+def test_a_compiled_functions_copied_view_cannot_be_written():
+    function = torch.compile(lambda x: (y := x + 1, y[1, 2]), fullgraph=True, backend="aot_eager")
+    y, point = function(split(random(3, 5), 1))
+    assert_close(point, whole(y)[1, 2])
+    with pytest.raises(RuntimeError, match="would be lost"):
+        point.add_(1)
+
+
+@several
+def test_a_gradient_that_would_not_be_summed_is_refused():
+    x = split(random(7, 3), 0).requires_grad_()
+    layer = dt.replicate(nn.Linear(3, 3).double(), world.comm)
+    for block in (layer(x.to_local()), x.to_local() / x.sum()):
+        with pytest.raises(ValueError, match="would not be summed"):
+            dt.SplitTensor.from_local(block, 0, world.comm)
+
+
+@several
+def test_a_model_that_one_rank_has_changed_is_refused():
+    model, x = network("cpu"), random(2, 3, 19, 10)
+    model(split(x, 2))
+    if world.rank == 0:
+        model.load_state_dict(model.state_dict())
+    split(x, 2)
+    if world.rank == 0:
+        model(x)
+    with pytest.raises(ValueError, match=r"running_mean differs.*dt\.replicate"):
+        split(x, 2)
+    dt.replicate(model, world.comm)
+    split(x, 2)
+
+
+def test_a_failed_backward_pass_keeps_nothing():
+    model, x = network("cpu"), split(random(2, 3, 19, 10), 2)
+    model[0].weight.register_hook(lambda gradient: 1 / 0)
+    for _ in range(5):
+        with pytest.raises(ZeroDivisionError):
+            plain(model, x)
+        model.zero_grad()
+    gc.collect()
+    assert len(gradients._passes) <= 2
+
+
+def test_rules_follow_the_default_type():
+    x = split(torch.arange(5), 0)
+    assert (x / 3).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(x / 3, torch.arange(5) / 3)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_local_and_full_tensors_are_differentiable(platform):

@@ -12,8 +12,9 @@ from torch import Tensor
 from ...comm import Comm
 from ...layout import integer
 from ...routes import squarest
-from .checks import check_equal, digest, random_state
+from .checks import check_equal, check_models, digest, random_state
 from .cuts import Cut, Ints, best_grid, dense_strides, even_cuts
+from .gradients import is_replicated
 from .layouts import Layout, layout_of, plain_layout
 from .meshes import Mesh, mesh_of
 
@@ -53,6 +54,7 @@ def layout_for_whole(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | No
             "the random state": random_state(x.device),
         }
         check_equal(mesh, values)
+        check_models(mesh)
     if not own.size:
         raise ValueError(f"a tensor of shape {own.shape} has no points to split")
     return own.dense(
@@ -60,9 +62,33 @@ def layout_for_whole(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | No
     )
 
 
+def _needs_a_sum(block: Tensor) -> bool:
+    """Whether its gradient reaches a shared tensor by another way than `to_local`."""
+    nodes, seen = [block.grad_fn], {None}
+    while nodes:
+        if (node := nodes.pop()) in seen or node.name() == "_ToLocalBackward":
+            continue
+        seen.add(node)
+        leaf = getattr(node, "variable", None)
+        if node.name() in ("RecutBackward", "_FromLocalBackward"):
+            return True
+        if leaf is not None and (hasattr(leaf, "_block") or is_replicated(leaf)):
+            return True
+        nodes += [each for each, _ in node.next_functions]
+    return False
+
+
 def layout_from_blocks(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | None) -> Layout:
     own, dims, grid = _checked(mesh := mesh_of(comm), x, dims, ranks)
     check_equal(mesh, {"the random state": random_state(x.device)})
+    check_models(mesh)
+    with mesh.group.together():
+        if torch.is_grad_enabled() and _needs_a_sum(x):
+            raise ValueError(
+                "this block was computed from a replicated weight, or from another value that all "
+                "ranks share, whose gradient would not be summed; apply that to the split tensor "
+                "instead, or see dunnage.torch.register_rule"
+            )
     grid = grid or tuple(squarest(mesh.size, len(dims)))
     with mesh.group:
         shapes, orders = zip(*mesh.group.gather((own.shape, own.order)), strict=True)

@@ -4,6 +4,7 @@ import operator
 import zlib
 from collections.abc import Mapping
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -59,6 +60,31 @@ def _lowest(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     return {
         text: min(own[text] for own in (first, second) if text in own) for text in first | second
     }
+
+
+def _writes(model: Any) -> int:
+    return sum(x._version for x in (*model.parameters(), *model.buffers()) if not x.is_inference())
+
+
+def watch_model(mesh: Mesh, model: Any) -> None:
+    known = mesh.kept.get(watch_model, {}).items()
+    models = mesh.kept[watch_model] = {n: each for n, each in known if each[0]() is not model}
+    mesh.kept[_writes] = number = mesh.kept.get(_writes, 0) + 1
+    models[number] = ref(model), _writes(model)
+
+
+def check_models(mesh: Mesh) -> None:
+    """The values are compared only if some ranks have written them more often than others."""
+    watched = mesh.kept.get(watch_model, {})
+    models = {number: model for number, (own, _) in watched.items() if (model := own()) is not None}
+    watched = mesh.kept[watch_model] = {number: watched[number] for number in models}
+    with mesh.group:
+        counts = mesh.group.gather({n: _writes(each) - watched[n][1] for n, each in models.items()})
+    for number, model in models.items():
+        if None not in (own := {each.get(number) for each in counts}) and len(own) > 1:
+            tensors = (*model.named_parameters(), *model.named_buffers())
+            check_equal(mesh, {f"the model's {name}": digest(x) for name, x in tensors})
+            watched[number] = ref(model), _writes(model)
 
 
 def _check_once(x: Tensor, mesh: int) -> None:

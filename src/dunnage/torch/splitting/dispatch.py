@@ -17,7 +17,7 @@ from .gathering import on_whole_tensors, written_by, written_names
 from .gradients import Unsummed
 from .layouts import Layout, layout_of, plain_layout
 from .rules import rule_for
-from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher
+from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, writes_to
 
 known_calls = Cache(4096)
 # These go into a key as they are. 1 and True, which are equal, seldom meet in one place.
@@ -70,6 +70,7 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     exact = not _takes_any_number(operation)
     key = (
         operation,
+        torch.get_default_dtype(),
         *[
             x._layout
             if type(x) is SplitTensor and x._copied is None
@@ -89,7 +90,7 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in plain:
             check_weight(known.mesh, x)
     if known.writes:
-        _check_writable(written_by(operation, args, kwargs))
+        _note_writes(written_by(operation, args, kwargs))
     result = known.run(*args, **kwargs)
     if torch.is_grad_enabled() and (plain or type(result) is not SplitTensor):
         _watch_gradients(plain, args, result)
@@ -132,12 +133,16 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
     return _Known(run, mesh, writes)
 
 
-def _check_writable(written: list[Tensor]) -> None:
-    if any(type(x) is SplitTensor and x._copied is not None and x.numel() for x in written):
-        raise RuntimeError(
-            "this view of a split tensor had to be a copy, since its values lie on other ranks, so "
-            "a write to it would be lost; write to a slice of the tensor, or clone the view first"
-        )
+def _note_writes(written: list[Tensor]) -> None:
+    for x in written:
+        if type(x) is SplitTensor:
+            if x._copied is not None and x.numel():
+                raise RuntimeError(
+                    "this view of a split tensor had to be a copy, since its values lie on other "
+                    "ranks, so a write to it would be lost; write to a slice of the tensor, or "
+                    "clone the view first"
+                )
+            writes_to(x._block, 1)
 
 
 def _as_plain(gradient: Any) -> Any:

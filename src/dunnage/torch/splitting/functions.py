@@ -11,10 +11,11 @@ from torch.nn import Module
 from ...comm import Comm
 from .arguments import layout_for_whole
 from .calls import RULES
+from .checks import watch_model
 from .cuts import Cut, everywhere
 from .dispatch import known_calls
 from .exchanges import mover
-from .gradients import note_accumulated
+from .gradients import is_replicated, note_accumulated
 from .meshes import Mesh, mesh_of
 from .rules.labels import by_signature
 from .tensors import Recut, SplitTensor
@@ -41,7 +42,9 @@ def split(
     >>> torch.nn.Conv2d(3, 5, 3, padding=1)(x).shape
     torch.Size([1, 5, 8, 8])
     """
-    return Recut.apply(x, layout_for_whole(x, dims, comm, ranks), True)  # type: ignore[no-any-return]
+    layout = layout_for_whole(x, dims, comm, ranks)
+    # A subclass such as MONAI's MetaTensor would turn the results into its own.
+    return Recut.apply(x.as_subclass(Tensor), layout, True)  # type: ignore[no-any-return]
 
 
 def _from_rank_0(mesh: Mesh, x: Tensor) -> Tensor:
@@ -84,9 +87,9 @@ def replicate(model: Module, comm: Comm = None) -> Module:
             if x.numel() and x.layout is torch.strided:
                 x.copy_(_from_rank_0(mesh, x))
     for parameter in model.parameters():
-        hooks = (parameter._post_accumulate_grad_hooks or {}).values()
-        if parameter.requires_grad and note_accumulated not in hooks:
+        if parameter.requires_grad and not is_replicated(parameter):
             parameter.register_post_accumulate_grad_hook(note_accumulated)
+    watch_model(mesh, model)
     torch.set_rng_state(_from_rank_0(mesh, torch.get_rng_state()))
     with mesh.group:
         seeded, state = mesh.group.gather(_gpu_state())[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .layouts import plain_layout
-from .tensors import SplitTensor, gathered, recut_as, version_of, wrap
+from .tensors import SplitTensor, gathered, recut_as, wrap, writes_to
 
 aten = torch.ops.aten
 # These would see the memory of a gathered copy, where one process has a tensor's own.
@@ -29,7 +29,7 @@ def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 
 
 def as_copied_view(view: SplitTensor, base: SplitTensor) -> SplitTensor:
-    view._copied = base._copied or (base, version_of(base))
+    view._copied = base._copied or (base._block, writes_to(base._block))
     return view
 
 

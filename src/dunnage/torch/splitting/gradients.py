@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -134,7 +135,7 @@ class Gradients:
 
     def _end(self) -> None:
         self._finish()
-        accumulated = _accumulated.pop(self.number, {})
+        accumulated: dict[Tensor, None] = _passes.get((None, self.number), {})
         for parameter in {**accumulated, **self.parameters}:
             if type(parameter.grad) is Unsummed:
                 parameter.grad = parameter.grad.value()
@@ -151,28 +152,32 @@ class Gradients:
         for gradient, term in dense:
             if not gradient.is_contiguous():
                 gradient.detach().copy_(term)
-        self.mesh.kept.pop((Gradients, self.number), None)
 
 
-# By backward pass: the parameters of `replicate` that it has reached.
-_accumulated: dict[int, dict[Tensor, None]] = {}
+class _Accumulated(dict[Tensor, None]):
+    """The parameters of `replicate` that a backward pass has reached."""
+
+
+# By mesh and backward pass. The pass's callbacks keep them, so those of a failed one are freed.
+_passes: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
 
 def note_accumulated(parameter: Tensor) -> None:
-    if (number := backward_pass()) not in _accumulated:
-        _accumulated[number] = {}
-        # A pass with no split tensor is nobody else's business.
-        after_backward(
-            lambda: after_backward(lambda: after_backward(lambda: _accumulated.pop(number, None)))
-        )
-    _accumulated[number][parameter] = None
+    if (reached := _passes.get(key := (None, backward_pass()))) is None:
+        reached = _passes[key] = _Accumulated()
+        after_backward(reached.__len__)
+    reached[parameter] = None
+
+
+def is_replicated(x: Tensor) -> bool:
+    return note_accumulated in _hooks(x)
 
 
 def _gradients(mesh: Mesh) -> Gradients | None:
     if (number := backward_pass()) < 0 or mesh.size == 1 or not accumulates():
         return None
-    key = Gradients, number
-    found: Gradients = mesh.kept.get(key) or mesh.kept.setdefault(key, Gradients(mesh))
+    key = mesh, number
+    found: Gradients = _passes.get(key) or _passes.setdefault(key, Gradients(mesh))
     return found
 
 
@@ -267,6 +272,19 @@ class Unsummed(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.value().clone()
+
+    @property
+    def data(self) -> Tensor:
+        return self.value().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self._term.finish()
+        self._view = values.value() if type(values) is Unsummed else values.detach()
+        Tensor.data.__set__(self, _unsummed(self._view, self._term))
 
 
 def _hooks(parameter: Tensor) -> list[Any]:

@@ -30,8 +30,8 @@ class SplitTensor(Tensor):
 
     _block: Tensor
     _layout: Layout
-    # For a view that had to be a copy: the tensor that it shows, and that one's version.
-    _copied: tuple[Tensor, int] | None = None
+    # For a view that had to be a copy: the block that it shows, and the writes to that so far.
+    _copied: tuple[Tensor, object] | None = None
 
     __torch_function__ = no_torch_function
 
@@ -61,8 +61,9 @@ class SplitTensor(Tensor):
                 default the squarest grid.
 
         Raises:
-            TypeError, ValueError: on every rank, if the blocks do not fit together, or if the
-                ranks' random states differ.
+            TypeError, ValueError: on every rank, if the blocks do not fit together, if the ranks'
+                random states differ, or if a block needs a gradient for what all ranks share, such
+                as a replicated weight.
 
         >>> import torch
         >>> SplitTensor.from_local(torch.ones(2, 3), dims=0).shape
@@ -117,6 +118,19 @@ class SplitTensor(Tensor):
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a SplitTensor has no one array; call full_tensor() or to_local() first")
 
+    __dlpack__ = __array__
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.dim() else format(self.item(), spec)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        keys = key if isinstance(key, tuple) else (key,)
+        if len(keys) == self.dim() and all(type(each) is int for each in keys):
+            # One point by itself would be a copy on every rank.
+            points = (range(n)[each] for n, each in zip(self.shape, keys, strict=True))
+            key = tuple(slice(point, point + 1) for point in points)
+        super().__setitem__(key, value)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a SplitTensor cannot be saved; save its full_tensor() or its to_local()")
 
@@ -131,19 +145,22 @@ class SplitTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         check_current(self)
-        return ["_block"], (self._layout.mesh.number, self._layout.cuts)
+        return ["_block"], (self._layout.mesh.number, self._layout.cuts, self._copied is not None)
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> SplitTensor:
         block, sizes = inner["_block"], (tuple(map(int, each)) for each in (shape, strides))
-        return wrap(block, layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1]))
+        x = wrap(block, layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1]))
+        x._copied = _UNWRITABLE if meta[2] else None
+        return x
 
     def __coerce_same_metadata_as_tangent__(self, meta: Any, kind: Any = None) -> Tensor:
-        return (
-            gathered(self, "a gradient")
-            if kind is Tensor
-            else recut_as(self, self._layout.cut(meta[1]))
-        )
+        if kind is Tensor:
+            return gathered(self, "a gradient")
+        own = recut_as(self, self._layout.cut(meta[1]))
+        result = wrap(own._block, own._layout)
+        result._copied = _UNWRITABLE if meta[2] else None
+        return result
 
     def _stable_hash_for_caching(self) -> str:
         layout = self._layout
@@ -151,7 +168,21 @@ class SplitTensor(Tensor):
         return repr((layout.shape, layout.strides, layout.dtype, self.requires_grad, *place))
 
 
+def _set_data(x: SplitTensor, values: Tensor) -> None:
+    if type(values) is not SplitTensor:
+        if values.shape != x.shape:
+            raise ValueError(f"a plain tensor of shape {tuple(values.shape)} cannot replace {x!r}")
+        values = recut_as(values.detach(), x._layout)
+    Tensor.data.__set__(x, values)
+    x._block, x._layout, x._copied = values._block, values._layout, values._copied
+
+
+# PyTorch's own would change the shape, and leave the block.
+SplitTensor.data = property(Tensor.data.__get__, _set_data)
+SplitTensor.numpy = SplitTensor.__array__
 dispatcher: list[Any] = []
+# For a copied view that a compiled graph has given, whose base is not known.
+_UNWRITABLE: Any = (None, None)
 
 
 def wrap(block: Tensor, layout: Layout) -> SplitTensor:
@@ -173,8 +204,16 @@ def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+def writes_to(block: Tensor, more: int = 0) -> object:
+    """PyTorch's own count misses those in inference mode, and those through `data`."""
+    counts = vars(block.untyped_storage())
+    counts["_dunnage_writes"] = counts.get("_dunnage_writes", 0) + more
+    return counts["_dunnage_writes"], version_of(block)
+
+
 def check_current(x: SplitTensor) -> None:
-    if x._copied is not None and version_of(x._copied[0]) != x._copied[1]:
+    block, writes = x._copied or _UNWRITABLE
+    if block is not None and writes_to(block) != writes:
         raise RuntimeError(
             "this view of a split tensor had to be a copy, since its values lie on other ranks, "
             "and the tensor has been written since; take the view again"
