@@ -37,7 +37,7 @@ dt.replicate(model)  # Every rank gets rank 0's weights,
 noisy = dt.split(noisy, dims=(2, 3))  # and keeps one block of the image.
 
 if options.compile:
-    model.compile(fullgraph=True)
+    model = torch.compile(model, fullgraph=True)
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 for _ in range(options.steps):
     optimizer.zero_grad()

@@ -61,7 +61,7 @@ from .public_calls import (
     unsupported,
     users_frame,
 )
-from .torch_internals import torch_parts
+from .torch_internals import never_compile, torch_parts
 
 __all__ = [
     "INLINE_AXES",
@@ -131,6 +131,7 @@ __all__ = [
     "local_size",
     "maker_like",
     "named_dtype",
+    "never_compile",
     "new_bytes",
     "new_host_array",
     "number_in",

@@ -82,6 +82,14 @@ def compiled(model, x):
         plain(model, x)
 
 
+def partly_compiled(model, x):
+    """The compiler skips a Sequential's own code, and looks at whatever that calls."""
+    if isinstance(x, dt.SplitTensor):
+        torch.compiler.reset()
+        model.compile(backend=lambda *graph: 1 / 0)
+    plain(model, x)
+
+
 def inferred(model, x):
     with torch.inference_mode():
         return model.eval()(x)
@@ -105,6 +113,7 @@ def outcome(train, model, x):
         checkpointed,
         reentrant,
         compiled,
+        partly_compiled,
         inferred,
     ],
 )

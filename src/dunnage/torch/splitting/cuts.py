@@ -70,8 +70,15 @@ def local_shape(shape: Sequence[int], cuts: Cuts, rank: int) -> Ints:
     return tuple(size // period for size, period in zip(sizes, periods, strict=True))
 
 
-def even_cuts(shape: Sequence[int], dims: Sequence[int], grid: Sequence[int]) -> Cuts:
-    return tuple(Cut.at(d, even_edges(shape[d], n)) for d, n in zip(dims, grid, strict=True))
+def even_cuts(
+    shape: Sequence[int], dims: Sequence[int], grid: Sequence[int], old: Cuts = ()
+) -> Cuts:
+    """They keep each turn round an `old` cut's period whole, so that one exchange leads to them."""
+    cuts = []
+    for dim, count in zip(dims, grid, strict=True):
+        turn = max((c.period for c in old if c.dim == dim and c.period < shape[dim]), default=1)
+        cuts.append(Cut.at(dim, [edge * turn for edge in even_edges(shape[dim] // turn, count)]))
+    return tuple(cuts)
 
 
 def cut_alike(shape: Sequence[int], cuts: Cuts) -> Cuts:
@@ -96,7 +103,7 @@ def recut(shape: Sequence[int], allowed: Collection[int], ranks: int, first: Cut
     for dims in (before, long[:1], long[:3]):
         if math.prod(shape[dim] for dim in dims) >= 2 * ranks:
             break
-    return even_cuts(shape, dims := sorted(dims), best_grid(shape, dims, ranks))
+    return even_cuts(shape, dims := sorted(dims), best_grid(shape, dims, ranks), first)
 
 
 def are_simple(shape: Sequence[int], cuts: Cuts) -> bool:

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...comm import Comm
+from ...memory import never_compile
 from .arguments import layout_for_whole
 from .calls import RULES
 from .checks import watch_model
 from .cuts import Cut, everywhere
 from .dispatch import known_calls
 from .exchanges import mover
-from .gradients import is_replicated, note_accumulated
+from .gradients import Unsummed, is_replicated, note_accumulated
 from .meshes import Mesh, mesh_of
 from .rules.labels import by_signature
 from .tensors import Recut, SplitTensor
@@ -137,3 +138,8 @@ def register_rule(operation: Callable[..., object], rule: str | Callable[..., ob
         by_signature(rule) if isinstance(rule, str) else lambda call: torch.no_grad()(rule)
     )
     known_calls.clear()
+
+
+# PyTorch enters these from code that torch.compile has left to run as it is.
+for _entry in (SplitTensor.__torch_dispatch__, Unsummed.__torch_dispatch__, note_accumulated):
+    never_compile(_entry.__code__)

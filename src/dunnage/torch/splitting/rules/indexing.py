@@ -22,7 +22,7 @@ def _by_rows(call: Call, x: Layout, dim: int) -> Cuts:
     own = [cut for cut in x.cuts if len(cut.spans) > 1] or list(x.cuts[:1])
     if len(own) == 1 and (own[0].dim, own[0].period) == (dim, x.shape[dim]):
         return (own[0],)
-    return even_cuts(x.shape, [dim], [call.mesh.size])
+    return even_cuts(x.shape, [dim], [call.mesh.size], x.cuts)
 
 
 def _listed(call: Call, index: Layout, values: Layout | None, dim: int) -> tuple[Any, Cuts]:
