@@ -42,7 +42,8 @@ def test_split_tensors(library, ranks, names, request):
     marks = "gpu" if request.node.get_closest_marker("gpu") else "not gpu"
     compiler = "inductor" if ranks == 2 else "aot_eager"
     files = [f"split_{name}" for name in names.split()]
-    suite(library, ranks, marks, files, DUNNAGE_TEST_COMPILER=compiler)
+    # PyTorch's database draws some samples from a set, whose order all ranks must share.
+    suite(library, ranks, marks, files, DUNNAGE_TEST_COMPILER=compiler, PYTHONHASHSEED="0")
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
