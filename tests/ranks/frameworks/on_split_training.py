@@ -83,10 +83,10 @@ def compiled(model, x):
 
 
 def partly_compiled(model, x):
-    """The compiler skips a Sequential's own code, and looks at whatever that calls."""
+    """Older compilers skip a Sequential's own code, and look at whatever that calls."""
     if isinstance(x, dt.SplitTensor):
         torch.compiler.reset()
-        model.compile(backend=lambda *graph: 1 / 0)
+        model.compile(backend="aot_eager")
     plain(model, x)
 
 
