@@ -64,7 +64,8 @@ class _Queue:
 
     def advance(self, until: int) -> bool:
         """Whether the work got so far. It stops short at any that gives False."""
-        with uninterrupted(), _lock:
+        # As in a real driver's call, no signal handler runs here. It might use this very stream.
+        with uninterrupted(deferring=True), _lock:
             while self.done < until:
                 self.done += 1
                 if (work := self.work.popleft())() is False:
@@ -79,7 +80,7 @@ class _Queue:
 
     def run_in_background(self, until: int) -> None:
         """Run so far on a thread, for another process that waits."""
-        with uninterrupted(), _lock:
+        with uninterrupted(deferring=True), _lock:
             idle, self.background_until = (
                 not self.background_until,
                 max(self.background_until, until),
@@ -137,7 +138,7 @@ class SimGpu(Gpu):
 
     def allocate(self, kind: str, size: int) -> int:
         self.check_process()
-        with uninterrupted(), _lock:
+        with uninterrupted(deferring=True), _lock:
             refusal = f"could not allocate {size:,} bytes of {kind} memory on {self.name}"
             if kind != "pinned" and size > self.free_bytes():
                 raise OutOfDeviceMemoryError(f"{refusal}: {self.free_bytes():,} are free")
@@ -153,7 +154,7 @@ class SimGpu(Gpu):
         return address
 
     def free(self, kind: str, address: int) -> None:
-        with uninterrupted(), _lock:
+        with uninterrupted(deferring=True), _lock:
             for queue in list(self._queues.values()):
                 # Work that waits for another process keeps its own memory alive.
                 queue.advance(queue.queued)
@@ -166,7 +167,7 @@ class SimGpu(Gpu):
 
     def enqueue(self, stream: int, work: Work) -> None:
         self.check_process()
-        with uninterrupted(), _lock:
+        with uninterrupted(deferring=True), _lock:
             queue = self._queues[stream]
             if queue.graph is not None:
                 queue.graph.append(work)
