@@ -68,7 +68,10 @@ def finish(job, status=0, seconds=270):
             output = job.communicate(timeout=seconds)[0]
         except subprocess.TimeoutExpired:
             os.killpg(job.pid, signal.SIGTERM)
-            pytest.fail(f"the job hung:\n{job.communicate(timeout=20)[0]}")
+            try:
+                pytest.fail(f"the job hung:\n{job.communicate(timeout=20)[0]}")
+            finally:
+                job.kill()
     assert status in (None, job.returncode), output
     return output
 

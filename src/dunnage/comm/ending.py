@@ -96,7 +96,9 @@ def _soon(condition: Callable[[], object], seconds: float) -> bool:
 def _fail_mpi_job(status: int) -> bool:
     """Whether the job is aborted. If all ranks end anyway, each keeps its output and its status."""
     world = mpi.running_world()
-    if world is None:
+    if world is None and "mpi4py.MPI" not in sys.modules and under_mpi_launcher():
+        # Open MPI's launcher hangs if it has to end the job while another rank is connecting.
+        time.sleep(_FAILURE_SECONDS)
         _tell_hydra()
     if world is None or world.Get_size() == 1:
         return False
@@ -118,14 +120,12 @@ def _fail_mpi_job(status: int) -> bool:
 
 def _tell_hydra() -> None:
     """MPICH's launcher ends a job only for a rank that has greeted it, as MPI_Init does."""
-    descriptor = number_in("PMI_FD")
-    if descriptor is None or "mpi4py.MPI" in sys.modules or not under_mpi_launcher():
+    if (descriptor := number_in("PMI_FD")) is None:
         return
     with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as line:
         peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         # A process that a rank has started has the rank's variables too.
         if struct.unpack("3i", peer)[0] == os.getppid():
-            time.sleep(_FAILURE_SECONDS)
             line.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
             line.recv(1024)
 
