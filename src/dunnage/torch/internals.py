@@ -1,6 +1,7 @@
 """All private parts of PyTorch that the operations need. Importing this checks that they exist."""
 
 import re
+from collections.abc import Callable
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -106,6 +107,20 @@ def _break_if_assigned(context: Any) -> None:
             assigned = set(re.findall(r"[A-Za-z_]\w*", path() if callable(path) else path)[-1:])
         if read := names & assigned:
             context.graph_break(f"a pair function reads {read.pop()!r}, which this graph changes")
+
+
+_ATEN = torch.library.Library("aten", "IMPL")
+_IS_COMPATIBLE = torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
+
+
+def restrict_data_assignment(allowed: Callable[[Any, Any], bool]) -> None:
+    """Have `x.data = values` raise unless `allowed(x, values)`. Only subclasses come this way."""
+
+    def kernel(x: Any, values: Any) -> Any:
+        own = _core.DispatchKey.CompositeImplicitAutograd
+        return allowed(x, values) and _IS_COMPATIBLE(own, x, values)
+
+    _ATEN.impl("_has_compatible_shallow_copy_type", kernel, "PythonTLSSnapshot")
 
 
 def keep_in_order(operation: Any) -> None:

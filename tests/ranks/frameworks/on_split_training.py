@@ -3,10 +3,11 @@
 import copy
 import gc
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import pytest
-from launching import world
+from launching import fresh_communicator, world
 
 import dunnage as dn
 
@@ -226,6 +227,42 @@ def test_ranks_that_differ_are_refused(platform):
     assert_close(dt.replicate(layer, world.comm)(split(x, 2)), layer(x))
 
 
+@pytest.mark.parametrize("wrapped", [lambda f: f, partial(torch.compile, backend="aot_eager")])
+def test_targets_that_differ_are_refused_but_not_for_their_rounding(wrapped, platform):
+    x, last = random(2, 3, 9, device=platform), world.rank == world.size - 1
+    ours, labels = split(x, 2), x.argmax(1)
+    loss, entropy = wrapped(nn.functional.mse_loss), wrapped(nn.functional.cross_entropy)
+    assert_close(loss(ours, x.sin() * (1 + 1e-15 * last)), loss(x, x.sin()))
+    with pytest.raises(ValueError, match=r"such as a target, differs.*dt\.replicate"):
+        loss(ours, x.roll(int(last), 2))
+    assert_close(entropy(ours, labels), entropy(x, labels))
+    labels[0, 0] = (labels[0, 0] + last) % 3
+    with pytest.raises(ValueError, match=r"such as a target, differs"):
+        entropy(ours, labels)
+
+
+@pytest.mark.parametrize(
+    ("first", "others"),
+    [
+        (lambda x, y: x.sum(), lambda x, y: y.sum()),
+        (lambda x, y: x.sum(), lambda x, y: x.amax()),
+        (lambda x, y: x.square().mean(), lambda x, y: x.abs().mean()),
+        (lambda x, y: x.full_tensor(), lambda x, y: y.full_tensor()),
+        (lambda x, y: x.roll(1), lambda x, y: y.roll(1)),
+    ],
+)
+def test_one_ranks_own_operation_never_meets_another_of_the_others(first, others, platform):
+    comm = fresh_communicator(world.comm)
+    x, y = (dt.split(each, 0, comm) for each in random(2, 12, device=platform))
+    first(x, y), others(x, y)
+    if world.rank == 0:
+        with pytest.raises(ValueError, match="All ranks must make the same operations"):
+            first(x, y)
+    else:
+        with suppress(ValueError):
+            others(x, y)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "text"),
     [
@@ -239,6 +276,7 @@ def test_ranks_that_differ_are_refused(platform):
         (lambda x: split(x, 2).diagonal(0, 2, 3).zero_(), RuntimeError, "would be lost"),
         (lambda x: split(x, 2).numpy(), TypeError, "full_tensor"),
         (lambda x: torch.from_dlpack(split(x, 2)), TypeError, "full_tensor"),
+        (lambda x: setattr(x, "data", split(x, 2)), RuntimeError, "incompatible tensor type"),
         (lambda x: dt.replicate(x), TypeError, "Module"),
         (lambda x: dt.register_rule(torch.ops.aten.sin, "i-j"), ValueError, "signature"),
     ],

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..internals import CANNOT_FAKE, FakeMode, without_modes
+from .checks import check_inputs
 from .cuts import Cuts, NoRuleError, recut
 from .exchanges import Local, mover
 from .gradients import total_of
 from .layouts import Layout, plain_layout, taker
 from .meshes import Mesh
-from .tensors import SplitTensor, wrap
+from .tensors import SplitTensor, block_of, wrap
 
 Run = Callable[..., Any]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,8 +79,15 @@ class Call:
 
     def taker(self, layout: Layout, cuts: Cuts, fill: Any = None) -> Local:
         """From such an argument to the block that the cuts give this rank."""
-        take = taker(layout, self.mesh, cuts, fill)
-        return lambda x: take(x._block if type(x) is SplitTensor else x)
+        take, mesh = taker(layout, self.mesh, cuts, fill), self.mesh
+        if layout.cuts or mesh.size == 1 or all(cut.dim is None for cut in cuts):
+            return lambda x: take(x._block if type(x) is SplitTensor else x)
+
+        def block(x: Tensor) -> Tensor:
+            check_inputs(mesh)
+            return take(block_of(x))
+
+        return block
 
     def maker(self, number: int, cuts: Cuts) -> Local:
         return maker(self.results[number], self.mesh, cuts)

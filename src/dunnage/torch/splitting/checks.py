@@ -9,8 +9,10 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from ..internals import backward_pass, is_being_traced
 from .exchanges import registered
 from .meshes import Mesh, meshes
+from .sums import from_rank_0
 
 _CHUNK = 1 << 22
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -105,3 +107,41 @@ def check_weight(mesh: Mesh, x: Tensor) -> None:
         x = getattr(x.grad_fn.next_functions[0][0], "variable", x)
     if isinstance(x, torch.nn.Parameter) or (x.requires_grad and x.grad_fn is None):
         _checked(x, mesh.number)
+
+
+def _check_input(x: Tensor, mesh: int) -> None:
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    own, name = meshes[mesh], f"a plain tensor of shape {tuple(x.shape)}, such as a target,"
+    try:
+        check_equal(own, {name: digest(x)})
+    except ValueError:
+        if not (x.is_floating_point() or x.is_complex()):
+            raise
+        # Each rank may have computed it with kernels that vary in the last bits.
+        x = x.detach()
+        first, wide = from_rank_0(own, x), torch.promote_types(x.dtype, torch.float64)
+        gap, size = (each.nan_to_num(0, 0, 0).to(wide).norm() for each in (x - first, first))
+        close = gap <= size * torch.finfo(x.dtype).eps ** 0.5
+        check_equal(own, {name: bool(close) and torch.equal(x.isfinite(), first.isfinite())})
+
+
+_input_checked = registered(
+    "input_checked", "(Tensor x, int mesh) -> ()", _check_input, lambda x, mesh: None
+)
+
+
+def check_inputs(mesh: Mesh) -> None:
+    """The running operation takes each rank's block of a plain tensor, from that rank's copy."""
+    inputs, mesh.unchecked = mesh.unchecked, ()
+    for x in inputs if backward_pass() < 0 else ():
+        if x.requires_grad or x.numel() < 2:
+            continue
+        if is_being_traced(x):
+            _input_checked(x, mesh.number)
+            continue
+        seen = vars(x.untyped_storage()).setdefault("_dunnage_inputs", {})
+        place = mesh.number, x.storage_offset(), x.shape, x.stride()
+        if seen.get(place) != (version := 0 if x.is_inference() else x._version):
+            _check_input(x, mesh.number)
+            seen[place] = version

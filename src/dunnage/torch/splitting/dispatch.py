@@ -1,6 +1,7 @@
 """The dispatch loop: describe the arguments, look their rule up, and run it."""
 
 import contextlib
+import zlib
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...packing import Cache
 from ..internals import backward_pass, has_kernel, keep_aliases, mode_count
-from .calls import Call, Run
+from .calls import Call, Run, aten
 from .checks import check_weight
 from .cuts import NoRuleError
 from .gathering import on_whole_tensors, written_by, written_names
@@ -25,12 +26,16 @@ _SIMPLE = frozenset(
     (int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
 _PLAIN = (Tensor, torch.nn.Parameter)
+_COPIES = (aten.detach, aten.alias, aten.clone, aten.copy_)
+_HASH_BITS = (1 << 62) - 1
 
 
 class _Known(NamedTuple):
     run: Run
     mesh: Any
     writes: bool
+    # A hash of the call that is equal on all ranks, or None for a copy.
+    name: int | None
 
 
 def _described(x: Any, plain: list[Tensor], exact: bool) -> Any:
@@ -91,7 +96,18 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             check_weight(known.mesh, x)
     if known.writes:
         _note_writes(written_by(operation, args, kwargs))
-    result = known.run(*args, **kwargs)
+    if (mesh := known.mesh).history is not None:
+        result = known.run(*args, **kwargs)
+    else:
+        mesh.history = history = _history(known.name, args)
+        mesh.unchecked = plain
+        try:
+            result = known.run(*args, **kwargs)
+        finally:
+            mesh.history, mesh.unchecked = None, ()
+        for x in result if type(result) in (tuple, list) else (result,):
+            if type(x) is SplitTensor:
+                x._history = history
     if torch.is_grad_enabled() and (plain or type(result) is not SplitTensor):
         _watch_gradients(plain, args, result)
     if (
@@ -104,6 +120,20 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 dispatcher.append(dispatch)
+
+
+def _history(name: int | None, args: Any) -> int:
+    listed = args[0] if args and type(args[0]) is list else args
+    known = [x._history for x in listed if type(x) is SplitTensor]
+    return known[-1] if name is None and known else hash((name or 0, *known)) & _HASH_BITS
+
+
+def _name(operation: Any, leaves: list[Any]) -> int | None:
+    # Autograd chooses between these by its own state, which may differ between ranks.
+    if operation.overloadpacket in _COPIES:
+        return None
+    kinds = (int, bool, str) if _takes_any_number(operation) else (int, bool, str, float)
+    return zlib.crc32(repr([operation.name(), *(x for x in leaves if type(x) in kinds)]).encode())
 
 
 def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
@@ -130,7 +160,7 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
         with contextlib.suppress(NoRuleError):
             run = rule(Call(operation, mesh, args, kwargs))
     writes = bool(written_names(operation)) and torch.Tag.inplace_view not in operation.tags
-    return _Known(run, mesh, writes)
+    return _Known(run, mesh, writes, _name(operation, leaves))
 
 
 def _note_writes(written: list[Tensor]) -> None:

@@ -66,7 +66,8 @@ def _moved(x: Tensor, mesh: int, plan: str, shape: Sequence[int], order: Sequenc
         x if have is None else x.reshape(have),
         result if want is None else result.view(want),
     )
-    run_operator(own.operator(transfer), source, target, axis, settings, transposed)
+    (operator := own.operator(transfer)).runner.links.set_salt(own.history or 0)
+    run_operator(operator, source, target, axis, settings, transposed)
     return result
 
 

@@ -13,13 +13,12 @@ from ...memory import never_compile
 from .arguments import layout_for_whole
 from .calls import RULES
 from .checks import watch_model
-from .cuts import Cut, everywhere
 from .dispatch import known_calls
-from .exchanges import mover
 from .gradients import Unsummed, is_replicated, note_accumulated
-from .meshes import Mesh, mesh_of
+from .meshes import mesh_of
 from .rules.labels import by_signature
-from .tensors import Recut, SplitTensor
+from .sums import from_rank_0
+from .tensors import Recut, SplitTensor, as_source
 
 
 def split(
@@ -45,13 +44,7 @@ def split(
     """
     layout = layout_for_whole(x, dims, comm, ranks)
     # A subclass such as MONAI's MetaTensor would turn the results into its own.
-    return Recut.apply(x.as_subclass(Tensor), layout, True)  # type: ignore[no-any-return]
-
-
-def _from_rank_0(mesh: Mesh, x: Tensor) -> Tensor:
-    first, flat = Cut.at(0, [0, *[1] * mesh.size]), x.reshape(1, -1)
-    spread = mover(mesh, tuple(flat.shape), (0, 1), (first,), (everywhere(mesh.size),))
-    return spread(flat[: not mesh.rank]).view(x.shape)
+    return as_source(Recut.apply(x.as_subclass(Tensor), layout, True))
 
 
 def replicate(model: Module, comm: Comm = None) -> Module:
@@ -86,12 +79,12 @@ def replicate(model: Module, comm: Comm = None) -> Module:
     with torch.no_grad():
         for x in tensors.values():
             if x.numel() and x.layout is torch.strided:
-                x.copy_(_from_rank_0(mesh, x))
+                x.copy_(from_rank_0(mesh, x))
     for parameter in model.parameters():
         if parameter.requires_grad and not is_replicated(parameter):
             parameter.register_post_accumulate_grad_hook(note_accumulated)
     watch_model(mesh, model)
-    torch.set_rng_state(_from_rank_0(mesh, torch.get_rng_state()))
+    torch.set_rng_state(from_rank_0(mesh, torch.get_rng_state()))
     with mesh.group:
         seeded, state = mesh.group.gather(_gpu_state())[0]
     torch.cuda.manual_seed_all(seeded) if state is None else torch.cuda.set_rng_state(state)

@@ -49,6 +49,7 @@ def _known(mesh: Mesh, index: Tensor, edges: Sequence[int]) -> _Known:
     kept.append(kept.pop(max(agreed)) if agreed else _made(mesh, index, edges))
     if len(kept) > _MOST_ROUTES:
         kept.pop(0).route.close()
+    kept[-1].route._handle.operator.runner.links.set_salt(mesh.history or 0)
     return kept[-1]
 
 

@@ -1,6 +1,8 @@
 """A communicator's ranks as split tensors use them, and the exchanges that they have set up."""
 
+import itertools
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...comm import Comm, Group, Meeting, native, open_group
@@ -35,6 +37,14 @@ class Transfer(NamedTuple):
         ]
 
 
+def _mismatch(peer: int, description: str) -> ValueError:
+    return ValueError(
+        f"rank {peer} is in another operation on split tensors than this one, or in one on other "
+        "tensors. All ranks must make the same operations: to log a value on one rank, reduce it "
+        "or call full_tensor() on all of them first"
+    )
+
+
 class Mesh:
     """A compiled graph names it by its `number`. Making one is collective."""
 
@@ -45,6 +55,12 @@ class Mesh:
         self._operators: dict[str, Operator] = {}
         # For other modules: what they keep for these ranks.
         self.kept: dict[Any, Any] = {}
+        # A hash of the running operation and of those that gave its operands. Exchanges carry it,
+        # so that one rank's `x.sum()` cannot meet the others' `y.sum()`.
+        self.history: int | None = None
+        # The running operation's plain operands, to be compared if it takes a block of any.
+        self.unchecked: Sequence[Any] = ()
+        self.sources = itertools.count(1)
 
     def operator(self, text: str) -> Operator:
         """For a transfer as JSON. The first call is collective."""
@@ -61,7 +77,7 @@ class Mesh:
                 tuple(each.blocks for each in ends)
             )
         pattern = Redistribution(self.rank, ends[0], ends[1], [transfer.fill == WRAP] * axes)
-        runner = Runner("split tensor", meeting.open(self.group), pattern.neighbours)
+        runner = Runner("split tensor", meeting.open(self.group), pattern.neighbours, _mismatch)
         shapes = tuple(tuple(map(len, each.box(self.rank))) for each in ends)
         return Operator(runner, pattern, False, shapes, ((0,) * axes,) * 2)
 

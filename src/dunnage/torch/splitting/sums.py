@@ -25,6 +25,12 @@ def joined(mesh: Mesh, x: Tensor) -> Tensor:
     return _rows(mesh, x.numel())(x.reshape(1, -1)).view(mesh.size, *x.shape)
 
 
+def from_rank_0(mesh: Mesh, x: Tensor) -> Tensor:
+    first, flat = Cut.at(0, [0, *[1] * mesh.size]), x.reshape(1, -1)
+    spread = mover(mesh, tuple(flat.shape), (0, 1), (first,), (everywhere(mesh.size),))
+    return spread(flat[: not mesh.rank]).view(x.shape)
+
+
 def summed(mesh: Mesh, x: Tensor) -> Tensor:
     """The sum of all ranks' tensors, in the same layout. `x` is dense, and may be returned."""
     if mesh.size == 1:

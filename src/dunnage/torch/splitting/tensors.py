@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...profiling import note_gather
-from ..internals import make_wrapper, no_torch_function
+from ..internals import make_wrapper, no_torch_function, restrict_data_assignment
 from .arguments import layout_from_blocks
 from .layouts import Layout, gatherer, layout_of, plain_layout, taker
 from .meshes import meshes
@@ -32,6 +32,8 @@ class SplitTensor(Tensor):
     _layout: Layout
     # For a view that had to be a copy: the block that it shows, and the writes to that so far.
     _copied: tuple[Tensor, object] | None = None
+    # See `Mesh.history`.
+    _history = 0
 
     __torch_function__ = no_torch_function
 
@@ -69,7 +71,7 @@ class SplitTensor(Tensor):
         >>> SplitTensor.from_local(torch.ones(2, 3), dims=0).shape
         torch.Size([2, 3])
         """
-        return _FromLocal.apply(block, layout_from_blocks(block, dims, comm, ranks))  # type: ignore[no-any-return]
+        return as_source(_FromLocal.apply(block, layout_from_blocks(block, dims, comm, ranks)))
 
     def to_local(self) -> Tensor:
         """This rank's block, as a plain tensor that shares its memory. It is differentiable.
@@ -177,6 +179,13 @@ def _set_data(x: SplitTensor, values: Tensor) -> None:
     x._block, x._layout, x._copied = values._block, values._layout, values._copied
 
 
+def _can_take_data(x: Tensor, values: Tensor) -> bool:
+    """`plain.data = split` would leave a tensor with no memory, and crash."""
+    plain = type(x) in (Tensor, torch.nn.Parameter)
+    return not (plain and type(values) is SplitTensor)
+
+
+restrict_data_assignment(_can_take_data)
 # PyTorch's own would change the shape, and leave the block.
 SplitTensor.data = property(Tensor.data.__get__, _set_data)
 SplitTensor.numpy = SplitTensor.__array__
@@ -198,6 +207,12 @@ def wrap(block: Tensor, layout: Layout) -> SplitTensor:
     )
     x._block, x._layout = block, layout
     return x  # type: ignore[no-any-return]
+
+
+def as_source(x: SplitTensor) -> SplitTensor:
+    """One that the program has made from plain values. It is like no other."""
+    x._history = next(x._layout.mesh.sources)
+    return x
 
 
 def version_of(x: Tensor) -> int:
@@ -241,7 +256,12 @@ def gathered(x: Tensor, purpose: str | None = None) -> Tensor:
             purpose,
             "whole tensors",
         )
-    return gatherer(layout)(x._block)
+    mesh, outer = layout.mesh, layout.mesh.history
+    mesh.history = outer or x._history
+    try:
+        return gatherer(layout)(x._block)
+    finally:
+        mesh.history = outer
 
 
 def recut_as(x: Tensor, layout: Layout) -> SplitTensor:
