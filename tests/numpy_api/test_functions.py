@@ -260,3 +260,34 @@ def test_the_table_names_no_function_twice():
     lists = (table.VIEWS, table.FUSED, table.GROWING, table.THROUGH_DELEGATED, table.DELEGATED)
     names = " ".join(lists).split() + [name for own in table.OWN.values() for name in own]
     assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize("devices", ["cpu,cpu,cpu", "sim:0"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a[k.T] = v.T",
+        "a[k.T] = v.T.copy()",
+        "a[k.transpose(1, 0, 2)[::-1]] = v.transpose(1, 0, 2)",
+        "a[k[0].T] = v[0, 0]",
+        "a[k[0].T] = v[0, :, :1].T",
+        "a.reshape(3, 4)[k.T % 3, k.T // 3] = v.T",
+        "a.reshape(3, 4)[k.T % 3, k % 4] = v.T",
+        "a.reshape(3, 4)[1, k.T % 4] = v.T",
+        "a.reshape(1, 12)[:, k.T] = v.T",
+        "a.reshape(6, 2)[k.T % 6] = v.T[..., None]",
+        "a[k.T.astype('i2')] = v.T.astype('f4')",
+        "np.subtract.at(a, k.T, v.T)",
+        "a[...] = -0.0; np.add.at(a, k.ravel(), (k.ravel() % 3 - 1.0) * 0); a = np.signbit(a)",
+    ],
+)
+def test_a_repeated_index_leaves_numpys_value(devices, line):
+    def result(module):
+        random = np.random.default_rng(5)
+        arrays = {"k": random.integers(11, size=(5, 5, 5)), "v": random.random((5, 5, 5))}
+        names = {"np": module, "a": module.zeros(12)}
+        exec(line, names := names | {name: module.array(x) for name, x in arrays.items()})
+        return names["a"]
+
+    dnp.configure(devices, 0)
+    assert_same(result(dnp), result(np))

@@ -78,6 +78,18 @@ def test_scipy_works_in_the_memory_of_a_host_array(large, device):
     )
 
 
+def test_a_routine_of_f2pys_writes_into_the_array(xp):
+    blas = pytest.importorskip("scipy.linalg.blas")
+
+    def result(module):
+        names = {"blas": blas, "scale": blas.dscal, "y": module.array(VALUES[0]) + 1}
+        exec("before = y * 1; blas.daxpy(y * y, y)", names)
+        exec("def step():\n    scale(3, y[1:])\nstep()", names)
+        return names["y"], names["before"]
+
+    assert_same(result(xp), result(np))
+
+
 def test_pillow_makes_the_same_image(xp):
     image = pytest.importorskip("PIL.Image")
     pixels = (abs(VALUES) * 50).astype("u1")

@@ -203,6 +203,8 @@ DRAWS = """
 random((50, 60)) | uniform(-1, 3, 999) | normal(2, 3, (7, 9, 30)) | standard_normal(999, 'f4')
 integers(9, size=999) | integers(0, 9, 999, 'i4') | integers(9, size=999, dtype='u1')
 poisson(np.arange(999))
+integers(2, size=999, dtype='u1') | integers(-90, 99, (33, 31), 'i1') | integers(0, 2, 999, bool)
+integers(0, 255, 999, 'u1', True) | integers(7, 40000, 999, 'u2') | integers(3, 4, 999, 'i2')
 choice([-1, 1], (30, 30)) | choice(5, 999, p=[0.5, 0.5, 0, 0, 0]) | choice(999, 900, False)
 gamma(0.3, size=999) | binomial(40, 0.4, 999) | random(999, 'f4') | exponential(size=999)
 """
@@ -211,6 +213,7 @@ gamma(0.3, size=999) | binomial(40, 0.4, 999) | random(999, 'f4') | exponential(
 @pytest.mark.parametrize("bits", ["PCG64", "MT19937"])
 def test_random_numbers_are_numpys(xp, bits, monkeypatch):
     monkeypatch.setattr("dunnage.sharded.stores.sliced._SLAB_BYTES", 3000)
+    monkeypatch.setattr("dunnage.numpy.namespace.draws._SLAB_NUMBERS", 301)
 
     def drawn(module):
         generator = module.random.Generator(getattr(np.random, bits)(3))
@@ -219,7 +222,10 @@ def test_random_numbers_are_numpys(xp, bits, monkeypatch):
         lines = DRAWS.strip().replace("\n", " | ").split(" | ")
         own = [eval(f"generator.{line}", {"generator": generator, "np": module}) for line in lines]
         legacy = module.random.rand(999), module.random.randint(7, size=999), module.random.normal()
-        return [*first, *own, *legacy]
+        narrow = [
+            module.random.randint(0, n, 999, t) for n, t in ((2, bool), (5, "i1"), (600, "u2"))
+        ]
+        return [*first, *own, *narrow, *legacy, module.random.rand()]
 
     assert_same(drawn(xp), drawn(np))
 

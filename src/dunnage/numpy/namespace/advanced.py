@@ -13,7 +13,7 @@ from . import split_keys
 from .conversions import asarray
 from .delegated import delegate, remote_among
 from .fallback import in_numpy
-from .keys import Selection, parts_of, sole_mask, within_bounds
+from .keys import Selection, in_writing_order, parts_of, sole_mask, within_bounds
 from .scatters import scatter
 from .shapes import moved_to
 
@@ -73,6 +73,8 @@ def at_places(array: ndarray, key: Any, value: Any, ufunc: np.ufunc | None) -> b
         array, parts = array[(None, *parts)], [asarray([0])]
     if mask is not None and len(parts) == 1 and mask.ndim == array.ndim and value.ndim > 1:
         return False
+    if ufunc is None:
+        parts, value = in_writing_order(array, parts, value)
     # As if the values were copied first.
     value = value.astype(dtype, copy=value._storage is array._storage)
     if tape.split:

@@ -1,5 +1,6 @@
 """Large split arrays of NumPy's own random numbers, which no rank holds whole."""
 
+import copy
 import math
 from typing import Any
 
@@ -37,6 +38,7 @@ _PARAMETERS = {
     "vonmises": "mu kappa",
 }
 _BY_SIZES = {"rand": "random_sample", "randn": "standard_normal"}
+_SLAB_NUMBERS = 1 << 20
 _SKIPPING = (np.random.PCG64, np.random.PCG64DXSM)
 
 
@@ -56,9 +58,9 @@ def drawn(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         fits = shape is not None and np.broadcast_shapes(shape, *shapes) == shape
     except ValueError:
         return None
-    # Narrow integers share their bits within one call.
     dtype = np.dtype(given.get("dtype", float))
-    usual = dtype.itemsize >= 4 and "out" not in given and given.get("replace", True) is True
+    narrow = dtype.itemsize < 4
+    usual = not (narrow and arrays) and "out" not in given and given.get("replace", True) is True
     if not (fits and usual and shape) or 8 * math.prod(shape) < max(settings.split_bytes, 1):
         return None
     given = {n: x if n in arrays else replaced(x, readable) for n, x in given.items()}
@@ -66,6 +68,8 @@ def drawn(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         np.ndim(given.get("a", 0)) < 2 and is_supported(np.asarray(given.get("a")))
     ):
         return None
+    if narrow:
+        return _narrow_integers(method, shape, dtype, given) if dtype.kind in "biu" else None
     bits = getattr(generator, "bit_generator", None)
     if name in ("random", "uniform") and type(bits) in _SKIPPING and not arrays and dtype == "f8":
         method(**given, size=0)
@@ -78,6 +82,36 @@ def drawn(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is None:
             result = new_array(dense_form(shape, values.dtype), settings.tape)
         result[key] = values
+    return result
+
+
+def _narrow_integers(method: Any, shape: tuple[int, ...], dtype: Any, given: Any) -> Any:
+    """One call shares each 32-bit word among several numbers, so slabs cut the words up here."""
+    # This raises NumPy's errors, and leaves the state alone.
+    copy.deepcopy(method)(**given, size=1)
+    low, high = given["low"], given.get("high")
+    low, high = (0, int(low)) if high is None else (int(low), int(high))
+    count, width = high - low + bool(given.get("endpoint")), 8 * dtype.itemsize
+    result = new_array(dense_form(shape, dtype), settings.tape)
+    flat, done = result.reshape(-1), 0
+    if count == 1:
+        flat[...], done = low, flat.size
+    while done < flat.size:
+        wanted = min(flat.size - done, _SLAB_NUMBERS) * (1 if dtype.kind == "b" else width)
+        words = method(1 << 32, size=-(-wanted // 32), dtype=np.uint32)
+        values = words.view(f"u{dtype.itemsize}").astype(np.int64)
+        if dtype.kind == "b":
+            values = np.unpackbits(words.view(np.uint8), bitorder="little")
+        elif method.__name__ == "randint":
+            values &= (1 << (count - 1).bit_length()) - 1
+            values = values[values < count]
+        else:
+            # Lemire's method.
+            values *= count
+            values = values[values % (1 << width) >= (1 << width) % count] >> width
+        values = values[: flat.size - done]
+        flat[done : done + len(values)] = (values + low).astype(dtype)
+        done += len(values)
     return result
 
 

@@ -159,3 +159,31 @@ def broadcast(value: Any, shape: tuple[int, ...]) -> Any:
         return np.broadcast_to(value, shape)
     except ValueError:
         return None
+
+
+def in_writing_order(array: ndarray, parts: list[Any], value: Any) -> tuple[list[Any], Any]:
+    """The same assignment, in whose C order NumPy would write. That decides which value stays.
+
+    NumPy goes through single elements as the index arrays and the values lie in memory.
+    """
+    lists = [part for part in parts if type(part) is ndarray]
+    if any(map(is_mask, lists)) or all(part.ndim < 2 for part in lists):
+        return parts, value
+    selection = Selection.of(array, parts)
+    try:
+        shape = np.broadcast_shapes(*(part.shape for part in lists))
+    except ValueError:
+        return parts, value
+    ones = (1,) * len(selection.rest)
+    if selection.rest != ones or (spread := selection.fitted(value, shape + ones)) is None:
+        return parts, value
+    spread = spread[(..., *[0] * len(ones))]
+    operands = [np.broadcast_to(x, shape)._form.miniature() for x in (*lists, spread)]
+    strides = (
+        np.nditer([*operands, None], ["zerosize_ok"], op_dtypes=[None] * len(operands) + ["u1"])
+        .operands[-1]
+        .strides
+    )
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    parts = [np.broadcast_to(x, shape).transpose(order) if type(x) is ndarray else x for x in parts]
+    return parts, selection.result(spread.transpose(order)[(..., *[None] * len(ones))])

@@ -27,6 +27,8 @@ _VIEW_MAKERS = (
     ("numpy.ma.core", "__new__"),
     ("numpy.matrixlib.defmatrix", "__new__"),
 )
+# As in `scipy.linalg.blas.daxpy`.
+_MOST_DOTS = 4
 _READERS = ("numpy", "matplotlib", "pandas")
 _PANDAS_CONSTRUCTORS = ("pandas.core.construction", "pandas.core.frame")
 
@@ -40,6 +42,19 @@ def _module(frame: FrameType | None) -> str:
 
 def is_borrower(caller: FrameType) -> bool:
     return _module(caller).partition(".")[0] in _BORROWERS
+
+
+def _calls_fortran(caller: FrameType) -> bool:
+    """Whether its code names a routine of f2py's. Those write to an array that is read-only."""
+    names, scope = caller.f_code.co_names, caller.f_globals
+    # Reading `f_locals` would keep the frame's arrays alive.
+    found = [own[name] for own in (scope, sys.modules) for name in names if name in own]
+    for _ in range(_MOST_DOTS):
+        if any(type(each).__name__ == "fortran" for each in found):
+            return True
+        owners = {id(each): vars(each) for each in found if type(each).__dictoffset__}
+        found = [own[name] for own in owners.values() for name in names if name in own]
+    return False
 
 
 def _makes_a_view(caller: FrameType) -> bool:
@@ -69,7 +84,7 @@ def plain_for(
 ) -> NDArray[Any]:
     converts = dtype is not None and np.dtype(dtype) != array.dtype
     if not (copy or converts):
-        if _makes_a_view(caller):
+        if _makes_a_view(caller) or (not is_borrower(caller) and _calls_fortran(caller)):
             move_to_host(array._storage, caller.f_code.co_name)
             return lent(array)
         if (_module(caller), caller.f_code.co_name) == _VIEW_MAKERS[0]:

@@ -87,7 +87,7 @@ def write(array: Any, parts: list[Any], value: Any, ufunc: np.ufunc | None) -> b
             return False
         if offsets.size:
             sums = places.sums_at(view.size, offsets, values).reshape(view.shape)
-            view[...] = np.where(sums != 0, dense + sums, dense)
+            view[...] = dense + sums
         return True
     own, of_rows = _routed(selection, tape)
     route = places.route_for(own.view, own, of_rows, value.dtype)

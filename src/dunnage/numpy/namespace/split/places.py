@@ -72,8 +72,13 @@ def taken_from_copies(table: Any, offsets: Any) -> Any:
     return mapped(_looked_up, [split_as(offsets)], form, table)
 
 
+def _minus_zero(dtype: Any) -> Any:
+    return complex(-0.0, -0.0) if dtype.kind == "c" else -0.0
+
+
 def _add(box: Any, sums: Any, offsets: Any, values: Any) -> None:
-    sums[...] = 0
+    # Adding to -0.0 changes no value, not even the sign of a zero.
+    sums[...] = _minus_zero(sums.dtype)
     np.add.at(sums[0], offsets // sums.itemsize, values)
 
 
@@ -87,4 +92,9 @@ def sums_at(size: int, offsets: Any, values: Any) -> Any:
     )
     own = split_as(values.reshape(-1), places.distribution)
     on_blocks(_add, [sums, places, own], written=1)
-    return sums.array.sum(0, values.dtype)
+    total = sums.array.sum(0, values.dtype)
+    # A sum starts from 0.0, so it has lost that sign.
+    for part in {"f": ["real"], "c": ["real", "imag"]}.get(values.dtype.kind, []):
+        terms = getattr(sums.array, part)
+        getattr(total, part)[((terms == 0) & np.signbit(terms)).all(0)] = -0.0
+    return total
