@@ -34,6 +34,7 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	for script in ldgm streaming gravity pairs integrators; do \
 		LD_LIBRARY_PATH=$(VENV)/lib $(VENV)/bin/python benchmarks/$$script.py || exit; \
 	done
+	LD_LIBRARY_PATH=$(VENV)/lib $(VENV)/bin/mpiexec -n 2 $(VENV)/bin/python benchmarks/particles.py
 	for env in $(VENV) $(OPEN_MPI); do \
 		$$env/bin/python -m pip install -q numba && \
 		$$env/bin/mpiexec -n 2 $$env/bin/python benchmarks/halos.py $(if $(MESH),--mesh $(MESH)) && \

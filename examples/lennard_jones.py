@@ -3,8 +3,8 @@
     mpiexec -n 4 python examples/lennard_jones.py [--size 20] [--steps 100] [--device cuda:local]
     torchrun --nproc-per-node 4 examples/lennard_jones.py
 
-Each rank has the atoms in its part of the box, and those near it as ghosts. In one process, you
-can leave the Domain out, and take the forces from lennard_jones.within(2.5, box, skin=0.3).
+Three lines make it parallel: each rank takes a share of the atoms, a Domain stands in for the box,
+and `migrate` hands the atoms to the ranks that own their places.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 import dunnage as dn
 from dunnage.nbody import math
 
-DENSITY, TEMPERATURE, CUTOFF, DT = 0.8442, 1.44, 2.5, 0.005
+DENSITY, TEMPERATURE, CUTOFF, SKIN, DT = 0.8442, 1.44, 2.5, 0.3, 0.005
 
 
 @dn.nbody.pairwise
@@ -41,29 +41,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=20, help="lattice cells along each axis")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--balance", type=int, default=0, help="steps between new, equal parts")
     parser.add_argument("--device", default="cpu", help="cpu, sim:0, or a GPU, which needs CuPy")
     options = parser.parse_args()
     xp, comm = dn.array_module(options.device), dn.world()
 
     box, position, velocity = crystal(options.size)
-    domain, near = dn.Domain([box] * 3, comm, periodic=True), lennard_jones.within(CUTOFF)
-    low, high = np.transpose(domain.bounds)
-    own = ((low <= position) & (position < high)).all(1)
-    position, velocity = xp.asarray(position[own]), xp.asarray(velocity[own])
+    own = np.s_[comm.rank :: comm.size]
+    position, velocity = xp.asarray(position[own].copy()), xp.asarray(velocity[own].copy())
+    domain = dn.Domain([box] * 3, comm, periodic=True)
+    near = lennard_jones.within(CUTOFF, domain, SKIN)
 
-    def sums():
-        route, shift = domain.ghosts(position, CUTOFF)
-        found = near({"position": position}, {"position": route.forward(position) + shift})
-        return xp.asarray(found["force"]), xp.asarray(found["energy"])
+    for step in range(options.steps + 1):
+        if options.balance and step % options.balance == options.balance - 1:
+            near = lennard_jones.within(CUTOFF, domain.balanced(position), SKIN)
+        position, velocity = near.migrate(position, velocity)
+        sums = near({"position": position})
+        kick = DT / 2 * xp.asarray(sums["force"])
+        if step > 0:
+            velocity += kick
+        if step < options.steps:
+            velocity += kick
+            position += DT * velocity
 
-    force, energy = sums()
-    for _ in range(options.steps):
-        velocity += DT / 2 * force
-        position += DT * velocity
-        position, velocity = domain.migrate(position).forward(position, velocity)
-        force, energy = sums()
-        velocity += DT / 2 * force
-
+    position, energy = domain.wrap(position), xp.asarray(sums["energy"])
     by_atom = xp.stack([xp.square(velocity).sum(1) / 2, energy, (position * velocity).sum(1)], 1)
     means = comm.allreduce(by_atom.sum(0)) / comm.allreduce(len(by_atom))
     if comm.rank == 0:

@@ -52,13 +52,15 @@ class Cloud:
         places = [np.searchsorted(edges[1:-1], along, "right") for edges, along in pairs]
         return np.ravel_multi_index(places, self.ranks)
 
-    def ghosts(self, everyones, rank):
+    def ghosts(self, everyones, rank, span=None):
         """Each ghost's number among all particles and its position, sorted."""
         position = np.concatenate(everyones)
         others = np.repeat(np.arange(self.size), list(map(len, everyones))) != rank
-        ends = []
-        for edges, at, wraps in zip(
-            self.edges, np.unravel_index(rank, self.ranks), self.periodic, strict=True
+        ends = [] if span is None else span
+        for edges, at, wraps in (
+            zip(self.edges, np.unravel_index(rank, self.ranks), self.periodic, strict=True)
+            if span is None
+            else ()
         ):
             ends.append((edges if wraps else np.r_[-np.inf, edges[1:-1], np.inf])[at : at + 2])
         (low, high), rows = np.transpose(ends), []

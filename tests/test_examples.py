@@ -71,9 +71,11 @@ def test_the_frameworks_examples(answers, ranks, device):
         assert ours == pytest.approx(theirs, rel=1e-9), name
 
 
-@pytest.mark.parametrize(("library", "ranks"), [(None, 1), ("mpi", 4)])
+@pytest.mark.parametrize(("library", "ranks"), [(None, 1), ("mpi", 2), ("mpi", 3), ("mpi", 4)])
 def test_the_melt_follows_lammps(answers, library, ranks, gpu):
-    lines = [f"lennard_jones.py --size 5 --steps 40 --device {on}" for on in ("cpu", gpu)]
+    lines = [
+        f"lennard_jones.py --size 5 --steps 40 --balance 25 --device {on}" for on in ("cpu", gpu)
+    ]
     for found in answers(library, ranks, *lines):
         assert found == pytest.approx(LAMMPS_MELT[40], rel=1e-11)
 

@@ -165,7 +165,7 @@ def test_bad_graphs_and_ids_are_refused_on_every_rank(comm):
     last = world.rank == world.size - 1
     for elements, owner, text in [
         ([[0, 3]], 3, "names point 3"),
-        ([[-1, 1]], 3, "names point -1"),
+        ([[-2, 1]], 3, "names point -2"),
         ([0, 1], 3, "a row of ids"),
         ([[0, 1]], [0, 0, world.size], "names rank"),
     ]:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from ..kernel import Processor
 from ..memory import Array, Dtype, StreamLike, begin_write, empty, libraries_of, public, view_of
+from ..routes import Domain, KeptGhosts, Route
 from .cells.neighbours import Neighbours
 from .rows import WAITING, new_rows
 from .sets import BodySet, SetArrays, SetShapes, precision
@@ -91,7 +92,10 @@ class PairFunction:
         return traced, _precision(sets, traced)
 
     def within(
-        self, cutoff: float, box: float | Sequence[float | None] | None = None, skin: float = 0.0
+        self,
+        cutoff: float,
+        box: float | Sequence[float | None] | Domain | None = None,
+        skin: float = 0.0,
     ) -> NearFunction:
         """The same sum over the pairs closer than `cutoff` alone, in time proportional to N.
 
@@ -99,6 +103,7 @@ class PairFunction:
             cutoff: a distance between the bodies' fields `position`, of 1 to 3 components.
             box: a periodic length for each axis, or None for an open one; or one for all. The
                 function sees the source's nearest image, and positions may lie outside the box.
+                With a Domain, the sums are over the bodies of all its ranks.
             skin: if above 0, neighbours up to this much farther are kept from call to call, until
                 a body has moved half of it.
 
@@ -109,6 +114,9 @@ class PairFunction:
         >>> count({"position": np.array([[0.0], [1], [5], [9]])}).tolist()
         [2.0, 1.0, 0.0, 1.0]
         """
+        if isinstance(box, Domain):
+            lengths = [axis.length if axis.periodic else None for axis in box._parts.cuts]
+            return _DomainFunction(self._function, Reach.checked(cutoff, lengths, skin), box)
         return NearFunction(self._function, Reach.checked(cutoff, box, skin))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -156,6 +164,39 @@ class NearFunction:
             *([] if ghosts is None else [SetArrays(ghosts, "ghosts")]),
         ]
         traced, dtype = self._trace(sets, constants)
+        return traced.packaged(self._sum(sets, traced, dtype, stream, out))
+
+    def migrate(self, position: Array, *fields: Array, stream: StreamLike = None) -> Any:
+        """Move the bodies to the ranks that own them, if one has gone half the skin. Collective.
+
+        Call it at each step, after the positions have changed. The sums are right without it, but
+        slower. If `within` was given no Domain, nothing ever moves.
+
+        Args:
+            position: (n, d) float32 or float64, of any library and device.
+            fields: all other arrays that have a row for each body.
+            stream: the GPU stream that wrote them. The call returns when it is done.
+
+        Returns:
+            The same arrays, or new ones with this rank's bodies and the positions wrapped into
+            the box. For several, a tuple.
+
+        Raises:
+            TypeError, ValueError: on every rank, if a position is NaN or the lengths differ.
+
+        >>> near = dn.nbody.pairwise(lambda a, b: 1).within(1.5, dn.Domain([10], periodic=True))
+        >>> near.migrate(np.array([[10.5]]), np.array([7]))
+        (array([[0.5]]), array([7]))
+        """
+        moved = self._migrated((position, *fields), stream)
+        return tuple(moved) if fields else moved[0]
+
+    def _migrated(self, fields: Sequence[Any], stream: StreamLike) -> Sequence[Any]:
+        return fields
+
+    def _sum(
+        self, sets: Sequence[SetArrays], traced: Trace, dtype: Dtype, stream: StreamLike, out: Any
+    ) -> list[Any]:
         processor, results = _prepared(sets, traced, dtype, stream, out)
         rows, start = new_rows(processor, sets[0].fields.rows, sum(s.count for s in sets), dtype), 0
         for each in sets:
@@ -164,7 +205,7 @@ class NearFunction:
         self._neighbours.sum(processor, traced.program, traced.constants, rows, outs)
         if stream is None:
             processor.wait()
-        return traced.packaged(results)
+        return results
 
     def _trace(
         self, sets: Sequence[SetShapes], constants: Mapping[str, Any]
@@ -183,6 +224,59 @@ class NearFunction:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy finds its own neighbours."""
         return PairFunction.within, (PairFunction(self._function), *self._reach)
+
+
+class _DomainFunction(NearFunction):
+    """Ghosts come unshifted, and the kernel takes their nearest images, as in one process."""
+
+    def __init__(self, function: Callable[..., Any], reach: Reach, domain: Domain) -> None:
+        super().__init__(function, reach)
+        self._domain, self._ghosts = domain, KeptGhosts(domain, reach.cutoff, reach.skin)
+
+    def __call__(
+        self,
+        bodies: BodySet,
+        ghosts: BodySet | None = None,
+        *,
+        out: Array | Sequence[Array] | Mapping[Any, Array] | None = None,
+        stream: StreamLike = None,
+        **constants: Constant,
+    ) -> Any:
+        with self._ghosts.meeting() as meeting:
+            if ghosts is not None:
+                raise TypeError("a sum within a Domain brings its own ghosts")
+            own = SetArrays(bodies, "bodies")
+            traced, dtype = self._trace([own], constants)
+            # This checks `out`, and the routes need not follow the stream after it.
+            processor, results = _prepared([own], traced, dtype, stream, out)
+            processor.wait()
+            used = {key: own.arrays[key] for key in own.fields.used}
+            meeting.agreed["the fields in use"] = [
+                (k, x.dtype.name, x.shape[1:]) for k, x in used.items()
+            ]
+            meeting.agreed["the reach"] = tuple(self._reach)
+            self._ghosts.check(meeting, used["position"], None)
+        home, route, *_ = self._ghosts.routes(used["position"])
+        if home is not None:
+            own = own.like(used := _moved(home, used), "bodies")
+        sources = {k: x for k, x in used.items() if k == "position" or k in own.fields.of_sources}
+        sets = [own, own.like(_moved(route, sources), "ghosts")]
+        if home is None:
+            self._sum(sets, traced, dtype, stream, traced.packaged(results))
+        else:
+            home.reverse(*self._sum(sets, traced, dtype, None, None), op="copy", out=results)
+        return traced.packaged(results)
+
+    def _migrated(self, fields: Sequence[Any], stream: StreamLike) -> Sequence[Any]:
+        return self._ghosts.migrate(fields, stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._domain.__reduce__()
+
+
+def _moved(route: Route, fields: Mapping[str, Any]) -> dict[str, Any]:
+    moved = route.forward(*fields.values())
+    return dict(zip(fields, moved if len(fields) > 1 else [moved], strict=True))
 
 
 def _precision(sets: Sequence[SetShapes], traced: Trace) -> Dtype:

@@ -35,6 +35,11 @@ def number_of(kernel: object) -> int:
         raise TypeError(
             f"this takes a kernel from dunnage.nbody.pairwise, not a {type(kernel).__name__}"
         )
+    if type(kernel) not in (PairFunction, NearFunction):
+        raise TypeError(
+            "a sum within a Domain is no framework's operation; give `within` no Domain, and bring "
+            "the ghosts by the framework's own `forward`"
+        )
     return kernel._number
 
 

@@ -100,6 +100,13 @@ class SetArrays(SetShapes):
             {key: (array.shape, array.dtype) for key, array in self.arrays.items()}, name
         )
 
+    def like(self, arrays: Mapping[str, Any], name: str) -> "SetArrays":
+        """Other bodies, whose fields get the same rows."""
+        other = SetArrays(arrays, name)
+        other.fields.used = {key: at for key, at in self.fields.used.items() if key in arrays}
+        other.fields.rows, other.fields.of_sources = self.fields.rows, self.fields.of_sources
+        return other
+
     def used(self) -> list[Any]:
         return [self.arrays[key] for key in self.fields.used]
 

@@ -9,6 +9,7 @@ from .fields import Field, FieldLike
 from .framework_arguments import field_parts, handle_of
 from .halo import Halo
 from .halo_constructors import Width
+from .kept_ghosts import KeptGhosts
 from .operators.handles import Handle
 from .operators.operator import Operator, Request, dense_view, operator_numbered
 from .operators.settings import linear_part, read_settings, settings_text
@@ -37,6 +38,7 @@ __all__ = [
     "FieldLike",
     "Halo",
     "Handle",
+    "KeptGhosts",
     "Lengths",
     "Operation",
     "Operator",

@@ -14,8 +14,9 @@ from ..layout import real
 from ..memory import Array, ArrayT, StreamLike
 from .closing import Closing
 from .halo import Halo
+from .particles.balancing import Balancing
 from .particles.lists import Binned
-from .particles.parts import Cuts, checked_box
+from .particles.parts import Cuts, Parts, checked_box
 from .particles.positions import Positions
 from .patterns.topology import UNSET, least_halo, per_axis, topology
 from .route import Route
@@ -25,10 +26,10 @@ Lengths: TypeAlias = float | Sequence[float | Sequence[float]]
 
 
 class Domain(Closing):
-    """A box in equal parts, one for each rank. A part holds its low edge and not its high one.
+    """A box in parts, one for each rank. A part holds its low edge and not its high one.
 
-    On an open axis the outer parts also own all that lies beyond the box. The constructor,
-    `migrate` and `ghosts` are collective.
+    The parts are equal, unless the domain comes from `balanced`. On an open axis the outer parts
+    also own all that lies beyond the box. All calls but `wrap` are collective.
 
     Args:
         box: a length or a (low, high) pair for each axis.
@@ -67,7 +68,7 @@ class Domain(Closing):
             grid, periods = topology(comm, group.size, len(ends), ranks, periodic, default)
             meeting.agreed.update(box=ends, ranks=grid, periodic=periods)
         place, marks = np.unravel_index(group.rank, grid), [range(count + 1) for count in grid]
-        self._open(meeting, map(Cuts.of, ends, marks, periods, map(int, place)))
+        self._open(meeting, Parts(list(map(Cuts.of, ends, marks, periods, map(int, place)))))
 
     @classmethod
     def from_halo(
@@ -93,26 +94,57 @@ class Domain(Closing):
             if len(ends) != len(cells) or not all(cells):
                 raise ValueError(f"a box of {len(ends)} axes cannot span a grid of {cells}")
         self, axes = object.__new__(cls), zip(ends, halo._grid.cuts, halo.coords, strict=True)
-        self._open(meeting, (Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes))
+        self._open(meeting, Parts([Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes]))
         return self
 
-    def _open(self, meeting: Meeting, cuts: Iterator[Cuts]) -> None:
-        self._group, self._cuts, self._closed = meeting.open(), tuple(cuts), False
+    def balanced(
+        self, position: Array, weights: Array | None = None, *, stream: StreamLike = None
+    ) -> Self:
+        """A new domain of the same box, whose parts hold equal shares. Then call its `migrate`.
+
+        The parts are boxes, cut by recursive bisection. No position leaves its rank or its device.
+        Particles at one point stay together.
+
+        Args:
+            position: as for `migrate`. They may lie anywhere, and are not changed.
+            weights: each particle's cost, on the positions' device. By default all cost the same.
+            stream: the GPU stream that wrote them. The call returns when it is done.
+
+        Raises:
+            TypeError, ValueError: on every rank, if a position is NaN, or a weight is negative or
+                not finite.
+
+        >>> dn.Domain([10.0]).balanced(np.array([[1.0], [2.0]])).bounds
+        ((0.0, 10.0),)
+        """
+        with self._group as group:
+            with Meeting(group, "Domain.balanced") as meeting:
+                meeting.agreed["whether there are weights"] = weights is not None
+                balancing = Balancing(self._positions(position, stream, weights))
+            with group.abandoning():
+                parts, domain = balancing.bisection(group), object.__new__(type(self))
+            with Meeting(group, "Domain.balanced") as meeting:
+                pass
+        domain._open(meeting, parts)
+        return domain
+
+    def _open(self, meeting: Meeting, parts: Parts) -> None:
+        self._group, self._parts, self._closed = meeting.open(), parts, False
 
     @property
     def bounds(self) -> tuple[tuple[float, float], ...]:
         """This rank's (low, high) on each axis."""
-        return tuple((axis.edges[axis.place], axis.edges[axis.place + 1]) for axis in self._cuts)
+        return self._parts.bounds
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        """The number of parts along each axis."""
-        return tuple(len(axis.edges) - 1 for axis in self._cuts)
+        """The number of parts along each axis. Balanced parts are no grid, and count as one row."""
+        return self._parts.ranks
 
     @property
     def coords(self) -> tuple[int, ...]:
         """This rank's place among them."""
-        return tuple(axis.place for axis in self._cuts)
+        return self._parts.coords
 
     def migrate(self, position: Array, *, stream: StreamLike = None) -> Route:
         """Wrap the positions into the box, in place, and give the route to their owners.
@@ -133,9 +165,7 @@ class Domain(Closing):
         """
         with self._group as group:
             with Meeting(group, "Domain.migrate") as meeting:
-                meeting.notes, place = self._positions(position, stream).by_owner(
-                    group.rank, group.size
-                )
+                meeting.notes, place = self._positions(position, stream).by_owner()
             with self._routes_group(meeting) as fresh:
                 return Route._of(partial(Binned, group.rank, place(), meeting.notes, False), fresh)
 
@@ -159,12 +189,18 @@ class Domain(Closing):
         >>> (route.forward(x) + shift).tolist()
         [[10.5]]
         """
+        return self._ghosts(position, reach, stream, once=False)
+
+    def _ghosts(
+        self, position: Any, reach: Any, stream: StreamLike, *, once: bool
+    ) -> tuple[Route, Any]:
+        """With `once`, a rank gets no particle twice, and none of its own."""
         with self._group as group:
             with Meeting(group, "Domain.ghosts") as meeting:
-                given = per_axis(reach, "reach", len(self._cuts))
+                given = per_axis(reach, "reach", len(self._parts.cuts))
                 reaches = tuple([real(each, "reach", 0) for each in given])
                 positions = self._positions(position, stream)
-                own, meeting.notes = positions.by_image(reaches)
+                own, meeting.notes = positions.by_image(reaches, once)
                 meeting.agreed.update(
                     {"reach": reaches, "the positions' type": positions.type_name}
                 )
@@ -184,10 +220,10 @@ class Domain(Closing):
         wrapped: ArrayT = self._positions(position, stream).wrapped()
         return wrapped
 
-    def _positions(self, position: Any, stream: StreamLike) -> Positions:
+    def _positions(self, position: Any, stream: StreamLike, weights: Any = None) -> Positions:
         if self._closed:
             raise ValueError("this domain has been closed")
-        return Positions(position, self._cuts, stream)
+        return Positions(position, self._parts, stream, weights)
 
     @contextmanager
     def _routes_group(self, meeting: Meeting) -> Iterator[Group]:

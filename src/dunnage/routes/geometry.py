@@ -103,12 +103,18 @@ class Geometry:
 
     @property
     def elements(self) -> NDArray[np.int64]:
-        """From `from_graph`, a copy of the rows with an owned point, to index a padded field."""
+        """From `from_graph`, a copy of the rows with an owned point, to index a padded field.
+
+        Shorter rows are filled up with -1.
+        """
         return self._elements(1)
 
     @property
     def element_ids(self) -> NDArray[np.int64]:
-        """Which of the rows that this rank gave those are, in rising order."""
+        """Which of the rows that this rank gave those are, in rising order.
+
+        With `partitioned=True`, the numbers count through all ranks' rows, in the ranks' order.
+        """
         return self._elements(0)
 
     def part(self, whole: T, axis: int = 0) -> T:

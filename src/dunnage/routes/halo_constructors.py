@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import sub
-from typing import Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 from ..comm import Comm, Group, open_group
 from ..layout import integer
@@ -26,6 +26,17 @@ from .running.schedule import EARLY, LATE
 
 # One number, or for each axis a number or a (low, high) pair.
 Width: TypeAlias = int | Sequence[int | Sequence[int]]
+
+
+class _Cells(Protocol):
+    """As meshio's `CellBlock`."""
+
+    @property
+    def data(self) -> Array: ...
+
+
+# Elements of one kind.
+Block: TypeAlias = Array | Sequence[Sequence[int]] | _Cells
 
 
 @part_of("Halo")
@@ -132,10 +143,11 @@ class HaloConstructors(Geometry):
     @classmethod
     def from_graph(
         cls,
-        elements: Array | Sequence[Sequence[int]],
+        elements: Array | Sequence[Ints] | Sequence[Block] | Mapping[str, Block],
         owner: Ints | int | None = None,
         comm: Comm = None,
         *,
+        partitioned: bool = False,
         transport: str | None = None,
     ) -> Self:
         """The halo of a mesh, in which a point's neighbours are those that share an element.
@@ -145,10 +157,14 @@ class HaloConstructors(Geometry):
 
         Args:
             elements: a row of point ids for each edge, triangle or other element. Ids start at 0.
-                A rank needs all those with a point of its own, and may leave out the others.
+                Mixed elements may be ragged rows, blocks of different widths, or rows that are
+                padded with -1 or a mask. A rank needs all elements with a point of its own, and
+                may leave out the others.
             owner: each point's rank, as from a partitioner. Or the number of points, which then go
                 to the ranks in equal ranges; by default that is the greatest id plus one.
             comm: an mpi4py communicator, a process group, or None for one process.
+            partitioned: whether each element is given by just one rank, which may be any. They then
+                travel to the ranks of their points.
             transport: by default DUNNAGE_TRANSPORT, or else "auto".
 
         Raises:
@@ -160,7 +176,7 @@ class HaloConstructors(Geometry):
         [[5, 6], [6, 8]]
         """
         group = open_group(comm, "Halo.from_graph", transport)
-        return cls._of(partial(mesh_from_graph, group, elements, owner), group)
+        return cls._of(partial(mesh_from_graph, group, elements, owner, partitioned), group)
 
     @classmethod
     def from_lists(

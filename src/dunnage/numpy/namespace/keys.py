@@ -178,7 +178,8 @@ def in_writing_order(array: ndarray, parts: list[Any], value: Any) -> tuple[list
     if selection.rest != ones or (spread := selection.fitted(value, shape + ones)) is None:
         return parts, value
     spread = spread[(..., *[0] * len(ones))]
-    operands = [np.broadcast_to(x, shape)._form.miniature() for x in (*lists, spread)]
+    views: list[Any] = [np.broadcast_to(x, shape) for x in (*lists, spread)]
+    operands = [view._form.miniature() for view in views]
     strides = (
         np.nditer([*operands, None], ["zerosize_ok"], op_dtypes=[None] * len(operands) + ["u1"])
         .operands[-1]

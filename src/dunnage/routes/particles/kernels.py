@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from functools import reduce
 
-from ...kernel import Int, Kernel, Pointer, Type, Value, Words, f64, i32, i64, u16, u32
+from ...kernel import Float, Int, Kernel, Pointer, Type, Value, Words, f64, i32, i64, u16, u32
 from .binning import OWN_WORDS, Tally, list_at, tallies
 
 # What the kernels note: positions that they cannot use, and those that must be wrapped.
@@ -17,14 +17,14 @@ GROUP = 4
 
 # A table of float64 starts with these numbers for each axis. FIRST is the least position in the
 # box that the particles' type has. The axis's edges, or its candidates, are COUNT from START on,
-# and the candidate at OWN is this rank's part.
+# and the candidate at OWN is this rank's part. Candidates that are boxes have their ranks there.
 LOW, HIGH, FIRST, OWN_LOW, OWN_HIGH, DEEP_LOW, DEEP_HIGH, START, COUNT, OWN, AXIS_WORDS = range(11)
 
 # Each turn of a remainder's loop takes off 50 bits or more.
 _MOST_TURNS = 48
 
 
-class _Particles:
+class Particles:
     """From the words: the positions' address and their two strides, and the table."""
 
     def __init__(self, k: Kernel, words: Pointer, real: Type, axes: int) -> None:
@@ -64,6 +64,38 @@ class _Particles:
         # Rounding may have brought it to the high edge, which is the low one.
         return ((result >= axis[LOW]) & (result < axis[HIGH])).select(result, axis[FIRST])
 
+    def in_box(
+        self, xs: list[Value], periodic: tuple[bool, ...]
+    ) -> tuple[list[Value], Value, Value]:
+        """The position as `wrap` leaves it, whether it is of no use, and whether it was outside."""
+        k, inside = self._k, []
+        bad = outside = k.constant(0) != 0
+        for x, axis, wraps in zip(xs, self.axes, periodic, strict=True):
+            own = k.variable(x)
+            bad |= ~_is_finite(x) if wraps else x != x
+            if wraps:
+                outside |= (beyond := (x < axis[LOW]) | (x >= axis[HIGH]))
+                with k.when(beyond):
+                    own.value = self.wrapped(x, axis)
+            inside.append(own.value)
+        return inside, bad, outside
+
+    def descend(self, xs: list[Value], levels: Value) -> tuple[Value, Value]:
+        """Down a bisection's tree: the node's number in the last level, and its first rank."""
+        k, tree = self._k, self.table + self.axes[0][START].to(i64)
+        leaf, first, ranks = k.variable(0), k.variable(0), k.variable(self.axes[0][COUNT].to(i64))
+        for level in k.range(0, levels):
+            node, x, half = tree + 2 * ((1 << level) - 1 + leaf.value), xs[0], ranks.value >> 1
+            for axis, other in enumerate(xs[1:], 1):
+                x = (node[0] == axis).select(other, x)
+            upper = x >= node[1]
+            leaf.value, first.value = (
+                2 * leaf.value + upper.to(i64),
+                first.value + upper.select(half, 0),
+            )
+            ranks.value = upper.select(ranks.value - half, half)
+        return leaf.value, first.value
+
     def wrap(self, n: Value, periodic: tuple[bool, ...]) -> None:
         align = 1 if self._k.threads == 1 else self.real.size
         for a, (x, axis) in enumerate(zip(self.read(n), self.axes, strict=True)):
@@ -83,9 +115,9 @@ def _is_finite(x: Value) -> Value:
     return abs(x) <= sys.float_info.max
 
 
-def _part_of(k: Kernel, x: Value, axis: list[Value], table: Pointer) -> Value:
-    edges, last = table + axis[START].to(i64), axis[COUNT].to(i64) - 2
-    guess = (x - axis[LOW]) / (axis[HIGH] - axis[LOW]) * (axis[COUNT] - 1.0)
+def interval_of(k: Kernel, x: Value, edges: Pointer, last: Value) -> Value:
+    """Among edges that are about evenly spaced. The first and the last interval have no end."""
+    guess = (x - edges[0]) / (edges[last + 1] - edges[0]) * (last + 1).to(f64)
     part = k.variable(guess.maximum(0.0).minimum(last.to(f64)).to(i64))
     with k.loop() as loop:
         down = (part.value > 0) & (x < edges[part.value])
@@ -95,24 +127,27 @@ def _part_of(k: Kernel, x: Value, axis: list[Value], table: Pointer) -> Value:
 
 
 def sort_by_owner(
-    k: Kernel, words: Words, *, placing: bool, real: Type, periodic: tuple[bool, ...]
+    k: Kernel,
+    words: Words,
+    *,
+    placing: bool,
+    real: Type,
+    periodic: tuple[bool, ...],
+    levels: int | None,
 ) -> None:
     """The bins are the ranks. The second pass also wraps the positions."""
     own = words + OWN_WORDS
-    particles, rank = _Particles(k, own, real, len(periodic)), own[4]
+    particles, rank = Particles(k, own, real, len(periodic)), own[4]
     slots, keys, order = (list_at(k, own[n]) for n in (5, 6, 7))
 
     def owner(xs: list[Value]) -> tuple[Value, Value, Value]:
-        found, bad, outside = k.constant(0), k.constant(0) != 0, k.constant(0) != 0
-        for x, axis, wraps in zip(xs, particles.axes, periodic, strict=True):
-            inside = k.variable(x)
-            bad |= ~_is_finite(x) if wraps else x != x
-            if wraps:
-                outside |= (beyond := (x < axis[LOW]) | (x >= axis[HIGH]))
-                with k.when(beyond):
-                    inside.value = particles.wrapped(x, axis)
-            part = _part_of(k, inside.value, axis, particles.table)
-            found = found * (axis[COUNT].to(i64) - 1) + part
+        xs, bad, outside = particles.in_box(xs, periodic)
+        if levels is not None:
+            return particles.descend(xs, k.constant(levels))[1], bad, outside
+        found = k.constant(0)
+        for x, axis in zip(xs, particles.axes, strict=True):
+            edges, parts = particles.table + axis[START].to(i64), axis[COUNT].to(i64) - 1
+            found = found * parts + interval_of(k, x, edges, parts - 1)
         return found, bad, outside
 
     def strays(n: Value) -> Value:
@@ -152,20 +187,25 @@ def sort_by_owner(
 def wrap_all(
     k: Kernel, count: Int, words: Words, *, real: Type, periodic: tuple[bool, ...]
 ) -> None:
-    particles = _Particles(k, words, real, len(periodic))
+    particles = Particles(k, words, real, len(periodic))
     for n in k.parallel(count):
         particles.wrap(n, periodic)
 
 
-def _candidates(k: Kernel, particles: _Particles, x: Value, axis: list[Value]) -> list[Value]:
+def _passed(particles: Particles, x: Value, axis: list[Value], n: Value) -> list[Value]:
+    """For the group of candidates from n on, whether the image has reached each of the two ends."""
+    group = particles.table + (axis[START].to(i64) + 3 * n)
+    shifts, *ends = ((group + part * GROUP).load(f64.vector(GROUP), 8) for part in range(3))
+    images = (shifts.to(particles.real) + x.to(particles.real)).to(f64)
+    return [images >= limits for limits in ends]
+
+
+def _candidates(k: Kernel, particles: Particles, x: Value, axis: list[Value]) -> list[Value]:
     """The first and the last that a particle is near. They lie in order, so counting finds both."""
     first, end, own = k.variable(0), k.variable(0), axis[OWN].to(i64)
     for n in k.range(0, axis[COUNT].to(i64), GROUP):
-        group = particles.table + (axis[START].to(i64) + 3 * n)
-        shifts, *ends = ((group + part * GROUP).load(f64.vector(GROUP), 8) for part in range(3))
-        images = (shifts.to(particles.real) + x.to(particles.real)).to(f64)
-        for count, limits in zip((end, first), ends, strict=True):
-            count.value += (images >= limits).to(u32).sum_lanes().to(i64)
+        for count, passed in zip((end, first), _passed(particles, x, axis, n), strict=True):
+            count.value += passed.to(u32).sum_lanes().to(i64)
     return [first.value.minimum(own), (end.value - 1).maximum(own)]
 
 
@@ -177,7 +217,7 @@ def _finite(x: Value) -> Value:
 def sort_images(k: Kernel, words: Words, *, placing: bool, real: Type, axes: int) -> None:
     """There is a bin for each part and shift. Each entry also gets the count of earlier images."""
     own = words + OWN_WORDS
-    particles = _Particles(k, own, real, axes)
+    particles = Particles(k, own, real, axes)
     slots, order, earlier = (list_at(k, own[n]) for n in (4, 6, 7))
     counts, homes = ([axis[n].to(i64) for axis in particles.axes] for n in (COUNT, OWN))
 
@@ -213,6 +253,79 @@ def sort_images(k: Kernel, words: Words, *, placing: bool, real: Type, axes: int
                 at = tally.add(number)
                 if placing:
                     order[at], earlier[at] = n.to(i32), image.to(i32)
+
+
+def sort_images_by_box(
+    k: Kernel, words: Words, *, placing: bool, real: Type, axes: int, once: bool
+) -> None:
+    """As `sort_images`, with a bin for each candidate. With `once`, a rank gets just one image."""
+    own = words + OWN_WORDS
+    particles = Particles(k, own, real, axes)
+    slots, order, earlier = (list_at(k, own[n]) for n in (4, 6, 7))
+    count, ranks = (
+        particles.axes[0][COUNT].to(i64),
+        particles.table + particles.axes[0][OWN].to(i64),
+    )
+
+    def is_near_a_face(n: Value) -> Value:
+        return particles.outside(particles.read(n), DEEP_LOW, DEEP_HIGH)
+
+    for tally in tallies(k, words, placing):
+        for n, _ in tally.chosen(slots, is_near_a_face):
+            xs, images, last = particles.read(n), k.variable(0), k.variable(-1.0, f64)
+            for first in k.range(0, count, GROUP):
+                ends = [
+                    _passed(particles, x, a, first) for x, a in zip(xs, particles.axes, strict=True)
+                ]
+                near = reduce(operator.and_, [low & ~high for low, high in ends])
+                with k.when(near.any()):
+                    for lane in range(GROUP):
+                        rank = ranks[first + lane]
+                        with k.when(
+                            near.lane(lane) & (rank != last.value) if once else near.lane(lane)
+                        ):
+                            at = tally.add(first + lane)
+                            if placing:
+                                order[at], earlier[at] = n.to(i32), images.value.to(i32)
+                            images.value, last.value = images.value + 1, rank
+            if not placing:
+                tally.note(BAD, particles.outside(list(map(_finite, xs)), OWN_LOW, OWN_HIGH))
+                tally.note_most(images.value)
+
+
+def note_places(
+    k: Kernel, places: Pointer, count: Int, words: Words, *, real: Type, axes: int
+) -> None:
+    particles = Particles(k, words, real, axes)
+    for n in k.parallel(count):
+        for axis, x in enumerate(particles.read(n)):
+            places.of(real)[n * axes + axis] = x.to(real)
+
+
+def find_moved(
+    k: Kernel,
+    places: Pointer,
+    count: Int,
+    leeway: Float,
+    alarm: Pointer,
+    words: Words,
+    *,
+    real: Type,
+    periodic: tuple[bool, ...],
+) -> None:
+    """Raise the alarm unless each particle has an image within `leeway` of its noted place."""
+    particles = Particles(k, words, real, len(periodic))
+    lengths = [axis[HIGH] - axis[LOW] for axis in particles.axes]
+    inverses = [1.0 / length for length in lengths]
+    for n in k.parallel(count):
+        squared = k.constant(0.0, f64)
+        for axis, x in enumerate(particles.read(n)):
+            d = x - places.of(real)[n * len(periodic) + axis].to(f64)
+            if periodic[axis]:
+                d = (-(d * inverses[axis]).rint()).multiply_add(lengths[axis], d)
+            squared = d.multiply_add(d, squared)
+        with k.when(~(squared <= leeway * leeway)):
+            alarm.of(i64)[0] = 1
 
 
 def _segment(k: Kernel, ends: Pointer, count: Value, n: Value) -> Value:

@@ -1,4 +1,4 @@
-"""A box that is cut into a part for each rank, and the tables that tell kernels of it."""
+"""A box that is cut into a part for each rank: as a grid, or by recursive bisection."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout import real
-from ...memory import Dtype
+from ...layout import lazy, real
 from ..patterns.topology import MOST_AXES, as_list
-from .kernels import AXIS_WORDS, COUNT, DEEP_HIGH, DEEP_LOW, GROUP, OWN, START
 
 MOST_IMAGES = 1 << 16
+
+Spans = NDArray[np.float64]
 
 
 def checked_box(box: Any) -> tuple[tuple[float, float], ...]:
@@ -71,69 +71,59 @@ class Cuts(NamedTuple):
         return [(at % parts, -(at // parts)) for at in sorted(found)]
 
 
-def _header(
-    cuts: Sequence[Cuts], dtype: Dtype, lists: list[Any], counts: list[int]
-) -> NDArray[np.float64]:
-    """The numbers for each axis, and then its list."""
-    header, start = np.zeros((len(cuts), AXIS_WORDS)), len(cuts) * AXIS_WORDS
-    for row, axis, own, count in zip(header, cuts, lists, counts, strict=True):
-        low, high = axis.edges[0], axis.edges[-1]
-        with np.errstate(over="ignore"):
-            first = dtype.type(low)
-            first = first if float(first) >= low else np.nextafter(first, dtype.type(np.inf))
-        if axis.periodic and not float(first) < high:
-            raise ValueError(f"no {dtype} lies in the box from {low} to {high}")
-        row[:DEEP_LOW] = (low, high, first, *axis.span(axis.place))
-        row[[START, COUNT]] = start, count
-        start += len(own)
-    return np.concatenate([header.ravel(), *lists])
+class Parts:
+    """The ranks' parts are the cells of a grid."""
+
+    # For a bisection: how often it cuts, and each node's axis and place, level by level.
+    levels: int | None = None
+    tree: Sequence[tuple[int, float]] = ()
+
+    def __init__(self, cuts: Sequence[Cuts]) -> None:
+        self.cuts = tuple(cuts)
+        self.ranks = tuple(len(axis.edges) - 1 for axis in cuts)
+        self.coords = tuple(axis.place for axis in cuts)
+        self.rank, self.size = (
+            int(np.ravel_multi_index(self.coords, self.ranks)),
+            math.prod(self.ranks),
+        )
+        self.bounds = tuple((axis.edges[axis.place], axis.edges[axis.place + 1]) for axis in cuts)
+        # What this rank owns along each axis.
+        self.own: Spans = np.array([axis.span(axis.place) for axis in cuts])
+
+    @lazy
+    def spans(self) -> Spans:
+        """Each rank's `own`."""
+        along = ([axis.span(part) for part in range(len(axis.edges) - 1)] for axis in self.cuts)
+        return np.array(list(product(*along)))
 
 
-def owners_table(cuts: Sequence[Cuts], dtype: Dtype) -> NDArray[np.float64]:
-    return _header(cuts, dtype, [axis.edges for axis in cuts], [len(axis.edges) for axis in cuts])
+class Bisection(Parts):
+    """Each node of the tree gives the first half of its ranks what lies below its cut.
 
-
-class Images(NamedTuple):
-    """The table for finding ghosts, and its bins in the order of their ranks.
-
-    In that order, each has a row with room for a count and then its shift, and each peer a stretch.
+    A node of one rank has its cut at minus infinity, so all nodes of a level can go on alike.
     """
 
-    table: NDArray[np.float64]
-    order: NDArray[np.int64]
-    rows: NDArray[np.float64]
-    peers: list[tuple[int, int, int]]
-
-
-def _grouped(rows: list[tuple[float, ...]]) -> NDArray[np.float64]:
-    """Candidates as a kernel reads them. Not even infinity passes an end that is NaN."""
-    table = np.array(rows + [(0, np.nan, np.nan)] * (-len(rows) % GROUP))
-    table[table == np.inf] = np.nan
-    return table.reshape(-1, GROUP, 3).transpose(0, 2, 1).ravel()
-
-
-def images_within(cuts: Sequence[Cuts], reaches: Sequence[float], dtype: Dtype) -> Images:
-    # Adding a shift rounds, so an image may seem a little nearer than it is.
-    slacks = [
-        8 * float(np.finfo(dtype).eps) * (abs(axis.edges[0]) + abs(axis.edges[-1]) + reach)
-        for axis, reach in zip(cuts, reaches, strict=True)
-    ]
-    wide = [reach + slack for reach, slack in zip(reaches, slacks, strict=True)]
-    nears = list(map(Cuts.near, cuts, wide))
-    if math.prod(map(len, nears)) > MOST_IMAGES:
-        raise ValueError(f"a reach may span {MOST_IMAGES:,} parts or their images at most")
-    rows = [
-        [(wraps * axis.length, *np.add(axis.span(part), (-reach, reach))) for part, wraps in near]
-        for axis, reach, near in zip(cuts, reaches, nears, strict=True)
-    ]
-    table = _header(cuts, dtype, list(map(_grouped, rows)), list(map(len, rows)))
-    for n, (axis, margin) in enumerate(zip(cuts, wide, strict=True)):
-        deep = np.add(axis.span(axis.place), (margin, -margin))
-        table[[n * AXIS_WORDS + DEEP_LOW, n * AXIS_WORDS + DEEP_HIGH]] = deep
-        table[n * AXIS_WORDS + OWN] = nears[n].index((axis.place, 0))
-    places = np.meshgrid(*([part for part, _ in near] for near in nears), indexing="ij")
-    ranks = np.ravel_multi_index(places, [len(axis.edges) - 1 for axis in cuts]).ravel()
-    order = np.argsort(ranks, kind="stable")
-    shifts = np.array(list(product([0.0], *([row[0] for row in own] for own in rows))))[order]
-    peers, starts, counts = np.unique(ranks[order], return_index=True, return_counts=True)
-    return Images(table, order, shifts, np.column_stack([peers, starts, starts + counts]).tolist())
+    def __init__(
+        self, box: Sequence[Cuts], tree: Sequence[tuple[int, float]], rank: int, size: int
+    ) -> None:
+        super().__init__([Cuts((axis.edges[0], axis.edges[-1]), axis.periodic, 0) for axis in box])
+        self.tree, self.levels = tuple(tree), len(tree).bit_length()
+        nodes = [(range(size), self.own)]
+        for number, (axis, cut) in enumerate(tree):
+            ranks, spans = nodes[number]
+            lower, upper, half = spans.copy(), spans.copy(), len(ranks) // 2
+            if half:
+                lower[axis, 1] = upper[axis, 0] = cut
+            nodes += [(ranks[:half], lower), (ranks[half:], upper)]
+        # Those of the last level: their ranks, and what they own.
+        self.leaves = nodes[len(tree) :]
+        self.spans = np.array([spans for ranks, spans in self.leaves for _ in ranks])
+        self.rank, self.size, self.ranks, self.coords = rank, size, (size,), (rank,)
+        self.own = self.spans[rank]
+        self.bounds = tuple(
+            (
+                min(first, high) if low == -math.inf else low,
+                max(last, low) if high == math.inf else high,
+            )
+            for (low, high), (first, last) in zip(self.own.tolist(), self.bounds, strict=True)
+        )

@@ -22,34 +22,50 @@ from ...memory import (
     refuse_tracked,
     view_of,
 )
-from ...packing import asarray, copy
+from ...packing import asarray, copy, in_place
 from ..patterns.lists import Sorted
 from .binning import MOST_ENTRIES, Binning, new_buffer, table_on
-from .kernels import BAD, OUTSIDE, sort_by_owner, sort_images, spread_shifts, wrap_all
-from .parts import Cuts, Images, images_within, owners_table
+from .kernels import (
+    BAD,
+    OUTSIDE,
+    find_moved,
+    note_places,
+    sort_by_owner,
+    sort_images,
+    sort_images_by_box,
+    spread_shifts,
+    wrap_all,
+)
+from .parts import Parts
+from .tables import Images, images_by_axis, images_by_box, owners_table
 
 _REALS = {np.dtype("f4"): f32, np.dtype("f8"): f64}
 
 
 @lru_cache(maxsize=16)
-def _owners(cuts: tuple[Cuts, ...], dtype: Dtype, gpu: Gpu | None) -> View:
-    return table_on(owners_table(cuts, dtype), gpu)
+def _owners(parts: Parts, dtype: Dtype, gpu: Gpu | None) -> View:
+    return table_on(owners_table(parts, dtype), gpu)
 
 
 @lru_cache(maxsize=16)
 def _images(
-    cuts: tuple[Cuts, ...], reaches: tuple[float, ...], dtype: Dtype, gpu: Gpu | None
-) -> tuple[Images, View]:
-    images = images_within(cuts, reaches, dtype)
-    return images, table_on(images.table, gpu)
+    parts: Parts, reaches: tuple[float, ...], once: bool, dtype: Dtype, gpu: Gpu | None
+) -> tuple[Images, View, Any, dict[str, bool]]:
+    """Also gives the kernel that reads them, and its structure."""
+    if parts.levels is None and not once:
+        images = images_by_axis(parts, reaches, dtype)
+        return images, table_on(images.table, gpu), sort_images, {}
+    images = images_by_box(parts, reaches, dtype, once)
+    return images, table_on(images.table, gpu), sort_images_by_box, {"once": once}
 
 
 class Positions:
     """A sort changes nothing until the function that it gives is called."""
 
-    def __init__(self, array: Any, cuts: tuple[Cuts, ...], stream: StreamLike) -> None:
+    def __init__(self, array: Any, parts: Parts, stream: StreamLike, weights: Any = None) -> None:
         refuse_tracked((array,))
-        self._array, self._cuts = array, cuts
+        self.weights = None if weights is None else view_of(in_place(weights))
+        self._array, self.parts, cuts = array, parts, parts.cuts
         self.view = view = view_of(array)
         if view.shape[1:] != (len(cuts),) and (len(view.shape), len(cuts)) != (1, 1):
             raise ValueError(f"position needs the shape (n, {len(cuts)}), not {view.shape}")
@@ -59,25 +75,51 @@ class Positions:
             raise ValueError(f"a rank may hold {MOST_ENTRIES:,} particles, not {view.shape[0]:,}")
         if view.gpu and any(n % view.dtype.itemsize for n in (view.address, *view.strides)):
             raise ValueError("on a GPU, positions must be aligned to their type; pass a copy")
-        self._count, self._real = view.shape[0], _REALS[view.dtype]
+        self.count, self._real = view.shape[0], _REALS[view.dtype]
         self.type_name = f"float{self._real.bits}"
         self._periodic = tuple(axis.periodic for axis in cuts)
-        self._words = [view.address, *(*view.strides, 0)[:2]]
-        self._processor = Processor(view.gpu, [view], stream)
-        self._processor.refuse_capture("a domain's calls, whose results' sizes are unknown")
+        self.structure: dict[str, Any] = {"real": self._real, "periodic": self._periodic}
+        self.kind = view.gpu, view.dtype, view.shape
+        self.words = [view.address, *(*view.strides, 0)[:2]]
+        self.processor = Processor(view.gpu, [view, *filter(None, [self.weights])], stream)
+        self.processor.refuse_capture("a domain's calls, whose results' sizes are unknown")
 
-    def by_owner(self, rank: int, size: int) -> tuple[dict[int, int], Callable[[], Sorted]]:
+    def owners_table(self, parts: Parts | None = None) -> View:
+        return _owners(parts or self.parts, self.view.dtype, self.view.gpu)
+
+    def _run(self, kernel: Any, places: View, *arguments: float, **structure: Any) -> None:
+        table, count = self.owners_table(), self.count
+        words = [*self.words, table.address]
+        task = self.processor.loop(
+            kernel, count, places.address, count, *arguments, words=words, **structure
+        )
+        self.processor.run([task], (table, places))
+        self.processor.wait()
+
+    def noted(self) -> View:
+        """A copy, for `are_near`."""
+        axes = len(self._periodic)
+        places = new_buffer(self.count * axes * self._real.size, self.view.gpu)
+        self._run(note_places, places, real=self._real, axes=axes)
+        return places
+
+    def are_near(self, places: View, leeway: float) -> bool:
+        alarm, address = self.processor.mailbox(1)
+        self._run(find_moved, places, leeway, address, **self.structure)
+        return not alarm[0]
+
+    def by_owner(self) -> tuple[dict[int, int], Callable[[], Sorted]]:
         """How many go to each rank, and what wraps and sorts them."""
-        view, count, gpu = self.view, self._count, self.view.gpu
-        table = _owners(self._cuts, view.dtype, gpu)
-        structure = {"real": self._real, "periodic": self._periodic}
-        binning = Binning(self._processor, sort_by_owner, count, size, **structure)
+        view, count, gpu = self.view, self.count, self.view.gpu
+        table, rank, size = self.owners_table(), self.parts.rank, self.parts.size
+        structure = {**self.structure, "levels": self.parts.levels}
+        binning = Binning(self.processor, sort_by_owner, count, size, **structure)
         slots, keys, order = (new_buffer(4 * n, gpu) for n in (binning.slots, binning.slots, count))
-        words = [*self._words, table.address, rank, slots.address, keys.address, order.address]
+        words = [*self.words, table.address, rank, slots.address, keys.address, order.address]
         keep = (table, slots, keys, order)
         sizes, notes = binning.count(words, keep)
         if notes[BAD]:
-            raise self._unusable()
+            raise self.unusable()
         written = libraries_of([view]) if notes[OUTSIDE] else []
         if notes[OUTSIDE] and (
             view.readonly
@@ -92,23 +134,23 @@ class Positions:
         def place() -> Sorted:
             begin_write(written)
             binning.place(np.cumsum(sizes) - sizes, words, keep)
-            self._processor.wait()
+            self.processor.wait()
             return Sorted(order, counts, count)
 
         ranks = sizes.nonzero()[0]
         return (counts := dict(zip(ranks.tolist(), sizes[ranks].tolist(), strict=True))), place
 
-    def by_image(self, reaches: tuple[float, ...]) -> tuple[Sorted, dict[int, bytes]]:
+    def by_image(self, reaches: tuple[float, ...], once: bool) -> tuple[Sorted, dict[int, bytes]]:
         """Also gives each rank's runs of ghosts, as float64 rows of a count and a shift."""
-        view, count, gpu = self.view, self._count, self.view.gpu
-        (images, table), axes = _images(self._cuts, reaches, view.dtype, gpu), len(self._cuts)
-        structure = {"real": self._real, "axes": axes}
-        binning = Binning(self._processor, sort_images, count, len(images.order), **structure)
+        view, count, gpu = self.view, self.count, self.view.gpu
+        images, table, kernel, more = _images(self.parts, reaches, once, view.dtype, gpu)
+        structure = {"real": self._real, "axes": (axes := len(self._periodic)), **more}
+        binning = Binning(self.processor, kernel, count, len(images.order), **structure)
         keep = [table, *(new_buffer(size * binning.slots, gpu) for size in (4, 4 * axes))]
-        words = [*self._words, *(each.address for each in keep)]
+        words = [*self.words, *(each.address for each in keep)]
         sizes, notes = binning.count([*words, 0, 0], keep)
         if notes[BAD]:
-            raise self._unusable()
+            raise self.unusable()
         if (total := int(sizes.sum())) > MOST_ENTRIES:
             raise ValueError(f"a rank may send {MOST_ENTRIES:,} ghosts, not {total:,}")
         ordered, starts = sizes[images.order], np.empty_like(sizes)
@@ -125,16 +167,16 @@ class Positions:
                     sums[stop] - sums[start],
                     text[start * width : stop * width],
                 )
-        self._processor.wait()
+        self.processor.wait()
         return Sorted(order, counts, count, notes[-1], earlier), runs
 
-    def _unusable(self) -> ValueError:
+    def unusable(self) -> ValueError:
         """The error for the first position that a kernel has noted."""
-        values = asarray(cast(Array, self.view), "cpu").reshape(self._count, -1).astype(float)
+        values = asarray(cast(Array, self.view), "cpu").reshape(self.count, -1).astype(float)
         bad = np.isnan(values) | (np.isinf(values) & self._periodic)
         why = "; positions must be numbers, and finite along periodic axes"
         if not bad.any():
-            lows, highs = np.transpose([axis.span(axis.place) for axis in self._cuts])
+            lows, highs = self.parts.own.T
             bad = (values < lows) | ((values >= highs) & (highs < np.inf))
             why = ", which is outside this rank's part; migrate the particles first"
         number = int(bad.any(axis=1).argmax())
@@ -152,7 +194,7 @@ class Positions:
 
     def shifts(self, runs: dict[int, bytes]) -> tuple[dict[int, int], Any]:
         """From the runs that are coming: how many ghosts each rank sends, and each one's shift."""
-        rows = np.frombuffer(b"".join(runs.values())).reshape(-1, 1 + len(self._cuts))
+        rows = np.frombuffer(b"".join(runs.values())).reshape(-1, 1 + len(self.parts.cuts))
         ends = rows[:, 0].cumsum().astype(np.int64)
         totals, lengths = (
             [0, *ends.tolist()],
@@ -168,19 +210,20 @@ class Positions:
         def fill(array: Any, processor: Processor) -> None:
             table = table_on(values, processor.gpu)
             arguments = (view_of(array).address, count, table.address, len(rows))
-            structure = {"real": self._real, "axes": len(self._cuts)}
+            structure = {"real": self._real, "axes": len(self.parts.cuts)}
             processor.run([processor.loop(spread_shifts, count, *arguments, **structure)], table)  # type: ignore[arg-type]
 
         return coming, self._filled(count, fill)
 
     def wrapped(self) -> Any:
         def fill(array: Any, processor: Processor) -> None:
-            self._processor.wait()
+            self.processor.wait()
             copy(array, self._array)
-            view, count = view_of(array), self._count
-            table = _owners(self._cuts, view.dtype, view.gpu)
+            view, count = view_of(array), self.count
+            table = self.owners_table()
             words: Sequence[int] = [view.address, *(*view.strides, 0)[:2], table.address]
-            structure = {"real": self._real, "periodic": self._periodic}
-            processor.run([processor.loop(wrap_all, count, count, words=words, **structure)], table)  # type: ignore[arg-type]
+            processor.run(
+                [processor.loop(wrap_all, count, count, words=words, **self.structure)], table
+            )
 
-        return self._filled(self._count, fill)
+        return self._filled(self.count, fill)
