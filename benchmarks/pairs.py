@@ -14,11 +14,9 @@ from timing import header, medians, processor, row
 import dunnage as dn
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from lennard_jones import CUTOFF, DT, crystal, lennard_jones
+from lennard_jones import CUTOFF, DT, crystal, force
 
 SKIN, STEPS = 0.3, 100
-# As LAMMPS does between its reports, the steps compute no energy.
-forces = dn.nbody.pairwise(lambda a, b: lennard_jones.__wrapped__(a, b)["force"])
 
 # A thread for each atom, on a given list in which a warp's entries lie side by side.
 TEXTBOOK = """
@@ -49,7 +47,7 @@ class Melt:
     def __init__(self, size, xp=np, dtype="f8", room=1):
         """With more `room`, most of the box is empty."""
         self.box, *state = crystal(size)
-        self.near = forces.within(CUTOFF, self.box * room, SKIN)
+        self.near = force.within(CUTOFF, self.box * room, SKIN)
         self.stream = None if xp is np else xp.cuda.get_current_stream()
         self.position, self.velocity = (xp.asarray(each, dtype) for each in state)
         self.out = xp.empty_like(self.position)

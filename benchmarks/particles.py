@@ -10,7 +10,7 @@ import tracemalloc
 
 import numpy as np
 from mpi4py import MPI
-from pairs import CUTOFF, DT, SKIN, STEPS, crystal, lammps_melt, lennard_jones
+from pairs import CUTOFF, DT, SKIN, STEPS, crystal, force, lammps_melt
 from timing import header, mpi_library, processor, row, slowest_rank
 
 import dunnage as dn
@@ -20,20 +20,20 @@ say, head = (f if comm.rank == 0 else lambda *cells: None for f in (row, header)
 
 
 class Melt:
-    """The steps of examples/lennard_jones.py, which compute the energy too."""
+    """The steps of examples/lennard_jones.py."""
 
     def __init__(self, size, xp, ranks):
         box, *state = crystal(size)
         own = np.s_[comm.rank :: comm.size] if ranks else np.s_[:]
         self.position, self.velocity = (xp.asarray(each[own].copy()) for each in state)
         box = dn.Domain([box] * 3, comm, periodic=True) if ranks else box
-        self.xp, self.near = xp, lennard_jones.within(CUTOFF, box, SKIN)
+        self.xp, self.near = xp, force.within(CUTOFF, box, SKIN)
 
     def run(self):
         position, velocity = self.position, self.velocity
         for _ in range(STEPS):
             position, velocity = self.near.migrate(position, velocity)
-            kick = DT / 2 * self.xp.asarray(self.near({"position": position})["force"])
+            kick = DT / 2 * self.xp.asarray(self.near({"position": position}))
             velocity += kick
             velocity += kick
             position += DT * velocity
@@ -98,7 +98,7 @@ def mesh(options, xp):
         first = (comm.rank + 1) % comm.size * rows * 1000
         count, corners = comm.size * rows * 1000, first + np.arange(rows * 1000)[:, None]
         blocks = [corners[::2] + each for each in ([0, 1, 1001], [0, 1001, 1000])]
-        blocks = [each % count for each in (*blocks, corners[1::2] + [0, 1, 1001, 1000])]
+        blocks = [each % count for each in (*blocks, np.add(corners[1::2], [0, 1, 1001, 1000]))]
         _, milliseconds, megabytes = measured(
             lambda b=blocks, n=count: dn.Halo.from_graph(b, n, comm, partitioned=True).close()
         )

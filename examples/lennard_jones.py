@@ -18,12 +18,19 @@ DENSITY, TEMPERATURE, CUTOFF, SKIN, DT = 0.8442, 1.44, 2.5, 0.3, 0.005
 
 
 @dn.nbody.pairwise
-def lennard_jones(target, source):
+def force(target, source):
     d = target.position - source.position
     inverse = 1 / math.dot(d, d)
     sixth = inverse**3
-    # Each atom gets half of each pair's energy.
-    return {"force": 48 * sixth * (sixth - 0.5) * inverse * d, "energy": 2 * sixth * (sixth - 1)}
+    return 48 * sixth * (sixth - 0.5) * inverse * d
+
+
+@dn.nbody.pairwise
+def energy(target, source):
+    """Each atom gets half of each pair's."""
+    d = target.position - source.position
+    sixth = math.dot(d, d) ** -3
+    return 2 * sixth * (sixth - 1)
 
 
 def crystal(size):
@@ -50,22 +57,22 @@ def main():
     own = np.s_[comm.rank :: comm.size]
     position, velocity = xp.asarray(position[own].copy()), xp.asarray(velocity[own].copy())
     domain = dn.Domain([box] * 3, comm, periodic=True)
-    near = lennard_jones.within(CUTOFF, domain, SKIN)
+    near = force.within(CUTOFF, domain, SKIN)
 
     for step in range(options.steps + 1):
         if options.balance and step % options.balance == options.balance - 1:
-            near = lennard_jones.within(CUTOFF, domain.balanced(position), SKIN)
+            near = force.within(CUTOFF, domain.balanced(position), SKIN)
         position, velocity = near.migrate(position, velocity)
-        sums = near({"position": position})
-        kick = DT / 2 * xp.asarray(sums["force"])
+        kick = DT / 2 * xp.asarray(near({"position": position}))
         if step > 0:
             velocity += kick
         if step < options.steps:
             velocity += kick
             position += DT * velocity
 
-    position, energy = domain.wrap(position), xp.asarray(sums["energy"])
-    by_atom = xp.stack([xp.square(velocity).sum(1) / 2, energy, (position * velocity).sum(1)], 1)
+    position = domain.wrap(position)
+    potential = xp.asarray(energy.within(CUTOFF, domain)({"position": position}))
+    by_atom = xp.stack([xp.square(velocity).sum(1) / 2, potential, (position * velocity).sum(1)], 1)
     means = comm.allreduce(by_atom.sum(0)) / comm.allreduce(len(by_atom))
     if comm.rank == 0:
         print("An atom's kinetic and potential energy, and its x . v; the answer:", *means.tolist())

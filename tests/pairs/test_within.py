@@ -128,7 +128,9 @@ def test_neighbours_are_kept_until_a_body_has_moved_half_the_skin(device, monkey
 def test_the_melt_follows_lammps_with_a_skin(device):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/lennard_jones.py"))
     (box, x, v), dt = example["crystal"](5), example["DT"]
-    near = example["lennard_jones"].within(2.5, box, 0.3)
+    parts = {name: example[name].__wrapped__ for name in ("force", "energy")}
+    both = dn.nbody.pairwise(lambda a, b: {name: part(a, b) for name, part in parts.items()})
+    near = both.within(2.5, box, 0.3)
     sums = on("cpu", near(on(device, {"position": x})))
     for step in range(1, 41):
         v += dt / 2 * sums["force"]

@@ -5,7 +5,7 @@ from .calls.binding import Binding, structure_of
 from .calls.cache import Cache, recall, recent, release_memory, remember
 from .calls.structure import Identified, addresses_of, identify
 from .calls.watching import Watch
-from .copies import Copies, CopyPlan, copy_parts
+from .copies import Copies, CopyPlan
 from .cpu.program import THREAD_WORK, run_alone
 from .functions import (
     asarray,
@@ -51,7 +51,6 @@ __all__ = [
     "contents",
     "copy",
     "copy_bytes",
-    "copy_parts",
     "fill_zeros",
     "identify",
     "in_place",

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NoReturn
 
 from ..layout import (
@@ -18,10 +17,9 @@ from ..layout import (
     value_type,
 )
 from ..memory import StreamLike, View, forbid_resize, uninterrupted
-from .calls.batch import Batch, Rounds
+from .calls.batch import Batch
 from .calls.binding import Binding, run_batch
 from .calls.cache import recall, remember
-from .calls.structure import identify
 from .calls.watching import Watch
 from .selections.base import Selectable, contents
 from .transfers import Transfer, scratch
@@ -81,56 +79,6 @@ class Copies:
                 piece = relay[: stop - start]
                 source.pack(start, stop, piece, stream)
                 target.unpack(start, piece, stream, whole=False)
-
-
-def copy_parts(
-    name: Hashable,
-    dsts: Sequence[View],
-    srcs: Sequence[View],
-    pairs: Callable[[], Sequence[tuple[object, object]]],
-    stream: StreamLike = None,
-) -> Binding | None:
-    """Copy (dst, src) parts of some arrays, which `name` and the arrays' structure determine.
-
-    They are worked out only the first time. After that, this gives the binding that it has run.
-    """
-    wholes = [*dsts, *srcs]
-    found = identify(tuple(wholes))
-    binding: Binding | None = recall((name, found[0]))
-    if binding is not None:
-        binding.run(wholes, found, stream)
-        return binding
-    listed = pairs()
-    copies = Copies([dst for dst, _ in listed], [src for _, src in listed])
-    if copies.batch is None or isinstance(copies.batch, Rounds):
-        copies.run(stream)
-        return None
-    places = _slots_and_offsets(copies.target.views, dsts, 0) + _slots_and_offsets(
-        copies.source.views, srcs, len(dsts)
-    )
-    moves = []
-    for move in copies.batch.moves:
-        (src, src_offset), (dst, dst_offset) = places[move.src_slot], places[move.dst_slot]
-        moves.append(move.shifted(src_offset, dst_offset).between(src, dst))
-    run_batch(Batch(moves), wholes, range(len(dsts)), stream, familiar=(name, tuple(wholes)))
-    return None
-
-
-def _slots_and_offsets(
-    parts: Sequence[View], wholes: Sequence[View], first: int
-) -> list[tuple[int, int]]:
-    """For each part, the slot of the last array to start at or before it, and its offset there.
-
-    That is the part's own array, or one that meets it and so keeps its distance.
-    """
-    starts = sorted(
-        (whole.bounds()[0], n) for n, whole in enumerate(wholes) if 0 not in whole.shape
-    )
-    numbers = [
-        starts[bisect_right(starts, (part.address, len(wholes))) - 1][1] if starts else 0
-        for part in parts
-    ]
-    return [(first + n, p.address - wholes[n].address) for n, p in zip(numbers, parts, strict=True)]
 
 
 def _check_alike(dst: object, dst_view: View, src: object, src_view: View) -> None:

@@ -3,10 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..kernel import Float, Int, Kernel, Pointer, Processor, Task, Type, f64, i64, signed, unsigned
+from ..kernel import (
+    Float,
+    Int,
+    Kernel,
+    Pointer,
+    Processor,
+    Task,
+    Type,
+    Words,
+    f64,
+    i64,
+    signed,
+    unsigned,
+)
 from ..memory import Dtype, View, empty, view_of
-from ..packing import Copies, copy_parts, take
-from .rows import Rows, new_rows, real_type
+from ..packing import Copies, take
+from .rows import Rows, real_type
 
 
 def check_real(dtype: Dtype, name: str) -> None:
@@ -36,40 +49,61 @@ def convert(
 
 
 def converting(processor: Processor, dst: Rows, src: Rows, factor: float = 1.0) -> Task:
-    size, kind = src.dtype.itemsize, src.dtype.kind
-    old = real_type(src.dtype) if kind == "f" else (signed if kind == "i" else unsigned)(size)
     arguments = (dst.address, dst.pitch, src.address, src.pitch, src.count, factor)
     return processor.loop(
-        convert, src.count, *arguments, old=old, new=real_type(dst.dtype), rows=src.rows
+        convert,
+        src.count,
+        *arguments,
+        old=_type_of(src.dtype),
+        new=real_type(dst.dtype),
+        rows=src.rows,
     )
 
 
+def _type_of(dtype: Dtype) -> Type:
+    if dtype.kind == "f":
+        return real_type(dtype)
+    return (signed if dtype.kind == "i" else unsigned)(dtype.itemsize)
+
+
+def into_rows(
+    k: Kernel, count: Int, words: Words, *, fields: tuple[tuple[Type, Type, int], ...]
+) -> None:
+    """A field has an old and a new type, and a width. Its words say where it is, and its rows."""
+    places = [[words[5 * n + at] for at in range(5)] for n in range(len(fields))]
+    for at in k.parallel(count):
+        for (old, new, width), (start, step, across, rows, pitch) in zip(
+            fields, places, strict=True
+        ):
+            body = k.pointer(start) + at * step
+            for n in range(width):
+                value = (body + n * across).load(old, old.size)
+                (k.pointer(rows, new) + n * pitch)[at] = value.to(new)
+
+
+def _is_at_hand(view: View, processor: Processor) -> bool:
+    aligned = not any(n % view.dtype.itemsize for n in (view.address, *view.strides))
+    return view.gpu is processor.gpu and view.dtype.isnative and aligned
+
+
 def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any = None) -> None:
-    """Fill rows from (n,) and (n, c) arrays, or from their entries in `order`, in one batch."""
-    landings, casts = [], []
+    """Fill rows from (n,) and (n, c) arrays, or from their entries in `order`."""
+    # Nothing here is planned for a length, since that of particles changes all the time.
+    by_length: dict[int, list[tuple[Rows, View]]] = {}
     for rows, array in fields:
-        landing = rows
-        if array.dtype != rows.dtype and array.dtype.newbyteorder("=") != rows.dtype:
-            landing = new_rows(processor, rows.rows, rows.count, array.dtype.newbyteorder("="))
-            casts.append((rows, landing))
-        landings.append(landing)
-
-    def pairs() -> list[tuple[object, object]]:
-        turned = [array.T if array.ndim == 2 else array[None] for _, array in fields]
-        chosen = turned if order is None else [take(array, order, 1) for array in turned]
-        return [(landing.array(), source) for landing, source in zip(landings, chosen, strict=True)]
-
-    views = [view_of(array).bare() for _, array in fields]
-    if order is None and not casts and all(view.gpu is processor.gpu for view in views):
+        view = view_of(array)
+        if order is not None or not _is_at_hand(view, processor):
+            source = array if order is None else take(array, order, 0)
+            near = empty(source.shape, array.dtype.newbyteorder("="), processor.device)
+            Copies([near], [source]).run(processor.stream)
+            view = view_of(near)
+        by_length.setdefault(rows.count, []).append((rows, view))
+    for count, own in by_length.items():
+        words = [n for r, v in own for n in (v.address, *(*v.strides, 0)[:2], r.address, r.pitch)]
+        types = tuple([(_type_of(v.dtype), real_type(r.dtype), r.rows) for r, v in own])
+        task = processor.loop(into_rows, count, count, words=words, fields=types)
         # The processor is already behind the arrays' work.
-        copy_parts(
-            move_in, [rows.view().bare() for rows in landings], views, pairs, processor.stream
-        )
-    else:
-        dsts, srcs = zip(*pairs(), strict=True)
-        Copies(dsts, srcs).run(processor.stream)
-    if casts:
-        processor.run([converting(processor, *cast) for cast in casts], casts)
+        processor.run([task], own)
 
 
 def finish(
