@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 here = Path(__file__).parent
-sys.path[:0] = [str(here.parent / "tests"), str(here.parent / "tests/comm")]
+sys.path[:0] = [str(here.parent / "tests/support"), str(here.parent / "tests/comm")]
 
 from test_nodes import NETWORK, NODES, UNSHARE, across_nodes  # noqa: E402
 

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # These let jobs run as root, and with more ranks than cores. The copy is from before MPI starts.
 ENVIRONMENT = {
     **os.environ,
-    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.getenv("PYTHONPATH")])]),
+    "PYTHONPATH": os.pathsep.join(
+        [str(ROOT / "tests/support"), *filter(None, [os.getenv("PYTHONPATH")])]
+    ),
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -1,5 +1,5 @@
 """The public API as docs/api.md and numpy-functions.md. After adding to it: python
-tests/public.py"""
+tests/support/public.py"""
 
 import ast
 import importlib.util
@@ -18,7 +18,7 @@ from dunnage.expressions import REDUCTIONS, has_operation
 from dunnage.numpy.namespace import table
 from dunnage.numpy.namespace.rare_ufuncs import BY_CUPY, FROM_REAL_FUNCTIONS
 
-PAGE = Path(__file__).parents[1] / "docs/api.md"
+PAGE = Path(__file__).parents[2] / "docs/api.md"
 MODULES = [dn, dn.types, dn.mpi, dn.fec, dn.udp, dn.nbody, dn.nbody.math]
 FRAMEWORKS = ["torch", "jax"]
 UNMADE = ("Datatype", "Request", "PairFunction", "NearFunction", "Profile")
