@@ -90,7 +90,7 @@ def test_narrower_vectors(level):
     script = f"""
 import os, sys
 os.environ["DUNNAGE_CPU"] = {level!r}
-sys.path.append({os.path.dirname(os.path.dirname(__file__))!r})
+sys.path.append({os.path.dirname(os.path.dirname(__file__)) + "/support"!r})
 import dunnage as dn, gravitation
 b = gravitation.mixed_bodies(400)
 for real, tolerance in {TOLERANCE}.items():
