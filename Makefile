@@ -3,13 +3,21 @@ VENV := .venv
 OPEN_MPI := .venv-openmpi
 BOTH_MPIS := $(VENV)/bin/python benchmarks/faster_mpi.py
 
-.PHONY: demo test test-openmpi lint bench clean
+.PHONY: demo test test-quick test-openmpi lint docs bench clean
 
 demo: $(VENV)/has-demo
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/has-test
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+QUICK := tests/test_promises.py tests/layout tests/kernel tests/packing/test_plans.py \
+	tests/routes/test_halos.py tests/routes/test_routes.py tests/pairs/test_pairwise.py \
+	tests/numpy_api/test_rules.py tests/numpy_api/test_fusion.py tests/numpy_api/test_random_programs.py
+
+test-quick: $(VENV)/has-test
+	DUNNAGE_TEST_EXAMPLES=10 $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
+		-m 'not gpu' $(QUICK)
 
 test-openmpi: $(OPEN_MPI)/ready
 	$(OPEN_MPI)/bin/python -m pytest -q -n 2 tests/mpi tests/comm/test_ranks.py tests/comm/test_endings.py \
@@ -21,6 +29,9 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/has-docs
+	$(VENV)/bin/mkdocs build
 
 bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	$(BOTH_MPIS) benchmarks/packing_cpu.py $(VENV)/bin/python $(OPEN_MPI)/bin/python
@@ -44,7 +55,7 @@ bench: $(VENV)/has-test $(OPEN_MPI)/ready
 	done
 
 clean:
-	rm -rf $(VENV) $(OPEN_MPI) dist
+	rm -rf $(VENV) $(OPEN_MPI) build dist
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

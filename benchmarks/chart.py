@@ -1,4 +1,4 @@
-"""Draw docs/packing.png from the two tables of packing in docs/performance.md."""
+"""Draw docs/speed.png from the table of whole programs in docs/performance.md."""
 
 from pathlib import Path
 
@@ -15,23 +15,21 @@ def table(last_column):
         [cell.strip() for cell in line[1:-1].split("|")]
         for line in lines[start : lines.index("", start)]
     ]
-    return [dict(zip(rows[0], row, strict=True)) for row in rows[2:] if row[2]]
+    return [dict(zip(rows[0], row, strict=True)) for row in rows[2:]]
 
 
 def bars(axes, title, names, ratios):
     axes.bar_label(axes.barh(names, ratios), fmt="%.1f", padding=2)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(title=title, xlim=(0, 1.12 * max(ratios)))
-    axes.invert_yaxis()
 
 
 if __name__ == "__main__":
-    figure = Figure((10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    cpu = [row for row in table("fastest peer / Dunnage") if row["direction"] == "pack"]
-    ratios = [float(row["fastest peer / Dunnage"]) for row in cpu]
-    bars(left, "one CPU thread: times the fastest peer", [row["case"] for row in cpu], ratios)
-    gpu = table("of copy rate")
-    ratios = [float(row["fastest peer / Dunnage"]) for row in gpu]
-    bars(right, "H100: times the fastest peer", [row["case"] for row in gpu], ratios)
-    figure.savefig(DOCS / "packing.png", dpi=90)
+    figure = Figure((9, 2.3), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    programs = table("16² cells: NumPy")[:-1]
+    names = [row["program, 2048² cells"].partition(",")[0] for row in programs]
+    for axes, peer, title in (left, "NumPy", "one thread"), (right, "CuPy", "an H200"):
+        bars(axes, f"{title}: times {peer}'s speed", names, [float(row[peer]) for row in programs])
+    left.invert_yaxis()
+    figure.savefig(DOCS / "speed.png", dpi=90)

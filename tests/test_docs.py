@@ -3,15 +3,17 @@
 import doctest
 import importlib
 import inspect
+import json
 import re
 import shlex
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import public
 import pytest
-from launching import mpiexec, run, script
+from launching import mpiexec, run, script, torchrun
 
 import dunnage as dn
 from dunnage.cli import main
@@ -24,15 +26,32 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, gpu):
-    for name in re.findall(r"(?:from|import) (mpi4py|torch|jax)\b", "".join(examples(page))):
+RELEASED = json.loads((ROOT / "tests/samples/manual-0.1.json").read_text())
+EXAMPLES = {page.name: examples(page) for page in PAGES if examples(page)}
+EXAMPLES |= {f"0.1-{page}": listed for page, listed in RELEASED.items()}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_examples_run(page, gpu, tmp_path, monkeypatch):
+    """Those of the released manual too."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name in re.findall(r"(?:from|import) (mpi4py|torch|jax)\b", "".join(EXAMPLES[page])):
         pytest.importorskip(name)
     names = {}
-    for example in examples(page):
+    for example in EXAMPLES[page]:
         if "import cupy" in example and gpu.startswith("sim"):
             continue
-        exec(compile(example.replace("cuda:0", gpu), page.name, "exec"), names)
+        exec(compile(example.replace("cuda:0", gpu), page, "exec"), names)
+
+
+def test_the_first_model_has_the_same_losses_on_three_ranks(tmp_path):
+    job = script(tmp_path, "".join(EXAMPLES["first-model.md"]))
+    three, one = (
+        list(map(float, re.findall(r"^\d (0\.\d+)", run([*launcher, job]), re.MULTILINE)))
+        for launcher in (torchrun(3), [sys.executable])
+    )
+    assert len(one) == 5
+    assert three == pytest.approx(one, rel=1e-4)
 
 
 def test_the_tutorial_runs_on_four_ranks(tmp_path):

@@ -32,7 +32,7 @@ class ProcessGroup(Protocol):
 
 
 class WrappedComm:
-    """The base of the public Communicator, which stands on a higher floor."""
+    """The base of the public Communicator, which stands on a higher layer."""
 
     _native: Any
 

@@ -1,4 +1,4 @@
-"""The packet, and the compiled code that writes and reads it. docs/streaming.md has the format."""
+"""The packet, and the compiled code that writes and reads it. docs/formats.md has the format."""
 
 import struct
 from collections.abc import Sequence
