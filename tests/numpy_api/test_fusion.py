@@ -77,7 +77,7 @@ def test_later_passes_compile_and_plan_nothing_though_constants_and_offsets_chan
     u, history, expected = xp.array(VALUES), xp.zeros((30, *VALUES.shape)), VALUES.copy()
     for step in range(30):
         if step == 4:
-            monkeypatch.setattr(plans, "Plan", None)
+            monkeypatch.setattr(plans, "FusionPlan", None)
         for field in (u, expected):
             jacobi(field)[0] += 0.1 * step
         history[step] = u
@@ -90,7 +90,7 @@ def test_a_loop_that_reads_nothing_soon_plans_nothing(xp, monkeypatch):
     u = xp.ones((20, 20))
     for step in range(3000):
         if step == 1000:
-            monkeypatch.setattr(plans, "Plan", None)
+            monkeypatch.setattr(plans, "FusionPlan", None)
         jacobi(u)[:, 0] = u[:, 1]
     monkeypatch.undo()
     assert u.sum() == 400
@@ -98,8 +98,8 @@ def test_a_loop_that_reads_nothing_soon_plans_nothing(xp, monkeypatch):
 
 def test_slices_of_ever_new_lengths_are_left_to_numpy(monkeypatch):
     dnp.configure("cpu", 1024)
-    v, planned, make = dnp.ones(1000), [], plans.Plan
-    monkeypatch.setattr(plans, "Plan", lambda *given: planned.append(1) or make(*given))
+    v, planned, make = dnp.ones(1000), [], plans.FusionPlan
+    monkeypatch.setattr(plans, "FusionPlan", lambda *given: planned.append(1) or make(*given))
     assert [(v[:n] * 2).sum() for n in range(200, 1000)] == list(range(400, 2000, 2))
     assert len(planned) < 50
 

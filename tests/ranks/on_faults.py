@@ -273,7 +273,7 @@ def test_ranks_fall_back_with_one_warning_if_nccl_does_not_start(comm, monkeypat
             if group.rank == 1:
                 raise dn.DeviceError("no socket")
 
-    monkeypatch.setattr("dunnage.comm.transports.nccl.Communicator", fail)
+    monkeypatch.setattr("dunnage.comm.transports.nccl.NcclCommunicator", fail)
     monkeypatch.setattr("dunnage.comm.transports.nccl.why_unusable", lambda gpu: None)
     with dn.Communicator(comm).split(0) as own, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

@@ -9,7 +9,7 @@ from padding import Case
 
 import dunnage as dn
 from dunnage.memory import parse_device, view_of
-from dunnage.routes import Request, handle_of, settings_text
+from dunnage.routes import OperatorRequest, handle_of, settings_text
 
 
 def apply(owner, name, x, stream, boundary=None, stagger=()):
@@ -21,7 +21,9 @@ def apply(owner, name, x, stream, boundary=None, stagger=()):
     views = [view_of(each).bare() for each in (dn.asarray(x, stream.device), result)]
     addresses = array.array("q", [view.address for view in views]).tobytes()
     key = (name, settings, x.shape, x.dtype)
-    operator.run(key, addresses, stream.handle, lambda: Request(transposed, *views, 1, settings))
+    operator.run(
+        key, addresses, stream.handle, lambda: OperatorRequest(transposed, *views, 1, settings)
+    )
 
     def fetch(keep=views):
         stream.synchronize()
@@ -84,7 +86,7 @@ def test_a_run_is_only_queued(comm):
         )
         views, gpu = [view_of(each).bare() for each in views], parse_device("sim:0").gpu
         before, addresses = gpu.launches, array.array("q", [v.address for v in views]).tobytes()
-        request = Request(False, *views, 1, settings_text(None, (), None, 1))
+        request = OperatorRequest(False, *views, 1, settings_text(None, (), None, 1))
         operator.run("new", addresses, stream.handle, lambda: request)
         assert gpu.launches == before
         stream.synchronize()

@@ -61,8 +61,8 @@ def test_gpu_blocks_that_do_not_last_are_unmapped_and_freed(comm, monkeypatch):
 
 
 def test_all_objects_share_one_nccl_communicator(comm, monkeypatch):
-    started, start = [], nccl.Communicator
-    monkeypatch.setattr(nccl, "Communicator", lambda *both: started.append(1) or start(*both))
+    started, start = [], nccl.NcclCommunicator
+    monkeypatch.setattr(nccl, "NcclCommunicator", lambda *both: started.append(1) or start(*both))
     for _ in range(4):
         with ring(comm) as halo:
             (plan := halo.plan(u := field())).run()

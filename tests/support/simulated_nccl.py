@@ -52,6 +52,6 @@ def install(monkeypatch, folder):
     for wire in open_wires():
         # An earlier test's has lost its folder.
         wire.nccl.clear()
-    monkeypatch.setattr(nccl, "Communicator", Communicator)
+    monkeypatch.setattr(nccl, "NcclCommunicator", Communicator)
     monkeypatch.setattr(nccl, "why_unusable", lambda gpu: None)
     monkeypatch.setattr(nccl, "current_gpu", lambda: parse_device("sim:0").gpu)

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from .. import nbody as gravity
 from ..comm import Comm, Group, abort_job, launched_comm, open_group
-from .nbody_run import Outputs, Run, RunOptions
+from .nbody_run import RunOptions, RunOutputs, SimulationRun
 from .streaming import KeyFile, Loss, Rate
 
 _PRECISIONS = {
@@ -89,7 +89,7 @@ def nbody(
         if columns is not None and file is None:
             raise ValueError("--columns is for a FILE")
         settings = {name: value for name, value in given.items() if value is not None}
-        outputs = Outputs(
+        outputs = RunOutputs(
             json, output, snapshots, checkpoint, restart, plot, send, loss, rate, key_file
         )
         with group.together():
@@ -110,7 +110,7 @@ def nbody(
             options = options._replace(
                 **{k: v for k, v in chosen.items() if v is not None}, ranks=group.size
             )
-            run = Run(group, outputs, options)
+            run = SimulationRun(group, outputs, options)
         with run:
             if restart is not None:
                 simulation = gravity.Simulation.load(restart, options.devices, comm)

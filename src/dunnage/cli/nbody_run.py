@@ -28,7 +28,7 @@ _SECONDS_AT_ONCE = 0.1
 _RUINOUS = 0.01
 
 
-class Outputs(NamedTuple):
+class RunOutputs(NamedTuple):
     json: bool
     final: Path | None
     snapshots: Path | None
@@ -65,8 +65,8 @@ class RunOptions(NamedTuple):
         return usual._replace(**{name: notes[name].item() for name in cls._fields if name in notes})
 
 
-class Run:
-    def __init__(self, group: Group, outputs: Outputs, options: RunOptions) -> None:
+class SimulationRun:
+    def __init__(self, group: Group, outputs: RunOutputs, options: RunOptions) -> None:
         self._options = options
         self._stopping: Callable[[], int] = lambda: 0
         self._group, self._outputs, self._first = group, outputs, group.rank == 0

@@ -16,7 +16,7 @@ from .nodes import Node
 from .tallies import BOARD
 from .transports import mpi, torch_distributed
 from .waiting import poll, watch_for_end
-from .wires import MOST_LOBBIES, Wire
+from .wires import MOST_SETUP_GROUPS, Wire
 
 
 class MpiComm(Protocol):
@@ -77,11 +77,11 @@ def split_native(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], o
 
 
 class _Opening(Meeting):
-    """A meeting in a communicator's lobby, which one that is given up leaves for the next."""
+    """A meeting in a communicator's set-up group. If that is given up, the next takes a new one."""
 
     def __init__(self, things: Any, purpose: str, transport: object) -> None:
         self._things, self._asked = things, transport
-        super().__init__(things.get(Group) or Group(things[Wire], -MOST_LOBBIES), purpose)
+        super().__init__(things.get(Group) or Group(things[Wire], -MOST_SETUP_GROUPS), purpose)
 
     def __enter__(self) -> Self:
         return self
@@ -99,7 +99,7 @@ class _Opening(Meeting):
         while True:
             entered = False
             try:
-                self.group = self._lobby()
+                self.group = self._setup_group()
                 self.group.check()
                 entered = True
                 return super()._step(case)
@@ -108,25 +108,25 @@ class _Opening(Meeting):
                 if vars(error).get("stuck") and (entered or self._entering):
                     raise
 
-    def _lobby(self) -> Group:
+    def _setup_group(self) -> Group:
         old, wire, self._entering = self._things.get(Group), self._things[Wire], False
         if old is not None and old.fault is None:
             return old  # type: ignore[no-any-return]
         if not wire.joined:
             _join(wire)
-        if (number := old.number - 1 if old else -1) <= -MOST_LOBBIES:
+        if (number := old.number - 1 if old else -1) <= -MOST_SETUP_GROUPS:
             raise ValueError("too many constructors were interrupted on this communicator")
-        with Group(wire, number) as lobby:
-            self._things[Group] = lobby
-            lobby.check()
+        with Group(wire, number) as setup:
+            self._things[Group] = setup
+            setup.check()
             self._entering = True
-            lobby.node = node = Node(wire.rank, lobby.gather)
+            setup.node = node = Node(wire.rank, setup.gather)
             wire.near, plain = node.ranks, os.environ.get("DUNNAGE_TRANSPORT") in PLAIN_TRANSPORTS
-            if not lobby.reduce(plain, operator.or_):
-                del lobby.board
-                lobby.leave_lane(BOARD)
-                lobby.lane_numbers[BOARD] = node.take_lane(0) or 0
-        return lobby
+            if not setup.reduce(plain, operator.or_):
+                del setup.board
+                setup.leave_lane(BOARD)
+                setup.lane_numbers[BOARD] = node.take_lane(0) or 0
+        return setup
 
 
 def meet(comm: Comm | Group, purpose: str, transport: object = None) -> Meeting:
@@ -148,7 +148,7 @@ def open_group(comm: Comm, purpose: str, transport: object = None) -> Group:
 
 def last_group(wire: Wire) -> Group:
     """For what the ranks have to tell each other as they end."""
-    return Group(wire, -MOST_LOBBIES)
+    return Group(wire, -MOST_SETUP_GROUPS)
 
 
 def _join(wire: Wire) -> None:

@@ -15,8 +15,8 @@ Buffer = View | bytearray
 
 # The wire's own tag, and the longest message under it.
 NOTICE, NOTICE_BYTES = 0, 16 << 10
-# Groups below zero are lobbies, in which the ranks meet to make the others.
-MOST_LOBBIES = 1000
+# Groups below zero are for set-up: in them the ranks meet to make the others.
+MOST_SETUP_GROUPS = 1000
 FORKED = (
     "this process was forked from a rank, as a DataLoader's workers are, and only the rank itself "
     "can reach the others; make this call in the parent process"
@@ -50,7 +50,7 @@ class Wire(ABC):
 
     def __init__(self, rank: int, size: int, largest_tag: int) -> None:
         self.rank, self.size = rank, size
-        self.slots = largest_tag // TAGS - MOST_LOBBIES - 1
+        self.slots = largest_tag // TAGS - MOST_SETUP_GROUPS - 1
         self.next_number = 0
         self.taken_slots: set[int] = set()
         # The ranks that this one shares memory with.
@@ -88,7 +88,7 @@ class Wire(ABC):
         return news
 
     def first_tag(self, number: int) -> int:
-        return TAGS * (-number if number < 0 else 1 + MOST_LOBBIES + number % self.slots)
+        return TAGS * (-number if number < 0 else 1 + MOST_SETUP_GROUPS + number % self.slots)
 
     def ready(self) -> bool:
         """Whether all ranks have joined. Nothing else may be called before."""

@@ -9,18 +9,18 @@ from typing import NamedTuple
 from ..kernel import Kernel, Type, Value, elementary, f32, f64, power, transcendental, u8
 
 
-class Operation(NamedTuple):
+class ElementOperation(NamedTuple):
     """`function` takes the kernel, and then the operands. `cost` is about its instructions."""
 
     function: Callable[..., Value]
     cost: int = 1
 
 
-def _plain(function: Callable[..., Value], cost: int = 1) -> Operation:
-    return Operation(lambda k, *values: function(*values), cost)
+def _plain(function: Callable[..., Value], cost: int = 1) -> ElementOperation:
+    return ElementOperation(lambda k, *values: function(*values), cost)
 
 
-def _in_float64(function: Callable[..., Value], cost: int) -> Operation:
+def _in_float64(function: Callable[..., Value], cost: int) -> ElementOperation:
     return _plain(lambda *xs: function(*(x.to(f64) for x in xs)).to(xs[0].type.scalar), cost)
 
 
@@ -86,7 +86,7 @@ def _maximum(a: Value, b: Value) -> Value:
     return ((a > b) | (a != a)).select(a, b)
 
 
-def _truth(function: Callable[..., Value]) -> Operation:
+def _truth(function: Callable[..., Value]) -> ElementOperation:
     return _plain(lambda *values: function(*(value != 0 for value in values)))
 
 
@@ -94,7 +94,7 @@ _SAME = _plain(lambda x: x)
 _NEVER = _plain(lambda x: x != x)
 
 # For the kinds of the operands, as NumPy's letters, the operations by NumPy's names.
-_TABLE: dict[str, dict[str, Operation]] = {
+_TABLE: dict[str, dict[str, ElementOperation]] = {
     "biuf": {
         "less": _plain(operator.lt),
         "less_equal": _plain(operator.le),
@@ -139,7 +139,7 @@ _TABLE: dict[str, dict[str, Operation]] = {
         "floor_divide": _plain(lambda x, y: _divided_integers(x, y)[0], 25),
         "remainder": _plain(lambda x, y: _divided_integers(x, y)[1], 25),
         "fmod": _plain(lambda x, y: _divided_integers(x, y, floor=False)[1], 25),
-        "power": Operation(_integer_power, 10),
+        "power": ElementOperation(_integer_power, 10),
         "left_shift": _plain(partial(_shifted, left=True), 3),
         "right_shift": _plain(partial(_shifted, left=False), 3),
         "bitwise_count": _plain(lambda x: (x < 0).select(-x, x).count_ones().to(u8), 4),
@@ -147,9 +147,9 @@ _TABLE: dict[str, dict[str, Operation]] = {
     "f": {
         "divide": _plain(operator.truediv, 6),
         "reciprocal": _plain(lambda x: 1.0 / x, 6),
-        "floor_divide": Operation(lambda k, x, y: _divided_floats(k, x, y)[0], 60),
-        "remainder": Operation(lambda k, x, y: _divided_floats(k, x, y)[1], 60),
-        "fmod": Operation(
+        "floor_divide": ElementOperation(lambda k, x, y: _divided_floats(k, x, y)[0], 60),
+        "remainder": ElementOperation(lambda k, x, y: _divided_floats(k, x, y)[1], 60),
+        "fmod": ElementOperation(
             lambda k, x, y: elementary.divided(k, abs(x), abs(y))[1].with_sign_of(x), 60
         ),
         "absolute": _plain(abs),
@@ -165,15 +165,15 @@ _TABLE: dict[str, dict[str, Operation]] = {
         "rint": _plain(Value.rint),
         "heaviside": _plain(lambda x, h: (x == 0).select(h, (x < 0).select(0, _sign(x))), 4),
         "sqrt": _plain(Value.sqrt, 8),
-        "rsqrt": Operation(elementary.rsqrt, 10),
-        "quick_rsqrt": Operation(elementary.quick_rsqrt, 5),
+        "rsqrt": ElementOperation(elementary.rsqrt, 10),
+        "quick_rsqrt": ElementOperation(elementary.quick_rsqrt, 5),
         "power": _plain(power, 200),
         "float_power": _plain(power, 200),
         "exp": _plain(elementary.exp, 25),
         "log": _plain(elementary.log, 30),
-        "sin": Operation(elementary.sin, 40),
-        "cos": Operation(elementary.cos, 40),
-        "tan": Operation(_tangent, 50),
+        "sin": ElementOperation(elementary.sin, 40),
+        "cos": ElementOperation(elementary.cos, 40),
+        "tan": ElementOperation(_tangent, 50),
         "log2": _in_float64(partial(transcendental.log_in_base, base=2), 120),
         "log10": _in_float64(partial(transcendental.log_in_base, base=10), 120),
         "arctan": _in_float64(lambda x: transcendental.arctan2(x, x.like(1.0)), 50),

@@ -22,7 +22,7 @@ from ..memory import (
 from ..packing import Transfer, copy_bytes
 from . import gpu_xor
 from .matrix import Matrix
-from .solver import Schedule
+from .solver import XorSchedule
 from .xor import LENGTH_BYTES, encode_on_host, frame_payload, run_on_host, symbol_bytes
 
 MOST_BLOCK_BYTES = (1 << 31) - 1
@@ -128,7 +128,7 @@ def encode(
 
 def repair(
     matrix: Matrix,
-    schedule: Schedule,
+    schedule: XorSchedule,
     lost: NDArray[Any],
     block: View,
     gpu: Gpu | None,
@@ -164,7 +164,7 @@ def repair(
 
 
 def _repair_on_gpu(
-    schedule: Schedule | None,
+    schedule: XorSchedule | None,
     processor: Processor,
     block: View,
     size: int,

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernel import Int, Kernel, Pointer, Type, Value, gpu_kernel, i32, i64, u8, u16, u32
-from ..memory import Block, Gpu, Launch
+from ..memory import Gpu, Launch, PoolBlock
 from .matrix import Matrix
-from .solver import Schedule
+from .solver import XorSchedule
 from .xor import frame_payload
 
 _WARP, _THREADS = 32, 512
@@ -123,7 +123,7 @@ def _word_for(*addresses: int) -> Type:
     return u8 if any(address % 4 for address in addresses) else u32
 
 
-def _upload(gpu: Gpu, *arrays: NDArray[Any]) -> tuple[Block, list[int]]:
+def _upload(gpu: Gpu, *arrays: NDArray[Any]) -> tuple[PoolBlock, list[int]]:
     """The arrays, of falling alignment, in one block, and their addresses."""
     data = np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays])
     block = gpu.pool.take(max(len(data), 1 << 16))
@@ -150,8 +150,12 @@ def encoding(matrix: Matrix, gpu: Gpu, address: int, size: int, length: int) -> 
 
 
 def decoding(
-    schedule: Schedule, gpu: Gpu, address: int, size: int, pinned: tuple[int, NDArray[Any]] | None
-) -> tuple[list[Launch], Block]:
+    schedule: XorSchedule,
+    gpu: Gpu,
+    address: int,
+    size: int,
+    pinned: tuple[int, NDArray[Any]] | None,
+) -> tuple[list[Launch], PoolBlock]:
     """The launches that repair a block, and the memory that they use.
 
     With the address of a `pinned` block and its lost sources, the block on the GPU is scratch.

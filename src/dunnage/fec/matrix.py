@@ -9,7 +9,7 @@ import numpy as np
 
 from ..kernel import Arrays, Bundle, Int, Kernel, Pointer, Value, host_callable, i32, i64, u16
 from ..layout import Integers, integer
-from ..memory import Block, Gpu
+from ..memory import Gpu, PoolBlock
 
 MOST_SYMBOLS = 8191
 MOST_CHECKS_A_SYMBOL = 63
@@ -33,7 +33,7 @@ class Matrix:
         self.column_starts, self.columns = _grouped(symbols, checks, k + m)
         self.width = int(np.diff(self.row_starts[1:]).max(initial=self.row_starts[1] + 1))
         self.row_addresses = (self.row_starts.ctypes.data, self.rows.ctypes.data)
-        self.uploaded: dict[Gpu, Block] = {}
+        self.uploaded: dict[Gpu, PoolBlock] = {}
         self.idle_workspaces: list[Arrays] = []
 
     def table(self) -> Integers:

@@ -276,7 +276,7 @@ def stack(k: Kernel, table: Pointer, start: Int, symbols: Int) -> None:
         t.written[t.items[first]] = level.value + 1
 
 
-class Schedule:
+class XorSchedule:
     """The XORs that restore the lost source symbols. It holds for its `with` block."""
 
     def __init__(self, matrix: Matrix, work: Arrays, start: int) -> None:
@@ -296,7 +296,7 @@ class Schedule:
         starts = np.cumsum(np.bincount(levels + 1, minlength=1), dtype=np.int32)
         return self.spans.reshape(-1, 2)[np.argsort(levels)], starts
 
-    def __enter__(self) -> "Schedule":
+    def __enter__(self) -> "XorSchedule":
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -315,7 +315,7 @@ def _workspace(matrix: Matrix) -> Arrays:
         return Arrays(_WORK, **contents)
 
 
-def solve(matrix: Matrix, lost: NDArray[Any], most_inactive: int = MOST_SYMBOLS) -> Schedule:
+def solve(matrix: Matrix, lost: NDArray[Any], most_inactive: int = MOST_SYMBOLS) -> XorSchedule:
     """Raises Unrecoverable if the rest do not determine the sources, or would take too long to."""
     work = _workspace(matrix)
     work.lost[:] = lost
@@ -340,4 +340,4 @@ def solve(matrix: Matrix, lost: NDArray[Any], most_inactive: int = MOST_SYMBOLS)
         error.missing = missing
         raise error
     start = host_callable(prune, brief=True)(work.address, matrix.k, matrix.m)
-    return Schedule(matrix, work, start)
+    return XorSchedule(matrix, work, start)

@@ -20,7 +20,7 @@ from ..kernel import (
     vector_bytes,
 )
 from .matrix import Matrix
-from .solver import Schedule
+from .solver import XorSchedule
 
 LENGTH_BYTES = 4
 
@@ -141,7 +141,7 @@ def encode_on_host(matrix: Matrix, address: int, size: int, length: int) -> None
     kernel.run(blocks, address, size, *matrix.row_addresses, matrix.k, matrix.m, threads=threads)
 
 
-def run_on_host(schedule: Schedule, address: int, size: int) -> None:
+def run_on_host(schedule: XorSchedule, address: int, size: int) -> None:
     """Run a schedule on the block at an address, whose symbols have `size` bytes."""
     spans = schedule.spans
     if len(spans):

@@ -21,7 +21,7 @@ from ..routes import (
     levels_of,
     settings_text,
 )
-from .primitive import Call, bind
+from .primitive import OperatorCall, bind
 
 T = TypeVar("T")
 
@@ -144,4 +144,4 @@ def _apply(name: str, owner: object, x: Any, boundary: Boundary, axis: int) -> j
     operator.runner.check_open()
     settings = settings_text(boundary, stagger, wire, len(operator.shapes[0]))
     start = axis + x.ndim if -x.ndim <= axis < 0 else axis
-    return bind(x, Call(operator, name in ("fold", "reverse"), start, settings))
+    return bind(x, OperatorCall(operator, name in ("fold", "reverse"), start, settings))

@@ -32,7 +32,7 @@ from .custom_calls import custom_call
 from .eager import run_now
 
 
-class Call(NamedTuple):
+class PairCall(NamedTuple):
     problem: str
     mode: int
     targets: int
@@ -79,7 +79,7 @@ def pairwise(kernel: PairFunction | NearFunction) -> Callable[..., Any]:
             return jnp.broadcast_to(jnp.asarray(0 if value is None else value).astype(dtype), shape)
 
         x, count = matrix_of(recipe, sets, variables, columns, jnp.concatenate)
-        return taken_apart(recipe, _bind(Call(recipe.problem, VALUE, count, recipe.width), x))
+        return taken_apart(recipe, _bind(PairCall(recipe.problem, VALUE, count, recipe.width), x))
 
     return sums
 
@@ -96,33 +96,33 @@ def _array(name: str, value: Any) -> jax.Array:
 _primitive = Primitive("dunnage_pair_sums")
 
 
-def _bind(call: Call, *arrays: Any) -> jax.Array:
+def _bind(call: PairCall, *arrays: Any) -> jax.Array:
     return _primitive.bind(*arrays, call=call)
 
 
-def _eagerly(*arrays: jax.Array, call: Call) -> jax.Array:
+def _eagerly(*arrays: jax.Array, call: PairCall) -> jax.Array:
     shape = _shaped(jax.typeof(arrays[0]), call=call).shape
     return run_now(arrays, shape, partial(solve, call.problem, call.mode, call.targets))
 
 
-def _shaped(x: Any, *other: Any, call: Call) -> Any:
+def _shaped(x: Any, *other: Any, call: PairCall) -> Any:
     shape = x.shape if call.mode == GRADIENT else (call.targets, call.width)
     return x.update(shape=shape, weak_type=False)
 
 
-def _jvp(arrays: Any, tangents: Any, *, call: Call) -> tuple[jax.Array, jax.Array]:
+def _jvp(arrays: Any, tangents: Any, *, call: PairCall) -> tuple[jax.Array, jax.Array]:
     if call.mode != VALUE:
         raise TypeError(ONCE)
     tangent = _bind(call._replace(mode=TANGENT), *arrays, ad.instantiate_zeros(*tangents))
     return _bind(call, *arrays), tangent
 
 
-def _transposed(cotangent: Any, x: Any, other: Any, *, call: Call) -> list[Any]:
+def _transposed(cotangent: Any, x: Any, other: Any, *, call: PairCall) -> list[Any]:
     mode = GRADIENT if call.mode == TANGENT else TANGENT
     return [None, _bind(call._replace(mode=mode), x, ad.instantiate_zeros(cotangent))]
 
 
-def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[jax.Array, int]:
+def _batched(arrays: Any, axes: Any, *, call: PairCall) -> tuple[jax.Array, int]:
     pairs = list(zip(arrays, axes, strict=True))
 
     def member(own: Any) -> jax.Array:
@@ -133,13 +133,15 @@ def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[jax.Array, int]:
     ), 0
 
 
-def _run(call: Call, avals: Any, addresses: list[int], stream: int | None, ordinal: int) -> None:
+def _run(
+    call: PairCall, avals: Any, addresses: list[int], stream: int | None, ordinal: int
+) -> None:
     gpu = None if stream is None else open_gpu(ordinal)
     views = [dense_view(at, a.shape, a.dtype, gpu) for at, a in zip(addresses, avals, strict=True)]
     solve(call.problem, call.mode, call.targets, views, stream)
 
 
-def _lowered(context: Any, *operands: Any, call: Call) -> Any:
+def _lowered(context: Any, *operands: Any, call: PairCall) -> Any:
     run = partial(_run, call, [*context.avals_in, *context.avals_out])
     return custom_call(context, run, operands)[0]
 

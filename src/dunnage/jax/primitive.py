@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..memory import Dtype, View, open_gpu
 from ..packing import addresses_of, identify
-from ..routes import Operator, Request, dense_view, linear_part
+from ..routes import Operator, OperatorRequest, dense_view, linear_part
 from .custom_calls import custom_call, forget_retired
 from .eager import run_now
 from .internals import EFFECT, Communication, catch_up, check
@@ -22,7 +22,7 @@ from .ordering import note_use
 _PACKED = re.compile("u?int[124]|float[46]_.*")
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: Operator
     transposed: bool
     axis: int
@@ -37,15 +37,15 @@ class Call(NamedTuple):
 _primitive = Primitive("dunnage")
 
 
-def bind(x: jax.Array, call: Call) -> jax.Array:
+def bind(x: jax.Array, call: OperatorCall) -> jax.Array:
     check()
     return _primitive.bind(x, call=call)
 
 
-def _eagerly(x: jax.Array, *, call: Call) -> jax.Array:
+def _eagerly(x: jax.Array, *, call: OperatorCall) -> jax.Array:
     def run(views: list[View], stream: int | None) -> None:
         key = (call[1:], identify(tuple(views))[0])
-        request = Request(call.transposed, views[0], views[1], call.axis, call.settings)
+        request = OperatorRequest(call.transposed, views[0], views[1], call.axis, call.settings)
         call.operator.run(key, addresses_of(views), stream, lambda: request)
 
     catch_up()
@@ -57,7 +57,7 @@ def _eagerly(x: jax.Array, *, call: Call) -> jax.Array:
     return run_now([x], shape, run)
 
 
-def _shaped(x: Any, *, call: Call) -> tuple[Any, set[Communication]]:
+def _shaped(x: Any, *, call: OperatorCall) -> tuple[Any, set[Communication]]:
     if not isinstance(x.dtype, np.dtype) or _PACKED.fullmatch(x.dtype.name):
         raise TypeError(f"Dunnage moves numbers of whole bytes, and not {x.dtype}")
     view = dense_view(0, x.shape, x.dtype)
@@ -65,11 +65,11 @@ def _shaped(x: Any, *, call: Call) -> tuple[Any, set[Communication]]:
     return x.update(shape=shape, weak_type=False), {EFFECT}
 
 
-def _linear(call: Call) -> Call:
+def _linear(call: OperatorCall) -> OperatorCall:
     return call._replace(settings=linear_part(call.settings))
 
 
-def _transposed(cotangent: Any, x: Any, *, call: Call) -> list[jax.Array]:
+def _transposed(cotangent: Any, x: Any, *, call: OperatorCall) -> list[jax.Array]:
     # A peer's cotangent need not be zero where this rank's is.
     return [
         bind(
@@ -78,12 +78,12 @@ def _transposed(cotangent: Any, x: Any, *, call: Call) -> list[jax.Array]:
     ]
 
 
-def _batched(arguments: Any, axes: Any, *, call: Call) -> tuple[jax.Array, int]:
+def _batched(arguments: Any, axes: Any, *, call: OperatorCall) -> tuple[jax.Array, int]:
     return bind(jax.numpy.moveaxis(arguments[0], axes[0], 0), call._replace(axis=call.axis + 1)), 0
 
 
 def _run(
-    call: Call,
+    call: OperatorCall,
     key: object,
     shapes: tuple[tuple[int, ...], ...],
     dtype: Dtype,
@@ -91,16 +91,16 @@ def _run(
     stream: int | None,
     ordinal: int,
 ) -> None:
-    def request() -> Request:
+    def request() -> OperatorRequest:
         gpu = None if stream is None else open_gpu(ordinal)
         x, result = (dense_view(*each, dtype, gpu) for each in zip(addresses, shapes, strict=True))
-        return Request(call.transposed, x, result, call.axis, call.settings)
+        return OperatorRequest(call.transposed, x, result, call.axis, call.settings)
 
     places = None if stream is None else (ordinal, addresses[0] & 15, addresses[1] & 15)
     call.operator.run((key, places), array.array("q", addresses).tobytes(), stream, request)
 
 
-def _lowered(context: Any, x: Any, *, call: Call) -> list[Any]:
+def _lowered(context: Any, x: Any, *, call: OperatorCall) -> list[Any]:
     (given,), (made,) = context.avals_in, context.avals_out
     note_use(call.operator)
     forget_retired(catch_up)

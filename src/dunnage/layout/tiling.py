@@ -16,7 +16,7 @@ _MOST_OVERLAP = 0.04
 _WORD = 16
 
 
-class Axis(NamedTuple):
+class TileAxis(NamedTuple):
     """A strided level, of which a tile takes `extent` turns."""
 
     turns: int
@@ -31,7 +31,7 @@ class Axis(NamedTuple):
 class Tile(NamedTuple):
     """So many turns of each axis of a move. `sizes` has the bytes of an item on each side."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[TileAxis, ...]
     sizes: tuple[int, int]
 
     @property
@@ -128,7 +128,7 @@ class Tile(NamedTuple):
 
 def one_item_tile(levels: Sequence[Level], sizes: tuple[int, int]) -> Tile:
     """The smallest tile of some strided levels, for `grow_tile` or `lengthened` to start from."""
-    axes = (Axis(level.turns, 1, (level.src.stride, level.dst.stride)) for level in levels)
+    axes = (TileAxis(level.turns, 1, (level.src.stride, level.dst.stride)) for level in levels)
     return Tile(tuple(axes), sizes)
 
 
@@ -169,7 +169,7 @@ def _aligning_step(tile: Tile, side: int, number: int) -> int:
     return math.gcd(_WORD, turns * strides[side]) // math.gcd(_WORD, strides[side])
 
 
-def _next_extent(axis: Axis, step: int, room: int) -> int | None:
+def _next_extent(axis: TileAxis, step: int, room: int) -> int | None:
     """About twice the axis's extent, or less for want of room, with little overlap."""
     turns, extent, _ = axis
     double = min(-(-2 * extent // step) * step, turns)

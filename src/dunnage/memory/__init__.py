@@ -35,7 +35,7 @@ from .devices.errors import DeviceError, OutOfDeviceMemoryError
 from .devices.gpu import WAIT, Event, Flag, Gpu, Launch
 from .devices.host_pool import new_host_array
 from .devices.launchers import LAUNCHERS, TORCHRUN, job_rank, local_size, number_in
-from .devices.pools import Block
+from .devices.pools import PoolBlock
 from .devices.registry import (
     clear_pools,
     current_gpu,
@@ -73,7 +73,6 @@ __all__ = [
     "Array",
     "ArrayFactory",
     "ArrayT",
-    "Block",
     "Buffer",
     "CudaGpu",
     "DeviceArray",
@@ -89,6 +88,7 @@ __all__ = [
     "Library",
     "NumpyStruct",
     "OutOfDeviceMemoryError",
+    "PoolBlock",
     "PooledLibrary",
     "SharedBytes",
     "SimGpu",

@@ -66,9 +66,9 @@ class Copies:
         """With a `name`, `run_cached` can do the same again."""
         target, source = self.target, self.source
         if self.batch is not None:
-            familiar = None if name is None else (name, (*target.selections, *source.selections))
+            cache_as = None if name is None else (name, (*target.selections, *source.selections))
             written = range(len(target.views))
-            run_batch(self.batch, self.views, written, stream, familiar=familiar)
+            run_batch(self.batch, self.views, written, stream, cache_as=cache_as)
             return
         size, casts = source.message.nbytes, source.message.casts or target.message.casts
         if not self.overlap:

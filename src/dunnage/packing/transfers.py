@@ -177,7 +177,7 @@ class Transfer:
         stop: int,
         stream: StreamLike,
         wait: bool = False,
-        familiar: Any = None,
+        cache_as: Any = None,
     ) -> None:
         """`pack`, into a buffer that is known to be fit for it."""
         if self.meets(buffer, stop - start):
@@ -187,8 +187,8 @@ class Transfer:
         batch = self.message.part(start, stop, False)
         if batch.range_check is not None:
             self._check_range(batch.range_check, stream)
-            familiar = None
-        run_batch(batch, [buffer, *self.views], [0], stream, wait, familiar)
+            cache_as = None
+        run_batch(batch, [buffer, *self.views], [0], stream, wait, cache_as)
 
     def unpack(
         self, start: int, piece: Any, stream: StreamLike, *, whole: bool, name: Hashable = None
@@ -209,8 +209,8 @@ class Transfer:
             overlapping, buffer = buffer, view_of(scratch(nbytes, [buffer, *self.views], stream))
             copy_bytes(buffer, overlapping, stream)
             name = None
-        familiar = None if name is None else (name, (piece, *self.selections))
-        run_batch(batch, [buffer, *self.views], self._slots, stream, familiar=familiar)
+        cache_as = None if name is None else (name, (piece, *self.selections))
+        run_batch(batch, [buffer, *self.views], self._slots, stream, cache_as=cache_as)
 
     def relay(self, buffer: View, *, unpacking: bool) -> Binding:
         """What packs or unpacks a slab of a long move, given a buffer and views like these.

@@ -18,7 +18,7 @@ from .math import (
     where,
 )
 from .problems import GRADIENT, ONCE, TANGENT, VALUE, solve
-from .recipes import Recipe, matrix_of, number_of, recipe_for, sets_of, taken_apart
+from .recipes import SumRecipe, matrix_of, number_of, recipe_for, sets_of, taken_apart
 from .reducing import Reduction, report
 from .rows import WAITING, Rows, new_rows, real_type
 from .sets import BODY_FIELDS, BodiesLike, BodySet
@@ -42,9 +42,9 @@ __all__ = [
     "PairFunction",
     "PairValue",
     "Program",
-    "Recipe",
     "Reduction",
     "Rows",
+    "SumRecipe",
     "Summing",
     "check_real",
     "converting",

@@ -94,7 +94,9 @@ def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any
         view = view_of(array)
         if order is not None or not _is_at_hand(view, processor):
             source = array if order is None else take(array, order, 0)
-            near = empty(source.shape, array.dtype.newbyteorder("="), processor.device)
+            near = empty(
+                (rows.count, *array.shape[1:]), array.dtype.newbyteorder("="), processor.device
+            )
             Copies([near], [source]).run(processor.stream)
             view = view_of(near)
         by_length.setdefault(rows.count, []).append((rows, view))

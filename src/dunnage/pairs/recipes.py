@@ -13,7 +13,7 @@ import numpy as np
 from ..memory import Dtype, value_dtype
 from .functions import NearFunction, PairFunction, kernels_numbered
 from .sets import SetShapes, fields_in, precision
-from .tracing.traces import Variable
+from .tracing.traces import TensorConstant
 
 # For each field or variable constant: its name, its shape without the bodies' axis, and its type.
 Forms = Sequence[tuple[str, tuple[int, ...], Any]]
@@ -21,7 +21,7 @@ Forms = Sequence[tuple[str, tuple[int, ...], Any]]
 Columns = tuple[bool, str | None, int]
 
 
-class Recipe(NamedTuple):
+class SumRecipe(NamedTuple):
     problem: str
     dtype: str
     columns: tuple[tuple[Columns, ...], ...]
@@ -64,7 +64,7 @@ def recipe_for(
     variables: Forms,
     constants: Sequence[tuple[str, Any]],
     single: bool = False,
-) -> Recipe:
+) -> SumRecipe:
     """`variables` are constants whose values are not known yet. `single` rules out float64."""
     kernel = kernels_numbered[number]
     reach = [number, *kernel._reach] if isinstance(kernel, NearFunction) else None
@@ -77,7 +77,9 @@ def recipe_for(
     for name, shape, _ in variables:
         if len(shape) > 1 or 0 in shape:
             raise TypeError(f"the constant {name!r} has the shape {shape}, and not () or (c,)")
-    given = {name: Variable(name, shape[0] if shape else None) for name, shape, _ in variables}
+    given = {
+        name: TensorConstant(name, shape[0] if shape else None) for name, shape, _ in variables
+    }
     traced, dtype = kernel._trace(shapes, {**dict(constants), **given})
     dtype = precision([np.dtype(np.float32)], traced.constants) if single else dtype
     program = traced.program
@@ -85,7 +87,7 @@ def recipe_for(
     placed = [shapes[0] if reach else each for each in shapes]
     types = {given[name]: value_dtype(own) for name, _, own in variables}
     integers = list(map(partial(_wide_integers, types, dtype), shapes, placed))
-    return Recipe(
+    return SumRecipe(
         json.dumps([program, traced.constants, reach, *integers], separators=(",", ":")),
         dtype.name,
         tuple(_columns(*pair, rows) for pair in zip(shapes, placed, strict=True)),
@@ -96,7 +98,7 @@ def recipe_for(
 
 
 def _wide_integers(
-    variables: Mapping[Variable, Dtype], dtype: Dtype, own: SetShapes, placed: SetShapes
+    variables: Mapping[TensorConstant, Dtype], dtype: Dtype, own: SetShapes, placed: SetShapes
 ) -> list[int]:
     """The columns of a set that hold integers which the sums' type may have rounded."""
     types: dict[Any, Dtype] = {**variables}
@@ -112,7 +114,7 @@ def _wide_integers(
 def _columns(own: SetShapes, placed: SetShapes, rows: int) -> tuple[Columns, ...]:
     columns: list[Columns] = []
     for key, (_, width) in placed.fields.used.items():
-        if isinstance(key, Variable):
+        if isinstance(key, TensorConstant):
             columns.append((True, key.name, width or 1))
         else:
             columns.append((False, key if key in own.forms else None, width or 1))

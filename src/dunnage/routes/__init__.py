@@ -11,7 +11,7 @@ from .halo import Halo
 from .halo_constructors import Width
 from .kept_ghosts import KeptGhosts
 from .operators.handles import Handle
-from .operators.operator import Operator, Request, dense_view, operator_numbered
+from .operators.operator import Operator, OperatorRequest, dense_view, operator_numbered
 from .operators.settings import linear_part, read_settings, settings_text
 from .patterns.axes import Axis, low_and_high
 from .patterns.redistribution import Pieces, Redistribution, in_slabs
@@ -42,6 +42,7 @@ __all__ = [
     "Lengths",
     "Operation",
     "Operator",
+    "OperatorRequest",
     "Pattern",
     "PeerError",
     "Pending",
@@ -50,7 +51,6 @@ __all__ = [
     "PreparedExchange",
     "Redistribution",
     "Regions",
-    "Request",
     "Route",
     "Runner",
     "Width",

@@ -16,7 +16,7 @@ from .closing import Closing
 from .halo import Halo
 from .particles.balancing import Balancing
 from .particles.lists import Binned
-from .particles.parts import Cuts, Parts, checked_box
+from .particles.parts import Cuts, DomainParts, checked_box
 from .particles.positions import Positions
 from .patterns.topology import UNSET, least_halo, per_axis, topology
 from .route import Route
@@ -68,7 +68,7 @@ class Domain(Closing):
             grid, periods = topology(comm, group.size, len(ends), ranks, periodic, default)
             meeting.agreed.update(box=ends, ranks=grid, periodic=periods)
         place, marks = np.unravel_index(group.rank, grid), [range(count + 1) for count in grid]
-        self._open(meeting, Parts(list(map(Cuts.of, ends, marks, periods, map(int, place)))))
+        self._open(meeting, DomainParts(list(map(Cuts.of, ends, marks, periods, map(int, place)))))
 
     @classmethod
     def from_halo(
@@ -94,7 +94,7 @@ class Domain(Closing):
             if len(ends) != len(cells) or not all(cells):
                 raise ValueError(f"a box of {len(ends)} axes cannot span a grid of {cells}")
         self, axes = object.__new__(cls), zip(ends, halo._grid.cuts, halo.coords, strict=True)
-        self._open(meeting, Parts([Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes]))
+        self._open(meeting, DomainParts([Cuts.of(e, a.edges, a.periodic, at) for e, a, at in axes]))
         return self
 
     def balanced(
@@ -128,7 +128,7 @@ class Domain(Closing):
         domain._open(meeting, parts)
         return domain
 
-    def _open(self, meeting: Meeting, parts: Parts) -> None:
+    def _open(self, meeting: Meeting, parts: DomainParts) -> None:
         self._group, self._parts, self._closed = meeting.open(), parts, False
 
     @property

@@ -49,7 +49,7 @@ class Field(Generic[_Held]):
 FieldLike: TypeAlias = Array | Field[Array]
 
 
-class Form(NamedTuple):
+class FieldForm(NamedTuple):
     """All about a field but its address."""
 
     shape: tuple[int, ...]
@@ -105,7 +105,7 @@ class Form(NamedTuple):
         stored = scalar_of(self.dtype)
         return cast_layout(layout, stored._replace(negated=negated), wire or stored.kind, "native")
 
-    def packed(self, region: Region) -> "Form":
+    def packed(self, region: Region) -> "FieldForm":
         """The form that a region has in a message."""
         shape = list(self.shape)
         shape[self.axis : self.axis + self.axes] = [points.turns for points in region]
@@ -141,7 +141,7 @@ def unwrapped(fields: tuple[Any, ...], boundary: Boundary) -> tuple[tuple[Any, .
 
 def describe(
     field: object, axis: int, axes: int, name: str, written: bool, boundary: Boundary = None
-) -> tuple[View, Form]:
+) -> tuple[View, FieldForm]:
     """`axis` and `boundary` are for a field that has none of its own."""
     stagger: tuple[int, ...] = ()
     wire = None
@@ -160,7 +160,7 @@ def describe(
         raise ValueError(f"{name} is read-only, so it cannot be written")
     rules = () if boundary is None else rules_of(boundary, axes, view.dtype)
     kind = "" if wire is None else _wire_kind(view.dtype, value_dtype(wire), name)
-    return view, Form(view.shape, view.strides, view.dtype, start, axes, stagger, rules, kind)
+    return view, FieldForm(view.shape, view.strides, view.dtype, start, axes, stagger, rules, kind)
 
 
 def staggered(given: Any, axes: int) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ class Shard:
     def __init__(self) -> None:
         raise TypeError("a Shard comes from a ShardedArray's shards")
 
-    _place: "Place"
+    _place: "ShardPlace"
     _arrays: tuple[Any, Any] | None
     # The user's own array, if the shard is one.
     _given: Any = None
@@ -83,7 +83,7 @@ class Shard:
         return f"<Shard {spelled(self._place.ranges, self._place.several)} on {self.device}>"
 
 
-class Place(NamedTuple):
+class ShardPlace(NamedTuple):
     device: str
     box: tuple[range, ...]
     # Those of the box that lie along the split axes.
@@ -91,12 +91,12 @@ class Place(NamedTuple):
     several: bool
 
 
-def places_of(whole: Distribution, rank: int, several: bool) -> list[Place]:
+def places_of(whole: Distribution, rank: int, several: bool) -> list[ShardPlace]:
     """Those of one rank's shards."""
-    return recall(key := (Place, whole, rank, several)) or remember(
+    return recall(key := (ShardPlace, whole, rank, several)) or remember(
         key,
         [
-            Place(whole.devices[n], whole.box(n), whole.ranges(n), several)
+            ShardPlace(whole.devices[n], whole.box(n), whole.ranges(n), several)
             for n in whole.numbers(rank)
         ],
     )
@@ -107,7 +107,7 @@ def spelled(ranges: Sequence[range], several: bool) -> str:
     return f"[{text}]" if several else text
 
 
-def new_shard(place: Place, dtype: Dtype, halo: Sequence[tuple[int, int]]) -> Shard:
+def new_shard(place: ShardPlace, dtype: Dtype, halo: Sequence[tuple[int, int]]) -> Shard:
     """A shard whose halo, which is given for every axis, holds zeros."""
     shard = object.__new__(Shard)
     shard._place = place
@@ -125,7 +125,7 @@ def new_shard(place: Place, dtype: Dtype, halo: Sequence[tuple[int, int]]) -> Sh
     return shard
 
 
-def adopted_shard(place: Place, array: Any) -> tuple[Shard, View]:
+def adopted_shard(place: ShardPlace, array: Any) -> tuple[Shard, View]:
     view = view_of(array)
     if view.gpu is None:
         for library in libraries_of([view]):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..memory import torch_stream, view_of, word_at
-from ..routes import Handle, Request, linear_part, operator_numbered
+from ..routes import Handle, OperatorRequest, linear_part, operator_numbered
 from .internals import (
     UNUSUAL_KEYS,
     SingleLevelFunction,
@@ -82,7 +82,9 @@ def _run(
         key,
         array.array("q", (source, target)).tobytes(),
         torch_stream(ordinal) if places else None,
-        lambda: Request(transposed, view_of(x).bare(), view_of(result).bare(), axis, settings),
+        lambda: OperatorRequest(
+            transposed, view_of(x).bare(), view_of(result).bare(), axis, settings
+        ),
     )
     return result
 

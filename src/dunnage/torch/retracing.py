@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result
 
-from ..pairs import Recipe, recipe_for
+from ..pairs import SumRecipe, recipe_for
 from .internals import break_graph_if_assigned
 from .operations import library
 
@@ -24,7 +24,7 @@ retraced = torch.ops.dunnage.pair_problem.default
 
 _LIBRARIES = ("dunnage.", "numpy", "json", "abc")
 # Each compiled call's description, and its first recipe.
-_calls: list[tuple[Any, Recipe]] = []
+_calls: list[tuple[Any, SumRecipe]] = []
 
 
 def compile_recipe(description: Any) -> tuple[Any, int]:

@@ -34,7 +34,7 @@ _LEAST_SOURCES, _LEAST_PACKETS, _MOST_REPEATED = 128, 8, 64
 _code = lru_cache(maxsize=64)(LDGM)
 
 
-class Cut(NamedTuple):
+class FrameCut(NamedTuple):
     """`share` of the frame's bytes go in each block. With `copies`, those replace the parity."""
 
     code: LDGM | ReedSolomon
@@ -44,7 +44,7 @@ class Cut(NamedTuple):
     copies: int = 0
 
 
-def large_frame(nbytes: int, room: int, link: Link) -> Cut:
+def large_frame(nbytes: int, room: int, link: Link) -> FrameCut:
     most = _BLOCK_SOURCES * (room // 4 * 4) - LENGTH_BYTES
     if (count := math.ceil(nbytes / most)) > MOST_BLOCKS:
         raise ValueError(
@@ -61,16 +61,16 @@ def _rounded_up(number: int, digits: int = 5) -> int:
     return -(-number // step) * step
 
 
-def one_block(share: int, room: int, link: Link, blocks: int = 1) -> Cut:
+def one_block(share: int, room: int, link: Link, blocks: int = 1) -> FrameCut:
     # A small frame in a few full packets would need many times its size in parity.
     room = min(room, _LEAST_ROOM * (1 + share // 1024), max(4, 8 * share // max(link.burst, 1)))
-    return Cut(_code(*choose(link, share, (room,), FAILURES / blocks)), blocks, share, room)
+    return FrameCut(_code(*choose(link, share, (room,), FAILURES / blocks)), blocks, share, room)
 
 
-def small_frame(nbytes: int, room: int, link: Link) -> Cut | None:
+def small_frame(nbytes: int, room: int, link: Link) -> FrameCut | None:
     """A symbol a packet, in a code that any k of them decode, unless they would be too many."""
     code = _cheapest(_rounded_up(nbytes), room, link) or _cheapest(nbytes, room, link)
-    return code and Cut(code, 1, nbytes, code.symbol_bytes(nbytes))
+    return code and FrameCut(code, 1, nbytes, code.symbol_bytes(nbytes))
 
 
 @lru_cache(maxsize=1024)
@@ -94,7 +94,9 @@ def _parity(k: int, link: Link) -> int | None:
     return None
 
 
-def for_ultragrid(nbytes: int, room: int, link: Link, blocks: int = 1, seed: int = 1) -> Cut | None:
+def for_ultragrid(
+    nbytes: int, room: int, link: Link, blocks: int = 1, seed: int = 1
+) -> FrameCut | None:
     """The cheapest way that is within UltraGrid's limits and suits its decoder, if there is one.
 
     Codes depend on a rounded number of packets and not on the size, so new sizes cost nothing.
@@ -106,22 +108,22 @@ def for_ultragrid(nbytes: int, room: int, link: Link, blocks: int = 1, seed: int
         copies = math.ceil(math.log(0.4 * failures / packets, link.loss)) if link.loss else 1
         copies = max(2, copies + -(-link.burst // packets) * (link.burst > 1))
         code = _code(ULTRAGRID_LEAST, ULTRAGRID_LEAST, 5, seed)
-        cuts.append(Cut(code, blocks, nbytes, room, copies))
+        cuts.append(FrameCut(code, blocks, nbytes, room, copies))
     for k, group, pieces in _layouts(nbytes, room) if packets > 1 else ():
         if found := for_four_passes(k, group, pieces, link, failures, seed):
             size = symbol_bytes(nbytes, k)
-            cuts.append(Cut(_code(*found, seed), blocks, nbytes, min(group * size, room)))
+            cuts.append(FrameCut(_code(*found, seed), blocks, nbytes, min(group * size, room)))
     return min(cuts, key=_cost, default=None)
 
 
 def picture(
     shape: tuple[int, ...], room: int, link: Link, code: LDGM | None, rate: float, tiling: bool
-) -> Cut:
+) -> FrameCut:
     """In one piece if UltraGrid can take that, or else in tiles, which it then expects."""
     (height, width, depth), nbytes = shape, video.HEADER_BYTES + math.prod(shape)
     if code and (objections := code.ultragrid_objections(nbytes)):
         raise ValueError(f"UltraGrid cannot take this picture in {code}: {objections[0]}")
-    whole = Cut(code, 1, nbytes, room) if code else None
+    whole = FrameCut(code, 1, nbytes, room) if code else None
     if not (code or tiling):
         whole = for_ultragrid(nbytes, room, link)
     if whole and _wire_bytes(whole) <= rate * video.MOST_SECONDS:
@@ -158,13 +160,13 @@ def _worse_links(link: Link) -> Iterator[Link]:
     yield link
 
 
-def _wire_bytes(cut: Cut) -> int:
+def _wire_bytes(cut: FrameCut) -> int:
     symbols = cut.code.k + cut.code.m * (not cut.copies)
     slices = packet_slices(symbols, cut.code.symbol_bytes(cut.share), cut.room)
     return cut.blocks * (cut.copies or 1) * (int(slices[-1]) + _MOST_HEADERS * len(slices))
 
 
-def _cost(cut: Cut) -> float:
+def _cost(cut: FrameCut) -> float:
     symbols = cut.copies * cut.code.k or cut.code.k + cut.code.m
     return symbols * symbol_bytes(cut.share, cut.code.k) * (1 + _PACKET_COST / cut.room)
 

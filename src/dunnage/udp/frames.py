@@ -41,7 +41,7 @@ class Item(NamedTuple):
         return math.prod(self.shape) * self.packed.itemsize
 
 
-class Header(NamedTuple):
+class FrameHeader(NamedTuple):
     """The arrays' values follow one another from `start` on. A lone one has no `names`."""
 
     sequence: int
@@ -136,7 +136,7 @@ def _described(dtype: Dtype, depth: int) -> object:
     return {"fields": members, "size": dtype.itemsize}
 
 
-def read_header(data: bytes) -> Header:
+def read_header(data: bytes) -> FrameHeader:
     """Raises ValueError for anything but a sound header."""
     try:
         magic, version, order, length, sequence, timestamp = _FIXED.unpack_from(data)
@@ -151,7 +151,7 @@ def read_header(data: bytes) -> Header:
         meta = json.dumps(_json(fields.get("meta"), 0)) if version == 2 else None
     except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"this is no frame's header: {error}") from None
-    return Header(sequence, timestamp, items, _FIXED.size + length, names, meta)
+    return FrameHeader(sequence, timestamp, items, _FIXED.size + length, names, meta)
 
 
 def _item(fields: Any, order: bytes) -> Item:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..fec import LENGTH_BYTES, ReedSolomon, Unrecoverable, generated, new_block, run_on_host, solve
 from ..kernel import host_callable
-from .frames import MOST_HEADER_BYTES, Header, Item, read_header
+from .frames import MOST_HEADER_BYTES, FrameHeader, Item, read_header
 from .packets import PACKET_COLUMNS, PLAIN_CODE, RTP_CLOCK, deposit
 from .video import TILED_SEED, TILES, joined
 
@@ -101,7 +101,7 @@ class _Block:
 class WholeFrame(NamedTuple):
     """A frame's header, and its values in pieces."""
 
-    header: Header
+    header: FrameHeader
     pieces: list[Bytes]
     sender: tuple[str, int]
     memory: int
@@ -179,7 +179,7 @@ class PartialFrame:
         else:
             payloads = joined(payloads) if coding.count > 1 else payloads
             items = [Item((sum(map(len, payloads)),), byte, byte)]
-            header = Header(self.number, self.stamp / RTP_CLOCK, items, 0)
+            header = FrameHeader(self.number, self.stamp / RTP_CLOCK, items, 0)
         if header.start + header.nbytes > sum(map(len, payloads)):
             raise ValueError("the frame is shorter than its header says")
         if max(header.nbytes, header.array_bytes) > most_bytes:

@@ -21,7 +21,7 @@ from ..packing import Selectable, Transfer, contents, in_place, is_array
 from . import cutting, packets, video
 from .addresses import Address
 from .checksums import TAG_BYTES, signer_for
-from .cutting import Cut
+from .cutting import FrameCut
 from .frames import Described, Json, write_header
 from .reports import LossFollower
 from .sockets import Destination
@@ -164,9 +164,9 @@ class Sender:
             parts = [(header, source, n * cut.share) for n in range(cut.blocks)]
             return self._transmit(parts, cut, now, stream)
 
-    def _raw_cut(self, nbytes: int, room: int, link: Link) -> Cut:
+    def _raw_cut(self, nbytes: int, room: int, link: Link) -> FrameCut:
         if self._code is not None:
-            return Cut(self._code, 1, nbytes, room)
+            return FrameCut(self._code, 1, nbytes, room)
         if cut := cutting.for_ultragrid(nbytes, room, link):
             return cut
         cut = cutting.one_block(nbytes, room, link)
@@ -231,7 +231,9 @@ class Sender:
                 self._follower.update(self._sequence, packets.NUMBERS)
             yield self._link._replace(loss=self.loss), self.packet_bytes - self._own_bytes
 
-    def _transmit(self, parts: Sequence[_Part], cut: Cut, now: float, stream: StreamLike) -> int:
+    def _transmit(
+        self, parts: Sequence[_Part], cut: FrameCut, now: float, stream: StreamLike
+    ) -> int:
         (code, count, share, room, copies), sequence = cut, self._sequence
         block = self._block(code.block_bytes(share), any(view.gpu for view in parts[0][1].views))
         slicing = (code.k + code.m * (not copies), code.symbol_bytes(share), room)

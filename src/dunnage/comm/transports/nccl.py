@@ -84,7 +84,7 @@ def why_unusable(gpu: Gpu) -> str | None:
     return None
 
 
-class Communicator:
+class NcclCommunicator:
     """NCCL's own, with a stream. Making it is collective."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
@@ -203,7 +203,7 @@ class Shared:
     """The communicator of all groups on a wire. A fault in one stops it, and so them all."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
-        self.communicator, self.gpu = Communicator(group, gpu), gpu
+        self.communicator, self.gpu = NcclCommunicator(group, gpu), gpu
         self.number, self.sound = group.number, True
         self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
         weakref.finalize(self, orphan_requests.later, self.communicator.close).atexit = False

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..devices.errors import OutOfDeviceMemoryError
-from ..devices.pools import Block
+from ..devices.pools import PoolBlock
 from ..devices.registry import Device, parse_device, pinning_gpu
 from .device_array import PooledLibrary, mark_exported, value_dtype, wrap
 from .dtypes import is_native
@@ -19,7 +19,7 @@ from .protocols import DtypeLike
 from .views import Dtype, View, c_strides
 
 
-def block_view(block: Block, shape: tuple[int, ...], dtype: Dtype) -> View:
+def block_view(block: PoolBlock, shape: tuple[int, ...], dtype: Dtype) -> View:
     """A contiguous array at the start of a block."""
     strides = c_strides(shape, dtype.itemsize)
     if block.pool.kind == "pinned":

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..devices.current_streams import LEGACY_STREAM, current_streams
 from ..devices.gpu import Gpu
-from ..devices.pools import Block
+from ..devices.pools import PoolBlock
 from ..devices.streams import stream_handle
 from . import dlpack
 from .dtypes import is_native, named_dtype
@@ -29,7 +29,7 @@ _JAX_ALIGNMENT = 16
 class PooledLibrary(Library):
     """Dunnage's own arrays follow the default stream, and whatever Dunnage queued on them."""
 
-    def blocks(self) -> Iterable[Block]:
+    def blocks(self) -> Iterable[PoolBlock]:
         return [view.keep for view in self.views]
 
     def streams(self) -> Iterable[tuple[Gpu, int | None]]:
@@ -254,7 +254,7 @@ class DeviceArray:
             behind = follow_libraries(libraries, view.gpu, lending=True)
             if not view.gpu.capturing(behind):
                 view.gpu.order(consumer, behind)
-        if isinstance(view.keep, Block) and not _can_follow(view.gpu, stream):
+        if isinstance(view.keep, PoolBlock) and not _can_follow(view.gpu, stream):
             view.keep.on_hidden_stream = True
         return capsule
 
@@ -310,7 +310,7 @@ def _copied(view: View, to_host: bool) -> View:
 
 
 def mark_exported(view: View) -> View:
-    if isinstance(view.keep, Block):
+    if isinstance(view.keep, PoolBlock):
         view.keep.exported = True
     return view
 

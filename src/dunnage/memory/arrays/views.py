@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..devices.gpu import Gpu
-from ..devices.pools import Block
+from ..devices.pools import PoolBlock
 
 Dtype = np.dtype[Any]
 
@@ -126,7 +126,7 @@ class Library:
         """The streams that even a call on this given stream must follow."""
         return ()
 
-    def blocks(self) -> Iterable[Block]:
+    def blocks(self) -> Iterable[PoolBlock]:
         """The pooled memory under these views."""
         return ()
 

@@ -21,7 +21,7 @@ _MOST_IDLE_BLOCKS = 1024
 _MOST_PARKED_BLOCKS = 64
 
 
-class Block:
+class PoolBlock:
     """One allocation."""
 
     __slots__ = (
@@ -67,7 +67,7 @@ class Pool:
         # Exported blocks, which can be used again only once the GPU has been idle.
         self._parked: list[tuple[int, int]] = []
 
-    def take(self, nbytes: int, *, may_wait: bool = False) -> Block:
+    def take(self, nbytes: int, *, may_wait: bool = False) -> PoolBlock:
         """A block of at least `nbytes`, which starts at a multiple of 256.
 
         With `may_wait`, this now and then waits for the GPU, so as to reuse exported blocks.
@@ -86,7 +86,7 @@ class Pool:
             address = self._allocate(size)
         with self._lock:
             self.live_bytes += size
-        return Block(self, address, size)
+        return PoolBlock(self, address, size)
 
     def _allocate(self, size: int) -> int:
         try:

@@ -3,28 +3,28 @@
 from .buffers import Buffers
 from .gpu import GpuTarget
 from .host import HostTarget, checked_jumps
-from .loops import Loop, TooLargeError
-from .maps import Access, Line, Map, View, item_size, overlap, rolled
-from .plans import Fusion, Plan, Program, plan_for, target_for
-from .statements import Base, Call, Operand, Statement
+from .loops import FusedLoop, TooLargeError
+from .maps import Access, Line, Map, StorageView, item_size, overlap, rolled
+from .plans import Fusion, FusionPlan, Program, plan_for, target_for
+from .statements import Base, ElementCall, Operand, Statement
 
 __all__ = [
     "Access",
     "Base",
     "Buffers",
-    "Call",
+    "ElementCall",
+    "FusedLoop",
     "Fusion",
+    "FusionPlan",
     "GpuTarget",
     "HostTarget",
     "Line",
-    "Loop",
     "Map",
     "Operand",
-    "Plan",
     "Program",
     "Statement",
+    "StorageView",
     "TooLargeError",
-    "View",
     "checked_jumps",
     "item_size",
     "overlap",

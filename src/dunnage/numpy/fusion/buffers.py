@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...memory import buffer_size
-from .loops import Loop, copies_around
-from .maps import Access, View, item_size
+from .loops import FusedLoop, copies_around
+from .maps import Access, StorageView, item_size
 from .statements import Base
 
 
@@ -14,7 +14,7 @@ class Buffers:
     From `first_word` on come those of the bases that have one, and then new ones of `sizes` bytes.
     """
 
-    def __init__(self, bases: Sequence[Base], loops: Sequence[Loop], first_word: int) -> None:
+    def __init__(self, bases: Sequence[Base], loops: Sequence[FusedLoop], first_word: int) -> None:
         given = [n for n, base in enumerate(bases) if base.capacity]
         self._bases, self._first_word = bases, first_word + len(given)
         self.sizes: list[int] = []
@@ -50,7 +50,9 @@ class Buffers:
         self._after.append(word := self._take(nbytes))
         return word
 
-    def placed(self, number: int, moved: Mapping[int, View], loop: Loop) -> Iterator[Loop]:
+    def placed(
+        self, number: int, moved: Mapping[int, StorageView], loop: FusedLoop
+    ) -> Iterator[FusedLoop]:
         """The loop with words in place of its bases, after the copies for any `moved` one."""
         loads, stores = loop.accesses[: loop.loads], loop.accesses[loop.loads :]
         self._after: list[int] = []

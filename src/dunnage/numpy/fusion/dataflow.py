@@ -8,8 +8,8 @@ from typing import Any
 
 from ...expressions import cost_of
 from ..forms import CODES
-from .maps import Map, View, composed, cut, identity, located, overlap
-from .statements import Base, Call, Statement
+from .maps import Map, StorageView, composed, cut, identity, located, overlap
+from .statements import Base, ElementCall, Statement
 
 # A kernel's size is its instructions, and this much for each array and constant.
 LEAF_SIZE, MOST_SIZE = 3, 1200
@@ -22,14 +22,14 @@ class Read:
     """`turn` leads from the statement's indices to the view's, and `route` to those of the step
     that computes these very elements, if there is such a `writer`."""
 
-    view: View
+    view: StorageView
     turn: Map
-    writer: "Step | None" = None
+    writer: "FlowStep | None" = None
     route: Map = ()
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class FlowStep:
     """A statement. Each operand is a read, or the number of a constant's first word.
 
     An `inner` step has one reader, and belongs to that one's expression. `cost` and `size` include
@@ -38,14 +38,14 @@ class Step:
     """
 
     number: int
-    call: Call
-    target: View
+    call: ElementCall
+    target: StorageView
     operands: list[Read | int]
     stored: bool = False
     inner: bool = False
     cost: int = 0
     size: int = 0
-    readers: set[tuple["Step", Map]] = field(default_factory=set)
+    readers: set[tuple["FlowStep", Map]] = field(default_factory=set)
     uses: dict[tuple[Any, Map], None] = field(default_factory=dict)
 
     @property
@@ -57,27 +57,29 @@ class Step:
         return math.prod(self.call.shape)
 
 
-def steps_of(statements: Sequence[Statement], bases: Sequence[Base], least_cut: int) -> list[Step]:
+def steps_of(
+    statements: Sequence[Statement], bases: Sequence[Base], least_cut: int
+) -> list[FlowStep]:
     """Their constants lie one after another from word 0 on.
 
     A fill or a copy of `least_cut` bytes or more skips the part that is overwritten next.
     """
-    steps: list[Step] = []
+    steps: list[FlowStep] = []
     first_word = 0
-    open_writes: defaultdict[int, list[Step]] = defaultdict(list)
+    open_writes: defaultdict[int, list[FlowStep]] = defaultdict(list)
     for number, (call, *places) in enumerate(statements):
         numbers = iter(places[::2])
         offsets = (at + (bases[n].anchor or 0) for n, at in zip(*[iter(places)] * 2, strict=True))
-        target = View(
+        target = StorageView(
             next(numbers), next(offsets), call.shape, call.strides, CODES[call.target.dtype]
         )
-        step = Step(number, call, target, [])
+        step = FlowStep(number, call, target, [])
         for operand in call.operands:
             if operand.stored_as is None:
                 step.operands.append(first_word)
                 first_word += operand.words
                 continue
-            view = View(
+            view = StorageView(
                 next(numbers), next(offsets), call.shape, operand.strides, operand.stored_as
             )
             step.operands.append(read := Read(view, call.turn or identity(call.shape)))
@@ -96,7 +98,7 @@ def steps_of(statements: Sequence[Statement], bases: Sequence[Base], least_cut: 
     return steps
 
 
-def _find_writer(step: Step, read: Read, writes: list[Step]) -> None:
+def _find_writer(step: FlowStep, read: Read, writes: list[FlowStep]) -> None:
     latest = True
     for write in reversed(writes):
         route = None if write.call.reduced else located(read.view, write.target)
@@ -109,7 +111,7 @@ def _find_writer(step: Step, read: Read, writes: list[Step]) -> None:
             return
 
 
-def _walls(old: Step, new: Step) -> list[Step]:
+def _walls(old: FlowStep, new: FlowStep) -> list[FlowStep]:
     """What is left of a fill or a copy around the box that a later step writes."""
     plain = old.call.name == "cast" and old.call.turn is None and not (old.stored or old.readers)
     box = located(new.target, old.target) if plain else None
@@ -125,11 +127,11 @@ def _walls(old: Step, new: Step) -> list[Step]:
                 Read(cut(x.view, part), identity(call.shape)) if isinstance(x, Read) else x
                 for x in old.operands
             ]
-            walls.append(Step(old.number, call, cut(old.target, part), operands))
+            walls.append(FlowStep(old.number, call, cut(old.target, part), operands))
     return walls
 
 
-def _note_write(step: Step, writes: list[Step], base: Base) -> None:
+def _note_write(step: FlowStep, writes: list[FlowStep], base: Base) -> None:
     """A write that is covered before anything has read it from memory need never be stored."""
     if step.call.target.nbytes == base.nbytes:
         writes.clear()
@@ -139,7 +141,7 @@ def _note_write(step: Step, writes: list[Step], base: Base) -> None:
         writes.pop(0).stored = True
 
 
-def _measure(step: Step) -> None:
+def _measure(step: FlowStep) -> None:
     step.cost = step.size = cost_of(step.call.name, step.call.operands[-1].code[0])
     for operand in step.operands:
         writer = operand.writer if isinstance(operand, Read) else None

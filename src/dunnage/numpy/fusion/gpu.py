@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ...expressions import Accumulator
 from ...kernel import MOST_WORDS, Grid, bind_grids, gpu_kernel
 from ...memory import LEGACY_STREAM, Gpu, uninterrupted
-from .gpu_kernels import THREADS, Body, elementwise, reducing
-from .loops import Loop, TooLargeError
+from .gpu_kernels import THREADS, GpuBody, elementwise, reducing
+from .loops import FusedLoop, TooLargeError
 from .maps import Access, item_size
 
 # This many blocks fill any GPU, and a thread should sum this many terms before it has help.
@@ -21,7 +21,7 @@ _LANES = ((120, 4), (300, 2), (math.inf, 1))
 
 
 class _Launch(NamedTuple):
-    body: Body
+    body: GpuBody
     blocks: int
     table: tuple[int, ...]
     slots: tuple[int, ...]
@@ -34,7 +34,9 @@ class GpuTarget:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
-    def lowered(self, loop: Loop, scratch: Callable[[int], int], whole: bool = False) -> list[Any]:
+    def lowered(
+        self, loop: FusedLoop, scratch: Callable[[int], int], whole: bool = False
+    ) -> list[Any]:
         """With `whole`, one block finishes each sum."""
         axes, along = range(len(loop.shape)), loop.reduced[-1]
         loop = loop.with_axes(sorted(axes, key=loop.reduced.__getitem__))
@@ -77,7 +79,7 @@ class GpuTarget:
                     Access(accesses[n].base, 0, (kept * size, size), code),
                     target._replace(strides=(0, old)),
                 )
-                again = Loop(
+                again = FusedLoop(
                     (parts, kept), (True, False), (("load", code, 0),), pair, (), ((sum_.name, 0),)
                 )
                 second += self.lowered(again, scratch, whole=True)
@@ -118,7 +120,7 @@ class GpuTarget:
 
 
 def _launch(
-    loop: Loop, kept: int, blocks: int, counts: tuple[int, int, int], **fields: Any
+    loop: FusedLoop, kept: int, blocks: int, counts: tuple[int, int, int], **fields: Any
 ) -> _Launch:
     walks: dict[Any, int] = {}
     bases: dict[int, int] = {}
@@ -142,5 +144,5 @@ def _launch(
         raise TooLargeError
     narrow = reach < _NARROW_REACH
     geometry = {"axes": len(loop.shape), "kept": kept, "walks": tuple(shapes), "places": places}
-    body = Body(loop.nodes, loop.results, **geometry, narrow=narrow, **fields)  # type: ignore[arg-type]
+    body = GpuBody(loop.nodes, loop.results, **geometry, narrow=narrow, **fields)  # type: ignore[arg-type]
     return _Launch(body, blocks, tuple(arguments), (*bases, *loop.constants))

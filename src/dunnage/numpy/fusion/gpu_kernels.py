@@ -11,7 +11,7 @@ from .elements import Parts, as_computed, as_stored, constant, stored_type
 THREADS = 256
 
 
-class Body(NamedTuple):
+class GpuBody(NamedTuple):
     """The axes are the `kept` ones and then the reduced ones.
 
     Accesses with equal strides share a walk: the axes that it moves along, and those of its jumps.
@@ -36,7 +36,7 @@ class _Arguments:
     """In order: three counts; each axis's length, reciprocal and shift; each walk's strides and
     jumps; each access's offset; then the bases' addresses, and the constants."""
 
-    def __init__(self, k: Kernel, words: Pointer, body: Body) -> None:
+    def __init__(self, k: Kernel, words: Pointer, body: GpuBody) -> None:
         self.k, self.body, self.type = k, body, i32 if body.narrow else i64
         taken = count()
 
@@ -120,7 +120,7 @@ def _spread(first: Value, step: Value | int, lanes: int) -> Value:
     return _joined(first + lane * step for lane in range(lanes))
 
 
-def elementwise(k: Kernel, words: Words, *, body: Body) -> None:
+def elementwise(k: Kernel, words: Words, *, body: GpuBody) -> None:
     given = _Arguments(k, words, body)
     first = k.block.to(given.type) * (THREADS * body.lanes) + k.thread.to(given.type)
     flat = _spread(first, THREADS, body.lanes)
@@ -128,7 +128,7 @@ def elementwise(k: Kernel, words: Words, *, body: Body) -> None:
     given.run(given.indices(flat.minimum(given.kept - 1), range(body.axes)), flat < given.kept)
 
 
-def reducing(k: Kernel, words: Words, *, body: Body) -> None:
+def reducing(k: Kernel, words: Words, *, body: GpuBody) -> None:
     """Each sum is stored in `parts` partial results, which lie `kept` elements apart."""
     given, width, height = _Arguments(k, words, body), body.width, THREADS // body.width
     thread, block = k.thread.to(given.type), k.block.to(given.type)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..forms import Ints, memory_order
-from .dataflow import MOST_SIZE, Read, Step
-from .maps import Access, Map, View, access_of, composed, identity, overlap
+from .dataflow import MOST_SIZE, FlowStep, Read
+from .maps import Access, Map, StorageView, access_of, composed, identity, overlap
 from .statements import Base
 
 # Storing an element and loading it again takes about as long as this many instructions.
@@ -21,11 +21,11 @@ _STORE_COST = 32
 _MOST_TOUCHES, _MOST_CANDIDATES = 24, 12
 
 # For a small part of an array: what differs between two such parts that lie on different ranks.
-WallOf = Callable[[View], object]
+WallOf = Callable[[StorageView], object]
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class StatementGroup:
     """One kernel. `position` counts backwards in time, and `order` has its axes, slowest first."""
 
     position: int
@@ -34,17 +34,19 @@ class Group:
     reduced: Ints = ()
     wall: object = None
     size: int = 0
-    stored: list[Step] = field(default_factory=list)
+    stored: list[FlowStep] = field(default_factory=list)
     # The steps that it computes, each at some maps of its indices.
-    members: defaultdict[Step, dict[Map, None]] = field(default_factory=lambda: defaultdict(dict))
+    members: defaultdict[FlowStep, dict[Map, None]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
     bases: set[int] = field(default_factory=set)
     # The bases that move to a new buffer here, each with the write that fills most of that.
-    moved: dict[int, View] = field(default_factory=dict)
+    moved: dict[int, StorageView] = field(default_factory=dict)
 
 
 class _Touch(NamedTuple):
-    group: Group
-    view: View
+    group: StatementGroup
+    view: StorageView
     access: Access | None = None
 
 
@@ -59,22 +61,22 @@ class _Touches(list[_Touch]):
         if len(self) > _MOST_TOUCHES:
             self.floor = max(self.floor, self.pop(0).group.position)
 
-    def meeting(self, view: View) -> Iterator[_Touch]:
+    def meeting(self, view: StorageView) -> Iterator[_Touch]:
         return (touch for touch in self if overlap(view, touch.view))
 
 
 class _Grouping:
     def __init__(self, bases: Sequence[Base], least_moved: int, wall_of: WallOf) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[StatementGroup] = []
         self._bases, self._least_moved, self._wall_of = bases, least_moved, wall_of
         self._reads: defaultdict[int, _Touches] = defaultdict(_Touches)
         self._writes: defaultdict[int, _Touches] = defaultdict(_Touches)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: FlowStep) -> None:
         if step.stored or (step.uses and not self._inline(step)):
             self._store(step)
 
-    def _inline(self, step: Step) -> bool:
+    def _inline(self, step: FlowStep) -> bool:
         if not step.inner:
             evaluations = sum(math.prod(group.shape) for group, _ in step.uses)
             if (evaluations - step.volume) * (step.cost - 1) > _STORE_COST * step.volume:
@@ -97,7 +99,7 @@ class _Grouping:
             self._compute(step, group, map)
         return True
 
-    def _clashes(self, read: Read, group: Group, map: Map) -> Iterator[_Touch]:
+    def _clashes(self, read: Read, group: StatementGroup, map: Map) -> Iterator[_Touch]:
         """The later writes that this read would see, were it made in that group."""
         for write in self._writes[read.view.base]:
             if write.group.position < group.position or not overlap(read.view, write.view):
@@ -109,13 +111,13 @@ class _Grouping:
                 if access_of(read.view, turn, len(group.shape)) != write.access:
                     yield write
 
-    def _may_move(self, write: View) -> bool:
+    def _may_move(self, write: StorageView) -> bool:
         """Copying the rest of the base to a new buffer then costs less than a temporary does."""
         base, written = self._bases[write.base], math.prod(write.shape) * int(write.code[1:])
         free = not base.pinned and base.anchor is not None and min(write.strides, default=0) >= 0
         return free and (written == base.nbytes or 2 * written > base.nbytes >= self._least_moved)
 
-    def _compute(self, step: Step, group: Group, map: Map) -> None:
+    def _compute(self, step: FlowStep, group: StatementGroup, map: Map) -> None:
         group.members[step][map] = None
         for read in step.reads:
             group.bases.add(read.view.base)
@@ -124,7 +126,7 @@ class _Grouping:
             else:
                 read.writer.uses[group, composed(map, read.route, group.shape)] = None
 
-    def _store(self, step: Step) -> None:
+    def _store(self, step: FlowStep) -> None:
         call, target, own = step.call, step.target, identity(step.call.shape)
         # A sum follows its operand through memory, as NumPy's does.
         strides = call.operands[0].strides if call.reduced else target.strides
@@ -150,7 +152,9 @@ class _Grouping:
             ):
                 break
         else:
-            self.groups.append(group := Group(len(self.groups), call.shape, order, wall=wall))
+            self.groups.append(
+                group := StatementGroup(len(self.groups), call.shape, order, wall=wall)
+            )
         step.stored, group.reduced = True, group.reduced or call.reduced
         group.size += step.size
         group.stored.append(step)
@@ -161,7 +165,7 @@ class _Grouping:
             if user is not group:
                 self._reads[target.base].note(_Touch(user, target))
 
-    def _lowest(self, step: Step, access: Access | None) -> int:
+    def _lowest(self, step: FlowStep, access: Access | None) -> int:
         """The position of the last group that may store this step."""
         shape, target, own = step.call.shape, step.target, identity(step.call.shape)
         reads, writes = self._reads[target.base], self._writes[target.base]
@@ -182,8 +186,8 @@ class _Grouping:
 
 
 def groups_of(
-    steps: Sequence[Step], bases: Sequence[Base], least_moved: int, wall_of: WallOf
-) -> list[Group]:
+    steps: Sequence[FlowStep], bases: Sequence[Base], least_moved: int, wall_of: WallOf
+) -> list[StatementGroup]:
     """In the order in which they run. A smaller base than `least_moved` moves only as a whole."""
     grouping = _Grouping(bases, least_moved, wall_of)
     for step in reversed(steps):

@@ -24,13 +24,13 @@ from .host_kernels import (
     STRIDED,
     UNIFORM,
     WRITTEN,
-    Body,
+    HostBody,
     drive,
     finish_sums,
     fused,
     start_sums,
 )
-from .loops import Loop, TooLargeError
+from .loops import FusedLoop, TooLargeError
 from .maps import item_size
 
 # The boxes do not depend on the number of threads, so neither do the bits of a sum.
@@ -49,13 +49,13 @@ class _Launch(NamedTuple):
     blocks: int
     work: int
     # Its address comes first in the table.
-    body: Body | None = None
+    body: HostBody | None = None
 
 
 class HostTarget:
     least_moved = 1 << 16
 
-    def lowered(self, loop: Loop, scratch: Callable[[int], int]) -> list[Any]:
+    def lowered(self, loop: FusedLoop, scratch: Callable[[int], int]) -> list[Any]:
         widest = max(component_type(node[1]).size for node in loop.nodes) or 1
         lanes = min(vector_bytes() // widest * (1 + (loop.cost <= _SHORT_BODY)), 64)
         loop = _arranged(loop, lanes)
@@ -101,7 +101,7 @@ class HostTarget:
         table += [word for entry in entries for word in entry] + list(loop.constants)
         words = array("q", table)
         words.frombytes(np.concatenate([stops - starts, offsets]).T.astype("q").tobytes())
-        body = Body(
+        body = HostBody(
             loop.nodes, uniforms, loop.results, terms, along, lanes, _streams(loop, entries)
         )
         work = math.prod(loop.shape) * loop.cost
@@ -116,7 +116,7 @@ class HostTarget:
         return HostSteps(steps).start
 
 
-def _streams(loop: Loop, entries: list[list[int]]) -> bool:
+def _streams(loop: FusedLoop, entries: list[list[int]]) -> bool:
     """Whether its one result is far too large for the cache, and not read here."""
 
     if len(loop.results) != 1 or loop.sums:
@@ -128,7 +128,7 @@ def _streams(loop: Loop, entries: list[list[int]]) -> bool:
     return plain and unread and long
 
 
-def _arranged(loop: Loop, lanes: int) -> Loop:
+def _arranged(loop: FusedLoop, lanes: int) -> FusedLoop:
     """With two axes at least. The last is long, and the one before it suits a transposed
     operand."""
     axes = list(range(len(loop.shape)))
@@ -144,7 +144,7 @@ def _arranged(loop: Loop, lanes: int) -> Loop:
     return loop.with_axes([-1] * (len(axes) == 1) + axes)
 
 
-def _edges(loop: Loop, kept: int) -> list[Any]:
+def _edges(loop: FusedLoop, kept: int) -> list[Any]:
     """Where each axis is cut: for the threads, and wherever an access jumps."""
     volume, last = math.prod(loop.shape), len(loop.shape) - 1
     wanted = min(max(1, volume * loop.cost // _TASK_WORK), _MOST_TASKS)
@@ -166,7 +166,7 @@ def _edges(loop: Loop, kept: int) -> list[Any]:
     return [np.array(sorted(each)) for each in edges]
 
 
-def checked_jumps(loop: Loop) -> set[tuple[int, int]]:
+def checked_jumps(loop: FusedLoop) -> set[tuple[int, int]]:
     jumps = {jump[:2] for access in loop.accesses for jump in access.jumps}
     counts = Counter(axis for axis, _ in jumps)
     if math.prod(1 + count for count in counts.values()) > max(_MOST_PIECES, 2 ** len(counts)):

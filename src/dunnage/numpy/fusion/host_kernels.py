@@ -26,7 +26,7 @@ READ, WRITTEN, STRIDED, UNIFORM = 1, 2, 4, 8
 HEADER = ("body", "accesses", "axes", "constants", "lanes", "tile", "columns", "rows")
 
 
-class Body(NamedTuple):
+class HostBody(NamedTuple):
     """`uniform` says which loads have one element for a row. The sums may run `along` the rows.
 
     With `streaming`, the first result bypasses the cache, which saves reading what it overwrites.
@@ -41,7 +41,7 @@ class Body(NamedTuple):
     streaming: bool = False
 
 
-def fused(k: Kernel, frame: Pointer, *, body: Body) -> None:
+def fused(k: Kernel, frame: Pointer, *, body: HostBody) -> None:
     """The frame has the rows, their length, each access's address and row stride, and constants."""
     frame, lanes, loads = frame.of(i64), body.lanes, len(body.uniform)
     accesses = loads + len(body.results) + len(body.sums)

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from ...expressions import Node, TypedGraph, cost_of
 from ..forms import Ints, memory_order
-from .dataflow import Read, Step
-from .grouping import Group
-from .maps import Access, Map, View, access_of, composed, identity, item_size
+from .dataflow import FlowStep, Read
+from .grouping import StatementGroup
+from .maps import Access, Map, StorageView, access_of, composed, identity, item_size
 
 
 class TooLargeError(Exception):
     """A target cannot take this many statements as one kernel."""
 
 
-class Loop(NamedTuple):
+class FusedLoop(NamedTuple):
     """The axes go from the slowest to the fastest, and the `sums` are over those `reduced`.
 
     The accesses are the loads, then a store for each of `results`, then a target for each sum. A
@@ -41,7 +41,7 @@ class Loop(NamedTuple):
         costs = (cost_of(node[0], self.nodes[node[-1]][1][0]) for node in operations)
         return sum(costs) + len(self.accesses)
 
-    def with_axes(self, axes: Sequence[int]) -> "Loop":
+    def with_axes(self, axes: Sequence[int]) -> "FusedLoop":
         """Those axes alone, in that order. -1 stands for a new one of one element."""
 
         def moved(access: Access) -> Access:
@@ -55,7 +55,7 @@ class Loop(NamedTuple):
             accesses=tuple(map(moved, self.accesses)),
         )
 
-    def merged(self) -> "Loop":
+    def merged(self) -> "FusedLoop":
         """With one axis for each run of axes that every access walks evenly."""
         shape, kept = list(self.shape), list(range(len(self.shape)))
         jumping = {jump[0] for access in self.accesses for jump in access.jumps}
@@ -67,12 +67,12 @@ class Loop(NamedTuple):
         return self._replace(shape=tuple(shape)).with_axes(kept or [-1])
 
 
-def loop_of(group: Group) -> Loop:
+def loop_of(group: StatementGroup) -> FusedLoop:
     """It has the axes of the group that are longer than one element."""
     graph, axes = TypedGraph(), len(group.shape)
     loads: dict[Access, int] = {}
     constants: dict[int, int] = {}
-    values: dict[tuple[Step, Map], int] = {}
+    values: dict[tuple[FlowStep, Map], int] = {}
 
     def read_at(read: Read, map: Map) -> int:
         if read.writer is not None:
@@ -108,7 +108,7 @@ def loop_of(group: Group) -> Loop:
             stores[access] = values[step, own]
     reduced = tuple(axis in group.reduced for axis in range(axes))
     accesses, results = (*loads, *stores, *sums), tuple(stores.values())
-    loop = Loop(
+    loop = FusedLoop(
         group.shape,
         reduced,
         tuple(graph.nodes),
@@ -120,7 +120,7 @@ def loop_of(group: Group) -> Loop:
     return loop.with_axes(group.order)
 
 
-def copies_around(view: View, nbytes: int, source: int, target: int) -> Iterator[Loop]:
+def copies_around(view: StorageView, nbytes: int, source: int, target: int) -> Iterator[FusedLoop]:
     """Copy the bytes of a base that a view with no negative strides leaves out."""
     unit = min(item_size(view.code), 8)
     while nbytes % unit or view.offset % unit or any(stride % unit for stride in view.strides):
@@ -143,4 +143,4 @@ def copies_around(view: View, nbytes: int, source: int, target: int) -> Iterator
             accesses = tuple(
                 Access(base, offset, (*steps, unit), code) for base in (source, target)
             )
-            yield Loop(sizes, (False,) * len(sizes), (("load", code, 0),), accesses, (0,))
+            yield FusedLoop(sizes, (False,) * len(sizes), (("load", code, 0),), accesses, (0,))

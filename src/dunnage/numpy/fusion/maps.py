@@ -30,7 +30,7 @@ class Line(NamedTuple):
 Map = tuple[Line, ...]
 
 
-class View(NamedTuple):
+class StorageView(NamedTuple):
     """Elements of a base. Along an axis of one element, the stride is 0."""
 
     base: int
@@ -88,7 +88,7 @@ def _after(first: Line, then: Line, shape: Ints) -> Line:
     return Line(first.axis, start, step, tuple(jump for jump in sizes if jump[1]))
 
 
-def access_of(view: View, map: Map, axes: int) -> Access:
+def access_of(view: StorageView, map: Map, axes: int) -> Access:
     offset, strides, jumps = view.offset, [0] * axes, list[tuple[int, int, int]]()
     for stride, (axis, start, step, own) in zip(view.strides, map, strict=True):
         offset += stride * start
@@ -98,13 +98,13 @@ def access_of(view: View, map: Map, axes: int) -> Access:
     return Access(view.base, offset, tuple(strides), view.code, tuple(sorted(jumps)))
 
 
-def cut(view: View, box: Sequence[range]) -> View:
+def cut(view: StorageView, box: Sequence[range]) -> StorageView:
     offset = view.offset + sum(span.start * s for span, s in zip(box, view.strides, strict=True))
     strides = tuple(s * (len(span) > 1) for span, s in zip(box, view.strides, strict=True))
-    return View(view.base, offset, tuple(map(len, box)), strides, view.code)
+    return StorageView(view.base, offset, tuple(map(len, box)), strides, view.code)
 
 
-def located(part: View, whole: View) -> Map | None:
+def located(part: StorageView, whole: StorageView) -> Map | None:
     """From the indices of `part` to those of the same elements in `whole`, if that is simple."""
     if part.code != whole.code:
         return None
@@ -136,7 +136,7 @@ def _located(rest: int, shape: Ints, strides: Ints, sizes: Ints, steps: Ints) ->
     return None if rest else tuple(lines)
 
 
-def overlap(a: View, b: View) -> bool:
+def overlap(a: StorageView, b: StorageView) -> bool:
     """Whether two views of one base may share a byte."""
     return _overlap(a.offset - b.offset, a[2:], b[2:])
 

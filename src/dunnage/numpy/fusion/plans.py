@@ -10,9 +10,9 @@ from ...packing import recall, remember
 from .buffers import Buffers
 from .dataflow import steps_of
 from .gpu import GpuTarget
-from .grouping import Group, WallOf, groups_of
+from .grouping import StatementGroup, WallOf, groups_of
 from .host import HostTarget
-from .loops import Loop, TooLargeError, loop_of
+from .loops import FusedLoop, TooLargeError, loop_of
 from .statements import Base, Statement
 
 # Fusing may take this much more memory than running the statements one by one.
@@ -29,7 +29,7 @@ F = TypeVar("F", bound="Fusion")
 class Target(Protocol):
     least_moved: int
 
-    def lowered(self, loop: Loop, scratch: Callable[[int], int]) -> list[Any]: ...
+    def lowered(self, loop: FusedLoop, scratch: Callable[[int], int]) -> list[Any]: ...
 
     def program(self, launches: Sequence[Any]) -> Program: ...
 
@@ -60,7 +60,7 @@ class Fusion:
 
     def _fused(
         self, least_moved: int, wall_of: WallOf = lambda view: None
-    ) -> tuple[list[Group], list[Loop]]:
+    ) -> tuple[list[StatementGroup], list[FusedLoop]]:
         steps = steps_of(self._statements, self._bases, least_moved)
         groups = groups_of(steps, self._bases, least_moved, wall_of)
         self.last_stored = [group.stored[0].number for group in groups]
@@ -88,7 +88,7 @@ class Fusion:
         self.written, self.fixed = ([n in each for n in shifts] for each in (written, fixed))
 
 
-class Plan(Fusion):
+class FusionPlan(Fusion):
     """The kernels for one device.
 
     Its words are the constants, the addresses of the bases that are `given`, and those of new
@@ -105,8 +105,8 @@ class Plan(Fusion):
         groups, loops = self._fused(target.least_moved)
         loops = [loop.merged() for loop in loops]
         # Whether only shapes and offsets are new.
-        graphs = (Plan, *(loop.nodes for loop in loops))
-        self.familiar = bool(recall(graphs) or not remember(graphs, True))
+        graphs = (FusionPlan, *(loop.nodes for loop in loops))
+        self.seen_before = bool(recall(graphs) or not remember(graphs, True))
         buffers = Buffers(self._bases, loops, self.constants)
         self._launches: list[list[Any]] = []
         self._programs: dict[int, Program] = {}

@@ -21,7 +21,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ElementCall:
     """An operation on every index of `shape`. Its results, of the type `code`, go to `target`.
 
     A reduction's `strides` are 0 along the axes that are `reduced`. With `turn`, the operands are

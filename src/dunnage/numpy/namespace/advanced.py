@@ -13,7 +13,7 @@ from . import split_keys
 from .conversions import asarray
 from .delegated import delegate, remote_among
 from .fallback import in_numpy
-from .keys import Selection, in_writing_order, parts_of, sole_mask, within_bounds
+from .keys import KeySelection, in_writing_order, parts_of, sole_mask, within_bounds
 from .scatters import scatter
 from .shapes import moved_to
 
@@ -79,7 +79,7 @@ def at_places(array: ndarray, key: Any, value: Any, ufunc: np.ufunc | None) -> b
     value = value.astype(dtype, copy=value._storage is array._storage)
     if tape.split:
         return split_keys.write(array, parts, moved_to(value, tape), ufunc)
-    selection = Selection.of(array, parts)
+    selection = KeySelection.of(array, parts)
     offsets = selection.offsets(tape)
     if offsets is None or (values := selection.fitted(value, offsets.shape)) is None:
         return False

@@ -67,7 +67,7 @@ def sole_mask(parts: list[Any]) -> Any:
     return parts[0] if parts and is_mask(parts[0]) and rest else None
 
 
-class Selection(NamedTuple):
+class KeySelection(NamedTuple):
     """The `view` has the axes that the `indices` stand for, and then those that are sliced.
 
     In the result, so many of the sliced axes come `before` those of the index arrays.
@@ -78,7 +78,7 @@ class Selection(NamedTuple):
     before: int
 
     @classmethod
-    def of(cls, array: Any, parts: list[Any]) -> "Selection":
+    def of(cls, array: Any, parts: list[Any]) -> "KeySelection":
         key, indices, axes, numbers, at = list[Any](), [], list[int](), [], 0
         for number, (part, own) in enumerate(zip(parts, _axes(array, parts), strict=True)):
             if type(part) is ndarray or type(part) in _INTEGERS:
@@ -169,7 +169,7 @@ def in_writing_order(array: ndarray, parts: list[Any], value: Any) -> tuple[list
     lists = [part for part in parts if type(part) is ndarray]
     if any(map(is_mask, lists)) or all(part.ndim < 2 for part in lists):
         return parts, value
-    selection = Selection.of(array, parts)
+    selection = KeySelection.of(array, parts)
     try:
         shape = np.broadcast_shapes(*(part.shape for part in lists))
     except ValueError:

@@ -10,7 +10,7 @@ from ..recording.arrays import around, ndarray, new_array
 from ..recording.settings import settings
 from ..recording.transfers import readable
 from .delegated import remote_among
-from .keys import Selection, broadcast, is_mask, sole_mask, within_bounds
+from .keys import KeySelection, broadcast, is_mask, sole_mask, within_bounds
 from .shapes import moved_to
 from .split import masks, places
 
@@ -20,7 +20,7 @@ _MOST_SLICES = 16
 _ROUTE_BYTES = 64
 
 
-def _slices(selection: Selection) -> tuple[tuple[int, ...], list[Any]] | None:
+def _slices(selection: KeySelection) -> tuple[tuple[int, ...], list[Any]] | None:
     """For a key of a few rows: the shape of its indices, and each row's view."""
     indices = selection.indices
     few = selection.rest and 0 < selection.most <= _MOST_SLICES and not any(map(is_mask, indices))
@@ -30,7 +30,7 @@ def _slices(selection: Selection) -> tuple[tuple[int, ...], list[Any]] | None:
     return plain.shape, [selection.view[tuple(map(int, each))] for each in plain]
 
 
-def _routed(selection: Selection, tape: Any) -> tuple[Selection, bool]:
+def _routed(selection: KeySelection, tape: Any) -> tuple[KeySelection, bool]:
     """The same selection of an array that a route can serve, and whether that takes whole rows."""
     view = moved_to(selection.view, tape)
     width = math.prod(selection.rest)
@@ -44,7 +44,7 @@ def read(array: Any, parts: list[Any], tape: Any) -> Any:
     mask = sole_mask(parts)
     if mask is not None and not masks.are_better_routed(array, mask):
         return masks.selected(moved_to(array, tape), moved_to(mask, tape))
-    selection = Selection.of(array, parts)
+    selection = KeySelection.of(array, parts)
     if not selection.view.size:
         offsets = selection.offsets(tape)
         return None if offsets is None else selection.result(offsets.astype(array.dtype))
@@ -71,7 +71,7 @@ def write(array: Any, parts: list[Any], value: Any, ufunc: np.ufunc | None) -> b
     tape, mask = array._storage.tape, sole_mask(parts)
     if mask is not None and ufunc is None and not masks.are_better_routed(array, mask):
         return masks.put(array, moved_to(mask, tape), lambda shape: broadcast(value, shape))
-    selection = Selection.of(array, parts)
+    selection = KeySelection.of(array, parts)
     view = selection.view
     if (few := _slices(selection)) is not None:
         if (values := selection.fitted(value, few[0] + selection.rest)) is None:

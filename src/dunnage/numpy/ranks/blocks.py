@@ -21,10 +21,10 @@ from ..recording.storage import Storage
 from ..recording.tapes import Tape
 from ..recording.transfers import element
 from ..splitting import (
+    BlockPlacement,
     Box,
+    Footprint,
     Parts,
-    Placement,
-    Reach,
     box_of,
     localised,
     located,
@@ -33,7 +33,7 @@ from ..splitting import (
     reach_of,
     share_for,
 )
-from .leading import Handle
+from .leading import RemoteHandle
 from .parts import tapes_of
 from .workers import Worker
 
@@ -49,23 +49,23 @@ class Split(NamedTuple):
 
 class _Named(NamedTuple):
     number: int
-    placement: Placement
-    reach: Reach
+    placement: BlockPlacement
+    reach: Footprint
     distribution: Distribution
 
 
-def handle_of(array: ndarray) -> Handle:
+def handle_of(array: ndarray) -> RemoteHandle:
     """Once no statement about the array waits."""
     storage: Any = array._storage
     storage.tape.settle(storage)
     return storage.memory  # type: ignore[no-any-return]
 
 
-def placement_under(array: ndarray) -> Placement:
+def placement_under(array: ndarray) -> BlockPlacement:
     return handle_of(array).placement
 
 
-def _reach(array: ndarray, placement: Placement) -> Reach | None:
+def _reach(array: ndarray, placement: BlockPlacement) -> Footprint | None:
     form = array._form
     access = Access(0, array._offset, broadcast_strides(form, form.shape), CODES[form.dtype])
     return reach_of(access, form.shape, placement)
@@ -88,7 +88,7 @@ def distribution_of(array: ndarray) -> Distribution | None:
 
 def new_split(tape: Any, form: Form, distribution: Distribution, *, chosen: bool = False) -> Split:
     """It must first be given to `on_blocks`, which allocates it."""
-    handle: Any = Handle(placement_of(form, distribution, chosen=chosen))
+    handle: Any = RemoteHandle(placement_of(form, distribution, chosen=chosen))
     return Split(placed(Storage(tape, form, handle), form), distribution)
 
 

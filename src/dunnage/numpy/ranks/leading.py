@@ -14,7 +14,7 @@ from ...comm import Group
 from ...memory import uninterrupted
 from ..forms import ORIGIN
 from ..recording.storage import Storage
-from ..splitting import Placement
+from ..splitting import BlockPlacement
 from .workers import Failure, Worker
 
 # Rank 0 runs no further ahead of any other, whose queue of commands would take ever more memory.
@@ -25,12 +25,12 @@ _dropped: deque["_Receipt"] = deque()
 _receipts: set["_Receipt"] = set()
 
 
-class _Receipt(weakref.ref["Handle"]):
+class _Receipt(weakref.ref["RemoteHandle"]):
     __slots__ = ("number",)
     number: int
 
 
-class Handle:
+class RemoteHandle:
     """It stands for an object on each rank, which goes with the first command after it does.
 
     For a storage, it has the `placement` of its blocks, and a `version` of their values.
@@ -41,7 +41,7 @@ class Handle:
 
     def __init__(self, placement: Any = None) -> None:
         self.number = self.version = next(_numbers)
-        self.placement: Placement = placement
+        self.placement: BlockPlacement = placement
         # What was worked out from its values.
         self.routes: dict[Any, Any] = {}
         # No Python runs when it goes, so that cannot swallow a KeyboardInterrupt.

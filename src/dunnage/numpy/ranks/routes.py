@@ -13,7 +13,7 @@ from ..forms import Form, Ints, dense_form
 from ..recording.arrays import ndarray, new_array, placed
 from ..recording.tapes import Tape
 from ..recording.transfers import readable, uploaded
-from ..splitting import End, Parts, Placement, Strided, by_owner, cut_at, edges_of, located
+from ..splitting import BlockPlacement, End, Parts, Strided, by_owner, cut_at, edges_of, located
 from .blocks import (
     Split,
     bytes_under,
@@ -24,7 +24,7 @@ from .blocks import (
     own_blocks,
     split_as,
 )
-from .leading import Handle
+from .leading import RemoteHandle
 from .parts import tapes_of
 from .workers import Worker
 
@@ -40,7 +40,7 @@ class IndexRoute:
 
     def __init__(self, array: ndarray, offsets: Any, row: Ints, written: Dtype | None) -> None:
         self._tape = tape = array._storage.tape
-        self._handle, self._row, self.shape = Handle(), row, offsets.shape + row
+        self._handle, self._row, self.shape = RemoteHandle(), row, offsets.shape + row
         self.placement = handle_of(array).placement
         if not offsets.size:
             return
@@ -89,7 +89,7 @@ class _Connected:
         worker: Worker,
         parts: Parts,
         named: Any,
-        placement: Placement,
+        placement: BlockPlacement,
         start: int,
         dtype: Dtype,
         width: int,

@@ -20,9 +20,9 @@ from ..recording.storage import Storage
 from ..recording.tapes import REPLICATED_BYTES, Tape
 from ..splitting import (
     EVERY_PART,
+    BlockPlacement,
     Drifts,
     Parts,
-    Placement,
     Setting,
     SplitPlan,
     margins,
@@ -32,7 +32,7 @@ from ..splitting import (
     whole,
 )
 from .blocks import element_of
-from .leading import Handle, Leader
+from .leading import Leader, RemoteHandle
 from .workers import Worker
 
 _PLANNING, _UNTIMED = ("(planning)", 0, ""), nullcontext()
@@ -55,7 +55,7 @@ class SplitTape(Tape):
     def room(self) -> int:
         return self._room
 
-    def usual(self, form: Form) -> Placement:
+    def usual(self, form: Form) -> BlockPlacement:
         return usual_placement(form, self.parts, settings.split_bytes)
 
     def usual_distribution(self, shape: Ints) -> Distribution:
@@ -89,9 +89,9 @@ class SplitTape(Tape):
         storages: Sequence[Storage],
         states: tuple[Any, ...],
         most: int,
-        wanted: Placement | None = None,
+        wanted: BlockPlacement | None = None,
         cut: int | None = None,
-    ) -> tuple[SplitPlan, list[Handle]]:
+    ) -> tuple[SplitPlan, list[RemoteHandle]]:
         """Also gives the handles that `moved` names. A new first storage goes where `wanted`."""
         leader, memories = self.leader, list[Any](storage.memory for storage in storages)
         roots = [(s.form, m and m.placement) for s, m in zip(storages, memories, strict=True)]
@@ -105,9 +105,9 @@ class SplitTape(Tape):
         with timed(_PLANNING, inner=True) if listeners else _UNTIMED:
             plan = plan_for(statements, states, most, SplitPlan, setting, cut)
             if plan.handle is None:
-                leader.tell("load", (handle := Handle()).number, plan.outline)
+                leader.tell("load", (handle := RemoteHandle()).number, plan.outline)
                 plan.handle = handle
-        handles: list[Any] = [memories[n] or Handle() for n, _ in plan.moved]
+        handles: list[Any] = [memories[n] or RemoteHandle() for n, _ in plan.moved]
         for handle, placement in zip(handles, plan.results, strict=True):
             handle.placement = placement
         for n in plan.written_bases:
@@ -129,8 +129,8 @@ class SplitTape(Tape):
             if storage.memory is None:
                 self.allocate(storage, self.usual(storage.form))
 
-    def allocate(self, storage: Storage, placement: Placement) -> None:
-        handle = Handle(placement)
+    def allocate(self, storage: Storage, placement: BlockPlacement) -> None:
+        handle = RemoteHandle(placement)
         self.leader.ask(Worker.allocate, handle.number, placement, self.parts)
         storage.memory = handle  # type: ignore[assignment]
 
@@ -140,7 +140,9 @@ class SplitTape(Tape):
             if not self.leader.closed:
                 self.leader.ask(Worker.wait, self.parts)
 
-    def copy(self, target: ndarray, source: ndarray, wanted: Placement | None = None) -> ndarray:
+    def copy(
+        self, target: ndarray, source: ndarray, wanted: BlockPlacement | None = None
+    ) -> ndarray:
         """It joins no other statements. A new target gets the `wanted` placement."""
         storages, call = (
             [target._storage, source._storage],
@@ -162,7 +164,7 @@ class SplitTape(Tape):
     def _plain(self, plain: NDArray[Any]) -> ndarray:
         """A dense NumPy array as the script's part has it."""
         form = form_of(plain.shape, plain.strides, plain.dtype, True)
-        handle = Handle(placement_of(form, whole(form.shape, self.parts.script)))
+        handle = RemoteHandle(placement_of(form, whole(form.shape, self.parts.script)))
         memory = Buffer(address_of(plain), plain.nbytes, plain)
         self.leader.worker.objects[handle.number] = {self.parts.script: memory}
         return placed(Storage(self, form, handle), form)  # type: ignore[arg-type]
@@ -172,7 +174,7 @@ class SplitTape(Tape):
         form = form_of(plain.shape, plain.strides, plain.dtype, True)
         result = placed(Storage(self, form), form)
         if as_operand and 0 < plain.nbytes <= REPLICATED_BYTES:
-            handle = Handle(placement_of(form, whole(form.shape, EVERY_PART)))
+            handle = RemoteHandle(placement_of(form, whole(form.shape, EVERY_PART)))
             with self.lock, self.leader.turn():
                 self.leader.written.add(result._storage)
                 self.leader.tell("replicate", handle.number, plain.ravel("K").tobytes(), self.parts)

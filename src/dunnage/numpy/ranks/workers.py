@@ -17,7 +17,7 @@ from ...profiling import timed
 from ...routes import PeerError
 from ..recording.jobs import EARLIER, Line
 from ..recording.transfers import uploaded
-from ..splitting import Outline, PartProgram, Parts, Placement
+from ..splitting import BlockPlacement, Outline, PartProgram, Parts
 from .exchanges import Exchange, Peers, uncounted
 from .parts import tapes_of
 
@@ -211,7 +211,7 @@ class Worker:
             objects.pop(number, None)
         objects.update(zip(others[count:], kept, strict=True))
 
-    def allocate(self, number: int, placement: Placement, parts: Parts) -> dict[int, Any]:
+    def allocate(self, number: int, placement: BlockPlacement, parts: Parts) -> dict[int, Any]:
         self.objects[number] = {
             part: tape.arena.take([buffer_size(nbytes)], repeated=True)[0]
             for part, tape in tapes_of(parts, self.rank).items()

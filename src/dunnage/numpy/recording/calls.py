@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ...expressions import REDUCTIONS, has_operation
 from ...memory import Dtype
 from ..forms import CODES, Form, Ints, broadcast_strides, enlarged
-from ..fusion import Call, Operand, rolled
+from ..fusion import ElementCall, Operand, rolled
 
 F = TypeVar("F", bound=Callable[..., Any])
 # An array's form, or a scalar's type.
@@ -57,7 +57,9 @@ def _miniature(kind: Kind) -> Any:
     return kind.miniature() if type(kind) is Form else kind(1)
 
 
-def _call(name: str, types: Sequence[Dtype], kinds: Sequence[Kind], target: Form) -> Call | None:
+def _call(
+    name: str, types: Sequence[Dtype], kinds: Sequence[Kind], target: Form
+) -> ElementCall | None:
     """`types` are those that it computes in, and last its result's."""
     operands, packers, shape = [], list[Any](), target.shape
     for kind, dtype in zip(kinds, types, strict=False):
@@ -73,7 +75,7 @@ def _call(name: str, types: Sequence[Dtype], kinds: Sequence[Kind], target: Form
     if loses_part or not (target.size and target.writeable and target.distinct):
         return None
     strides = broadcast_strides(target, shape)
-    return Call(
+    return ElementCall(
         name, CODES[types[-1]], shape, tuple(operands), target, strides, packers=(*packers,)
     )
 
@@ -122,7 +124,7 @@ def conversion(form: Form, dtype: Dtype, order: Any) -> Any:
 
 
 @_decided
-def retargeted(call: Call) -> Any:
+def retargeted(call: ElementCall) -> Any:
     """The same call into a new array."""
     target = conversion(call.target, call.target.dtype, "K").target
     return replace(call, target=target, strides=broadcast_strides(target, call.shape))

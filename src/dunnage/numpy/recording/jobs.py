@@ -9,7 +9,7 @@ from typing import Any
 
 from ...memory import LEGACY_STREAM, Buffer
 from ...profiling import listeners, timed
-from ..fusion import Fusion, Plan
+from ..fusion import Fusion, FusionPlan
 from .storage import Storage
 
 Line = tuple[str, int, str]
@@ -44,7 +44,7 @@ def _state(storage: Storage, alive: bool, floating: bool) -> tuple[Any, ...]:
     return storage.nbytes, storage.memory.size, anchor, alive, pinned
 
 
-def bound(tape: Any, plan: Plan, storages: list[Storage], fresh: list[Buffer]) -> "Job":
+def bound(tape: Any, plan: FusionPlan, storages: list[Storage], fresh: list[Buffer]) -> "Job":
     buffers: list[Any] = [storages[n].memory for n, _ in plan.given] + fresh
     addresses = [memory.address for memory in buffers]
     for at, (n, floating) in enumerate(plan.given):
@@ -54,7 +54,9 @@ def bound(tape: Any, plan: Plan, storages: list[Storage], fresh: list[Buffer]) -
     return Job(tape, plan, storages, run, buffers)
 
 
-def _profiled(plan: Plan, words: bytes, lines: dict[int, Line], gpu: Any) -> Callable[[], None]:
+def _profiled(
+    plan: FusionPlan, words: bytes, lines: dict[int, Line], gpu: Any
+) -> Callable[[], None]:
     """Each kernel counts for the last line whose result it stores."""
     started: dict[int, Callable[[], None]] = {}
 

@@ -13,7 +13,7 @@ from numpy._core.umath import _extobj_contextvar
 from numpy.typing import NDArray
 
 from ..forms import Form, form_like, form_of
-from ..fusion import Call
+from ..fusion import ElementCall
 from . import calls
 from .arrays import WHOLE, around, blank, is_supported, ndarray, new_array, placed, with_form
 from .calls import SCALARS
@@ -118,7 +118,9 @@ def all_slight(operands: Sequence[Any]) -> bool:
     return is_slight(HOST, nbytes)
 
 
-def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None) -> ndarray | None:
+def record(
+    call: ElementCall, tape: Tape, operands: Sequence[Any], out: ndarray | None
+) -> ndarray | None:
     """The operands are scalars, and arrays of that device with the forms that the call was for."""
     arrays, constants = operands, b""
     if call.packers:
@@ -146,7 +148,9 @@ def record(call: Call, tape: Tape, operands: Sequence[Any], out: ndarray | None)
     return out
 
 
-def record_new(call: Call, tape: Tape, x: ndarray, other: Any, reflected: bool) -> ndarray | None:
+def record_new(
+    call: ElementCall, tape: Tape, x: ndarray, other: Any, reflected: bool
+) -> ndarray | None:
     """`record` with no `out`, for an array and perhaps one more operand, which may come first."""
     if type(other) is ndarray:
         storage = (
@@ -168,7 +172,7 @@ def record_new(call: Call, tape: Tape, x: ndarray, other: Any, reflected: bool) 
 
 
 def _record_apart(
-    call: Call, tape: Tape, arrays: Sequence[ndarray], constants: bytes, out: ndarray
+    call: ElementCall, tape: Tape, arrays: Sequence[ndarray], constants: bytes, out: ndarray
 ) -> ndarray:
     """The result goes to a new array, and from there to `out`."""
     apart = calls.retargeted(call)

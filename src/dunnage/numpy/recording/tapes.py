@@ -8,7 +8,7 @@ from typing import Any
 
 from ...memory import LEGACY_STREAM, Arena, Gpu, buffer_size, parse_device, uninterrupted
 from ...profiling import before_counting, listeners, users_line
-from ..fusion import Call, Plan, Statement, plan_for
+from ..fusion import ElementCall, FusionPlan, Statement, plan_for
 from .jobs import Job, Line, bound, states_of
 from .storage import Storage, over
 
@@ -60,7 +60,7 @@ class Tape:
             return self.gpu.free_bytes()
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
-    def record(self, call: Call, arrays: Sequence[Any], constants: bytes) -> None:
+    def record(self, call: ElementCall, arrays: Sequence[Any], constants: bytes) -> None:
         """`arrays` are the target and then the operands, which all lie on this device.
 
         A signal's handler may use the tape at any call or loop in here. Then this starts again.
@@ -103,7 +103,7 @@ class Tape:
                 # Later statements must not take the storages that failed for sound.
                 self.flush()
 
-    def produce(self, call: Call, x: Any, y: Any, constants: bytes) -> Storage | None:
+    def produce(self, call: ElementCall, x: Any, y: Any, constants: bytes) -> Storage | None:
         """`record` for most statements: into a new storage, from one or two that are on the
         tape."""
         first, target = x._storage, call.target
@@ -182,7 +182,7 @@ class Tape:
             statements, states = tuple(waiting), states_of(storages)
             if waiting is not self.statements or len(statements) != len(waiting):
                 continue
-            plan = plan_for(statements, states, most, Plan, self.gpu)
+            plan = plan_for(statements, states, most, FusionPlan, self.gpu)
             self._note_planning(plan)
             try:
                 fresh = self.arena.take(plan.sizes, repeated=plan.repeated)
@@ -197,10 +197,10 @@ class Tape:
         job.finish()
         return []
 
-    def _note_planning(self, plan: Plan) -> None:
+    def _note_planning(self, plan: FusionPlan) -> None:
         if plan.repeated:
             self._replanned = 0
-        elif plan.familiar and self.gpu is None:
+        elif plan.seen_before and self.gpu is None:
             self._replanned += plan.count + _PLAN_COST
             if self._replanned > _MOST_REPLANNED:
                 self.pause, self._replanned = _PAUSE, 0

@@ -5,9 +5,9 @@ from .drifts import Drifts
 from .outlines import Outline
 from .placements import (
     EVERY_PART,
+    BlockPlacement,
     Box,
     Parts,
-    Placement,
     box_of,
     counted,
     cut_at,
@@ -21,19 +21,19 @@ from .placements import (
 )
 from .plans import Setting, SplitPlan, margins
 from .programs import End, PartProgram, Transfer
-from .reaches import Reach, localised, margins_for, reach_of, share_for
+from .reaches import Footprint, localised, margins_for, reach_of, share_for
 from .regions import Strided, by_owner, located
 
 __all__ = [
     "EVERY_PART",
+    "BlockPlacement",
     "Box",
     "Drifts",
     "End",
+    "Footprint",
     "Outline",
     "PartProgram",
     "Parts",
-    "Placement",
-    "Reach",
     "Setting",
     "SplitPlan",
     "Strided",

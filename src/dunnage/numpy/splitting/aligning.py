@@ -9,11 +9,11 @@ import numpy as np
 from ...expressions import Accumulator
 from ...layout import Distribution
 from ..forms import Form, Ints, dense_form, memory_order
-from ..fusion import Access, Loop, View, item_size
+from ..fusion import Access, FusedLoop, StorageView, item_size
 from .outlines import BUFFERED, GHOSTS, OWN, Task, check_size, copy_loop
 from .placements import (
+    BlockPlacement,
     Parts,
-    Placement,
     bounds_of,
     counted,
     cut_at,
@@ -32,7 +32,7 @@ _FAN_IN = 16
 _USUAL_MARGIN = 8
 
 
-def usual_placement(form: Form, parts: Parts, split_bytes: int) -> Placement:
+def usual_placement(form: Form, parts: Parts, split_bytes: int) -> BlockPlacement:
     small = form.nbytes < split_bytes
     return placement_of(form, whole(form.shape) if small else spread(form.shape, parts))
 
@@ -42,7 +42,7 @@ class Aligning:
     base, which is then its `latest`."""
 
     def __init__(
-        self, roots: Sequence[tuple[Form, Placement | None]], parts: Parts, split_bytes: int
+        self, roots: Sequence[tuple[Form, BlockPlacement | None]], parts: Parts, split_bytes: int
     ) -> None:
         self._parts, self._split_bytes = parts, split_bytes
         self._forms = [form for form, _ in roots]
@@ -54,7 +54,7 @@ class Aligning:
         self._statement = 0
         self._expected: dict[Ints, Distribution] = {}
 
-    def wall_of(self, view: View) -> object:
+    def wall_of(self, view: StorageView) -> object:
         """The parts that have some of it, unless all of its base's do."""
         placement = self.placements[view.base] or self._usual(view.base)
         reach = reach_of(
@@ -69,32 +69,32 @@ class Aligning:
             else share
         )
 
-    def expect(self, loop: Loop) -> None:
+    def expect(self, loop: FusedLoop) -> None:
         """A temporary is best cut like the old array that it goes into."""
         stores = range(loop.loads, loop.loads + len(loop.results))
         old = [n for n in stores if self.placements[loop.accesses[n].base] is not None]
         for _, share, _ in self._candidates(loop, old, ()):
             self._expected.setdefault(loop.shape, share)
 
-    def placement(self, base: int) -> Placement:
+    def placement(self, base: int) -> BlockPlacement:
         if self.placements[base] is None:
             self.placements[base] = self._usual(base)
         return self.placements[base]  # type: ignore[no-any-return]
 
-    def _usual(self, base: int) -> Placement:
+    def _usual(self, base: int) -> BlockPlacement:
         return usual_placement(self._forms[base], self._parts, self._split_bytes)
 
-    def _new_base(self, placement: Placement | None, form: Form) -> int:
+    def _new_base(self, placement: BlockPlacement | None, form: Form) -> int:
         self.placements.append(placement)
         self._forms.append(form)
         self.latest.append(len(self.latest))
         return self.latest[-1]
 
-    def _renamed(self, loop: Loop) -> Loop:
+    def _renamed(self, loop: FusedLoop) -> FusedLoop:
         accesses = (a._replace(base=self.latest[a.base]) for a in loop.accesses)
         return loop._replace(accesses=tuple(accesses))
 
-    def add(self, loop: Loop, moved: Sequence[int], statement: int, as_it_lies: bool) -> None:
+    def add(self, loop: FusedLoop, moved: Sequence[int], statement: int, as_it_lies: bool) -> None:
         loop, self._statement = self._renamed(loop), statement
         for load in loop.accesses[: loop.loads]:
             self.placement(load.base)
@@ -107,7 +107,9 @@ class Aligning:
             self._bring(load._replace(base=self.latest[load.base]), loop, share, chosen)
         self._finish(self._renamed(loop), share, chosen, [self.latest[base] for base in moved])
 
-    def _finish(self, loop: Loop, share: Distribution, chosen: bool, moved: Sequence[int]) -> None:
+    def _finish(
+        self, loop: FusedLoop, share: Distribution, chosen: bool, moved: Sequence[int]
+    ) -> None:
         later, first = [], len(loop.accesses) - len(loop.sums)
         accesses = list(loop.accesses)
         for n, (name, node) in enumerate(loop.sums, first):
@@ -125,7 +127,7 @@ class Aligning:
         for each, own_share in later:
             self._finish(each, own_share, chosen, ())
 
-    def _shared(self, loop: Loop) -> tuple[Loop, Distribution, bool]:
+    def _shared(self, loop: FusedLoop) -> tuple[FusedLoop, Distribution, bool]:
         """The loop with axes that suit, its share, and whether that comes from a chosen one."""
         stores = loop.accesses[loop.loads :][: len(loop.results)]
         for store in stores:
@@ -155,8 +157,8 @@ class Aligning:
         return loop, whole(loop.shape) if small else spread(loop.shape, self._parts), False
 
     def _candidates(
-        self, loop: Loop, numbers: Sequence[int], free: Sequence[int]
-    ) -> Iterator[tuple[Loop, Distribution, bool]]:
+        self, loop: FusedLoop, numbers: Sequence[int], free: Sequence[int]
+    ) -> Iterator[tuple[FusedLoop, Distribution, bool]]:
         """The shares that keep each of these accesses local. The `free` axes may be rearranged."""
         for n in numbers:
             placement = self.placements[loop.accesses[n].base]
@@ -175,7 +177,7 @@ class Aligning:
             return None
         return covered_axes(reach_of(access, shape, root), shape, root.distribution.shape)
 
-    def _derived(self, access: Access, share: Distribution, chosen: bool) -> Placement:
+    def _derived(self, access: Access, share: Distribution, chosen: bool) -> BlockPlacement:
         """For a base that the access covers. Along a sum's axes, the first blocks get it."""
         usual, axes = self._usual(access.base), self._axes(access, share.shape)
         if axes is None or self._forms[access.base].nbytes < self._split_bytes:
@@ -201,7 +203,7 @@ class Aligning:
             return BUFFERED
         return GHOSTS if any(margins) else OWN
 
-    def _bring(self, load: Access, loop: Loop, share: Distribution, chosen: bool) -> None:
+    def _bring(self, load: Access, loop: FusedLoop, share: Distribution, chosen: bool) -> None:
         """Give an operand the margins that it needs, or for good a distribution that was chosen."""
         base, old = load.base, self.placements[load.base]
         if (margins := self._margins(load, share)) is not None:
@@ -220,8 +222,14 @@ class Aligning:
             self._finish(each, next(self._candidates(each, [1], ()))[1], chosen, ())
 
     def _sum(
-        self, loop: Loop, target: Access, name: str, code: str, share: Distribution, chosen: bool
-    ) -> tuple[Access, list[tuple[Loop, Distribution]]]:
+        self,
+        loop: FusedLoop,
+        target: Access,
+        name: str,
+        code: str,
+        share: Distribution,
+        chosen: bool,
+    ) -> tuple[Access, list[tuple[FusedLoop, Distribution]]]:
         """Where a part puts its sums. Unless those are the results, a further loop goes on."""
         if self.placements[target.base] is None:
             self.placements[target.base] = self._derived(target, share, chosen)
@@ -240,14 +248,16 @@ class Aligning:
         strides = tuple(s * (n > 1) for n, s in zip(form.shape, form.strides, strict=True))
         kept = tuple(s * (not reduced) for s, reduced in zip(strides, loop.reduced, strict=True))
         accesses = Access(base, 0, strides, code), target
-        again = Loop(blocks.shape, loop.reduced, (("load", code, 0),), accesses, (), ((name, 0),))
+        again = FusedLoop(
+            blocks.shape, loop.reduced, (("load", code, 0),), accesses, (), ((name, 0),)
+        )
         last = own is not None and math.prod(blocks.shape[n] for n in axes) <= _FAN_IN
         return Access(base, 0, kept, code), [
             (again, own if own and last else _grouped(blocks, axes))
         ]
 
 
-def _rating(candidate: tuple[Loop, Distribution, bool]) -> tuple[bool, int]:
+def _rating(candidate: tuple[FusedLoop, Distribution, bool]) -> tuple[bool, int]:
     _, share, chosen = candidate
     return chosen, _busy(share)
 
@@ -288,7 +298,9 @@ def _grouped(blocks: Distribution, axes: Sequence[int]) -> Distribution:
     return cut_at(blocks.shape, edges, picked(blocks, places))
 
 
-def _following(loop: Loop, number: int, placement: Placement, free: Sequence[int]) -> Loop:
+def _following(
+    loop: FusedLoop, number: int, placement: BlockPlacement, free: Sequence[int]
+) -> FusedLoop:
     """The same work, on axes that run forwards along one access's base, and end with its rows."""
     steps = dense_strides(placement.distribution.shape, placement.itemsize)
     jumping = {jump[0] for access in loop.accesses for jump in access.jumps}

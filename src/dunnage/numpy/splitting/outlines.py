@@ -10,8 +10,16 @@ from typing import NamedTuple
 from ...kernel import MOST_WORDS
 from ...layout import Distribution
 from ..forms import Ints
-from ..fusion import Access, Loop, TooLargeError, View, checked_jumps, item_size, overlap
-from .placements import Parts, Placement, bounds_of, dense_strides
+from ..fusion import (
+    Access,
+    FusedLoop,
+    StorageView,
+    TooLargeError,
+    checked_jumps,
+    item_size,
+    overlap,
+)
+from .placements import BlockPlacement, Parts, bounds_of, dense_strides
 from .reaches import reach_of
 from .regions import is_separable
 
@@ -28,7 +36,7 @@ class Task(NamedTuple):
     What it needs of other parts comes in the exchange before the task numbered `fetched`.
     """
 
-    loop: Loop
+    loop: FusedLoop
     share: Distribution
     ways: Ints
     moved: Ints
@@ -41,13 +49,15 @@ class Outline(NamedTuple):
 
     parts: Parts
     tasks: Sequence[Task]
-    placements: Sequence[Placement]
+    placements: Sequence[BlockPlacement]
     given: Ints
     kept: Ints
     constants: int
 
 
-def check_size(loop: Loop, placements: Sequence[Placement], ways: Ints, parts: Parts) -> None:
+def check_size(
+    loop: FusedLoop, placements: Sequence[BlockPlacement], ways: Ints, parts: Parts
+) -> None:
     """No part may find that its piece of a loop is too large for one kernel."""
     checked_jumps(loop)
     walks = {
@@ -60,22 +70,22 @@ def check_size(loop: Loop, placements: Sequence[Placement], ways: Ints, parts: P
         raise TooLargeError
 
 
-def _whole(base: int, placement: Placement) -> View:
+def _whole(base: int, placement: BlockPlacement) -> StorageView:
     nbytes = math.prod(placement.distribution.shape) * placement.itemsize
-    return View(base, 0, (nbytes,), (1,), "u1")
+    return StorageView(base, 0, (nbytes,), (1,), "u1")
 
 
-def _view(access: Access, shape: Ints, placement: Placement) -> View:
+def _view(access: Access, shape: Ints, placement: BlockPlacement) -> StorageView:
     """Its elements, or some more."""
     if not access.jumps:
-        return View(access.base, access.offset, shape, access.strides, access.code)
+        return StorageView(access.base, access.offset, shape, access.strides, access.code)
     if (reach := reach_of(access, shape, placement)) is None:
         return _whole(access.base, placement)
     strides = dense_strides((*placement.distribution.shape, placement.itemsize), 1)
     spans = [reach.span(axis, tuple(map(range, shape))) for axis in range(len(strides))]
     offset = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
     steps = tuple(span.step * stride for span, stride in zip(spans, strides, strict=True))
-    return View(access.base, offset, tuple(map(len, spans)), steps, access.code)
+    return StorageView(access.base, offset, tuple(map(len, spans)), steps, access.code)
 
 
 def _buffer_bytes(task: Task) -> int:
@@ -88,7 +98,7 @@ def _buffer_bytes(task: Task) -> int:
     )
 
 
-def _is_plain_copy(task: Task, placements: Sequence[Placement]) -> bool:
+def _is_plain_copy(task: Task, placements: Sequence[BlockPlacement]) -> bool:
     loop = task.loop
     if task.ways != (BUFFERED, OWN) or task.moved or len(loop.nodes) > 1 or loop.sums:
         return False
@@ -98,9 +108,9 @@ def _is_plain_copy(task: Task, placements: Sequence[Placement]) -> bool:
     )
 
 
-def with_exchanges(tasks: Sequence[Task], placements: Sequence[Placement]) -> Iterator[Task]:
+def with_exchanges(tasks: Sequence[Task], placements: Sequence[BlockPlacement]) -> Iterator[Task]:
     """Each task joins the latest exchange, unless what it fetches has been written since."""
-    latest, early, written = -1, 0, dict[int, list[View]]()
+    latest, early, written = -1, 0, dict[int, list[StorageView]]()
     for number, task in enumerate(tasks):
         loop = task.loop
         views = [_view(a, loop.shape, placements[a.base]) for a in loop.accesses]
@@ -119,12 +129,12 @@ def with_exchanges(tasks: Sequence[Task], placements: Sequence[Placement]) -> It
         yield task
 
 
-def copy_loop(placement: Placement, source: int, target: int) -> Loop:
+def copy_loop(placement: BlockPlacement, source: int, target: int) -> FusedLoop:
     """Of a whole base."""
     code = "c16" if placement.itemsize == 16 else f"u{placement.itemsize}"
     shape = placement.distribution.shape
     accesses = (
         Access(n, 0, dense_strides(shape, placement.itemsize), code) for n in (source, target)
     )
-    loop = Loop(shape, (False,) * len(shape), (("load", code, 0),), tuple(accesses), (0,))
+    loop = FusedLoop(shape, (False,) * len(shape), (("load", code, 0),), tuple(accesses), (0,))
     return loop.with_axes([axis for axis, length in enumerate(shape) if length > 1])

@@ -41,7 +41,7 @@ class Parts(NamedTuple):
         return range(rank * len(self.weights), (rank + 1) * len(self.weights))
 
 
-class Placement(NamedTuple):
+class BlockPlacement(NamedTuple):
     """A storage's blocks, with its axes in their order in memory.
 
     Each block has `margins` for ghosts, on both sides. A `chosen` distribution was asked for, as
@@ -65,10 +65,12 @@ class Placement(NamedTuple):
         return 0 if frame is None else self.itemsize * math.prod(map(len, frame))
 
 
-def placement_of(form: Form, distribution: Distribution, *, chosen: bool = False) -> Placement:
+def placement_of(form: Form, distribution: Distribution, *, chosen: bool = False) -> BlockPlacement:
     """For a new array of that form. The distribution has its axes in their usual order."""
     order = memory_order(form.strides)
-    return Placement(permuted(distribution, order), form.dtype.itemsize, (0,) * len(order), chosen)
+    return BlockPlacement(
+        permuted(distribution, order), form.dtype.itemsize, (0,) * len(order), chosen
+    )
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> Ints:

@@ -8,7 +8,7 @@ from ..forms import Form, Ints
 from ..fusion import Base, Buffers, Fusion, GpuTarget, HostTarget, Statement
 from .aligning import Aligning
 from .outlines import Outline, with_exchanges
-from .placements import Parts, Placement
+from .placements import BlockPlacement, Parts
 from .reaches import reach_of
 
 _MOST_MARGINS = 1024
@@ -20,7 +20,7 @@ class Margins(dict[Distribution, Ints]):
 
     generation = 0
 
-    def note(self, placement: Placement) -> None:
+    def note(self, placement: BlockPlacement) -> None:
         if any(placement.margins):
             old = self.get(placement.distribution, (0,) * len(placement.margins))
             if (new := tuple(map(max, old, placement.margins))) != old:
@@ -28,7 +28,7 @@ class Margins(dict[Distribution, Ints]):
                     del self[next(iter(self))]
                 self[placement.distribution], self.generation = new, self.generation + 1
 
-    def widened(self, placement: Placement) -> Placement:
+    def widened(self, placement: BlockPlacement) -> BlockPlacement:
         return placement._replace(margins=self.get(placement.distribution, placement.margins))
 
 
@@ -43,7 +43,7 @@ class Setting(NamedTuple):
 
     parts: Parts
     split_bytes: int
-    roots: tuple[tuple[Form, Placement | None], ...]
+    roots: tuple[tuple[Form, BlockPlacement | None], ...]
     generation: object
     copy: bool
 

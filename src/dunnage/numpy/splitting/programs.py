@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...memory import Gpu, buffer_size
-from ..fusion import Access, Base, Buffers, Loop, Program, View, target_for
+from ..fusion import Access, Base, Buffers, FusedLoop, Program, StorageView, target_for
 from .outlines import BUFFERED, DIRECT, GHOSTS, Outline, Task
 from .placements import Box, box_of
 from .reaches import localised, reach_of
@@ -33,7 +33,7 @@ class PartProgram:
         self.part, self._outline, self._target = part, outline, target_for(gpu)
         self._sizes = [placement.nbytes(part) for placement in outline.placements]
         self.transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
-        self._loops: dict[int, tuple[Loop, dict[int, View]]] = {}
+        self._loops: dict[int, tuple[FusedLoop, dict[int, StorageView]]] = {}
         self._ghosts: defaultdict[tuple[int, int], list[Box]] = defaultdict(list)
         for number, task in enumerate(outline.tasks):
             box = box_of(task.share, part)
@@ -105,7 +105,7 @@ class PartProgram:
         stages = dict(self._loops)
         for stage, touched in {**exchanged, 3 * len(outline.tasks): kept}.items():
             accesses = tuple(Access(base, 0, (), "") for base in sorted(touched))
-            stages[stage] = Loop((), (), (), accesses, ()), {}
+            stages[stage] = FusedLoop((), (), (), accesses, ()), {}
         order = sorted(stages)
         buffers = Buffers(bases, [stages[stage][0] for stage in order], outline.constants)
         self.words: dict[int, dict[int, int]] = {}
@@ -126,7 +126,7 @@ class PartProgram:
         return self._target.program([each for stage in stages for each in self.launches[stage]])
 
 
-def _tidied(loop: Loop) -> Loop:
+def _tidied(loop: FusedLoop) -> FusedLoop:
     """With no axis of one element, but for one that a sum needs."""
     axes = [axis for axis, length in enumerate(loop.shape) if length > 1]
     if loop.sums and not any(loop.reduced[axis] for axis in axes):
@@ -134,7 +134,7 @@ def _tidied(loop: Loop) -> Loop:
     return loop.with_axes(axes).merged()
 
 
-def _rising(store: Access, loop: Loop) -> View:
+def _rising(store: Access, loop: FusedLoop) -> StorageView:
     pairs = list(zip(loop.shape, store.strides, strict=True))
     offset = store.offset + sum(min(stride, 0) * (length - 1) for length, stride in pairs)
-    return View(store.base, offset, loop.shape, tuple(abs(s) for _, s in pairs), store.code)
+    return StorageView(store.base, offset, loop.shape, tuple(abs(s) for _, s in pairs), store.code)

@@ -12,8 +12,8 @@ from ..forms import Ints
 from ..fusion import Access, Line, item_size
 from .placements import (
     EVERY_PART,
+    BlockPlacement,
     Box,
-    Placement,
     bounds_of,
     box_of,
     cut_at,
@@ -23,7 +23,7 @@ from .placements import (
 )
 
 
-class Reach(NamedTuple):
+class Footprint(NamedTuple):
     """The index along each axis of an array is its start, plus its lines at the loop's indices.
 
     The last axis counts the bytes within an element.
@@ -58,13 +58,13 @@ class Reach(NamedTuple):
         return abs(self.lines[axis][0].step) if len(self.lines[axis]) == 1 else 1
 
 
-def reach_of(access: Access, shape: Ints, placement: Placement) -> Reach | None:
+def reach_of(access: Access, shape: Ints, placement: BlockPlacement) -> Footprint | None:
     """None if a loop's axis runs on from the end of one row into the next, as after `ravel`."""
     return _reach_of(access[1:], shape, (*placement.distribution.shape, placement.itemsize))
 
 
 @lru_cache(maxsize=8192)
-def _reach_of(access: tuple[Any, ...], shape: Ints, sizes: Ints) -> Reach | None:
+def _reach_of(access: tuple[Any, ...], shape: Ints, sizes: Ints) -> Footprint | None:
     (offset, strides, code, jumps), steps = access, dense_strides(sizes, 1)
 
     def digits(value: int) -> Ints:
@@ -81,7 +81,7 @@ def _reach_of(access: tuple[Any, ...], shape: Ints, sizes: Ints) -> Reach | None
                 return None
             scaled = tuple((at, by // steps[axis]) for at, by in own)
             lines[axis].append(Line(n, 0, count if stride > 0 else -count, scaled))
-    reach, box = Reach(digits(offset), tuple(map(tuple, lines)), code), tuple(map(range, shape))
+    reach, box = Footprint(digits(offset), tuple(map(tuple, lines)), code), tuple(map(range, shape))
     limits = (*sizes[:-1], sizes[-1] - item_size(code) + 1)
     spans = (reach.span(axis, box) for axis in range(len(sizes)))
     inside = all(s.start >= 0 and s.stop <= n for s, n in zip(spans, limits, strict=True))
@@ -89,7 +89,7 @@ def _reach_of(access: tuple[Any, ...], shape: Ints, sizes: Ints) -> Reach | None
 
 
 @lru_cache(maxsize=8192)
-def share_for(reach: Reach, shape: Ints, distribution: Distribution) -> Distribution | None:
+def share_for(reach: Footprint, shape: Ints, distribution: Distribution) -> Distribution | None:
     """The loop's indices, dealt to the parts that have the points which they reach."""
     edges: dict[int, Sequence[int]] = {}
     places = {}
@@ -106,7 +106,7 @@ def share_for(reach: Reach, shape: Ints, distribution: Distribution) -> Distribu
     return cut_at(shape, edges, picked(distribution, places))
 
 
-def covered_axes(reach: Reach | None, shape: Ints, sizes: Ints) -> dict[int, int] | None:
+def covered_axes(reach: Footprint | None, shape: Ints, sizes: Ints) -> dict[int, int] | None:
     """For an access to every point once, in order: the array's axis for each of the loop's."""
     if reach is None or any(reach.starts) or reach.lines[-1]:
         return None
@@ -120,14 +120,14 @@ def covered_axes(reach: Reach | None, shape: Ints, sizes: Ints) -> dict[int, int
     return axes
 
 
-def _turns(reach: Reach, axis: int, length: int, needed: Any, block: Any) -> Any:
+def _turns(reach: Footprint, axis: int, length: int, needed: Any, block: Any) -> Any:
     """What to add to the indices of a roll, so that they lie around the block."""
     distance = block[0] + block[1] - 1 - needed[0] - needed[1]
     return (distance + length) // (2 * length) * length if reach.jumps(axis) else 0
 
 
 @lru_cache(maxsize=8192)
-def margins_for(reach: Reach, share: Distribution, distribution: Distribution) -> Ints | None:
+def margins_for(reach: Footprint, share: Distribution, distribution: Distribution) -> Ints | None:
     """How far any part reaches beyond its block. None if ghosts cannot serve."""
     margins = [0] * len(distribution.shape)
     if distribution.owners[0] == EVERY_PART:
@@ -151,7 +151,9 @@ def margins_for(reach: Reach, share: Distribution, distribution: Distribution) -
 
 
 @lru_cache(maxsize=8192)
-def localised(reach: Reach, box: Box, placement: Placement, part: int) -> tuple[Access, Box]:
+def localised(
+    reach: Footprint, box: Box, placement: BlockPlacement, part: int
+) -> tuple[Access, Box]:
     """The access within a part's block and its margins, for a box of the loop. And its points."""
     distribution, frame = placement.distribution, placement.frame(part)
     block = box_of(distribution, part)

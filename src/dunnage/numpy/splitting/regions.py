@@ -11,8 +11,8 @@ import numpy as np
 from ...layout import BYTE, Layout, Level, Move, Run, Step, normalise, place_blocks
 from ..forms import Ints, memory_order
 from ..fusion import Access, Line, item_size
-from .placements import Box, Placement, bounds_of, box_of, dense_strides, edges_of
-from .reaches import Reach
+from .placements import BlockPlacement, Box, bounds_of, box_of, dense_strides, edges_of
+from .reaches import Footprint
 
 _ONE_BYTE = Layout([Move(0, 0, (), (Run(0, 0, 1, BYTE, BYTE),))], 1)
 
@@ -73,12 +73,14 @@ Region = Strided | Runs
 Piece = tuple[int, Region, Region]
 
 
-def is_separable(reach: Reach | None, placement: Placement) -> bool:
+def is_separable(reach: Footprint | None, placement: BlockPlacement) -> bool:
     """Whether each block has a box of the loop's indices."""
     return reach is not None and all(len(reach.lines[n]) < 2 for n in placement.distribution.axes)
 
 
-def _stretches(reach: Reach, axis: int, span: range, placement: Placement) -> Iterator[range]:
+def _stretches(
+    reach: Footprint, axis: int, span: range, placement: BlockPlacement
+) -> Iterator[range]:
     """The parts of a loop's axis within which nothing jumps, and no owner changes."""
     edges, at = edges_of(placement.distribution), span.start
     lines = [(n, line) for n, own in enumerate(reach.lines) for line in own if line.axis == axis]
@@ -93,7 +95,7 @@ def _stretches(reach: Reach, axis: int, span: range, placement: Placement) -> It
         yield range(at, at := stop)
 
 
-def boxes(reach: Reach, box: Box, placement: Placement, here: Strided) -> Iterator[Piece]:
+def boxes(reach: Footprint, box: Box, placement: BlockPlacement, here: Strided) -> Iterator[Piece]:
     """For a separable access. `here` has the place of the box's first index, and its strides."""
     distribution, sizes = (
         placement.distribution,
@@ -135,7 +137,7 @@ def packed(access: Access, box: Box) -> Strided:
     return Strided(0, shape, tuple(strides.get(n, 0) for n in range(len(box))), size)
 
 
-def runs(access: Access, box: Box, placement: Placement) -> Iterator[Piece]:
+def runs(access: Access, box: Box, placement: BlockPlacement) -> Iterator[Piece]:
     """For any access, into its `packed` buffer."""
     here, length = packed(access, box), item_size(access.code)
     starts = np.array([access.offset])
@@ -155,7 +157,7 @@ def runs(access: Access, box: Box, placement: Placement) -> Iterator[Piece]:
         yield owner, Runs(offsets[chosen], own), Runs(positions[chosen], own)
 
 
-def _cut_at_edges(starts: Any, length: int, placement: Placement) -> tuple[Any, Any]:
+def _cut_at_edges(starts: Any, length: int, placement: BlockPlacement) -> tuple[Any, Any]:
     distribution = placement.distribution
     if not distribution.axes:
         return starts, np.full(len(starts), length)
@@ -175,7 +177,7 @@ def _cut_at_edges(starts: Any, length: int, placement: Placement) -> tuple[Any, 
     return lows, np.minimum(starts + length, rows * period + edges[places + 1]) - lows
 
 
-def located(offsets: Any, placement: Placement) -> tuple[Any, Any]:
+def located(offsets: Any, placement: BlockPlacement) -> tuple[Any, Any]:
     """The owner of each of an array's bytes, and its offset there."""
     distribution, margins = placement.distribution, placement.margins
     owners, starts, stops = bounds_of(distribution)
@@ -209,7 +211,7 @@ def by_owner(owners: Any) -> Iterator[tuple[int, Any]]:
         yield owner, order[ends[owner] - counts[owner] : ends[owner]]
 
 
-def ghosts(points: Box, known: list[Box], placement: Placement, part: int) -> Iterator[Piece]:
+def ghosts(points: Box, known: list[Box], placement: BlockPlacement, part: int) -> Iterator[Piece]:
     """Those of the points that lie in the margins, and not in a `known` box. They join those."""
     block, frame = box_of(placement.distribution, part), placement.frame(part)
     assert block is not None
@@ -221,7 +223,7 @@ def ghosts(points: Box, known: list[Box], placement: Placement, part: int) -> It
     strides = dense_strides(list(map(len, frame)), placement.itemsize)
     for box in wanted:
         lines = tuple((Line(n, 0, span.step),) for n, span in enumerate(box))
-        reach = Reach((*(span.start for span in box), 0), (*lines, ()), "")
+        reach = Footprint((*(span.start for span in box), 0), (*lines, ()), "")
         offset = sum((b.start - f.start) * s for b, f, s in zip(box, frame, strides, strict=True))
         steps = tuple(span.step * stride for span, stride in zip(box, strides, strict=True))
         here = Strided(offset, (), steps, placement.itemsize)

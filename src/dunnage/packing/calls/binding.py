@@ -195,10 +195,10 @@ def run_batch(
     written: Container[int],
     stream: StreamLike,
     wait: bool = False,
-    familiar: tuple[Hashable, tuple[object, ...]] | None = None,
+    cache_as: tuple[Hashable, tuple[object, ...]] | None = None,
 ) -> None:
-    """Bind and run. `familiar` has the name and the arrays for `run_cached` to know again."""
+    """Bind and run. `cache_as` has the name and the arrays for `run_cached` to know again."""
     binding = Binding(batch, views, written)
     binding.run_on(views, stream, wait)
-    if familiar is not None and (structure := structure_of(familiar[1], views)) is not None:
-        remember((familiar[0], structure), binding, batch.moves)
+    if cache_as is not None and (structure := structure_of(cache_as[1], views)) is not None:
+        remember((cache_as[0], structure), binding, batch.moves)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...kernel import MOST_WORDS, GpuLaunchable, Grid, bind_grids, gpu_kernel
 from ...layout import BYTE, Index, IndexTable, Move
-from ...memory import Block, Gpu, Launch
+from ...memory import Gpu, Launch, PoolBlock
 from .choice import LaunchKind, choose
 from .table import MOST_TURNS, TABLE_WORDS, Entry, build_table, inline_words
 
@@ -20,7 +20,7 @@ _SLOT_ROOMS = (13, 141, _MOST_SLOTS)
 # From this size on, a copy engine beats a kernel at using the link to the host.
 _ENGINE_BYTES = 1 << 20
 
-_uploaded: weakref.WeakKeyDictionary[IndexTable, dict[Gpu, Block]] = weakref.WeakKeyDictionary()
+_uploaded: weakref.WeakKeyDictionary[IndexTable, dict[Gpu, PoolBlock]] = weakref.WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -36,8 +36,8 @@ class GpuProgram:
 
     def __init__(self, moves: Sequence[Move], gpu: Gpu, places: Sequence[Place]) -> None:
         self.gpu = gpu
-        self.blocks: list[Block] = []
-        self._tables: dict[bytes, Block] = {}
+        self.blocks: list[PoolBlock] = []
+        self._tables: dict[bytes, PoolBlock] = {}
         self.copies = [move for move in moves if _suits_a_copy_engine(move, places)]
         rest = [move for move in moves if not _suits_a_copy_engine(move, places)]
         self.grids = [
@@ -100,7 +100,7 @@ class GpuProgram:
         self.blocks.append(block)
         return address + index.start * table.width
 
-    def _upload(self, values: NDArray[Any]) -> Block:
+    def _upload(self, values: NDArray[Any]) -> PoolBlock:
         block = self.gpu.pool.take(values.nbytes)
         self.gpu.upload(block.address, values.__array_interface__["data"][0], values.nbytes)
         return block

@@ -18,7 +18,7 @@ from .table import MOST_TURNS, divider
 _LINE = 128
 
 
-class TilePlan(NamedTuple):
+class GpuTilePlan(NamedTuple):
     """The kernel's structure and grid, and its tables, which start where the move does."""
 
     structure: tuple[tuple[str, Hashable], ...]
@@ -30,7 +30,7 @@ class TilePlan(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> TilePlan | None:
+def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> GpuTilePlan | None:
     """For strided levels over one run, whose ends start at addresses with these low bits."""
     aligned = alignment(starts[DST], *(level.dst.stride for level in levels))
     length = math.gcd(run.length, 16 // run.src.size, aligned // run.dst.size)
@@ -67,7 +67,7 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     head = 16 * (tiles.HEADER_GROUPS + tiles.AXIS_GROUPS * sum(a.tiles > 1 for a in tile.axes))
     # Tables with an entry for every unit need the cache that fewer blocks leave to them.
     threads = THREADS * (2 if load[0] == unit.src_size in (4, 8) else 1)
-    return TilePlan(tuple(structure.items()), threads, tile.tiles, tables, head)
+    return GpuTilePlan(tuple(structure.items()), threads, tile.tiles, tables, head)
 
 
 def _cost(tile: Tile) -> float:

@@ -21,14 +21,14 @@ _AXIS_WORDS = 4
 GRID_WORDS = 3 * _AXIS_WORDS + 2
 
 
-class Layout(NamedTuple):
+class CellLayout(NamedTuple):
     """What the kernels specialise on. `narrow` is for a periodic axis of under three cells."""
 
     periodic: tuple[bool, ...]
     narrow: bool
 
 
-class Grid:
+class CellGrid:
     """For `count` bodies, which along open axes lie within these `extents` of one another."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Grid:
             signed = (stride + (1 << 63)) % (1 << 64) - (1 << 63)
             words += (n, signed, *words_of(n / length if length else 1 / size, length or 0))
         self.words = (*words, *[0] * (3 * _AXIS_WORDS - len(words)), bits, *words_of(size))
-        self.layout = Layout(tuple(length is not None for length in box), min(cells) < 3)
+        self.layout = CellLayout(tuple(length is not None for length in box), min(cells) < 3)
 
 
 def _cells_in(length: float, size: float) -> int:
@@ -59,7 +59,7 @@ def _cells_in(length: float, size: float) -> int:
     return cells
 
 
-class Run(NamedTuple):
+class CellRun(NamedTuple):
     """Sorted bodies that may be near a target. Adding `shifts` brings the target beside them."""
 
     start: Value
@@ -71,7 +71,7 @@ class Run(NamedTuple):
 class Cells:
     """A grid, within a kernel."""
 
-    def __init__(self, k: Kernel, words: Pointer, layout: Layout) -> None:
+    def __init__(self, k: Kernel, words: Pointer, layout: CellLayout) -> None:
         self._k, self.layout = k, layout
         axes = [words + _AXIS_WORDS * axis for axis in range(len(layout.periodic))]
         self._counts, self._strides = ([axis[n] for axis in axes] for n in (0, 1))
@@ -131,7 +131,7 @@ class Cells:
             for lower in self._rows(cell, axis - 1, real):
                 yield [*lower, self._round(number, axis, real)]
 
-    def runs(self, starts: Pointer, wrapped: Sequence[Value]) -> Iterator[Run]:
+    def runs(self, starts: Pointer, wrapped: Sequence[Value]) -> Iterator[CellRun]:
         """A loop over the bodies in a position's cell and in those around it."""
         k, cell, real = self._k, self.cell(wrapped), wrapped[0].type
         for places in self._rows(cell, len(cell) - 1, real):
@@ -142,6 +142,6 @@ class Cells:
                 bucket = self.bucket(row, number)
                 room = (self._counts[0] - number).minimum((1 << self._bits) - bucket)
                 cells, shifts = room.minimum(stop - at.value), [shift, *(s for _, s in places)]
-                yield Run(starts[bucket], starts[bucket + cells], tag, shifts)
+                yield CellRun(starts[bucket], starts[bucket + cells], tag, shifts)
                 at.value += cells
                 loop.leave_if(at.value >= stop)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ...kernel import Float, Int, Kernel, Pointer, Type, Value, Words, i32, i64
 from ..tracing.programs import Pair, Program
-from .grid import GRID_WORDS, Cells, Layout
+from .grid import GRID_WORDS, CellLayout, Cells
 from .lists import GPU_AHEAD, list_of
 
 _QUAD, _MOST_UNROLLED = 4, 100
@@ -33,7 +33,7 @@ def arrange(
     *,
     real: Type,
     numbers: int,
-    layout: Layout,
+    layout: CellLayout,
 ) -> None:
     """Make the records. Raise the alarm if a body is over `leeway` from where it was listed."""
     cells, length = Cells(k, words, layout), record_length(numbers)
@@ -91,7 +91,7 @@ def sum_neighbours(
     program: Program,
     type: Type,
     widths: tuple[int, ...],
-    layout: Layout,
+    layout: CellLayout,
     crowded: bool,
 ) -> None:
     """The words are the grid's, each result's address, and the constants.

@@ -28,8 +28,8 @@ from ...kernel import (
 from ..reducing import Reduction, report
 from ..rows import new_rows, real_type
 from ..tiles.kernels import WARP
-from .grid import Cells, Layout
-from .sorting import Sorted
+from .grid import CellLayout, Cells
+from .sorting import SortedBodies
 
 # Entries that may be read or written beyond a list's last.
 SPARE = 16
@@ -69,7 +69,7 @@ def search(
     words: Words,
     *,
     real: Type,
-    layout: Layout,
+    layout: CellLayout,
 ) -> None:
     cells, lanes = Cells(k, words, layout), _LANES if k.threads == 1 else GPU_AHEAD
     rows = [positions.of(real) + n * pitch for n in range(len(layout.periodic))]
@@ -130,7 +130,9 @@ class Lists:
     `width` is a guess. Nothing but the time depends on it.
     """
 
-    def __init__(self, processor: Processor, bodies: Sorted, targets: int, width: int) -> None:
+    def __init__(
+        self, processor: Processor, bodies: SortedBodies, targets: int, width: int
+    ) -> None:
         count = bodies.order.count
         self.bodies, self.targets = bodies, targets
         self.counts = new_rows(processor, 1, count, np.int32)

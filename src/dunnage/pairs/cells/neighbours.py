@@ -13,9 +13,9 @@ from ..rows import Rows, new_rows, real_type
 from ..tracing.programs import Program
 from ..tracing.reach import Reach
 from . import kernels
-from .grid import Grid
+from .grid import CellGrid
 from .lists import Lists
-from .sorting import Sorted, extents
+from .sorting import SortedBodies, extents
 
 MOST_BODIES = 1 << 30
 
@@ -66,10 +66,10 @@ class Neighbours:
                 f"the position of {name} is {values[at].tolist()}, which is not finite"
             )
         reach = self.reach
-        grid = Grid(
+        grid = CellGrid(
             reach.cutoff + reach.skin, reach.lengths(positions.rows), spread, positions.count
         )
-        lists = Lists(processor, Sorted(processor, positions, grid), targets, self._width)
+        lists = Lists(processor, SortedBodies(processor, positions, grid), targets, self._width)
         self._width = lists.next_width
         return lists
 

@@ -7,7 +7,7 @@ import numpy as np
 from ...kernel import Int, Kernel, Pointer, Processor, Task, Type, Value, Words, f64, i32, i64
 from ..reducing import Reduction, report
 from ..rows import Rows, new_rows, real_type
-from .grid import Cells, Grid, Layout
+from .grid import CellGrid, CellLayout, Cells
 
 _CHUNK = 32
 _MAGNITUDE = (1 << 63) - 1
@@ -61,7 +61,7 @@ def tally(
     words: Words,
     *,
     real: Type,
-    layout: Layout,
+    layout: CellLayout,
 ) -> None:
     cells = Cells(k, words, layout)
     for at in k.parallel(count):
@@ -110,7 +110,7 @@ def settle(
     words: Words,
     *,
     real: Type,
-    layout: Layout,
+    layout: CellLayout,
 ) -> None:
     """The members came in any order, so each counts those that belong before it."""
     cells = Cells(k, words, layout)
@@ -126,10 +126,10 @@ def settle(
             (sorted_rows.of(real) + n * sorted_pitch)[place.value] = x
 
 
-class Sorted:
+class SortedBodies:
     """Bodies by bucket: each one's number, its tag, and where it lay, wrapped into the box."""
 
-    def __init__(self, processor: Processor, positions: Rows, grid: Grid) -> None:
+    def __init__(self, processor: Processor, positions: Rows, grid: CellGrid) -> None:
         count, loop = positions.count, processor.loop
         self.grid, self.positions = (
             grid,

@@ -19,7 +19,7 @@ MOST_NUMBERS, MOST_CONSTANTS = 64, 256
 _LIBRARIES = tuple(str(path) for path in (Path(__file__).parents[2], Path(np.__file__).parent))
 
 
-class Variable(NamedTuple):
+class TensorConstant(NamedTuple):
     """A constant whose value is not known yet, so that it travels as a field of the targets."""
 
     name: str
@@ -41,9 +41,9 @@ class Fields:
         self.of_sources: set[str] = set()
         self.rows = 0
 
-    def place(self, name: str | Variable) -> tuple[int, int | None]:
+    def place(self, name: str | TensorConstant) -> tuple[int, int | None]:
         if name not in self.used:
-            width = name.width if isinstance(name, Variable) else self._width_of(name)
+            width = name.width if isinstance(name, TensorConstant) else self._width_of(name)
             self.used[name], self.rows = (self.rows, width), self.rows + (width or 1)
             if self.rows > MOST_NUMBERS:
                 raise TraceError(
@@ -58,9 +58,9 @@ class _Body:
     def __init__(self, graph: Graph, side: str, fields: Fields, position: Any = None) -> None:
         self.__parts = (graph, side, fields, position)
 
-    def __getitem__(self, name: str | Variable) -> Any:
+    def __getitem__(self, name: str | TensorConstant) -> Any:
         graph, side, fields, position = self.__parts
-        if name not in fields.names and not isinstance(name, Variable):
+        if name not in fields.names and not isinstance(name, TensorConstant):
             raise AttributeError(f"there is no field {name!r}, only {list(fields.names)}")
         if position is not None and name == "position":
             return position
@@ -119,7 +119,9 @@ def trace(
     source = _Body(graph, "source", sources or targets, image)
 
     def call(own: _Body, other: _Body) -> Any:
-        given = {key: own[c] if isinstance(c, Variable) else c for key, c in constants.items()}
+        given = {
+            key: own[c] if isinstance(c, TensorConstant) else c for key, c in constants.items()
+        }
         return _flattened(graph, function(own, other, **given))
 
     try:

@@ -26,7 +26,7 @@ _MOST_QUEUED = 64
 _operators: weakref.WeakValueDictionary[int, "Operator"] = weakref.WeakValueDictionary()
 
 
-class Request(NamedTuple):
+class OperatorRequest(NamedTuple):
     """`result` is new memory, and `settings` come from `settings_text`."""
 
     transposed: bool
@@ -71,7 +71,7 @@ class Operator:
         own = self.shape(not transposed, stagger)
         start = axis + len(x.shape) if axis < 0 else axis
         shape = (*x.shape[:start], *own, *x.shape[start + axes :])
-        request = Request(transposed, x, dense_view(0, shape, x.dtype), axis, settings)
+        request = OperatorRequest(transposed, x, dense_view(0, shape, x.dtype), axis, settings)
         *_, operation = arguments = self._arguments(request)
         cached_schedule(self._pattern, describe_all(*arguments, None)[1], operation)
         return shape
@@ -81,7 +81,11 @@ class Operator:
         return tuple([n + more[a] * (a in stagger) for a, n in enumerate(shape)])
 
     def run(
-        self, key: Hashable, addresses: bytes, stream: int | None, request: Callable[[], Request]
+        self,
+        key: Hashable,
+        addresses: bytes,
+        stream: int | None,
+        request: Callable[[], OperatorRequest],
     ) -> None:
         """Run from the first of two addresses to the second. On a GPU, this only queues the work.
 
@@ -114,7 +118,7 @@ class Operator:
             else:
                 queued.queue(work, addresses, stream or LEGACY_STREAM)
 
-    def _learn(self, key: Hashable, request: Callable[[], Request]) -> list[Any]:
+    def _learn(self, key: Hashable, request: Callable[[], OperatorRequest]) -> list[Any]:
         """The prepared exchange, one of headers alone, and room for its work on a stream."""
         if (wire := self.runner.group.wire) is not None:
             wire.check_thread()
@@ -133,7 +137,9 @@ class Operator:
         queued = self._queued[prepared.signature] = QueuedExchange.open(self.runner, prepared)
         return queued
 
-    def _arguments(self, request: Request) -> tuple[Pattern, tuple[Any, ...], int, Operation]:
+    def _arguments(
+        self, request: OperatorRequest
+    ) -> tuple[Pattern, tuple[Any, ...], int, Operation]:
         settings, axis = read_settings(request.settings), request.axis
         fields = (settings.field(request.argument, axis), request.result)
         return self._pattern, fields, axis, self._operations[request.transposed]

@@ -19,7 +19,7 @@ from ..fields import Field, staggered
 _NONE = "none"
 
 
-class Settings(NamedTuple):
+class OperatorSettings(NamedTuple):
     boundary: Boundary
     stagger: tuple[int, ...]
     wire: str | None
@@ -47,10 +47,10 @@ def _text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes: int) -
 
 
 @lru_cache(maxsize=256)
-def read_settings(text: str) -> Settings:
+def read_settings(text: str) -> OperatorSettings:
     rules, faces, wire = text.split("|")
     boundary = [tuple(map(_rule, pair)) for pair in _pairs(rules)]
-    return Settings(boundary, tuple(map(int, filter(None, faces.split(",")))), wire or None)
+    return OperatorSettings(boundary, tuple(map(int, filter(None, faces.split(",")))), wire or None)
 
 
 @lru_cache(maxsize=256)

@@ -22,7 +22,7 @@ _MOST_COUNTERS = 1 << 20
 _HOST_STRETCH, _GPU_STRETCH = 1 << 14, 8
 
 
-class Tally:
+class BinCounter:
     """Within a kernel, one worker's counters."""
 
     def __init__(self, k: Kernel, words: Pointer, worker: Value, placing: bool) -> None:
@@ -75,10 +75,10 @@ class Tally:
         self._row[last] = self._row[last].maximum(value)
 
 
-def tallies(k: Kernel, words: Pointer, placing: bool) -> Iterator[Tally]:
+def tallies(k: Kernel, words: Pointer, placing: bool) -> Iterator[BinCounter]:
     """`words` are those of `Binning`, and the kernel's own start at OWN_WORDS."""
     for worker in k.parallel(words[0]):
-        yield Tally(k, words, worker, placing)
+        yield BinCounter(k, words, worker, placing)
 
 
 OWN_WORDS = 7
@@ -127,7 +127,7 @@ class Binning:
         most = max(_MOST_COUNTERS // (bins + _NOTES), 1)
         self._stretch = max(_HOST_STRETCH if gpu is None else _GPU_STRETCH, -(-count // most))
         self._workers = max(-(-count // self._stretch), 1)
-        # How many slots `Tally.chosen` needs.
+        # How many slots `BinCounter.chosen` needs.
         self.slots = count + self._workers
         self._groups = -(-self._workers // _GROUP)
         self._rows = [

@@ -10,7 +10,7 @@ from ..boundaries import Rules
 from ..patterns.lists import MOST_ROUNDS, SortedRoute, end_to_end
 from ..patterns.regions import Contribution, Points
 from .binning import Binning, new_buffer, table_on
-from .kernels import sort_by_round
+from .ghost_kernels import sort_by_round
 
 
 class Binned(SortedRoute):

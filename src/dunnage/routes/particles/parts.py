@@ -71,7 +71,7 @@ class Cuts(NamedTuple):
         return [(at % parts, -(at // parts)) for at in sorted(found)]
 
 
-class Parts:
+class DomainParts:
     """The ranks' parts are the cells of a grid."""
 
     # For a bisection: how often it cuts, and each node's axis and place, level by level.
@@ -97,7 +97,7 @@ class Parts:
         return np.array(list(product(*along)))
 
 
-class Bisection(Parts):
+class Bisection(DomainParts):
     """Each node of the tree gives the first half of its ranks what lies below its cut.
 
     A node of one rank has its cut at minus infinity, so all nodes of a level can go on alike.

@@ -25,31 +25,22 @@ from ...memory import (
 from ...packing import asarray, copy, in_place
 from ..patterns.lists import Sorted
 from .binning import MOST_ENTRIES, Binning, new_buffer, table_on
-from .kernels import (
-    BAD,
-    OUTSIDE,
-    find_moved,
-    note_places,
-    sort_by_owner,
-    sort_images,
-    sort_images_by_box,
-    spread_shifts,
-    wrap_all,
-)
-from .parts import Parts
+from .ghost_kernels import sort_images, sort_images_by_box, spread_shifts
+from .kernels import BAD, OUTSIDE, find_moved, note_places, sort_by_owner, wrap_all
+from .parts import DomainParts
 from .tables import Images, images_by_axis, images_by_box, owners_table
 
 _REALS = {np.dtype("f4"): f32, np.dtype("f8"): f64}
 
 
 @lru_cache(maxsize=16)
-def _owners(parts: Parts, dtype: Dtype, gpu: Gpu | None) -> View:
+def _owners(parts: DomainParts, dtype: Dtype, gpu: Gpu | None) -> View:
     return table_on(owners_table(parts, dtype), gpu)
 
 
 @lru_cache(maxsize=16)
 def _images(
-    parts: Parts, reaches: tuple[float, ...], once: bool, dtype: Dtype, gpu: Gpu | None
+    parts: DomainParts, reaches: tuple[float, ...], once: bool, dtype: Dtype, gpu: Gpu | None
 ) -> tuple[Images, View, Any, dict[str, bool]]:
     """Also gives the kernel that reads them, and its structure."""
     if parts.levels is None and not once:
@@ -62,7 +53,9 @@ def _images(
 class Positions:
     """A sort changes nothing until the function that it gives is called."""
 
-    def __init__(self, array: Any, parts: Parts, stream: StreamLike, weights: Any = None) -> None:
+    def __init__(
+        self, array: Any, parts: DomainParts, stream: StreamLike, weights: Any = None
+    ) -> None:
         refuse_tracked((array,))
         self.weights = None if weights is None else view_of(in_place(weights))
         self._array, self.parts, cuts = array, parts, parts.cuts
@@ -84,7 +77,7 @@ class Positions:
         self.processor = Processor(view.gpu, [view, *filter(None, [self.weights])], stream)
         self.processor.refuse_capture("a domain's calls, whose results' sizes are unknown")
 
-    def owners_table(self, parts: Parts | None = None) -> View:
+    def owners_table(self, parts: DomainParts | None = None) -> View:
         return _owners(parts or self.parts, self.view.dtype, self.view.gpu)
 
     def _run(self, kernel: Any, places: View, *arguments: float, **structure: Any) -> None:

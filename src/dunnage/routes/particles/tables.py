@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from ...memory import Dtype
 from .kernels import AXIS_WORDS, COUNT, DEEP_HIGH, DEEP_LOW, GROUP, OWN, START
-from .parts import MOST_IMAGES, Cuts, Parts
+from .parts import MOST_IMAGES, Cuts, DomainParts
 
 Table = NDArray[np.float64]
 
 
-def _header(parts: Parts, dtype: Dtype, lists: list[Any], counts: list[int]) -> Table:
+def _header(parts: DomainParts, dtype: Dtype, lists: list[Any], counts: list[int]) -> Table:
     """The numbers for each axis, and then its list."""
     header, start = np.zeros((len(parts.cuts), AXIS_WORDS)), len(parts.cuts) * AXIS_WORDS
     for row, axis, span, own, count in zip(
@@ -33,7 +33,7 @@ def _header(parts: Parts, dtype: Dtype, lists: list[Any], counts: list[int]) -> 
     return np.concatenate([header.ravel(), *lists])
 
 
-def owners_table(parts: Parts, dtype: Dtype) -> Table:
+def owners_table(parts: DomainParts, dtype: Dtype) -> Table:
     """A grid's lists are its edges. A bisection has its tree in the first axis's place."""
     edges: list[Any] = [axis.edges for axis in parts.cuts]
     if parts.levels is None:
@@ -61,7 +61,7 @@ def _grouped(rows: Sequence[Any]) -> Table:
     return table.reshape(-1, GROUP, 3).transpose(0, 2, 1).ravel()
 
 
-def _widened(parts: Parts, reaches: Sequence[float], dtype: Dtype) -> list[float]:
+def _widened(parts: DomainParts, reaches: Sequence[float], dtype: Dtype) -> list[float]:
     """Adding a shift rounds, so an image may seem a little nearer than it is."""
     sizes = np.abs(
         np.hstack([parts.bounds, [axis.edges[:: len(axis.edges) - 1] for axis in parts.cuts]])
@@ -75,7 +75,7 @@ def _check_images(count: float) -> None:
 
 
 def _images(
-    parts: Parts, table: Table, wide: Sequence[float], ranks: NDArray[Any], shifts: Table
+    parts: DomainParts, table: Table, wide: Sequence[float], ranks: NDArray[Any], shifts: Table
 ) -> Images:
     for n, (span, margin) in enumerate(zip(parts.own, wide, strict=True)):
         table[[n * AXIS_WORDS + DEEP_LOW, n * AXIS_WORDS + DEEP_HIGH]] = np.add(
@@ -87,7 +87,7 @@ def _images(
     return Images(table, order, rows, np.column_stack([peers, starts, starts + counts]).tolist())
 
 
-def images_by_axis(parts: Parts, reaches: Sequence[float], dtype: Dtype) -> Images:
+def images_by_axis(parts: DomainParts, reaches: Sequence[float], dtype: Dtype) -> Images:
     """For a grid. Each axis has its own candidates, and each choice of them is a bin."""
     cuts, wide = parts.cuts, _widened(parts, reaches, dtype)
     nears = list(map(Cuts.near, cuts, wide))
@@ -104,7 +104,7 @@ def images_by_axis(parts: Parts, reaches: Sequence[float], dtype: Dtype) -> Imag
     return _images(parts, table, wide, np.ravel_multi_index(places, parts.ranks).ravel(), shifts)
 
 
-def images_by_box(parts: Parts, reaches: Sequence[float], dtype: Dtype, once: bool) -> Images:
+def images_by_box(parts: DomainParts, reaches: Sequence[float], dtype: Dtype, once: bool) -> Images:
     """For any parts. Each candidate is a part with a shift, and their ranks follow the lists.
 
     If particles go only `once` to each other rank, rounding must not keep any from going.

@@ -20,7 +20,7 @@ from ...packing import (
     structure_of,
 )
 from ..boundaries import Boundary
-from ..fields import Form, describe, unwrapped
+from ..fields import FieldForm, describe, unwrapped
 from ..patterns.regions import Pattern
 from .schedule import BUFFERED, Operation, Schedule, signature_of
 from .scheduling import schedule_of
@@ -156,7 +156,7 @@ def load(
 
 def describe_all(
     pattern: Pattern, fields: tuple[Any, ...], axis: int, operation: Operation, boundary: Boundary
-) -> tuple[tuple[View, ...], tuple[Form, ...], range]:
+) -> tuple[tuple[View, ...], tuple[FieldForm, ...], range]:
     """The fields' views and forms, and which of them are written."""
     read = len(fields) // 2 if pattern.blocks is None else pattern.blocks[operation.op is not None]
     written, views, forms = range(0 if operation.in_place else read, len(fields)), [], []
@@ -168,7 +168,9 @@ def describe_all(
     return tuple(views), tuple(forms), written
 
 
-def cached_schedule(pattern: Pattern, forms: tuple[Form, ...], operation: Operation) -> Schedule:
+def cached_schedule(
+    pattern: Pattern, forms: tuple[FieldForm, ...], operation: Operation
+) -> Schedule:
     """This makes the checks that need no memory."""
     key = (pattern.key, operation, forms)
     return pattern.cache.recall(key) or pattern.cache.remember(
@@ -179,7 +181,7 @@ def cached_schedule(pattern: Pattern, forms: tuple[Form, ...], operation: Operat
 def _prepare(
     pattern: Pattern,
     views: Sequence[View],
-    forms: tuple[Form, ...],
+    forms: tuple[FieldForm, ...],
     written: range,
     operation: Operation,
 ) -> PreparedExchange:

@@ -15,7 +15,7 @@ from ...layout import (
     repeats_a_byte,
 )
 from ...packing import Batch, scalar_of
-from ..fields import Form
+from ..fields import FieldForm
 from ..patterns.regions import Pattern, Region, Regions
 from .schedule import ALIGNMENT, BUFFERED, CACHED_BYTES, LATE, Operation, Schedule
 
@@ -23,10 +23,10 @@ from .schedule import ALIGNMENT, BUFFERED, CACHED_BYTES, LATE, Operation, Schedu
 _WIDENING = -(1 << 20)
 
 # One field: the slot and the form of its array for each of this rank's blocks.
-_Blocks = list[tuple[int, Form]]
+_Blocks = list[tuple[int, FieldForm]]
 
 
-def schedule_of(pattern: Pattern, forms: Sequence[Form], operation: Operation) -> Schedule:
+def schedule_of(pattern: Pattern, forms: Sequence[FieldForm], operation: Operation) -> Schedule:
     slots, forward = list(enumerate(forms)), operation.op is None
     read = len(forms) // 2 if pattern.blocks is None else pattern.blocks[not forward]
     sides = (slots, slots) if operation.in_place else (slots[:read], slots[read:])
@@ -45,7 +45,7 @@ def schedule_of(pattern: Pattern, forms: Sequence[Form], operation: Operation) -
     return draft.finish(description_of(operation, firsts))
 
 
-def description_of(operation: Operation, forms: Sequence[Form]) -> str:
+def description_of(operation: Operation, forms: Sequence[FieldForm]) -> str:
     return f"{operation} of {[form.agreed() for form in forms]}"
 
 
@@ -93,7 +93,7 @@ class _Draft:
         self._constants = b""
         self._constant_starts: dict[bytes, int] = {}
 
-    def _regions(self, form: Form) -> tuple[Regions, Regions]:
+    def _regions(self, form: FieldForm) -> tuple[Regions, Regions]:
         """Those that are read, and those that are written."""
         settings = (form.stagger, form.boundary)
         sources, targets = self._pattern.sources(*settings), self._pattern.targets(*settings)
@@ -115,7 +115,7 @@ class _Draft:
                     move = enclose(move, Level(turns, Step(0), step))
                 self._direct.append(move.between(self._slots[self._rank] + 1, dst))
 
-    def copy(self, reader: _Blocks, writer: _Blocks, settings: Form) -> None:
+    def copy(self, reader: _Blocks, writer: _Blocks, settings: FieldForm) -> None:
         (reads, writes), rank = self._regions(settings), self._rank
         for regions in (reads, writes) if self._operation.padding else ():
             regions[rank] = [(0, self._pattern.owned(settings.stagger)), *regions.get(rank, ())]
@@ -127,7 +127,7 @@ class _Draft:
         self._sent.add(reader, reads)
         self._received.add(writer, writes)
 
-    def combine(self, reader: _Blocks, writer: _Blocks, settings: Form) -> None:
+    def combine(self, reader: _Blocks, writer: _Blocks, settings: FieldForm) -> None:
         for _, form in reader + writer:
             combine = combining(str(self._operation.op), form.dtype)
         reads, writes = self._regions(settings)
@@ -152,7 +152,9 @@ class _Draft:
                 for move in _paired(packed.layout(within).shifted(start), there)
             )
 
-    def _place(self, form: Form, peer: int, number: int, region: Region) -> tuple[Form, int, int]:
+    def _place(
+        self, form: FieldForm, peer: int, number: int, region: Region
+    ) -> tuple[FieldForm, int, int]:
         """The form, the slot and the offset of a region that has come, in the field's own type."""
         packed, slot = form.packed(region), self._slots[peer]
         start = self._received.starts[peer, number]
@@ -217,7 +219,12 @@ def _checked(
 
 
 def _fitted(
-    pattern: Pattern, field: _Blocks, first: Form, name: str, is_source: bool, operation: Operation
+    pattern: Pattern,
+    field: _Blocks,
+    first: FieldForm,
+    name: str,
+    is_source: bool,
+    operation: Operation,
 ) -> _Blocks:
     fitted = []
     for block, (slot, form) in enumerate(field):

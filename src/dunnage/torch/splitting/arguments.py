@@ -15,8 +15,8 @@ from ...routes import squarest
 from .checks import check_equal, check_models, digest, random_state
 from .cuts import Cut, Ints, best_grid, dense_strides, even_cuts
 from .gradients import is_replicated
-from .layouts import Layout, layout_of, plain_layout
-from .meshes import Mesh, mesh_of
+from .layouts import TensorLayout, layout_of, plain_layout
+from .meshes import RankMesh, mesh_of
 
 
 def _listed(values: Any, name: str, least: int | None = None) -> Ints:
@@ -24,7 +24,9 @@ def _listed(values: Any, name: str, least: int | None = None) -> Ints:
     return tuple(integer(n, name) if least is None else integer(n, name, least) for n in listed)
 
 
-def _checked(mesh: Mesh, x: Any, dims: Any, ranks: Any) -> tuple[Layout, Ints, Ints | None]:
+def _checked(
+    mesh: RankMesh, x: Any, dims: Any, ranks: Any
+) -> tuple[TensorLayout, Ints, Ints | None]:
     with mesh.group.together() as agreed:
         if not isinstance(x, Tensor) or hasattr(x, "_block") or x.layout is not torch.strided:
             raise TypeError(f"only a plain, dense tensor can be split, not a {type(x).__name__}")
@@ -46,7 +48,7 @@ def _checked(mesh: Mesh, x: Any, dims: Any, ranks: Any) -> tuple[Layout, Ints, I
     return plain_layout(x), listed, grid
 
 
-def layout_for_whole(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | None) -> Layout:
+def layout_for_whole(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | None) -> TensorLayout:
     own, dims, grid = _checked(mesh := mesh_of(comm), x, dims, ranks)
     if mesh.size > 1:
         values = {
@@ -78,7 +80,9 @@ def _needs_a_sum(block: Tensor) -> bool:
     return False
 
 
-def layout_from_blocks(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | None) -> Layout:
+def layout_from_blocks(
+    x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | None
+) -> TensorLayout:
     own, dims, grid = _checked(mesh := mesh_of(comm), x, dims, ranks)
     check_equal(mesh, {"the random state": random_state(x.device)})
     check_models(mesh)

@@ -18,8 +18,8 @@ from .checks import check_inputs
 from .cuts import Cuts, NoRuleError, recut
 from .exchanges import Local, mover
 from .gradients import total_of
-from .layouts import Layout, plain_layout, taker
-from .meshes import Mesh
+from .layouts import TensorLayout, plain_layout, taker
+from .meshes import RankMesh
 from .tensors import SplitTensor, block_of, wrap
 
 Run = Callable[..., Any]
@@ -35,7 +35,7 @@ _FAKE_LOG = logging.getLogger(FakeMode.__module__)
 class Call:
     """Its arguments have layouts in place of tensors. `call[name]` gives one, or its default."""
 
-    def __init__(self, operation: Any, mesh: Mesh, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, operation: Any, mesh: RankMesh, args: Any, kwargs: dict[str, Any]) -> None:
         self.operation, self.mesh, self.args, self.kwargs = operation, mesh, args, kwargs
         parameters = operation._schema.arguments
         self.names = [each.name for each in parameters]
@@ -53,14 +53,14 @@ class Call:
         return {
             n: x
             for n, x in self._named.items()
-            if any(type(each) is Layout for each in tree_leaves(x))
+            if any(type(each) is TensorLayout for each in tree_leaves(x))
         }
 
     @cached_property
     def results(self) -> list[Any]:
         """The layouts that one process would give. This raises that one's errors, too."""
 
-        def fake(layout: Layout) -> Tensor:
+        def fake(layout: TensorLayout) -> Tensor:
             return torch.empty_strided(
                 layout.shape, layout.strides, dtype=layout.dtype, device=layout.device
             )
@@ -68,7 +68,7 @@ class Call:
         quiet, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
         try:
             with without_modes(), _FAKE:
-                args, kwargs = tree_map_only(Layout, fake, (self.args, self.kwargs))
+                args, kwargs = tree_map_only(TensorLayout, fake, (self.args, self.kwargs))
                 results = self.operation(*args, **kwargs)
         except CANNOT_FAKE:
             raise NoRuleError from None
@@ -77,7 +77,7 @@ class Call:
         listed = results if isinstance(results, (tuple, list)) else [results]
         return [plain_layout(x) if isinstance(x, Tensor) else x for x in listed]
 
-    def taker(self, layout: Layout, cuts: Cuts, fill: Any = None) -> Local:
+    def taker(self, layout: TensorLayout, cuts: Cuts, fill: Any = None) -> Local:
         """From such an argument to the block that the cuts give this rank."""
         take, mesh = taker(layout, self.mesh, cuts, fill), self.mesh
         if layout.cuts or mesh.size == 1 or all(cut.dim is None for cut in cuts):
@@ -93,7 +93,7 @@ class Call:
         return maker(self.results[number], self.mesh, cuts)
 
 
-def maker(whole: Layout, mesh: Mesh, cuts: Cuts) -> Local:
+def maker(whole: TensorLayout, mesh: RankMesh, cuts: Cuts) -> Local:
     """From this rank's new block to the result. Along a cut with no dimension, it is only a
     term."""
     if all(cut.dim is None for cut in cuts):

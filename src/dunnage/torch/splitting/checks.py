@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..internals import backward_pass, is_being_traced
 from .exchanges import registered
-from .meshes import Mesh, meshes
+from .meshes import RankMesh, meshes
 from .sums import from_rank_0
 
 _CHUNK = 1 << 22
@@ -42,7 +42,7 @@ def random_state(device: torch.device) -> object:
     return [digest(state) for state in (torch.get_rng_state(), *gpu)]
 
 
-def check_equal(mesh: Mesh, things: Mapping[str, object]) -> None:
+def check_equal(mesh: RankMesh, things: Mapping[str, object]) -> None:
     """Raise on all ranks, unless all have the same things."""
     own = {repr(list(things.values())): (mesh.rank, dict(things))}
     with mesh.group:
@@ -68,14 +68,14 @@ def _writes(model: Any) -> int:
     return sum(x._version for x in (*model.parameters(), *model.buffers()) if not x.is_inference())
 
 
-def watch_model(mesh: Mesh, model: Any) -> None:
+def watch_model(mesh: RankMesh, model: Any) -> None:
     known = mesh.kept.get(watch_model, {}).items()
     models = mesh.kept[watch_model] = {n: each for n, each in known if each[0]() is not model}
     mesh.kept[_writes] = number = mesh.kept.get(_writes, 0) + 1
     models[number] = ref(model), _writes(model)
 
 
-def check_models(mesh: Mesh) -> None:
+def check_models(mesh: RankMesh) -> None:
     """The values are compared only if some ranks have written them more often than others."""
     watched = mesh.kept.get(watch_model, {})
     models = {number: model for number, (own, _) in watched.items() if (model := own()) is not None}
@@ -100,7 +100,7 @@ def _check_once(x: Tensor, mesh: int) -> None:
 _checked = registered("checked", "(Tensor x, int mesh) -> ()", _check_once, lambda x, mesh: None)
 
 
-def check_weight(mesh: Mesh, x: Tensor) -> None:
+def check_weight(mesh: RankMesh, x: Tensor) -> None:
     """At its first use. `x` may be a view of the weight, or autocast's copy."""
     x = x if x._base is None else x._base
     if x.grad_fn is not None and x.grad_fn.name() == "ToCopyBackward0":
@@ -131,7 +131,7 @@ _input_checked = registered(
 )
 
 
-def check_inputs(mesh: Mesh) -> None:
+def check_inputs(mesh: RankMesh) -> None:
     """The running operation takes each rank's block of a plain tensor, from that rank's copy."""
     inputs, mesh.unchecked = mesh.unchecked, ()
     for x in inputs if backward_pass() < 0 else ():

@@ -16,7 +16,7 @@ from .checks import check_weight
 from .cuts import NoRuleError
 from .gathering import on_whole_tensors, written_by, written_names
 from .gradients import Unsummed
-from .layouts import Layout, layout_of, plain_layout
+from .layouts import TensorLayout, layout_of, plain_layout
 from .rules import rule_for
 from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, writes_to
 
@@ -142,7 +142,7 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
 
     args, kwargs = tree_map_only((Tensor, SymInt), layout, (args, kwargs))
     leaves = tree_leaves((args, kwargs))
-    layouts = [x for x in leaves if type(x) is Layout]
+    layouts = [x for x in leaves if type(x) is TensorLayout]
     mesh, *others = dict.fromkeys(x.mesh for x in layouts if x.mesh is not None)
     if others:
         raise ValueError(
@@ -179,7 +179,7 @@ def _as_plain(gradient: Any) -> Any:
     return Gather.apply(gradient) if type(gradient) is SplitTensor else None
 
 
-def _as_split(layout: Layout, gradient: Any) -> Any:
+def _as_split(layout: TensorLayout, gradient: Any) -> Any:
     if gradient is None or type(gradient) is SplitTensor:
         return None
     return Recut.apply(gradient.value() if type(gradient) is Unsummed else gradient, layout)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ...memory import torch_stream, view_of
-from ...routes import Operator, Request, linear_part, settings_text
+from ...routes import Operator, OperatorRequest, linear_part, settings_text
 from ..internals import is_being_traced, keep_in_order
 from ..operations import library
 from .cuts import Cut, Cuts, Ints, NoRuleError, local_shape
-from .meshes import WRAP, Mesh, Transfer, meshes
+from .meshes import WRAP, BlockTransfer, RankMesh, meshes
 
 Local = Callable[[Tensor], Tensor]
 # These are called with a mesh whenever it exchanges anything.
-on_exchange: list[Callable[[Mesh], object]] = []
+on_exchange: list[Callable[[RankMesh], object]] = []
 
 
 def registered(
@@ -42,7 +42,9 @@ def run_operator(
         (transposed, x.shape, x.stride(), result.stride(), x.dtype, places, axis, settings),
         array.array("q", (source, target)).tobytes(),
         torch_stream(ordinal) if places else None,
-        lambda: Request(transposed, view_of(x).bare(), view_of(result).bare(), axis, settings),
+        lambda: OperatorRequest(
+            transposed, view_of(x).bare(), view_of(result).bare(), axis, settings
+        ),
     )
 
 
@@ -110,7 +112,7 @@ def _factored(shape: Ints, sides: tuple[Cuts, Cuts]) -> tuple[list[int], list[li
 
 
 def mover(
-    mesh: Mesh,
+    mesh: RankMesh,
     shape: Ints,
     order: Ints,
     have: Cuts,
@@ -127,7 +129,7 @@ def mover(
     axes = [axis for side in sides for axis, _ in side]
     first, stop = min(axes), max(axes) + 1
     have_, want_ = ([(axis - first, spans) for axis, spans in side] for side in sides)
-    transfer = Transfer(sizes[first:stop], have_, want_, WRAP if fill == WRAP else "")
+    transfer = BlockTransfer(sizes[first:stop], have_, want_, WRAP if fill == WRAP else "")
     settings = settings_text(None if fill == WRAP else fill, (), None, stop - first)
     shapes: list[Any] = [local_shape(shape, cuts, mesh.rank) for cuts in (have, want)]
     finer: list[Any] = [

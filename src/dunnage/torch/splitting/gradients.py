@@ -23,7 +23,7 @@ from ..internals import (
     no_torch_function,
 )
 from .exchanges import on_exchange, run_operator
-from .meshes import Mesh, Transfer
+from .meshes import BlockTransfer, RankMesh
 from .sums import summed
 
 BUCKET_BYTES = 16 << 20
@@ -97,7 +97,7 @@ _PLAIN = "none,none||"
 class Gradients:
     """A mesh's sums in one backward pass."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: RankMesh) -> None:
         self.mesh, self.number = mesh, backward_pass()
         self.open: dict[Any, _Bucket] = {}
         self.started: list[_Bucket] = []
@@ -115,7 +115,7 @@ class Gradients:
                 [(0, [(n, n + 1) for n in range(mesh.size)])],
                 [(0, [(0, mesh.size)] * mesh.size)],
             )
-            mesh.kept[Operator] = mesh.new_operator(Transfer([mesh.size], *rows, ""))
+            mesh.kept[Operator] = mesh.new_operator(BlockTransfer([mesh.size], *rows, ""))
         return mesh.kept[Operator]  # type: ignore[no-any-return]
 
     def enlist(self, term: Tensor) -> _Bucket:
@@ -173,7 +173,7 @@ def is_replicated(x: Tensor) -> bool:
     return note_accumulated in _hooks(x)
 
 
-def _gradients(mesh: Mesh) -> Gradients | None:
+def _gradients(mesh: RankMesh) -> Gradients | None:
     if (number := backward_pass()) < 0 or mesh.size == 1 or not accumulates():
         return None
     key = mesh, number
@@ -184,7 +184,7 @@ def _gradients(mesh: Mesh) -> Gradients | None:
 on_exchange.append(_gradients)
 
 
-def total_of(mesh: Mesh, term: Tensor) -> Tensor:
+def total_of(mesh: RankMesh, term: Tensor) -> Tensor:
     """The sum of the ranks' dense terms. In a backward pass, it may come only when it is read."""
     plain = (
         torch.is_grad_enabled()

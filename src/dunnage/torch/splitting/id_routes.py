@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...routes import Route
 from .exchanges import registered, run_operator
-from .meshes import Mesh, meshes
+from .meshes import RankMesh, meshes
 
 _MOST_ROUTES, _PLAIN = 16, "none,none||"
 
@@ -34,7 +34,7 @@ def _moved(route: Route, x: Tensor, *, back: bool = False) -> Tensor:
     return result
 
 
-def _known(mesh: Mesh, index: Tensor, edges: Sequence[int]) -> _Known:
+def _known(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _Known:
     kept: list[_Known] = mesh.kept.setdefault(_Known, [])
     alike = ((n, each) for n, each in enumerate(kept) if each.edges == tuple(edges))
     same = {
@@ -53,7 +53,7 @@ def _known(mesh: Mesh, index: Tensor, edges: Sequence[int]) -> _Known:
     return kept[-1]
 
 
-def _made(mesh: Mesh, index: Tensor, edges: Sequence[int]) -> _Known:
+def _made(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _Known:
     rows, inverse = index.long().unique(return_inverse=True)
     with mesh.group.together():
         if len(rows) and not 0 <= rows[0] <= rows[-1] < edges[-1]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .cuts import Cuts, Ints, dense_strides, everywhere, local_shape, memory_order, own_spans
 from .exchanges import Local, mover, slicer
-from .meshes import Mesh
+from .meshes import RankMesh
 
 
-class Layout:
+class TensorLayout:
     """The shape and the strides are those that one process would have. A plain tensor has no cuts.
 
     A block's dimensions lie in the same order in memory, so it has a view wherever the whole would.
@@ -27,7 +27,7 @@ class Layout:
         device: torch.device,
         cuts: Cuts,
     ) -> None:
-        self.mesh: Mesh = mesh
+        self.mesh: RankMesh = mesh
         self.shape, self.strides, self.dtype, self.device, self.cuts = (
             shape,
             strides,
@@ -41,10 +41,10 @@ class Layout:
         self.local_shape = local_shape(shape, cuts, mesh.rank) if cuts else shape
         self.local_strides = dense_strides(self.local_shape, self.order)
 
-    def cut(self, cuts: Cuts, mesh: Mesh | None = None) -> "Layout":
+    def cut(self, cuts: Cuts, mesh: RankMesh | None = None) -> "TensorLayout":
         return layout_of(mesh or self.mesh, self.shape, self.strides, self.dtype, self.device, cuts)
 
-    def dense(self, cuts: Cuts, mesh: Mesh | None = None) -> "Layout":
+    def dense(self, cuts: Cuts, mesh: RankMesh | None = None) -> "TensorLayout":
         """That of a copy."""
         strides = dense_strides(self.shape, self.order)
         return layout_of(mesh or self.mesh, self.shape, strides, self.dtype, self.device, cuts)
@@ -63,10 +63,10 @@ class Layout:
         return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
 
 
-layout_of = lru_cache(maxsize=16384)(Layout)
+layout_of = lru_cache(maxsize=16384)(TensorLayout)
 
 
-def plain_layout(x: Tensor) -> Layout:
+def plain_layout(x: Tensor) -> TensorLayout:
     return layout_of(
         None, tuple(map(int, x.shape)), tuple(map(int, x.stride())), x.dtype, x.device, ()
     )
@@ -76,7 +76,7 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
-def taker(layout: Layout, mesh: Mesh, cuts: Cuts, fill: Any = None) -> Local:
+def taker(layout: TensorLayout, mesh: RankMesh, cuts: Cuts, fill: Any = None) -> Local:
     """From a tensor's block, or a plain tensor, to the block that these cuts give this rank."""
     if layout.cuts == cuts and fill is None:
         return _same
@@ -86,5 +86,5 @@ def taker(layout: Layout, mesh: Mesh, cuts: Cuts, fill: Any = None) -> Local:
     return slicer(layout.shape, cuts, own_spans(cuts, mesh.rank))
 
 
-def gatherer(layout: Layout) -> Local:
+def gatherer(layout: TensorLayout) -> Local:
     return taker(layout, layout.mesh, (everywhere(layout.mesh.size),)) if layout.cuts else _same

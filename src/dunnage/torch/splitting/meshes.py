@@ -14,7 +14,7 @@ _MOST_OPERATORS = 512
 WRAP = "wrap"
 
 
-class Transfer(NamedTuple):
+class BlockTransfer(NamedTuple):
     """From the blocks that the ranks `have` to those that they `want`: axes, each with its spans.
 
     What lies beyond the tensor comes from `fill`, which is WRAP or a boundary's rule as text.
@@ -45,7 +45,7 @@ def _mismatch(peer: int, description: str) -> ValueError:
     )
 
 
-class Mesh:
+class RankMesh:
     """A compiled graph names it by its `number`. Making one is collective."""
 
     def __init__(self, comm: Any, number: int) -> None:
@@ -67,10 +67,10 @@ class Mesh:
         if (known := self._operators.get(text)) is None:
             if len(self._operators) >= _MOST_OPERATORS:
                 self._operators.pop(next(iter(self._operators))).runner.close()
-            known = self._operators[text] = self.new_operator(Transfer(*json.loads(text)))
+            known = self._operators[text] = self.new_operator(BlockTransfer(*json.loads(text)))
         return known
 
-    def new_operator(self, transfer: Transfer) -> Operator:
+    def new_operator(self, transfer: BlockTransfer) -> Operator:
         ends, axes = transfer.distributions(self.size), len(transfer.shape)
         with Meeting(self.group, "an operation on split tensors") as meeting:
             meeting.agreed["the operation on split tensors"] = hash(
@@ -82,14 +82,14 @@ class Mesh:
         return Operator(runner, pattern, False, shapes, ((0,) * axes,) * 2)
 
 
-meshes: list[Mesh] = []
+meshes: list[RankMesh] = []
 
 
-def mesh_of(comm: Comm) -> Mesh:
+def mesh_of(comm: Comm) -> RankMesh:
     """None stands for `dunnage.world()`."""
     own = native(world() if comm is None else comm)
     for mesh in reversed(meshes):
         if mesh.comm is own and mesh.group.is_sound():
             return mesh
-    meshes.append(Mesh(own, len(meshes)))
+    meshes.append(RankMesh(own, len(meshes)))
     return meshes[-1]

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from .cuts import Cut, everywhere
 from .exchanges import Local, mover
-from .meshes import Mesh
+from .meshes import RankMesh
 
 # Up to this many bytes in all, each rank gets every other's terms, which takes one exchange.
 _JOINED_BYTES = 1 << 20
 
 
-def _rows(mesh: Mesh, width: int, *, back: bool = False) -> Local:
+def _rows(mesh: RankMesh, width: int, *, back: bool = False) -> Local:
     """From a row of each rank to all rows. Every width takes the same route."""
     key = (_rows, width, back)
     if key not in mesh.kept:
@@ -20,18 +20,18 @@ def _rows(mesh: Mesh, width: int, *, back: bool = False) -> Local:
     return mesh.kept[key]  # type: ignore[no-any-return]
 
 
-def joined(mesh: Mesh, x: Tensor) -> Tensor:
+def joined(mesh: RankMesh, x: Tensor) -> Tensor:
     """All ranks' tensors, along a new first dimension."""
     return _rows(mesh, x.numel())(x.reshape(1, -1)).view(mesh.size, *x.shape)
 
 
-def from_rank_0(mesh: Mesh, x: Tensor) -> Tensor:
+def from_rank_0(mesh: RankMesh, x: Tensor) -> Tensor:
     first, flat = Cut.at(0, [0, *[1] * mesh.size]), x.reshape(1, -1)
     spread = mover(mesh, tuple(flat.shape), (0, 1), (first,), (everywhere(mesh.size),))
     return spread(flat[: not mesh.rank]).view(x.shape)
 
 
-def summed(mesh: Mesh, x: Tensor) -> Tensor:
+def summed(mesh: RankMesh, x: Tensor) -> Tensor:
     """The sum of all ranks' tensors, in the same layout. `x` is dense, and may be returned."""
     if mesh.size == 1:
         return x

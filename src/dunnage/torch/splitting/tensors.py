@@ -12,7 +12,7 @@ from ...comm import Comm
 from ...profiling import note_gather
 from ..internals import make_wrapper, no_torch_function, restrict_data_assignment
 from .arguments import layout_from_blocks
-from .layouts import Layout, gatherer, layout_of, plain_layout, taker
+from .layouts import TensorLayout, gatherer, layout_of, plain_layout, taker
 from .meshes import meshes
 
 
@@ -29,7 +29,7 @@ class SplitTensor(Tensor):
     """
 
     _block: Tensor
-    _layout: Layout
+    _layout: TensorLayout
     # For a view that had to be a copy: the block that it shows, and the writes to that so far.
     _copied: tuple[Tensor, object] | None = None
     # See `Mesh.history`.
@@ -194,7 +194,7 @@ dispatcher: list[Any] = []
 _UNWRITABLE: Any = (None, None)
 
 
-def wrap(block: Tensor, layout: Layout) -> SplitTensor:
+def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
     x = make_wrapper(
         SplitTensor,
         layout.shape,
@@ -239,7 +239,7 @@ def block_of(x: Tensor) -> Tensor:
     return x._block if type(x) is SplitTensor else x
 
 
-def layout_in(x: Tensor) -> Layout:
+def layout_in(x: Tensor) -> TensorLayout:
     return x._layout if type(x) is SplitTensor else plain_layout(x)
 
 
@@ -264,7 +264,7 @@ def gathered(x: Tensor, purpose: str | None = None) -> Tensor:
         mesh.history = outer
 
 
-def recut_as(x: Tensor, layout: Layout) -> SplitTensor:
+def recut_as(x: Tensor, layout: TensorLayout) -> SplitTensor:
     """A split or plain tensor, with that layout's cuts. It may share the tensor's memory."""
     own = layout_in(x)
     if own.cuts == layout.cuts and type(x) is SplitTensor:
@@ -278,7 +278,7 @@ def recut_as(x: Tensor, layout: Layout) -> SplitTensor:
 
 class _FromLocal(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, block: Tensor, layout: Layout) -> Tensor:
+    def forward(context: Any, block: Tensor, layout: TensorLayout) -> Tensor:
         context.layout = layout
         return wrap(layout.conformed(block.detach()), layout)
 
@@ -315,7 +315,7 @@ class Recut(torch.autograd.Function):
     """A plain tensor becomes split, or a split one gets other cuts."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, layout: Layout, copy: bool = False) -> Tensor:
+    def forward(context: Any, x: Tensor, layout: TensorLayout, copy: bool = False) -> Tensor:
         context.layout = x._layout if type(x) is SplitTensor else None
         result = recut_as(x.detach(), layout)
         return result.clone() if copy else result

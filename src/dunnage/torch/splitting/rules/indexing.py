@@ -8,16 +8,16 @@ from torch import Tensor
 from ..calls import Call, Run, aten, named, rule
 from ..cuts import Cuts, NoRuleError, even_cuts
 from ..id_routes import put_rows, take_rows
-from ..layouts import Layout
+from ..layouts import TensorLayout
 from ..tensors import gathered
 from .labels import along, but, labelled
 
 
-def _is_cut(x: Layout, dim: int) -> bool:
+def _is_cut(x: TensorLayout, dim: int) -> bool:
     return any(cut.dim == dim % x.ndim for cut in x.cuts)
 
 
-def _by_rows(call: Call, x: Layout, dim: int) -> Cuts:
+def _by_rows(call: Call, x: TensorLayout, dim: int) -> Cuts:
     """One box for each rank along that dimension alone: its own, if it has such."""
     own = [cut for cut in x.cuts if len(cut.spans) > 1] or list(x.cuts[:1])
     if len(own) == 1 and (own[0].dim, own[0].period) == (dim, x.shape[dim]):
@@ -25,7 +25,9 @@ def _by_rows(call: Call, x: Layout, dim: int) -> Cuts:
     return even_cuts(x.shape, [dim], [call.mesh.size], x.cuts)
 
 
-def _listed(call: Call, index: Layout, values: Layout | None, dim: int) -> tuple[Any, Cuts]:
+def _listed(
+    call: Call, index: TensorLayout, values: TensorLayout | None, dim: int
+) -> tuple[Any, Cuts]:
     """What takes this rank's share of an index, and the cuts of the values for those."""
     lead = (values, dim) if values is not None and _is_cut(values, dim) else (index, 0)
     (cut,) = _by_rows(call, *lead)
@@ -49,7 +51,13 @@ def index_select(call: Call) -> Run:
 
 
 def _putting(
-    call: Call, x: Layout, index: Layout, values: Layout, dim: int, how: str, with_target: bool
+    call: Call,
+    x: TensorLayout,
+    index: TensorLayout,
+    values: TensorLayout,
+    dim: int,
+    how: str,
+    with_target: bool,
 ) -> Run:
     rows, (take_index, cuts), number = (
         _by_rows(call, x, dim),

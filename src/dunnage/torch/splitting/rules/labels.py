@@ -9,14 +9,16 @@ from torch import Tensor
 
 from ..calls import Call, Run
 from ..cuts import Cuts, NoRuleError, local_shape, recut
-from ..layouts import Layout
+from ..layouts import TensorLayout
 
 # One for each dimension. None is for one that is needed whole, or that is only broadcast.
 Labels = Sequence[Hashable]
 _SIGNATURE = re.compile(r"(\.\.\.)?[A-Za-z]*")
 
 
-def broadcast(layout: Layout, shape: Sequence[int], labels: Labels | None = None) -> list[Hashable]:
+def broadcast(
+    layout: TensorLayout, shape: Sequence[int], labels: Labels | None = None
+) -> list[Hashable]:
     """The labels of an operand that is broadcast to that shape, whose own are by default
     numbers."""
     own, extra = range(len(shape)) if labels is None else labels, len(shape) - layout.ndim
@@ -40,7 +42,9 @@ def _relabelled(cuts: Cuts, source: Labels, target: Labels) -> Cuts:
     )
 
 
-def _lead(call: Call, operands: list[tuple[Layout, Labels]], fixed: bool) -> tuple[Cuts, Labels]:
+def _lead(
+    call: Call, operands: list[tuple[TensorLayout, Labels]], fixed: bool
+) -> tuple[Cuts, Labels]:
     """The cuts of the largest split operand, or the `fixed` first one, and its labels."""
     split = [each for each in operands if each[0].cuts]
     layout, labels = operands[0] if fixed else max(split, key=lambda each: each[0].size)
@@ -70,9 +74,10 @@ def labelled(
         x.size for x in call.results if x is not None
     ):
         raise NoRuleError
-    listed = {n: x if type(x) is not Layout else [x] for n, x in call.tensors().items()}
+    listed = {n: x if type(x) is not TensorLayout else [x] for n, x in call.tensors().items()}
     labels = {
-        n: inputs[n] if type(x) is not Layout else [inputs[n]] for n, x in call.tensors().items()
+        n: inputs[n] if type(x) is not TensorLayout else [inputs[n]]
+        for n, x in call.tensors().items()
     }
     operands = [pair for n in listed for pair in zip(listed[n], labels[n], strict=True)]
     cuts, lead = _lead(call, operands, not outputs)
@@ -82,7 +87,7 @@ def labelled(
             _taker(call, x, _relabelled(cuts, lead, its))
             for x, its in zip(listed[name], labels[name], strict=True)
         ]
-        takers[name] = own[0] if type(given) is Layout else _for_each(own)
+        takers[name] = own[0] if type(given) is TensorLayout else _for_each(own)
     by_place = [takers.get(name) for name in call.names[: len(call.args)]]
     by_name = {name: takers[name] for name in call.kwargs if takers.get(name)}
     results = [
@@ -120,7 +125,7 @@ def labelled(
     return run
 
 
-def _taker(call: Call, layout: Layout, cuts: Cuts) -> Any:
+def _taker(call: Call, layout: TensorLayout, cuts: Cuts) -> Any:
     """None for a plain tensor that is needed whole."""
     return (
         None
@@ -140,7 +145,7 @@ def along(call: Call, *dims: int) -> Run:
     labels = but(ndim, *dims)
     inputs = {}
     for name, x in call.tensors().items():
-        if type(x) is not Layout or x.ndim != ndim:
+        if type(x) is not TensorLayout or x.ndim != ndim:
             raise NoRuleError
         if any(
             label is not None and n != call.results[0].shape[label]
@@ -156,7 +161,7 @@ def by_signature(text: str) -> Callable[[Call], Run]:
     if len(sides) != 2 or not all(_SIGNATURE.fullmatch(each) for side in sides for each in side):
         raise ValueError(f"a signature looks like '...ij,jK->...iK', not like {text!r}")
 
-    def labels(term: str, layout: Layout) -> list[Hashable]:
+    def labels(term: str, layout: TensorLayout) -> list[Hashable]:
         letters = term.removeprefix("...")
         leading = layout.ndim - len(letters)
         if leading < 0 or (leading and letters == term):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..calls import Call, Run, aten, composed, named, rule
 from ..cuts import NoRuleError, cut_alike, recut
 from ..gathering import written_names
-from ..layouts import Layout
+from ..layouts import TensorLayout
 from ..tensors import gathered, wrap
 from .labels import broadcast, labelled
 
@@ -27,7 +27,7 @@ _UNTAGGED = named(
 @rule(*_UNTAGGED)
 def pointwise(call: Call) -> Run:
     shape, writes = call.results[0].shape, bool(written_names(call.operation))
-    if not all(type(x) is Layout for x in call.tensors().values()):
+    if not all(type(x) is TensorLayout for x in call.tensors().values()):
         raise NoRuleError
     first = call.args[0]
     if writes and not first.cuts:
@@ -69,7 +69,7 @@ def rule_by_functional(operation: Any, rule_for: Callable[[Any], Any]) -> Any:
 
     def planned(call: Call) -> Run:
         target = call[names[0]]
-        if type(target) is not Layout or (target.shape, target.dtype) != (
+        if type(target) is not TensorLayout or (target.shape, target.dtype) != (
             call.results[0].shape,
             call.results[0].dtype,
         ):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..calls import Call, Run, aten, named, rule
 from ..cuts import NoRuleError
-from ..layouts import Layout
+from ..layouts import TensorLayout
 from .labels import broadcast, by_signature, labelled
 
 for _name, _signature in {
@@ -84,7 +84,7 @@ def attention(call: Call) -> Run:
     run = labelled(call, inputs, [inputs["query"], *[None] * len(others)])
 
     def blank(like: Any) -> Any:
-        if not isinstance(like, Layout):
+        if not isinstance(like, TensorLayout):
             return like
         return torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...internals import is_being_traced, without_modes
 from ..calls import Call, Run, aten, named, rule
 from ..cuts import Cut, NoRuleError, simple_cuts
-from ..layouts import Layout
+from ..layouts import TensorLayout
 from .reductions import wide
 from .windows import Span, Windows
 
@@ -36,7 +36,7 @@ _NAMES = [
 
 
 class _Resampling:
-    def __init__(self, call: Call, x: Layout, shape: Any) -> None:
+    def __init__(self, call: Call, x: TensorLayout, shape: Any) -> None:
         name = call.operation.overloadpacket.__name__.removesuffix("_backward")
         self._operation, self._call, self._x = getattr(aten, name).default, call, x
         self._count = count = int(name.partition("d_aa")[0].removesuffix("d")[-1])

@@ -12,11 +12,11 @@ from ...internals import without_dispatch
 from ..calls import Call, Run, aten, composed, named, rule
 from ..cuts import Cut, Cuts, Ints, NoRuleError, are_simple, own_spans
 from ..gathering import as_copied_view
-from ..layouts import Layout, gatherer, taker
+from ..layouts import TensorLayout, gatherer, taker
 from ..tensors import SplitTensor, wrap
 
 
-def _viewing(call: Call, cuts: Cuts, local: Callable[[Tensor, Layout], Tensor]) -> Run:
+def _viewing(call: Call, cuts: Cuts, local: Callable[[Tensor, TensorLayout], Tensor]) -> Run:
     layout = call.results[0].cut(cuts, call.mesh)
 
     def run(x: SplitTensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -107,7 +107,7 @@ def reshape(call: Call) -> Run:
     return _viewing(call, cuts, lambda x, layout: x.view(layout.local_shape))
 
 
-def _all_blocks_have_views(old: Layout, new: Layout) -> bool:
+def _all_blocks_have_views(old: TensorLayout, new: TensorLayout) -> bool:
     """After a slice with a step, the whole's rows may follow each other evenly, and a block's
     not."""
     starts = {math.prod(new.shape[:dim]) for dim in range(new.ndim + 1)}

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..calls import Call
 from ..cuts import Cut, Cuts, Ints, NoRuleError, own_spans, simple_cuts
 from ..exchanges import Local, mover
-from ..layouts import Layout
+from ..layouts import TensorLayout
 
 Span = tuple[int, int]
 
@@ -30,7 +30,7 @@ class Windows:
     def __init__(
         self,
         call: Call,
-        x: Layout,
+        x: TensorLayout,
         shape: Ints,
         count: int,
         free: Sequence[int],
@@ -77,7 +77,7 @@ class Windows:
         self.idle = 0 in self.window.local_shape
         self._beyond = any(a < 0 or b > cut.period for cut in wanted for a, b in cut.spans)
 
-    def taker(self, layout: Layout | None = None) -> Local:
+    def taker(self, layout: TensorLayout | None = None) -> Local:
         """Beyond the tensor lie zeros."""
         return self._call.taker(layout or self._x, self.wanted, 0 if self._beyond else None)
 
