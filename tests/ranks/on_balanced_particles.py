@@ -60,6 +60,7 @@ CLOUDS = {
     "a speck and far strays": lambda r: np.r_[
         r.normal(2, 1e-9, (3998, 3)), [[0, 0, np.inf], [0, 0, -1e200]]
     ],
+    "all scales": lambda r: 10.0 ** r.uniform(-40, 0, (4000, 1)) * np.ones(3),
     "a plane": lambda r: r.random((4000, 3)) * [0, 1, 1],
     "a crystal": lambda r: np.indices((12, 12, 12)).reshape(3, -1).T / 3,
 }
@@ -178,14 +179,19 @@ def test_a_mistake_in_a_sum_raises_on_all(comm):
     last = world.rank == world.size - 1
     for bad, words in [
         (good | {"position": np.full((1, 3), np.nan)}, "NaN"),
+        (good | {"position": np.full((1, 3), np.inf)}, "finite"),
+        (good | {"mark": [2**60]}, "integers"),
         (good | {"mark": [1.0, 2]}, "one length"),
         ({"position": good["position"]}, "no field"),
         *[(good | {"mark": np.ones(1, "f4")}, "the fields in use")] * (world.size > 1),
     ]:
-        with pytest.raises((TypeError, ValueError), match=words):
+        with pytest.raises((TypeError, ValueError, OverflowError), match=words):
             near(bad if last else good)
     with pytest.raises(ValueError, match="array 1 has the shape"):
         near.migrate(good["position"], np.ones(1 + last))
+    for dtype in object, np.dtypes.StringDType():
+        with pytest.raises(TypeError, match=r"(?i)object|string"):
+            near.migrate(good["position"] + 9, np.array(["H"], dtype))
     with pytest.raises(TypeError, match="its own ghosts"):
         near(good, good)
     with pytest.raises(TypeError, match="cannot be pickled"):

@@ -29,6 +29,8 @@ SPELLINGS = {
     "blocks": blocks,
     "nested blocks": lambda rows: [each.tolist() for each in blocks(rows)],
     "meshio": lambda rows: [SimpleNamespace(type="cell", data=each) for each in blocks(rows)],
+    "named blocks": lambda rows: [("cell", each) for each in blocks(rows)],
+    "masked rows": lambda rows: list(np.ma.masked_equal(padded(rows).astype("u4"), 2**32 - 1)),
     "mapping": lambda rows: {str(n): each for n, each in enumerate(blocks(rows))},
 }
 
@@ -58,12 +60,19 @@ def test_each_rank_gets_the_elements_of_its_points(comm, spelling, partitioned):
             assert found.tolist() == padded(rows)[own].tolist()
 
 
+def test_a_polyhedron_is_one_element():
+    cells = SimpleNamespace(type="polyhedron4", data=[[[0, 1, 2], [0, 1, 3], [1, 2, 3], [0, 2, 3]]])
+    for given in cells, [cells]:
+        assert dn.Halo.from_graph(given).elements.tolist() == [[0, 1, 2, 3]]
+
+
 @pytest.mark.parametrize(
     ("elements", "words"),
     [
         ([[0, 1], [-2]], "names point -2"),
         ([[1, 2, 3], [1, 2]], "subtract 1"),
         ([[0, 1], [0.5]], "must hold integers"),
+        ([[[[0, 1], [1, 2]]]], "a flat row"),
         ([0, 1], "a row of ids"),
         (np.array([[2**63, 0]], "u8"), "63 bits"),
     ],

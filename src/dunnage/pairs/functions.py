@@ -242,7 +242,7 @@ class _DomainFunction(NearFunction):
         stream: StreamLike = None,
         **constants: Constant,
     ) -> Any:
-        with self._ghosts.meeting() as meeting:
+        with self._ghosts.meeting("a sum") as meeting:
             if ghosts is not None:
                 raise TypeError("a sum within a Domain brings its own ghosts")
             own = SetArrays(bodies, "bodies")
@@ -250,6 +250,7 @@ class _DomainFunction(NearFunction):
             # This checks `out`, and the routes need not follow the stream after it.
             processor, results = _prepared([own], traced, dtype, stream, out)
             processor.wait()
+            own.check_integers(processor)
             used = {key: own.arrays[key] for key in own.fields.used}
             meeting.agreed["the fields in use"] = [
                 (k, x.dtype.name, x.shape[1:]) for k, x in used.items()

@@ -110,12 +110,15 @@ class SetArrays(SetShapes):
     def used(self) -> list[Any]:
         return [self.arrays[key] for key in self.fields.used]
 
-    def move_into(self, processor: Processor, rows: Rows) -> Rows:
+    def check_integers(self, processor: Processor) -> None:
         for key, array in zip(self.fields.used, self.used(), strict=True):
             if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and array.size:
                 values = asarray(array, "cpu", processor.stream)
                 if max(int(values.max()), -int(values.min())) > 1 << 53:
                     raise OverflowError(f"the field {key!r} holds integers that a float64 cannot")
+
+    def move_into(self, processor: Processor, rows: Rows) -> Rows:
+        self.check_integers(processor)
         places = self.fields.used.items()
         move_in(
             processor,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..comm import Meeting
-from ..memory import StreamLike, View
+from ..memory import StreamLike, View, view_of
 from .domain import Domain
 from .route import Route
 
@@ -34,9 +34,10 @@ class KeptGhosts:
         self._kept: Kept | None = None
 
     @contextmanager
-    def meeting(self) -> Iterator[Meeting]:
+    def meeting(self, call: str) -> Iterator[Meeting]:
         """An error in the body is raised on all ranks. The body ends with `check`."""
         with Meeting(self._domain._group) as meeting:
+            meeting.agreed["the call"] = call
             yield meeting
         if meeting.flags:
             self._kept = None
@@ -46,6 +47,8 @@ class KeptGhosts:
         positions.processor.wait()
         fits = kept is not None and kept.kind == positions.kind
         meeting.flags = not (fits and positions.are_near(kept.before, self._leeway))  # type: ignore[union-attr]
+        if meeting.flags:
+            positions.check_finite()
 
     def routes(self, position: Any) -> Kept:
         """After a meeting. The particles may lie anywhere."""
@@ -71,14 +74,14 @@ class KeptGhosts:
 
     def migrate(self, fields: Sequence[Any], stream: StreamLike) -> Sequence[Any]:
         """The first field has the positions. They move only if the routes must be made anew."""
-        with self.meeting() as meeting:
+        with self.meeting("migrate") as meeting:
             self.check(meeting, fields[0], stream)
             meeting.agreed["the number of arrays to migrate"] = len(fields)
             for number, field in enumerate(fields[1:], 1):
-                if tuple(shape := getattr(field, "shape", ()))[:1] != (len(fields[0]),):
+                if (shape := view_of(field).shape)[:1] != (len(fields[0]),):
                     raise ValueError(
                         f"there are {len(fields[0]):,} positions, but array {number} has the shape "
-                        f"{tuple(shape)}"
+                        f"{shape}"
                     )
         if self._kept is not None and self._kept.home is None:
             return fields

@@ -14,6 +14,7 @@ import dunnage as dn
 torch = pytest.importorskip("torch")
 from like_one_process import assert_close, compare, random, split, whole  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import dunnage.torch as dt  # noqa: E402
@@ -234,11 +235,32 @@ def test_targets_that_differ_are_refused_but_not_for_their_rounding(wrapped, pla
     loss, entropy = wrapped(nn.functional.mse_loss), wrapped(nn.functional.cross_entropy)
     assert_close(loss(ours, x.sin() * (1 + 1e-15 * last)), loss(x, x.sin()))
     with pytest.raises(ValueError, match=r"such as a target, differs.*dt\.replicate"):
-        loss(ours, x.roll(int(last), 2))
+        loss(split(x, 2), x.roll(int(last), 2))
     assert_close(entropy(ours, labels), entropy(x, labels))
     labels[0, 0] = (labels[0, 0] + last) % 3
     with pytest.raises(ValueError, match=r"such as a target, differs"):
-        entropy(ours, labels)
+        entropy(split(x, 2), labels)
+
+
+def test_a_target_from_rank_0_and_an_operand_that_is_not_read_pass(platform):
+    x, target = random(2, 9, 9, device=platform), torch.zeros(2, 9, 9).double().to(platform)
+    for step in range(3):
+        # As after a broadcast, only rank 0 knows of the write.
+        (target if world.rank == 0 else target.data).fill_(step)
+        assert_close((split(x, 1) - target).sum(), (x - step).sum())
+    assert_close(torch.baddbmm(x + world.rank, split(x, 1), x, beta=0), x @ x)
+
+
+def test_forward_mode(platform):
+    x, tangent, factor = random(3, 5, 9, device=platform)
+    with forward_ad.dual_level():
+        ours, theirs = (
+            forward_ad.unpack_dual(
+                (forward_ad.make_dual(f(x), f(tangent)) * factor).roll(1, 1).sum(1)
+            )
+            for f in (partial(split, dims=1), torch.clone)
+        )
+        assert_close(ours.tangent, theirs.tangent)
 
 
 @pytest.mark.parametrize(
@@ -277,6 +299,7 @@ def test_one_ranks_own_operation_never_meets_another_of_the_others(first, others
         (lambda x: split(x, 2).numpy(), TypeError, "full_tensor"),
         (lambda x: torch.from_dlpack(split(x, 2)), TypeError, "full_tensor"),
         (lambda x: setattr(x, "data", split(x, 2)), RuntimeError, "incompatible tensor type"),
+        (lambda x: split(x.to("meta"), 2), TypeError, "on meta"),
         (lambda x: dt.replicate(x), TypeError, "Module"),
         (lambda x: dt.register_rule(torch.ops.aten.sin, "i-j"), ValueError, "signature"),
     ],

@@ -110,12 +110,20 @@ def histograms(
                 (sums.of(i64) + (row * _BINS + at)).relaxed("add", own)
 
 
+def _edges(low: float, high: float) -> NDArray[np.float64]:
+    edges = np.linspace(low, high, _BINS + 1).clip(low, high)
+    if low <= 0 < high:
+        # Zero gets a bin to itself, since narrowing down to it would take 180 passes.
+        edges[1:3] = 0, np.nextafter(0, 1)
+    return np.sort(edges)
+
+
 class _Search:
     """For the cut of one node along one axis. `edges` are those of its next histogram."""
 
     def __init__(self, ranks: int, low: float, high: float) -> None:
         self._ranks, self._below, self.done = ranks, 0, False
-        self.edges = np.linspace(low, high, _BINS + 1).clip(low, high)
+        self.edges = _edges(low, high)
         # Rising places, and the weight that lies below each.
         self._places, self._weights = np.empty(0), np.empty(0, np.int64)
 
@@ -128,9 +136,9 @@ class _Search:
         at = np.clip(np.searchsorted(weights, self._wanted, "right") - 1, 0, _BINS - 1)
         low, high = self.edges[at : at + 2]
         # Particles that have one coordinate cannot be parted.
-        tied = high - low <= self.spread() * 2**-30 or np.nextafter(low, high) == high
+        tied = np.nextafter(low, high) == high
         self.done = bool(tied or sums[at] <= max(heaviest, self.part * _TOLERANCE))
-        self.edges = np.linspace(low, low if self.done else high, _BINS + 1).clip(low, high)
+        self.edges = _edges(low, low if self.done else high)
         self._below = weights[at]
 
     def spread(self) -> float:

@@ -101,6 +101,11 @@ class Positions:
         self._run(find_moved, places, leeway, address, **self.structure)
         return not alarm[0]
 
+    def check_finite(self) -> None:
+        # An infinity or a NaN is not near itself.
+        if not self.are_near(self.noted(), 0):
+            raise self.unusable(finite=True)
+
     def by_owner(self) -> tuple[dict[int, int], Callable[[], Sorted]]:
         """How many go to each rank, and what wraps and sorts them."""
         view, count, gpu = self.view, self.count, self.view.gpu
@@ -163,11 +168,11 @@ class Positions:
         self.processor.wait()
         return Sorted(order, counts, count, notes[-1], earlier), runs
 
-    def unusable(self) -> ValueError:
+    def unusable(self, *, finite: bool = False) -> ValueError:
         """The error for the first position that a kernel has noted."""
         values = asarray(cast(Array, self.view), "cpu").reshape(self.count, -1).astype(float)
-        bad = np.isnan(values) | (np.isinf(values) & self._periodic)
-        why = "; positions must be numbers, and finite along periodic axes"
+        bad = np.isnan(values) | (np.isinf(values) & (finite or self._periodic))
+        why = "; positions must be numbers, and finite" + " along periodic axes" * (not finite)
         if not bad.any():
             lows, highs = self.parts.own.T
             bad = (values < lows) | ((values >= highs) & (highs < np.inf))

@@ -69,7 +69,9 @@ def _prepare(
 
 def _rows(views: Sequence[View]) -> tuple[tuple[int, ...], str]:
     forms = [describe(view, 0, 1, "a field", False)[1] for view in views]
-    plain = (view.dtype.isnative and not view.dtype.names for view in views)
+    plain = (
+        view.dtype.isnative and not (view.dtype.names or view.dtype.hasobject) for view in views
+    )
     sizes = (math.prod(view.shape[1:]) * view.dtype.itemsize for view in views)
     return tuple(map(operator.mul, sizes, plain)), description_of(FORWARD, forms)
 

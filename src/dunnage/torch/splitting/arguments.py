@@ -30,6 +30,10 @@ def _checked(
     with mesh.group.together() as agreed:
         if not isinstance(x, Tensor) or hasattr(x, "_block") or x.layout is not torch.strided:
             raise TypeError(f"only a plain, dense tensor can be split, not a {type(x).__name__}")
+        if x.device.type not in ("cpu", "cuda"):
+            raise TypeError(
+                f"only a tensor on the CPU or a CUDA GPU can be split, not on {x.device}"
+            )
         listed = _listed(dims, "each of dims")
         if not listed or not all(-x.dim() <= dim < x.dim() for dim in listed):
             raise ValueError(

@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ..internals import backward_pass, is_being_traced
+from ..internals import backward_pass
 from .exchanges import registered
 from .meshes import RankMesh, meshes
 from .sums import from_rank_0
@@ -109,8 +109,10 @@ def check_weight(mesh: RankMesh, x: Tensor) -> None:
         _checked(x, mesh.number)
 
 
-def _check_input(x: Tensor, mesh: int) -> None:
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+def _check_input(x: Tensor, mesh: int, use: int) -> None:
+    """Once for each use and shape after each `split`. All ranks can tell that alike."""
+    seen = meshes[mesh].inputs_checked
+    if (use, x.shape) in seen or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     own, name = meshes[mesh], f"a plain tensor of shape {tuple(x.shape)}, such as a target,"
     try:
@@ -124,24 +126,17 @@ def _check_input(x: Tensor, mesh: int) -> None:
         gap, size = (each.nan_to_num(0, 0, 0).to(wide).norm() for each in (x - first, first))
         close = gap <= size * torch.finfo(x.dtype).eps ** 0.5
         check_equal(own, {name: bool(close) and torch.equal(x.isfinite(), first.isfinite())})
+    seen.add((use, x.shape))
 
 
 _input_checked = registered(
-    "input_checked", "(Tensor x, int mesh) -> ()", _check_input, lambda x, mesh: None
+    "input_checked", "(Tensor x, int mesh, int use) -> ()", _check_input, lambda *_: None
 )
 
 
 def check_inputs(mesh: RankMesh) -> None:
     """The running operation takes each rank's block of a plain tensor, from that rank's copy."""
-    inputs, mesh.unchecked = mesh.unchecked, ()
-    for x in inputs if backward_pass() < 0 else ():
-        if x.requires_grad or x.numel() < 2:
-            continue
-        if is_being_traced(x):
-            _input_checked(x, mesh.number)
-            continue
-        seen = vars(x.untyped_storage()).setdefault("_dunnage_inputs", {})
-        place = mesh.number, x.storage_offset(), x.shape, x.stride()
-        if seen.get(place) != (version := 0 if x.is_inference() else x._version):
-            _check_input(x, mesh.number)
-            seen[place] = version
+    (inputs, name), mesh.unchecked = mesh.unchecked, ((), 0)
+    for number, x in enumerate(inputs) if backward_pass() < 0 else ():
+        if not x.requires_grad and x.numel() > 1:
+            _input_checked(x, mesh.number, name + number)

@@ -36,6 +36,8 @@ class _Known(NamedTuple):
     writes: bool
     # A hash of the call that is equal on all ranks, or None for a copy.
     name: int | None
+    # Whether its first plain operand may hold anything, as for `addmm` or `index_copy`.
+    unread: bool
 
 
 def _described(x: Any, plain: list[Tensor], exact: bool) -> Any:
@@ -100,11 +102,11 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = known.run(*args, **kwargs)
     else:
         mesh.history = history = _history(known.name, args)
-        mesh.unchecked = plain
+        mesh.unchecked = plain[known.unread :], known.name or 0
         try:
             result = known.run(*args, **kwargs)
         finally:
-            mesh.history, mesh.unchecked = None, ()
+            mesh.history, mesh.unchecked = None, ((), 0)
         for x in result if type(result) in (tuple, list) else (result,):
             if type(x) is SplitTensor:
                 x._history = history
@@ -120,6 +122,12 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 dispatcher.append(dispatch)
+
+
+def _without_values(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A result on the meta device has nothing to split. Forward mode finds shapes in this way."""
+    stand_in = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    return operation(stand_in, *args, **kwargs)
 
 
 def _history(name: int | None, args: Any) -> int:
@@ -154,13 +162,17 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
         and all(x.size for x in layouts if x.cuts)
         and not any(x is NoRuleError for x in leaves)
     )
-    if rule is None and has_kernel(operation.name(), "CompositeImplicitAutograd"):
+    if kwargs.get("device") == torch.device("meta"):
+        run = partial(_without_values, operation)
+    elif rule is None and has_kernel(operation.name(), "CompositeImplicitAutograd"):
         run = operation.decompose
     elif rule is not None and usual:
         with contextlib.suppress(NoRuleError):
             run = rule(Call(operation, mesh, args, kwargs))
     writes = bool(written_names(operation)) and torch.Tag.inplace_view not in operation.tags
-    return _Known(run, mesh, writes, _name(operation, leaves))
+    first = args[0] if args else None
+    unread = type(first) is TensorLayout and first.mesh is None and not _takes_any_number(operation)
+    return _Known(run, mesh, writes, _name(operation, leaves), unread)
 
 
 def _note_writes(written: list[Tensor]) -> None:

@@ -58,8 +58,10 @@ class RankMesh:
         # A hash of the running operation and of those that gave its operands. Exchanges carry it,
         # so that one rank's `x.sum()` cannot meet the others' `y.sum()`.
         self.history: int | None = None
-        # The running operation's plain operands, to be compared if it takes a block of any.
-        self.unchecked: Sequence[Any] = ()
+        # The running operation's plain operands, to be compared if it takes a block of any, and a
+        # hash of that operation.
+        self.unchecked: tuple[Sequence[Any], int] = ((), 0)
+        self.inputs_checked: set[Any] = set()
         self.sources = itertools.count(1)
 
     def operator(self, text: str) -> Operator:

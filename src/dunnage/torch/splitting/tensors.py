@@ -211,6 +211,7 @@ def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
 
 def as_source(x: SplitTensor) -> SplitTensor:
     """One that the program has made from plain values. It is like no other."""
+    x._layout.mesh.inputs_checked.clear()
     x._history = next(x._layout.mesh.sources)
     return x
 
