@@ -33,7 +33,7 @@ from typing import TYPE_CHECKING
 from .comm import Comm
 from .memory import Array, ArrayT, DtypeLike, Index, Ints, StreamLike
 from .packing import Selectable, Selection
-from .routes import Boundary, Box, FieldLike, Lengths, Width
+from .routes import Boundary, Box, Elements, FieldLike, Lengths, Width
 from .sharded import Devices, Shares, Sliced
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ __all__ = [
     "Constant",
     "Devices",
     "DtypeLike",
+    "Elements",
     "FieldLike",
     "Index",
     "Ints",

@@ -8,7 +8,7 @@ from .domain import Domain, Lengths
 from .fields import Field, FieldLike
 from .framework_arguments import field_parts, handle_of
 from .halo import Halo
-from .halo_constructors import Width
+from .halo_constructors import Elements, Width
 from .kept_ghosts import KeptGhosts
 from .operators.handles import Handle
 from .operators.operator import Operator, OperatorRequest, dense_view, operator_numbered
@@ -33,6 +33,7 @@ __all__ = [
     "Closing",
     "Communicator",
     "Domain",
+    "Elements",
     "ExchangePlan",
     "Field",
     "FieldLike",

@@ -35,8 +35,9 @@ class _Cells(Protocol):
     def data(self) -> Array: ...
 
 
-# Elements of one kind.
-Block: TypeAlias = Array | Sequence[Sequence[int]] | _Cells
+_Block: TypeAlias = Array | Sequence[Ints] | _Cells
+# Rows of point ids, or several blocks of them.
+Elements: TypeAlias = _Block | Sequence[_Block] | Mapping[str, _Block]
 
 
 @part_of("Halo")
@@ -143,7 +144,7 @@ class HaloConstructors(Geometry):
     @classmethod
     def from_graph(
         cls,
-        elements: Array | Sequence[Ints] | Sequence[Block] | Mapping[str, Block],
+        elements: Elements,
         owner: Ints | int | None = None,
         comm: Comm = None,
         *,
