@@ -23,6 +23,7 @@
 - `Sliced`: an array with a shape that is reached by slicing alone, as h5py's and zarr's are.
 - `StreamLike`: a stream of Dunnage, CuPy or PyTorch, any with `__cuda_stream__`, a handle, or None.
 - `Width`: one number of ghosts, or for each axis a number or a (low, high) pair.
+- `Elements`: a mesh's rows of point ids, which may be ragged, or several blocks of such rows.
 
 A result is `Any` only where a value decides its type, as a device's name does for `empty`.
 """
