@@ -24,9 +24,7 @@ from ..routes import (
     read_settings,
     settings_text,
 )
-from .operations import OPERATIONS, call
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from .operations import CHANNELS_LAST, OPERATIONS, call
 
 
 def pad(halo: Halo, x: Tensor | Field[Tensor], boundary: Boundary = 0, axis: int = 0) -> Tensor:
@@ -121,7 +119,7 @@ def allreduce(comm: Communicator, x: Tensor) -> Tensor:
 
 @torch.library.custom_op("dunnage::unwrapped", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _unwrapped(total: Tensor, rough: Tensor) -> Tensor:
-    """A sum of integers, once the same sum in floats has shown that it did not wrap around."""
+    """Return a sum of integers, after checking against the sum in floats for overflow."""
     if not (total.is_cuda and torch.cuda.is_current_stream_capturing()):
         check_unwrapped(total.numpy(force=True), rough.numpy(force=True))
     return total.clone()
@@ -169,9 +167,9 @@ def _arguments(name: str, operator: Operator, x: Any, axis: int, parts: Any) -> 
     if name in ("fold", "reverse"):
         have, want = want, have
     last = (
-        ndim in _CHANNELS_LAST
+        ndim in CHANNELS_LAST
         and not x.is_contiguous()
-        and x.is_contiguous(memory_format=_CHANNELS_LAST[ndim])
+        and x.is_contiguous(memory_format=CHANNELS_LAST[ndim])
     )
     return have, want, start, settings, last
 
@@ -185,7 +183,7 @@ def _settings(
 
 
 def constant(value: Any) -> Any:
-    """The compiler would take a number that changes for a variable, which text cannot hold."""
+    """Make torch.compile specialise on numbers. They go into text, so they cannot be symbolic."""
     if isinstance(value, (list, tuple)):
         return tuple([constant(each) for each in value])
     if isinstance(value, (np.ndarray, np.generic, Tensor)):

@@ -20,7 +20,7 @@ from ..memory import torch_parts
 
 _core = torch._C
 
-# Unlike an autograd.Function, each transform of torch.func comes to one of these by itself.
+# Unlike an autograd.Function, this is called separately for each level of torch.func transforms.
 SingleLevelFunction: Any = _SingleLevelFunction
 single_level: Any = enable_single_level_autograd_function
 
@@ -53,12 +53,12 @@ CANNOT_FAKE = (
     NotImplementedError,
 )
 FakeMode = fake_tensor.FakeTensorMode
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_being_traced(x: Any) -> bool:
     """Whether a compiler, or any other mode, must see what is done to this plain tensor."""
-    return bool(mode_count()) or type(x) not in _PLAIN
+    return bool(mode_count()) or type(x) not in PLAIN_TYPES
 
 
 _USUAL_KEYS = (
@@ -79,6 +79,7 @@ def has_dual_level() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
+# Fail at import if this PyTorch lacks the attribute.
 has_dual_level()
 
 
@@ -95,14 +96,14 @@ def break_graph_if_assigned(names: tuple[str, ...]) -> None:
 def _break_if_assigned(context: Any) -> None:
     names = set(context.get_local("names").as_python_constant())
     effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-    # What the graph has itself made has no source, and no pair function can see it.
+    # An object that the graph itself made has no source, and no pair function can see it.
     changed = [each for each in effects.id_to_variable.values() if each.source is not None]
     for each in filter(effects.is_modified, changed):
         assigned = set(effects.store_attr_mutations.get(each, ()))
         if "cell_contents" in assigned:
             assigned = {getattr(each, "local_name", None) or getattr(each.source, "local_name", "")}
         elif not assigned:
-            # A list or a dict goes by the last name on the way to it.
+            # A list or a dict is known by the last name in its access path.
             path = each.source.name
             assigned = set(re.findall(r"[A-Za-z_]\w*", path() if callable(path) else path)[-1:])
         if read := names & assigned:
@@ -124,6 +125,6 @@ def restrict_data_assignment(allowed: Callable[[Any, Any], bool]) -> None:
 
 
 def keep_in_order(operation: Any) -> None:
-    """The compiler then never drops, merges or moves it."""
+    """Stop the compiler from dropping, merging or reordering calls of the operation."""
     _register_effectful_op(operation, _EffectType.ORDERED)
     torch.fx.node.has_side_effect(operation)

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from ..memory import torch_stream, view_of, word_at
 from ..routes import Handle, OperatorRequest, linear_part, operator_numbered
 from .internals import (
+    PLAIN_TYPES,
     UNUSUAL_KEYS,
     SingleLevelFunction,
     below_autograd,
@@ -38,9 +39,7 @@ _SCHEMA = (
     "(Tensor x, Tensor handle, SymInt[] have, SymInt[] want, int axis, str settings, "
     "bool channels_last) -> Tensor"
 )
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Shape = Sequence[int]
 
@@ -51,8 +50,8 @@ OPERATIONS: dict[str, Any] = {}
 def _new_result(x: Tensor, want: Shape, axis: int, channels_last: bool) -> Tensor:
     shape = x.shape
     shape = (*shape[:axis], *want, *shape[axis + len(want) :])
-    if channels_last and len(shape) in _FORMATS:
-        layout = _FORMATS[len(shape)]
+    if channels_last and len(shape) in CHANNELS_LAST:
+        layout = CHANNELS_LAST[len(shape)]
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
     return x.new_empty(shape)
 
@@ -76,7 +75,7 @@ def _run(
         raise
     places = (ordinal, source & 15, target & 15) if ordinal >= 0 else None
     key = (transposed, x.shape, x.stride(), x.dtype, places, *want, axis, settings, channels_last)
-    # A storage may have been shrunk under its tensor, which only a new key's checks would notice.
+    # The storage may have shrunk under its tensor, and that is checked only for a new key.
     key += (x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize,)
     operator.run(
         key,
@@ -89,7 +88,7 @@ def _run(
     return result
 
 
-def _shaped(
+def _fake(
     name: str,
     x: Tensor,
     handle: Tensor,
@@ -112,19 +111,19 @@ def _shaped(
 
 
 class Linear(SingleLevelFunction):
-    """Each transform of torch.func comes here by itself, as for PyTorch's own operations."""
+    """The derivatives. Each level of torch.func calls this separately, as for a built-in."""
 
     @staticmethod
     def forward(
         context: Any, name: str, modes: Any, x: Tensor, handle: Tensor, rest: Any
     ) -> Tensor:
-        # Hooks may copy or round what is saved.
+        # Saved-tensor hooks may copy or round a tensor, so the handle is also kept directly.
         context.call, context.handle = (name, *rest), handle
-        # So a checkpoint repeats this call on every rank, whatever else a rank has saved.
+        # Saving it makes a checkpoint recompute this call on every rank, whatever else was saved.
         context.save_for_backward(handle)
         if modes is None:
             return _run(name in _TRANSPOSED, x, handle, *rest)
-        # The transforms further out are still recording.
+        # The outer transforms are still recording.
         with torch.set_grad_enabled(modes[1]), set_forward_mode(modes[2]):
             return _below_autograd(name, modes[0], x, handle, *rest)
 
@@ -145,19 +144,20 @@ class Linear(SingleLevelFunction):
 def call(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
     result = _dispatched(name, x, handle, rest)
     if not result.requires_grad and saving_hooks(False):
-        # A checkpoint stops repeating at the last tensor that was saved, on each rank by itself.
+        # A checkpoint stops recomputing at its last saved tensor, which may differ between ranks.
+        # Saving a dummy here makes every rank recompute this call.
         with torch.enable_grad():
             torch.empty(0, device="cpu", requires_grad=True).exp()
     return result
 
 
 def _dispatched(name: str, x: Tensor, handle: Tensor, rest: tuple[Any, ...]) -> Tensor:
-    """Where nothing but autograd is watching, this passes the dispatcher by, at half the cost."""
+    """If only autograd is active, bypass the dispatcher, which halves the cost."""
     if mode_count():
         # A tracer must be told that this is a constant.
         handle = torch.ops.aten.lift_fresh.default(handle) if type(handle) is Tensor else handle
     elif (
-        type(x) in _PLAIN_TYPES
+        type(x) in PLAIN_TYPES
         and not dispatch_keys(x).raw_repr() & UNUSUAL_KEYS
         and not has_dual_level()
         and not (is_transforming() or is_tracing())
@@ -173,14 +173,14 @@ def _below_autograd(name: str, keys: Any, *arguments: Any) -> Tensor:
     before = len(tracer.tracer.graph.nodes) if tracer else 0
     result = below_autograd(OPERATIONS[name], keys, *arguments)
     if tracer:
-        # Within a checkpoint, each rank's compiler would decide for itself to repeat the call.
+        # In a checkpoint, each rank's compiler would decide alone whether to recompute the call.
         nodes = tracer.tracer.graph.nodes
         for node in islice(reversed(nodes), len(nodes) - before):
             node.meta.pop("recompute", None)
     return result
 
 
-def _recorded(name: str, keys: Any, x: Tensor, handle: Tensor, *rest: Any) -> Tensor:
+def _autograd_kernel(name: str, keys: Any, x: Tensor, handle: Tensor, *rest: Any) -> Tensor:
     recording = torch.is_grad_enabled()
     if not (x.requires_grad and recording) and not has_dual_level():
         return _below_autograd(name, keys, x, handle, *rest)
@@ -210,8 +210,8 @@ def register_all() -> None:
         )
         OPERATIONS[name] = operation = getattr(torch.ops.dunnage, name).default
         library.impl(name, partial(_run, name in _TRANSPOSED), "CompositeExplicitAutograd")
-        library.impl(name, partial(_recorded, name), "Autograd", with_keyset=True)
-        torch.library.register_fake(operation, partial(_shaped, name), lib=library)
+        library.impl(name, partial(_autograd_kernel, name), "Autograd", with_keyset=True)
+        torch.library.register_fake(operation, partial(_fake, name), lib=library)
         torch.library.register_vmap(operation, partial(_batched, name), lib=library)
         keep_in_order(operation)
 

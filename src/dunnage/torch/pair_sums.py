@@ -103,7 +103,7 @@ def _forms(tensors: dict[str, Tensor], skipped: int) -> tuple[Any, ...]:
     return tuple([(key, tuple(t.shape[skipped:]), t.dtype) for key, t in tensors.items()])
 
 
-def _shaped(
+def _new_result(
     x: Tensor, other: Any, count: int, width: int, problem: str, mode: int, text: Any = None
 ) -> Tensor:
     return x.new_empty(x.shape if mode == GRADIENT else (count, width))
@@ -119,7 +119,7 @@ def _run(
     text: Tensor | None = None,
 ) -> Tensor:
     problem = problem if text is None else text.numpy().tobytes().rstrip().decode()
-    result = _shaped(x, other, count, width, problem, mode)
+    result = _new_result(x, other, count, width, problem, mode)
     views = [view_of(each).bare() for each in (x, other, result) if each is not None]
     solve(problem, mode, count, views, torch_stream(x.get_device()) if x.is_cuda else None)
     return result
@@ -150,7 +150,7 @@ def _derivative(context: Any, other: Tensor, mode: int) -> Tensor:
     return _operation(*context.saved_tensors, other, count, width, problem, mode, *text)
 
 
-def _recorded(keys: Any, x: Tensor, other: Tensor | None, *rest: Any) -> Tensor:
+def _autograd_kernel(keys: Any, x: Tensor, other: Tensor | None, *rest: Any) -> Tensor:
     modes = (keys, torch.is_grad_enabled(), is_forward_mode_on())
     with single_level():
         return PairSums.apply(modes, x, other, rest)
@@ -162,14 +162,14 @@ def _batched(info: Any, axes: Any, x: Tensor, other: Any, *rest: Any) -> tuple[T
         return _operation(*pair, *rest)
 
     if not info.batch_size:
-        # There is nothing to sum, but autograd must still find the way back.
+        # The batch is empty, but the result must still be linked to it for autograd.
         batch, axis = (other, axes[1]) if axes[0] is None else (x, axes[0])
-        shape = _shaped(x if axes[0] is None else x.sum(axis), None, *rest).shape
+        shape = _new_result(x if axes[0] is None else x.sum(axis), None, *rest).shape
         return batch.sum().expand(0, *shape), 0
     return torch.stack(list(map(member, range(info.batch_size)))), 0
 
 
 library.impl("pair_sums", _run, "CompositeExplicitAutograd")
-library.impl("pair_sums", _recorded, "Autograd", with_keyset=True)
-torch.library.register_fake(_operation, _shaped, lib=library)
+library.impl("pair_sums", _autograd_kernel, "Autograd", with_keyset=True)
+torch.library.register_fake(_operation, _new_result, lib=library)
 torch.library.register_vmap(_operation, _batched, lib=library)

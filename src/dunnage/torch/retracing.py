@@ -28,7 +28,7 @@ _calls: list[tuple[Any, SumRecipe]] = []
 
 
 def compile_recipe(description: Any) -> tuple[Any, int]:
-    """torch.compile traces this. Gives the recipe, and the number for `retraced`."""
+    """Return the recipe, and the call's number for `retraced`. torch.compile traces this."""
     recipe, call, names = _register(description)
     # A graph's own assignments are made only after it has run.
     break_graph_if_assigned(names)
@@ -52,29 +52,29 @@ def _register(description: Any) -> tuple[tuple[Any, ...], int, tuple[str, ...]]:
     return tuple(recipe), len(_calls) - 1, tuple(sorted(names))
 
 
-def _room(call: int) -> int:
+def _text_capacity(call: int) -> int:
     return 4 * len(_calls[call][1].problem) + 4096
 
 
 def _run(x: Tensor, call: int) -> Tensor:
     description, first = _calls[call]
     recipe = recipe_for(*description)
-    if recipe[1:] != first[1:] or len(recipe.problem) > _room(call):
+    if recipe[1:] != first[1:] or len(recipe.problem) > _text_capacity(call):
         raise RuntimeError(
             "this pair function now reads other fields, or returns other results, than when it was "
             "compiled; pass what it branches on as a constant, so that torch.compile sees it"
         )
     return torch.frombuffer(
-        bytearray(recipe.problem.encode().ljust(_room(call))), dtype=torch.uint8
+        bytearray(recipe.problem.encode().ljust(_text_capacity(call))), dtype=torch.uint8
     )
 
 
-def _shaped(x: Tensor, call: int) -> Tensor:
-    return torch.empty(_room(call), dtype=torch.uint8, device="cpu")
+def _fake(x: Tensor, call: int) -> Tensor:
+    return torch.empty(_text_capacity(call), dtype=torch.uint8, device="cpu")
 
 
 library.impl("pair_problem", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(retraced, _shaped, lib=library)
+torch.library.register_fake(retraced, _fake, lib=library)
 torch.library.register_vmap(
     retraced, lambda info, axes, *given: (retraced(*given), None), lib=library
 )

@@ -69,7 +69,7 @@ def layout_for_whole(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | No
 
 
 def _needs_a_sum(block: Tensor) -> bool:
-    """Whether its gradient reaches a shared tensor by another way than `to_local`."""
+    """Whether the block's gradient reaches a shared tensor other than through `to_local`."""
     nodes, seen = [block.grad_fn], {None}
     while nodes:
         if (node := nodes.pop()) in seen or node.name() == "_ToLocalBackward":

@@ -1,7 +1,7 @@
 """What a rule is given, and the table of rules.
 
-A rule sees only layouts. It runs once for each such call, and gives the function that does the
-work.
+A rule sees only layouts. It runs once for each operation and set of layouts, and returns the
+function that does the work.
 """
 
 import logging
@@ -26,14 +26,14 @@ Run = Callable[..., Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
 aten = torch.ops.aten
-# By an operation, or for all its overloads by its packet.
+# Keyed by an overload, or by a packet for all its overloads.
 RULES: dict[Any, Callable[["Call"], Run]] = {}
 _FAKE = FakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 _FAKE_LOG = logging.getLogger(FakeMode.__module__)
 
 
 class Call:
-    """Its arguments have layouts in place of tensors. `call[name]` gives one, or its default."""
+    """An operation's call, with layouts in place of tensors. `call[name]` gives an argument."""
 
     def __init__(self, operation: Any, mesh: RankMesh, args: Any, kwargs: dict[str, Any]) -> None:
         self.operation, self.mesh, self.args, self.kwargs = operation, mesh, args, kwargs
@@ -58,7 +58,7 @@ class Call:
 
     @cached_property
     def results(self) -> list[Any]:
-        """The layouts that one process would give. This raises that one's errors, too."""
+        """The layouts of the results in a single process. Raises the errors that it would."""
 
         def fake(layout: TensorLayout) -> Tensor:
             return torch.empty_strided(
@@ -78,7 +78,7 @@ class Call:
         return [plain_layout(x) if isinstance(x, Tensor) else x for x in listed]
 
     def taker(self, layout: TensorLayout, cuts: Cuts, fill: Any = None) -> Local:
-        """From such an argument to the block that the cuts give this rank."""
+        """A function from an argument of this layout to the block that `cuts` give this rank."""
         take, mesh = taker(layout, self.mesh, cuts, fill), self.mesh
         if layout.cuts or mesh.size == 1 or all(cut.dim is None for cut in cuts):
             return lambda x: take(x._block if type(x) is SplitTensor else x)
@@ -94,8 +94,10 @@ class Call:
 
 
 def maker(whole: TensorLayout, mesh: RankMesh, cuts: Cuts) -> Local:
-    """From this rank's new block to the result. Along a cut with no dimension, it is only a
-    term."""
+    """A function from this rank's new block to the result.
+
+    Along a cut with no dimension, the blocks are partial sums, and are added up.
+    """
     if all(cut.dim is None for cut in cuts):
         plain = whole.dense(())
         return lambda term: total_of(mesh, plain.conformed(term))

@@ -19,7 +19,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def digest(x: Tensor) -> tuple[object, ...]:
-    """Of its bits, which stay on their device."""
+    """A tensor's shape, type and checksum. The checksum is computed on the tensor's device."""
     flat = x.detach().resolve_conj().resolve_neg()
     flat = flat[tuple(slice(None if stride else 1) for stride in flat.stride())]
     flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1).contiguous()
@@ -29,7 +29,7 @@ def digest(x: Tensor) -> tuple[object, ...]:
             str(x.dtype),
             zlib.crc32(flat.view(torch.uint8).numpy()) if flat.numel() else 0,
         )
-    # Odd factors, so that no change of one word cancels, and no exchange of two is likely to.
+    # With odd factors, a change of one word always shows, and a swap of two almost always.
     factors = (torch.arange(min(flat.numel(), _CHUNK), device=flat.device) * 0x9E3779B1 >> 7) | 1
     total = torch.zeros((), dtype=torch.int64, device=flat.device)
     for part in flat.view(_WORDS[flat.element_size()]).split(_CHUNK):
@@ -46,7 +46,9 @@ def check_equal(mesh: RankMesh, things: Mapping[str, object]) -> None:
     """Raise on all ranks, unless all have the same things."""
     own = {repr(list(things.values())): (mesh.rank, dict(things))}
     with mesh.group:
-        cases = sorted(mesh.group.reduce(own, _lowest).values(), key=operator.itemgetter(0))
+        cases = sorted(
+            mesh.group.reduce(own, _merge_by_lowest_rank).values(), key=operator.itemgetter(0)
+        )
     for rank, theirs in cases[1:2]:
         name = next(
             (name for name in theirs if theirs[name] != cases[0][1].get(name)), "the operation"
@@ -58,35 +60,37 @@ def check_equal(mesh: RankMesh, things: Mapping[str, object]) -> None:
         )
 
 
-def _lowest(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+def _merge_by_lowest_rank(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     return {
         text: min(own[text] for own in (first, second) if text in own) for text in first | second
     }
 
 
-def _writes(model: Any) -> int:
+def _write_count(model: Any) -> int:
     return sum(x._version for x in (*model.parameters(), *model.buffers()) if not x.is_inference())
 
 
 def watch_model(mesh: RankMesh, model: Any) -> None:
     known = mesh.kept.get(watch_model, {}).items()
     models = mesh.kept[watch_model] = {n: each for n, each in known if each[0]() is not model}
-    mesh.kept[_writes] = number = mesh.kept.get(_writes, 0) + 1
-    models[number] = ref(model), _writes(model)
+    mesh.kept[_write_count] = number = mesh.kept.get(_write_count, 0) + 1
+    models[number] = ref(model), _write_count(model)
 
 
 def check_models(mesh: RankMesh) -> None:
-    """The values are compared only if some ranks have written them more often than others."""
+    """Compare the replicated models, if some ranks have written them more often than others."""
     watched = mesh.kept.get(watch_model, {})
     models = {number: model for number, (own, _) in watched.items() if (model := own()) is not None}
     watched = mesh.kept[watch_model] = {number: watched[number] for number in models}
     with mesh.group:
-        counts = mesh.group.gather({n: _writes(each) - watched[n][1] for n, each in models.items()})
+        counts = mesh.group.gather(
+            {n: _write_count(each) - watched[n][1] for n, each in models.items()}
+        )
     for number, model in models.items():
         if None not in (own := {each.get(number) for each in counts}) and len(own) > 1:
             tensors = (*model.named_parameters(), *model.named_buffers())
             check_equal(mesh, {f"the model's {name}": digest(x) for name, x in tensors})
-            watched[number] = ref(model), _writes(model)
+            watched[number] = ref(model), _write_count(model)
 
 
 def _check_once(x: Tensor, mesh: int) -> None:
@@ -101,7 +105,7 @@ _checked = registered("checked", "(Tensor x, int mesh) -> ()", _check_once, lamb
 
 
 def check_weight(mesh: RankMesh, x: Tensor) -> None:
-    """At its first use. `x` may be a view of the weight, or autocast's copy."""
+    """Compare a weight across ranks at its first use. `x` may be a view, or autocast's copy."""
     x = x if x._base is None else x._base
     if x.grad_fn is not None and x.grad_fn.name() == "ToCopyBackward0":
         x = getattr(x.grad_fn.next_functions[0][0], "variable", x)
@@ -110,7 +114,10 @@ def check_weight(mesh: RankMesh, x: Tensor) -> None:
 
 
 def _check_input(x: Tensor, mesh: int, use: int) -> None:
-    """Once for each use and shape after each `split`. All ranks can tell that alike."""
+    """Compare an input across ranks, once for each use and shape after each `split`.
+
+    All ranks know those alike, so they agree on when to compare.
+    """
     seen = meshes[mesh].inputs_checked
     if (use, x.shape) in seen or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
@@ -135,7 +142,7 @@ _input_checked = registered(
 
 
 def check_inputs(mesh: RankMesh) -> None:
-    """The running operation takes each rank's block of a plain tensor, from that rank's copy."""
+    """Compare the running operation's plain inputs, as each rank slices its own copy of them."""
     (inputs, name), mesh.unchecked = mesh.unchecked, ((), 0)
     for number, x in enumerate(inputs) if backward_pass() < 0 else ():
         if not x.requires_grad and x.numel() > 1:

@@ -11,15 +11,15 @@ Ints = tuple[int, ...]
 
 
 class NoRuleError(Exception):
-    """These arguments need a gather."""
+    """No rule handles these arguments, so the operation must gather them."""
 
 
 class Cut(NamedTuple):
     """Along `dim`, place p of the grid has the points whose index modulo `period` is in spans[p].
 
     The period is the dimension's length, unless a reshape has merged it with an outer one. With a
-    period of 1, one place has all. Spans that are only wanted may overlap, or reach beyond the
-    tensor. With no `dim`, every place wants all.
+    period of 1, one place holds everything. In a cut that describes what the ranks want, spans may
+    overlap or reach beyond the tensor. With no `dim`, every place wants everything.
     """
 
     dim: Any
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
         return (0, self.period) in self.spans
 
     def of_one_owner(self, dim: int, index: int = 0) -> "Cut":
-        """For the owner of that index alone."""
+        """A cut of period 1 along `dim`, which gives everything to the owner of `index`."""
         return Cut.at(dim, [int(edge > index % self.period) for edge in self.edges])
 
 
@@ -73,7 +73,7 @@ def local_shape(shape: Sequence[int], cuts: Cuts, rank: int) -> Ints:
 def even_cuts(
     shape: Sequence[int], dims: Sequence[int], grid: Sequence[int], old: Cuts = ()
 ) -> Cuts:
-    """They keep each turn round an `old` cut's period whole, so that one exchange leads to them."""
+    """Even cuts. They keep each period of an `old` cut whole, so one exchange leads to them."""
     cuts = []
     for dim, count in zip(dims, grid, strict=True):
         turn = max((c.period for c in old if c.dim == dim and c.period < shape[dim]), default=1)
@@ -94,8 +94,7 @@ def best_grid(shape: Sequence[int], dims: Sequence[int], ranks: int) -> Ints:
 
 
 def recut(shape: Sequence[int], allowed: Collection[int], ranks: int, first: Cuts = ()) -> Cuts:
-    """Even blocks along some of the allowed dimensions: if they will do, those that `first`
-    cuts."""
+    """Even cuts along some of the allowed dimensions, preferably those that `first` cuts."""
     long = sorted((dim for dim in allowed if shape[dim] > 1), key=lambda dim: -shape[dim])
     before = [dim for dim in long if dim in [cut.dim for cut in first]]
     if not long:
@@ -113,8 +112,7 @@ def are_simple(shape: Sequence[int], cuts: Cuts) -> bool:
 
 
 def simple_cuts(shape: Sequence[int], cuts: Cuts, allowed: Collection[int], ranks: int) -> Cuts:
-    """These, or if need be others, which give each rank a box and cut only the allowed
-    dimensions."""
+    """Cuts that give each rank one box and cut only allowed dimensions: `cuts`, if they do."""
     fine = cuts and are_simple(shape, cuts) and all(cut.dim in allowed for cut in cuts)
     return cuts if fine else recut(shape, allowed, ranks, cuts)
 

@@ -10,7 +10,7 @@ from torch import SymInt, Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...packing import Cache
-from ..internals import backward_pass, has_kernel, keep_aliases, mode_count
+from ..internals import PLAIN_TYPES, backward_pass, has_kernel, keep_aliases, mode_count
 from .calls import Call, Run, aten
 from .checks import check_weight
 from .cuts import NoRuleError
@@ -21,22 +21,22 @@ from .rules import rule_for
 from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, writes_to
 
 known_calls = Cache(4096)
-# These go into a key as they are. 1 and True, which are equal, seldom meet in one place.
+# Values of these types go into a key as they are. A bool goes with its type, since True == 1.
 _SIMPLE = frozenset(
     (int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
-_PLAIN = (Tensor, torch.nn.Parameter)
 _COPIES = (aten.detach, aten.alias, aten.clone, aten.copy_)
 _HASH_BITS = (1 << 62) - 1
 
 
-class _Known(NamedTuple):
+class _PlannedCall(NamedTuple):
     run: Run
     mesh: Any
     writes: bool
     # A hash of the call that is equal on all ranks, or None for a copy.
     name: int | None
-    # Whether its first plain operand may hold anything, as for `addmm` or `index_copy`.
+    # Whether the first argument is a plain tensor that is not compared across ranks, since it may
+    # be uninitialised, as for `addmm` or `index_copy`.
     unread: bool
 
 
@@ -52,8 +52,8 @@ def _described(x: Any, plain: list[Tensor], exact: bool) -> Any:
         plain.append(x)
         return (
             layout_of(None, x.shape, x.stride(), x.dtype, x.device, ())
-            if kind in _PLAIN and x.layout is torch.strided
-            else _unusual(x)
+            if kind in PLAIN_TYPES and x.layout is torch.strided
+            else _described_unusual(x)
         )
     if isinstance(x, (list, tuple)):
         return tuple([_described(each, plain, exact) for each in x])
@@ -62,13 +62,13 @@ def _described(x: Any, plain: list[Tensor], exact: bool) -> Any:
     return (kind, x) if exact or kind is bool else kind
 
 
-def _unusual(x: Tensor) -> Any:
+def _described_unusual(x: Tensor) -> Any:
     return plain_layout(x) if x.layout is torch.strided else NoRuleError
 
 
 @cache
 def _takes_any_number(operation: Any) -> bool:
-    """Whether its rule is the same for every float, such as one that changes at each step."""
+    """Whether its rule ignores the values of floats, which may change at every step."""
     return torch.Tag.pointwise in operation.tags
 
 
@@ -90,7 +90,7 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if plain and Unsummed in map(type, plain):
         args, kwargs = tree_map_only(Unsummed, Unsummed.value, (args, kwargs))
         return dispatch(operation, args, kwargs)
-    known: _Known = known_calls.recall(key) or known_calls.remember(
+    known: _PlannedCall = known_calls.recall(key) or known_calls.remember(
         key, _planned(operation, args, kwargs)
     )
     if plain and known.mesh.size > 1 and backward_pass() < 0:
@@ -136,7 +136,7 @@ def _history(name: int | None, args: Any) -> int:
     return known[-1] if name is None and known else hash((name or 0, *known)) & _HASH_BITS
 
 
-def _name(operation: Any, leaves: list[Any]) -> int | None:
+def _call_hash(operation: Any, leaves: list[Any]) -> int | None:
     # Autograd chooses between these by its own state, which may differ between ranks.
     if operation.overloadpacket in _COPIES:
         return None
@@ -144,7 +144,7 @@ def _name(operation: Any, leaves: list[Any]) -> int | None:
     return zlib.crc32(repr([operation.name(), *(x for x in leaves if type(x) in kinds)]).encode())
 
 
-def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
+def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _PlannedCall:
     def layout(x: Any) -> Any:
         return int(x) if type(x) is SymInt else _described(x, [], True)
 
@@ -172,7 +172,7 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _Known:
     writes = bool(written_names(operation)) and torch.Tag.inplace_view not in operation.tags
     first = args[0] if args else None
     unread = type(first) is TensorLayout and first.mesh is None and not _takes_any_number(operation)
-    return _Known(run, mesh, writes, _name(operation, leaves), unread)
+    return _PlannedCall(run, mesh, writes, _call_hash(operation, leaves), unread)
 
 
 def _note_writes(written: list[Tensor]) -> None:
@@ -198,7 +198,7 @@ def _as_split(layout: TensorLayout, gradient: Any) -> Any:
 
 
 def _watch_gradients(plain: list[Tensor], args: Any, result: Any) -> None:
-    """A gradient is of its tensor's kind, though the backward formula may give the other."""
+    """Keep a plain tensor's gradient plain and a split one's split, whatever backward gives."""
     for x in plain:
         if x.requires_grad:
             _hook(x, _as_plain)

@@ -19,12 +19,14 @@ from .meshes import WRAP, BlockTransfer, RankMesh, meshes
 Local = Callable[[Tensor], Tensor]
 # These are called with a mesh whenever it exchanges anything.
 on_exchange: list[Callable[[RankMesh], object]] = []
+# An operator's settings with no boundary rule, stagger or wire type.
+NO_SETTINGS = "none,none||"
 
 
 def registered(
     name: str, schema: str, function: Callable[..., Any], fake: Any
 ) -> Callable[..., Any]:
-    """A collective operation. The compiler must keep each call, in order, on every rank."""
+    """Register a collective operation. The compiler must keep each call, in order, on all ranks."""
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     operation = getattr(torch.ops.dunnage, name).default
     library.impl(name, function, "CompositeExplicitAutograd")
@@ -78,7 +80,7 @@ _call = registered("moved", _SCHEMA, _moved, _new)
 
 
 def _is_virtual(cut: Cut, cuts: Cuts, shape: Ints) -> bool:
-    """Whether it only says which places have anything. It then gets an axis of one point."""
+    """Whether a cut only says which places hold anything. It then gets an axis of length 1."""
     if cut.dim is None:
         return True
     return cut.period == 1 and (shape[cut.dim] > 1 or [c.dim for c in cuts].count(cut.dim) > 1)
@@ -121,9 +123,9 @@ def mover(
     *,
     back: bool = False,
 ) -> Local:
-    """From this rank's block to the one that it wants, whose dimensions lie in that `order`.
+    """A function from this rank's block in `have` to its block in `want`, in that memory `order`.
 
-    Going `back`, each point gets the sum of what the ranks that wanted it now hold.
+    With `back` it is the transpose: each point gets the sum over the ranks that wanted it.
     """
     sizes, sides = _factored(shape, (have, want))
     axes = [axis for side in sides for axis, _ in side]
@@ -144,7 +146,7 @@ def mover(
 
 
 def slicer(shape: Ints, cuts: Cuts, spans: Sequence[tuple[int, int]]) -> Local:
-    """From a whole tensor to one rank's block. That is a view, if the cuts are simple."""
+    """A function from a whole tensor to one rank's block, which for simple cuts is a view."""
     steps = [
         (c.dim, c.period, *span) for c, span in zip(cuts, spans, strict=True) if c.dim is not None
     ]

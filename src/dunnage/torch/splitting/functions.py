@@ -92,8 +92,10 @@ def replicate(model: Module, comm: Comm = None) -> Module:
 
 
 def _gpu_state() -> tuple[int, Any]:
-    """Without starting CUDA. Before that, `manual_seed` has given the host and the GPUs one
-    seed."""
+    """The seed, and the GPU's random state if CUDA has started. This does not start it.
+
+    Until CUDA starts, `manual_seed` has given the host and the GPUs the same seed.
+    """
     started = torch.cuda.is_initialized()
     return torch.initial_seed(), torch.cuda.get_rng_state() if started else None
 
@@ -133,6 +135,6 @@ def register_rule(operation: Callable[..., object], rule: str | Callable[..., ob
     known_calls.clear()
 
 
-# PyTorch enters these from code that torch.compile has left to run as it is.
+# PyTorch calls these from code that runs eagerly, where torch.compile would try to compile them.
 for _entry in (SplitTensor.__torch_dispatch__, Unsummed.__torch_dispatch__, note_accumulated):
     never_compile(_entry.__code__)

@@ -10,7 +10,7 @@ from .layouts import plain_layout
 from .tensors import SplitTensor, gathered, recut_as, wrap, writes_to
 
 aten = torch.ops.aten
-# These would see the memory of a gathered copy, where one process has a tensor's own.
+# These depend on the tensor's storage, and would see that of a gathered copy instead.
 _ON_MEMORY = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.is_set_to)
 
 

@@ -22,7 +22,7 @@ from ..internals import (
     make_wrapper,
     no_torch_function,
 )
-from .exchanges import on_exchange, run_operator
+from .exchanges import NO_SETTINGS, on_exchange, run_operator
 from .meshes import BlockTransfer, RankMesh
 from .sums import summed
 
@@ -86,12 +86,9 @@ def _add_up(operator: Operator, ranks: int, terms: list[Tensor]) -> None:
     spare = -sum(counts) % ranks
     whole = torch.cat([*flats, flats[0].new_zeros(spare)]).view(ranks, -1)
     share = whole.new_empty((1, whole.shape[1]))
-    run_operator(operator, whole, share, 0, _PLAIN, True)
-    run_operator(operator, share, whole, 0, _PLAIN, False)
+    run_operator(operator, whole, share, 0, NO_SETTINGS, True)
+    run_operator(operator, share, whole, 0, NO_SETTINGS, False)
     torch._foreach_copy_(flats, whole.view(-1).split([*counts, spare])[:-1])
-
-
-_PLAIN = "none,none||"
 
 
 class Gradients:
@@ -104,11 +101,11 @@ class Gradients:
         self.last: _Bucket | None = None
         # The parameters that have had a sum, which is the same on all ranks.
         self.parameters: dict[Tensor, None] = {}
-        # After those of DistributedDataParallel, which it queues later.
+        # Queued twice over, to run after the callbacks that DistributedDataParallel queues later.
         after_backward(lambda: after_backward(self._end))
 
     def operator(self) -> Operator:
-        """One of its own, since it runs beside the others."""
+        """The gradients have their own operator, since it runs concurrently with the others."""
         mesh = self.mesh
         if Operator not in mesh.kept:
             rows = (
@@ -119,7 +116,7 @@ class Gradients:
         return mesh.kept[Operator]  # type: ignore[no-any-return]
 
     def enlist(self, term: Tensor) -> _Bucket:
-        """`term` is dense."""
+        """Add a dense term to the open bucket of its type and device, and return that bucket."""
         key = (term.dtype, term.device)
         if key in self.open and self.open[key].nbytes >= BUCKET_BYTES:
             self.open[key].start(aside=True)
@@ -139,7 +136,7 @@ class Gradients:
         for parameter in {**accumulated, **self.parameters}:
             if type(parameter.grad) is Unsummed:
                 parameter.grad = parameter.grad.value()
-        # Each rank has computed these for itself, perhaps with kernels that vary. Rank 0's hold.
+        # Each rank computed these alone, perhaps with nondeterministic kernels. All take rank 0's.
         own = [p.grad for p in accumulated if p not in self.parameters and p.grad is not None]
         dense = [
             (each, each.detach().contiguous())
@@ -158,13 +155,15 @@ class _Accumulated(dict[Tensor, None]):
     """The parameters of `replicate` that a backward pass has reached."""
 
 
-# By mesh and backward pass. The pass's callbacks keep them, so those of a failed one are freed.
+# Keyed by mesh and backward pass. Only the pass's callbacks keep the values alive, so those of a
+# failed pass are freed.
 _passes: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
 
 def note_accumulated(parameter: Tensor) -> None:
     if (reached := _passes.get(key := (None, backward_pass()))) is None:
         reached = _passes[key] = _Accumulated()
+        # This callback only keeps `reached` alive until the pass ends.
         after_backward(reached.__len__)
     reached[parameter] = None
 
@@ -185,7 +184,7 @@ on_exchange.append(_gradients)
 
 
 def total_of(mesh: RankMesh, term: Tensor) -> Tensor:
-    """The sum of the ranks' dense terms. In a backward pass, it may come only when it is read."""
+    """The sum of the ranks' dense terms. In a backward pass, it may wait until it is read."""
     plain = (
         torch.is_grad_enabled()
         or is_being_traced(term)
@@ -201,7 +200,7 @@ class _Term:
         self.bucket: _Bucket | None = gradients.enlist(values)
 
     def withdraw(self) -> bool:
-        """Unless its sum has begun. It is then summed only if it is read after all."""
+        """Leave the bucket, unless its sum has begun. The term is then summed only if read."""
         if self.bucket is None or self.bucket.terms.pop(id(self.values), None) is None:
             return False
         self.bucket.nbytes -= self.values.nbytes
@@ -239,7 +238,8 @@ class Unsummed(Tensor):
             term = first._term
             if parameter is not None:
                 term.gradients.parameters[parameter] = None
-                # Perhaps on some ranks alone, which must not differ in their buckets for that.
+                # A hook may read the gradient on some ranks only. Sum it now on all of them, so
+                # that their buckets stay the same.
                 if any(hook is not note_accumulated for hook in _hooks(parameter)):
                     term.finish()
             if operation.is_view:

@@ -1,7 +1,7 @@
-"""Reading and writing rows of a split tensor by their numbers, as two registered operations.
+"""Reading and writing rows of a split tensor by index, as two registered operations.
 
-Each rank sends for a row once, however often it names it. The route is kept while the numbers
-stay the same, as a graph's edges do.
+Each rank requests a row once, however often its index names it. The route is cached while the index
+stays the same, as a graph's edges do.
 """
 
 import operator
@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 
 from ...routes import Route
-from .exchanges import registered, run_operator
+from .exchanges import NO_SETTINGS, registered, run_operator
 from .meshes import RankMesh, meshes
 
-_MOST_ROUTES, _PLAIN = 16, "none,none||"
+_MOST_ROUTES = 16
 
 
-class _Known(NamedTuple):
-    """`inverse` leads from each index to its distinct row. The others ask for the rows `served`."""
+class _IndexRoute(NamedTuple):
+    """The route for an index.
+
+    `inverse` maps each entry to its distinct row. `served` lists the rows of this rank's block that
+    the ranks ask for.
+    """
 
     index: Tensor
     edges: tuple[int, ...]
@@ -30,12 +34,12 @@ class _Known(NamedTuple):
 
 def _moved(route: Route, x: Tensor, *, back: bool = False) -> Tensor:
     result = x.new_empty((*(route.source_shape if back else route.target_shape), *x.shape[1:]))
-    run_operator(route._handle.operator, x, result, 0, _PLAIN, back)
+    run_operator(route._handle.operator, x, result, 0, NO_SETTINGS, back)
     return result
 
 
-def _known(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _Known:
-    kept: list[_Known] = mesh.kept.setdefault(_Known, [])
+def _route_for(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _IndexRoute:
+    kept: list[_IndexRoute] = mesh.kept.setdefault(_IndexRoute, [])
     alike = ((n, each) for n, each in enumerate(kept) if each.edges == tuple(edges))
     same = {
         n
@@ -46,14 +50,14 @@ def _known(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _Known:
     }
     with mesh.group:
         agreed = mesh.group.reduce(same, operator.and_)
-    kept.append(kept.pop(max(agreed)) if agreed else _made(mesh, index, edges))
+    kept.append(kept.pop(max(agreed)) if agreed else _new_route(mesh, index, edges))
     if len(kept) > _MOST_ROUTES:
         kept.pop(0).route.close()
     kept[-1].route._handle.operator.runner.links.set_salt(mesh.history or 0)
     return kept[-1]
 
 
-def _made(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _Known:
+def _new_route(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _IndexRoute:
     rows, inverse = index.long().unique(return_inverse=True)
     with mesh.group.together():
         if len(rows) and not 0 <= rows[0] <= rows[-1] < edges[-1]:
@@ -61,13 +65,13 @@ def _made(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _Known:
     owners = torch.bucketize(rows.cpu(), torch.tensor(edges[1:]), right=True)
     route = Route.to_ranks(owners.numpy(), comm=mesh.comm)
     served = torch.from_numpy(route.forward(rows.cpu().numpy())).to(index.device) - edges[mesh.rank]
-    return _Known(index.clone(), tuple(edges), inverse, served, route)
+    return _IndexRoute(index.clone(), tuple(edges), inverse, served, route)
 
 
 def _take(x: Tensor, index: Tensor, mesh: int, edges: Sequence[int]) -> Tensor:
-    known = _known(meshes[mesh], index, edges)
+    known = _route_for(meshes[mesh], index, edges)
     rows = x.index_select(0, known.served)
-    # Going back sums, and each row has one term. Bytes keep even the sign of a zero.
+    # The reverse direction sums, with one term for each row. Summing bytes preserves even -0.0.
     raw = rows.reshape(len(rows), x.shape[1:].numel()).contiguous().view(torch.uint8)
     distinct = _moved(known.route, raw, back=True)
     return distinct.view(x.dtype).view(len(distinct), *x.shape[1:]).index_select(0, known.inverse)
@@ -96,7 +100,7 @@ def _put(
     how: str,
     with_target: bool,
 ) -> Tensor:
-    known = _known(meshes[mesh], index, edges)
+    known = _route_for(meshes[mesh], index, edges)
     distinct = values.new_zeros((*known.route.source_shape, *values.shape[1:]))
     arrived = _moved(known.route, _combined(distinct, known.inverse, values, how, how == "sum"))
     return _combined(

@@ -1,4 +1,4 @@
-"""All about a tensor but its values, and the ways from one such layout to another."""
+"""A tensor's metadata, and the functions that move blocks from one layout to another."""
 
 import math
 from functools import lru_cache
@@ -36,7 +36,7 @@ class TensorLayout:
             cuts,
         )
         self.ndim, self.size = len(shape), math.prod(shape)
-        # Dimensions that are only broadcast go by their numbers.
+        # A tensor with a broadcast dimension counts as being in C order.
         self.order = memory_order(strides) if all(strides) else tuple(range(len(shape)))
         self.local_shape = local_shape(shape, cuts, mesh.rank) if cuts else shape
         self.local_strides = dense_strides(self.local_shape, self.order)
@@ -45,12 +45,12 @@ class TensorLayout:
         return layout_of(mesh or self.mesh, self.shape, self.strides, self.dtype, self.device, cuts)
 
     def dense(self, cuts: Cuts, mesh: RankMesh | None = None) -> "TensorLayout":
-        """That of a copy."""
+        """The layout of a dense copy with these cuts."""
         strides = dense_strides(self.shape, self.order)
         return layout_of(mesh or self.mesh, self.shape, strides, self.dtype, self.device, cuts)
 
     def conformed(self, block: Tensor) -> Tensor:
-        """A new block as this layout must have it."""
+        """A new block with this layout's strides and type. It is copied only if need be."""
         if block.stride() == self.local_strides and block.dtype == self.dtype:
             return block
         steps = zip(self.local_shape, block.stride(), self.local_strides, strict=True)
@@ -77,7 +77,7 @@ def _same(x: Tensor) -> Tensor:
 
 
 def taker(layout: TensorLayout, mesh: RankMesh, cuts: Cuts, fill: Any = None) -> Local:
-    """From a tensor's block, or a plain tensor, to the block that these cuts give this rank."""
+    """A function from a tensor's block, or a plain tensor, to this rank's block in `cuts`."""
     if layout.cuts == cuts and fill is None:
         return _same
     if layout.cuts:

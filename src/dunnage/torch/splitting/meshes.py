@@ -9,15 +9,16 @@ from ...comm import Comm, Group, Meeting, native, open_group
 from ...layout import Distribution
 from ...routes import Operator, Redistribution, Runner, world
 
-# Each keeps its buffers. All ranks drop them in the same order.
+# Each operator keeps its buffers, so their number is bounded. All ranks drop the same ones.
 _MOST_OPERATORS = 512
 WRAP = "wrap"
 
 
 class BlockTransfer(NamedTuple):
-    """From the blocks that the ranks `have` to those that they `want`: axes, each with its spans.
+    """A move from the blocks that the ranks `have` to those that they `want`.
 
-    What lies beyond the tensor comes from `fill`, which is WRAP or a boundary's rule as text.
+    Both are lists of (axis, spans). `fill` is WRAP if spans wrap around the tensor's ends, and else
+    empty.
     """
 
     shape: list[int]
@@ -46,14 +47,14 @@ def _mismatch(peer: int, description: str) -> ValueError:
 
 
 class RankMesh:
-    """A compiled graph names it by its `number`. Making one is collective."""
+    """A communicator's ranks. Making one is collective. Compiled graphs refer to its `number`."""
 
     def __init__(self, comm: Any, number: int) -> None:
         self.comm, self.number = comm, number
         self.group: Group = open_group(comm, "split tensors")
         self.rank, self.size = self.group.rank, self.group.size
         self._operators: dict[str, Operator] = {}
-        # For other modules: what they keep for these ranks.
+        # A cache for whatever other modules keep for these ranks.
         self.kept: dict[Any, Any] = {}
         # A hash of the running operation and of those that gave its operands. Exchanges carry it,
         # so that one rank's `x.sum()` cannot meet the others' `y.sum()`.
@@ -65,7 +66,7 @@ class RankMesh:
         self.sources = itertools.count(1)
 
     def operator(self, text: str) -> Operator:
-        """For a transfer as JSON. The first call is collective."""
+        """The operator for a BlockTransfer given as JSON. The first call for each is collective."""
         if (known := self._operators.get(text)) is None:
             if len(self._operators) >= _MOST_OPERATORS:
                 self._operators.pop(next(iter(self._operators))).runner.close()

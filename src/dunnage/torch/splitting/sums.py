@@ -7,12 +7,12 @@ from .cuts import Cut, everywhere
 from .exchanges import Local, mover
 from .meshes import RankMesh
 
-# Up to this many bytes in all, each rank gets every other's terms, which takes one exchange.
+# Up to this total size, each rank gathers all terms and sums them, which takes one exchange.
 _JOINED_BYTES = 1 << 20
 
 
 def _rows(mesh: RankMesh, width: int, *, back: bool = False) -> Local:
-    """From a row of each rank to all rows. Every width takes the same route."""
+    """A function that gathers one row from each rank. All widths share one route."""
     key = (_rows, width, back)
     if key not in mesh.kept:
         ends = (Cut.at(0, range(mesh.size + 1)),), (everywhere(mesh.size),)

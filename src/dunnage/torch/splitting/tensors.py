@@ -30,9 +30,9 @@ class SplitTensor(Tensor):
 
     _block: Tensor
     _layout: TensorLayout
-    # For a view that had to be a copy: the block that it shows, and the writes to that so far.
+    # For a view that had to be a copy: its base's block, and that block's write count at the time.
     _copied: tuple[Tensor, object] | None = None
-    # See `Mesh.history`.
+    # See `RankMesh.history`.
     _history = 0
 
     __torch_function__ = no_torch_function
@@ -128,7 +128,7 @@ class SplitTensor(Tensor):
     def __setitem__(self, key: Any, value: Any) -> None:
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) == self.dim() and all(type(each) is int for each in keys):
-            # One point by itself would be a copy on every rank.
+            # Indexing a single point gives a copy on every rank, so write through slices.
             points = (range(n)[each] for n, each in zip(self.shape, keys, strict=True))
             key = tuple(slice(point, point + 1) for point in points)
         super().__setitem__(key, value)
@@ -186,7 +186,7 @@ def _can_take_data(x: Tensor, values: Tensor) -> bool:
 
 
 restrict_data_assignment(_can_take_data)
-# PyTorch's own would change the shape, and leave the block.
+# PyTorch's own setter would change the shape, but keep the old block.
 SplitTensor.data = property(Tensor.data.__get__, _set_data)
 SplitTensor.numpy = SplitTensor.__array__
 dispatcher: list[Any] = []
@@ -210,7 +210,7 @@ def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
 
 
 def as_source(x: SplitTensor) -> SplitTensor:
-    """One that the program has made from plain values. It is like no other."""
+    """Mark a tensor as made from plain values: it gets a history that no other tensor has."""
     x._layout.mesh.inputs_checked.clear()
     x._history = next(x._layout.mesh.sources)
     return x
@@ -221,7 +221,10 @@ def version_of(x: Tensor) -> int:
 
 
 def writes_to(block: Tensor, more: int = 0) -> object:
-    """PyTorch's own count misses those in inference mode, and those through `data`."""
+    """Add `more` to a block's write count, and return the count with PyTorch's version.
+
+    The version counter alone misses writes in inference mode and through `data`.
+    """
     counts = vars(block.untyped_storage())
     counts["_dunnage_writes"] = counts.get("_dunnage_writes", 0) + more
     return counts["_dunnage_writes"], version_of(block)
@@ -245,7 +248,7 @@ def layout_in(x: Tensor) -> TensorLayout:
 
 
 def gathered(x: Tensor, purpose: str | None = None) -> Tensor:
-    """A plain tensor. With a `purpose`, the program has not asked for this, and hears of it."""
+    """The whole tensor. A `purpose` marks a gather that the program did not ask for, to report."""
     if type(x) is not SplitTensor:
         return x
     check_current(x)

@@ -10,13 +10,13 @@ from ..cuts import Cut, NoRuleError, everywhere
 from ..exchanges import Local, mover
 from .windows import Span, Windows, each
 
-# From this size on, a block is convolved as it is, and its edge rows are corrected afterwards.
-# That takes more calls, which on a GPU cost more than a copy does.
+# From this size on, a block is convolved without ghosts, and its edge rows are then corrected. That
+# saves a copy but takes more calls, so on a GPU the size is LARGE_ON_GPU times as large.
 LARGE_BYTES, LARGE_ON_GPU = 4 << 20, 32
 
 
 class _Convolution:
-    """It runs on a copy of the block with its ghosts."""
+    """The geometry of a convolution that runs on a copy of the block with its ghosts."""
 
     def __init__(self, call: Call, shape: Any) -> None:
         x, weight = call["input"], call["weight"]
@@ -29,13 +29,17 @@ class _Convolution:
             d * (k - 1) + 1 for d, k in zip(self.dilations, weight.shape[2:], strict=True)
         ]
         self._lengths, self.groups = x.shape[2:], call["groups"]
-        ways = (self._later_edge, self._sources) if self.transposed else (self._edge, self._needed)
+        ways = (
+            (self._first_transposed_output, self._transposed_inputs_for)
+            if self.transposed
+            else (self._first_output, self._inputs_for)
+        )
         self.windows = windows = Windows(call, x, shape, count, [0], *ways)
         self.crop: Local = lambda y: y
         self.uncrop: Local = self.crop
         if self.transposed:
             self.crop, self.uncrop = windows.cropping(
-                lambda n, span: span[0] * self.strides[n], self._spread
+                lambda n, span: span[0] * self.strides[n], self._transposed_length
             )
         self.settings = self.with_padding(() if self.transposed else windows.own)
 
@@ -43,36 +47,38 @@ class _Convolution:
         pads = [0 if n in but else pad for n, pad in enumerate(self.pads)]
         return self.strides, pads, self.dilations, self.transposed, self.extras, self.groups
 
-    def _edge(self, n: int, index: int) -> int:
-        """An output lies with the middle of its window."""
+    def _first_output(self, n: int, index: int) -> int:
+        """An output belongs to the rank that holds the middle of its window."""
         return -(-(index + self.pads[n] - (self.sizes[n] - 1) // 2) // self.strides[n])
 
-    def _needed(self, n: int, outputs: Span) -> Span:
+    def _inputs_for(self, n: int, outputs: Span) -> Span:
         stride, pad = self.strides[n], self.pads[n]
         return outputs[0] * stride - pad, (outputs[1] - 1) * stride - pad + self.sizes[n]
 
-    def _later_edge(self, n: int, index: int) -> int:
+    def _first_transposed_output(self, n: int, index: int) -> int:
         return index * self.strides[n]
 
-    def _spread(self, n: int, count: int) -> int:
+    def _transposed_length(self, n: int, count: int) -> int:
         return (count - 1) * self.strides[n] - 2 * self.pads[n] + self.sizes[n] + self.extras[n]
 
-    def _sources(self, n: int, outputs: Span) -> Span:
-        """Of a transposed convolution: enough inputs that, with its usual padding, it gives
-        these."""
+    def _transposed_inputs_for(self, n: int, outputs: Span) -> Span:
+        """The inputs from which a transposed convolution, padded as usual, gives these outputs."""
         stride, pad, length = self.strides[n], self.pads[n], self._lengths[n]
         first = -(-(outputs[0] + pad - self.sizes[n] + 1) // stride)
         start = min(max(0, min(first, outputs[0] // stride)), length - 1)
         stop = min(length, max(start + 1, (outputs[1] - 1 + pad) // stride + 1))
-        while stop < length and start * stride + self._spread(n, stop - start) < outputs[1]:
+        while (
+            stop < length and start * stride + self._transposed_length(n, stop - start) < outputs[1]
+        ):
             stop += 1
         return start, stop
 
 
 class _Edges:
-    """What the ghosts add to a convolution of the block alone, which is cut along one dimension.
+    """The ghosts' contribution to a convolution of the bare block, cut along one dimension.
 
-    That is the same convolution, of a block of zeros that has lost all but its outermost rows.
+    It is the same convolution, applied to the ghosts around a short block of zeros that stands for
+    the outermost rows.
     """
 
     def __init__(self, call: Call, whole: _Convolution, n: int, rows: int) -> None:

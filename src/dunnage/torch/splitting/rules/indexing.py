@@ -10,26 +10,22 @@ from ..cuts import Cuts, NoRuleError, even_cuts
 from ..id_routes import put_rows, take_rows
 from ..layouts import TensorLayout
 from ..tensors import gathered
-from .labels import along, but, labelled
-
-
-def _is_cut(x: TensorLayout, dim: int) -> bool:
-    return any(cut.dim == dim % x.ndim for cut in x.cuts)
+from .labels import along, but, is_cut, labelled
 
 
 def _by_rows(call: Call, x: TensorLayout, dim: int) -> Cuts:
-    """One box for each rank along that dimension alone: its own, if it has such."""
+    """Cuts along `dim` alone, with one box for each rank. They are those of `x`, if it has such."""
     own = [cut for cut in x.cuts if len(cut.spans) > 1] or list(x.cuts[:1])
     if len(own) == 1 and (own[0].dim, own[0].period) == (dim, x.shape[dim]):
         return (own[0],)
     return even_cuts(x.shape, [dim], [call.mesh.size], x.cuts)
 
 
-def _listed(
+def _index_share(
     call: Call, index: TensorLayout, values: TensorLayout | None, dim: int
 ) -> tuple[Any, Cuts]:
-    """What takes this rank's share of an index, and the cuts of the values for those."""
-    lead = (values, dim) if values is not None and _is_cut(values, dim) else (index, 0)
+    """A function that takes this rank's share of an index, and the values' matching cuts."""
+    lead = (values, dim) if values is not None and is_cut(values, dim) else (index, 0)
     (cut,) = _by_rows(call, *lead)
     return call.taker(index, (cut._replace(dim=0),)), (cut._replace(dim=dim),)
 
@@ -40,10 +36,10 @@ def index_select(call: Call) -> Run:
     if not (index.ndim and x.ndim and whole.size):
         raise NoRuleError
     dim, number = call["dim"] % x.ndim, call.mesh.number
-    if not _is_cut(x, dim):
+    if not is_cut(x, dim):
         labels = but(x.ndim, dim)
         return labelled(call, {"self": labels, "index": [dim]}, [range(x.ndim)])
-    rows, (take_index, cuts) = _by_rows(call, x, dim), _listed(call, index, None, dim)
+    rows, (take_index, cuts) = _by_rows(call, x, dim), _index_share(call, index, None, dim)
     take, make = call.taker(x, rows), call.maker(0, cuts)
     return lambda x, _, index: make(
         take_rows(take(x).movedim(dim, 0), take_index(index), number, rows[0].edges).movedim(0, dim)
@@ -61,7 +57,7 @@ def _putting(
 ) -> Run:
     rows, (take_index, cuts), number = (
         _by_rows(call, x, dim),
-        _listed(call, index, values, dim),
+        _index_share(call, index, values, dim),
         call.mesh.number,
     )
     take, take_values, make = call.taker(x, rows), call.taker(values, cuts), call.maker(0, rows)
@@ -87,7 +83,7 @@ def index_write(call: Call) -> Run:
     ):
         raise NoRuleError
     dim = call["dim"] % x.ndim
-    if not (_is_cut(x, dim) or _is_cut(values, dim) or index.cuts):
+    if not (is_cut(x, dim) or is_cut(values, dim) or index.cuts):
         labels = but(x.ndim, dim)
         return labelled(call, {"self": labels, "index": [None], "source": labels}, [labels])
     put, alpha = (
@@ -99,7 +95,7 @@ def index_write(call: Call) -> Run:
     )
 
 
-def _as_rows(x: Any, index: Any, dim: int) -> bool:
+def _names_whole_rows(x: Any, index: Any, dim: int) -> bool:
     """Whether an index like `gather`'s names whole rows, as an expanded vector does."""
     others = (d for d in range(x.ndim) if d != dim)
     return all(
@@ -114,7 +110,7 @@ def _column(index: Tensor, dim: int) -> Tensor:
 def _flat_places(x: Tensor, index: Tensor, dim: int) -> Tensor:
     """For an index like `gather`'s: its places in `x`, counted with that dimension first."""
     shape, index = x.movedim(dim, 0).shape, index.movedim(dim, 0)
-    # One that is out of bounds must stay so.
+    # An index that is out of bounds must stay so.
     places = index.long() * shape[1:].numel()
     for d in range(1, len(shape)):
         steps = torch.arange(index.shape[d], device=index.device) * shape[d + 1 :].numel()
@@ -133,7 +129,7 @@ def _is_local(call: Call, dim: int) -> bool:
         == call["self"].shape[:dim] + call["self"].shape[dim + 1 :]
         for x in tensors
     )
-    return alike and not any(_is_cut(x, dim) for x in tensors)
+    return alike and not any(is_cut(x, dim) for x in tensors)
 
 
 @rule(aten.gather.default)
@@ -144,7 +140,7 @@ def gather(call: Call) -> Run:
     dim = call["dim"] % x.ndim
     if _is_local(call, dim):
         return along(call, dim)
-    if _as_rows(x, index, dim):
+    if _names_whole_rows(x, index, dim):
         return lambda x, _, index, **kwargs: x.index_select(dim, _column(index, dim))
 
     def run(x: Tensor, _: int, index: Tensor, **kwargs: Any) -> Tensor:
@@ -182,7 +178,7 @@ def scatter(call: Call) -> Run:
             return cleared.index_add(dim, index, values)
         return aten.index_reduce(x, dim, index, values, how, include_self=with_target)
 
-    as_rows = _as_rows(x, index, dim)
+    as_rows = _names_whole_rows(x, index, dim)
 
     def run(x: Tensor, _: int, index: Tensor, values: Any, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(values, Tensor):
@@ -198,8 +194,11 @@ def scatter(call: Call) -> Run:
 
 
 def _by_one_index(x: Tensor, indices: Any) -> tuple[list[int], Tensor, int]:
-    """The dimensions that are indexed, one index through them all, and where its own come in a
-    result."""
+    """Merge several indices into one.
+
+    Returns the indexed dimensions, a flat index into them, and the position of that index's
+    dimensions in the result.
+    """
     dims, listed, dim = list[int](), list[Tensor](), 0
     for index in indices:
         masks = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -214,7 +213,7 @@ def _by_one_index(x: Tensor, indices: Any) -> tuple[list[int], Tensor, int]:
     flat: Any = 0
     for dim, index in zip(dims, listed, strict=True):
         length, index = x.shape[dim], index.to(x.device, torch.int64)
-        # One that is out of bounds makes the whole so.
+        # If any index is out of bounds, the flat index must be too.
         wrapped = torch.where((index >= length) | (index < -length), -x.numel(), index % length)
         flat = flat * length + wrapped
     return dims, flat, dims[0] if dims[-1] - dims[0] < len(dims) else 0
@@ -225,7 +224,7 @@ def _merged(x: Tensor, dims: list[int]) -> Tensor:
     return moved.reshape(-1, *moved.shape[len(dims) :])
 
 
-def _has_lists(call: Call) -> None:
+def _require_index_tensors(call: Call) -> None:
     indices = [x for x in call["indices"] if x is not None]
     if not indices or not all(x.ndim and x.size for x in indices) or not call["self"].size:
         raise NoRuleError
@@ -233,7 +232,7 @@ def _has_lists(call: Call) -> None:
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(call: Call) -> Run:
-    _has_lists(call)
+    _require_index_tensors(call)
 
     def run(x: Tensor, indices: Any) -> Tensor:
         dims, flat, before = _by_one_index(x, indices)
@@ -250,7 +249,7 @@ def index(call: Call) -> Run:
 
 @rule(*named("index_put.default _index_put_impl.default _unsafe_index_put.default"))
 def index_put(call: Call) -> Run:
-    _has_lists(call)
+    _require_index_tensors(call)
     (mask, *others), values = call["indices"], call["values"]
     if (
         mask

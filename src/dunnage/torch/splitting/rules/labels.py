@@ -1,5 +1,4 @@
-"""Rules from labels, as in `einsum`: the operation runs on blocks that are cut at the same
-places."""
+"""Rules that label dimensions, as `einsum` does, and run on blocks cut at the same places."""
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,7 +10,7 @@ from ..calls import Call, Run
 from ..cuts import Cuts, NoRuleError, local_shape, recut
 from ..layouts import TensorLayout
 
-# One for each dimension. None is for one that is needed whole, or that is only broadcast.
+# A label for each dimension. None marks one that is needed whole, or that is only broadcast.
 Labels = Sequence[Hashable]
 _SIGNATURE = re.compile(r"(\.\.\.)?[A-Za-z]*")
 
@@ -19,8 +18,7 @@ _SIGNATURE = re.compile(r"(\.\.\.)?[A-Za-z]*")
 def broadcast(
     layout: TensorLayout, shape: Sequence[int], labels: Labels | None = None
 ) -> list[Hashable]:
-    """The labels of an operand that is broadcast to that shape, whose own are by default
-    numbers."""
+    """The labels of an operand broadcast to `shape`, whose `labels` default to 0, 1, 2..."""
     own, extra = range(len(shape)) if labels is None else labels, len(shape) - layout.ndim
     return [
         own[dim + extra] if n == shape[dim + extra] else None for dim, n in enumerate(layout.shape)
@@ -31,6 +29,10 @@ def but(ndim: int, *dims: int) -> list[Hashable]:
     """Labels for all dimensions but these."""
     whole = {dim % max(ndim, 1) for dim in dims}
     return [None if dim in whole else dim for dim in range(ndim)]
+
+
+def is_cut(x: TensorLayout, dim: int) -> bool:
+    return any(cut.dim == dim % x.ndim for cut in x.cuts)
 
 
 def _relabelled(cuts: Cuts, source: Labels, target: Labels) -> Cuts:
@@ -139,8 +141,7 @@ def _for_each(takers: list[Any]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
 
 
 def along(call: Call, *dims: int) -> Run:
-    """For an operation that needs these dimensions whole, and whose tensors all match in the
-    rest."""
+    """A rule for an operation that needs `dims` whole, and whose tensors match in the others."""
     ndim = call.results[0].ndim
     labels = but(ndim, *dims)
     inputs = {}

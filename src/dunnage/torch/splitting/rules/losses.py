@@ -20,7 +20,7 @@ _POINTWISE = [
 
 
 def _with_reduction(call: Call, reduction: int, operation: Any = None) -> Run:
-    """The operation, with another reduction than it is given."""
+    """The operation, with its `reduction` argument replaced."""
     at, own = call.names.index("reduction"), operation or call.operation
     defaults = [call[name] for name in call.names[: at + 1]]
 

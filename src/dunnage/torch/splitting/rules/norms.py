@@ -1,6 +1,6 @@
-"""Batch, group and layer norms. PyTorch makes an instance norm of a batch norm.
+"""Batch, group and layer norms. PyTorch computes an instance norm as a batch norm.
 
-Each takes one exchange in each direction, and its statistics in float32 at least.
+Each takes one exchange in each direction, and computes its statistics in float32 or wider.
 """
 
 import math
@@ -23,7 +23,7 @@ def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def _sums(gradient: Tensor, centred: Tensor, dims: Sequence[int]) -> Tensor:
-    """Of the gradient, and of its product with the centred input, along a new first dimension."""
+    """The sums of the gradient and of its product with the centred input, stacked."""
     layout = layout_in(centred)
     if not layout.cuts or any(cut.dim not in dims for cut in layout.cuts):
         return gathered(
@@ -53,7 +53,7 @@ def _per_channel(values: Tensor | None, ndim: int, absent: float) -> Any:
     )
 
 
-def _named(call: Call, function: Any) -> Run:
+def _with_named_arguments(call: Call, function: Any) -> Run:
     """The variants have the same arguments under the same names, in different places."""
     defaults = dict.fromkeys(call.names)
     return lambda *args, **kwargs: function(
@@ -91,7 +91,7 @@ def batch_norm(call: Call) -> Run:
         saved = (each.flatten()[:kept].clone() for each in (mean, inverse))
         return (y, *saved, mean.new_empty(0, dtype=torch.uint8))[:count]
 
-    return _named(call, run)
+    return _with_named_arguments(call, run)
 
 
 @rule(*named(*(f"{kind}batch_norm_backward.default" for kind in ("native_", "cudnn_", ""))))
@@ -124,11 +124,11 @@ def batch_norm_backward(call: Call) -> Run:
             each if asked else None for each, asked in zip(others, wanted[1:], strict=True)
         )
 
-    return _named(call, run)
+    return _with_named_arguments(call, run)
 
 
 def _by_group(call: Call) -> tuple[list[int], tuple[int, int, int], tuple[int, ...]]:
-    """The spatial dimensions, and the shapes of a value for each channel: by group, and spread."""
+    """The spatial dimensions, and two shapes for per-channel values: grouped, and broadcastable."""
     ndim, groups = call["input"].ndim, call["group"]
     return (
         list(range(2, ndim)),

@@ -96,8 +96,10 @@ def log_sigmoid_backward(gradient: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
 
 @rule(*named("new_empty new_zeros new_ones new_full new_empty_strided"))
 def new(call: Call) -> Run:
-    """One with as many dimensions is split along the same. Any other is plain, unless it is
-    large."""
+    """A new tensor with as many dimensions is split along the same ones, if they are long enough.
+
+    Any other is plain, unless it is large.
+    """
     old, (whole,), operation = call["self"], call.results, call.operation
     if whole.ndim == old.ndim and all(whole.shape[c.dim] == old.shape[c.dim] for c in old.cuts):
         cuts = old.cuts

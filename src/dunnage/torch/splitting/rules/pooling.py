@@ -1,5 +1,4 @@
-"""Pooling. A rank's window starts at a multiple of the stride, so the operation keeps its
-arguments."""
+"""Pooling. A rank's window starts at a multiple of the stride, so the arguments stay the same."""
 
 import math
 from typing import Any
@@ -20,16 +19,16 @@ class _Pooling:
         dilations, self._rounds_up = each(call.get("dilation", 1), count), call["ceil_mode"]
         self._sizes = [d * (k - 1) + 1 for d, k in zip(dilations, kernels, strict=True)]
         self.windows = Windows(
-            call, x, shape, count, range(x.ndim - count), self._edge, self._needed
+            call, x, shape, count, range(x.ndim - count), self._first_output, self._inputs_for
         )
         self.crop, self.uncrop = self.windows.cropping(
-            lambda n, span: span[0] // self._strides[n], self._count
+            lambda n, span: span[0] // self._strides[n], self._output_length
         )
 
-    def _edge(self, n: int, index: int) -> int:
+    def _first_output(self, n: int, index: int) -> int:
         return -(-(index + self._pads[n] - (self._sizes[n] - 1) // 2) // self._strides[n])
 
-    def _needed(self, n: int, outputs: Span) -> Span:
+    def _inputs_for(self, n: int, outputs: Span) -> Span:
         stride, pad, size, length = (
             self._strides[n],
             self._pads[n],
@@ -40,7 +39,7 @@ class _Pooling:
         # Some kernels refuse an input that is shorter than they are.
         return max(0, min(outputs[0] * stride - pad, stop - size)) // stride * stride, stop
 
-    def _count(self, n: int, length: int) -> int:
+    def _output_length(self, n: int, length: int) -> int:
         stride, pad = self._strides[n], self._pads[n]
         count: int = (
             length + 2 * pad - self._sizes[n] + (stride - 1) * self._rounds_up
@@ -48,7 +47,7 @@ class _Pooling:
         return count - bool(self._rounds_up and (count - 1) * stride >= length + pad)
 
     def renumbered(self, places: Tensor, *, to_window: bool) -> Tensor:
-        """The places of maxima, which count through the whole or through this rank's window."""
+        """Convert the flat indices of maxima between the whole tensor and this rank's window."""
         starts = [self.windows.own.get(n, (0, (0, 0)))[1][0] for n in range(len(self._lengths))]
         shapes = self.windows.window.local_shape[-len(starts) :], self._lengths
         old, new = shapes[:: -1 if to_window else 1]
@@ -56,7 +55,7 @@ class _Pooling:
         places = places - first if to_window and first else places
         for n in reversed(range(1, len(starts))):
             if old[n] != new[n]:
-                # Each whole turn along this dimension is longer or shorter in the other count.
+                # A full row along this dimension has another length in the other numbering.
                 inner = math.prod(new[n + 1 :])
                 places = places + places // (old[n] * inner) * ((new[n] - old[n]) * inner)
         return places + first if first and not to_window else places

@@ -62,7 +62,7 @@ def _attention_labels(call: Call) -> dict[str, Any]:
     query, key = call["query"], call["key"]
     if call["dropout_p"] or not query.cuts or query.ndim != 4:
         raise NoRuleError
-    # With a causal mask or shared heads, a block's own numbers are not enough.
+    # A causal mask or shared heads depend on global positions, so those dimensions stay whole.
     queries = [
         "batch" if query.shape[0] == key.shape[0] else None,
         "head" if query.shape[1] == key.shape[1] else None,
@@ -79,7 +79,7 @@ def _attention_labels(call: Call) -> dict[str, Any]:
 
 @rule(*named(*(f"_scaled_dot_product_{name}.default" for name in _KERNELS)))
 def attention(call: Call) -> Run:
-    """Its other results suit only one rank's kernel, so they are left out, and made again."""
+    """The other results are specific to each rank's block, so the backward pass recomputes them."""
     inputs, others = _attention_labels(call), call.results[1:]
     run = labelled(call, inputs, [inputs["query"], *[None] * len(others)])
 

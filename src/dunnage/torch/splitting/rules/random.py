@@ -1,5 +1,4 @@
-"""Random numbers. All ranks draw one seed, and each makes its block's own from that and its
-rank."""
+"""Random numbers. All ranks draw the same seed, and each adds its rank to generate its block."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,8 +34,10 @@ def _noise(x: Any, dtype: torch.dtype, *, normal: bool = False, generator: Any =
 
 
 def _drawing(*names: str) -> Callable[[Callable[..., Any]], None]:
-    """For function(x, call), which gives the values. They go into `x`, or into a new tensor like
-    it."""
+    """Register function(given, noise), which returns the values, for these operations.
+
+    The values go into the first argument, or into a new tensor like it.
+    """
 
     def register(function: Callable[..., Any]) -> None:
         @rule(*named(*names))

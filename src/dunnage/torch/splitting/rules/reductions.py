@@ -16,7 +16,7 @@ from .labels import along, labelled
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """That in which sums are taken."""
+    """The type in which sums are taken."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -36,8 +36,10 @@ def _reducing(call: Call, local: Any = None) -> Run:
 
 
 def _unless_cut(function: Callable[..., Any]) -> Callable[[Call], Run]:
-    """A reduction over whole dimensions is local. Otherwise it is function(x, dims, keepdim,
-    call)."""
+    """A rule that reduces locally if no reduced dimension is cut.
+
+    Otherwise it calls function(x, dims, keepdim, call).
+    """
 
     def planned(call: Call) -> Run:
         dims, keep = _dims(call["self"].ndim, call.get("dim")), bool(call.get("keepdim"))
@@ -71,8 +73,7 @@ def mean(x: Tensor, dims: list[int], keep: bool, call: Call) -> Tensor:
 def _in_two_steps(
     reduce: Callable[..., Tensor], x: Any, dims: list[int], keep: bool, neutral: Any
 ) -> Tensor:
-    """Each rank reduces its block to one point along those dimensions, and then those are
-    reduced."""
+    """Each rank reduces its own block, and then the ranks' partial results are reduced."""
     layout, block = x._layout, x._block
     shape = [1 if dim in dims else n for dim, n in enumerate(layout.shape)]
     if not block.numel():
@@ -162,7 +163,7 @@ def block_moments(block: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def merged_moments(moments: Tensor, dims: Sequence[int]) -> Tensor:
-    """Of several parts, which lie along these dimensions. This is Chan's formula."""
+    """Merge the moments of several parts, which lie along these dimensions, by Chan's formula."""
     counts, means, squares = moments
     count = counts.sum(dims, True)
     mean = (counts / count * means).sum(dims, True)
@@ -170,8 +171,7 @@ def merged_moments(moments: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def moments(x: Any, dims: Sequence[int]) -> Tensor:
-    """As `block_moments`, of a whole real tensor. If the dimensions are all that are cut, in one
-    exchange."""
+    """`block_moments` of a whole real tensor. It takes one exchange if only `dims` are cut."""
     if (
         type(x) is not SplitTensor
         or not x._layout.cuts
@@ -278,7 +278,7 @@ def fft(call: Call) -> Run:
     lines = x.size // math.prod(x.shape[dim] for dim in dims)
     if not _is_cut(call, dims) or len(dims) < 2 or lines >= 2 * call.mesh.size:
         return along(call, *dims)
-    # Too few lines to share, so the others are cut while one dimension is transformed.
+    # There are too few transforms to share out, so do the last dimension and the others separately.
     *first, last = dims
 
     def run(x: Tensor, _: Any, scaling: int, more: Any) -> Tensor:

@@ -48,9 +48,11 @@ class _Resampling:
         lengths = x.shape[-count:]
         edge = lambda n, index: (index * self._shape[n] + lengths[n] // 2) // lengths[n]  # noqa: E731
         self._own: dict[int, Any] = {}
-        self._made: dict[int, Any] = {}
+        self._tap_tensors: dict[int, Any] = {}
         with without_modes():
-            self.windows = Windows(call, x, shape, count, range(x.ndim - count), edge, self._needed)
+            self.windows = Windows(
+                call, x, shape, count, range(x.ndim - count), edge, self._inputs_for
+            )
             self._choose("nearest" in name)
 
     def _forward(self, x: Tensor, sizes: list[int], *options: Any) -> Tensor:
@@ -60,7 +62,7 @@ class _Resampling:
         return self._operation(x, sizes, *options)
 
     def _choose(self, nearest: bool) -> None:
-        # The operation itself does the other dimensions, and those along which it only repeats.
+        # The operation itself handles the uncut dimensions, and those where it only repeats values.
         self.sizes, self.scales = list(self._shape), list(self._scales)
         for n, ((first, stop), (start, end)) in (
             () if self.windows.idle else self.windows.own.items()
@@ -80,7 +82,7 @@ class _Resampling:
                     end - start,
                 )
 
-    def _needed(self, n: int, outputs: Span) -> Span:
+    def _inputs_for(self, n: int, outputs: Span) -> Span:
         if n not in self._taps:
             self._taps[n] = self._probed(n)
         places = self._taps[n][0][:, outputs[0] : outputs[1]]
@@ -105,7 +107,7 @@ class _Resampling:
         places = (weighted / weights).nan_to_num().round().long() * teeth + torch.arange(teeth)[
             :, None
         ]
-        # Those that count come first, and a tap with no weight repeats one that has some.
+        # Taps with a weight come first. A tap without one reuses the first tap's input.
         order = (
             (weights == 0)
             .to(torch.uint8)
@@ -115,9 +117,9 @@ class _Resampling:
         return torch.where(weights != 0, places, places[:1]), weights
 
     def _tensors(self, n: int, x: Tensor) -> tuple[Tensor, Any]:
-        """A compiler's trace must make them itself."""
-        if n in self._made and not is_being_traced(x):
-            return self._made[n]  # type: ignore[no-any-return]
+        """The taps' indices and weights as tensors. They are cached, except while tracing."""
+        if n in self._tap_tensors and not is_being_traced(x):
+            return self._tap_tensors[n]  # type: ignore[no-any-return]
         places, weights, _ = self._own[n]
         copies = all(weight == 1 for row in weights for weight in row)
         scales = None if copies else torch.tensor(weights, dtype=wide(x.dtype), device=x.device)
@@ -125,7 +127,7 @@ class _Resampling:
             torch.tensor(places, device=x.device),
             None if scales is None else scales.view(len(weights), -1, *[1] * (self._count - n - 1)),
         )
-        return made if is_being_traced(x) else self._made.setdefault(n, made)
+        return made if is_being_traced(x) else self._tap_tensors.setdefault(n, made)
 
     def forward(self, x: Tensor) -> Tensor:
         if list(x.shape[-self._count :]) != self.sizes or any(self.scales) or not self._own:

@@ -10,7 +10,7 @@ from ..cuts import Cut, NoRuleError, cut_alike, simple_cuts
 from ..exchanges import mover
 from ..meshes import WRAP
 from ..tensors import wrap
-from .labels import but, labelled
+from .labels import but, is_cut, labelled
 
 _MIRRORS = {"reflection": "reflect", "replication": "edge"}
 
@@ -46,14 +46,10 @@ def stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
-def _is_cut(x: Any, dim: int) -> bool:
-    return any(cut.dim == dim % x.ndim for cut in x.cuts)
-
-
 @rule(aten.slice_backward.default)
 def slice_backward(call: Call) -> Run:
     gradient, (whole,), dim = call["grad_output"], call.results, call["dim"]
-    if not _is_cut(gradient, dim):
+    if not is_cut(gradient, dim):
         labels = but(whole.ndim, dim)
         shape = whole.cut(gradient.cuts, call.mesh).local_shape
         return labelled(
@@ -120,7 +116,7 @@ def _pad_settings(call: Call) -> tuple[Any, dict[int, tuple[int, int]], Any]:
 
 
 def _local_pads(widths: dict[int, tuple[int, int]], cuts: Any) -> list[int]:
-    """The exchange has done the dimensions that are cut."""
+    """The padding that is left to do, since the exchange pads the dimensions that are cut."""
     done = [cut.dim for cut in cuts]
     return [0 if dim in done else width for dim, pair in widths.items() for width in pair]
 
@@ -220,7 +216,7 @@ def flip(call: Call) -> Run:
 def repeat(call: Call) -> Run:
     x, counts = call["self"], call["repeats"]
     extra = len(counts) - x.ndim
-    # Each turn round a period is one more copy.
+    # The cuts keep their periods, so each rank only repeats its own block.
     make = call.maker(0, tuple(cut._replace(dim=cut.dim + extra) for cut in x.cuts))
     if not call.results[0].size:
         raise NoRuleError

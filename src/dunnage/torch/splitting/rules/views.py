@@ -35,7 +35,7 @@ def _copying(call: Call, cuts: Cuts, local: Callable[[Tensor], Tensor]) -> Run:
     return lambda x, *args, **kwargs: as_copied_view(wrap(local(x._block), layout), x)
 
 
-def _moved(cuts: Cuts, place: Callable[[Any], int]) -> Cuts:
+def _with_dims_moved(cuts: Cuts, place: Callable[[Any], int]) -> Cuts:
     return tuple(cut._replace(dim=place(cut.dim)) for cut in cuts)
 
 
@@ -51,7 +51,9 @@ def permute(call: Call) -> Run:
     if "dims" not in call.names:
         first, second = call.get("dim0", 0), call.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
-    return _viewing(call, _moved(call["self"].cuts, order.index), lambda x, _: x.permute(order))
+    return _viewing(
+        call, _with_dims_moved(call["self"].cuts, order.index), lambda x, _: x.permute(order)
+    )
 
 
 @rule(aten.expand.default)
@@ -59,7 +61,7 @@ def expand(call: Call) -> Run:
     extra = call.results[0].ndim - call["self"].ndim
     if not call.results[0].size:
         raise NoRuleError
-    cuts = _moved(call["self"].cuts, extra.__add__)
+    cuts = _with_dims_moved(call["self"].cuts, extra.__add__)
     return _viewing(call, cuts, lambda x, layout: x.expand(layout.local_shape))
 
 
@@ -108,8 +110,7 @@ def reshape(call: Call) -> Run:
 
 
 def _all_blocks_have_views(old: TensorLayout, new: TensorLayout) -> bool:
-    """After a slice with a step, the whole's rows may follow each other evenly, and a block's
-    not."""
+    """After a slice with a step, the whole's rows may be evenly spaced while a block's are not."""
     starts = {math.prod(new.shape[:dim]) for dim in range(new.ndim + 1)}
     for cut in old.cuts:
         dim = cut.dim

@@ -15,7 +15,7 @@ Span = tuple[int, int]
 
 
 def each(values: Any, count: int) -> list[int]:
-    """A setting for each of so many spatial dimensions."""
+    """A setting as a list, with one value for each of `count` spatial dimensions."""
     listed = [values] if isinstance(values, int) else list(values)
     return listed * count if len(listed) == 1 else listed
 
@@ -77,12 +77,12 @@ class Windows:
         self.idle = 0 in self.window.local_shape
         self._beyond = any(a < 0 or b > cut.period for cut in wanted for a, b in cut.spans)
 
-    def taker(self, layout: TensorLayout | None = None) -> Local:
-        """Beyond the tensor lie zeros."""
-        return self._call.taker(layout or self._x, self.wanted, 0 if self._beyond else None)
+    def taker(self) -> Local:
+        """A function from the input to this rank's window, which has zeros beyond the tensor."""
+        return self._call.taker(self._x, self.wanted, 0 if self._beyond else None)
 
     def folder(self) -> Local:
-        """From the gradient of this rank's window to that of the input."""
+        """A function from the gradient of this rank's window to that of the input."""
         x, make = self._x, self._call.maker(0, self._x.cuts)
         if self.wanted == x.cuts:
             return make
@@ -93,8 +93,7 @@ class Windows:
     def cropping(
         self, start: Callable[[int, Span], int], length: Callable[[int, int], int]
     ) -> tuple[Local, Local]:
-        """For an operation that gives more outputs than are wanted: what drops those, and its
-        transpose.
+        """A function that drops the outputs that this rank does not want, and its transpose.
 
         A window's first output is start(n, inputs), and it has length(n, number of inputs).
         """
