@@ -18,14 +18,16 @@ from jax.extend.mlir.dialects import stablehlo
 from ..kernel import Kernel, Pointer, Value, host_function, i32, i64, name_function
 from .internals import abstract_token
 
-# Takes the addresses of the arguments and then of the results, and on a GPU its stream and number.
+# Takes the addresses of the arguments and results, the stream (None on the host), and the GPU's
+# ordinal.
 Function = Callable[[list[int], int | None, int], object]
 
 _VERSION, _METADATA, _TOKEN, _FAILED_PRECONDITION = (0, 1), 1, 17, 9
 _MOST_BUFFERS = 256
-# How a call ended, unless that is the address of an error's text. And the number of no function.
+# A call's outcome is _UNKNOWN, _DONE or the address of an error message. _INTERRUPTED is passed in
+# place of a function's number after Ctrl-C.
 _UNKNOWN, _DONE, _INTERRUPTED = 0, 1, -1
-# Words of XLA_FFI_CallFrame, of its lists, of XLA_FFI_Buffer and of XLA_FFI_Api.
+# Word offsets in XLA_FFI_CallFrame, its lists, XLA_FFI_Buffer and XLA_FFI_Api, a line for each.
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 5, 10, 15
 _COUNT, _ITEMS, _ATTRIBUTE_VALUES = 2, 4, 5
 _TYPE, _DATA = 2, 3
@@ -36,12 +38,12 @@ _functions: dict[int, Function] = {}
 # The functions whose executables are gone, though a last run may not have ended.
 _retired: list[int] = []
 _threads = threading.local()
-# Those that have calls which no token follows.
+# The platforms with calls that carry no token, and so cannot be waited for through one.
 unordered_platforms: set[str] = set()
 on_failure: list[Callable[[str], object]] = []
 
 
-def _ask(
+def _call_xla(
     k: Kernel, function: Value, first: Value, second: Value | int, size: int
 ) -> tuple[Value, Value]:
     """Call XLA with a struct of two members. Gives the error, and the second member."""
@@ -50,8 +52,8 @@ def _ask(
     return k.call(function, struct), struct[3]
 
 
-def _describe(k: Kernel, metadata: Pointer) -> None:
-    """Our version of the interface, and no traits: a command buffer must not record the call."""
+def _fill_metadata(k: Kernel, metadata: Pointer) -> None:
+    """Report our API version, and no traits, since a command buffer must not record the call."""
     metadata[1], metadata[2], metadata[3] = 24, 0, _VERSION[0] | _VERSION[1] << 32
     (metadata + 4).of(i32)[0] = 0
 
@@ -61,7 +63,7 @@ def handle(k: Kernel, frame: Pointer, *, on_gpu: bool) -> Value:
     error = k.variable(0)
     extension = k.pointer(frame[_EXTENSION], i64)
     with k.when(frame[_EXTENSION] != 0), k.when(extension[1].to(i32) == _METADATA):
-        _describe(k, k.pointer(extension[3], i64))
+        _fill_metadata(k, k.pointer(extension[3], i64))
         k.leave_if(k.constant(0) == 0)
     api, addresses, count = k.pointer(frame[_API], i64), k.stack(i64, _MOST_BUFFERS), k.variable(0)
     for listed in (frame + _ARGUMENTS, frame + _RESULTS):
@@ -73,8 +75,8 @@ def handle(k: Kernel, frame: Pointer, *, on_gpu: bool) -> Value:
     scalar = k.pointer(k.pointer(frame[_ATTRIBUTES + _ATTRIBUTE_VALUES], i64)[0], i64)
     stream, ordinal = k.constant(0), k.constant(-1)
     if on_gpu:
-        failure, stream = _ask(k, api[_STREAM], frame[_CONTEXT], 0, 32)
-        error.value, ordinal = _ask(k, api[_ORDINAL], frame[_CONTEXT], 0, 28)
+        failure, stream = _call_xla(k, api[_STREAM], frame[_CONTEXT], 0, 32)
+        error.value, ordinal = _call_xla(k, api[_ORDINAL], frame[_CONTEXT], 0, 28)
         error.value = (failure != 0).select(failure, error.value)
     with k.when(error.value == 0):
         number, outcome = k.variable(k.pointer(scalar[1], i64)[0]), k.stack(i64, 1)
@@ -87,7 +89,7 @@ def handle(k: Kernel, frame: Pointer, *, on_gpu: bool) -> Value:
         with k.when(number.value == _INTERRUPTED):
             k.call("PyErr_SetInterrupt")
         with k.when(outcome[0] != _DONE):
-            error.value, _ = _ask(k, api[_NEW_ERROR], outcome[0], _FAILED_PRECONDITION, 28)
+            error.value, _ = _call_xla(k, api[_NEW_ERROR], outcome[0], _FAILED_PRECONDITION, 28)
     return error.value
 
 
@@ -130,8 +132,8 @@ def _target(platform: str) -> str:
     return "dunnage"
 
 
-class _Mark:
-    """Lives as long as an executable."""
+class _Keepalive:
+    """Lives as long as the executable that holds it, and stops that from being pickled."""
 
     def __reduce__(self) -> NoReturn:
         # In another process, its numbers would name other functions.
@@ -139,7 +141,7 @@ class _Mark:
 
 
 def forget_retired(wait: Callable[[], object]) -> None:
-    """`wait` returns when all that has been dispatched has run."""
+    """Drop the functions of freed executables. `wait` blocks until all dispatched calls end."""
     if numbers := [_retired.pop() for _ in range(len(_retired))]:
         wait()
         for number in numbers:
@@ -154,7 +156,7 @@ def custom_call(
         raise ValueError(f"a call takes and gives at most {_MOST_BUFFERS - 2} arrays")
     (name,) = {_target(platform) for platform in context.module_context.platforms}
     _functions[number := next(_numbers)] = function
-    context.module_context.add_keepalive(mark := _Mark())
+    context.module_context.add_keepalive(mark := _Keepalive())
     # Only a token can tell that the last run has ended, so a function without one stays.
     if token is not None:
         weakref.finalize(mark, _retired.append, number).atexit = False

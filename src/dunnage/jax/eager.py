@@ -1,4 +1,4 @@
-"""Calls on concrete arrays. They compile nothing, as a particle code has ever new shapes."""
+"""Calls on concrete arrays. They compile nothing, since a particle code's shapes keep changing."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,10 @@ def run_now(
     shape: tuple[int, ...],
     run: Callable[[list[View], int | None], object],
 ) -> jax.Array:
-    """`run` gets the views of the arrays and of a new one, and on a GPU a stream."""
+    """Return a new array of `shape`, which `run` fills.
+
+    `run` gets the views of the arrays and of the result, and on a GPU a stream.
+    """
     arrays = jax.block_until_ready([jax.numpy.asarray(array) for array in arrays])
     views = list(map(view_of, arrays))
     new, finish = maker_like(arrays[0], views[0], shape)

@@ -15,7 +15,11 @@ from ..memory import unsupported
 
 
 class Communication(effects.Effect):
-    """One for all objects, since a call on one may wait for a peer that is in a call on another."""
+    """The effect that keeps our calls in order.
+
+    All halos and routes share it, since a call on one may wait for a peer that is in a call on
+    another.
+    """
 
     def __str__(self) -> str:
         return "Dunnage"
@@ -32,11 +36,11 @@ for _allowed in (
 ):
     _allowed.add_type(Communication)
 
-# Each thread has its own of these.
+# This object is thread-local.
 _tokens = dispatch.runtime_tokens
-_jaxs_token = type(_tokens).get_token_input
+_original_get_token_input = type(_tokens).get_token_input
 # JAX 0.12 moves nothing out of a loop.
-_jaxs_hoisting: Any = getattr(loops, "_scan_known_hoisting", None)
+_original_hoisting: Any = getattr(loops, "_scan_known_hoisting", None)
 
 before_dispatch: list[Callable[[], object]] = []
 
@@ -64,28 +68,28 @@ def catch_up() -> None:
     del _tokens.current_tokens[EFFECT]
 
 
-def _token(tokens: Any, effect: object, *more: Any, **keywords: Any) -> Any:
-    """JAX's own way waits for the last dispatch, and after one has failed it fails all others."""
+def _get_token_input(tokens: Any, effect: object, *more: Any, **keywords: Any) -> Any:
+    """Reuse our token. JAX's version waits for the last dispatch, and fails if that one failed."""
     if effect is EFFECT:
         for action in before_dispatch:
             action()
         token = tokens.current_tokens.get(EFFECT)
         if token is not None and token._buf.devices() == set(more[0]):
             return token
-    return _jaxs_token(tokens, effect, *more, **keywords)
+    return _original_get_token_input(tokens, effect, *more, **keywords)
 
 
-def _hoisted(body: Any, *more: Any, **keywords: Any) -> Any:
-    """As it differentiates a loop, JAX would move a call on a constant out of it."""
+def _hoist_unless_communicating(body: Any, *more: Any, **keywords: Any) -> Any:
+    """When JAX differentiates a loop, it would hoist a call on a constant out of it."""
     if EFFECT in getattr(body, "effects", ()):
         constants, residuals = more[:2]
         return body, constants, [False] * residuals, []
-    return _jaxs_hoisting(body, *more, **keywords)
+    return _original_hoisting(body, *more, **keywords)
 
 
 @cache
 def check() -> None:
-    """At first use: replace JAX's two parts, and see that a call stays within its loop."""
+    """At first use, patch those two functions of JAX, and check that a call stays in its loop."""
     probe = Primitive("dunnage_probe")
     probe.def_effectful_abstract_eval(lambda x: (x, {EFFECT}))
 
@@ -95,9 +99,9 @@ def check() -> None:
     try:
         assert isinstance(_tokens.current_tokens, dict)
         assert isinstance(_tokens.output_runtime_tokens, dict)
-        type(_tokens).get_token_input = _token
-        if _jaxs_hoisting is not None:
-            loops._scan_known_hoisting = _hoisted
+        type(_tokens).get_token_input = _get_token_input
+        if _original_hoisting is not None:
+            loops._scan_known_hoisting = _hoist_unless_communicating
         with jax.disable_jit(False):
             outermost = jax.make_jaxpr(jax.grad(loop))(1.0, 2.0).eqns
         if any(equation.primitive is probe for equation in outermost):

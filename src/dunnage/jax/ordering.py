@@ -1,4 +1,4 @@
-"""Keeping plain calls behind those that JAX has dispatched, also after a failure and at exit."""
+"""Making plain calls wait for those that JAX has dispatched, also after a failure and at exit."""
 
 import atexit
 import threading
@@ -31,16 +31,16 @@ def _drop_failed_token() -> None:
         catch_up()
 
 
-def _break_all(cause: str) -> None:
+def _abandon_all(cause: str) -> None:
     for operator in list(_used):
         operator.runner.group.abandon(RuntimeError(cause))
 
 
 def _failed(cause: str) -> None:
-    """XLA now skips the calls behind this one, and how many those are differs between ranks."""
+    """XLA skips the calls queued after a failed one, and their number differs between ranks."""
     global _failures
     _failures += 1
-    _break_all(f"a call in one of JAX's compiled functions failed with {cause}")
+    _abandon_all(f"a call in one of JAX's compiled functions failed with {cause}")
 
 
 before_dispatch.append(_drop_failed_token)
@@ -50,10 +50,10 @@ on_failure.append(_failed)
 
 @atexit.register
 def _finish() -> None:
-    """XLA's threads must have left Python before that shuts down."""
-    # After an error that ends the program, the peers may never come.
+    """XLA's threads must have left our callbacks before the interpreter shuts down."""
+    # If the program is ending with an error, the peers may never make the matching calls.
     if failure_status():
-        _break_all("the program is ending with an error")
+        _abandon_all("the program is ending with an error")
     if _used:
         catch_up()
     # A device runs its work in order, so this waits for the calls that have no token.

@@ -18,7 +18,7 @@ from .eager import run_now
 from .internals import EFFECT, Communication, catch_up, check
 from .ordering import note_use
 
-# XLA keeps several of these in a byte.
+# XLA packs several values of these types into one byte.
 _PACKED = re.compile("u?int[124]|float[46]_.*")
 
 
