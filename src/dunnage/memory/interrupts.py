@@ -1,4 +1,4 @@
-"""Holding back what signal handlers raise, for the few steps that must not be cut in two."""
+"""Delaying the exceptions of signal handlers during the few steps that must not be interrupted."""
 
 # The module `signal` wraps these in enums, which takes longer than the system call.
 import _signal  # type: ignore[import-not-found]
@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, Self
 
 _SIGNALS = tuple(sorted(_signal.valid_signals()))
-# All signals' handlers as they last were, and those of them that are Python's to call.
+# Every signal's handler at the last look, and the ones among them that are Python callables.
 _known: tuple[tuple[Any, ...], dict[int, Any]] = ((), {})
 
 
@@ -24,10 +24,10 @@ def _handlers() -> dict[int, Any]:
 
 
 class uninterrupted:
-    """Within this block the program's signal handlers still run, but what they raise is held.
+    """Within this block, signal handlers still run, but their exceptions are raised at its end.
 
-    The block raises that as it ends. An `impatient` one lets a second signal through at once.
-    A `deferring` one also puts the handlers themselves off until then.
+    With `impatient`, a second signal raises at once. With `deferring`, the handlers themselves also
+    wait until the end.
     """
 
     __slots__ = ("_deferred", "_handlers", "_impatient", "held")
@@ -46,7 +46,7 @@ class uninterrupted:
                 for number in self._handlers:
                     _signal.signal(number, self)
             except BaseException:
-                # From a handler that had yet to be replaced.
+                # Raised by a handler that had not been replaced yet.
                 self._restore()
                 raise
         return self
@@ -73,7 +73,7 @@ class uninterrupted:
         try:
             self._restore()
         except BaseException:
-            # From a handler that was already back.
+            # Raised by a handler that had already been restored.
             self._restore()
             raise
         while self._deferred:
@@ -83,7 +83,7 @@ class uninterrupted:
             raise self.held
 
     def context_for_tasks(self) -> contextvars.Context:
-        """A copy of the current context, in which `heed_interrupt` hears of what is held here."""
+        """A copy of the current context, in which `heed_interrupt` sees this block's exception."""
         context = contextvars.copy_context()
         context.run(_holder.set, self)
         return context
@@ -93,27 +93,28 @@ _holder: contextvars.ContextVar[uninterrupted] = contextvars.ContextVar("holder"
 
 
 def heed_interrupt() -> None:
-    """Within a long task: pass on an interrupt, which Python gives to the main thread alone."""
+    """Stop a long task on a worker thread if the main thread has been interrupted."""
     holder = _holder.get(None)
     if holder is not None and holder.held is not None:
         raise KeyboardInterrupt
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """Whether it came from outside the call, and so could have come at any point of it.
+    """Whether an exception came from outside the call, and so could have struck anywhere in it.
 
-    A signal handler may raise any type. It is known by its argument: the frame that it interrupts.
+    A signal handler may raise any type, so we recognise the handler by its argument: the frame that
+    it interrupted.
     """
     if not isinstance(error, Exception):
         return True
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     return any(
-        inner.f_code is uninterrupted.__call__.__code__ or _is_given(inner, outer)
+        inner.f_code is uninterrupted.__call__.__code__ or _has_frame_argument(inner, outer)
         for outer, inner in pairwise(frames)
     )
 
 
-def _is_given(callee: FrameType, frame: FrameType) -> bool:
+def _has_frame_argument(callee: FrameType, frame: FrameType) -> bool:
     code = callee.f_code
     count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
     values = list(map(callee.f_locals.get, code.co_varnames[:count]))
@@ -122,6 +123,6 @@ def _is_given(callee: FrameType, frame: FrameType) -> bool:
 
 
 def pass_interrupt(error: BaseException) -> None:
-    """For code that catches errors in order to try another way, which would swallow this one."""
+    """Raise `error` again if it is an interrupt. For code that catches errors to fall back."""
     if is_interrupt(error):
         raise error

@@ -15,8 +15,8 @@ T = TypeVar("T")
 _PACKAGE = __name__.partition(".")[0]
 _SPECIAL = ("__init__", "__call__", "__getitem__", "__setitem__", "__array__", "__exit__")
 _COMPILER = "torch._dynamo"
-# Frames of these may lie between a call and the user's line.
-_BETWEEN = (
+# Frames of these packages may lie between one of our calls and the user's line.
+_LIBRARY_PACKAGES = (
     _PACKAGE,
     "contextlib",
     "torch",
@@ -36,7 +36,7 @@ _published: set[int] = set()
 
 
 class _Functions(list[FunctionType]):
-    """The public calls that compilers do not trace. A profile hears of those that load later."""
+    """The public calls that compilers do not trace. `on_new` tells a profile of later imports."""
 
     on_new: Callable[[FunctionType], object] | None = None
 
@@ -111,7 +111,7 @@ def unsupported(framework: str, cause: object) -> RuntimeError:
 
 
 def refusing(framework: str, cause: Exception) -> Callable[..., Any]:
-    """What stands for each of our functions if the framework lacks a part that they need."""
+    """A stand-in for each of our functions, if the framework lacks a part that they need."""
 
     def refuse(*arguments: object, **keywords: object) -> NoReturn:
         raise unsupported(framework, cause) from cause
@@ -123,7 +123,7 @@ def _functions_of(thing: object) -> Iterator[FunctionType]:
     if isinstance(thing, FunctionType):
         yield thing
     elif inspect.isclass(thing):
-        # A dataclass only holds its arguments, which needs no break.
+        # A dataclass only holds its arguments, which needs no graph break.
         special = () if hasattr(thing, "__dataclass_fields__") else _SPECIAL
         for name, member in vars(thing).items():
             if not name.startswith("_") or name in special:
@@ -134,8 +134,8 @@ def _plain(member: object) -> object:
     return member if isinstance(member, FunctionType) else None
 
 
-class _CompilerImport:
-    """Finds no module. It only hears of the compiler's import, since we never import PyTorch."""
+class _CompilerImportHook:
+    """Finds no module. It only notices when the compiler is imported, which we never do here."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
@@ -146,14 +146,14 @@ class _CompilerImport:
                     never_compile(code)
 
 
-sys.meta_path.insert(0, _CompilerImport)
+sys.meta_path.insert(0, _CompilerImportHook)
 
 
 def users_frame(inner: FrameType) -> tuple[str, FrameType | None]:
     """The name of the outermost public call around a frame, if any, and the frame that made it."""
     name = ""
     for frame, _ in walk_stack(inner):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _BETWEEN:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARY_PACKAGES:
             return name, frame
         name = _calls.get(frame.f_code, name)
     return name, None

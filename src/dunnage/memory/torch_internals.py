@@ -23,10 +23,10 @@ def torch_parts() -> Any:
     torch = sys.modules["torch"]
     forward = torch.autograd.forward_ad
     return SimpleNamespace(
-        cuda=torch.cuda if _private("cuda._initialized") is not None else _ALWAYS,
+        cuda=torch.cuda if _private("cuda._initialized") is not None else _ASSUME_ACTIVE,
         forward_mode=forward
         if _private("autograd.forward_ad._current_level") is not None
-        else _ALWAYS,
+        else _ASSUME_ACTIVE,
         unpack_dual=forward.unpack_dual,
         tracer=_private("_C._get_tracing_state") or _private("jit.is_tracing", bool),
         modes=_private("_C._len_torch_dispatch_stack", lambda: 1),
@@ -35,8 +35,8 @@ def torch_parts() -> Any:
     )
 
 
-# With these values, a call takes no short cut.
-_ALWAYS = SimpleNamespace(_initialized=True, _current_level=0)
+# If PyTorch lacks these flags, assume that CUDA and forward mode are in use, and skip no check.
+_ASSUME_ACTIVE = SimpleNamespace(_initialized=True, _current_level=0)
 
 
 def is_making_a_graph() -> bool:

@@ -38,7 +38,7 @@ def array_module(device: str) -> Any:
 
 
 class SimulatedArray(np.ndarray[Any, Any]):
-    """A simulated GPU's memory is the host's, so a subclass for each says where an array lies."""
+    """Simulated GPUs use host memory, so each has its own subclass, which marks its arrays."""
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _seen_as(type(self), super().__array_function__(function, types, args, kwargs))

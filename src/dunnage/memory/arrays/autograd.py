@@ -10,7 +10,7 @@ from ..torch_internals import is_making_a_graph, outside_transforms, torch_parts
 
 
 def refuse_tracing() -> None:
-    """A tracer records PyTorch's own operations only, and would leave our call out in silence."""
+    """A tracer records only PyTorch's own operations, and would silently leave our call out."""
     parts = torch_parts()
     if parts.tracer() or (parts.modes() and is_making_a_graph()):
         raise RuntimeError(
@@ -20,7 +20,7 @@ def refuse_tracing() -> None:
 
 
 def refuse_tracked(arrays: Sequence[Any]) -> None:
-    """For a call whose result has no link to these arrays, which would lose their gradients."""
+    """Raise if autograd tracks any of the arrays, since the result would lose their gradients."""
     torch = sys.modules.get("torch")
     for array in arrays if torch else ():
         if isinstance(array, torch.Tensor):  # type: ignore[union-attr]
@@ -50,7 +50,7 @@ def bases_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 def use_tensors(written: Sequence[Any]) -> None:
-    """What `TorchLibrary` would do for a call that writes these host tensors, with no views."""
+    """Apply `TorchLibrary`'s rules for a call that writes these host tensors, without views."""
     refuse_tracing()
     begin_tensor_write(written, bases_of(written))
 
@@ -67,7 +67,7 @@ def check_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
 
 
 def begin_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
-    """Bump autograd's version counters, and bar gradients from passing through these tensors."""
+    """Bump autograd's version counters, and make a gradient through the written values raise."""
     parts = torch_parts()
     tracked = parts.forward_mode._current_level >= 0
     for base in bases:
@@ -76,16 +76,16 @@ def begin_tensor_write(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
         check_tensor_write(tensors, bases)
     parts.increment_version(bases)
     if tracked:
-        _bar_gradients(tensors, bases)
+        _block_gradients(tensors, bases)
 
 
-def _bar_gradients(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
+def _block_gradients(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
     torch = sys.modules["torch"]
     for base in bases:
-        # Without grad mode the caller answers for the gradient, as in a Function's own forward.
+        # Without grad mode the caller is responsible for the gradient, as in a Function's forward.
         if base.requires_grad and torch.is_grad_enabled():
             call = current_call()
-            _bar_hidden_aliases(base, call)
+            _block_hidden_aliases(base, call)
             # A loop of writes shares one node.
             if not hasattr(base.grad_fn, "dunnage_writes"):
                 with outside_transforms():
@@ -95,7 +95,7 @@ def _bar_gradients(tensors: Sequence[Any], bases: Sequence[Any]) -> None:
                     base.grad_fn.dunnage_writes.setdefault(_region(tensor, base), call)
 
 
-def _bar_hidden_aliases(base: Any, call: str) -> None:
+def _block_hidden_aliases(base: Any, call: str) -> None:
     """A compiled graph hands out the views from split or unbind with no link to their base."""
     partial = base.nbytes < base.untyped_storage().nbytes()
     if partial and base.grad_fn.name() == "CompiledFunctionBackward":

@@ -274,7 +274,7 @@ def _can_follow(gpu: Gpu, stream: int | None) -> bool:
 
 
 def _is_called_by_jax() -> bool:
-    """The protocol has no way for a consumer to say what it needs. JAX refuses what it dislikes."""
+    """DLPack gives a consumer no way to state its needs, and JAX refuses some layouts."""
     frames = walk_stack(sys._getframe()) if "jax" in sys.modules else ()
     return any(frame.f_globals.get("__name__") == "jax._src.dlpack" for frame, _ in frames)
 

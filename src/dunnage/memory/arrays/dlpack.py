@@ -135,7 +135,8 @@ def from_dlpack(array: Any, *, ready: bool = False) -> View:
     if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED, EXTENSION):
         raise TypeError(f"DLPack device type {device_type} is neither the host nor an NVIDIA GPU")
     on_host = device_type in (CPU, CUDA_HOST)
-    # -1 asks for no ordering, which each call sees to itself. JAX takes it for a handle.
+    # -1 asks for no synchronisation, since each call does its own. JAX would mistake it for a
+    # stream's handle.
     capsule, original = _export(array, None if on_host or ready else -1)
     consumed = _Consumed(capsule)
     managed = consumed.managed

@@ -17,13 +17,14 @@ from .views import View
 
 
 class ArrayFactory(NamedTuple):
-    """`new` gives an array to fill. `finish`, if there is one, makes that the library's own."""
+    """`new` makes an array to fill. `finish`, if given, converts that to the library's type."""
 
     new: Callable[[], Any]
     finish: Callable[[Any], Any] | None = None
 
 
-# For the array types of higher layers: from an array and a shape, to what makes a new one.
+# For the array types of higher layers. Each takes an array and a shape, and returns a function that
+# makes a new array.
 array_makers: dict[type, Callable[[Any, tuple[int, ...]], Callable[[], Any]]] = {}
 
 

@@ -161,7 +161,7 @@ view_readers: dict[type, Reader] = {np.ndarray: _from_numpy, View: lambda view: 
 
 
 def is_instance(array: object, module: str, name: str) -> bool:
-    """`isinstance`, for a class of a library that is not imported just to ask."""
+    """`isinstance`, without importing the class's library."""
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
 

@@ -1,4 +1,4 @@
-"""Putting a call after the work that its arrays are waiting for."""
+"""Ordering a call after the GPU work that is queued on its arrays."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ from .views import Library, View, libraries_of
 def follow_libraries(
     libraries: Sequence[Library], gpu: Gpu | None, *, lending: bool = False
 ) -> int:
-    """A stream of `gpu` that is behind the work that each library has queued on its arrays.
+    """Return a stream of `gpu` that runs after the work each library has queued on its arrays.
 
-    With no `gpu`, and for the work on other GPUs, this waits. A call that is `lending` the arrays
-    out runs nothing itself, so it may be made while a graph is captured.
+    With no `gpu`, and for work on other GPUs, this blocks. A call that is only `lending` the arrays
+    to another library runs nothing itself, so it may be made while a graph is captured.
     """
     if gpu is not None and not lending and gpu.under_capture():
         raise capture_error()
@@ -41,7 +41,7 @@ def follow_libraries(
 
 
 def follow_demands(libraries: Sequence[Library], gpu: Gpu, stream: int) -> None:
-    """Put a caller's stream behind the work that the arrays' protocols say it must follow."""
+    """Make the caller's stream wait for the streams that the arrays' protocols name."""
     for library in libraries:
         for owner, other in library.demanded_streams(gpu, stream):
             if owner is gpu:
@@ -51,7 +51,7 @@ def follow_demands(libraries: Sequence[Library], gpu: Gpu, stream: int) -> None:
 
 
 def wait_for(views: Sequence[View], stream: StreamLike) -> None:
-    """Let the work queued on the arrays end, for a call that cannot stay on one stream."""
+    """Wait for the work queued on the arrays, for a call that cannot stay on one stream."""
     follow_libraries(libraries_of(views), None)
     if stream is not None and (gpu := stream_gpu(stream, [v.gpu for v in views if v.gpu])):
         gpu.synchronize(stream_handle(stream, gpu))

@@ -21,7 +21,7 @@ class TorchLibrary(Library):
 
     @classmethod
     def of_tensors(cls, tensors: list[Any], gpus: set[Gpu | None]) -> Self:
-        """Just the rules of one call, for tensors of a kind that `from_torch` has let through."""
+        """The rules for one call, without views. `from_torch` must have accepted such tensors."""
         refuse_tracing()
         self = object.__new__(cls)
         self._take(tensors, gpus)

@@ -95,7 +95,7 @@ class SharedBytes:
         self.size, self.view = size, View(None, address, (size,), (1,), old.dtype, keep=old.keep)
 
     def reserve(self, start: int, size: int) -> None:
-        """Take pages now, since a lack of them at the first write would kill the process."""
+        """Allocate the pages now. Running out of them at the first write would kill the process."""
         os.posix_fallocate(self._descriptor, start, size)
 
     def discard(self, start: int, size: int) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..torch_internals import outside_modes
 
-# All of memory as words from address 8 on, which is quicker to index than ctypes is to call.
+# The address space as an array of words, from address 8 on. Indexing it is faster than ctypes.
 all_words = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(0x8)).cast("B").cast("q")
 
 
@@ -49,7 +49,10 @@ _GEOMETRY = attrgetter("DATA", "FLAGS", "DTYPE", "NDIM", "SHAPE", "STRIDES")(Num
 
 
 def numpy_words(array: NDArray[Any]) -> list[int] | None:
-    """Where an array's geometry is kept. A word is safe to read if those before are unchanged."""
+    """The addresses of the words that hold an array's geometry.
+
+    A word is safe to read only if those before it in the list are unchanged.
+    """
     start, length = id(array), 8 * array.ndim
     if not NumpyStruct.known:
         return None

@@ -59,7 +59,7 @@ class View:
 
     def bounds(self) -> tuple[int, int]:
         """The address of the first byte, and one past the last."""
-        low, high = _reach(self.shape, self.strides, self.dtype.itemsize)
+        low, high = _byte_range(self.shape, self.strides, self.dtype.itemsize)
         return self.address + low, self.address + high
 
     def contiguous_bytes(self) -> int | None:
@@ -91,7 +91,7 @@ class View:
 
 
 @lru_cache(maxsize=1024)
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+def _byte_range(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
     if 0 in shape:
         return 0, 0
     reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
@@ -139,11 +139,11 @@ class Library:
         return self.moved()
 
     def watch(self) -> tuple[list[int], Callable[[], object] | None]:
-        """Addresses of words, and a question, that between them tell if an array has moved."""
+        """Addresses of words to compare, and a function to call, to tell if an array has moved."""
         return [], None
 
     def lend(self) -> None:
-        """Make the views fit to be handed out as NumPy arrays, which nothing checks again."""
+        """Prepare the views to be handed out as NumPy arrays, which are never checked again."""
 
     def _check_write(self) -> None:
         """Raise ValueError if the library forbids writing now."""
@@ -153,15 +153,15 @@ class Library:
 
 
 def check_write(libraries: Iterable[Library]) -> None:
-    """Refuse early what `begin_write` would, for a call that has more to do before it writes."""
+    """Raise now if `begin_write` would, for a call that has more to do before it writes."""
     for library in libraries:
         library._check_write()
 
 
 def begin_write(libraries: Sequence[Library]) -> None:
-    """The one way to write into a library's arrays: call this, and then write.
+    """Call this before every write into a library's arrays.
 
-    The library hears first, so that neither an error nor Ctrl-C can hide a write from it.
+    The library is told first, so that neither an error nor Ctrl-C can hide a write from it.
     """
     if len(libraries) > 1:
         check_write(libraries)

@@ -13,13 +13,14 @@ import numpy as np
 
 from .gpu import Gpu
 
-# This much may always lie idle.
+# _ALLOWANCE bytes may always lie idle. Buffers over _LARGE are taken back as soon as they are
+# dropped.
 _ALLOWANCE, _LARGE = 64 << 20, 4 << 20
 _RECENT_DEMANDS = 16
 _PAGE, _LINE = 4096, 64
 
 _arenas: "list[Arena]" = []
-_turns = itertools.count()
+_allocation_numbers = itertools.count()
 
 
 class Buffer:
@@ -32,7 +33,7 @@ class Buffer:
 
 
 class _Receipt(weakref.ref[Buffer]):
-    """It owns a buffer's memory too, or the garbage collector could free that with the buffer."""
+    """A weak reference to a buffer that keeps the memory alive, so that it can be reused."""
 
     __slots__ = ("address", "keep", "size", "trigger")
 
@@ -43,10 +44,10 @@ class _Receipt(weakref.ref[Buffer]):
 
 
 class Arena:
-    """On a GPU, a buffer may go back while its work is queued, since only that stream reuses it.
+    """A cache of buffers. On a GPU, one may be reused with work queued, as all use one stream.
 
-    Beyond a fixed allowance, it keeps idle only what a loop is about to ask for again. It also
-    drops as much as it must allocate, so its total never exceeds the most that was in use.
+    Beyond a fixed allowance, it keeps only the idle buffers that a loop is about to ask for again.
+    Before it allocates, it frees as much, so its total never exceeds the peak in use.
     """
 
     def __init__(self, gpu: Gpu | None) -> None:
@@ -55,10 +56,10 @@ class Arena:
         self._idle_bytes = 0
         self._in_use: dict[int, _Receipt] = {}
         self._others: set[weakref.ref[Buffer]] = set()
-        # No Python runs when a buffer comes here, so that cannot swallow a KeyboardInterrupt.
+        # Appending runs no Python code, so the weakref callback cannot swallow a KeyboardInterrupt.
         self._returned: deque[_Receipt] = deque()
         self._demands: deque[int] = deque(maxlen=_RECENT_DEMANDS)
-        # The garbage collector may give a buffer back while this thread holds it.
+        # Reentrant, since the garbage collector may return a buffer while this thread holds it.
         self._lock = threading.RLock()
         _arenas.append(self)
 
@@ -88,7 +89,7 @@ class Arena:
         idle = self._idle.get(size)
         if not idle:
             return None
-        # No call comes between the test and this, so the garbage collector does not either.
+        # With no call between the test and these lines, the garbage collector cannot run there.
         address, keep = idle[-1]
         del idle[-1]
         self._idle_bytes -= size
@@ -96,7 +97,8 @@ class Arena:
 
     def _buffer(self, address: int, size: int, keep: Any) -> Buffer:
         buffer = Buffer(address, size, keep)
-        # A large one must go as soon as the program drops it. Later references are told first.
+        # A large buffer is taken back as soon as the program drops it. Callbacks run newest first,
+        # so the receipt has been queued by then.
         trigger = weakref.ref(buffer, self._take_back) if size > _LARGE else None
         receipt = self._in_use[address] = _Receipt(buffer, self._returned.append)
         receipt.address, receipt.size, receipt.keep, receipt.trigger = address, size, keep, trigger
@@ -107,7 +109,9 @@ class Arena:
             # Arrays that start at the same place in a page would compete for the same cache sets.
             keep = new(size + _PAGE, np.uint8)
             start = keep.ctypes.data
-            return self._buffer(start + (next(_turns) * 9 * _LINE - start) % _PAGE, size, keep)
+            return self._buffer(
+                start + (next(_allocation_numbers) * 9 * _LINE - start) % _PAGE, size, keep
+            )
         try:
             block = self.gpu.pool.take(size, may_wait=True)
         except MemoryError:
@@ -135,14 +139,14 @@ class Arena:
                 self._shrink(_ALLOWANCE + sum(self._demands) * going_on)
 
     def count_in(self, buffer: Buffer) -> None:
-        """It was allocated elsewhere. While it lives, a loop may be going on with it."""
+        """Track a buffer allocated elsewhere. While it lives, a loop may still be running."""
         if buffer.size > _LARGE:
             with self._lock:
                 self._others = {each for each in self._others if each() is not None}
                 self._others.add(weakref.ref(buffer, self._take_back))
 
     def make_room(self, size: int) -> None:
-        """For memory that is allocated elsewhere."""
+        """Free idle buffers, beyond the allowance, before `size` bytes are allocated."""
         with self._lock:
             self._take_back()
             self._shrink(max(_ALLOWANCE, self._idle_bytes - size))

@@ -89,20 +89,20 @@ def _pointer_attributes(*names: str) -> list[Any]:
     return [getattr(driver().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
 
 
-def _ask_about(address: int, *names: str) -> list[int]:
+def _query_pointer(address: int, *names: str) -> list[int]:
     result = driver().cuPointerGetAttributes(len(names), _pointer_attributes(*names), address)
     return [int(value) for value in _checked(result, "find out where an array lies")]
 
 
 def ordinal_at(address: int) -> int | None:
     """The number of the GPU whose memory holds an address, if the driver knows the address."""
-    kind, ordinal = _ask_about(address, "MEMORY_TYPE", "DEVICE_ORDINAL")
+    kind, ordinal = _query_pointer(address, "MEMORY_TYPE", "DEVICE_ORDINAL")
     return ordinal if kind else None
 
 
 def pinned_until(address: int) -> int:
     """Where the pinned memory around a host address ends, or 0 if it is not pinned."""
-    kind, start, size = _ask_about(address, "MEMORY_TYPE", "RANGE_START_ADDR", "RANGE_SIZE")
+    kind, start, size = _query_pointer(address, "MEMORY_TYPE", "RANGE_START_ADDR", "RANGE_SIZE")
     # A kernel can use the memory only if the GPU maps it at the same address.
     return start + size if kind == _HOST_MEMORY and start <= address < start + size else 0
 
@@ -229,7 +229,7 @@ class CudaGpu(Gpu):
         return self.prepare_call(partial(self._call, "signal between streams", queue))
 
     def _end(self, stream: int, event: int) -> int:
-        """What a launch does last. It gives 1 if it has recorded the event, or has waited."""
+        """Record `event`, or wait if it is WAIT. Returns 1 if it did either, and else 0."""
         if event == WAIT:
             self.synchronize(stream)
         elif not event or self.capturing(stream):
@@ -254,7 +254,7 @@ class CudaGpu(Gpu):
         return bool(outcome)
 
     def finish(self, launches: Sequence[Launch], stream: int) -> None:
-        # A lone compiled launch also waits, in one call that Ctrl-C cannot cut in two.
+        # A single compiled launch can also wait, in one call that Ctrl-C cannot interrupt.
         if len(launches) == 1 and type(launches[0]) is partial:
             self.submit(launches, stream, WAIT)
         else:
@@ -263,7 +263,7 @@ class CudaGpu(Gpu):
     def new_stream(self, *, urgent: bool = False) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         with self.beside_capture():
-            # The driver takes a priority beyond its range for the nearest in it.
+            # The driver clamps the priority to its range.
             create, priority = self._cu.cuStreamCreateWithPriority, -100 * urgent
             stream = int(self._call("create a stream", create, flags, priority))
         self._streams.add(stream)
@@ -287,11 +287,11 @@ class CudaGpu(Gpu):
         return bool(self._call("finish the queued work", self._query, event))
 
     def _query(self, event: Event) -> tuple[Any, bool]:
-        (status,) = self._relaxing(self._cu.cuEventQuery, event)
+        (status,) = self._call_relaxed(self._cu.cuEventQuery, event)
         return (0, False) if status == _NOT_READY else (status, True)
 
     def wait(self, event: Event) -> None:
-        self._call("finish the queued work", self._relaxing, self._cu.cuEventSynchronize, event)
+        self._call("finish the queued work", self._call_relaxed, self._cu.cuEventSynchronize, event)
 
     def follow(self, stream: int, event: Event) -> None:
         self._call("order two streams", self._cu.cuStreamWaitEvent, stream, event, 0)
@@ -314,10 +314,10 @@ class CudaGpu(Gpu):
         status, capturing = self._cu.cuStreamIsCapturing(stream)
         if capturing or status == _CAPTURE_IMPLICIT:
             raise capture_error()
-        return self._relaxing(self._cu.cuStreamSynchronize, stream)
+        return self._call_relaxed(self._cu.cuStreamSynchronize, stream)
 
-    def _relaxing(self, function: Callable[[Any], Any], argument: object) -> Any:
-        """Some other stream may be being captured, which this call must not spoil."""
+    def _call_relaxed(self, function: Callable[[Any], Any], argument: object) -> Any:
+        """Call in relaxed capture mode, so as not to invalidate a capture on another stream."""
         exchange = self._cu.cuThreadExchangeStreamCaptureMode
         _, before = exchange(self._relaxed)
         try:

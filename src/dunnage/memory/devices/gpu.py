@@ -50,15 +50,15 @@ class Gpu(ABC):
         return nullcontext()
 
     def claim_thread(self) -> None:  # noqa: B027
-        """Stay the calling thread's current GPU, if that has none."""
+        """Make this the calling thread's current GPU for good, if the thread has none."""
 
     def beside_capture(self) -> AbstractContextManager[None]:
-        """Allow calls that the driver would take for mistakes while some graph is captured."""
+        """Allow the calls that the driver forbids while any graph is being captured."""
         return nullcontext()
 
     @abstractmethod
     def describe(self) -> str:
-        """The model, for people."""
+        """The GPU's model, as text for people to read."""
 
     @abstractmethod
     def uuid(self) -> bytes:
@@ -88,11 +88,11 @@ class Gpu(ABC):
 
     @abstractmethod
     def prepare_call(self, queue: Callable[[int], object]) -> Launch:
-        """Whatever a function of a stream queues on it."""
+        """A launch that calls `queue` with the stream."""
 
     @abstractmethod
     def prepare_flags(self, flags: Sequence[Flag]) -> Launch:
-        """Flags, in order. Whoever sees one set also sees what the stream wrote before."""
+        """Set or await the flags in order. Whoever sees one set also sees the earlier writes."""
 
     @abstractmethod
     def submit(self, launches: Sequence[Launch], stream: int, event: Event | None = None) -> bool:
@@ -127,7 +127,7 @@ class Gpu(ABC):
     def happened(self, event: Event) -> bool: ...
 
     def urge(self, event: Event) -> None:  # noqa: B027
-        """See that the event happens though nobody waits for it, as on a real GPU it does."""
+        """Make sure that the event happens even if nobody waits for it, as on a real GPU."""
 
     @abstractmethod
     def wait(self, event: Event) -> None:

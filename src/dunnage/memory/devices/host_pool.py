@@ -13,7 +13,7 @@ LEAST_BYTES = 1 << 20
 _MOST_IDLE_BYTES, _MOST_IDLE_BLOCKS = 256 << 20, 64
 _LINE = 64
 
-# Each change is one call of the deque's, so neither threads nor the garbage collector need a lock.
+# Each change is one atomic deque call, so no lock is needed against threads or finalizers.
 _idle: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_IDLE_BLOCKS)
 
 

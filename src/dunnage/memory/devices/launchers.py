@@ -13,7 +13,7 @@ class Launcher(NamedTuple):
     local_size: str
 
 
-# A launcher may have been started by a later one in this list, whose variables it passes on.
+# The order matters: a launcher may be started by one later in the list, and inherit its variables.
 LAUNCHERS = (
     TORCHRUN := Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     Launcher(*(f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),

@@ -3,8 +3,8 @@
 A block returns to its pool when the last reference to it goes. Queued work holds such a
 reference through its ticket, so a block is reused only after that work has finished.
 
-Python raises KeyboardInterrupt only at calls and loops, so neither comes within one change of a
-pool's books. Ctrl-C can lose a block, but never lists one twice.
+Python raises KeyboardInterrupt only at calls and loops, so each update of a pool's lists and
+counters has neither. Ctrl-C can lose a block, but never lists one twice.
 """
 
 import sys
@@ -38,10 +38,9 @@ class PoolBlock:
         self.pool = pool
         self.address = address
         self.size = size
-        # Another library may queue work on an exported block, and no ticket tells of that.
+        # Another library may queue work on an exported block, which no ticket tracks.
         self.exported = False
-        # JAX has streams of its own, which it tells nobody of.
-        # Whether another library may use it on a stream that we cannot name.
+        # Whether another library may use it on a stream that we cannot find, as JAX does.
         self.on_hidden_stream = False
         self.pending: set[Ticket] = set()
 

@@ -87,7 +87,7 @@ def real_gpus() -> list[Gpu]:
 
 
 def describe_gpus() -> list[str]:
-    """Those of this machine, by their numbers. This opens none, which would take their memory."""
+    """Describe this machine's GPUs, in order. It opens none, since that would take their memory."""
     return list(map(cuda.describe, range(cuda.gpu_count())))
 
 

@@ -63,7 +63,7 @@ class _Queue:
     graph: list[Work] | None = None
 
     def advance(self, until: int) -> bool:
-        """Whether the work got so far. It stops short at any that gives False."""
+        """Run the work up to `until`. Returns False if some work returned False, to be retried."""
         # As in a real driver's call, no signal handler runs here. It might use this very stream.
         with uninterrupted(deferring=True), _lock:
             while self.done < until:
@@ -79,7 +79,7 @@ class _Queue:
             time.sleep(_PAUSE)
 
     def run_in_background(self, until: int) -> None:
-        """Run so far on a thread, for another process that waits."""
+        """Run the work up to `until` on a thread, since another process is waiting for it."""
         with uninterrupted(deferring=True), _lock:
             idle, self.background_until = (
                 not self.background_until,

@@ -135,7 +135,7 @@ class Tickets:
 
     def wait(self, ticket: Ticket) -> None:
         """Block until the ticket's work is done."""
-        # If the event is used again meanwhile, that work was done, and we only wait for more.
+        # If the event is reused meanwhile, our work was done, and we merely wait longer.
         event = ticket.event
         if event is not None:
             self._gpu.wait(event)
