@@ -210,7 +210,7 @@ class ShardedArray(Constructors):
             speeds = [speed for theirs in group.gather(own) for speed in theirs]
             if not any(speeds) and all(self.shape[axis] for axis in self._placement.axes):
                 raise ValueError("no speeds have been measured; call map on this array first")
-            # A shard that has always been empty gets its chance.
+            # A shard that has always been empty has no speed, so it counts as the slowest.
             slowest = min(filter(None, speeds), default=1.0)
             weights = marginals([speed or slowest for speed in speeds], self.grid)
             other = self.reshard(weights=self._placement.shown(tuple(weights)))

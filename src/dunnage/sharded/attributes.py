@@ -1,4 +1,4 @@
-"""What a ShardedArray can say of itself, with no help from other ranks."""
+"""The attributes of a ShardedArray, which need no communication."""
 
 import math
 import operator

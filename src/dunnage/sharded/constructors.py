@@ -1,4 +1,4 @@
-"""The ways to make a ShardedArray, the halos that those fill, and freeing it."""
+"""Making a ShardedArray, filling its halos, and freeing it."""
 
 from __future__ import annotations
 
@@ -213,9 +213,10 @@ class Constructors(Attributes, Closing):
         zeros: bool = False,
         apart: bool = False,
     ) -> tuple[Self, Meeting]:
-        """If `comm` is a group, the array shares it, unless it is to stand `apart`.
+        """Make an array. If `comm` is a group, the array shares it, unless `apart` is set.
 
-        Each rank makes its shards as if all asked for the same, so one round is enough if they do.
+        Each rank allocates its shards on the guess that all ranks ask for the same devices and
+        shares. If they do, one collective step is enough.
         """
         shards: list[Shard] = []
 

@@ -36,9 +36,9 @@ def _worker(device: str) -> ThreadPoolExecutor:
 def run_at_once(
     tasks: Sequence[Callable[[], Any]], devices: Sequence[str], *, impatient: bool = False
 ) -> list[tuple[Any, float]]:
-    """Each task's result and seconds. All have ended, on their GPUs too, before any is raised.
+    """Return each task's result and seconds. Errors are raised once all tasks and GPUs are done.
 
-    Tasks that may never end are run by an `impatient` caller, whom a second Ctrl-C lets go.
+    With `impatient`, for tasks that may never end, a second Ctrl-C stops the wait.
     """
     gpus = [parse_device(device).gpu for device in devices]
     for gpu in filter(None, set(gpus)):

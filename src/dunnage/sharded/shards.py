@@ -86,13 +86,13 @@ class Shard:
 class ShardPlace(NamedTuple):
     device: str
     box: tuple[range, ...]
-    # Those of the box that lie along the split axes.
+    # The box's ranges along the split axes.
     ranges: list[range]
     several: bool
 
 
 def places_of(whole: Distribution, rank: int, several: bool) -> list[ShardPlace]:
-    """Those of one rank's shards."""
+    """The places of one rank's shards."""
     return recall(key := (ShardPlace, whole, rank, several)) or remember(
         key,
         [

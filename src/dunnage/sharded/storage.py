@@ -42,7 +42,7 @@ class ShardStorage:
         shards: list[Shard],
         adopted: Sequence[View] = (),
     ) -> None:
-        """The shards are new, or else the user's, with these views."""
+        """`adopted` has the views of the shards, if those are the user's own arrays."""
         self.group, self.closed, self.shards = group, False, shards
         self.shape, self.dtype, self.distribution = distribution.shape, dtype, distribution
         self.numbers = distribution.numbers(group.rank)
@@ -50,11 +50,12 @@ class ShardStorage:
         # GPUs whose kernels were given the shards' addresses.
         self.told: set[Gpu] = set()
         self.halo: Runner | None = None
-        # For assignments: the slabs from each distribution so far, among the peers of them all.
-        self._assigner: Runner | None = None
+        # For `a[...] = b`: one runner over the peers of all recent sources, and the slabs for each
+        # source's distribution.
+        self._copy_runner: Runner | None = None
         self._sources: dict[Distribution, list[Pieces]] = {}
         self._adopted, self._libraries = adopted, libraries_of(adopted)
-        self._fixed = list(map(forbid_resize, adopted))
+        self._resize_guards = list(map(forbid_resize, adopted))
 
     def open_halo(self, meeting: Meeting, placement: Placement) -> None:
         def per_axis(values: Sequence[Any], other: object) -> tuple[Any, ...]:
@@ -76,7 +77,7 @@ class ShardStorage:
             )
 
     def check_open(self) -> None:
-        """Also wait for what may be using the shards behind our back."""
+        """Raise if closed. Also wait for other code's GPU work that may be using the shards."""
         if self.closed:
             raise ValueError("this ShardedArray has been closed")
         # A kernel that has the table may be using any shard, on any stream.
@@ -100,15 +101,15 @@ class ShardStorage:
     def close(self, wait_for_peers: bool) -> None:
         if self.closed:
             return
-        self.closed, self._adopted, self._libraries, self._fixed = True, [], [], []
+        self.closed, self._adopted, self._libraries, self._resize_guards = True, [], [], []
         self._arrays = ()
         try:
             for gpu in self.told:
                 gpu.synchronize(None)
-            for runner in filter(None, (self.halo, self._assigner)):
+            for runner in filter(None, (self.halo, self._copy_runner)):
                 runner.close(wait_for_peers and self.group.fault is None)
         finally:
-            self._assigner = None
+            self._copy_runner = None
             for shard in self.shards:
                 free_shard(shard)
 
@@ -116,7 +117,7 @@ class ShardStorage:
         return Key.box([range(size) for size in self.shape])
 
     def _own_parts(self, key: Key) -> Iterator[tuple[int, Part, tuple[Any, ...]]]:
-        """Each own shard's part of what a key names, with its places in the key's plain shape."""
+        """For each local shard: the part that a key selects, and its places in the plain shape."""
         for number, points, places in pieces(self.distribution, key):
             if number in self.numbers:
                 yield number, Part(self._arrays[number - self.numbers.start], points), places
@@ -129,7 +130,7 @@ class ShardStorage:
         ]
 
     def write_own(self, whole: Any) -> None:
-        """Take this rank's part of a whole array."""
+        """Fill this rank's shards from a whole array."""
         with self.group.together():
             copy_within(self.own_pairs(self.whole(), lambda _, part: part._replace(array=whole)))
 
@@ -173,8 +174,8 @@ class ShardStorage:
         self._copy_once(meeting, self._slabs_from(other.distribution), other._arrays + self._arrays)
 
     def repeat_copy(self, other: "ShardStorage") -> bool:
-        """Copy with no collective step, if one slab does it and the ranks know of it."""
-        slabs, runner = self._sources.get(other.distribution), self._assigner
+        """Copy with no collective step, if the copy is set up already and takes one slab."""
+        slabs, runner = self._sources.get(other.distribution), self._copy_runner
         if slabs is None or runner is None or len(slabs) > 1:
             return False
         if self._libraries:
@@ -184,13 +185,13 @@ class ShardStorage:
         return True
 
     def decline(self) -> None:
-        """Any other write starts with this, which raises if a peer is in `repeat_copy`."""
-        if (runner := self._assigner) is not None and runner.peers:
+        """Start any write other than `repeat_copy`. This raises if a peer is in `repeat_copy`."""
+        if (runner := self._copy_runner) is not None and runner.peers:
             runner.links.set_salt(0)
             runner.run(headers_only, len(runner.peers), "write")
 
     def check_apart(self, other: "ShardStorage") -> None:
-        """Later slabs would read values that earlier ones have overwritten."""
+        """Refuse overlapping arrays, where later slabs would read what earlier ones overwrote."""
         many = (self._adopted or other._adopted) and len(self._slabs_from(other.distribution)) > 1
         if many and sets_meet(_extents(self.shards), _extents(other.shards)):
             raise ValueError("between ranks, the two arrays must not share memory")
@@ -198,24 +199,25 @@ class ShardStorage:
     def copy_from(self, other: "ShardStorage", meeting: Meeting) -> None:
         """Copy after a meeting of this array's group, and keep the buffers for the next time."""
         source, error = other.distribution, None
-        if self._assigner is None or source not in self._sources:
+        if self._copy_runner is None or source not in self._sources:
             known = [*self._sources, source][-_MOST_SOURCES:]
-            # Even ranks that trade no values compare their calls: all of one node, or else a ring.
+            # Ranks that exchange no values still compare their calls: with all others on a single
+            # node, and else with their neighbours in a ring.
             group = self.group
             ring = [(group.rank + step) % group.size for step in (-1, 1)]
             others = range(group.size) if group.board.size == group.size else ring
             traders = (self._slabs_from(each)[0].neighbours for each in known)
             peers = sorted(set(others).union(*traders) - {group.rank})
             self._sources = {each: self._slabs_from(each, peers) for each in known}
-            if self._assigner is not None:
-                self._assigner.close(False)
-            self._assigner = Runner("copy", meeting.open(self.group), peers, _differs)
+            if self._copy_runner is not None:
+                self._copy_runner.close(False)
+            self._copy_runner = Runner("copy", meeting.open(self.group), peers, _differs)
         try:
             self.begin_write()
         except Exception as failure:
             pass_interrupt(error := failure)
         arrays = other._arrays + self._arrays
-        run_slabs(self.group, self._assigner, self._sources[source], arrays, error)
+        run_slabs(self.group, self._copy_runner, self._sources[source], arrays, error)
 
 
 def _differs(peer: int, description: str) -> ValueError:

@@ -35,7 +35,7 @@ def write(target: ShardStorage, key: Any, value: Any) -> None:
     try:
         target.decline()
     except PeerError:
-        # Those ranks are in no collective step.
+        # The peers are in `repeat_copy`, so they would not join the meeting below.
         if problem is not None:
             raise problem from None
         raise

@@ -29,7 +29,7 @@ def check_same(group: Group, array: Any, name: str, whole: Callable[[], Any] | N
             own = {_checksum(make()): group.rank} if compared else {}
         return [*group.reduce(own, _first_two).items()]
 
-    found = first_two(lambda: _once(array))
+    found = first_two(lambda: _without_broadcast(array))
     if len(found) > 1 and found[0][0][0] != found[1][0][0]:
         found = first_two(whole or (lambda: array))
     # Shapes or types that differ have an error of their own.
@@ -47,8 +47,8 @@ def _first_two(first: dict[Any, int], second: dict[Any, int]) -> dict[Any, int]:
     return dict([*merged.items()][:2])
 
 
-def _once(array: Any) -> Any:
-    """Without what is only broadcast."""
+def _without_broadcast(array: Any) -> Any:
+    """A view in which each broadcast axis has length 1."""
     once = (*(slice(None) if stride else slice(1) for stride in array.strides), ...)
     return rearranged(array, lambda whole: whole[once])
 
@@ -60,7 +60,7 @@ def _is_mapped(array: Any) -> bool:
 
 
 def _checksum(array: Any) -> tuple[object, int]:
-    """An array's form, and the checksum of its values, whatever their layout."""
+    """An array's shape and type, and a checksum of its values that ignores their layout."""
     form, checksum = (array.shape, array.dtype.newbyteorder("=").str), 0
     plain = array.dtype.kind in "biuSU" or array.dtype.char in "efdFD"
     if (

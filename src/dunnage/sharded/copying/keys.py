@@ -20,9 +20,10 @@ def as_slice(points: range) -> slice:
 
 
 class Key(NamedTuple):
-    """The points chosen along each axis. Their counts are the plain shape of the result.
+    """A parsed index: the points chosen along each axis. Their counts are the "plain shape".
 
-    NumPy's own `shape` drops, adds and reorders axes; `order` is how it takes the plain ones.
+    `shape` is that of NumPy's result, which drops, adds and reorders axes. `order` lists the plain
+    axes as they come in that result.
     """
 
     points: tuple[range | Integers, ...]
@@ -35,7 +36,7 @@ class Key(NamedTuple):
         return cls(tuple(points), tuple(map(len, points)), tuple(range(len(points))))
 
     def plain(self, array: NDArray[Any]) -> NDArray[Any]:
-        """A view of an array of `shape`, with one axis for each of ours."""
+        """View an array of `shape` in the plain shape."""
         counts = [len(self.points[axis]) for axis in self.order]
         return array.reshape(counts, copy=False).transpose(np.argsort(self.order))
 

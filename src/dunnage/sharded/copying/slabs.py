@@ -24,11 +24,11 @@ from ...routes import (
 from .keys import Key
 
 COPY = Operation(None, False, LATE)
-# A slab is all that a rank sends at once. A small one stays in the cache, but each must be planned.
+# A slab is what a rank sends at once. Small slabs stay in the cache, but each needs planning.
 _LEAST_BYTES, _PEER_BYTES, _MOST_BYTES, _USUAL_SLABS = 1 << 20, 64 << 10, 32 << 20, 16
 
 
-def _count(nbytes: int, ends: Sequence[Distribution]) -> int:
+def _slab_count(nbytes: int, ends: Sequence[Distribution]) -> int:
     """All ranks take equally many slabs, since each exchange involves all of a rank's peers."""
     ranks, on_gpu = ends[0].owners[-1] + 1, any(map(is_on_gpu, ends))
     # A slab must outweigh the waits around it, which are longer on a GPU.
@@ -43,11 +43,11 @@ def is_on_gpu(distribution: Distribution) -> bool:
 def between(
     rank: int, source: Distribution, target: Distribution, itemsize: int, peers: Sequence[int] = ()
 ) -> list[Pieces]:
-    """The slabs from one distribution to another, among their own peers and these."""
+    """The slabs that copy one distribution to another. `peers` take part even with no data."""
     key = (between, rank, source, target, itemsize, *peers)
     if (slabs := recall(key)) is None:
         pattern = Redistribution(rank, source, target)
-        count = _count(max(source.largest, target.largest) * itemsize, (source, target))
+        count = _slab_count(max(source.largest, target.largest) * itemsize, (source, target))
         slabs = remember(key, in_slabs(pattern, count, sorted({*peers, *pattern.neighbours})))
     return slabs  # type: ignore[no-any-return]
 
@@ -65,7 +65,7 @@ def pieces(whole: Distribution, key: Key) -> Iterator[tuple[int, tuple[Any, ...]
 def to_readers(
     rank: int, whole: Distribution, keys: list[Key | None], itemsize: int
 ) -> list[Pieces]:
-    """The slabs in which each rank gets what its key names on the others."""
+    """The slabs that bring each rank the values that its key selects from the other ranks."""
 
     def region(points: Sequence[Any]) -> tuple[Points, ...]:
         return tuple(
@@ -90,13 +90,13 @@ def to_readers(
     most = max(*sizes, 0, sum(size if repeats else min(size, whole.largest) for size in sizes))
     peers, blocks = sorted({*sent, *received}), (len(numbers), int(own is not None))
     pattern = Pieces(rank, len(whole.shape), blocks, (sent, received), peers)
-    return in_slabs(pattern, _count(most * itemsize, [whole]), peers)
+    return in_slabs(pattern, _slab_count(most * itemsize, [whole]), peers)
 
 
 def run_slabs(
     group: Group, runner: Runner, slabs: list[Pieces], arrays: tuple[Any, ...], error: Any = None
 ) -> None:
-    """An error is raised on all ranks of the group, once every slab has had its turn."""
+    """Run every slab, even after an error, and then raise that on all ranks of the group."""
     for slab in slabs:
         try:
             runner.refuse(error) if error else runner.run(load, slab, arrays, 0, COPY)

@@ -72,7 +72,8 @@ class Assigned:
         try:
             self._plain = rearranged(self.value, self._broadcast)
         except ValueError:
-            # An index array of several axes, along which no one stride steps through the value.
+            # The key has an index array of several axes, and the broadcast value cannot be
+            # flattened over them without a copy.
             whole = rearranged(self.value, lambda array: np.broadcast_to(array, key.shape))
             self.value = asarray(whole, "cpu")
             self._plain = self._broadcast(self.value)
@@ -95,7 +96,7 @@ class Assigned:
         return Part(cast, tuple(map(range, cast.shape)))
 
     def _on(self, device: str) -> Any:
-        """The value in the key's plain shape. A small one crosses to a GPU before it spreads."""
+        """The value in the key's plain shape. A small one goes to the GPU before broadcasting."""
         gpu = parse_device(device).gpu
         if gpu is None or 16 * self.value.size > math.prod(self._key.shape):
             return self._plain

@@ -1,4 +1,4 @@
-"""The distribution that some arrays make, which the user has already cut."""
+"""Working out the distribution of arrays that the user has already split."""
 
 from itertools import accumulate
 from typing import Any
@@ -60,7 +60,7 @@ def adopted(
 def _sizes(
     shapes: list[tuple[int, ...]], axes: tuple[int, ...], grid: tuple[int, ...]
 ) -> tuple[tuple[int, ...], ...]:
-    """Those along each split axis, as the first shards along it have them."""
+    """The shards' lengths along each split axis. Raises if the shapes do not form a grid."""
     sizes: list[dict[int, int]] = [{} for _ in axes]
     for number, (shape, place) in enumerate(zip(shapes, np.ndindex(grid), strict=True)):
         wanted = list(shapes[0])

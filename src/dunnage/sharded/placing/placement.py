@@ -93,7 +93,7 @@ class Placement(NamedTuple):
         return tuple(weights), tuple(sizes)
 
     def _kept(self, values: tuple[Any, ...], axes: tuple[int, ...], other: Any) -> tuple[Any, ...]:
-        """What all split axes share goes to the new ones. Otherwise each axis keeps its own."""
+        """Carry a setting over to `axes`. A new axis inherits it only if all old ones agree."""
         known = dict(zip(self.axes, values, strict=True))
         return tuple(known.get(a, values[0] if len(set(values)) == 1 else other) for a in axes)
 

@@ -17,14 +17,14 @@ from .placement import Placement
 
 
 def request_of(own: Placement) -> bytes:
-    """What the other ranks must know of it. As bytes, it is quick to pass round and to compare."""
+    """What other ranks must know of a placement, as bytes, which are quick to send and compare."""
     return pickle.dumps((own.tree, own.weights, own.sizes))
 
 
 def distribute(
     requests: Sequence[bytes], shape: tuple[int, ...], own: Placement
 ) -> tuple[Distribution, Placement]:
-    """What all ranks ask for, and this rank's placement with the others' entries."""
+    """The distribution for all ranks' requests, and `own` with its grid and shares filled in."""
     key = (distribute, shape, own.axes, own.grid, *requests)
     result, weights, sizes = recall(key) or remember(
         key, _distribute(list(map(pickle.loads, requests)), shape, own.axes, own.grid)
@@ -42,7 +42,7 @@ def _distribute(
     weights, sizes = (
         (_joined([each[0] for each in given], counts, name),)
         if len(axes) == 1
-        else _same(given, name)
+        else _same_on_all_ranks(given, name)
         for given, name in zip(shares, ("weights", "sizes"), strict=True)
     )
     said = [w if s is None else s for w, s in zip(weights, sizes, strict=True)]
@@ -96,7 +96,7 @@ def leaf_weights(tree: Tree, share: Fraction) -> Iterator[Fraction]:
         yield from [own] if isinstance(content, str) else leaf_weights(content, own)
 
 
-def _same(given: Sequence[Any], name: str) -> Any:
+def _same_on_all_ranks(given: Sequence[Any], name: str) -> Any:
     if len(set(given)) > 1:
         raise ValueError(f"with several split axes, all ranks must give the same {name}")
     return given[0]

@@ -53,15 +53,15 @@ class _Writer:
         count = min(math.prod(shape), _SLAB_BYTES // max(dtype.itemsize, 1) + 1)
         self._buffer = np.zeros(count, dtype)
 
-    def room_for(self, box: Box) -> np.ndarray[tuple[int, ...], Dtype]:
+    def buffer_for(self, box: Box) -> np.ndarray[tuple[int, ...], Dtype]:
         shape = tuple(map(len, box))
         return self._buffer[: math.prod(shape)].reshape(shape)
 
     def write(self, box: Box) -> None:
-        """Write a slab, whose values are in its room."""
+        """Write a slab, whose values have been put into `buffer_for(box)`."""
         first = int(np.ravel_multi_index([points.start for points in box], self._shape))
         offset = self._start + first * self.dtype.itemsize
-        data = self.room_for(box).reshape(-1).view(np.uint8).data
+        data = self.buffer_for(box).reshape(-1).view(np.uint8).data
         try:
             while data:
                 done = os.pwrite(self._descriptor, data, offset)
@@ -83,7 +83,7 @@ def _write_values(storage: ShardStorage, writer: _Writer) -> None:
         )
         with group.together():
             for slab in slabs(tuple(box), itemsize, _SLAB_BYTES):
-                storage.read_own(Key.box(slab), writer.room_for(slab))
+                storage.read_own(Key.box(slab), writer.buffer_for(slab))
                 writer.write(slab)
     else:
         # A rank's own values lie in short runs all over the file, so the ranks trade them first.
@@ -91,7 +91,7 @@ def _write_values(storage: ShardStorage, writer: _Writer) -> None:
         everyone = slabs(tuple(box), itemsize, min(_SLAB_BYTES, share))
         for turn in zip_longest(*[everyone] * group.size):
             mine = turn[group.rank]
-            storage.read(*(Key.box(mine), writer.room_for(mine)) if mine else (None, None))
+            storage.read(*(Key.box(mine), writer.buffer_for(mine)) if mine else (None, None))
             with group.together():
                 if mine:
                     writer.write(mine)

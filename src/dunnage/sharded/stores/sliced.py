@@ -45,7 +45,7 @@ def is_in_memory(x: Any) -> bool:
 
 
 def slice_type(x: Any) -> Dtype:
-    """The type of its slices. That of a packed netCDF variable is not the one that it names."""
+    """The type of its slices, which for a packed netCDF variable differs from its `dtype`."""
     packed = any(hasattr(x, name) for name in ("scale_factor", "add_offset", "_Unsigned"))
     sample = x[key_of(tuple(range(min(n, 1) * packed) for n in x.shape))] if x.shape else None
     dtype = getattr(sample, "dtype", None)
@@ -53,7 +53,7 @@ def slice_type(x: Any) -> Dtype:
 
 
 def chunks_of(x: Any, ndim: int) -> Chunks | None:
-    """The parts that are stored as one. For a sharded zarr array those are its shards."""
+    """The edges of an array's chunks, if it has any. For a sharded zarr array, of its shards."""
     for name in ("shards", "chunks"):
         try:
             sizes: Any = getattr(x, name, None)
@@ -115,7 +115,7 @@ def read_own(storage: ShardStorage, x: Any) -> None:
 
 
 def _read(storage: ShardStorage, x: Any, box: Box) -> int:
-    """Gives how many of the values were masked."""
+    """Read one box into the shards, and return how many of its values were masked."""
     values, masked = x[key_of(box)], 0
     if isinstance(values, np.ma.MaskedArray):
         values, masked = values.data, int(np.count_nonzero(np.ma.getmask(values)))

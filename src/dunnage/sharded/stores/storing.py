@@ -25,7 +25,10 @@ def store(storage: ShardStorage, target: Any) -> None:
         storage.check_open()
         if target is not None:
             target = _checked(target, storage)
-        own = (None if target is None else _place(target, group.rank), _grain(target, shape))
+        own = (
+            None if target is None else _target_identity(target, group.rank),
+            _write_units(target, shape),
+        )
     places, grains = zip(*group.gather(own), strict=True)
     if not any(places):
         raise TypeError("the target is None on every rank")
@@ -69,7 +72,7 @@ def _checked(target: Any, storage: ShardStorage) -> Any:
     return target
 
 
-def _place(target: Any, rank: int) -> str:
+def _target_identity(target: Any, rank: int) -> str:
     """A name that the targets of two ranks share if they are one and the same."""
     private = f"the memory of rank {rank}"
     if _is_hdf5(target):
@@ -141,7 +144,7 @@ def _serial_file(target: Any) -> str | None:
 
 
 def _may_grow(dataset: Any) -> bool:
-    """If the file grows, another process that closes it cuts it back to the length that it knew."""
+    """Whether writing may grow the file, which another process would truncate on closing it."""
     allocated = dataset.id.get_space_status() == sys.modules["h5py"].h5d.SPACE_STATUS_ALLOCATED
     return not allocated or _has_filters(dataset)
 
@@ -150,8 +153,8 @@ def _has_filters(dataset: Any) -> bool:
     return bool(dataset.id.get_create_plist().get_nfilters())
 
 
-def _grain(target: Any, shape: tuple[int, ...]) -> Chunks | None:
-    """The parts that two ranks must not write at once, if anything is known of them."""
+def _write_units(target: Any, shape: tuple[int, ...]) -> Chunks | None:
+    """The smallest parts that two ranks must not write at once, or None if they are unknown."""
     single = is_array(target) or _is_hdf5(target)
     points = tuple(even_edges(n, 1) for n in shape)
     return chunks_of(target, len(shape)) or (points if single else None)
@@ -174,7 +177,7 @@ def _store_own(storage: ShardStorage, target: Any, chunks: Chunks | None) -> Non
     for number in storage.numbers:
         colour = [own[at] for own, at in zip(colours, split.place(number), strict=True)]
         turn = int(np.ravel_multi_index(colour, counts))
-        cuts = map(_rims, storage.distribution.box(number), grain, shape)
+        cuts = map(_split_at_chunks, storage.distribution.box(number), grain, shape)
         for parts in product(*cuts):
             box, shared = zip(*parts, strict=True)
             turns.setdefault(turn * any(shared), []).append(box)
@@ -187,8 +190,8 @@ def _store_own(storage: ShardStorage, target: Any, chunks: Chunks | None) -> Non
                     _put(target, box, slab)
 
 
-def _rims(points: range, chunk: int, length: int) -> list[tuple[range, bool]]:
-    """A shard's points along one axis, in parts, each with whether its chunk is shared."""
+def _split_at_chunks(points: range, chunk: int, length: int) -> list[tuple[range, bool]]:
+    """Split a shard's range into whole chunks and partial ones, which are flagged as shared."""
     start = min(-(-points.start // chunk) * chunk, points.stop)
     stop = max(points.stop if points.stop == length else points.stop // chunk * chunk, start)
     parts = [(points.start, start, True), (start, stop, False), (stop, points.stop, True)]
