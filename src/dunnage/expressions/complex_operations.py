@@ -29,7 +29,7 @@ def _quotient(a: Pair, b: Pair) -> Pair:
 
 def _exp(k: Kernel, z: Pair) -> Pair:
     x, y = z
-    # A size that overflows may still give a product that fits.
+    # exp(x) may overflow where the result still fits, so it is applied in up to three factors.
     step = 700.0 if x.type.bits == 64 else 80.0
     first, second = x > step, x > 2 * step
     size = real_operation(k, "exp", second.select(x - 2 * step, first.select(x - step, x)))
@@ -61,7 +61,7 @@ def _both(name: str) -> Callable[..., Any]:
     return lambda k, *pairs: (found := _each(name)(k, *pairs))[0] & found[1]
 
 
-# Each function takes the kernel first, and comes with about the number of its instructions.
+# Each entry is a function that takes the kernel first, and its rough cost in instructions.
 OPERATIONS: dict[str, tuple[Callable[..., Any], int]] = {
     **{name: (_each(name), 2) for name in ("add", "subtract", "negative", "positive", "rint")},
     **{name: (_either(name), 3) for name in ("isnan", "isinf", "not_equal")},

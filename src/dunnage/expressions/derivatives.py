@@ -8,7 +8,8 @@ from typing import Any
 from .graphs import Node
 from .tracing import LEAVES, Graph, Scalar
 
-# How a change of one operand changes a node. For scalars, that is its own transpose.
+# Maps a change in one operand to the change in the node. It multiplies by a scalar, so the same
+# function serves forward and reverse mode.
 Change = Callable[[Scalar], Scalar]
 
 _CHOICES = ("where", "minimum", "maximum")
@@ -25,7 +26,7 @@ _SLOPES: dict[str, Callable[[Graph, Any, Any], Any]] = {
 
 
 def _changes(graph: Graph, number: int) -> Iterator[tuple[int, Change]]:
-    """A node's operands that it depends on smoothly."""
+    """Each operand in which the node is differentiable, with its partial derivative."""
     (name, *operands), y = graph.nodes[number], Scalar(graph, number, False)
     if name in LEAVES:
         return
@@ -70,7 +71,10 @@ def _times_root(graph: Graph, factor: Scalar, change: Scalar) -> Scalar:
 
 
 def _power(graph: Graph, node: Node) -> tuple[Scalar, Scalar] | None:
-    """x and y, if the node is x ** y, or exp(y * log(x)), which has a slope where log has none."""
+    """x and y, if the node is x ** y or exp(y * log(x)).
+
+    The second is differentiated as a power too, because that works where log(x) has no derivative.
+    """
     if node[0] == "**":
         return Scalar(graph, node[1], False), Scalar(graph, node[2], False)
     node = graph.nodes[node[1]] if node[0] == "exp" else ("",)
@@ -80,20 +84,23 @@ def _power(graph: Graph, node: Node) -> tuple[Scalar, Scalar] | None:
     return None
 
 
-def _passed(graph: Graph, number: int, change: Change, amount: Scalar) -> Scalar:
-    """No change gives none, even where the slope is NaN, as in an unused branch or result."""
+def _chain_rule(graph: Graph, number: int, change: Change, amount: Scalar) -> Scalar:
+    """Apply the chain rule.
+
+    Zero gives zero even if the derivative is NaN, as it may be in an unused branch or result.
+    """
     if graph.nodes[number][0] in ("+", "-", "neg", *_CHOICES):
         return change(amount)
     return graph.where(amount != 0, change(amount), 0)
 
 
 def _share(graph: Graph, chosen: Scalar, equal: Scalar, change: Scalar) -> Scalar:
-    """As in PyTorch and JAX, the two operands of a minimum share its change if they are equal."""
+    """As in PyTorch and JAX, tied operands of a minimum or maximum each get half the derivative."""
     return graph.where(chosen, change, graph.where(equal, change / 2, 0))
 
 
-def _moving(graph: Graph, inputs: Sequence[int], last: int) -> set[int]:
-    """The nodes that depend smoothly on some of these."""
+def _dependent_nodes(graph: Graph, inputs: Sequence[int], last: int) -> set[int]:
+    """The inputs, and the nodes up to `last` that are differentiable functions of them."""
     moving = set(inputs)
     for number in range(last + 1):
         if any(operand in moving for operand, _ in _changes(graph, number)):
@@ -102,11 +109,14 @@ def _moving(graph: Graph, inputs: Sequence[int], last: int) -> set[int]:
 
 
 def tangents_of(graph: Graph, outputs: Sequence[Scalar], given: dict[int, Scalar]) -> list[Any]:
+    """Forward-mode differentiation. `given` has the tangents of the input nodes."""
     tangents = dict(given)
     for number in range(max(output.node for output in outputs) + 1):
         changes = _changes(graph, number)
         terms = [
-            _passed(graph, number, change, tangents[n]) for n, change in changes if n in tangents
+            _chain_rule(graph, number, change, tangents[n])
+            for n, change in changes
+            if n in tangents
         ]
         if terms:
             tangents[number] = sum(terms)  # type: ignore[assignment]
@@ -116,8 +126,9 @@ def tangents_of(graph: Graph, outputs: Sequence[Scalar], given: dict[int, Scalar
 def gradients_of(
     graph: Graph, outputs: Sequence[Scalar], weights: Sequence[Scalar], inputs: Sequence[Scalar]
 ) -> list[Any]:
+    """Reverse-mode differentiation, of the weighted sum of the outputs."""
     last, terms = max(y.node for y in outputs), defaultdict(list)
-    moving = _moving(graph, [x.node for x in inputs], last)
+    moving = _dependent_nodes(graph, [x.node for x in inputs], last)
     for y, weight in zip(outputs, weights, strict=True):
         terms[y.node].append(-weight if y.negated else weight)
     for number in range(last, -1, -1):
@@ -126,12 +137,12 @@ def gradients_of(
         total = graph.number(sum(terms[number]))
         for operand, change in _changes(graph, number):
             if operand in moving:
-                terms[operand].append(_passed(graph, number, change, total))
+                terms[operand].append(_chain_rule(graph, number, change, total))
     return [sum(terms[x.node]) for x in inputs]
 
 
 def rebuilt(graph: Graph, node: Node, values: Sequence[Scalar]) -> Scalar:
-    """A node on other operands, in the form that lets equal ones be shared."""
+    """The node's operation on new operands, in canonical form so that equal nodes are shared."""
     name, *operands = node
     if name == "dot":
         lefts = [-values[a] if minus else values[a] for a, _, minus in operands]

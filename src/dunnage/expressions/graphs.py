@@ -10,8 +10,8 @@ from ..kernel import Kernel, Type, Value, boolean, i32, i64
 from . import complex_operations, real_operations
 from .real_operations import real_operation
 
-# An operation, its result's type as NumPy writes it ("f8"), and the numbers of earlier nodes.
-# For "load" and "constant" the last is a number that whoever evaluates the graph understands.
+# An operation, its result's type code (such as "f8"), and its operands as the numbers of earlier
+# nodes. A "load" or a "constant" ends with an index instead, which the graph's user interprets.
 Node = tuple[Any, ...]
 # One value, or the two parts of a complex one.
 Parts = tuple[Value, ...]
@@ -34,7 +34,7 @@ def has_operation(name: str, kind: str) -> bool:
 
 
 def cost_of(name: str, kind: str) -> int:
-    """About the number of instructions, for operands of this kind."""
+    """The rough number of instructions, for operands of this kind."""
     if name in _FOR_ALL_TYPES:
         return int(name != "cast")
     if kind == "c":
@@ -43,7 +43,10 @@ def cost_of(name: str, kind: str) -> int:
 
 
 class TypedGraph:
-    """Equal expressions are one node. Constants are not part of it, so new ones compile nothing."""
+    """A graph in which equal expressions are one node.
+
+    Constants' values are passed at run time, so changing them needs no new kernel.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Node, int] = {}
@@ -81,7 +84,10 @@ def _cast(parts: Parts, code: str) -> Parts:
 
 
 class Evaluation:
-    """The code for a graph's nodes. It is written in their order, so no chain is too long."""
+    """Emits the code for a graph's nodes.
+
+    It takes them in order, so a long chain cannot reach Python's recursion limit.
+    """
 
     def __init__(self, k: Kernel, nodes: Sequence[Node], leaf: Callable[[Node], Parts]) -> None:
         self._values: list[Parts] = []

@@ -10,7 +10,7 @@ from ..kernel import Kernel, Type, Value, elementary, f32, f64, power, transcend
 
 
 class ElementOperation(NamedTuple):
-    """`function` takes the kernel, and then the operands. `cost` is about its instructions."""
+    """`function` takes the kernel and then the operands. `cost` is a rough instruction count."""
 
     function: Callable[..., Value]
     cost: int = 1
@@ -31,7 +31,11 @@ def _divided_floats(k: Kernel, x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _divided_integers(x: Value, y: Value, *, floor: bool = True) -> tuple[Value, Value]:
-    """Dividing by 0 gives 0, and the least integer over -1 wraps. The processor would trap."""
+    """The quotient and the remainder.
+
+    As in NumPy, dividing by 0 gives 0, and the smallest integer divided by -1 wraps around. The
+    processor would trap on both.
+    """
     if x.type.kind == "uint":
         safe = (y == 0).select(1, y)
         return (y == 0).select(0, x // safe), x % safe
@@ -58,7 +62,7 @@ def _shifted(x: Value, count: Value, *, left: bool) -> Value:
     inside = count.to(Type("uint", x.type.bits)) < x.type.bits
     if not left and x.type.kind == "int":
         return x >> (inside.select(count, -1) & (x.type.bits - 1))
-    # For a GPU, LLVM would drop a choice around a plain shift, and with it the count's upper half.
+    # Without this mask, LLVM would drop the select on a GPU, and ignore the count's upper half.
     count &= x.type.bits - 1
     return inside.select(x << count if left else x >> count, 0)
 
@@ -93,7 +97,7 @@ def _truth(function: Callable[..., Value]) -> ElementOperation:
 _SAME = _plain(lambda x: x)
 _NEVER = _plain(lambda x: x != x)
 
-# For the kinds of the operands, as NumPy's letters, the operations by NumPy's names.
+# The operations by their NumPy names, grouped by the `dtype.kind` letters that they accept.
 _TABLE: dict[str, dict[str, ElementOperation]] = {
     "biuf": {
         "less": _plain(operator.lt),
@@ -196,7 +200,7 @@ OPERATIONS = {
 
 
 def real_operation(k: Kernel, name: str, *values: Value) -> Value:
-    """On operands of one type. As in NumPy, float16 computes in float32 and rounds the result."""
+    """The operands have one type. As in NumPy, float16 is computed in float32 and then rounded."""
     type = values[0].type
     function = OPERATIONS[name, type.kind[0]].function
     if not type.is_half:

@@ -9,7 +9,7 @@ from .complex_operations import product
 from .graphs import Parts, component_type
 from .real_operations import real_operation
 
-# The kinds of type that each can reduce.
+# The `dtype.kind` letters that each reduction accepts.
 REDUCTIONS = {
     "add": "biufc",
     "multiply": "biufc",
@@ -23,14 +23,14 @@ REDUCTIONS = {
 class Accumulator(NamedTuple):
     """How values of the type `code` are reduced. Its state is a few values of one type.
 
-    A `compensated` sum also keeps its rounding errors. So its error does not grow with the number
-    of terms, which matches NumPy's pairwise sums in any order.
+    A `compensated` sum also keeps its rounding errors, so its error does not grow with the number
+    of terms. In any order, it is then as accurate as NumPy's pairwise sum.
     """
 
     name: str
     code: str
     compensated: bool = False
-    # The result's type, if that is another.
+    # The result's type, if it differs from `code`.
     wanted: str | None = None
 
     @classmethod
@@ -39,7 +39,7 @@ class Accumulator(NamedTuple):
 
     @property
     def in_order(self) -> bool:
-        """In another order, one part of a product could overflow and another underflow."""
+        """Whether the order matters: in another, a partial product could overflow or underflow."""
         return self.name == "multiply" and self.code[0] in "fc"
 
     @property

@@ -1,7 +1,7 @@
 """What a pair function computes, as a graph in which equal expressions are one node.
 
-Signs are kept outside the nodes. So a - b and b - a are one node, as is all that follows from
-either, and the two directions of a pair share their work.
+Signs are kept outside the nodes. So a - b and b - a are one node, and so is everything computed
+from them. The two directions of a pair then share their work.
 """
 
 import math
@@ -21,7 +21,7 @@ LEAVES = ("constant", "target", "source")
 
 _EVEN, _ODD = ("abs", "cos"), ("sin", "rint")
 _CONDITIONS = frozenset(("<", "<=", "==", "!=", "&", "|", "^", "~"))
-# Up to this constant exponent, a few products are quicker than the general power, and as good.
+# Up to this constant exponent, a few products are faster than the general power, and as accurate.
 _LARGEST_POWER = 16
 
 
@@ -31,7 +31,7 @@ class Signed(NamedTuple):
 
 
 class Graph:
-    """Numbers are not part of it. They are passed at run time, so new ones compile nothing."""
+    """Constants' values are passed at run time, so changing them needs no new kernel."""
 
     def __init__(self, most_nodes: int = MOST_NODES) -> None:
         self._most_nodes = most_nodes
@@ -80,7 +80,7 @@ class Graph:
         return (a, b) if (a.node, a.negated) <= (b.node, b.negated) else (b, a)
 
     def plain(self, value: Any) -> int:
-        """The node of a number, with its sign."""
+        """The node for a value, with any negation made into a node of its own."""
         scalar = self.number(value)
         return self.add("neg", scalar.node).node if scalar.negated else scalar.node
 
@@ -122,7 +122,7 @@ class Graph:
         return self.add(symbol, self.plain(x), self.plain(y))
 
     def images(self, difference: Any, per_length: Any) -> "Scalar":
-        """How many lengths lie between a body and its nearest image."""
+        """The number of box lengths between a body and its nearest periodic image."""
         a = self.number(difference)
         return self.add("images", a.node, self.plain(per_length), negated=a.negated)
 
@@ -130,7 +130,7 @@ class Graph:
         if isinstance(y, Scalar) or not abs(y) <= _LARGEST_POWER or (2 * y) % 1:
             return self.binary("**", x, y)
         if y % 1 and y != 0.5:
-            # A root has no sign, and unlike sqrt it takes minus infinity.
+            # Follow pow, which unlike sqrt gives no negative zero, and accepts minus infinity.
             x = self.where(self.compare("==", x, -math.inf), math.inf, x)
             return self.apply("abs", self._by_products(x, y))
         return self._by_products(x, y)
@@ -343,5 +343,5 @@ class Vector(Traced):
         )
 
 
-# Operands that need no looking into. A function is traced at every call, so that shows.
+# These operands skip the checks for vectors. That pays, since a function is traced on every call.
 _PLAIN = (Scalar, float, int)
