@@ -1,4 +1,4 @@
-"""An array's shape, strides and type as one shared object, so that comparing two is quick."""
+"""An array's shape, strides and type as one shared object, which can be compared by identity."""
 
 import math
 from functools import lru_cache
@@ -12,15 +12,19 @@ from ..memory import Dtype, NumpyStruct, all_words
 
 Ints = tuple[int, ...]
 
-# The types that kernels compute with, and how graphs write them.
+# The types that kernels support, and their type codes in graphs.
 CODES: dict[Dtype, str] = {np.dtype(char): np.dtype(char).str[1:] for char in "?bBhHiIlLefdFD"}
-# Where stand-ins claim to lie.
+# The made-up address of stand-in arrays, which have no memory.
 ORIGIN = 1 << 46
 _DATA = NumpyStruct.DATA // 8 - 1
 
 
 class Form:
-    """`low` and `high` bound its bytes, counted from its first element."""
+    """An array's shape, strides and type.
+
+    `low` and `high` are the bounds of its bytes, relative to its first element. It is `distinct` if
+    no two elements share a byte.
+    """
 
     __slots__ = (
         "distinct",
@@ -41,12 +45,12 @@ class Form:
         self.nbytes = self.size * dtype.itemsize
         self.low, reach, self.distinct = 0, dtype.itemsize, True
         for step, stride, count in sorted(zip(map(abs, strides), strides, shape, strict=True)):
-            # Whether no two elements share a byte. Interleaved axes are taken to.
+            # To be safe, interleaved axes count as overlapping.
             self.distinct &= count < 2 or step >= reach
             reach += step * (count - 1)
             self.low += min(stride, 0) * (count - 1)
         self.low, self.high = (self.low, self.low + reach) if self.size else (0, 0)
-        # Its elements have no bytes, so NumPy can index it, and reads nothing.
+        # Its items have zero bytes, so NumPy can index it without reading memory.
         self.outline = array_at(ORIGIN, shape, strides, np.dtype("V0"), writeable)
 
     @property
@@ -54,11 +58,11 @@ class Form:
         return self.distinct and self.high == self.nbytes and not self.low
 
     def stand_in(self) -> NDArray[Any]:
-        """A NumPy array that works out views for us. Reading it would end the process."""
+        """A NumPy array with no memory, for working out views. Reading it crashes the process."""
         return array_at(ORIGIN, self.shape, self.strides, self.dtype, self.writeable)
 
     def miniature(self) -> NDArray[Any]:
-        """At most two ones along each axis, with the axes in the same order in memory."""
+        """An array of ones, with at most two along each axis, and the same axis order in memory."""
         steps = sorted({abs(stride) for stride in self.strides} - {0})
         strides = [
             (1 + steps.index(abs(s))) * self.dtype.itemsize if s else 0 for s in self.strides
@@ -107,7 +111,7 @@ def dense_form(shape: Ints, dtype: Dtype, order: Ints | None = None) -> Form:
 
 
 def enlarged(miniature: Any, shape: Ints) -> Form:
-    """The form of a new array that NumPy would lay out as it did this result of miniatures."""
+    """The form of a new array of this shape, laid out like NumPy's result for miniatures."""
     # An axis of one element has the stride of the next slower one.
     order = sorted(range(len(shape)), key=lambda n: (-miniature.strides[n], shape[n] > 1))
     return dense_form(shape, miniature.dtype, None if miniature.flags.c_contiguous else (*order,))

@@ -1,4 +1,4 @@
-"""Which buffer each base lies in, from kernel to kernel."""
+"""Assigning buffers to bases, and reusing them from one kernel to the next."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,9 +9,10 @@ from .statements import Base
 
 
 class Buffers:
-    """Buffers are known by the words that hold their addresses.
+    """A buffer is identified by the number of the plan's word that holds its address.
 
-    From `first_word` on come those of the bases that have one, and then new ones of `sizes` bytes.
+    The words start at `first_word`: first the bases' existing buffers, then new ones of `sizes`
+    bytes.
     """
 
     def __init__(self, bases: Sequence[Base], loops: Sequence[FusedLoop], first_word: int) -> None:
@@ -24,12 +25,12 @@ class Buffers:
         self._free = [self.words.pop(n) for n in given if self._ends(n, -1)]
 
     def _ends(self, base: int, number: int) -> bool:
-        """Whether its buffer is free after that loop."""
+        """Whether the base's buffer becomes free after the loop with this number."""
         state = self._bases[base]
         return not (state.alive or state.pinned) and self._last.get(base, -1) == number
 
     def _fits(self, word: int, nbytes: int, lasting: bool) -> bool:
-        # An array that lasts would waste the rest of a large buffer for as long.
+        # A long-lived array must not tie up a buffer that is much larger than it needs.
         capacity = self._capacities[word]
         return nbytes <= capacity and (
             not lasting or capacity <= buffer_size(nbytes + nbytes // 16)
@@ -46,14 +47,14 @@ class Buffers:
         return word
 
     def scratch(self, nbytes: int) -> int:
-        """A buffer for the loop at hand."""
+        """A temporary buffer, which is free again after the current loop."""
         self._after.append(word := self._take(nbytes))
         return word
 
     def placed(
         self, number: int, moved: Mapping[int, StorageView], loop: FusedLoop
     ) -> Iterator[FusedLoop]:
-        """The loop with words in place of its bases, after the copies for any `moved` one."""
+        """The copies for any `moved` bases, and then the loop with words in place of its bases."""
         loads, stores = loop.accesses[: loop.loads], loop.accesses[loop.loads :]
         self._after: list[int] = []
         for base in (access.base for access in loads):
@@ -85,8 +86,10 @@ class Buffers:
     def _donor(
         self, number: int, store: Access, loads: Sequence[Access], stores: Sequence[Access]
     ) -> int | None:
-        """A base that is read here for the last time, and only where this store is about to
-        write."""
+        """A base whose buffer this store can take over.
+
+        It must be read here for the last time, and only at the bytes that the same index writes.
+        """
 
         def bytes_of(access: Access) -> object:
             return access.offset, access.strides, access.jumps, item_size(access.code)

@@ -11,16 +11,19 @@ from ..forms import CODES
 from .maps import Map, StorageView, composed, cut, identity, located, overlap
 from .statements import Base, ElementCall, Statement
 
-# A kernel's size is its instructions, and this much for each array and constant.
+# A kernel's size is its number of instructions, plus LEAF_SIZE for each array and constant.
 LEAF_SIZE, MOST_SIZE = 3, 1200
-# Older writes to a base are simply stored, so that the analysis takes linear time.
+# Only a base's latest writes are tracked, to keep the analysis linear. Older ones are stored.
 _MOST_OPEN_WRITES = 8
 
 
 @dataclass(eq=False, slots=True)
 class Read:
-    """`turn` leads from the statement's indices to the view's, and `route` to those of the step
-    that computes these very elements, if there is such a `writer`."""
+    """An array operand. `turn` maps the statement's indices to the view's.
+
+    If one earlier step computes exactly these elements, it is the `writer`, and `route` maps the
+    statement's indices to the writer's.
+    """
 
     view: StorageView
     turn: Map
@@ -32,9 +35,9 @@ class Read:
 class FlowStep:
     """A statement. Each operand is a read, or the number of a constant's first word.
 
-    An `inner` step has one reader, and belongs to that one's expression. `cost` and `size` include
-    its own inner steps. It is computed in each of its `uses`: a group, at a map of that one's
-    indices.
+    An `inner` step has one reader, and becomes part of that reader's expression. `cost` and `size`
+    include a step's own inner steps. `uses` lists where its results are needed: each is a group,
+    and a map from that group's indices.
     """
 
     number: int
@@ -60,9 +63,10 @@ class FlowStep:
 def steps_of(
     statements: Sequence[Statement], bases: Sequence[Base], least_cut: int
 ) -> list[FlowStep]:
-    """Their constants lie one after another from word 0 on.
+    """The statements' constants are consecutive, starting at word 0.
 
-    A fill or a copy of `least_cut` bytes or more skips the part that is overwritten next.
+    In a base of `least_cut` bytes or more, a fill or a copy skips the part that is overwritten
+    next.
     """
     steps: list[FlowStep] = []
     first_word = 0
@@ -86,8 +90,8 @@ def steps_of(
             _find_writer(step, read, open_writes[view.base])
         writes = open_writes[target.base]
         large = len(writes) == 1 and 2 * call.target.nbytes > bases[target.base].nbytes >= least_cut
-        if large and (walls := _walls(writes[0], step)):
-            steps[(at := steps.index(writes[0])) : at + 1] = writes[:] = walls
+        if large and (uncovered := _uncovered_parts(writes[0], step)):
+            steps[(at := steps.index(writes[0])) : at + 1] = writes[:] = uncovered
         _note_write(step, writes, bases[target.base])
         steps.append(step)
     for base, writes in open_writes.items():
@@ -111,14 +115,14 @@ def _find_writer(step: FlowStep, read: Read, writes: list[FlowStep]) -> None:
             return
 
 
-def _walls(old: FlowStep, new: FlowStep) -> list[FlowStep]:
-    """What is left of a fill or a copy around the box that a later step writes."""
+def _uncovered_parts(old: FlowStep, new: FlowStep) -> list[FlowStep]:
+    """Steps for the parts of a fill or a copy that lie outside the box that `new` overwrites."""
     plain = old.call.name == "cast" and old.call.turn is None and not (old.stored or old.readers)
     box = located(new.target, old.target) if plain else None
     if box is None or any(line.step != 1 for line in box) or any(r.writer for r in old.reads):
         return []
     inside = [range(line.start, line.start + new.call.shape[line.axis]) for line in box]
-    whole, walls = list(map(range, old.call.shape)), []
+    whole, uncovered = list(map(range, old.call.shape)), []
     for axis, span in enumerate(inside):
         for side in filter(None, (range(span.start), whole[axis][span.stop :])):
             part = [*inside[:axis], side, *whole[axis + 1 :]]
@@ -127,12 +131,12 @@ def _walls(old: FlowStep, new: FlowStep) -> list[FlowStep]:
                 Read(cut(x.view, part), identity(call.shape)) if isinstance(x, Read) else x
                 for x in old.operands
             ]
-            walls.append(FlowStep(old.number, call, cut(old.target, part), operands))
-    return walls
+            uncovered.append(FlowStep(old.number, call, cut(old.target, part), operands))
+    return uncovered
 
 
 def _note_write(step: FlowStep, writes: list[FlowStep], base: Base) -> None:
-    """A write that is covered before anything has read it from memory need never be stored."""
+    """A write need not be stored if it is overwritten before anything reads it from memory."""
     if step.call.target.nbytes == base.nbytes:
         writes.clear()
     writes[:] = [old for old in writes if located(old.target, step.target) is None]

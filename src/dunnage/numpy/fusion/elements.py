@@ -23,14 +23,14 @@ def as_stored(parts: Parts) -> Parts:
 
 def constant(words: Pointer, code: str, lanes: int) -> Parts:
     type, count = stored_type(code)
-    # Whole words, which a GPU reads straight from its arguments.
+    # Load whole words, since a GPU reads those straight from the kernel's arguments.
     places = (divmod(n * type.bits, 64) for n in range(count))
     parts = ((words[at] >> shift).to(unsigned(type.size)).bits_as(type) for at, shift in places)
     return tuple(part.repeated(lanes) for part in as_computed(list(parts), code))
 
 
 def load_vector(pointer: Pointer, type: Type, count: int, lanes: int) -> Parts:
-    """Consecutive elements, each of `count` parts."""
+    """Load `lanes` consecutive elements, as one vector for each of their `count` parts."""
     if lanes == 1:
         return tuple((pointer + n * type.size).load(type) for n in range(count))
     whole = pointer.load(type.vector(count * lanes))

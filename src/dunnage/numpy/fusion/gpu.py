@@ -12,11 +12,11 @@ from .gpu_kernels import THREADS, GpuBody, elementwise, reducing
 from .loops import FusedLoop, TooLargeError
 from .maps import Access, item_size
 
-# This many blocks fill any GPU, and a thread should sum this many terms before it has help.
+# The blocks that fill any GPU, and the fewest terms per thread in a sum that is split over blocks.
 _ENOUGH_BLOCKS, _LEAST_TERMS = 1024, 8
-# Below this, indices and offsets take 32 bits, even for the lanes past the end.
+# Below this bound, indices and offsets fit in 32 bits, even for the lanes past the end.
 _NARROW_REACH = (1 << 31) - 16 * _ENOUGH_BLOCKS * THREADS
-# Up to so many instructions, a thread takes so many indices, to have more loads on their way.
+# Cost limits, with the indices per thread. Cheap loops take more, to keep more loads in flight.
 _LANES = ((120, 4), (300, 2), (math.inf, 1))
 
 
@@ -28,7 +28,7 @@ class _Launch(NamedTuple):
 
 
 class GpuTarget:
-    # For a smaller array, the launches that copy its edges take longer than a temporary does.
+    # For a smaller array, copying its edges to a new buffer takes longer than using a temporary.
     least_moved = 8 << 20
 
     def __init__(self, gpu: Gpu) -> None:
@@ -37,7 +37,10 @@ class GpuTarget:
     def lowered(
         self, loop: FusedLoop, scratch: Callable[[int], int], whole: bool = False
     ) -> list[Any]:
-        """With `whole`, one block finishes each sum."""
+        """The launches for a loop.
+
+        With `whole`, no sum is split over blocks, so one pass is enough.
+        """
         axes, along = range(len(loop.shape)), loop.reduced[-1]
         loop = loop.with_axes(sorted(axes, key=loop.reduced.__getitem__))
         outer = loop.reduced.count(False)
@@ -104,13 +107,13 @@ class GpuTarget:
         bound = bind_grids(gpu, grids)
 
         def start(words: bytes) -> Callable[[], None]:
-            # Taking the one item and launching are a single call, which Ctrl-C cannot cut in two.
+            # `next` takes the one item and launches in a single call, which Ctrl-C cannot split.
             once = map(bound(words), [LEGACY_STREAM], [0])
 
             def run() -> None:
                 with uninterrupted() if gpu.simulated else nullcontext():
                     if gpu.simulated:
-                        # Its queue has no limit, where a real driver would block.
+                        # The simulator's queue is unbounded, whereas a real driver would block.
                         gpu.synchronize(LEGACY_STREAM)
                     gpu.submit([lambda stream, event: next(once, 0)], LEGACY_STREAM)
 
@@ -130,7 +133,7 @@ def _launch(
     )
     arguments, shapes, reach = list(counts), [], math.prod(loop.shape)
     for length in loop.shape:
-        # For any index below 2**31, a product and a shift give its quotient.
+        # For any index below 2**31, a multiplication and a shift replace the division.
         shift = 31 + (length - 1).bit_length()
         arguments += (length, -(-(1 << shift) // length), shift)
     for strides, jumps in walks:

@@ -12,11 +12,11 @@ THREADS = 256
 
 
 class GpuBody(NamedTuple):
-    """The axes are the `kept` ones and then the reduced ones.
+    """The structure of a GPU kernel. The first `kept` axes are kept, and the rest are reduced.
 
-    Accesses with equal strides share a walk: the axes that it moves along, and those of its jumps.
-    `places` has each access's walk and its base. `width` threads of a block share a result. They
-    are neighbours if the sums run `along` memory.
+    Accesses with equal strides and jumps share one offset calculation, called a walk. It lists the
+    axes with a stride, and the axes of the jumps. `places` has each access's walk and base. `width`
+    threads of a block work on each result. They are neighbours if the sums run `along` memory.
     """
 
     nodes: tuple[Node, ...]
@@ -77,8 +77,7 @@ class _Arguments:
         return self.k.pointer(self._starts[access]) + offset
 
     def run(self, indices: list[Value], inside: Value) -> Evaluation:
-        """Compute the graph for a vector of indices, and store its results where they are
-        inside."""
+        """Evaluate the graph for a vector of indices, and store the lanes that are `inside`."""
         body, like = self.body, indices[-1]
         offsets = [self.offset(walk, indices, like) for walk in range(len(body.walks))]
         lanes = [[offset.lane(lane) for lane in range(body.lanes)] for offset in offsets]
@@ -168,7 +167,7 @@ def reducing(k: Kernel, words: Words, *, body: GpuBody) -> None:
 def _across_threads(
     k: Kernel, sum_: Accumulator, state: Parts, tile: Pointer, term: Value, apart: int, width: int
 ) -> Parts:
-    """The thread whose `term` is 0 gets the total, by a tree that is the same on every run."""
+    """A tree reduction in a fixed order. The thread whose `term` is 0 gets the total."""
     own = tile.of(sum_.type) + k.thread
     while width := width // 2:
         for n, value in enumerate(state):

@@ -1,8 +1,8 @@
-"""Which statements share a kernel, and which are computed again where they are needed.
+"""Which statements share a kernel, and which are recomputed where they are needed.
 
-The statements are taken from the last to the first, so each knows where its results are wanted. A
-kernel does all its loads for one index before its stores. So its statements may read and write the
-same array only at the same index, unless it writes into a new buffer.
+The statements are visited from the last to the first, so the uses of each result are already known.
+A kernel does all its loads for one index before its stores. So its statements may read and write
+the same array only at the same index, unless it writes into a new buffer.
 """
 
 import math
@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from ..forms import Ints, memory_order
 from .dataflow import MOST_SIZE, FlowStep, Read
-from .maps import Access, Map, StorageView, access_of, composed, identity, overlap
+from .maps import Access, Map, StorageView, access_of, composed, identity, item_size, overlap
 from .statements import Base
 
 # Storing an element and loading it again takes about as long as this many instructions.
 _STORE_COST = 32
 _MOST_TOUCHES, _MOST_CANDIDATES = 24, 12
 
-# For a small part of an array: what differs between two such parts that lie on different ranks.
+# For a view of a small part of an array, such as a boundary: a key for the ranks that hold it.
+# Statements with different keys do not share a kernel.
 WallOf = Callable[[StorageView], object]
 
 
@@ -35,12 +36,12 @@ class StatementGroup:
     wall: object = None
     size: int = 0
     stored: list[FlowStep] = field(default_factory=list)
-    # The steps that it computes, each at some maps of its indices.
+    # The steps that it computes, each with the index maps at which it is evaluated.
     members: defaultdict[FlowStep, dict[Map, None]] = field(
         default_factory=lambda: defaultdict(dict)
     )
     bases: set[int] = field(default_factory=set)
-    # The bases that move to a new buffer here, each with the write that fills most of that.
+    # The bases that move to a new buffer here, each with the write that fills most of it.
     moved: dict[int, StorageView] = field(default_factory=dict)
 
 
@@ -51,7 +52,10 @@ class _Touch(NamedTuple):
 
 
 class _Touches(list[_Touch]):
-    """A base's later reads, or writes. Any that are forgotten lie at `floor` or later in time."""
+    """A base's later reads, or its later writes.
+
+    Only a few are kept. Those that were dropped belong to groups at positions up to `floor`.
+    """
 
     floor = -1
 
@@ -100,7 +104,7 @@ class _Grouping:
         return True
 
     def _clashes(self, read: Read, group: StatementGroup, map: Map) -> Iterator[_Touch]:
-        """The later writes that this read would see, were it made in that group."""
+        """The later writes that this read would wrongly see if it were made in that group."""
         for write in self._writes[read.view.base]:
             if write.group.position < group.position or not overlap(read.view, write.view):
                 continue
@@ -112,8 +116,9 @@ class _Grouping:
                     yield write
 
     def _may_move(self, write: StorageView) -> bool:
-        """Copying the rest of the base to a new buffer then costs less than a temporary does."""
-        base, written = self._bases[write.base], math.prod(write.shape) * int(write.code[1:])
+        """Whether the write can go to a new buffer, with the rest of the base copied across, for
+        less than a temporary would cost."""
+        base, written = self._bases[write.base], math.prod(write.shape) * item_size(write.code)
         free = not base.pinned and base.anchor is not None and min(write.strides, default=0) >= 0
         return free and (written == base.nbytes or 2 * written > base.nbytes >= self._least_moved)
 
@@ -128,7 +133,7 @@ class _Grouping:
 
     def _store(self, step: FlowStep) -> None:
         call, target, own = step.call, step.target, identity(step.call.shape)
-        # A sum follows its operand through memory, as NumPy's does.
+        # A reduction goes through its operand in memory order, as NumPy's does.
         strides = call.operands[0].strides if call.reduced else target.strides
         order = tuple(axis for axis in memory_order(strides) if call.shape[axis] > 1)
         access = None if call.reduced else access_of(target, own, len(own))
@@ -166,7 +171,7 @@ class _Grouping:
                 self._reads[target.base].note(_Touch(user, target))
 
     def _lowest(self, step: FlowStep, access: Access | None) -> int:
-        """The position of the last group that may store this step."""
+        """The lowest position, and so the latest in time, of a group that may store this step."""
         shape, target, own = step.call.shape, step.target, identity(step.call.shape)
         reads, writes = self._reads[target.base], self._writes[target.base]
         bounds = [reads.floor + 1, writes.floor + 1]
@@ -188,7 +193,10 @@ class _Grouping:
 def groups_of(
     steps: Sequence[FlowStep], bases: Sequence[Base], least_moved: int, wall_of: WallOf
 ) -> list[StatementGroup]:
-    """In the order in which they run. A smaller base than `least_moved` moves only as a whole."""
+    """The groups, in the order in which they run.
+
+    A base of under `least_moved` bytes moves to a new buffer only if all of it is written.
+    """
     grouping = _Grouping(bases, least_moved, wall_of)
     for step in reversed(steps):
         grouping.add(step)

@@ -35,9 +35,9 @@ from .maps import item_size
 
 # The boxes do not depend on the number of threads, so neither do the bits of a sum.
 _TASK_WORK, _MOST_TASKS, _LEAST_PIECE = 1 << 17, 128, 1024
-# The jumps of many different rolls would cut a loop into ever more boxes.
+# Each jump cuts a loop into more boxes, which limits how many different rolls one loop can take.
 _MOST_PIECES = 400
-# Up to this many instructions, a body takes two vectors at a time.
+# A body of up to this many instructions handles two vectors per iteration.
 _SHORT_BODY = 100
 _TILE_BYTES, _STREAMED_ROW = 24 << 10, 8 << 10
 
@@ -48,7 +48,7 @@ class _Launch(NamedTuple):
     table: Sequence[int]
     blocks: int
     work: int
-    # Its address comes first in the table.
+    # If there is a body, its address is put at the start of the table.
     body: HostBody | None = None
 
 
@@ -69,7 +69,7 @@ class HostTarget:
         starts, stops = (
             np.array([e[n + end] for e, n in zip(edges, boxes, strict=True)]) for end in (0, 1)
         )
-        # The boxes that differ along the reduced axes have partial results of their own.
+        # Boxes that differ along a reduced axis have separate partial results.
         part, parts = np.zeros_like(boxes[0]), 1
         for axis in np.flatnonzero(loop.reduced):
             part, parts = part + boxes[axis] * parts, parts * (len(edges[axis]) - 1)
@@ -117,7 +117,7 @@ class HostTarget:
 
 
 def _streams(loop: FusedLoop, entries: list[list[int]]) -> bool:
-    """Whether its one result is far too large for the cache, and not read here."""
+    """Whether to use streaming stores: its one result outgrows the cache, and is not read here."""
 
     if len(loop.results) != 1 or loop.sums:
         return False
@@ -129,8 +129,10 @@ def _streams(loop: FusedLoop, entries: list[list[int]]) -> bool:
 
 
 def _arranged(loop: FusedLoop, lanes: int) -> FusedLoop:
-    """With two axes at least. The last is long, and the one before it suits a transposed
-    operand."""
+    """Reorder the loop's axes, and make sure that there are at least two.
+
+    The last axis should be long. If an operand is transposed, its fastest axis comes just before.
+    """
     axes = list(range(len(loop.shape)))
     if loop.shape[-1] < max(lanes, 12):
         longer = [axis for axis in axes if loop.shape[axis] >= 4 * lanes]
@@ -151,7 +153,7 @@ def _edges(loop: FusedLoop, kept: int) -> list[Any]:
     edges = [{0, length} for length in loop.shape]
     most_parts = max(1, volume // kept // 64)
     for axis, length in enumerate(loop.shape):
-        # Short rows beside a long axis stay together, since they share their cache lines.
+        # A short axis next to a long one is not cut, since its elements may share cache lines.
         whole = axis == last - 1 and length < 32 and loop.shape[last] >= wanted * _LEAST_PIECE // 4
         pieces = (
             1 if whole else min(wanted, length // _LEAST_PIECE if axis == last else length) or 1
@@ -175,7 +177,7 @@ def checked_jumps(loop: FusedLoop) -> set[tuple[int, int]]:
 
 
 def _tile(entries: list[list[int]], shape: Sequence[int], lanes: int, one_row: bool) -> list[int]:
-    """The elements of a buffer, and its most columns and rows."""
+    """The number of elements in a tile's buffer, and the most columns and rows that a tile has."""
     sizes = [entry[1] for entry in entries if not entry[2] & UNIFORM]
     strided = [entry for entry in entries if entry[2] & STRIDED]
     tile = max(128, min(2048, _TILE_BYTES // max(1, sum(entry[1] for entry in strided))))

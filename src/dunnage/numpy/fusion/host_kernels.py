@@ -19,7 +19,7 @@ from .elements import (
 )
 
 SCRATCH_BYTES, MOST_ACCESSES, MOST_CONSTANTS = 256 << 10, 1024, 1024
-# An access is read, is written, needs a buffer, or has one element for a whole row.
+# An access's flags: it is read, is written, needs a buffer, or has one element for a whole row.
 READ, WRITTEN, STRIDED, UNIFORM = 1, 2, 4, 8
 # A loop's table starts with these. Then come each access's word, item size, flags and strides; the
 # constants' words; and each task's lengths and offsets.
@@ -27,9 +27,11 @@ HEADER = ("body", "accesses", "axes", "constants", "lanes", "tile", "columns", "
 
 
 class HostBody(NamedTuple):
-    """`uniform` says which loads have one element for a row. The sums may run `along` the rows.
+    """The structure of a CPU kernel.
 
-    With `streaming`, the first result bypasses the cache, which saves reading what it overwrites.
+    `uniform` says which loads have one element for a whole row, and `along` whether the sums run
+    along the rows. With `streaming`, the first result bypasses the cache, which saves reading the
+    lines that it overwrites.
     """
 
     nodes: tuple[Node, ...]
@@ -42,7 +44,7 @@ class HostBody(NamedTuple):
 
 
 def fused(k: Kernel, frame: Pointer, *, body: HostBody) -> None:
-    """The frame has the rows, their length, each access's address and row stride, and constants."""
+    """`frame` has the row count and length, each access's address and stride, and constants."""
     frame, lanes, loads = frame.of(i64), body.lanes, len(body.uniform)
     accesses = loads + len(body.results) + len(body.sums)
     rows, count, words = frame[0], frame[1], frame + (2 + 2 * accesses)
@@ -61,10 +63,10 @@ def fused(k: Kernel, frame: Pointer, *, body: HostBody) -> None:
         progress = k.variable(0)
         with k.loop() as loop:
             loop.leave_if((done := progress.value) >= count)
-            # The last vector starts early enough to end with the row.
+            # The last vector overlaps the one before it, so that it ends with the row.
             at, end = done.minimum(last), done + lanes
             if body.streaming:
-                # The first vector ends early, where the result's address is aligned.
+                # Cut the first vector short, so that the later stores are aligned.
                 size = stored_type(body.nodes[body.results[0]][1])[0].size
                 end -= (targets[0].address // size + done) & (lanes - 1)
             end = progress.value = end.minimum(count)
@@ -118,7 +120,7 @@ def _store(
 
 def _copy_tile(k: Kernel, size: Value, counts: list[Value], *sides: list[Value]) -> None:
     """Each side is an address and two strides. The first is the target."""
-    # Across a transposed array, the rows are the nearer neighbours.
+    # The inner loop takes the axis with the smaller strides: in a transposed array, the rows.
     far = [Value.__add__(*(side[n].maximum(-side[n]) for side in sides)) for n in (1, 2)]
     across = (far[0] < far[1]) & (counts[0] >= 8)
     slow, fast = across.select(*counts[::-1]), across.select(*counts)
@@ -221,7 +223,10 @@ def _next_plane(
 
 
 def start_sums(k: Kernel, table: Pointer, words: Pointer, *, sum_: Accumulator) -> None:
-    """The table has the partial results' word, their number for each result, and the results'."""
+    """Initialise the partial results.
+
+    `table` holds the word with their address, how many each result has, and the number of results.
+    """
     table, words = table.of(i64), words.of(i64)
     partials = k.pointer(words[table[0]])
     for n in k.parallel(table[1] * table[2]):
@@ -229,7 +234,11 @@ def start_sums(k: Kernel, table: Pointer, words: Pointer, *, sum_: Accumulator) 
 
 
 def finish_sums(k: Kernel, table: Pointer, words: Pointer, *, sum_: Accumulator) -> None:
-    """The table goes on with the word of the results, which are consecutive."""
+    """Combine the partial results.
+
+    `table` is that of `start_sums`. Its fourth entry is the word with the address of the results,
+    which are contiguous.
+    """
     table, words = table.of(i64), words.of(i64)
     partials, results = (k.pointer(words[table[n]]) for n in (0, 3))
     parts, count = table[1], table[2]

@@ -1,4 +1,4 @@
-"""One kernel's work, as either kind of processor takes it: a loop nest, and a graph inside it."""
+"""One kernel's work, for a CPU or a GPU: a loop nest with an expression graph inside it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,10 +16,10 @@ class TooLargeError(Exception):
 
 
 class FusedLoop(NamedTuple):
-    """The axes go from the slowest to the fastest, and the `sums` are over those `reduced`.
+    """The axes go from the slowest to the fastest, and the `sums` are over the `reduced` ones.
 
     The accesses are the loads, then a store for each of `results`, then a target for each sum. A
-    sum is a reduction's name and a node. The constants are numbers of words.
+    sum is a reduction's name and a node. `constants` has the numbers of the words that hold them.
     """
 
     shape: Ints
@@ -36,13 +36,13 @@ class FusedLoop(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """About the instructions for one index."""
+        """The rough number of instructions for one index."""
         operations = (node for node in self.nodes if node[0] not in ("load", "constant"))
         costs = (cost_of(node[0], self.nodes[node[-1]][1][0]) for node in operations)
         return sum(costs) + len(self.accesses)
 
     def with_axes(self, axes: Sequence[int]) -> "FusedLoop":
-        """Those axes alone, in that order. -1 stands for a new one of one element."""
+        """The loop with only these axes, in this order. -1 adds a new axis of length 1."""
 
         def moved(access: Access) -> Access:
             jumps = sorted((axes.index(axis), *rest) for axis, *rest in access.jumps)
@@ -56,7 +56,7 @@ class FusedLoop(NamedTuple):
         )
 
     def merged(self) -> "FusedLoop":
-        """With one axis for each run of axes that every access walks evenly."""
+        """The loop with neighbouring axes merged, where each access can walk them as one."""
         shape, kept = list(self.shape), list(range(len(self.shape)))
         jumping = {jump[0] for access in self.accesses for jump in access.jumps}
         for slow, fast in pairwise(range(len(shape))):
@@ -68,7 +68,7 @@ class FusedLoop(NamedTuple):
 
 
 def loop_of(group: StatementGroup) -> FusedLoop:
-    """It has the axes of the group that are longer than one element."""
+    """The group's loop, without its axes of length 1."""
     graph, axes = TypedGraph(), len(group.shape)
     loads: dict[Access, int] = {}
     constants: dict[int, int] = {}
@@ -121,7 +121,7 @@ def loop_of(group: StatementGroup) -> FusedLoop:
 
 
 def copies_around(view: StorageView, nbytes: int, source: int, target: int) -> Iterator[FusedLoop]:
-    """Copy the bytes of a base that a view with no negative strides leaves out."""
+    """Loops that copy a base's bytes outside a view, which must have no negative strides."""
     unit = min(item_size(view.code), 8)
     while nbytes % unit or view.offset % unit or any(stride % unit for stride in view.strides):
         unit //= 2

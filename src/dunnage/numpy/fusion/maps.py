@@ -1,4 +1,4 @@
-"""Index maps: which element of one statement each index of another one needs."""
+"""Index maps: which element of one statement is needed at each index of another."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,9 +13,9 @@ _MOST_OVERLAP_WORK = 10_000
 
 
 class Line(NamedTuple):
-    """start + step * i, where i is the index along `axis`, or just `start` if that is -1.
+    """start + step * i, where i is the index along `axis`. If `axis` is -1, it is just `start`.
 
-    Each of the `jumps` adds its second number from the index in its first on.
+    Each of the `jumps` is a pair (at, by), which adds `by` wherever i >= at.
     """
 
     axis: int
@@ -41,7 +41,10 @@ class StorageView(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A byte offset in a base for each index of a loop. A jump is an axis, an index and bytes."""
+    """The byte offset in a base for each index of a loop.
+
+    A jump (axis, at, by) adds `by` bytes wherever the index along that axis is `at` or more.
+    """
 
     base: int
     offset: int
@@ -68,7 +71,10 @@ def rolled(shape: Ints, shifts: Ints) -> Map:
 
 @lru_cache(maxsize=4096)
 def composed(first: Map, then: Map, shape: Ints) -> Map:
-    """`first` takes the indices of `shape`."""
+    """The map that applies `first` and then `then`.
+
+    `shape` bounds the indices that `first` takes.
+    """
     return tuple(line if line.axis < 0 else _after(first[line.axis], line, shape) for line in then)
 
 
@@ -105,7 +111,7 @@ def cut(view: StorageView, box: Sequence[range]) -> StorageView:
 
 
 def located(part: StorageView, whole: StorageView) -> Map | None:
-    """From the indices of `part` to those of the same elements in `whole`, if that is simple."""
+    """The map from `part`'s indices to the same elements in `whole`. None if it is not simple."""
     if part.code != whole.code:
         return None
     return _located(

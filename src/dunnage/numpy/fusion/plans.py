@@ -17,10 +17,11 @@ from .statements import Base, Statement
 
 # Fusing may take this much more memory than running the statements one by one.
 _ALLOWANCE = 64 << 20
-# A larger plan counts as this in the cache, which would not keep it otherwise.
+# A larger plan is charged only this size, since the cache would not keep it otherwise.
 _MOST_BYTES = 8 << 20
 
-# From a plan's words to what runs it. After Ctrl-C, that can be called again to finish.
+# Takes a plan's words, and returns a function that runs the plan. After Ctrl-C, calling that
+# function again finishes the run.
 Program = Callable[[bytes], Callable[[], None]]
 
 F = TypeVar("F", bound="Fusion")
@@ -42,12 +43,12 @@ class Fusion:
     """The loops for the first `count` statements, whose constants take `constants` words.
 
     Afterwards, the bases in `ended` leave the tape. The `rest` of the statements use those in
-    `kept`. For each, `shifts` moves its anchor, and `written` and `fixed` say whether they write
-    it, and whether most of it.
+    `kept`. For each of these, `shifts` says how far its anchor moves, `written` whether the rest
+    write to it, and `fixed` whether one of them writes more than half of it.
     """
 
     nbytes: int
-    # The bases that lie in other memory afterwards, each with a number that names it.
+    # The bases that are alive afterwards, each with the index of the memory that it then has.
     moved: list[tuple[int, int]]
 
     def __init__(self, statements: Sequence[Statement], bases: Sequence[Base], count: int) -> None:
@@ -67,13 +68,16 @@ class Fusion:
         return groups, list(map(loop_of, groups))
 
     def _note_memory(self, sizes: Sequence[int], blocks: int = 1) -> None:
-        """`sizes` are those of the new buffers, which are cut into so many `blocks`."""
+        """Decide whether the plan is `wasteful`.
+
+        The new buffers have `sizes` bytes, and each is split into this many `blocks`.
+        """
         given = sum(base.nbytes for base in self._bases if base.capacity)
         least = max(_live_bytes(self._statements, self._bases))
         self.wasteful = given + sum(sizes) > least + least // 16 + _ALLOWANCE * blocks
 
     def _renumber(self, statements: Sequence[Statement], bases: Sequence[Base]) -> None:
-        """As if they had been recorded on a new tape."""
+        """Renumber the remaining statements, as if they had been recorded on a new tape."""
         self.rest: list[Statement] = []
         shifts, numbers, written, fixed = dict[int, int](), dict[int, int](), set(), set()
         for call, *places in statements:
@@ -91,9 +95,9 @@ class Fusion:
 class FusionPlan(Fusion):
     """The kernels for one device.
 
-    Its words are the constants, the addresses of the bases that are `given`, and those of new
-    buffers of `sizes` bytes. A floating base's address includes its anchor. The bases in `moved`
-    come to lie in other buffers of those two lists.
+    Its words are the constants, the addresses of the `given` bases, and those of new buffers of
+    `sizes` bytes. If a base is floating (its anchor is None), the anchor is added to its address.
+    `moved` has indices into the given buffers followed by the new ones.
     """
 
     def __init__(
@@ -104,7 +108,7 @@ class FusionPlan(Fusion):
         self.given = [(n, base.anchor is None) for n, base in enumerate(bases) if base.capacity]
         groups, loops = self._fused(target.least_moved)
         loops = [loop.merged() for loop in loops]
-        # Whether only shapes and offsets are new.
+        # Whether these graphs were planned before, so that only shapes and offsets are new.
         graphs = (FusionPlan, *(loop.nodes for loop in loops))
         self.seen_before = bool(recall(graphs) or not remember(graphs, True))
         buffers = Buffers(self._bases, loops, self.constants)
@@ -132,7 +136,7 @@ class FusionPlan(Fusion):
 
 
 def _live_bytes(statements: Sequence[Statement], bases: Sequence[Base]) -> list[int]:
-    """The least memory in use before each statement, during it, and after the last."""
+    """The memory that must be live before each statement, during it, and after the last."""
     first = {n: 0 for n, base in enumerate(bases) if base.capacity}
     last = dict.fromkeys(first, 0)
     for number, statement in enumerate(statements):
@@ -147,9 +151,9 @@ def _live_bytes(statements: Sequence[Statement], bases: Sequence[Base]) -> list[
 
 
 def _best_cut(statements: Sequence[Statement], bases: Sequence[Base], most: int) -> int:
-    """Where the least memory is in use. In a loop, that comes back at the same line of each pass.
+    """Cut where the least memory is live. In a loop, that is the same line on every pass.
 
-    Cutting early also leaves the later statements to show which results are never read.
+    Cutting well before the end also lets the later statements show which results are never read.
     """
     live = _live_bytes(statements, bases)
     return min(range(max(1, 3 * most // 4), most // 4, -1), key=lambda count: live[2 * count])
@@ -163,10 +167,11 @@ def plan_for(
     setting: Hashable,
     cut: int | None = None,
 ) -> F:
-    """For all statements if there are at most `most`, and else for about half that many.
+    """A plan for all statements if there are at most `most`, or else for about half that many.
 
-    It takes fewer where they would need too much memory, or for a `cut`. Each state is a Base's
-    fields, or the first. The plan is of that `kind`, which also gets the `setting`.
+    It covers fewer if they would need too much memory or too large a kernel, and never more than
+    `cut`. Each state is a Base's fields, or just its size. `kind` makes the plan, and is also
+    passed `setting`.
     """
     key = (statements, states, most, setting, cut)
     plan: F | None = recall(key)

@@ -1,4 +1,4 @@
-"""What is recorded. It holds no addresses and no constants, so a loop's passes look the same."""
+"""Recorded statements. They hold no addresses or constants, so a loop's passes look the same."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +8,10 @@ from .maps import Map
 
 
 class Operand(NamedTuple):
-    """The type that the operation computes in, and for an array its own type and its strides."""
+    """The type that the operation computes in.
+
+    For an array, also its stored type and its strides.
+    """
 
     code: str
     stored_as: str | None = None
@@ -16,7 +19,7 @@ class Operand(NamedTuple):
 
     @property
     def words(self) -> int:
-        """The 64-bit words that a constant takes."""
+        """The number of 64-bit words that it takes as a constant, or 0 for an array."""
         return 0 if self.stored_as else 1 + (self.code == "c16")
 
 
@@ -36,20 +39,20 @@ class ElementCall:
     strides: Ints
     reduced: Ints = ()
     turn: Map | None = None
-    # For each operand that is a constant, what turns it into words.
+    # For each constant operand, the function that packs it into words.
     packers: tuple[Any, ...] = ()
 
 
-# A call, and then a base's number and an offset from its anchor: the target's, and each array's.
+# A call, then a base's number and an offset from its anchor for the target and each array operand.
 Statement = tuple[Any, ...]
 
 
 class Base(NamedTuple):
-    """The memory under an array and its views, as a plan finds it.
+    """The memory under an array and its views, as a plan sees it.
 
-    `capacity` is 0 if it has no buffer yet. The `anchor` is where its offsets count from. With
-    None, the plan serves any anchor, as in a loop over rows. It is `alive` if the program can still
-    reach it, and `pinned` if something knows its address.
+    `capacity` is 0 if it has no buffer yet. Offsets count from `anchor`. If that is None, the plan
+    works for any anchor, as a loop over rows needs. It is `alive` if the program can still reach
+    it, and `pinned` if other code knows its address.
     """
 
     nbytes: int

@@ -75,7 +75,7 @@ def at_places(array: ndarray, key: Any, value: Any, ufunc: np.ufunc | None) -> b
         return False
     if ufunc is None:
         parts, value = in_writing_order(array, parts, value)
-    # As if the values were copied first.
+    # Act as if the values were copied first.
     value = value.astype(dtype, copy=value._storage is array._storage)
     if tape.split:
         return split_keys.write(array, parts, moved_to(value, tape), ufunc)

@@ -23,7 +23,7 @@ _PACKAGE = __name__.removesuffix(".namespace.conversions")
 def converted(
     x: Any, dtype: Any, order: Any, copy: Any, device: Any = None, *, subok: Any = False
 ) -> Any:
-    """`np.array`, which all other conversions are cases of."""
+    """`np.array`. All other conversions are special cases of it."""
     if type(x) in CONTAINERS and device is None and copy is not False and not arrays_in(x):
         return adopted(np.array(x, dtype, order=order or "K"))
     copy = None if copy is np._CopyMode.IF_NEEDED else copy
@@ -46,13 +46,16 @@ def converted(
 
 
 def _gives_ours(x: Any) -> bool:
-    """Whether it is of one of the program's own classes, whose `__array__` NumPy would refuse."""
+    """Whether its `__array__` comes from a module that uses `dunnage.numpy`.
+
+    That may return one of our arrays, which NumPy would refuse.
+    """
     names = getattr(getattr(type(x), "__array__", None), "__globals__", {})
     return any(each is sys.modules[_PACKAGE] for each in names.values())
 
 
 def _stacked(items: Any, dtype: Any) -> Any:
-    """A sequence of equal arrays as one, if some of them are large."""
+    """Stack a sequence of arrays of one shape, if some of them are large. Otherwise None."""
     if not any(x._storage is not WHOLE and x._form is not None for x in arrays_in(items)):
         return None
     parts = [asarray(item, dtype) for item in items]
@@ -71,7 +74,7 @@ def _is_stored(x: Any) -> bool:
 
 
 def _read(source: Any) -> Any:
-    """An h5py or zarr array, a slab at a time."""
+    """Read an h5py or zarr array, a slab at a time."""
     form, tape = dense_form(source.shape, source.dtype), settings.tape
     if form.nbytes < settings.split_bytes:
         return adopted(np.asarray(source))

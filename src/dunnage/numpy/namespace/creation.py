@@ -1,4 +1,4 @@
-"""New arrays of one value."""
+"""New arrays that are filled with one value, or left empty."""
 
 import math
 import operator
@@ -13,11 +13,11 @@ from ..ranks.devices import tape_on
 from ..recording.arrays import is_supported, ndarray, new_array, small
 from ..recording.calls import conversion
 from ..recording.settings import HOST, settings
-from ..recording.statements import is_slight, tape_of
+from ..recording.statements import suits_numpy, tape_of
 from .conversions import asarray
 from .fallback import in_numpy
 
-# No type that kernels have is wider.
+# The largest item size that kernels support.
 _WIDEST = 16
 
 
@@ -87,7 +87,7 @@ def from_prototype(function: Any) -> Callable[..., Any]:
             if (
                 call is not None
                 and function is not np.full_like
-                and not is_slight(a._storage.tape, a.nbytes)
+                and not suits_numpy(a._storage.tape, a.nbytes)
             ):
                 array = new_array(call.target, tape_of([a]))
                 if function is not np.empty_like:

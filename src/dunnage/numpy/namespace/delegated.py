@@ -30,13 +30,16 @@ def _library(tape: Tape) -> Any:
 
 
 def remote_among(things: Any, kwargs: Mapping[str, Any] = {}) -> Any:
-    """The tape of their result, if one of them is split or lies on a GPU."""
+    """The tape for their result, if one of the arrays is split or on a GPU. Otherwise None."""
     arrays = [x for x in arrays_in(things, kwargs) if x._storage.tape.remote]
     return tape_of(arrays) if arrays else None
 
 
 def into(out: Any, result: Any) -> Any:
-    """The result, or `out` with its values. None if NumPy must cast them, or if there are none."""
+    """The result, copied into `out` if that is given.
+
+    None if there is no result, or if `out` has another shape or type, which is left to NumPy.
+    """
     if result is None or out is None:
         return result
     if not isinstance(out, ndarray) or (out.shape, out.dtype) != (result.shape, result.dtype):
@@ -46,15 +49,15 @@ def into(out: Any, result: Any) -> Any:
 
 
 def widened(x: Any) -> Any:
-    """In single precision, CuPy takes subnormal numbers for 0."""
+    """Convert a GPU array to double precision, since CuPy flushes float32 subnormals to zero."""
     single = type(x) is ndarray and x.dtype.char in "fF" and x._storage.tape.gpu
     return x.astype(np.result_type(x.dtype, np.float64)) if single else x
 
 
 def on_gpu(tape: Tape, work: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """work(library, *args), or NotImplemented if the library is missing or refuses.
+    """work(library, *args), or NotImplemented if the library is missing or raises.
 
-    It gets the library's arrays in place of ours and NumPy's.
+    `work` gets the library's arrays in place of ours and NumPy's.
     """
     library, gpu, held = _library(tape), tape.gpu, []
     if library is None or gpu is None or must_report():
@@ -68,7 +71,7 @@ def on_gpu(tape: Tape, work: Callable[..., Any], args: Sequence[Any]) -> Any:
         return in_memory(array) if gpu.simulated else _as_cupy(library, array)
 
     with tape.lock, ExitStack() as stack:
-        # Memory that is settled later could still move, and earlier statements hold dropped arrays.
+        # A later flush could move the operands, and pending statements keep dropped arrays alive.
         tape.flush()
         if not gpu.simulated:
             stack.enter_context(library.cuda.Device(gpu.ordinal))
@@ -137,8 +140,11 @@ def delegate(
     kwargs: Mapping[str, Any] = {},
     work: Callable[..., Any] | str | None = None,
 ) -> Any:
-    """`function` of NumPy's, which changes only `out`. A GPU does `work`, or the function so
-    named."""
+    """Call one of NumPy's functions that changes nothing but `out`.
+
+    On a GPU, `work` runs instead. It is a function that takes the library first, or the name of one
+    of the library's functions. By default, that is `function`'s own name.
+    """
     tape, out = remote_among(args, kwargs), kwargs.get("out")
     options = {name: value for name, value in kwargs.items() if name != "out"}
     if tape and tape.gpu and (out is None or type(out) is ndarray) and all(map(_is_ordinary, args)):
@@ -160,7 +166,7 @@ def delegate(
 
 
 def _is_ordinary(x: Any) -> bool:
-    """A mask, units or Python's objects would be lost on a GPU."""
+    """False for masked arrays, arrays with units and the like, which a GPU cannot represent."""
     return (
         type(x) is ndarray
         or is_supported(x)

@@ -1,4 +1,4 @@
-"""From the table to our function for each of NumPy's."""
+"""Building our version of each NumPy function from the table."""
 
 import inspect
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _FFTS_ALONG_ONE_AXIS = (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
 _FFTS_ALONG_SEVERAL = [
     getattr(np.fft, f"{kind}fft{n}") for kind in ("", "i", "r", "ir") for n in "2n"
 ]
-# These compare their values, which CuPy must not take for zeros.
+# These compare values, so CuPy must not flush subnormal numbers to zero.
 _COMPARING = (np.argmax, np.argmin, np.isin, np.nonzero, np.searchsorted)
 
 
@@ -49,7 +49,7 @@ def or_numpy(function: Function, ours: Function, *, pure: bool = False) -> Funct
     return call
 
 
-def _later(function: Function) -> Function:
+def _lazily_rebound(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         box = [rebound(function)(*args, **kwargs)]
         return box[0] if type(box[0]) is not np.ndarray or "out" in kwargs else converted(box)
@@ -58,7 +58,7 @@ def _later(function: Function) -> Function:
 
 
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> Any:
-    """With no axis, NumPy's code counts on `flat` to give a view."""
+    """With no axis, NumPy's code relies on `flat` giving a view."""
     if axis is None:
         return in_numpy(np.put_along_axis, (arr, indices, values, axis))
     return rebound(np.put_along_axis)(arr, indices, values, axis)
@@ -104,7 +104,7 @@ def _delegating(function: Function) -> Function:
 
 
 def _sized(function: Function, ours: Function) -> Function:
-    """A small prototype may come with a large shape, or with a device."""
+    """For the `_like` functions: a small prototype may come with a large shape or a device."""
     usual = quick(function, ours)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -126,7 +126,7 @@ def _making(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         result, tape = NotImplemented, settings.tape
         if (tape.split or (tape.remote and own is files.load)) and "like" not in kwargs:
-            result = (own or _later(function))(*args, **kwargs)
+            result = (own or _lazily_rebound(function))(*args, **kwargs)
         return usual(*args, **kwargs) if result is NotImplemented else result
 
     return call
@@ -134,10 +134,10 @@ def _making(function: Function) -> Function:
 
 def _implementations() -> Iterator[tuple[Function, Function]]:
     for _, function in _named(VIEWS + FUSED + THROUGH_DELEGATED):
-        yield function, quick(function, _later(function))
+        yield function, quick(function, _lazily_rebound(function))
     yield np.put_along_axis, quick(np.put_along_axis, _put_along_axis)
     for _, function in _named(GROWING):
-        yield function, _later(function)
+        yield function, _lazily_rebound(function)
     for _, function in _named(DELEGATED):
         yield function, quick(function, _delegating(function))
     for _, function in _named(MADE_ON_HOST):
@@ -163,12 +163,12 @@ IMPLEMENTATIONS: dict[Any, Function] = dict(_implementations())
 
 
 def _for_our_arrays(function: Function, ours: Function) -> Function:
-    """So that the little arrays in which NumPy's code keeps widths and shapes stay plain."""
+    """Use ours only for our arrays, so NumPy's internal arrays of widths and shapes stay plain."""
     return lambda *args, **kwargs: (ours if arrays_in(args, kwargs) else function)(*args, **kwargs)
 
 
 def _broadcast(*arrays: Any) -> Any:
-    """NumPy's code asks it only for shapes."""
+    """NumPy's code uses `np.broadcast` only for its shape, so no values are needed."""
     return np.broadcast(*replaced(arrays, lambda x: np.broadcast_to(0, x.shape)))
 
 

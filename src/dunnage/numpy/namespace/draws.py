@@ -1,4 +1,4 @@
-"""Large split arrays of NumPy's own random numbers, which no rank holds whole."""
+"""Large split arrays of random numbers. They equal NumPy's, but no rank holds the whole array."""
 
 import copy
 import math
@@ -15,8 +15,8 @@ from .creation import sizes_of
 from .fallback import replaced
 from .split.sources import made_by, uniform
 
-# These draw one value after another, so slabs get the same values as the whole. For each: the
-# parameters that come before its size.
+# These methods draw one value after another, so drawing in slabs gives the same values. Each is
+# listed with the parameters that come before `size`.
 _PARAMETERS = {
     **dict.fromkeys(
         ("random", "random_sample", "standard_cauchy", "standard_exponential", "standard_normal"),
@@ -43,7 +43,7 @@ _SKIPPING = (np.random.PCG64, np.random.PCG64DXSM)
 
 
 def drawn(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """None if NumPy is to draw it whole."""
+    """Draw a split array. None if NumPy must draw the whole array instead."""
     generator, name = method.__self__, method.__name__
     if name in _BY_SIZES and not kwargs:
         return drawn(getattr(generator, _BY_SIZES[name]), [args], {}) if args else None
@@ -86,7 +86,10 @@ def drawn(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _narrow_integers(method: Any, shape: tuple[int, ...], dtype: Any, given: Any) -> Any:
-    """One call shares each 32-bit word among several numbers, so slabs cut the words up here."""
+    """NumPy cuts each 32-bit word into several numbers, and drops the rest when a call ends.
+
+    To get the same numbers in slabs, this draws whole words and cuts them up itself.
+    """
     # This raises NumPy's errors, and leaves the state alone.
     copy.deepcopy(method)(**given, size=1)
     low, high = given["low"], given.get("high")
@@ -118,7 +121,7 @@ def _narrow_integers(method: Any, shape: tuple[int, ...], dtype: Any, given: Any
 def _skipping(bits: Any, shape: tuple[int, ...], bounds: tuple[float, ...]) -> Any:
     with bits.lock:
         state = bits.state
-        # Skipping drops the half of a word that 32-bit numbers have left.
+        # `advance` drops the half word left over from 32-bit draws, so keep the old state's.
         bits.state = {**state, "state": bits.advance(math.prod(shape)).state["state"]}
     form = dense_form(shape, np.dtype(float))
     return made_by(uniform, settings.tape, form, shape, type(bits), state, bounds)

@@ -1,4 +1,4 @@
-"""Any function of NumPy's, on our arrays: on their own memory on the host, and else on copies."""
+"""Running any NumPy function on our arrays: in place on the host, and otherwise on copies."""
 
 import operator
 import sys
@@ -23,7 +23,6 @@ CONTAINERS = frozenset((list, tuple))
 _MAY_HOLD_ARRAYS = CONTAINERS | {ndarray}
 _MOST_DEPTH = 64
 _MIRRORED_BYTES = 256 << 20
-_PLAIN = np.ndarray
 
 
 def replaced(
@@ -31,7 +30,7 @@ def replaced(
 ) -> Any:
     """`thing` with each of our arrays replaced, also within lists and tuples.
 
-    `lists` gets each list that was rebuilt, the new one, and that one's items.
+    For each list that is rebuilt, `lists` gets the original, the new list and the new list's items.
     """
     kind = type(thing)
     if kind is ndarray:
@@ -80,7 +79,7 @@ def gathered(array: ndarray, purpose: str) -> NDArray[Any]:
 
 
 def move_to_host(storage: Storage, purpose: str, memory: NDArray[np.uint8] | None = None) -> None:
-    """For good, so that NumPy can keep a view of it."""
+    """Move a storage to the host permanently, so that NumPy can keep a view of it."""
     tape = storage.tape
     if tape is HOST:
         return
@@ -95,7 +94,10 @@ def move_to_host(storage: Storage, purpose: str, memory: NDArray[np.uint8] | Non
 
 
 class _Mirror:
-    """Host memory laid out as a storage on a GPU. Only the pages that are filled take up room."""
+    """Host memory laid out like a GPU's or a split storage.
+
+    Only the pages that are filled take room.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.memory = np.empty(storage.nbytes, np.uint8)
@@ -108,7 +110,7 @@ class _Mirror:
 
 
 class _Borrowing:
-    """The arrays of one call. A `pure` function changes none of them, and keeps none."""
+    """Lends our arrays to NumPy for one call. A `pure` function neither changes nor keeps them."""
 
     def __init__(self, name: str, pure: bool) -> None:
         self.name, self.pure = name, pure
@@ -136,7 +138,7 @@ class _Borrowing:
         return view
 
     def _copied(self, array: ndarray) -> NDArray[Any]:
-        """For a small part of an array that may be too large for this rank, even to map it."""
+        """Copy a small view of an array that may be too large for this rank even to map."""
         values = gathered(array, self.name)
         values.flags.writeable = array._form.writeable
         self._copies.append((array, values, None if self.pure else values.copy("K")))
@@ -169,7 +171,10 @@ class _Borrowing:
                 raise ValueError(f"{self.name} changed an array whose elements share memory")
 
     def converted(self, box: list[Any]) -> Any:
-        """The result that `box` alone holds, as our arrays."""
+        """Convert a result to our arrays.
+
+        It comes in a list, so that the caller holds no reference.
+        """
         result = box.pop()
         if type(result) is not np.ndarray:
             kind = type(result)
@@ -218,7 +223,7 @@ class _Borrowing:
         return None
 
     def keep_shared(self) -> None:
-        """A storage whose copy the result still uses moves to the host, so they stay the same."""
+        """If the function kept a view of a mirror, move its storage to the host to share it."""
         self.views.clear()
         copies, self._copies = [weakref.ref(values) for _, values, _ in self._copies], []
         if any(each() is not None for each in copies):
@@ -235,8 +240,7 @@ class _Borrowing:
 
 
 def converted(box: list[Any], arrays: Sequence[ndarray] = ()) -> Any:
-    """Ours for the result that `box` alone holds, from a function that had only these small
-    arrays."""
+    """Convert the result in `box`, from a function that was given only these small `arrays`."""
     borrowing = _Borrowing("", False)
     borrowing.views = [(array, array._plain) for array in arrays]
     return borrowing.converted(box)
@@ -251,8 +255,10 @@ def in_numpy(
     name: str = "",
     tape: Tape | None = None,
 ) -> Any:
-    """What it changes in place is written back. A result that is a view of an argument stays
-    one."""
+    """Call a NumPy function on our arrays.
+
+    Changes in place are written back, and a result that is a view of an argument stays a view.
+    """
     borrowing = _Borrowing(name or getattr(function, "__name__", "this call"), pure)
     with profiled(borrowing.name):
         given = borrowing.taken(tuple(args)), {k: borrowing.taken(v) for k, v in kwargs.items()}

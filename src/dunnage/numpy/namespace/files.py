@@ -62,7 +62,7 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> Any:
         file = whole_file(name if name.endswith(".npy") else f"{name}.npy")
     with file if named else nullcontext(file) as output:
         npy.write_array_header_1_0(output, header)
-        # A pipe or a descriptor is no partial file.
+        # The ranks can only write to a temporary file of ours, not to a pipe or a descriptor.
         own = named and str(output.name).endswith(".partial") and tape.split and arr.size
         if own and sources.all_can_open(tape, output.name):
             output.flush()
@@ -77,7 +77,7 @@ _HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0
 
 
 def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Of a large .npy file. NumPy reads any other, and says what is wrong with it."""
+    """Load a large .npy file. Any other file is left to NumPy, which also reports the errors."""
     named, tape = isinstance(file, (str, os.PathLike)), settings.tape
     seekable = os.path.isfile(file) if named else getattr(file, "seekable", bool)()
     usual = mmap_mode is None and len(args) < 2 and kwargs.keys() <= {"allow_pickle"}

@@ -1,4 +1,4 @@
-"""Functions that NumPy has in C. Each gives NotImplemented where NumPy must do it."""
+"""Functions that NumPy implements in C. Each returns NotImplemented if NumPy must do the work."""
 
 import operator
 from typing import Any
@@ -141,7 +141,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     if counts.dtype.kind != "i" or counts.shape != (length,) or not length or counts.min() < 0:
         return NotImplemented
     ends = counts.cumsum()
-    # Each end that a place has passed takes it one element further.
+    # Count the ends at each position. Their running sum is the index of the element to repeat.
     steps = new_array(dense_form((int(ends[-1]) + 1,), ends.dtype), a._storage.tape)
     steps[...] = 0
     np.add.at(steps, ends, 1)

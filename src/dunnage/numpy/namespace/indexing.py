@@ -70,7 +70,7 @@ def _view(array: ndarray, outline: Any) -> ndarray:
 
 
 def sliced(array: ndarray, key: Any) -> ndarray:
-    """The view for a basic key, even of one element."""
+    """The view for a basic key. A key for a single element gives a 0-d view."""
     outline = array._form.outline[key]
     if type(outline) is not _PLAIN:
         outline = array._form.outline[(*key, ...) if type(key) is tuple else (key, ...)]

@@ -20,7 +20,7 @@ def is_mask(part: Any) -> bool:
 
 
 def _axes(array: ndarray, parts: list[Any]) -> list[range]:
-    """Those of the array that each part stands for."""
+    """The axes of the array that each part of the key indexes."""
     counts = [p.ndim if is_mask(p) else int(p is not None and p is not ...) for p in parts]
     left, axes = array.ndim - sum(counts), [range(0)]
     for part, count in zip(parts, counts, strict=True):
@@ -29,7 +29,10 @@ def _axes(array: ndarray, parts: list[Any]) -> list[range]:
 
 
 def parts_of(array: ndarray, key: Any) -> list[Any] | None:
-    """A key's parts, with index arrays as ours. None if it is wrong or rare, as NumPy can say."""
+    """A key's parts, with its index arrays as ours.
+
+    None for a wrong or unusual key, which is left to NumPy.
+    """
     parts = []
     for given in key if type(key) is tuple else (key,):
         if type(part := given) not in BASIC:
@@ -68,9 +71,9 @@ def sole_mask(parts: list[Any]) -> Any:
 
 
 class KeySelection(NamedTuple):
-    """The `view` has the axes that the `indices` stand for, and then those that are sliced.
+    """An array and a key. The `view` has the axes that `indices` index, then the sliced ones.
 
-    In the result, so many of the sliced axes come `before` those of the index arrays.
+    In the result, `before` of the sliced axes come ahead of the index arrays' axes.
     """
 
     view: Any
@@ -104,7 +107,7 @@ class KeySelection(NamedTuple):
 
     @property
     def most(self) -> int:
-        """About how many places the indices name, at most."""
+        """A rough upper bound on the number of positions that the indices select."""
         lists = [index.shape for index in self.indices if np.ndim(index) and not is_mask(index)]
         try:
             count = math.prod(np.broadcast_shapes(*lists))
@@ -113,8 +116,10 @@ class KeySelection(NamedTuple):
         return max([count, *(index.size for index in self.indices if is_mask(index))])
 
     def offsets(self, tape: Any, *, of_rows: bool = False) -> Any:
-        """In bytes from the view's start: of all elements, or of each row's first. None for a
-        wrong key."""
+        """The byte offsets from the view's start, of all selected elements or of each row's first.
+
+        None for a wrong key.
+        """
         view, listed = self.view, list[Any]()
         if not within_bounds(view, self.indices):
             return None
@@ -141,7 +146,7 @@ class KeySelection(NamedTuple):
         ]
 
     def result(self, values: Any) -> Any:
-        """From values with the index arrays' axes first."""
+        """Put values that have the index arrays' axes first into the result's axis order."""
         return values.transpose(self._order(values.ndim)) if self.before else values
 
     def fitted(self, value: Any, shape: tuple[int, ...]) -> Any:
@@ -152,7 +157,7 @@ class KeySelection(NamedTuple):
 
 
 def broadcast(value: Any, shape: tuple[int, ...]) -> Any:
-    """As an assignment does it, or None."""
+    """Broadcast a value as an assignment does. None if it does not fit."""
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0, ...]
     try:
@@ -162,9 +167,10 @@ def broadcast(value: Any, shape: tuple[int, ...]) -> Any:
 
 
 def in_writing_order(array: ndarray, parts: list[Any], value: Any) -> tuple[list[Any], Any]:
-    """The same assignment, in whose C order NumPy would write. That decides which value stays.
+    """The same assignment, transposed so that C order is the order in which NumPy would write.
 
-    NumPy goes through single elements as the index arrays and the values lie in memory.
+    That decides which value wins at a repeated index. When the key selects single elements, NumPy
+    follows the memory order of the index arrays and the values.
     """
     lists = [part for part in parts if type(part) is ndarray]
     if any(map(is_mask, lists)) or all(part.ndim < 2 for part in lists):

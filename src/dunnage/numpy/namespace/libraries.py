@@ -1,7 +1,7 @@
-"""What other libraries need of an array that is not NumPy's, by who is asking.
+"""Converting our arrays for other libraries. What they get depends on who is calling.
 
-A program's own `numpy.asarray(a)` gets a read-only copy. That would make these callers fail, or
-give them wrong results.
+A program's own `numpy.asarray(a)` gets a read-only copy. With that, these callers would fail or
+give wrong results.
 """
 
 import sys
@@ -27,12 +27,12 @@ _VIEW_MAKERS = (
     ("numpy.ma.core", "__new__"),
     ("numpy.matrixlib.defmatrix", "__new__"),
 )
-# As in `scipy.linalg.blas.daxpy`.
+# The most names in a dotted path that are followed, as in `scipy.linalg.blas.daxpy`.
 _MOST_DOTS = 4
 _READERS = ("numpy", "matplotlib", "pandas")
 _PANDAS_CONSTRUCTORS = ("pandas.core.construction", "pandas.core.frame")
 
-# Plain NumPy's `shuffle` would swap two views of our rows, and so lose one. It only warns of that.
+# NumPy's own `shuffle` would swap two views of our rows, and so lose one. By default it only warns.
 warnings.filterwarnings("error", "you are shuffling a 'ndarray' object", UserWarning)
 
 
@@ -45,7 +45,7 @@ def is_borrower(caller: FrameType) -> bool:
 
 
 def _calls_fortran(caller: FrameType) -> bool:
-    """Whether its code names a routine of f2py's. Those write to an array that is read-only."""
+    """Whether the caller's code names an f2py routine. Those write even to read-only arrays."""
     names, scope = caller.f_code.co_names, caller.f_globals
     # Reading `f_locals` would keep the frame's arrays alive.
     found = [own[name] for own in (scope, sys.modules) for name in names if name in own]
@@ -63,7 +63,7 @@ def _makes_a_view(caller: FrameType) -> bool:
 
 
 def _with_our_strides(array: ndarray) -> NDArray[Any]:
-    """A library gives `as_strided` strides that it has read from our array."""
+    """Keep the layout, since a library passes `as_strided` the strides that it read from ours."""
     storage = array._storage
     if storage.tape is HOST:
         return lent(array)
@@ -74,7 +74,7 @@ def _with_our_strides(array: ndarray) -> NDArray[Any]:
 
 
 def _pandas_would_copy(caller: FrameType) -> bool:
-    """From version 3 on, it copies a NumPy array that it is built from, and so may write to it."""
+    """From version 3 on, pandas expects to get a copy of the array, and may write to it."""
     building = _module(caller) in _PANDAS_CONSTRUCTORS
     return building and int(sys.modules["pandas"].__version__.partition(".")[0]) >= 3
 

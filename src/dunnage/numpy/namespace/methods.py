@@ -71,7 +71,7 @@ def _resize(array: ndarray, *shape: Any, refcheck: bool = True) -> None:
     return _become(array, adopted(plain, storage.tape))
 
 
-def _part(function: Method) -> property:
+def _complex_part(function: Method) -> property:
     def assign(array: ndarray, value: Any) -> None:
         if function is shapes.imag and array.dtype.kind != "c":
             raise TypeError("array does not have imaginary part to set")
@@ -81,7 +81,7 @@ def _part(function: Method) -> property:
 
 
 def _ctypes(array: ndarray) -> Any:
-    """Nothing says when an address is used for the last time, so the loan is for good."""
+    """There is no telling when a raw address is last used, so the loan never ends."""
     move_to_host(array._storage, "ctypes")
     plain = lent(array)
     if array._storage.loans is not None:
@@ -94,7 +94,7 @@ def _delete(array: ndarray, key: Any) -> None:
 
 
 def _view(array: ndarray, *args: Any, **kwargs: Any) -> Any:
-    """Our own class stands for NumPy's."""
+    """`view(dunnage.numpy.ndarray)` asks for no subclass, so that argument is dropped."""
     given = [x for x in args if x is not ndarray]
     return _plain_view(array, *given, **{k: v for k, v in kwargs.items() if v is not ndarray})
 
@@ -103,7 +103,10 @@ _plain_view = quick(np.ndarray.view, or_numpy(np.ndarray.view, shapes.view))
 
 
 def _of_one_value(function: Method) -> Method:
-    """For a larger array, a miniature gets NumPy's error with no gather."""
+    """For conversions that need a single value.
+
+    A larger array is replaced by its miniature, which raises NumPy's error without a gather.
+    """
 
     def method(array: ndarray, *args: Any) -> Any:
         several = array._form is not None and array._form.size > 1
@@ -179,7 +182,7 @@ def _array_function(array: ndarray, function: Any, types: Any, args: Any, kwargs
         plain = partial(libraries.plain_for, caller)
         return inner(*replaced(args, plain), **{k: replaced(v, plain) for k, v in kwargs.items()})
     if inner is not None and not arrays_in(args, kwargs):
-        # They lie in some container that we do not open, so NumPy converts them.
+        # Our arrays are inside a container that we do not search, so let NumPy convert them.
         return inner(*args, **kwargs)
     others = (kind for kind in types if kind is not ndarray)
     if any(kind.__array_function__ is not np.ndarray.__array_function__ for kind in others):
@@ -254,8 +257,8 @@ def _members() -> Iterator[tuple[str, Any]]:
     }
     yield from ((name, property(getter)) for name, getter in properties.items())
     yield from {
-        "real": _part(shapes.real),
-        "imag": _part(shapes.imag),
+        "real": _complex_part(shapes.real),
+        "imag": _complex_part(shapes.imag),
         "flat": property(Flat, lambda array, value: Flat(array).__setitem__(slice(None), value)),
         "item": _item,
         "resize": _resize,

@@ -21,7 +21,7 @@ from .rebinding import is_numpys
 PACKAGE = __name__.removesuffix(".namespace.modules")
 _PREFIX = PACKAGE.removesuffix("numpy")
 
-# These need our array itself, or none. Anything else that is no function stays NumPy's too.
+# These take our arrays as they are, or take no arrays, so they need no wrapper.
 _UNCHANGED = (np.isscalar, np.iterable, np.isdtype, np.broadcast_shapes)
 _functions: dict[Any, Any] = {}
 
@@ -56,7 +56,10 @@ _SPECIAL = {
 
 
 def exported(value: Any) -> Any:
-    """Ours for one of NumPy's objects. Its types, constants and ufuncs serve as they are."""
+    """Our version of one of NumPy's objects.
+
+    Its types, constants and ufuncs are used as they are.
+    """
     if isinstance(value, ModuleType):
         return importlib.import_module(_PREFIX + value.__name__) if is_numpys(value) else value
     if id(value) in _SPECIAL:
@@ -75,7 +78,7 @@ def exported(value: Any) -> Any:
 
 
 def mirror(module: ModuleType, original: ModuleType) -> None:
-    """Give a module the names of one of NumPy's, each when it is first asked for."""
+    """Give a module all names of a NumPy module. Each is looked up on first use."""
 
     def attribute(name: str) -> Any:
         setattr(module, name, value := exported(getattr(original, name)))
@@ -88,7 +91,7 @@ def mirror(module: ModuleType, original: ModuleType) -> None:
 
 
 class Submodules:
-    """Imports `dunnage.numpy.fft` and all others that NumPy has."""
+    """An import hook for `dunnage.numpy.fft` and NumPy's other submodules."""
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

@@ -11,12 +11,12 @@ from ..recording.arrays import WHOLE, blank, is_supported, ndarray, on_host
 from ..recording.calls import SCALARS, elementwise, is_numpys_own
 from ..recording.settings import settings
 from ..recording.statements import (
-    all_slight,
+    all_suit_numpy,
     error_state,
-    is_slight,
     must_report,
     record,
     record_new,
+    suits_numpy,
 )
 from ..recording.transfers import adopted
 from .fallback import in_numpy
@@ -54,13 +54,13 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 
 
 def _general(ufunc: Any, python: Method, x: Any, y: Any, out: Any = None) -> Any:
-    """NumPy's own operator knows when to give way to another library's."""
+    """The slow path. For foreign operands it uses NumPy's operator, which knows when to defer."""
     usual = all(is_supported(z) if type(z) is _PLAIN else type(z) in ORDINARY for z in (x, y))
-    if usual and not ufunc.signature and ufunc.nout == 1 and all_slight((x, y)):
+    if usual and not ufunc.signature and ufunc.nout == 1 and all_suit_numpy((x, y)):
         first = on_host(x, writing=out is not None) if type(x) is ndarray else x
         result = python(first, on_host(y) if type(y) is ndarray else y)
         return adopted(result) if out is None else out
-    # As an operator, the square of booleans has a type of its own.
+    # For booleans, `x ** 2` has a different type from `np.power(x, 2)`.
     squared = python is not ufunc is np.power and type(y) is int and y == 2 and x.dtype == bool
     result = apply(ufunc, x, y, out=out) if usual and not squared else None
     return in_numpy(python, (x, y), name=ufunc.__name__) if result is None else result
@@ -68,9 +68,9 @@ def _general(ufunc: Any, python: Method, x: Any, y: Any, out: Any = None) -> Any
 
 def _binary(ufunc: Any, python: Method, *, reflected: bool = False) -> Method:
     grows, divides = not ufunc.signature, ufunc is np.divide and not reflected
-    # Their results may be large, or of a type that stays with NumPy.
+    # These ufuncs' results may be large, or of a type that stays with NumPy.
     unusual = not (grows and is_numpys_own(ufunc))
-    # These look at their operands' values first.
+    # A power depends on its exponent's value, so only squares take the fast path.
     recorded, squares = grows and ufunc is not np.power, ufunc is np.power and not reflected
 
     def method(self: ndarray, other: Any) -> Any:
@@ -143,7 +143,7 @@ def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
             and form.shape
             and not (must_report() or self._storage.loans)
         ):
-            call = None if is_slight(tape, form.nbytes) else elementwise(ufunc, None, (), form)
+            call = None if suits_numpy(tape, form.nbytes) else elementwise(ufunc, None, (), form)
             if call is not None:
                 return record_new(call, tape, self, None, False)
     elif method == "__call__" and len(kwargs) == ufunc.nout == 1 and "out" in kwargs:
@@ -155,7 +155,7 @@ def array_ufunc(self: ndarray, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
 
 
 def _is_ready(x: Any) -> bool:
-    """Whether NumPy can have it as it is."""
+    """Whether `x` is a scalar, or a small array with no pending statements."""
     if type(x) is ndarray:
         return x._form is None and x._storage.root is not None
     return type(x) in SCALARS

@@ -21,7 +21,7 @@ _DLPACK_HOST, _PRINTED_BYTES = 1, 256 << 20
 
 
 def lent_view(array: ndarray) -> View:
-    """For Dunnage's own moves. While it lives, statements about the array run at their line."""
+    """A view for Dunnage's own moves. While it lives, statements about the array run at once."""
     storage, form = array._storage, array._form
     if storage.tape.split:
         move_to_host(storage, "sharing its memory")
@@ -48,7 +48,7 @@ def dlpack(
     dl_device: Any = None,
     copy: bool | None = None,
 ) -> object:
-    """While the consumer has the memory, statements about the array run at their line."""
+    """While the consumer has the memory, statements about the array run at once."""
     return _exported(array).__dlpack__(
         stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
     )
@@ -93,7 +93,7 @@ def printed(function: Callable[..., str]) -> Callable[..., Any]:
         usual = not args and kwargs.keys().isdisjoint(("threshold", "edgeitems")) and edge > 0
         if array._storage.tape is HOST or array.size <= options["threshold"] or not usual:
             return function(readable(array), *args, **kwargs)
-        # Of a longer axis, one point stands for all that are left out.
+        # In a huge array, one point of each long axis stands for all that are not printed.
         huge = array.nbytes > _PRINTED_BYTES
         plain = np.empty([min(n, 2 * edge + 1) if huge else n for n in array.shape], array.dtype)
         ends = (

@@ -1,4 +1,4 @@
-"""NumPy's generators, with NumPy's numbers, in our arrays."""
+"""NumPy's random generators, which give NumPy's numbers in our arrays."""
 
 import sys
 from collections.abc import Callable
@@ -28,8 +28,7 @@ def _drawing(name: str, method: Any) -> Callable[..., Any]:
     usual = quick(method, lambda *args, **kwargs: in_numpy(method, args, kwargs), may_keep=True)
 
     def draw(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # NumPy's methods call each other, and must get plain arrays. So must a library such as
-        # SciPy.
+        # NumPy's methods call each other and need plain arrays, as do libraries such as SciPy.
         function = getattr(self._plain, name)
         caller = sys._getframe(1)
         by_library = caller.f_globals.get("np") is np and "-packages" in caller.f_code.co_filename

@@ -1,4 +1,4 @@
-"""Ranges and their like. Where arrays are split, each part makes its own values."""
+"""`arange`, `linspace` and `logspace` for split arrays. Each part computes its own values."""
 
 import math
 from typing import Any

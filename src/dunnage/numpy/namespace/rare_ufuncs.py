@@ -13,7 +13,7 @@ from .conversions import asarray
 from .delegated import delegate, remote_among
 from .shapes import moved_to
 
-# CuPy has NumPy's values for these, in double precision and away from infinities and NaNs.
+# CuPy matches NumPy for these, in double precision and away from infinities and NaNs.
 BY_CUPY = {
     "f": (np.arccosh, np.arcsinh, np.arctanh, np.cbrt, np.logaddexp),
     "c": (
@@ -56,7 +56,7 @@ FROM_REAL_FUNCTIONS: dict[Any, Any] = {
 
 
 def on_gpu(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
-    """None if the operands are on the host, or if only NumPy gives NumPy's values."""
+    """None unless the operands are on one GPU, and it can match NumPy's values."""
     on_one_gpu = (tape := remote_among(inputs)) and tape.gpu
     given = [x if type(x) in SCALARS else asarray(x) for x in inputs] if on_one_gpu else []
     usual = all(type(x) is ndarray or type(x) in SCALARS for x in given)
@@ -64,11 +64,11 @@ def on_gpu(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
         return None
     dtype = np.result_type(*given)
     composed = dtype.kind == "c" and ufunc in FROM_REAL_FUNCTIONS
-    # A complex power loses digits in proportion to its exponent, which only a wider type hides.
+    # A complex power loses digits in proportion to its exponent, so it needs a wider type.
     roomy = ufunc is np.power and dtype == np.complex64
     if not (composed or roomy or ufunc in BY_CUPY.get(dtype.kind, ())):
         return None
-    # In single precision, CuPy would take subnormal numbers for 0.
+    # In single precision, CuPy would flush subnormal numbers to zero.
     wide = np.result_type(dtype, np.float64)
     operands = np.broadcast_arrays(
         *(moved_to(asarray(x, dtype), tape).astype(wide, copy=False) for x in given)

@@ -17,7 +17,7 @@ def is_numpys(thing: object) -> bool:
 
 
 class Rebinding:
-    """`counterparts` has ours for NumPy's objects, by their identities."""
+    """`counterparts` maps the `id` of each NumPy object to our replacement for it."""
 
     def __init__(self, counterparts: dict[int, Any]) -> None:
         self._counterparts = counterparts

@@ -13,7 +13,7 @@ from ..forms import CODES, form_of
 from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, with_form
 from ..recording.calls import SCALARS
-from ..recording.statements import compute, is_slight, must_report, record_new
+from ..recording.statements import compute, must_report, record_new, suits_numpy
 from ..recording.transfers import element
 from .conversions import asarray
 from .delegated import delegate, into, remote_among, widened
@@ -28,11 +28,11 @@ _SCANS: dict[Any, str] = {np.add: "cumsum", np.multiply: "cumprod"}
 
 
 def vector_product(x: Any, y: Any) -> Any:
-    """Of two long vectors. It fuses with the statements that compute them."""
+    """The dot product of two long vectors, fused with the statements that compute them."""
     if type(x) is type(y) is ndarray and x._form is not None and y._form is not None:
         floats = x.dtype.char in "fd" and y.dtype.char in "fd"
         if floats and x.shape == y.shape and x.ndim == 1:
-            # The terms are gone before the sum is read, so they are never stored.
+            # The array of terms is dropped before the sum is read, so it is never stored.
             total = reduce(np.add, compute(np.multiply, (x, y)), keepdims=True)
             return None if total is None else element(total)
     return None
@@ -51,7 +51,7 @@ def reduce(
     if type(array) is not ndarray or array._storage is WHOLE or must_report():
         return None
     tape, seeded = array._storage.tape, initial is not np._NoValue
-    if is_slight(tape, array.nbytes) or out is ... or not isinstance(axis, Hashable):
+    if suits_numpy(tape, array.nbytes) or out is ... or not isinstance(axis, Hashable):
         return None
     array = with_form(array)
     if dtype is None and type(out) is ndarray and np.can_cast(array.dtype, out.dtype):
@@ -78,7 +78,7 @@ def reduce(
         return None
     if result is None:
         result = record_new(call, tape, array, None, False)
-        if in_order and not _is_sound(result, array):
+        if in_order and not _stayed_in_range(result, array):
             return None
     if seeded:
         ufunc(np.array(initial, dtype), result, out=result)
@@ -100,7 +100,7 @@ def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any
     count = math.prod(shape[axis] for axis in axes)
     if count > 1 and (count > _MOST_UNROLLED or count * count > array.size or dtype.char == "e"):
         return None
-    if is_slight(array._storage.tape, array.size // count * min(array.itemsize, dtype.itemsize)):
+    if suits_numpy(array._storage.tape, array.size // count * min(array.itemsize, dtype.itemsize)):
         return None
     keys = (
         [slice(n, n + 1) for n in range(size)] if axis in axes else [slice(None)]
@@ -109,7 +109,7 @@ def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any
     terms: list[Any] = [sliced(array, key).astype(dtype, copy=False) for key in product(*keys)]
     fastest = min(range(len(shape)), key=lambda n: abs(strides[n]) if shape[n] > 1 else math.inf)
     if ufunc is np.add and fastest in axes and count >= 8:
-        # NumPy's own order, so that even the bits are its.
+        # Add in NumPy's pairwise order, so that the result matches bit for bit.
         if count == 16:
             terms = list(map(ufunc, terms[:8], terms[8:]))
         for half in (4, 2, 1):
@@ -117,7 +117,7 @@ def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any
     total = terms[0]
     for term in terms[1:]:
         total = ufunc(total, term)
-    # A sum starts from 0, which makes one of negative zeros positive.
+    # NumPy's sum starts from 0, so a sum of negative zeros is positive.
     total = total + dtype.type(0) if ufunc is np.add else total if count > 1 else total.copy("K")
     return total if total._form is not None else None
 
@@ -132,8 +132,8 @@ def accumulate(
     return scan(ufunc, array, axis, dtype, out) if ufunc in _SCANS else None
 
 
-def _is_sound(result: Any, factors: Any) -> bool:
-    """In another order than NumPy's, a part of a product could overflow or underflow."""
+def _stayed_in_range(result: Any, factors: Any) -> bool:
+    """Check a product, which in another order than NumPy's may have overflowed or underflowed."""
     return bool(np.isfinite(result).all() and (result.all() or not factors.all()))
 
 
@@ -146,7 +146,7 @@ def _split_scan(ufunc: np.ufunc, array: Any, axis: Any, dtype: Any) -> Any:
     result = scanned(ufunc, array, axis, dtype)
     return (
         result
-        if ufunc is np.add or result.dtype.kind not in "fc" or _is_sound(result, array)
+        if ufunc is np.add or result.dtype.kind not in "fc" or _stayed_in_range(result, array)
         else None
     )
 
@@ -171,7 +171,7 @@ def scan(ufunc: np.ufunc, array: Any, axis: Any = None, dtype: Any = None, out: 
     function, kwargs = getattr(np, name), {} if out is None else {"out": out}
     if ufunc is np.add or not (tape and tape.gpu):
         return delegate(function, (array, axis, dtype), kwargs, work)
-    # In CuPy's order, one part of a product could overflow and another underflow.
+    # In CuPy's order, one partial product could overflow and another underflow.
     if (
         out is None
         and np.isfinite(result := delegate(function, (array, axis, dtype), {}, work)).all()

@@ -1,5 +1,8 @@
-"""Writes through index arrays on a GPU. Atomics would give other bits on every run, so the
-values are sorted by their places, and each place takes its own in NumPy's order."""
+"""Writes through index arrays on a GPU.
+
+Atomics would give different bits on every run. So the values are sorted by their targets, and each
+target takes its own in NumPy's order.
+"""
 
 from typing import Any
 
@@ -26,8 +29,7 @@ def fold(
     *,
     nodes: tuple[Node, ...],
 ) -> None:
-    """The offsets are sorted. The graph takes the target's element and a value, and gives the
-    next."""
+    """`offsets` is sorted. The graph maps the target's element and one value to the new element."""
     offsets, (code, value_code) = offsets.of(i64), (node[1] for node in nodes[:2])
 
     def load(place: Pointer, code: str, index: Any) -> Parts:
@@ -51,9 +53,10 @@ def fold(
 
 
 def scatter(target: ndarray, offsets: Any, values: Any, ufunc: np.ufunc | None = None) -> None:
-    """Offsets are in bytes from the target's first element, and `values` has as many.
+    """`offsets` are in bytes from the target's first element, and there is one value for each.
 
-    They have the type that `ufunc` computes in. Without one, the last value for a place stays.
+    The values have the type that `ufunc` computes in. With no ufunc, the last value for an offset
+    wins.
     """
     tape, count = target._storage.tape, offsets.size
     if not count:

@@ -1,4 +1,4 @@
-"""Views and copies of a large array. Each function gives NotImplemented where NumPy must do it."""
+"""Views and copies of a large array. Each returns NotImplemented if NumPy must do the work."""
 
 import operator
 import warnings
@@ -14,7 +14,7 @@ from ..ranks.devices import tape_on
 from ..recording import calls
 from ..recording.arrays import WHOLE, ndarray, new_array, on_host, viewed, with_form
 from ..recording.settings import HOST
-from ..recording.statements import assign, is_slight, must_report, record_new, tape_of
+from ..recording.statements import assign, must_report, record_new, suits_numpy, tape_of
 from ..recording.tapes import Tape
 from ..recording.transfers import adopted, readable, uploaded
 from .fallback import gathered
@@ -54,7 +54,7 @@ def astype(
     if dtype not in CODES or casting == "same_value" or not np.can_cast(own, dtype, casting):
         return NotImplemented
     tape = array._storage.tape
-    if array._storage is WHOLE or is_slight(tape, array.nbytes):
+    if array._storage is WHOLE or suits_numpy(tape, array.nbytes):
         return NotImplemented
     if dtype != own and must_report():
         return NotImplemented

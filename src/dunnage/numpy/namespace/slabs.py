@@ -16,12 +16,13 @@ from ..recording.calls import SCALARS, is_numpys_own
 from ..recording.settings import HOST
 from ..recording.statements import must_report, tape_of
 
-# A thread's share must outweigh starting it. Cuts fall between whole vectors of lines.
+# A thread needs this many bytes to be worth starting. Slabs are cut at multiples of `_LINES`, so
+# that NumPy's SIMD vectors stay whole.
 _LEAST_BYTES, _LINES = 512 << 10, 8
 
 
 def threads_for(operands: Sequence[Any]) -> int:
-    """1 unless they are all scalars or arrays on the host, and some are large."""
+    """The number of threads: 1 unless all are scalars or host arrays, and some are large."""
     arrays = [x for x in operands if type(x) not in SCALARS]
     if not all(type(x) is ndarray and x._storage.tape is HOST for x in arrays) or must_report():
         return 1
@@ -52,8 +53,8 @@ def _fill(
 
 
 def ufunc_in_slabs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
-    """None where one thread should do it, which also raises any error."""
-    # One of Python's objects may have side effects, and would hold the GIL.
+    """None if the call is better left to one thread, which then also raises any error."""
+    # A ufunc on Python objects may have side effects, and would hold the GIL.
     of_objects = not is_numpys_own(ufunc) and "O" in "".join(ufunc.types)
     if of_objects or ufunc.nout > 1 or (threads := threads_for(inputs)) == 1:
         return None

@@ -19,9 +19,10 @@ _PLAIN = np.ndarray
 def quick(
     function: Callable[..., Any], general: Callable[..., Any], *, may_keep: bool = False
 ) -> Callable[..., Any]:
-    """NumPy's `function` if all arguments are small, and else `general`.
+    """Wrap NumPy's `function`, which is called if all arguments are small. Otherwise `general` is.
 
-    One that `may_keep` its arguments, or change their lists, gets only the plainest cases so.
+    If it `may_keep` its arguments, or change lists among them, it is called directly only in the
+    simplest cases.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:

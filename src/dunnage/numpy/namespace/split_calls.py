@@ -1,4 +1,4 @@
-"""NumPy's functions, for split arrays. Each gives None for arguments that need a gather."""
+"""NumPy's functions for split arrays. Each returns None if its arguments need a gather."""
 
 import math
 import sys
@@ -26,7 +26,7 @@ _fft = np.fft
 
 
 def is_split(x: Any) -> bool:
-    """And has points along some axis."""
+    """Whether `x` is a split array that is neither empty nor 0-d."""
     return type(x) is ndarray and x._storage.tape.split and bool(x.size and x.ndim)
 
 
@@ -38,11 +38,8 @@ def _transform(function: Any, a: Any, n: Any = None, axis: Any = -1, norm: Any =
     return result.reshape(*a.shape[:axis], -1, *a.shape[axis + 1 :]) if a.ndim > 1 else result
 
 
-def _transforms(
-    one: Any, others: Any, usual: Any, a: Any, s: Any = None, axes_: Any = None, norm: Any = None
-) -> Any:
-    """The last axis gets `one`, and the rest get `others`."""
-    listed = usual if axes_ is None else axes_
+def _transforms(one: Any, others: Any, a: Any, s: Any, listed: Any, norm: Any) -> Any:
+    """An FFT along several axes: `one` along the last of them, and `others` along the rest."""
     if (listed is None and s is not None) or (s is not None and None in s):
         return None
     listed = [
@@ -64,13 +61,13 @@ def _transforms(
 
 def _several(one: Any, others: Any, usual: Any) -> Callable[..., Any]:
     def call(a: Any, s: Any = None, axes: Any = usual, norm: Any = None) -> Any:
-        return _transforms(one, others, None, a, s, axes, norm)
+        return _transforms(one, others, a, s, axes, norm)
 
     return call
 
 
 def _extreme(name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    """The first place of the greatest or the least value, or of a NaN."""
+    """`argmax` or `argmin`: the first index of the extreme value, or of a NaN."""
     if a.dtype.kind == "c":
         return None
     along = range(a.ndim) if axis is None else [normalize_axis_index(axis, a.ndim)]
@@ -97,7 +94,7 @@ def _searched(block: Any, table: Any, side: Any) -> Any:
 
 
 def _beside_table(function: Any, array: Any, table: Any, *arguments: Any, **options: Any) -> Any:
-    """function(array, table, ...), of which every part gets the table."""
+    """function(array, table, ...) on each block, with the whole table sent to every part."""
     if (
         not is_split(array)
         or np.size(table) > array.size
@@ -160,7 +157,7 @@ def _applied(*blocks_and_more: Any) -> Any:
 
 
 def split_ufunc(ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
-    """One that no kernel has. The other ranks must be able to import it."""
+    """Apply a ufunc that has no kernel to each block. The other ranks must be able to import it."""
     tape = remote_among(inputs)
     if not (tape and tape.split) or must_report() or not _has_a_name(ufunc):
         return None

@@ -14,9 +14,9 @@ from .keys import KeySelection, broadcast, is_mask, sole_mask, within_bounds
 from .shapes import moved_to
 from .split import masks, places
 
-# Up to so many rows are taken as slices, which fuse with the statements around them.
+# Up to this many rows are taken as slices, which fuse with the statements around them.
 _MOST_SLICES = 16
-# A route takes about so many bytes for each of its places.
+# A route takes about this many bytes for each index.
 _ROUTE_BYTES = 64
 
 
@@ -31,7 +31,7 @@ def _slices(selection: KeySelection) -> tuple[tuple[int, ...], list[Any]] | None
 
 
 def _routed(selection: KeySelection, tape: Any) -> tuple[KeySelection, bool]:
-    """The same selection of an array that a route can serve, and whether that takes whole rows."""
+    """The same selection on an array that suits a route, and whether the route moves whole rows."""
     view = moved_to(selection.view, tape)
     width = math.prod(selection.rest)
     if width > 1 and selection.most * width * _ROUTE_BYTES > view.nbytes:
@@ -67,7 +67,7 @@ def read(array: Any, parts: list[Any], tape: Any) -> Any:
 
 
 def write(array: Any, parts: list[Any], value: Any, ufunc: np.ufunc | None) -> bool:
-    """The value is split too. Returns False, with nothing written, if it or the key is wrong."""
+    """`value` is split too. Returns False, with nothing written, if it or the key is wrong."""
     tape, mask = array._storage.tape, sole_mask(parts)
     if mask is not None and ufunc is None and not masks.are_better_routed(array, mask):
         return masks.put(array, moved_to(mask, tape), lambda shape: broadcast(value, shape))

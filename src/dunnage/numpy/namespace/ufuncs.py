@@ -7,7 +7,7 @@ import numpy as np
 
 from ..recording.arrays import WHOLE, is_supported, ndarray
 from ..recording.calls import SCALARS, is_numpys_own
-from ..recording.statements import compute, is_slight, must_report
+from ..recording.statements import compute, must_report, suits_numpy
 from ..recording.transfers import element, readable
 from . import rare_ufuncs
 from .advanced import at_places
@@ -75,7 +75,7 @@ def apply(ufunc: Any, *inputs: Any, out: Any = None, where: Any = True, **option
 
 
 def _simpler(ufunc: np.ufunc, x: Any, y: Any, out: Any) -> Any:
-    """Cheaper operations with the same bits, or for powers nearly so."""
+    """A cheaper equivalent of a division or a power. Only powers may differ in the last bits."""
     if type(y) not in (int, float) or x.dtype.char not in "fdFD" or must_report():
         return None
     if ufunc is np.divide:
@@ -89,7 +89,10 @@ def _simpler(ufunc: np.ufunc, x: Any, y: Any, out: Any) -> Any:
 
 
 def _negative_power(ufunc: np.ufunc, inputs: Sequence[Any]) -> bool:
-    """NumPy refuses an integer's, which a kernel cannot."""
+    """Whether this may raise an integer to a negative power.
+
+    NumPy refuses that, but a kernel cannot.
+    """
     if ufunc is not np.power:
         return False
     x, y = (each if type(each) in SCALARS else asarray(each) for each in inputs)
@@ -120,7 +123,7 @@ def _masked(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, where: Any, option
     where = asarray(where)
     if type(out) is not ndarray or out._storage is WHOLE or where.dtype != bool or must_report():
         return None
-    if _negative_power(ufunc, inputs) or is_slight(out._storage.tape, out.nbytes):
+    if _negative_power(ufunc, inputs) or suits_numpy(out._storage.tape, out.nbytes):
         return None
     result = apply(ufunc, *inputs, out=np.empty_like(out), **options)
     return None if result is None else compute(np.where, (where, result, out), out)
@@ -152,7 +155,7 @@ def _at(ufunc: np.ufunc, array: Any, key: Any, *values: Any) -> Any:
     value = values[0] if type(values[0]) is ndarray else np.asarray(values[0])
     if not (type(value) is ndarray or is_supported(value)) or not array.flags.writeable:
         return None
-    # A small array goes to the many values, and comes back.
+    # A small host array moves to the device of the indices or values, and is then copied back.
     own = array if array._storage.tape.remote else moved_to(array, tape)
     if not at_places(own, key, value, ufunc):
         return None

@@ -41,7 +41,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Split(NamedTuple):
-    """An array, and a distribution in which each part already has its own points."""
+    """An array, and a distribution in which each part's points are already on that part."""
 
     array: ndarray
     distribution: Distribution
@@ -55,7 +55,7 @@ class _Named(NamedTuple):
 
 
 def handle_of(array: ndarray) -> RemoteHandle:
-    """Once no statement about the array waits."""
+    """The handle of the array's blocks, after running any pending statements about it."""
     storage: Any = array._storage
     storage.tape.settle(storage)
     return storage.memory  # type: ignore[no-any-return]
@@ -79,7 +79,7 @@ def _lies_in(array: ndarray, distribution: Distribution) -> bool:
 
 
 def distribution_of(array: ndarray) -> Distribution | None:
-    """None for a view whose points in a block are no box, or come in falling order."""
+    """None for a view whose points in a block do not form a box, or come in reverse order."""
     placement = placement_under(array)
     reach = _reach(array, placement) if array._form.size else None
     share = reach and share_for(reach, array._form.shape, placement.distribution)
@@ -87,7 +87,7 @@ def distribution_of(array: ndarray) -> Distribution | None:
 
 
 def new_split(tape: Any, form: Form, distribution: Distribution, *, chosen: bool = False) -> Split:
-    """It must first be given to `on_blocks`, which allocates it."""
+    """A new array with no memory yet. Pass it to `on_blocks` first, which allocates it."""
     handle: Any = RemoteHandle(placement_of(form, distribution, chosen=chosen))
     return Split(placed(Storage(tape, form, handle), form), distribution)
 
@@ -95,7 +95,10 @@ def new_split(tape: Any, form: Form, distribution: Distribution, *, chosen: bool
 def split_as(
     array: ndarray, distribution: Distribution | None = None, *, chosen: bool = False
 ) -> Split:
-    """The array, which has points, or if need be a copy. By default it stays where it is."""
+    """The non-empty array in that distribution, copied if necessary.
+
+    By default it stays in place.
+    """
     tape, form = array._storage.tape, array._form
     if distribution is None:
         distribution = distribution_of(array) or tape.usual_distribution(form.shape)
@@ -109,10 +112,10 @@ def split_as(
 def on_blocks(
     function: Callable[..., Any], arrays: list[Split], *arguments: Any, written: int = 0
 ) -> dict[int, Any]:
-    """By part, what function(box, *blocks, *arguments) gives, unless that is None.
+    """Call function(box, *blocks, *arguments), and return the results that are not None, by part.
 
-    It is called where the first array has points, which are the box. The first arrays may be
-    `written`. Any other array's block is None where that is empty.
+    It is called wherever the first array has a non-empty block, whose points are `box`. An empty
+    block of another array is passed as None. The function may write to the first `written` arrays.
     """
     tape = arrays[0].array._storage.tape
     with tape.lock, tape.leader.turn(), profiled("work on blocks"):
@@ -121,11 +124,14 @@ def on_blocks(
 
 
 def named_blocks(arrays: list[Split], written: int = 0) -> list[_Named]:
-    """What a command must say of them, for `own_blocks`. Keep the list until it is given."""
+    """Describe the arrays for a command that calls `own_blocks`.
+
+    `arrays` may be updated with copies, so keep it alive until the command has been sent.
+    """
     arrays[0].array._storage.tape.flush()
     named = []
     for number, (array, distribution) in enumerate(arrays):
-        # Statements that have run since may have moved it to a distribution that was chosen.
+        # Statements that have run in the meantime may have moved it to a `chosen` distribution.
         if not _lies_in(array, distribution):
             if number < written:
                 raise RuntimeError("another thread has used this array while it was being written")
@@ -147,7 +153,7 @@ def bytes_under(buffer: Buffer, nbytes: int, tape: Tape) -> Storage:
 def own_blocks(
     worker: Worker, parts: Parts, named: list[_Named]
 ) -> Iterator[tuple[int, Tape, Box, list[Any]]]:
-    """For each part of this rank that has points of the first array: its device, box and blocks."""
+    """Each local part that has points of the first array, with its tape, box and blocks."""
     for each in named:
         if each.number not in worker.objects:
             worker.allocate(each.number, each.placement, parts)
@@ -183,7 +189,7 @@ def _call(
 
 @contextmanager
 def on_device(tape: Tape) -> Iterator[None]:
-    """New arrays lie there. Afterwards, what was written is done or queued."""
+    """Make new arrays on this tape's device, and flush the tape on leaving."""
     token = block_tape.set(tape)
     try:
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Which tape a name of devices stands for, and this process's role in a job."""
+"""The tape for a list of devices, and this process's role in a job."""
 
 import atexit
 import operator
@@ -18,7 +18,7 @@ from .parts import weighted_devices
 from .tapes import SplitTape
 from .workers import Worker
 
-# Under `dunnage run`, that of all ranks.
+# Under `dunnage run`, the leader of all ranks.
 _leader: Leader | None = None
 
 
@@ -82,13 +82,14 @@ def configure_from_environment() -> None:
 
 
 def take_role() -> Worker | None:
-    """None on the rank that is to run the script."""
+    """Returns this rank's worker, or None on the rank that runs the script."""
     global _leader
     comm = launched_comm()
     if comm is None or (control := open_group(comm, "dunnage run")).size == 1:
         return None
     if control.rank:
-        # Some launchers give these to all ranks. The script may catch them, and needs the others.
+        # Some launchers send these to all ranks. The script may catch them and carry on, so the
+        # workers must survive.
         for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
         return Worker(control)
@@ -100,7 +101,7 @@ def take_role() -> Worker | None:
 
 
 def finish_script() -> None:
-    """Raise any error that a rank has had, and that the script has not yet heard of."""
+    """Raise any rank's error that has not yet reached the script."""
     if _leader is not None and not _leader.closed:
         _leader.ask(Worker.nothing)
 
@@ -111,7 +112,7 @@ def is_out_of_step() -> bool:
 
 @atexit.register
 def _warn_of_unused_ranks() -> None:
-    """Each of them has then solved the whole problem."""
+    """Without `dunnage run`, each rank has solved the whole problem by itself."""
     if settings.default.has_worked and not job_rank() and unused_ranks():
         warnings.warn(
             "every rank ran this whole program on arrays of its own. To split the arrays over "

@@ -1,4 +1,4 @@
-"""Running the transfers between parts. Those who need bytes tell their owners once."""
+"""Running the transfers between parts. A part tells the owners once which bytes it needs."""
 
 import pickle
 from collections import defaultdict
@@ -15,9 +15,9 @@ from ...packing import Cache
 from ...routes import PreparedExchange, Runner, listed_exchange
 from ..splitting import End, Parts, Strided, Transfer
 
-# A large exchange goes in rounds, which bounds its buffers: on the host, and with GPUs.
+# A large exchange goes in rounds, to bound its buffers. The sizes are without and with GPUs.
 _ROUND_BYTES = (4 << 20, 64 << 20)
-# A runner keeps its buffers. So there are few with large ones.
+# A runner keeps its buffers, so fewer runners are cached for large exchanges than for small ones.
 _SMALL_BYTES, _MOST_RUNNERS = 128 << 10, (256, 8)
 _BYTE = np.dtype(np.uint8)
 
@@ -39,11 +39,11 @@ class Peers:
     def __init__(self, group: Group) -> None:
         self.group = group
         self._runners: tuple[dict[int, Runner], ...] = ({}, {})
-        # Not in the process's cache, where one plan's many exchanges could push that plan out.
+        # In the process's cache, a plan's many exchanges could evict the plan itself.
         self.prepared = Cache(256)
 
     def runner(self, graph: int, large: bool, ranks: Sequence[int]) -> Runner:
-        """`graph` stands for all ranks' peers."""
+        """`graph` is a hash of who exchanges with whom, which is the same on all ranks."""
         known = self._runners[large]
         if graph not in known:
             if len(known) >= _MOST_RUNNERS[large]:
@@ -54,7 +54,10 @@ class Peers:
         return known[graph]
 
     def tell(self, notes: Mapping[int, Any]) -> dict[int, Any]:
-        """Send some ranks a value each, of any size. Gives those that came, by rising rank."""
+        """Send some ranks one value each, of any size.
+
+        Returns the values received, in rank order.
+        """
         texts = {rank: pickle.dumps(note, pickle.HIGHEST_PROTOCOL) for rank, note in notes.items()}
         words = {n: np.frombuffer(t + bytes(-len(t) % 8), np.int64) for n, t in texts.items()}
         return {n: pickle.loads(w.data) for n, w in split(*deliver(self.group, words)).items()}
@@ -71,14 +74,14 @@ class Peers:
         own = [each for listed in notes.values() for each in listed]
         heard = self.tell({n: note for n, note in notes.items() if n != rank}) if stages else {}
         known = defaultdict[int, list[Transfer]](list)
-        # Two ranks list what passes between them in the order of those who asked.
+        # Sorting by the rank that asked makes both ends list their transfers in the same order.
         for _, listed in sorted({**heard, rank: own}.items()):
             for stage, transfer in listed:
                 known[stage].append(transfer)
         return dict(zip(stages, self.exchanges([known[n] for n in stages], parts), strict=True))
 
     def exchanges(self, transfers: Sequence[Sequence[Transfer]], parts: Parts) -> list["Exchange"]:
-        """Each has all transfers that begin or end on this rank."""
+        """An exchange for each list, which has all transfers that begin or end on this rank."""
         exchanges = [Exchange(self, each, parts) for each in transfers]
         own = [(hash((self.group.rank, *each.ranks)), each.load) for each in exchanges]
         totals = self.group.reduce(own, _combined) if exchanges else []
@@ -93,14 +96,17 @@ def _combined(first: list[Any], second: list[Any]) -> list[Any]:
 
 
 class Exchange:
-    """It runs on the buffers of its `slots`. `load` is the most that any rank sends or gets."""
+    """It runs on the buffers of its `slots`.
+
+    `load` is the most bytes that any rank sends or receives.
+    """
 
     graph: int
     rounds: int
 
     def __init__(self, peers: Peers, transfers: Sequence[Transfer], parts: Parts) -> None:
         self._peers, rank, slots = peers, peers.group.rank, dict[Slot, int]()
-        # With ranks in place of parts, and slots in place of this rank's bases.
+        # The ends now name ranks instead of parts, and slots instead of this rank's bases.
         self._transfers = tuple(
             tuple(
                 End(n, slots.setdefault(end[:2], len(slots)) if n == rank else -1, end.region)
@@ -118,7 +124,10 @@ class Exchange:
         self.load = max(loads)
 
     def bind(self, gpus: Sequence[Gpu | None], sizes: Sequence[int], shared: bool = True) -> None:
-        """Give the slots' places and sizes. Equal exchanges use the moves of a `shared` one."""
+        """Set the slots' devices and sizes.
+
+        If `shared`, equal exchanges can reuse its prepared moves.
+        """
         self._places = list(zip(gpus, sizes, strict=True))
         self._on_host = not any(gpus)
         cache, key = self._peers.prepared, (self._transfers, *self._places, self.rounds)

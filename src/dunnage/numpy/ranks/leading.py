@@ -17,23 +17,23 @@ from ..recording.storage import Storage
 from ..splitting import BlockPlacement
 from .workers import Failure, Worker
 
-# Rank 0 runs no further ahead of any other, whose queue of commands would take ever more memory.
+# Rank 0 runs at most this many commands ahead, so that the other ranks' queues stay bounded.
 _MOST_AHEAD = 128
 
 _numbers = itertools.count()
-_dropped: deque["_Receipt"] = deque()
-_receipts: set["_Receipt"] = set()
+_dropped: deque["_HandleRef"] = deque()
+_handle_refs: set["_HandleRef"] = set()
 
 
-class _Receipt(weakref.ref["RemoteHandle"]):
+class _HandleRef(weakref.ref["RemoteHandle"]):
     __slots__ = ("number",)
     number: int
 
 
 class RemoteHandle:
-    """It stands for an object on each rank, which goes with the first command after it does.
+    """Names an object on each rank, which is freed by the first command after this is dropped.
 
-    For a storage, it has the `placement` of its blocks, and a `version` of their values.
+    For a storage, it also has the `placement` of the blocks, and a `version` of their values.
     """
 
     __slots__ = ("__weakref__", "number", "placement", "routes", "version")
@@ -42,19 +42,19 @@ class RemoteHandle:
     def __init__(self, placement: Any = None) -> None:
         self.number = self.version = next(_numbers)
         self.placement: BlockPlacement = placement
-        # What was worked out from its values.
+        # The cached routes that use this array as an index array.
         self.routes: dict[Any, Any] = {}
-        # No Python runs when it goes, so that cannot swallow a KeyboardInterrupt.
-        receipt = _Receipt(self, _dropped.append)
-        receipt.number = self.number
-        _receipts.add(receipt)
+        # The callback runs no Python code, so it cannot swallow a KeyboardInterrupt.
+        reference = _HandleRef(self, _dropped.append)
+        reference.number = self.number
+        _handle_refs.add(reference)
 
     def changed(self) -> None:
         self.version, self.routes = next(_numbers), {}
 
 
 class Leader:
-    """A command that fails loses what was `written` since all ranks were last known to be well.
+    """If a command fails, all storages `written` since the ranks last reported success are lost.
 
     Each such failure starts a new `epoch`, in which no earlier plan can be used.
     """
@@ -66,7 +66,7 @@ class Leader:
         self.closed, self._process = "", os.getpid()
 
     def turn(self) -> uninterrupted:
-        """Around commands that belong together. A signal's handler could give others."""
+        """Defer signal handlers, which could send commands between ones that belong together."""
         return uninterrupted(impatient=True, deferring=True)
 
     def _send(self, name: str, *arguments: Any) -> Any:
@@ -76,9 +76,13 @@ class Leader:
                 or "this process was forked from the script, and cannot reach its split arrays; "
                 "pass it numpy.array(a)"
             )
-        receipts = [_dropped.popleft() for _ in range(len(_dropped))]
-        _receipts.difference_update(receipts)
-        command: Any = (name, array("q", [each.number for each in receipts]).tobytes(), *arguments)
+        references = [_dropped.popleft() for _ in range(len(_dropped))]
+        _handle_refs.difference_update(references)
+        command: Any = (
+            name,
+            array("q", [each.number for each in references]).tobytes(),
+            *arguments,
+        )
         text = pickle.dumps(command, pickle.HIGHEST_PROTOCOL) if self.ranks > 1 else b""
         try:
             self.worker.commands.send(text)
@@ -88,7 +92,10 @@ class Leader:
             raise
 
     def tell(self, name: str, *arguments: Any) -> Any:
-        """Have all ranks call that method of their workers. The caller has the lock and a turn."""
+        """Call this method on every rank's worker.
+
+        The caller holds the lock, and is within `turn`.
+        """
         result = self._send(name, *arguments)
         if self.worker.failure is not None:
             error = self._send("recover").error(self.ranks)
@@ -105,7 +112,7 @@ class Leader:
             self.ask(Worker.nothing)
 
     def ask(self, function: Callable[..., dict[int, Any]], *arguments: Any) -> dict[int, Any]:
-        """All ranks' answers to function(worker, ...). An error in that is raised here."""
+        """All ranks' answers to function(worker, ...). An error on any rank is raised here."""
         with self.lock, self.turn():
             answers: dict[int, Any] = self.tell("ask", function, *arguments)
             self.written.clear()

@@ -12,7 +12,7 @@ from ..splitting import Parts
 
 @cache
 def weighted_devices(text: str) -> list[tuple[Tape, float]]:
-    """Those that get a share. A name such as "cuda:local" means another on each rank."""
+    """The devices with a non-zero weight. A name such as "cuda:local" differs from rank to rank."""
     tree, found = device_tree(text), []
     for name, weight in zip(leaves(tree), leaf_weights(tree, Fraction(1)), strict=True):
         if parse_device(name).kind not in ("cpu", "device"):

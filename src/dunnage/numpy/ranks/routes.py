@@ -1,4 +1,4 @@
-"""Routes between a list of places and the blocks that have them, for index arrays."""
+"""Routes for index arrays: between a list of offsets and the blocks that own those elements."""
 
 import math
 from collections.abc import Iterator
@@ -28,14 +28,15 @@ from .leading import RemoteHandle
 from .parts import tapes_of
 from .workers import Worker
 
-# A part's two buffers: for the values of its own list, and for those of its block's places.
+# A part's two buffers: for the values that it asks for, and for those that are asked of its block.
 _ASKING, _OWNING = range(2)
 
 
 class IndexRoute:
-    """To an array's places at some `offsets`: for reading, or for values of the type `written`.
+    """A route to the elements of an array at some `offsets`.
 
-    Each place is a `row` of that shape. The route serves any array with the same `placement`.
+    It is for writing values of the type `written`, or for reading if that is None. Each offset
+    starts a row of the shape `row`. The route works for any array with the same `placement`.
     """
 
     def __init__(self, array: ndarray, offsets: Any, row: Ints, written: Dtype | None) -> None:
@@ -44,7 +45,7 @@ class IndexRoute:
         self.placement = handle_of(array).placement
         if not offsets.size:
             return
-        # Values are written in the order of the parts, which must be that of the list.
+        # Values are written part by part, so the parts must hold the list in order.
         offsets = offsets if written is None else offsets.reshape(-1)
         listed = split_as(offsets, tape.usual_distribution(offsets.shape) if row else None)
         own = listed.distribution
@@ -64,7 +65,7 @@ class IndexRoute:
         return result.array
 
     def write(self, array: ndarray, values: Any, ufunc: np.ufunc | None) -> None:
-        """The values have the route's shape, and another storage than the array."""
+        """The values have the route's shape, and must not share the array's storage."""
         if values.size:
             own = split_as(values.reshape(-1, *self._row), self._distribution)
             self._run(array, own, array, ufunc)
@@ -82,7 +83,11 @@ class IndexRoute:
 
 
 class _Connected:
-    """A rank's side. `orders` sorts each part's list by owner, and `places` are asked of it."""
+    """One rank's side of a route.
+
+    `orders` has the permutation that sorts each part's list by owner, or for reading its inverse.
+    `places` has the rows of each part's block that are asked for.
+    """
 
     def __init__(
         self,
@@ -114,7 +119,7 @@ class _Connected:
                 order[order.copy()] = np.arange(len(order))
             self.orders[part] = uploaded(order, tape)
         heard = {worker.rank: notes.pop(worker.rank, []), **worker.peers.tell(notes)}
-        # In the order of the parts, which is that of the list, so the last value for a place stays.
+        # The parts' order is the list's order, so the last value written to a place wins.
         wanted = sorted((note for own in heard.values() for note in own), key=lambda note: note[:2])
         starts, counts = {}, dict.fromkeys(self.tapes, 0)
         for part, owner, _, places in wanted:

@@ -39,17 +39,17 @@ _PLANNING, _UNTIMED = ("(planning)", 0, ""), nullcontext()
 
 
 class SplitTape(Tape):
-    """A storage's `memory` is a handle. All split tapes have their leader's lock."""
+    """Here a storage's `memory` is a RemoteHandle. Split tapes share their leader's lock."""
 
     def __init__(self, leader: Leader, parts: Parts) -> None:
         described = leader.ask(Worker.describe, parts)
         self.devices = {part: name for part, (name, _) in described.items()}
-        # Ranks may share their memory. An array that is larger than this is allocated at its line.
+        # Ranks may share a node's memory, so an array larger than this is allocated at once.
         self._room: int = min(room for _, room in described.values())
         super().__init__(parts.devices, None, split=True)
         self.leader, self.parts, self.lock = leader, parts, leader.lock
         self._drifts = Drifts()
-        # The latest that were worked out for plain index arrays.
+        # The most recent routes for index arrays that are not on this tape.
         self.routes: dict[Any, Any] = {}
 
     def room(self) -> int:
@@ -92,7 +92,10 @@ class SplitTape(Tape):
         wanted: BlockPlacement | None = None,
         cut: int | None = None,
     ) -> tuple[SplitPlan, list[RemoteHandle]]:
-        """Also gives the handles that `moved` names. A new first storage goes where `wanted`."""
+        """Plan and run the statements. Returns the plan, and the handles that its `moved` indexes.
+
+        If the first storage is new, it gets the `wanted` placement.
+        """
         leader, memories = self.leader, list[Any](storage.memory for storage in storages)
         roots = [(s.form, m and m.placement) for s, m in zip(storages, memories, strict=True)]
         if wanted is not None:
@@ -143,7 +146,7 @@ class SplitTape(Tape):
     def copy(
         self, target: ndarray, source: ndarray, wanted: BlockPlacement | None = None
     ) -> ndarray:
-        """It joins no other statements. A new target gets the `wanted` placement."""
+        """Copy at once, without fusing. A new target gets the `wanted` placement."""
         storages, call = (
             [target._storage, source._storage],
             calls.assignment(target._form, source._form),
@@ -162,7 +165,7 @@ class SplitTape(Tape):
         return target
 
     def _plain(self, plain: NDArray[Any]) -> ndarray:
-        """A dense NumPy array as the script's part has it."""
+        """Wrap a dense NumPy array as a split array whose only block is on the `script` part."""
         form = form_of(plain.shape, plain.strides, plain.dtype, True)
         handle = RemoteHandle(placement_of(form, whole(form.shape, self.parts.script)))
         memory = Buffer(address_of(plain), plain.nbytes, plain)
@@ -170,7 +173,7 @@ class SplitTape(Tape):
         return placed(Storage(self, form, handle), form)  # type: ignore[arg-type]
 
     def upload(self, plain: NDArray[Any], *, as_operand: bool) -> ndarray:
-        """`plain` is dense. An operand is only ever read."""
+        """`plain` must be dense. `as_operand` promises that the result is never written."""
         form = form_of(plain.shape, plain.strides, plain.dtype, True)
         result = placed(Storage(self, form), form)
         if as_operand and 0 < plain.nbytes <= REPLICATED_BYTES:
@@ -203,7 +206,7 @@ class SplitTape(Tape):
             self._forget(target)
 
     def _forget(self, array: ndarray) -> None:
-        """NumPy's array must not live on until the next command."""
+        """Release the NumPy array now, without waiting for the next command."""
         if (handle := array._storage.memory) is not None:
             self.leader.worker.objects.pop(handle.number, None)  # type: ignore[attr-defined]
 

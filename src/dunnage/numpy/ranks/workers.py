@@ -28,7 +28,7 @@ Step = Callable[[dict[int, bytes]], None]
 
 
 class Failure(NamedTuple):
-    """An error on some rank. One that only follows from another rank's is `secondary`."""
+    """An error on some rank. It is `secondary` if it was only caused by another rank's error."""
 
     secondary: bool
     rank: int
@@ -51,7 +51,7 @@ class Failure(NamedTuple):
         return error
 
 
-# Rank 0 has these modules' errors too.
+# Rank 0 can import the exception classes of these packages.
 _KNOWN = ("builtins", "dunnage", "numpy")
 
 
@@ -63,7 +63,7 @@ def _takes_text(kind: type) -> bool:
 
 
 class LoadedPlan:
-    """This rank's programs for an outline. Making one is collective."""
+    """This rank's programs for an outline. The constructor is collective."""
 
     def __init__(self, outline: Outline, peers: Peers) -> None:
         self.outline, self._tapes = outline, tapes_of(outline.parts, peers.group.rank)
@@ -88,7 +88,7 @@ class LoadedPlan:
         self._repeated = False
 
     def _made_steps(self, apart: bool) -> Iterator[tuple[int, Step]]:
-        """Each with its stage. Unless the loops are to run `apart`, neighbours are one step."""
+        """The steps, each with its first stage. Unless `apart`, consecutive loops are one step."""
         stages = sorted(
             {*self._exchanges, *(n for p in self._programs.values() for n in p.launches)}
         )
@@ -97,7 +97,7 @@ class LoadedPlan:
             if first in self._exchanges:
                 yield first, self._exchanging(first, self._exchanges[first])
                 continue
-            # A GPU only queues its work, so it comes before the host.
+            # Start the GPUs first: they only queue their work, which then overlaps with the host's.
             for part in sorted(self._programs, key=lambda part: self._tapes[part].gpu is None):
                 program = self._programs[part]
                 if own := tuple(stage for stage in together if stage in program.launches):
@@ -112,7 +112,10 @@ class LoadedPlan:
     def run(
         self, constants: bytes, given: list[Blocks], lines: dict[int, Line] | None
     ) -> list[Blocks]:
-        """The blocks of the bases that are kept. With `lines`, each step counts for its own."""
+        """Returns the blocks of the kept bases.
+
+        With `lines`, each step is timed for its source line.
+        """
         outline, words, kept = self.outline, {}, [Blocks() for _ in self.outline.kept]
         held = []
         for part, program in self._programs.items():
@@ -141,9 +144,9 @@ class LoadedPlan:
 
 
 class Worker:
-    """Its `objects` go by the numbers that rank 0 gives them.
+    """Its `objects` are keyed by the numbers that rank 0 gives them.
 
-    After a `failure` it skips all work, until rank 0 has found out, and has it `recover`.
+    After a `failure` it skips all commands, until rank 0 finds out and tells it to `recover`.
     """
 
     def __init__(self, control: Group) -> None:
@@ -172,16 +175,16 @@ class Worker:
                 raise
 
     def recover(self) -> Failure:
-        """Gives the first cause."""
+        """Start a new working group. Returns the original failure, from whichever rank had it."""
         own = [self.failure] if self.failure else []
         (cause,) = self.control.reduce(own, lambda a, b: sorted(a + b, key=lambda f: f[:2])[:1])
         self.peers, self.failure = Peers(self.control.child("dunnage run")), None
         return cause
 
     def ask(self, function: Callable[..., dict[int, Any]], *arguments: Any) -> Any:
-        """Gives all ranks' answers to function(worker, ...), or the first error.
+        """All ranks' answers to function(worker, ...), with any failures under negative keys.
 
-        The function does not communicate, so an error leaves the ranks in step.
+        The function must not communicate, so that an error leaves the ranks in step.
         """
         try:
             answers: dict[int, Any] = function(self, *arguments)
@@ -193,7 +196,7 @@ class Worker:
             return self.peers.group.reduce(answers, operator.or_)
 
     def do(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """function(worker, ...), which rank 0 does not wait for."""
+        """Call function(worker, ...). Rank 0 does not wait for the other ranks."""
         function(self, *arguments)
 
     def load(self, number: int, outline: Outline) -> None:
@@ -201,7 +204,7 @@ class Worker:
             self.objects[number] = LoadedPlan(outline, self.peers)
 
     def run(self, numbers: bytes, constants: bytes) -> None:
-        """The numbers are a plan's, its given bases' and those of the bases that it keeps."""
+        """`numbers` names the plan, then its given bases, then the bases that it keeps."""
         objects, (first, *others) = self.objects, array("q", numbers)
         plan: LoadedPlan = objects[first]
         count = len(plan.outline.given)
@@ -222,7 +225,7 @@ class Worker:
     def replicate(self, number: int, values: bytes, parts: Parts) -> None:
         self.objects[number] = blocks = Blocks()
         for part, tape in tapes_of(parts, self.rank).items():
-            # A plan may use the buffer for others, once this operand is gone.
+            # Fill a buffer of the usual size, since a plan may reuse it once this operand is gone.
             whole = np.frombuffer(values.ljust(buffer_size(len(values)), b"\0"), np.uint8)
             blocks[part] = uploaded(whole, tape)._storage.memory  # type: ignore[assignment]
 
@@ -235,6 +238,6 @@ class Worker:
         return {}
 
     def describe(self, parts: Parts) -> dict[int, Any]:
-        """This opens the devices."""
+        """Each part's device name and memory size. This also opens the devices."""
         tapes = tapes_of(parts, self.rank)
         return {part: (tapes[part].device, tapes[part].room()) for part in parts.of_rank(self.rank)}

@@ -23,7 +23,7 @@ def _view_of_subclass(array: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _ArrayType(type):
-    """Plain arrays count as ours, and a user's subclass is one of NumPy's."""
+    """NumPy's arrays count as instances of ours, and a user's subclass derives from NumPy's."""
 
     def __new__(
         cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **more: Any
@@ -50,8 +50,8 @@ class ndarray(metaclass=_ArrayType):
     (Block(rank=0, device='cpu', slices=(slice(0, 1000, None), slice(0, 1000, None))),)
     """
 
-    # A small array on the host is `_plain`, and has no `_form`. Unless it is a view of a large one,
-    # its storage is WHOLE. Any other has a `_form` at an `_offset` in its storage.
+    # A small host array wraps a NumPy array in `_plain`, and has no `_form`. Its storage is WHOLE,
+    # unless it is a view of a large one. Any other has a `_form` at an `_offset` in its storage.
     __slots__ = ("__weakref__", "_base", "_form", "_offset", "_plain", "_storage")
 
     _plain: Any
@@ -68,7 +68,7 @@ class ndarray(metaclass=_ArrayType):
         def __len__(self) -> int: ...
 
 
-# No statement is ever recorded about the arrays that have this.
+# The placeholder storage of small arrays. No statement is ever recorded about them.
 WHOLE = Storage(HOST, form_of((), (), np.dtype(np.uint8), True))
 WHOLE.root = np.empty(())
 
@@ -87,12 +87,12 @@ def placed(storage: Storage, form: Form, offset: int = 0, base: ndarray | None =
 
 
 def new_array(form: Form, tape: Tape) -> ndarray:
-    """It has no values, and no memory yet."""
+    """An uninitialised array. Its memory is usually allocated when it is first needed."""
     array = blank(ndarray)
     array._storage, array._form, array._offset = Storage(tape, form), form, 0
     array._plain = array._base = None
     if form.nbytes > SURELY_FITS and form.nbytes > _memory_of(tape):
-        # Most likely this raises, and then at the line that NumPy would.
+        # Allocate now, so that a MemoryError comes from the same line as it would in NumPy.
         tape.settle(array._storage)
     return array
 
@@ -101,7 +101,10 @@ _memory_of = cache(methodcaller("room"))
 
 
 def around(plain: NDArray[Any], *, shared: bool, base: ndarray | None = None) -> ndarray:
-    """A host array over NumPy's memory, which other code has too if it is `shared`."""
+    """A host array over a NumPy array's memory.
+
+    `shared` means that other code can reach that too.
+    """
     form = form_like(plain)
     memory = Buffer(address_of(plain) + form.low, form.high - form.low, plain)
     storage = Storage(HOST, form, memory)
@@ -120,7 +123,7 @@ def root_of(array: ndarray) -> ndarray:
 
 
 def with_form(array: ndarray) -> ndarray:
-    """The same view of a large array, in the shape that statements take."""
+    """The same view of a large array, but with a form and an offset, as statements need."""
     if array._form is not None:
         return array
     storage = array._storage
@@ -130,7 +133,7 @@ def with_form(array: ndarray) -> ndarray:
 
 
 def plain_view(array: ndarray, view: NDArray[Any]) -> ndarray:
-    """`view` is NumPy's, of the memory under a host array that is not waiting for a statement."""
+    """Wrap `view`, a NumPy view into the memory of a host array that has no pending statements."""
     storage, base = array._storage, root_of(array)
     if view.nbytes < settings.split_bytes or not view.size:
         return small(view, storage, base)
@@ -147,7 +150,7 @@ def viewed(array: ndarray, function: Callable[[NDArray[Any]], NDArray[Any]]) -> 
     try:
         stand_in = function(array._form.stand_in())
     except BaseException as error:
-        # A debugger would print the stand-in in those frames, and so read it.
+        # Drop the frames that hold the stand-in: a debugger would crash on printing it.
         raise error.with_traceback(None) from None
     offset = array._offset + address_of(stand_in) - ORIGIN
     return view_at(array, stand_in, offset)
@@ -166,13 +169,13 @@ def view_at(array: ndarray, like: NDArray[Any], offset: int) -> ndarray | None:
 
 
 def on_host(array: ndarray, *, writing: bool = False) -> NDArray[Any]:
-    """NumPy's view of a host array, for use right now."""
+    """A NumPy view of a host array. It is only valid for immediate use."""
     storage = array._storage
     root: Any = storage.root
     if root is not None:
         memory = root.base
     else:
-        # Another thread's statements could move the storage, until NumPy has a view of it.
+        # Until NumPy has a view of it, another thread's statements could move the storage.
         with HOST.lock:
             HOST.settle(storage, writing=writing)
             memory = storage.bytes() if (root := storage.root) is None else root.base

@@ -1,7 +1,7 @@
-"""What an operation does to arrays of some forms. NumPy itself decides, on miniatures of them.
+"""What an operation does to arrays of given forms. NumPy decides that, on miniatures of them.
 
-Each function gives None for what no kernel does, and for what NumPy refuses. The caller then hands
-the operation to NumPy, which raises its own error.
+Each function returns None if there is no kernel for the operation, or if NumPy refuses it. The
+caller then hands it to NumPy, which computes it or raises its own error.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,11 +29,11 @@ _QUICK_PACKERS = {"f8": Struct("d").pack, "f4": Struct("f4x").pack}
 
 
 def is_numpys_own(function: Any) -> bool:
-    """Operations are known by their names, which a program's own ufunc may have too."""
+    """Operations are looked up by name, and a user's ufunc may have the same name as NumPy's."""
     return function is np.where or function is getattr(umath, function.__name__, None)
 
 
-def _decided(function: F) -> F:
+def _cached_or_none(function: F) -> F:
     @lru_cache(maxsize=4096)
     @wraps(function)
     def decide(*arguments: Any) -> Any:
@@ -60,7 +60,7 @@ def _miniature(kind: Kind) -> Any:
 def _call(
     name: str, types: Sequence[Dtype], kinds: Sequence[Kind], target: Form
 ) -> ElementCall | None:
-    """`types` are those that it computes in, and last its result's."""
+    """`types` has the type in which each operand is computed, and then the result's."""
     operands, packers, shape = [], list[Any](), target.shape
     for kind, dtype in zip(kinds, types, strict=False):
         given = kind.dtype if type(kind) is Form else np.dtype(kind)
@@ -84,9 +84,12 @@ def _shapes(kinds: Sequence[Kind]) -> list[Ints]:
     return [kind.shape for kind in kinds if type(kind) is Form]
 
 
-@_decided
+@_cached_or_none
 def elementwise(function: Any, out: Form | None, options: tuple[Any, ...], *kinds: Kind) -> Any:
-    """`function` is a ufunc or `np.where`. The options are pairs for its dtype and its casting."""
+    """`function` is a ufunc or `np.where`.
+
+    `options` has its dtype and casting, as name-value pairs.
+    """
     if not is_numpys_own(function):
         return None
     shape, given = np.broadcast_shapes(*_shapes((*kinds, out))), dict(options)
@@ -99,13 +102,13 @@ def elementwise(function: Any, out: Form | None, options: tuple[Any, ...], *kind
         types = function.resolve_dtypes((*dtypes, out and out.dtype), signature=signature, **given)
         if len(set(types[:-1])) > 1 or not has_operation(function.__name__, types[0].kind):
             return None
-    # The neighbours of a float16 are not those of the float32 that kernels compute with.
+    # Kernels compute float16 in float32, where `nextafter` would take too small a step.
     if (out is not None and out.shape != shape) or (function is np.nextafter and types[0] == "e"):
         return None
     return _call(function.__name__, types, kinds, out or enlarged(result, shape))
 
 
-@_decided
+@_cached_or_none
 def assignment(out: Form, kind: Kind) -> Any:
     for shape in _shapes([kind]):
         extra = max(0, len(shape) - len(out.shape))
@@ -114,7 +117,7 @@ def assignment(out: Form, kind: Kind) -> Any:
     return _call("cast", [out.dtype] * 2, [kind], out)
 
 
-@_decided
+@_cached_or_none
 def conversion(form: Form, dtype: Dtype, order: Any) -> Any:
     """A copy, as `astype` makes it."""
     if order in ("A", "a"):
@@ -123,14 +126,14 @@ def conversion(form: Form, dtype: Dtype, order: Any) -> Any:
     return _call("cast", [dtype] * 2, [form], enlarged(result, form.shape))
 
 
-@_decided
+@_cached_or_none
 def retargeted(call: ElementCall) -> Any:
-    """The same call into a new array."""
+    """The same call, writing into a new array."""
     target = conversion(call.target, call.target.dtype, "K").target
     return replace(call, target=target, strides=broadcast_strides(target, call.shape))
 
 
-@_decided
+@_cached_or_none
 def rolling(form: Form, shifts: Ints) -> Any:
     call = _call("cast", [form.dtype] * 2, [form], conversion(form, form.dtype, "K").target)
     assert call is not None
@@ -138,9 +141,9 @@ def rolling(form: Form, shifts: Ints) -> Any:
     return call
 
 
-@_decided
+@_cached_or_none
 def reduction(ufunc: Any, form: Form, axis: Any, dtype: Any) -> Any:
-    """Its target keeps the reduced axes."""
+    """The call's target keeps the reduced axes, as with `keepdims`."""
     if not is_numpys_own(ufunc):
         return None
     every = range(len(form.shape))

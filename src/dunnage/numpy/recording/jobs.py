@@ -20,12 +20,12 @@ def _counts(things: list[Any]) -> list[int]:
     return list(map(sys.getrefcount, things))
 
 
-# The references to a thing that only its list holds.
+# The reference count of an object that only its list refers to.
 _UNUSED = _counts([object()])[0]
 
 
 def states_of(storages: list[Storage], *, floating: bool = True) -> tuple[Any, ...]:
-    """What a plan must know of each: the fields of a Base, or for a temporary only the first."""
+    """What a plan must know of each storage: the fields of a Base, or just a temporary's size."""
     return tuple(
         [
             each.nbytes
@@ -57,7 +57,7 @@ def bound(tape: Any, plan: FusionPlan, storages: list[Storage], fresh: list[Buff
 def _profiled(
     plan: FusionPlan, words: bytes, lines: dict[int, Line], gpu: Any
 ) -> Callable[[], None]:
-    """Each kernel counts for the last line whose result it stores."""
+    """In the profile, a kernel's time goes to the last line whose result it stores."""
     started: dict[int, Callable[[], None]] = {}
 
     def run() -> None:
@@ -71,9 +71,9 @@ def _profiled(
 
 
 class Job:
-    """Making one changes nothing. After Ctrl-C, `finish` can be called again.
+    """One run of a plan. Nothing changes until `finish`, which can be called again after Ctrl-C.
 
-    `memories` are those that the plan's `moved` names.
+    The plan's `moved` has indices into `memories`. The job keeps those alive for its kernels.
     """
 
     def __init__(
@@ -113,5 +113,5 @@ class Job:
         changes.append(map(setattr, repeat(tape), self._left, self._left.values()))
         every = chain.from_iterable(changes)
         if tape.job is self:
-            # One call that runs no Python, so that Ctrl-C finds all of these made, or none.
+            # A single call that runs no Python, so Ctrl-C cannot leave the changes half made.
             deque(every, 0)

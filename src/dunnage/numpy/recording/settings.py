@@ -1,11 +1,11 @@
-"""Where new arrays lie, and from what size on."""
+"""The default device for new arrays, and the size below which they stay with NumPy."""
 
 from contextvars import ContextVar
 
 from .tapes import Tape, tape_for
 
 HOST = tape_for("cpu")
-# While a function works on one block of a split array, what it makes lies beside that block.
+# While a function works on one block of a split array, new arrays go on that block's device.
 block_tape: ContextVar[Tape] = ContextVar("block_tape")
 
 

@@ -1,4 +1,4 @@
-"""Recording one operation. Each function gives None where NumPy must do it instead."""
+"""Recording one operation. Each function returns None if NumPy must do it instead."""
 
 import math
 import operator
@@ -21,11 +21,12 @@ from .settings import HOST, settings
 from .tapes import REPLICATED_BYTES, Tape
 from .transfers import readable, uploaded
 
-# So many small assignments in a row may wait behind a large statement, as a grid's walls do.
+# Up to this many small assignments in a row, such as a grid's boundary values, are recorded after a
+# large statement. NumPy would need the tape to be flushed first.
 _MOST_SMALL_WRITES = 32
 # A constant that does not fit its type raises one of these.
 _UNFIT = (OverflowError, ValueError, TypeError, struct.error)
-# During a tape's pause, arrays of up to this many times the usual size are left to NumPy.
+# While a tape is paused, arrays of up to this many times `split_bytes` are left to NumPy.
 _PAUSED_SIZE = 16
 
 # `np.geterr` would take as long as all the rest of recording.
@@ -38,7 +39,7 @@ def _is_strict(state: object) -> bool:
 
 
 def must_report() -> bool:
-    """Whether the program wants to hear of floating-point errors, which kernels do not report."""
+    """Whether the error state asks for floating-point errors, which kernels cannot report."""
     state = error_state(None)
     return state is not None and _is_strict(state)
 
@@ -47,14 +48,17 @@ _remoteness = operator.attrgetter("split", "remote")
 
 
 def tape_of(operands: Sequence[Any]) -> Tape:
-    """A result lies with its operands: off the host if one does. Plain arrays have no say."""
+    """The tape for a result: that of its operands, preferring split tapes, then GPUs.
+
+    Plain arrays, small arrays and host arrays that are shared with other code do not count.
+    """
     tapes = [x._storage for x in operands if type(x) is ndarray and x._storage is not WHOLE]
     own = [storage.tape for storage in tapes if storage.tape.remote or not storage.loans]
     return max(own, key=_remoteness) if own else settings.tape
 
 
-def _taken(x: Any) -> Any:
-    """A scalar, an array with a form, a plain array, or None for anything else."""
+def _as_operand(x: Any) -> Any:
+    """`x` as a scalar, an array with a form, or a plain array. None if it is none of those."""
     if type(x) is ndarray:
         x = x._plain if x._storage is WHOLE else with_form(x)
     elif type(x) in (list, tuple, range):
@@ -71,8 +75,12 @@ def _kind(x: Any) -> Any:
     return x._form if type(x) is ndarray else form_like(x) if type(x) is np.ndarray else type(x)
 
 
-def _brought(x: Any, tape: Tape) -> Any:
-    """An operand on that device. The program may change a plain one, so it is read now."""
+def _on_tape_device(x: Any, tape: Tape) -> Any:
+    """The operand on the tape's device.
+
+    A plain array may change later, so it is copied now, or else shared, which makes the statement
+    run at once.
+    """
     if type(x) is ndarray:
         return x if x._storage.tape is tape else _copied(readable(x), tape)
     if type(x) is not np.ndarray:
@@ -90,8 +98,8 @@ def _copied(plain: NDArray[Any], tape: Tape) -> ndarray:
     return placed(copy._storage, form_of(plain.shape, strides, plain.dtype, False))
 
 
-def is_slight(tape: Tape, nbytes: int) -> bool:
-    """Whether NumPy had better do an operation on so many bytes."""
+def suits_numpy(tape: Tape, nbytes: int) -> bool:
+    """Whether an operation on this many bytes is better left to NumPy."""
     if tape.remote or nbytes < settings.split_bytes:
         return not tape.remote
     if tape.pause and nbytes < _PAUSED_SIZE * settings.split_bytes:
@@ -100,8 +108,11 @@ def is_slight(tape: Tape, nbytes: int) -> bool:
     return False
 
 
-def all_slight(operands: Sequence[Any]) -> bool:
-    """Without making their forms, which for slices of ever new lengths would take long."""
+def all_suit_numpy(operands: Sequence[Any]) -> bool:
+    """`suits_numpy` for several operands.
+
+    It avoids making their forms, which is slow when slices keep changing length.
+    """
     shapes, nbytes, width = set(), 0, 1
     for x in operands:
         if type(x) is ndarray:
@@ -115,13 +126,13 @@ def all_slight(operands: Sequence[Any]) -> bool:
     if len(shapes) > 1:
         sizes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
         nbytes = math.prod(map(max, sizes)) * width
-    return is_slight(HOST, nbytes)
+    return suits_numpy(HOST, nbytes)
 
 
 def record(
     call: ElementCall, tape: Tape, operands: Sequence[Any], out: ndarray | None
 ) -> ndarray | None:
-    """The operands are scalars, and arrays of that device with the forms that the call was for."""
+    """Each operand is a scalar, or an array on this tape with the form that `call` expects."""
     arrays, constants = operands, b""
     if call.packers:
         arrays, packers = [], iter(call.packers)
@@ -142,8 +153,8 @@ def record(
             else:
                 clashes = bool(x._storage.loans and out._storage.loans)
             if clashes:
-                # As if the operand were copied first. Fusion drops the copy where it is not needed.
-                return _record_apart(call, tape, arrays, constants, out)
+                # Act as if the operand were copied first. Fusion removes the copy if it can.
+                return _record_via_temporary(call, tape, arrays, constants, out)
     tape.record(call, [out, *arrays], constants)
     return out
 
@@ -151,7 +162,10 @@ def record(
 def record_new(
     call: ElementCall, tape: Tape, x: ndarray, other: Any, reflected: bool
 ) -> ndarray | None:
-    """`record` with no `out`, for an array and perhaps one more operand, which may come first."""
+    """A faster `record` into a new array, for `x` and at most one `other` operand.
+
+    If `reflected`, the other operand comes first.
+    """
     if type(other) is ndarray:
         storage = (
             tape.produce(call, other, x, b"") if reflected else tape.produce(call, x, other, b"")
@@ -171,10 +185,10 @@ def record_new(
     return result
 
 
-def _record_apart(
+def _record_via_temporary(
     call: ElementCall, tape: Tape, arrays: Sequence[ndarray], constants: bytes, out: ndarray
 ) -> ndarray:
-    """The result goes to a new array, and from there to `out`."""
+    """Compute the result into a new array, and copy that to `out`."""
     apart = calls.retargeted(call)
     result = new_array(apart.target, tape)
     tape.record(apart, [result, *arrays], constants)
@@ -186,14 +200,14 @@ def compute(
     function: Any, operands: Sequence[Any], out: Any = None, options: tuple[Any, ...] = ()
 ) -> ndarray | None:
     """`function` is a ufunc with one result, or `np.where`."""
-    if must_report() or all_slight([*operands, out]):
+    if must_report() or all_suit_numpy([*operands, out]):
         return None
     target = None
     if out is not None:
         if type(out) is not ndarray or out._storage is WHOLE:
             return None
         target = with_form(out)
-    taken = list(map(_taken, operands))
+    taken = list(map(_as_operand, operands))
     if any(x is None for x in taken):
         return None
     form: Form | None = None if target is None else target._form
@@ -201,9 +215,9 @@ def compute(
     if call is None:
         return None
     tape = tape_of(taken) if target is None else target._storage.tape
-    brought = [_brought(x, tape) for x in taken]
+    brought = [_on_tape_device(x, tape) for x in taken]
     if not all(map(operator.is_, taken, brought)):
-        # The result keeps the layout that the operands' own would give it.
+        # Keep the layout that the original operands would have given the result.
         call = calls.elementwise(function, call.target, options, *map(_kind, brought))
     tape.small_writes = 0
     result = record(call, tape, brought, target)
@@ -217,7 +231,7 @@ def assign(out: ndarray, value: Any) -> bool:
     itself = type(value) is ndarray and value._storage is storage and value._form is out._form
     if itself and value._offset == out._offset and out._form.writeable:
         return True
-    if is_slight(tape, out._form.nbytes):
+    if suits_numpy(tape, out._form.nbytes):
         tape.small_writes += 1
         waiting = storage.slot >= 0 or (type(value) is ndarray and value._storage.written)
         if not waiting or tape.small_writes > _MOST_SMALL_WRITES:
@@ -238,7 +252,7 @@ def assign(out: ndarray, value: Any) -> bool:
         if not depth and (call := calls.assignment(form, form.dtype.type)) is not None:
             return record(call, tape, (converted[()],), out) is not None
         value = converted
-    value = _taken(value)
+    value = _as_operand(value)
     if value is None or (must_report() and value.dtype != out.dtype):
         return False
     if calls.assignment(out._form, _kind(value)) is None:
@@ -249,5 +263,5 @@ def assign(out: ndarray, value: Any) -> bool:
     if large and (value.shape, value.dtype) == (form.shape, form.dtype) and value.flags.forc:
         tape.write(out, np.require(value, requirements="A"))
         return True
-    value = _brought(value, tape)
+    value = _on_tape_device(value, tape)
     return record(calls.assignment(out._form, _kind(value)), tape, [value], out) is not None

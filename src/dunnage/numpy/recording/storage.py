@@ -25,12 +25,15 @@ class Loan:
 
 
 class Storage:
-    """It was made for an array of `form`, and gets `memory` when a kernel first needs that.
+    """The memory of an array of `form` and of its views. `memory` is allocated when first needed.
 
-    `root` is that array as NumPy's, if it is on the host and no statement about it waits. Otherwise
-    `slot` may be its number on the `tape`, where its offsets count from `anchor`. It is `written`
-    if such a statement changes it, and `fixed` if one changes most of it. `loans` is None if other
-    code has not had its memory, and empty if none has it now.
+    On the host, while no statement about it is pending, `root` may hold that array as a NumPy
+    array. While one is pending, `slot` is the storage's number on the `tape`, and the statements'
+    offsets count from `anchor`. It is `written` if a pending statement changes it, and `fixed` if
+    one changes more than half of it.
+
+    `loans` tracks the other code that shares the memory. It is None if there has been none, and
+    empty if all loans have ended.
     """
 
     __slots__ = (
@@ -61,7 +64,7 @@ class Storage:
             raise kind(f"this array's values could not be computed: {cause}")
 
     def bytes(self, keep: object = None) -> NDArray[np.uint8]:
-        """All of its memory. While NumPy has this or a view of it, that memory stays in place."""
+        """All of its memory. The memory cannot move while this array or a view of it is alive."""
         memory = self.memory
         assert memory is not None
         return array_at(memory.address, (self.nbytes,), (1,), _BYTE, True, keep or memory)

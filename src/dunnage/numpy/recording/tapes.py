@@ -12,26 +12,30 @@ from ..fusion import ElementCall, FusionPlan, Statement, plan_for
 from .jobs import Job, Line, bound, states_of
 from .storage import Storage, over
 
-# A loop that reads no value runs in batches of about half this many statements.
+# A loop that never reads a value runs in batches of about half this many statements.
 MOST_STATEMENTS = 1024
-# A larger array may be too large for the device, which must be found out at its line.
+# A larger array may not fit on the device, so it is checked at the line that creates it.
 SURELY_FITS = 1 << 30
 blank = object.__new__
-# Small arrays are copied when a statement takes them. Their copies may add up to this.
+# The most memory that pending statements may hold in copies of operands, or in NumPy's results.
 MOST_HELD_BYTES = 16 << 20
-# An operand of up to this size travels to all ranks with the commands.
+# An operand of up to this size is sent to all ranks along with the commands.
 REPLICATED_BYTES = 256 << 10
-# In statements: what one plan costs beside them, how many may be planned in vain, and the pause.
+# All counted in statements: the fixed cost of making a plan, how much replanning starts a pause,
+# and how long the pause lasts.
 _PLAN_COST, _MOST_REPLANNED, _PAUSE = 100, 2400, 20_000
 
 
 class Tape:
-    """Statements name their storages by number. So one that the program has dropped is known by
-    its reference count, and need never be stored."""
+    """The pending statements of one device.
+
+    They refer to storages by number. So a storage's reference count shows whether the program has
+    dropped it, and its values then need not be stored.
+    """
 
     def __init__(self, device: str, gpu: Gpu | None, *, split: bool = False) -> None:
         self.device, self.gpu, self.split = device, gpu, split
-        # Whether NumPy cannot reach its arrays' memory.
+        # Whether its arrays' memory is out of NumPy's reach.
         self.remote = split or gpu is not None
         self.arena = Arena(self.gpu)
         self.lock = threading.RLock()
@@ -41,29 +45,29 @@ class Tape:
         self.lines: dict[int, Line] = {}
         self.storages: list[Storage] = []
         self.job: Job | None = None
-        # Bytes of small arrays' copies, and small assignments since the last large statement.
+        # The bytes of operands' copies, and the small assignments since the last large statement.
         self.copied = self.small_writes = 0
         # Bytes of NumPy's results, which waiting statements may hold after the program drops them.
         self.adopted = 0
-        # Whether other code has memory that a statement uses, so that it must run at its line.
+        # Whether a statement uses memory that other code shares, and so must run at once.
         self.shared = False
-        # A loop whose slices change their lengths needs a new plan for each pass, which takes
-        # longer than NumPy does on arrays of middling size. So that many operations are then left
-        # to NumPy.
+        # A loop whose slices change length needs a new plan on every pass. For medium-sized arrays
+        # that is slower than NumPy, so the next `pause` operations on them are left to NumPy.
         self.pause = self._replanned = 0
         self.has_worked = False
         _tapes.append(self)
 
     def room(self) -> int:
-        """No larger array can fit."""
+        """An upper bound on the size of an array that fits, in bytes."""
         if self.gpu is not None:
             return self.gpu.free_bytes()
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
     def record(self, call: ElementCall, arrays: Sequence[Any], constants: bytes) -> None:
-        """`arrays` are the target and then the operands, which all lie on this device.
+        """`arrays` are the target and then the operands, which are all on this device.
 
-        A signal's handler may use the tape at any call or loop in here. Then this starts again.
+        A signal handler may use the tape at any call or loop in here. If one does, this starts
+        again.
         """
         with self.lock:
             if self.job is not None:
@@ -100,12 +104,12 @@ class Tape:
             elif self.copied > MOST_HELD_BYTES:
                 self.flush()
             elif len(statements) > MOST_STATEMENTS and self._run_some(MOST_STATEMENTS):
-                # Later statements must not take the storages that failed for sound.
+                # Flush the rest, so that later statements see which storages have failed.
                 self.flush()
 
     def produce(self, call: ElementCall, x: Any, y: Any, constants: bytes) -> Storage | None:
-        """`record` for most statements: into a new storage, from one or two that are on the
-        tape."""
+        """The fast path of `record`: into a new storage, from one or two operands that are already
+        on the tape. Returns None if it does not apply."""
         first, target = x._storage, call.target
         second = first if y is None else y._storage
         if first.slot < 0 or second.slot < 0 or listeners or target.nbytes > SURELY_FITS:
@@ -117,7 +121,7 @@ class Tape:
         with self.lock:
             storages = self.storages
             count, slot = len(self.statements), len(storages)
-            # Nothing from here to the end of the block lets a signal's handler run.
+            # No signal handler can run between here and the end of the block.
             usual = first.slot >= 0 and second.slot >= 0 and self.job is None
             if (
                 not usual
@@ -144,7 +148,7 @@ class Tape:
         storage.loans = storage.loans or None
 
     def settle(self, storage: Storage, *, writing: bool = True) -> None:
-        """Give it its memory and its values. On a GPU, they are only queued."""
+        """Allocate the storage and compute its values. On a GPU, the work is only queued."""
         with self.lock:
             if storage.slot >= 0 and (writing or storage.written or storage.memory is None):
                 self.flush()
@@ -164,7 +168,7 @@ class Tape:
         return failed
 
     def before_allocating(self) -> None:
-        """Let go of dropped arrays, before another library makes a new one."""
+        """Release the arrays that the program has dropped, before another library allocates one."""
         if self.adopted > MOST_HELD_BYTES:
             self.flush()
 
@@ -206,7 +210,7 @@ class Tape:
                 self.pause, self._replanned = _PAUSE, 0
 
     def _give_up(self, failed: set[int], error: Exception) -> list[Storage]:
-        """Drop the statements about these storages, and all that would take their results."""
+        """Drop the statements that use these storages, and all that depend on their results."""
         with uninterrupted():
             kept = []
             for n, statement in enumerate(self.statements):

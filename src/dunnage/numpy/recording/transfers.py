@@ -1,4 +1,4 @@
-"""Arrays' values between NumPy and a device."""
+"""Copying arrays' values between NumPy and a device."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from .settings import HOST, settings
 from .storage import Storage, over
 from .tapes import Tape
 
-# A copy of up to this size is kept until the GPU has it. For a larger one, the host waits.
+# Up to this size, an upload is asynchronous, from a copy. For a larger one, the host waits.
 _SMALL_BYTES = 1 << 20
 
 
 def uploaded(plain: NDArray[Any], tape: Any, *, as_operand: bool = False) -> ndarray:
-    """A copy on a device, with its axes in the same order in memory. An operand is only read."""
+    """A copy on a device, with the same axis order in memory. `as_operand` promises no writes."""
     if tape.split:
         dense = plain if form_like(plain).is_dense and plain.flags.aligned else plain.copy("K")
         return tape.upload(dense, as_operand=as_operand)  # type: ignore[no-any-return]
@@ -38,7 +38,7 @@ def uploaded(plain: NDArray[Any], tape: Any, *, as_operand: bool = False) -> nda
 
 
 def adopted(plain: Any, tape: Tape | None = None, *, shared: bool = False) -> Any:
-    """Our array for one that NumPy has made. Unless it is `shared`, nothing else has its memory."""
+    """Our array for a NumPy result. Unless it is `shared`, nothing else refers to its memory."""
     if not is_supported(plain):
         return plain
     if plain.nbytes < settings.split_bytes:
@@ -88,7 +88,7 @@ def copy_out(storage: Storage, offset: int, nbytes: int, address: int) -> None:
     memory = storage.memory
     assert memory is not None
     gpu, copy = tape.gpu, [tape.gpu.prepare_copy(address, memory.address + offset, nbytes)]
-    # Not `finish`, which holds signals back, and for that takes longer than reading one value does.
+    # `gpu.finish` would hold signals back, which takes longer than reading one value.
     try:
         gpu.submit(copy, LEGACY_STREAM)
     finally:
@@ -97,7 +97,7 @@ def copy_out(storage: Storage, offset: int, nbytes: int, address: int) -> None:
 
 
 def readable(array: ndarray) -> NDArray[Any]:
-    """Its values, to be read right now."""
+    """Its values as a NumPy array, which is only valid for immediate reading."""
     return on_host(array) if array._storage.tape is HOST else downloaded(array)
 
 

@@ -1,4 +1,7 @@
-"""Choosing who runs each loop's indices, and where its new arrays lie: where its operands do."""
+"""Choosing which parts run each loop's indices, and placing new arrays to match their operands.
+
+A loop's share is the distribution of its indices over the parts.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,7 +30,7 @@ from .placements import (
 )
 from .reaches import covered_axes, margins_for, reach_of, share_for
 
-# So many partial results meet on one part at each level of a tree.
+# The number of partial results that one part combines, at each level of a reduction tree.
 _FAN_IN = 16
 _USUAL_MARGIN = 8
 
@@ -38,8 +41,11 @@ def usual_placement(form: Form, parts: Parts, split_bytes: int) -> BlockPlacemen
 
 
 class Aligning:
-    """A base with no placement yet is new. One whose blocks do not suit is copied into a further
-    base, which is then its `latest`."""
+    """Turns loops into tasks, and gives each new base a placement.
+
+    If a base's placement does not suit a loop, it is copied into an extra base. `latest` maps each
+    base to its newest copy.
+    """
 
     def __init__(
         self, roots: Sequence[tuple[Form, BlockPlacement | None]], parts: Parts, split_bytes: int
@@ -55,7 +61,10 @@ class Aligning:
         self._expected: dict[Ints, Distribution] = {}
 
     def wall_of(self, view: StorageView) -> object:
-        """The parts that have some of it, unless all of its base's do."""
+        """A key for the parts that hold the view.
+
+        None if every part that holds the base has some.
+        """
         placement = self.placements[view.base] or self._usual(view.base)
         reach = reach_of(
             Access(view.base, view.offset, view.strides, view.code), view.shape, placement
@@ -65,12 +74,12 @@ class Aligning:
             view
             if share is None
             else None
-            if _busy(share) == _busy(placement.distribution)
+            if _nonempty_blocks(share) == _nonempty_blocks(placement.distribution)
             else share
         )
 
     def expect(self, loop: FusedLoop) -> None:
-        """A temporary is best cut like the old array that it goes into."""
+        """Note the share of a loop that writes an existing array, so its temporaries can match."""
         stores = range(loop.loads, loop.loads + len(loop.results))
         old = [n for n in stores if self.placements[loop.accesses[n].base] is not None]
         for _, share, _ in self._candidates(loop, old, ()):
@@ -98,7 +107,7 @@ class Aligning:
         loop, self._statement = self._renamed(loop), statement
         for load in loop.accesses[: loop.loads]:
             self.placement(load.base)
-        loop, share, chosen = self._shared(loop)
+        loop, share, chosen = self._choose_share(loop)
         stores = loop.accesses[loop.loads :][: len(loop.results)]
         for store in stores:
             if self.placements[store.base] is None:
@@ -127,8 +136,11 @@ class Aligning:
         for each, own_share in later:
             self._finish(each, own_share, chosen, ())
 
-    def _shared(self, loop: FusedLoop) -> tuple[FusedLoop, Distribution, bool]:
-        """The loop with axes that suit, its share, and whether that comes from a chosen one."""
+    def _choose_share(self, loop: FusedLoop) -> tuple[FusedLoop, Distribution, bool]:
+        """The loop, its share, and whether that follows a `chosen` distribution.
+
+        The loop's axes may be rearranged.
+        """
         stores = loop.accesses[loop.loads :][: len(loop.results)]
         for store in stores:
             small = self._forms[store.base].nbytes < self._split_bytes
@@ -147,7 +159,7 @@ class Aligning:
             expected, first = self._expected.get(loop.shape), equals[0][1]
             if len(equals) > 1 and expected and _are_near(expected, first):
                 return loop, expected, equals[0][2]
-            # Of a stencil's shifted slices, that in the middle.
+            # Of a stencil's shifted slices, follow the middle one.
             return sorted(equals, key=lambda each: sum(map(sum, each[1].edges)))[len(equals) // 2]
         for n, store in enumerate(stores, loop.loads):
             self.placement(store.base)
@@ -178,7 +190,10 @@ class Aligning:
         return covered_axes(reach_of(access, shape, root), shape, root.distribution.shape)
 
     def _derived(self, access: Access, share: Distribution, chosen: bool) -> BlockPlacement:
-        """For a base that the access covers. Along a sum's axes, the first blocks get it."""
+        """A placement that follows the share, for a base that the access covers.
+
+        Along reduced axes, the owners of the first non-empty blocks get it.
+        """
         usual, axes = self._usual(access.base), self._axes(access, share.shape)
         if axes is None or self._forms[access.base].nbytes < self._split_bytes:
             return usual
@@ -204,7 +219,7 @@ class Aligning:
         return GHOSTS if any(margins) else OWN
 
     def _bring(self, load: Access, loop: FusedLoop, share: Distribution, chosen: bool) -> None:
-        """Give an operand the margins that it needs, or for good a distribution that was chosen."""
+        """Give an operand the margins that it needs, or move it to a `chosen` distribution."""
         base, old = load.base, self.placements[load.base]
         if (margins := self._margins(load, share)) is not None:
             new = old._replace(margins=tuple(map(max, margins, old.margins)))
@@ -230,7 +245,10 @@ class Aligning:
         share: Distribution,
         chosen: bool,
     ) -> tuple[Access, list[tuple[FusedLoop, Distribution]]]:
-        """Where a part puts its sums. Unless those are the results, a further loop goes on."""
+        """The access to which each part writes its sums.
+
+        If those are only partial results, also the loop that combines them, with its share.
+        """
         if self.placements[target.base] is None:
             self.placements[target.base] = self._derived(target, share, chosen)
             self.fixed.add(target.base)
@@ -240,7 +258,7 @@ class Aligning:
         own = reach and share_for(reach, blocks.shape, placement.distribution)
         if own and all(blocks.shape[n] == 1 for n in axes) and _same_blocks(own, blocks):
             return target, []
-        # Their order in memory is the loop's, but for the reduced axes, which come first.
+        # Partial results are laid out in the loop's axis order, but with the reduced axes first.
         code, order = Accumulator(name, code).partial_code, memory_order(loop.reduced)
         form = dense_form(blocks.shape, np.dtype(code), order)
         base = self._new_base(placement_of(form, blocks), form)
@@ -259,10 +277,10 @@ class Aligning:
 
 def _rating(candidate: tuple[FusedLoop, Distribution, bool]) -> tuple[bool, int]:
     _, share, chosen = candidate
-    return chosen, _busy(share)
+    return chosen, _nonempty_blocks(share)
 
 
-def _busy(share: Distribution) -> int:
+def _nonempty_blocks(share: Distribution) -> int:
     return math.prod(len(filled(share, axis)) for axis in share.axes)
 
 
@@ -289,7 +307,8 @@ def _same_blocks(first: Distribution, second: Distribution) -> bool:
 
 
 def _grouped(blocks: Distribution, axes: Sequence[int]) -> Distribution:
-    """A share in which the first of each few blocks along these axes takes them all."""
+    """The share for one level of a reduction tree: along these axes, the owner of the first block
+    in each group of up to `_FAN_IN` takes the whole group."""
     edges, places, room = edges_of(blocks), {}, _FAN_IN
     for axis in reversed([axis for axis in blocks.axes if axis in axes]):
         length = blocks.shape[axis]
@@ -301,10 +320,11 @@ def _grouped(blocks: Distribution, axes: Sequence[int]) -> Distribution:
 def _following(
     loop: FusedLoop, number: int, placement: BlockPlacement, free: Sequence[int]
 ) -> FusedLoop:
-    """The same work, on axes that run forwards along one access's base, and end with its rows."""
+    """An equivalent loop, in which the `free` axes run forwards through the base of access
+    `number`, and are split where that base's rows end."""
     steps = dense_strides(placement.distribution.shape, placement.itemsize)
     jumping = {jump[0] for access in loop.accesses for jump in access.jumps}
-    # For each new axis: the old one, its length, and how many old steps it takes.
+    # For each new axis: the old axis, the new length, and how many old steps make one new step.
     axes, offsets = [], [access.offset for access in loop.accesses]
     for axis, length in enumerate(loop.shape):
         stride, factor, own = loop.accesses[number].strides[axis], 1, []

@@ -1,6 +1,6 @@
-"""Keeping the statements whose offsets move from step to step out of the others' plan.
+"""Keeping statements whose offsets change from step to step out of the others' plan.
 
-Such as `history[t] = u`. Another offset may mean other ranks, and so needs a plan of its own.
+An example is `history[t] = u`. A new offset may involve other ranks, and so needs a new plan.
 """
 
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 from ...packing import Cache
 from ..fusion import Statement
 
-# Where a base's state has its anchor.
+# The position of the anchor in a base's state.
 _ANCHOR = 2
-# Such statements that follow each other within this distance are planned together.
+# Drifting statements within this distance of each other are planned together.
 _NEAR = 8
 
 
 class Drifts:
     def __init__(self) -> None:
-        # For some statements: their bases' last states, and the bases whose anchors have moved.
+        # For each sequence of statements: its bases' last states, and which anchors have moved.
         self._known = Cache(256)
 
     def steadied(

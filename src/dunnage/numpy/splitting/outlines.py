@@ -1,6 +1,6 @@
 """What all parts must know of a plan: who runs which indices of each loop, and where bases lie.
 
-Rank 0 works it out once. Its size does not depend on the arrays', and it lists no messages.
+Rank 0 works it out once. It lists no messages, and its size does not depend on the arrays' sizes.
 """
 
 import math
@@ -23,17 +23,18 @@ from .placements import BlockPlacement, Parts, bounds_of, dense_strides
 from .reaches import reach_of
 from .regions import is_separable
 
-# An access finds its elements in the part's block, or also in its margins. Or they are copied
-# into a buffer before the loop, or out of one afterwards. A plain copy needs no buffer or kernel.
+# The ways in which an access gets its elements. OWN: they are in the part's block. GHOSTS: some are
+# in its margins. BUFFERED: they are copied into a buffer before the loop, or out of one afterwards.
+# DIRECT: the loop is a plain copy, which the exchange does with no buffer or kernel.
 OWN, GHOSTS, BUFFERED, DIRECT = range(4)
-# A part may fetch this much into buffers earlier than it needs to.
+# A part may prefetch this many bytes into buffers, in an earlier exchange than necessary.
 _EARLY_BYTES = 4 << 20
 
 
 class Task(NamedTuple):
-    """A loop, and a way for each access. The `moved` bases need a new buffer for their results.
+    """A loop, its share, and a way for each access. The `moved` bases are written to a new buffer.
 
-    What it needs of other parts comes in the exchange before the task numbered `fetched`.
+    What it needs from other parts arrives in the exchange before the task numbered `fetched`.
     """
 
     loop: FusedLoop
@@ -45,7 +46,7 @@ class Task(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """The bases that are `given` have blocks, and those that are `kept` have some afterwards."""
+    """The `given` bases have blocks before the plan runs, and the `kept` ones after it."""
 
     parts: Parts
     tasks: Sequence[Task]
@@ -58,7 +59,7 @@ class Outline(NamedTuple):
 def check_size(
     loop: FusedLoop, placements: Sequence[BlockPlacement], ways: Ints, parts: Parts
 ) -> None:
-    """No part may find that its piece of a loop is too large for one kernel."""
+    """Raise TooLargeError if any part's piece of the loop could be too large for one kernel."""
     checked_jumps(loop)
     walks = {
         (a.strides, a.jumps, placements[a.base] if way < BUFFERED else a.code): 2 * len(a.jumps)
@@ -76,7 +77,7 @@ def _whole(base: int, placement: BlockPlacement) -> StorageView:
 
 
 def _view(access: Access, shape: Ints, placement: BlockPlacement) -> StorageView:
-    """Its elements, or some more."""
+    """A view that contains the access's elements, and perhaps more."""
     if not access.jumps:
         return StorageView(access.base, access.offset, shape, access.strides, access.code)
     if (reach := reach_of(access, shape, placement)) is None:
@@ -124,13 +125,13 @@ def with_exchanges(tasks: Sequence[Task], placements: Sequence[BlockPlacement]) 
             task = task._replace(fetched=latest)
         for view in views[loop.loads :]:
             own = written.setdefault(view.base, [])
-            # So many that comparing with each would take long.
+            # With too many writes to compare one by one, the whole base counts as written.
             own[:] = [*own, view] if len(own) < 32 else [_whole(view.base, placements[view.base])]
         yield task
 
 
 def copy_loop(placement: BlockPlacement, source: int, target: int) -> FusedLoop:
-    """Of a whole base."""
+    """A loop that copies a whole base."""
     code = "c16" if placement.itemsize == 16 else f"u{placement.itemsize}"
     shape = placement.distribution.shape
     accesses = (

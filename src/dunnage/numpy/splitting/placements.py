@@ -14,15 +14,16 @@ from ..forms import Form, Ints, memory_order
 
 Box = tuple[range, ...]
 
-# The owner of a small operand of which each part has a copy.
+# Stands for the owner of a small operand that is replicated on every part.
 EVERY_PART = -1
 _MOST_SPLIT_AXES = 4
 
 
 class Parts(NamedTuple):
-    """Each rank has the `devices`, as the user wrote them, with these `weights`.
+    """Every rank has the `devices`, as the user wrote them, with these `weights`.
 
-    One more part, the `script`, stands for plain NumPy arrays on rank 0.
+    One extra part, numbered `script`, stands for the plain NumPy arrays on rank 0. So `script` is
+    also the number of real parts.
     """
 
     ranks: int
@@ -42,10 +43,10 @@ class Parts(NamedTuple):
 
 
 class BlockPlacement(NamedTuple):
-    """A storage's blocks, with its axes in their order in memory.
+    """How a storage is split into blocks. The axes are in memory order.
 
-    Each block has `margins` for ghosts, on both sides. A `chosen` distribution was asked for, as
-    by an FFT, so other arrays give way to it.
+    Each block has `margins` for ghosts on both sides. A `chosen` distribution was explicitly asked
+    for, as by an FFT, so other arrays are redistributed to match it.
     """
 
     distribution: Distribution
@@ -54,7 +55,7 @@ class BlockPlacement(NamedTuple):
     chosen: bool = False
 
     def frame(self, part: int) -> Box | None:
-        """The points that a part has room for."""
+        """A part's block together with its margins."""
         box = box_of(self.distribution, part)
         if box is None:
             return None
@@ -66,7 +67,7 @@ class BlockPlacement(NamedTuple):
 
 
 def placement_of(form: Form, distribution: Distribution, *, chosen: bool = False) -> BlockPlacement:
-    """For a new array of that form. The distribution has its axes in their usual order."""
+    """The placement of a new array. `distribution` has the array's axis order, not memory order."""
     order = memory_order(form.strides)
     return BlockPlacement(
         permuted(distribution, order), form.dtype.itemsize, (0,) * len(order), chosen
@@ -78,16 +79,19 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> Ints:
 
 
 @lru_cache(maxsize=4096)
-def _shared(distribution: Distribution) -> Distribution:
+def _interned(distribution: Distribution) -> Distribution:
     return distribution
 
 
 def cut_at(shape: Ints, edges: Mapping[int, Sequence[int]], owners: Sequence[int]) -> Distribution:
-    """`edges` has the split axes, in the order in which the owners count them."""
+    """`edges` has the cuts along each split axis.
+
+    `owners` is in C order over those axes, as listed.
+    """
     cuts = {axis: each for axis, each in edges.items() if len(each) > 2}
     run = range(owners[0], owners[0] + len(owners))
     owners = run if owners[-1] == run[-1] else tuple(owners)
-    return _shared(Distribution.cut_at(shape, tuple(cuts), list(cuts.values()), owners))
+    return _interned(Distribution.cut_at(shape, tuple(cuts), list(cuts.values()), owners))
 
 
 def edges_of(distribution: Distribution) -> dict[int, Sequence[int]]:
@@ -100,13 +104,13 @@ def whole(shape: Ints, part: int = 0) -> Distribution:
 
 @lru_cache(maxsize=4096)
 def permuted(distribution: Distribution, order: Ints) -> Distribution:
-    """As `transpose` orders the axes."""
+    """The distribution with its axes reordered, as by `transpose`."""
     edges = {order.index(axis): each for axis, each in edges_of(distribution).items()}
     return cut_at(tuple(distribution.shape[n] for n in order), edges, distribution.owners)
 
 
 def picked(distribution: Distribution, places: dict[int, Any]) -> list[int]:
-    """The owners of the blocks at some places along some axes."""
+    """The owners of the blocks at the given grid positions along some axes."""
     owners = np.reshape(distribution.owners, distribution.grid)
     for at, axis in enumerate(distribution.axes):
         if axis in places:
@@ -115,13 +119,13 @@ def picked(distribution: Distribution, places: dict[int, Any]) -> list[int]:
 
 
 def filled(distribution: Distribution, axis: int) -> list[int]:
-    """The places of the blocks that have points along an axis."""
+    """The grid positions along an axis at which the blocks are not empty."""
     edges = edges_of(distribution).get(axis, (0, 1))
     return np.flatnonzero(np.diff(edges)).tolist()
 
 
 def counted(distribution: Distribution, axes: Sequence[int]) -> Distribution:
-    """For an array with one point for each block along these axes, unless that is empty."""
+    """The distribution of an array that has one point for each non-empty block along these axes."""
     edges, shape = edges_of(distribution), list(distribution.shape)
     for axis in axes:
         steps = np.diff(edges.get(axis, (0, 1))) > 0
@@ -132,7 +136,7 @@ def counted(distribution: Distribution, axes: Sequence[int]) -> Distribution:
 
 @lru_cache(maxsize=1024)
 def spread(shape: Ints, parts: Parts, axes: Ints | None = None) -> Distribution:
-    """Blocks with little surface, which are cut only along `axes`."""
+    """A distribution over all parts whose blocks have little surface. Only `axes` may be cut."""
     # Rounded, so that an array and its interior are cut alike.
     lengths = [2 ** round(math.log2(n or 1)) for n in shape]
     longest = sorted(range(len(shape)) if axes is None else axes, key=lambda n: -lengths[n])

@@ -15,8 +15,11 @@ _MOST_MARGINS = 1024
 
 
 class Margins(dict[Distribution, Ints]):
-    """The widest that each distribution has needed. New arrays get those, since a later plan would
-    otherwise have to copy them. Plans are good until the `generation` changes."""
+    """The widest margins that each distribution has needed so far.
+
+    New arrays get these, since a later plan would otherwise have to copy them. Cached plans are
+    valid until the `generation` changes.
+    """
 
     generation = 0
 
@@ -36,9 +39,9 @@ margins = Margins()
 
 
 class Setting(NamedTuple):
-    """`roots` has each base's form, and its placement if it has one or is to get one.
+    """`roots` has each base's form, and its placement if that is already decided.
 
-    A plan for one `copy` leaves its source as it lies, since the caller may count on that.
+    A plan for a single `copy` never redistributes its source, since the caller may rely on that.
     """
 
     parts: Parts
@@ -49,10 +52,10 @@ class Setting(NamedTuple):
 
 
 class SplitPlan(Fusion):
-    """The bases in `given` have blocks. Those in `moved` get the placements in `results`.
+    """The bases in `given` already have blocks. Those in `moved` get the placements in `results`,
+    and those in `written_bases` get new values or new blocks.
 
-    Those in `written_bases` have new values or new blocks.
-    Once the ranks have its outline, `handle` names what they have made of that.
+    Once the ranks have loaded the outline, `handle` names their loaded plan.
     """
 
     def __init__(
@@ -87,7 +90,7 @@ class SplitPlan(Fusion):
         self.written_bases = [
             n for n in alive if aligning.latest[n] in stored or n not in self.given
         ]
-        # The parts keep lists for an access that runs across rows.
+        # An access that runs across rows makes the parts keep index lists, which take memory.
         listed = any(
             reach_of(a, task.loop.shape, placements[a.base]) is None
             for task in tasks

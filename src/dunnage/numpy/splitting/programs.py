@@ -23,10 +23,11 @@ Transfer = tuple[End, End]
 
 
 class PartProgram:
-    """Its stages are numbered: for each task an exchange before it, its loop, and one after it.
+    """Task n has three stages: the exchange before it (3n), its loop (3n + 1), and the exchange
+    after it (3n + 2).
 
-    Making it lists the `transfers` that it asks for, by their stages. Once it knows which of its
-    bases the others ask for too, `finish` gives it buffers and kernels.
+    The constructor lists the `transfers` that this part asks for, by stage. Once the other parts'
+    requests are known too, `finish` assigns buffers and chooses kernels.
     """
 
     def __init__(self, outline: Outline, part: int, gpu: Gpu | None) -> None:
@@ -60,12 +61,15 @@ class PartProgram:
                 self.transfers[stage].append(ends if n < loop.loads else ends[::-1])
             accesses.append(Access(base, 0, here.strides, access.code))
         if DIRECT not in task.ways:
-            # A part's sums fill its block, wherever that lies among the partial results.
+            # A part's sums start at the beginning of its own block of the partial results.
             for n in range(-len(loop.sums), 0):
                 accesses[n] = accesses[n]._replace(offset=0)
             own = loop._replace(shape=tuple(map(len, box)), accesses=tuple(accesses))
             stores = (a for a in reversed(accesses[loop.loads :]) if a.base in task.moved)
-            self._loops[3 * number + 1] = _tidied(own), {a.base: _rising(a, own) for a in stores}
+            self._loops[3 * number + 1] = (
+                _squeezed(own),
+                {a.base: _forward_view(a, own) for a in stores},
+            )
 
     def _within_block(self, access: Access, task: Task, box: Box, stage: int | None) -> Access:
         placement = self._outline.placements[access.base]
@@ -86,14 +90,14 @@ class PartProgram:
             pieces = boxes(reach, box, placement, here)
         else:
             pieces = runs(access, box, placement)
-        # Of a small operand, this part has its own copy.
+        # A replicated operand is read from this part's own copy.
         return ((owner if owner >= 0 else self.part, *regions) for owner, *regions in pieces)  # type: ignore[misc]
 
     def finish(self, exchanged: dict[int, set[int]]) -> None:
-        """`exchanged` has the bases that each exchange touches here.
+        """`exchanged` has the bases that each exchange touches on this part.
 
-        The words are the constants, the addresses of the `given` bases, and those of new buffers
-        of `sizes` bytes. `words` has each base's, in each exchange and after the last stage.
+        The words are the constants, the addresses of the `given` bases, and those of new buffers of
+        `sizes` bytes. `words` has each base's word, for each exchange and after the last stage.
         """
         outline, sizes = self._outline, self._sizes
         given, kept = ({n for n in each if sizes[n]} for each in (outline.given, outline.kept))
@@ -126,15 +130,15 @@ class PartProgram:
         return self._target.program([each for stage in stages for each in self.launches[stage]])
 
 
-def _tidied(loop: FusedLoop) -> FusedLoop:
-    """With no axis of one element, but for one that a sum needs."""
+def _squeezed(loop: FusedLoop) -> FusedLoop:
+    """The loop without its axes of length 1, except that a sum keeps one reduced axis."""
     axes = [axis for axis, length in enumerate(loop.shape) if length > 1]
     if loop.sums and not any(loop.reduced[axis] for axis in axes):
         axes.insert(0, loop.reduced.index(True))
     return loop.with_axes(axes).merged()
 
 
-def _rising(store: Access, loop: FusedLoop) -> StorageView:
+def _forward_view(store: Access, loop: FusedLoop) -> StorageView:
     pairs = list(zip(loop.shape, store.strides, strict=True))
     offset = store.offset + sum(min(stride, 0) * (length - 1) for length, stride in pairs)
     return StorageView(store.base, offset, loop.shape, tuple(abs(s) for _, s in pairs), store.code)

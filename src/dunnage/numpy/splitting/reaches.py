@@ -24,9 +24,10 @@ from .placements import (
 
 
 class Footprint(NamedTuple):
-    """The index along each axis of an array is its start, plus its lines at the loop's indices.
+    """The points that an access reaches.
 
-    The last axis counts the bytes within an element.
+    The index along each of the array's axes is its start, plus its lines evaluated at the loop's
+    indices. An extra last axis counts the bytes within an element.
     """
 
     starts: Ints
@@ -34,7 +35,7 @@ class Footprint(NamedTuple):
     code: str
 
     def ends(self, axis: int, starts: Any, stops: Any) -> tuple[Any, Any]:
-        """The least and the greatest index for boxes of the loop, if nothing jumped."""
+        """The smallest and the largest index for boxes of the loop, ignoring jumps."""
         low = high = self.starts[axis]
         for n, _, step, _ in self.lines[axis]:
             ends = step * starts[n], step * (stops[n] - 1)
@@ -42,7 +43,7 @@ class Footprint(NamedTuple):
         return low, high
 
     def span(self, axis: int, box: Box) -> range:
-        """The indices for one box of the loop, or some more."""
+        """A range that contains the indices for one box of the loop, and perhaps more."""
         low = high = self.starts[axis]
         for line in self.lines[axis]:
             own = box[line.axis]
@@ -59,7 +60,10 @@ class Footprint(NamedTuple):
 
 
 def reach_of(access: Access, shape: Ints, placement: BlockPlacement) -> Footprint | None:
-    """None if a loop's axis runs on from the end of one row into the next, as after `ravel`."""
+    """The access's footprint.
+
+    None if a loop's axis runs across the ends of rows, as after `ravel`.
+    """
     return _reach_of(access[1:], shape, (*placement.distribution.shape, placement.itemsize))
 
 
@@ -90,7 +94,7 @@ def _reach_of(access: tuple[Any, ...], shape: Ints, sizes: Ints) -> Footprint | 
 
 @lru_cache(maxsize=8192)
 def share_for(reach: Footprint, shape: Ints, distribution: Distribution) -> Distribution | None:
-    """The loop's indices, dealt to the parts that have the points which they reach."""
+    """Distribute the loop's indices, each to the part that owns the point that it reaches."""
     edges: dict[int, Sequence[int]] = {}
     places = {}
     for axis, own in edges_of(distribution).items():
@@ -107,7 +111,7 @@ def share_for(reach: Footprint, shape: Ints, distribution: Distribution) -> Dist
 
 
 def covered_axes(reach: Footprint | None, shape: Ints, sizes: Ints) -> dict[int, int] | None:
-    """For an access to every point once, in order: the array's axis for each of the loop's."""
+    """The array's axis for each of the loop's, if the access visits each point once, in order."""
     if reach is None or any(reach.starts) or reach.lines[-1]:
         return None
     axes = {}
@@ -120,15 +124,15 @@ def covered_axes(reach: Footprint | None, shape: Ints, sizes: Ints) -> dict[int,
     return axes
 
 
-def _turns(reach: Footprint, axis: int, length: int, needed: Any, block: Any) -> Any:
-    """What to add to the indices of a roll, so that they lie around the block."""
+def _wrap_offset(reach: Footprint, axis: int, length: int, needed: Any, block: Any) -> Any:
+    """The multiple of `length` that brings a roll's unwrapped indices nearest to the block."""
     distance = block[0] + block[1] - 1 - needed[0] - needed[1]
     return (distance + length) // (2 * length) * length if reach.jumps(axis) else 0
 
 
 @lru_cache(maxsize=8192)
 def margins_for(reach: Footprint, share: Distribution, distribution: Distribution) -> Ints | None:
-    """How far any part reaches beyond its block. None if ghosts cannot serve."""
+    """How far any part reaches beyond its block. None if ghosts cannot supply the access."""
     margins = [0] * len(distribution.shape)
     if distribution.owners[0] == EVERY_PART:
         return tuple(margins)
@@ -143,7 +147,7 @@ def margins_for(reach: Footprint, share: Distribution, distribution: Distributio
         if any(by % length for by in reach.jumps(axis)):
             return None
         low, high = reach.ends(axis, starts[:, busy], stops[:, busy])
-        turns = _turns(reach, axis, length, (low, high), block)
+        turns = _wrap_offset(reach, axis, length, (low, high), block)
         margins[axis] = int(
             np.max([block[0] - low - turns, high + turns + 1 - block[1]], initial=0)
         )
@@ -154,7 +158,7 @@ def margins_for(reach: Footprint, share: Distribution, distribution: Distributio
 def localised(
     reach: Footprint, box: Box, placement: BlockPlacement, part: int
 ) -> tuple[Access, Box]:
-    """The access within a part's block and its margins, for a box of the loop. And its points."""
+    """For a box of the loop: the access within a part's block and margins, and its points."""
     distribution, frame = placement.distribution, placement.frame(part)
     block = box_of(distribution, part)
     assert frame is not None
@@ -167,7 +171,7 @@ def localised(
         if axis in distribution.axes:
             low, high = reach.ends(axis, *ends)
             own = block[axis].start, block[axis].stop
-            turns = _turns(reach, axis, distribution.shape[axis], (low, high), own)
+            turns = _wrap_offset(reach, axis, distribution.shape[axis], (low, high), own)
             index, lines = index + turns, tuple(line._replace(jumps=()) for line in lines)
             points.append(range(low + turns, high + turns + 1, reach.step(axis)))
         else:

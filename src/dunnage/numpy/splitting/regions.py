@@ -1,4 +1,4 @@
-"""The bytes that a part needs of the others' blocks: as boxes where they can be, else as runs."""
+"""The bytes that a part needs from other parts' blocks: as boxes if possible, otherwise as runs."""
 
 import math
 from bisect import bisect_right
@@ -74,14 +74,14 @@ Piece = tuple[int, Region, Region]
 
 
 def is_separable(reach: Footprint | None, placement: BlockPlacement) -> bool:
-    """Whether each block has a box of the loop's indices."""
+    """Whether the loop's indices that reach each block form boxes."""
     return reach is not None and all(len(reach.lines[n]) < 2 for n in placement.distribution.axes)
 
 
 def _stretches(
     reach: Footprint, axis: int, span: range, placement: BlockPlacement
 ) -> Iterator[range]:
-    """The parts of a loop's axis within which nothing jumps, and no owner changes."""
+    """The ranges of a loop's axis that contain no jump and no change of owner."""
     edges, at = edges_of(placement.distribution), span.start
     lines = [(n, line) for n, own in enumerate(reach.lines) for line in own if line.axis == axis]
     while at < span.stop:
@@ -96,13 +96,13 @@ def _stretches(
 
 
 def boxes(reach: Footprint, box: Box, placement: BlockPlacement, here: Strided) -> Iterator[Piece]:
-    """For a separable access. `here` has the place of the box's first index, and its strides."""
+    """The pieces of a separable access. `here` has the local offset and strides of the box."""
     distribution, sizes = (
         placement.distribution,
         (*placement.distribution.shape, placement.itemsize),
     )
     moving = {line.axis for lines in reach.lines for line in lines}
-    # Along an axis that neither side moves on, one index stands for all.
+    # Along an axis on which neither side has a stride, one index is enough.
     box = tuple(b if n in moving or here.strides[n] else b[:1] for n, b in enumerate(box))
     for part in product(*(_stretches(reach, n, span, placement) for n, span in enumerate(box))):
         indices = [
@@ -128,7 +128,7 @@ def boxes(reach: Footprint, box: Box, placement: BlockPlacement, here: Strided) 
 
 
 def packed(access: Access, box: Box) -> Strided:
-    """A buffer for an access's elements, in their own order, and with each once."""
+    """A dense buffer for an access's elements, in their memory order, without broadcast repeats."""
     jumping = {jump[0] for jump in access.jumps}
     axes = [n for n in memory_order(access.strides) if access.strides[n] or n in jumping]
     size = item_size(access.code)
@@ -138,7 +138,7 @@ def packed(access: Access, box: Box) -> Strided:
 
 
 def runs(access: Access, box: Box, placement: BlockPlacement) -> Iterator[Piece]:
-    """For any access, into its `packed` buffer."""
+    """The pieces of any access, as runs of bytes to or from its `packed` buffer."""
     here, length = packed(access, box), item_size(access.code)
     starts = np.array([access.offset])
     for n in reversed(memory_order(here.strides)):
@@ -164,7 +164,7 @@ def _cut_at_edges(starts: Any, length: int, placement: BlockPlacement) -> tuple[
     axis = max(distribution.axes)
     stride = dense_strides(distribution.shape, placement.itemsize)[axis]
     edges = np.unique(edges_of(distribution)[axis]) * stride
-    # The stretches of bytes between two edges are numbered all through the array.
+    # Number the intervals between edges consecutively through the whole array.
     period, count = edges[-1], len(edges) - 1
     first, last = (
         at // period * count + np.searchsorted(edges, at % period, "right") - 1
@@ -178,7 +178,7 @@ def _cut_at_edges(starts: Any, length: int, placement: BlockPlacement) -> tuple[
 
 
 def located(offsets: Any, placement: BlockPlacement) -> tuple[Any, Any]:
-    """The owner of each of an array's bytes, and its offset there."""
+    """For each byte offset in an array: its owner, and its offset in that owner's buffer."""
     distribution, margins = placement.distribution, placement.margins
     owners, starts, stops = bounds_of(distribution)
     if not distribution.axes:
@@ -202,8 +202,8 @@ def located(offsets: Any, placement: BlockPlacement) -> tuple[Any, Any]:
 
 
 def by_owner(owners: Any) -> Iterator[tuple[int, Any]]:
-    """Each owner, and where it stands in the list."""
-    # NumPy sorts short integers by radix.
+    """Each distinct owner, with the positions at which it occurs in `owners`."""
+    # NumPy uses a radix sort for narrow integer types.
     order = np.argsort(owners.astype(np.min_scalar_type(owners.max(initial=0))), kind="stable")
     counts = np.bincount(owners)
     ends = counts.cumsum()
@@ -212,7 +212,10 @@ def by_owner(owners: Any) -> Iterator[tuple[int, Any]]:
 
 
 def ghosts(points: Box, known: list[Box], placement: BlockPlacement, part: int) -> Iterator[Piece]:
-    """Those of the points that lie in the margins, and not in a `known` box. They join those."""
+    """The pieces for the points that lie in the margins and in no `known` box.
+
+    Adds them to `known`.
+    """
     block, frame = box_of(placement.distribution, part), placement.frame(part)
     assert block is not None
     assert frame is not None

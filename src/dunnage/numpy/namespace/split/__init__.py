@@ -1,1 +1,1 @@
-"""What kernels cannot do on split arrays, as functions on their blocks and moves between those."""
+"""Operations with no fused kernel on split arrays: functions on blocks, and redistributions."""

@@ -1,4 +1,4 @@
-"""Work along one axis: scans, and FFTs and sorting on pencils in which that axis is whole."""
+"""Work along one axis: scans, and FFTs and sorts on pencils, in which that axis is not split."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ def _like(array: ndarray, dtype: Any, shape: Ints) -> Form:
 
 
 def resized(distribution: Distribution, shape: Ints) -> Distribution:
-    """For an array that differs only along axes that are whole."""
+    """The same cuts for another shape, which differs only along axes that are not split."""
     return cut_at(shape, edges_of(distribution), distribution.owners)
 
 
@@ -32,7 +32,7 @@ def _is_whole(distribution: Distribution | None, axis: int) -> bool:
 def _pencils(
     array: ndarray, axis: int, later: Sequence[int] = (), *, chosen: bool = False
 ) -> Split:
-    """With that axis whole, and if it can be the `later` ones too."""
+    """The array, distributed so that `axis` is not split, nor if possible the `later` axes."""
     if _is_whole(distribution := distribution_of(array), axis):
         return split_as(array, distribution)
     parts, shape = array._storage.tape.parts, array.shape
@@ -47,7 +47,7 @@ def _pencils(
 
 
 def can_have_whole(array: ndarray, axis: int) -> bool:
-    """Without one part holding all of it, unless one does already."""
+    """Whether the axis can be left unsplit without gathering the whole array onto one part."""
     return array.size > array.shape[axis] or _is_whole(distribution_of(array), axis)
 
 
@@ -97,7 +97,7 @@ def mapped(
     *arguments: Any,
     **options: Any,
 ) -> Any:
-    """A new array, whose blocks are function(*blocks, ...) of sources that are cut as it is."""
+    """A new array whose blocks are function(*blocks, ...). It is distributed like the sources."""
     tape, distribution = sources[0].array._storage.tape, sources[0].distribution
     result = new_split(tape, form, resized(distribution, form.shape))
     on_blocks(_assigned, [result, *sources], function, arguments, options, written=1)

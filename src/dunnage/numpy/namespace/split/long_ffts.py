@@ -14,7 +14,7 @@ _fft = np.fft
 _INVERSE = (_fft.ifft, _fft.irfft, _fft.ihfft)
 
 
-def _turned(steps: Any, whole: int) -> Any:
+def _twiddles(steps: Any, whole: int) -> Any:
     return np.exp(steps * (-2j * math.pi / whole))
 
 
@@ -30,13 +30,13 @@ def _forward(x: Any) -> Any:
     if rows < tape.parts.script and n & n - 1:
         # Bluestein's convolution, whose length can be a power of two.
         length, numbers = 1 << (2 * n - 2).bit_length(), counting(tape, n)
-        chirp = _turned(numbers * numbers % (2 * n), 2 * n)
+        chirp = _twiddles(numbers * numbers % (2 * n), 2 * n)
         kernel = _padded(chirp.conj(), length, complex)
         kernel[length - n + 1 :] = chirp.conj()[:0:-1]
         both = _forward(_padded(x * chirp, length, complex)) * _forward(kernel)
         return (_forward(both.conj())[:n].conj() * chirp / length).astype(x.dtype, copy=False)
     matrix = transformed(x.reshape(rows, -1), [(_fft.fft, None, 0)], None)
-    matrix *= _turned(counting(tape, rows)[:, None] * counting(tape, n // rows), n)
+    matrix *= _twiddles(counting(tape, rows)[:, None] * counting(tape, n // rows), n)
     return transformed(matrix, [(_fft.fft, None, 1)], None).T.flatten()
 
 

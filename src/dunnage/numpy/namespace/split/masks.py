@@ -15,7 +15,7 @@ from ...recording.settings import settings
 from ...splitting import cut_at, spread
 from .axes import resized
 
-# With fewer rows than this for each part, the rows would be dealt too unevenly.
+# With fewer rows than this for each part, splitting by rows would be too uneven.
 _LEAST_ROWS = 8
 
 
@@ -24,13 +24,13 @@ def _count(box: Any, mask: Any) -> int:
 
 
 def are_better_routed(array: Any, mask: Any) -> bool:
-    """Whether its few values had better travel alone, than all rows to their parts."""
+    """Whether so few values are selected that routing them beats redistributing by rows."""
     own = distribution_of(array) if array._storage.tape.split else None
     return own is not None and own.axes not in ((), (0,)) and 4 * np.count_nonzero(mask) < mask.size
 
 
 def _by_rows(array: Any, mask: Any) -> tuple[Split, Split, Distribution]:
-    """Both, and the distribution of the values that the mask selects."""
+    """The array and the mask split by rows, and the distribution of the selected values."""
     parts, rest = array._storage.tape.parts, array.shape[mask.ndim :]
     if mask.ndim > 1 and len(mask) < _LEAST_ROWS * parts.script:
         array, mask = array.reshape(-1, *rest), mask.reshape(-1)
@@ -71,12 +71,15 @@ def _put(box: Any, values: Any, block: Any, mask: Any) -> None:
 
 
 def put(array: Any, mask: Any, values_for: Callable[[Any], Any]) -> bool:
-    """`array[mask] = values_for(shape)`, unless that is None. They have another storage."""
+    """`array[mask] = values_for(shape)`. Returns False if that gives None.
+
+    The values must not share the array's storage.
+    """
     rows, masks, chosen = _by_rows(array, mask)
     if (values := values_for(chosen.shape)) is None:
         return False
     if values.size:
-        # As if it were copied first.
+        # Act as if the mask were copied first.
         masks = (
             split_as(masks.array.copy(), masks.distribution)
             if mask._storage is array._storage

@@ -1,4 +1,4 @@
-"""Reading and writing through index arrays, on routes that are kept while those are unchanged."""
+"""Reading and writing through index arrays. Routes are cached until the indices change."""
 
 import hashlib
 from typing import Any
@@ -18,13 +18,13 @@ _MOST_ROUTES = 4
 
 
 def is_routable(array: ndarray) -> bool:
-    """Whether each element lies within one of its storage's, at a multiple of its size."""
+    """Whether each element is aligned to its size, and lies within one of its storage's."""
     steps = (array._storage.form.dtype.itemsize, array._offset, *array.strides)
     return not any(step % array.itemsize for step in steps)
 
 
 def in_rows(array: Any, count: int) -> Any:
-    """The array or a copy, in whose blocks the axes after the first few are whole rows."""
+    """The array or a dense copy of it, which is split only along its first `count` axes."""
     storage, form = array._storage, dense_form(array.shape, array.dtype)
     own = distribution_of(array) if array._form is storage.form is form else None
     if own is not None and all(axis < count for axis in own.axes):
@@ -34,7 +34,10 @@ def in_rows(array: Any, count: int) -> Any:
 
 
 def route_for(array: Any, selection: Any, of_rows: bool, written: Any = None) -> IndexRoute | None:
-    """For reading, or for values of the type `written`. None for a wrong key."""
+    """A route for writing values of the type `written`, or else for reading.
+
+    None for a wrong key.
+    """
     tape, names = array._storage.tape, list[Any]()
     kept = tape.routes
     for index in reversed(selection.indices):
@@ -93,7 +96,7 @@ def sums_at(size: int, offsets: Any, values: Any) -> Any:
     own = split_as(values.reshape(-1), places.distribution)
     on_blocks(_add, [sums, places, own], written=1)
     total = sums.array.sum(0, values.dtype)
-    # A sum starts from 0.0, so it has lost that sign.
+    # A sum starts from 0.0, so restore the sign where every term was -0.0.
     for part in {"f": ["real"], "c": ["real", "imag"]}.get(values.dtype.kind, []):
         terms = getattr(sums.array, part)
         getattr(total, part)[((terms == 0) & np.signbit(terms)).all(0)] = -0.0

@@ -15,7 +15,7 @@ Labels = Sequence[Hashable]
 
 
 def labels_of(function: Any, first: int, second: int, text: str = "") -> tuple[Labels, ...] | None:
-    """For operands with so many axes. None for a product that has no such labels."""
+    """The labels for operands with `first` and `second` axes. None for an unsupported `einsum`."""
     if function is np.einsum:
         operands, arrow, result = text.replace(" ", "").partition("->")
         a, _, b = operands.partition(",")
@@ -33,7 +33,10 @@ def labels_of(function: Any, first: int, second: int, text: str = "") -> tuple[L
 
 
 def _cut_like(larger: Distribution, own: Labels, labels: Labels, shape: Ints) -> Distribution:
-    """For an array with these labels. Each split axis that it lacks gives it one more, in front."""
+    """A distribution like `larger`, whose labels are `own`, for an array with these `labels`.
+
+    For each split axis that the array lacks, it gains a leading axis with one point per block.
+    """
     edges = edges_of(larger)
     has = [
         n
@@ -56,7 +59,7 @@ def _multiply(box: Any, out: Any, *rest: Any) -> None:
 
 
 def product(function: Any, a: Any, b: Any, labels: Sequence[Labels], *before: Any) -> Any:
-    """function(*before, a, b), of split arrays that have points. None if their shapes clash."""
+    """function(*before, a, b), for split arrays that are not empty. None if their shapes clash."""
     lengths: dict[Hashable, int] = {}
     for label, length in zip((*labels[0], *labels[1]), a.shape + b.shape, strict=True):
         old = lengths.setdefault(label, length)
@@ -73,7 +76,7 @@ def product(function: Any, a: Any, b: Any, labels: Sequence[Labels], *before: An
     smaller = split_as(np.broadcast_to(b, needed.shape), needed)  # type: ignore[arg-type]
     distribution = _cut_like(larger.distribution, own, labels[2], shape)
     partial = tuple(range(len(distribution.shape) - len(shape)))
-    # The parts' sums of float16 would each be rounded.
+    # In float16, each part's partial sum would be rounded.
     wide = np.dtype(np.float32) if partial and dtype == np.float16 else dtype
     if wide != dtype:
         return product(

@@ -28,14 +28,14 @@ def _fill(box: Box, block: Any, function: Callable[..., Any], *arguments: Any) -
 
 
 def made_by(function: Callable[..., Any], tape: Any, form: Form, *arguments: Any) -> Any:
-    """function(box, ...) gives the values of a box, as a plain array."""
+    """A new split array. function(box, ...) returns each box's values as a plain array."""
     result = new_split(tape, form, tape.usual_distribution(form.shape))
     on_blocks(_fill, [result], function, *arguments, written=1)
     return result.array
 
 
 def _runs(box: Box, shape: Ints, values: Any) -> Iterator[tuple[int, Any]]:
-    """Where each consecutive run of a box starts within the whole, and its part of the values."""
+    """Each contiguous run of a box: its flat index in the whole array, and its part of `values`."""
     last = max((n for n, span in enumerate(box) if len(span) < shape[n]), default=0)
     spans = (*box[:last], box[last][:1])
     starts = sum(
@@ -45,7 +45,7 @@ def _runs(box: Box, shape: Ints, values: Any) -> Iterator[tuple[int, Any]]:
 
 
 def evenly_spaced(box: Box, head: Any) -> Any:
-    """As `arange` goes on from its first two values."""
+    """A box of `arange`, computed from the first two values as NumPy does."""
     (span,) = box
     values = head[0] + np.arange(span.start, span.stop).astype(head.dtype) * (head[1] - head[0])
     values[: len(head[span.start :])] = head[span.start : span.stop]
@@ -57,7 +57,7 @@ def counting(tape: Any, length: int) -> Any:
 
 
 def uniform(box: Box, shape: Ints, bits: Any, state: Any, bounds: Any) -> Any:
-    """From a generator that can skip ahead, and takes one step for each number."""
+    """Uniform numbers for a box, from a generator that takes one step each and can skip ahead."""
     generator, values, at = np.random.Generator(bits(0)), np.empty(list(map(len, box))), 0
     generator.bit_generator.state = state
     for start, run in _runs(box, shape, values):
@@ -72,7 +72,7 @@ def uniform(box: Box, shape: Ints, bits: Any, state: Any, bounds: Any) -> Any:
 
 
 def identity_of(name: str) -> tuple[int, int]:
-    """Another node may have a file of its own under the same name."""
+    """Its size and time, since another node may have a different file under the same name."""
     status = os.stat(name)
     return status.st_size, status.st_mtime_ns
 
@@ -109,5 +109,5 @@ def _write(box: Box, block: Any, name: str, start: int, shape: Ints) -> None:
 
 
 def write_blocks(array: ndarray, name: str, start: int) -> None:
-    """In C order, from that place in a file on."""
+    """Write the array into a file in C order, from the byte offset `start`."""
     on_blocks(_write, [split_as(array)], name, start, array.shape)

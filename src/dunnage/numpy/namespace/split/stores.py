@@ -1,4 +1,4 @@
-"""h5py's and zarr's arrays, where every rank can open them by name."""
+"""Reading and writing h5py and zarr arrays in parallel, where every rank can open them by name."""
 
 import os
 import sys
@@ -19,7 +19,10 @@ Place = tuple[str, str, str]
 
 
 def _place(x: Any, tape: Any, *, writing: bool) -> Place | None:
-    """HDF5 lets several processes only read a file, and none while one may write it."""
+    """Where the other ranks can open `x`, or None if they cannot.
+
+    HDF5 lets several processes share a file only if none has it open for writing.
+    """
     if is_a(x, "h5py", "Dataset") and x.file.driver == "sec2" and x.file.mode == "r" and x.name:
         place = ("h5py", name := os.path.abspath(x.file.filename), x.name)
         # The program may have changed its folder, or the file may have been replaced.
