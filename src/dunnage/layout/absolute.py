@@ -19,7 +19,7 @@ _MOST_TURNS = 4096
 def split_among(
     buffers: Sequence[Span], datatype: Datatype, count: int, origin: int
 ) -> Iterator[Part]:
-    """The elements as parts, in their order, each of which lies in one buffer."""
+    """Split `count` elements into parts that each lie in one buffer, keeping their order."""
     span = data_span(datatype, count, origin)
     if span is None:
         return

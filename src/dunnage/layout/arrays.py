@@ -56,7 +56,7 @@ def fields_of(dtype: Dtype) -> list[tuple[Dtype, int]]:
 
 
 def basic_of(dtype: Dtype) -> Basic:
-    """The scalar of which a type that is no record holds one or several."""
+    """The scalar that a non-record type is made of. Strings and complex numbers hold several."""
     if dtype.type in (np.longdouble, np.clongdouble):
         return long_double()
     if dtype.kind == "b":

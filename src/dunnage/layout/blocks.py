@@ -9,7 +9,7 @@ from .layouts import Layout, repeat
 from .moves import Level, Move
 from .normal_form import enclose
 
-# So few blocks are placed one by one, which lets them become the fields of one record.
+# Up to this many blocks are placed one by one, which lets them become the fields of one record.
 FEW_BLOCKS = 16
 _DIGIT_BITS = 5
 
@@ -28,7 +28,8 @@ def place_blocks(
             one = slice(n, n + 1)
             yield from _equal_blocks(element, extent, int(lengths[n]), offsets[one], positions[one])
     else:
-        # Each digit of a length gives a piece, so that pieces come in few lengths.
+        # Cut each block into one piece for each base-32 digit of its length. The pieces then
+        # have few distinct lengths, and all pieces of one length share their moves.
         shift = 0
         while len(lengths):
             digits = (lengths & ((1 << _DIGIT_BITS) - 1)).astype(np.uint8)
@@ -63,7 +64,7 @@ def _equal_blocks(
 
 
 def _step_through(places: Integers) -> Step:
-    """A step from the first place on. Its stride shows how all places are aligned."""
+    """The step that visits `places`, relative to the first. Its stride shows their alignment."""
     if len(places) == 1:
         return Step(0)
     distances = places - places[0]

@@ -1,4 +1,4 @@
-"""The layouts of values that are seen in another type."""
+"""The layouts of values that are cast to another type as they move."""
 
 from .layouts import Layout
 from .moves import Run
@@ -17,7 +17,7 @@ def cast_scalar(name: str, swapped: bool = False) -> Scalar:
 
 
 def cast_layout(layout: Layout, stored: Scalar, name: str, datarep: Datarep) -> Layout:
-    """From the native layout of `stored` values, the layout of a message of another type."""
+    """Turn the native layout of `stored` values into one whose message has the type `name`."""
     seen = cast_scalar(name, datarep == "external32" and BIG_ENDIAN_IS_SWAPPED)
 
     def scaled(size: int) -> int:
@@ -43,7 +43,7 @@ def drops_imaginary(run: Run) -> bool:
 
 
 def paired_cast(read: Run, write: Run) -> Run:
-    """From two runs into the same message values, of which one casts, a run between them."""
+    """The direct run between two that map to the same message values. At least one casts."""
     seen = read.dst if read.casts else write.dst
     src, dst = (
         run.src if run.casts else seen._replace(swapped=run.src.swapped) for run in (read, write)

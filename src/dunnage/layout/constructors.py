@@ -215,7 +215,7 @@ def darray(
     for axis in _fastest_first(len(whole), order):
         place = rank // math.prod(grid[axis + 1 :]) % grid[axis]
         block = _block_length(ways[axis], blocks[axis], whole[axis], grid[axis])
-        part = _dealt(part, whole[axis], block, place, grid[axis])
+        part = _blocks_of_rank(part, whole[axis], block, place, grid[axis])
     recipe = Recipe(darray, (size, rank, whole, ways, blocks, grid, oldtype, order))
     return define(recipe, part._map, (0, part.extent))
 
@@ -234,7 +234,7 @@ def _block_length(way: object, darg: int | None, size: int, ranks: int) -> int:
     return darg or -(-size // ranks)
 
 
-def _dealt(element: Datatype, size: int, block: int, place: int, ranks: int) -> Datatype:
+def _blocks_of_rank(element: Datatype, size: int, block: int, place: int, ranks: int) -> Datatype:
     """The blocks of one axis that fall to the rank at `place`. The last may be cut short."""
     extent, first, cycle = element.extent, place * block, ranks * block
     whole, rest = divmod(max(size - first, 0), cycle)

@@ -50,7 +50,7 @@ def _run_within(move: Move, run: Run, start: int, stop: int, split_values: bool)
                 f"external32 and casts cannot split a value, but this range splits the value "
                 f"in message bytes [{begins:,}, {begins + size:,})"
             )
-        # A native value is its bytes, forwards or backwards.
+        # A native value can be split into bytes. If it is swapped, they are read backwards.
         whole = run.cut(value, value + 1)
         source, stride = (size - 1, -1) if run.src.swapped else (0, 1)
         byte = Run(whole.src_offset + source, whole.dst_offset, 1)
@@ -75,7 +75,10 @@ def cut_to_size(move: Move, limit: int) -> Iterator[Move]:
 
 
 def through_buffer(move: Move, slot: int, offset: int) -> tuple[Move, Move]:
-    """A move as two: into consecutive bytes at `offset` of `slot`, converting, and out again."""
+    """Split a move into a gather and a scatter, through a buffer at `offset` of `slot`.
+
+    The gather does any conversion.
+    """
     inward, outward, size = [], [], 0
     for run in move.item:
         inward.append(run._replace(dst_offset=size))

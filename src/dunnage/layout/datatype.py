@@ -24,7 +24,10 @@ Span = tuple[int, int]
 
 
 class Facts(NamedTuple):
-    """What the standard's rules say of a type map. An empty one has no `data`."""
+    """A type map's size and bounds, by the MPI standard's rules.
+
+    `data` has the true bounds, or None for an empty type. `markers` has any explicit lb and ub.
+    """
 
     size: int = 0
     portable_size: int = 0
@@ -35,7 +38,7 @@ class Facts(NamedTuple):
 
 
 class TypeMap(ABC):
-    """The entries of a type, in a form whose size follows the description."""
+    """The entries of a type, stored as compactly as its constructor described them."""
 
     @abstractmethod
     def facts(self) -> Facts: ...

@@ -15,9 +15,9 @@ Box = tuple[range, ...]
 class Distribution:
     """A grid of blocks. It is a plain value, so making one needs no communication.
 
-    Along each of the split `axes`, `spans` has the points of each block. Block n, counted row-major
-    over those, lies on devices[n] of the rank owners[n], and the owners never fall. Blocks that
-    are only wanted may overlap, and may reach beyond the array.
+    For each of the split `axes`, `spans` has the range of each block. Blocks are numbered
+    row-major. Block n lies on devices[n] of the rank owners[n], and `owners` is sorted. Blocks
+    that ranks ask for, and do not own, may overlap and may reach beyond the array.
     """
 
     shape: tuple[int, ...]
@@ -41,7 +41,7 @@ class Distribution:
 
     @lazy
     def blocks(self) -> tuple[object, ...]:
-        """What two distributions share if they differ only in devices and unsplit axes."""
+        """A key that is equal for distributions that differ only in devices and unsplit axes."""
         # Empty ranges are all equal, wherever they lie.
         ends = tuple(tuple((span.start, span.stop) for span in each) for each in self.spans)
         return ends, tuple(self.owners)

@@ -15,7 +15,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 class IndexTable:
-    """The values of one index list. Equal lists are one table, so identity compares them."""
+    """The values of one index list. Equal lists share a table, so tables compare by identity."""
 
     # For a list that lies on a GPU already: the GPU, its address, and the block that holds it.
     home: tuple[Any, int, Any] | None = None
@@ -51,7 +51,7 @@ class Index(NamedTuple):
         return self.table.values[self.start : self.stop]
 
     def bounds(self) -> tuple[int, int]:
-        """No entry is less than the first of these, or greater than the second."""
+        """A lower and an upper bound on the entries, both inclusive."""
         if self.stop - self.start == self.table.count:
             return self.table.low, self.table.high
         return int(self.values.min()), int(self.values.max())

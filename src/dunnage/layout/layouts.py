@@ -85,7 +85,7 @@ def concatenate(layouts: Iterable[Layout]) -> Layout:
 
 
 def assemble(moves: Iterable[Move], nbytes: int) -> Layout:
-    """A layout of these moves, with neighbouring runs that stand in no loop made into records."""
+    """A layout of these moves. Neighbouring runs outside any loop are grouped into records."""
     nested, loose = [], []
     for move in moves:
         if move.levels:

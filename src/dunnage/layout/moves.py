@@ -120,7 +120,7 @@ class Move(NamedTuple):
         return self.reversed().src_bounds()
 
     def cut(self, start: int, stop: int, axis: int = 0) -> "Move":
-        """The turns [start, stop) of one level. The level goes if one turn is left."""
+        """The turns [start, stop) of one level. The level is dropped if one turn is left."""
         level = self.levels[axis]
         before, after = self.levels[:axis], self.levels[axis + 1 :]
         if stop - start == 1:

@@ -10,7 +10,7 @@ from .typemaps import Blocks, Leaf
 
 
 def _named(name: str, code: str, basic: Basic | None = None) -> Datatype:
-    """`code` is a kind and a size, as NumPy would spell them. The default is a plain swap."""
+    """`code` is NumPy's kind and size. By default, external32 changes only the byte order."""
     parts = 2 if code[0] in "cG" else 1
     return define(Recipe(name), Leaf(basic or plain(int(code[1:]) // parts), parts, code))
 

@@ -32,7 +32,7 @@ def normalise(move: Move) -> Move:
 
 
 def enclose(move: Move, level: Level) -> Move:
-    """`move` inside one more loop, which is folded away where it only continues the inner one."""
+    """Wrap `move` in one more loop. A loop that only continues the inner one is merged with it."""
     if level.turns == 1:
         return move.shifted(level.src.offset(0), level.dst.offset(0))
     strides = (level.src.stride, level.dst.stride)
@@ -49,7 +49,7 @@ def enclose(move: Move, level: Level) -> Move:
 
 
 def untyped(run: Run) -> Run:
-    """A run that only copies, as bytes; one that only swaps, as a swap of that width."""
+    """Drop the types of a run that does not convert, leaving a byte copy or a byte swap."""
     if run.converts:
         return run
     size = run.src.size

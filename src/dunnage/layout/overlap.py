@@ -10,12 +10,12 @@ from .index import Integers
 from .layouts import Layout
 from .regions import Region, candidate_groups, clusters, regions_of
 
-# Past these, two layouts are taken to overlap, which costs a temporary but is never wrong.
+# Past these limits, two layouts are assumed to overlap. That costs a temporary, but is safe.
 _SOLVER_WORK: Any = 100_000
 _LISTED_RUNS = 1 << 24
-_PAIRS = 4096
+_MOST_PAIRS = 4096
 # Listing this many runs takes as long as solving for one pair of regions.
-_RUNS_A_PAIR = 256
+_RUNS_PER_PAIR = 256
 
 # A layout, and the address of its array.
 Placed = tuple[Layout, int]
@@ -54,7 +54,7 @@ def repeats_a_byte(layout: Layout) -> bool:
         else:
             if sum(region.runs * region.size for region in regions) > _span(regions):
                 return True
-            long = sum(region.runs for region in regions) > _RUNS_A_PAIR * len(regions)
+            long = sum(region.runs for region in regions) > _RUNS_PER_PAIR * len(regions)
             if long and len(regions) > 1 and _are_strided(regions):
                 halves = regions[: len(regions) // 2], regions[len(regions) // 2 :]
                 meet = _regions_meet(*halves)
@@ -70,18 +70,18 @@ def repeats_a_byte(layout: Layout) -> bool:
 
 
 def share_a_byte(first: Layout, second: Layout, distance: int) -> bool:
-    """Whether two layouts meet, when the second one's array starts `distance` bytes later."""
+    """Whether two layouts overlap, when the second one's array starts `distance` bytes later."""
     return sets_meet([(first, 0)], [(second, distance)])
 
 
 def sets_meet(first: Sequence[Placed], second: Sequence[Placed]) -> bool:
-    """Whether any layout of the first set meets any of the second."""
+    """Whether any layout of the first set overlaps any of the second."""
     ours, theirs = ([r for placed in side for r in regions_of(*placed)] for side in (first, second))
     return _regions_meet(ours, theirs) is not False
 
 
 def first_meeting(layouts: Sequence[Placed]) -> tuple[int, int] | None:
-    """The numbers of two layouts that meet, if any do."""
+    """The indices of two layouts that share a byte, or None if no two do."""
 
     def bounds(number: int) -> tuple[int, int]:
         (low, high), address = layouts[number][0].bounds, layouts[number][1]
@@ -101,12 +101,12 @@ def first_meeting(layouts: Sequence[Placed]) -> tuple[int, int] | None:
 
 
 def _regions_meet(ours: list[Region], theirs: list[Region]) -> bool | None:
-    """None means that finding out would take too long."""
+    """Whether the two sides overlap, or None if finding out would take too long."""
     answer: bool | None = False
     for first, second in candidate_groups(ours, theirs):
         pairs, runs = len(first) * len(second), sum(region.runs for region in first + second)
         meets: list[bool | None] = [None]
-        if _are_strided(first + second) and pairs <= max(_PAIRS, len(first), len(second)):
+        if _are_strided(first + second) and pairs <= max(_MOST_PAIRS, len(first), len(second)):
             meets = [_strided_regions_meet(one, other) for one in first for other in second]
         elif runs <= _LISTED_RUNS:
             meets = [_listed_regions_meet(first, second)]
@@ -118,7 +118,7 @@ def _regions_meet(ours: list[Region], theirs: list[Region]) -> bool | None:
 
 def _listed_regions_meet(ours: list[Region], theirs: list[Region]) -> bool:
     other_starts, other_ends = _edges(theirs)
-    # Of the runs that start before one of ours ends, some must not have ended when it starts.
+    # One of our runs overlaps theirs if more of them start before its end than end by its start.
     for region in ours:
         starts = region.starts()
         begun = np.searchsorted(other_starts, starts + region.size, side="left")

@@ -67,7 +67,7 @@ def _pair_runs(reads: Item, writes: Item) -> Iterator[Run]:
             start = max(read.dst_offset, write.dst_offset)
             stop = min(read.dst_offset + read.dst_size, write.dst_offset + write.dst_size)
             if start < stop:
-                # Native runs are bytes unless they are swapped, so the wider side has the type.
+                # Native runs are bytes unless they are swapped, so the wider side gives the width.
                 size = max(read.src.size, write.src.size)
                 yield Run(
                     read.src_offset + start - read.dst_offset,

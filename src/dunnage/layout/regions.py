@@ -1,4 +1,4 @@
-"""Regions: the bytes that a layout names, in no order, and groups of them that might meet."""
+"""Regions: the bytes that a layout names, in no order, and groups of them that might overlap."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from .layouts import Layout
 
 T = TypeVar("T")
 
-# So few pairs are quicker to test than to sort out.
+# Up to this many pairs, testing them all is quicker than splitting the group further.
 _FEW_PAIRS = 4
 
 
@@ -58,7 +58,7 @@ def regions_of(layout: Layout, offset: int = 0) -> list[Region]:
 
 
 def clusters(things: Iterable[T], bounds: Callable[[T], tuple[int, int]]) -> list[list[T]]:
-    """The things, in groups whose address bounds do not meet."""
+    """Group the things so that the address ranges of different groups do not overlap."""
     groups: list[list[T]] = []
     end = 0
     for (low, high), thing in sorted(((bounds(t), t) for t in things), key=lambda pair: pair[0]):
@@ -70,8 +70,8 @@ def clusters(things: Iterable[T], bounds: Callable[[T], tuple[int, int]]) -> lis
     return groups
 
 
-class _Shadow(NamedTuple):
-    """What is left of a region modulo some strides. Regions meet only if shadows of theirs do."""
+class _Residue(NamedTuple):
+    """A region modulo some strides. Two regions can overlap only if their residues do."""
 
     shape: Region
     region: Region
@@ -80,8 +80,8 @@ class _Shadow(NamedTuple):
     def bounds(self) -> tuple[int, int]:
         return self.shape.bounds()
 
-    def modulo(self, period: int) -> list["_Shadow"]:
-        """One shadow, two where it goes round the period's end, or none if it is wider."""
+    def modulo(self, period: int) -> list["_Residue"]:
+        """One residue, two if it wraps around, or none if it is wider than the period."""
         loops = tuple(loop for loop in self.shape.loops if loop[1].stride % period)
         shape = self.shape._replace(loops=loops)
         low, high = shape.bounds()
@@ -92,32 +92,32 @@ class _Shadow(NamedTuple):
 def candidate_groups(
     ours: Iterable[Region], theirs: Iterable[Region]
 ) -> Iterator[tuple[list[Region], list[Region]]]:
-    """Parts of both sides, such that any two regions that meet come up together.
+    """Pairs of groups, one from each side. Any two regions that overlap are in some pair.
 
     The columns of an array all span the same addresses, but modulo the row they lie apart.
     """
-    both = [_Shadow(r, r, side) for side, own in enumerate((ours, theirs)) for r in set(own)]
-    pending = clusters(both, _Shadow.bounds)
+    both = [_Residue(r, r, side) for side, own in enumerate((ours, theirs)) for r in set(own)]
+    pending = clusters(both, _Residue.bounds)
     while pending:
         group = pending.pop()
         first, second = _sides(group)
         if not (first and second):
             continue
         strides = Counter(
-            max(abs(step.stride) for _, step in s.shape.loops) for s in group if s.shape.loops
+            max(abs(step.stride) for _, step in r.shape.loops) for r in group if r.shape.loops
         )
         period = strides.most_common(1)[0][0] if strides else 0
         if not period or len(first) * len(second) <= _FEW_PAIRS:
             yield first, second
             continue
-        folded = [(shadow, shadow.modulo(period)) for shadow in group]
-        wide = _sides(shadow for shadow, parts in folded if not parts)
+        folded = [(residue, residue.modulo(period)) for residue in group]
+        wide = _sides(residue for residue, parts in folded if not parts)
         yield from (pair for pair in ((wide[0], second), (first, wide[1])) if all(pair))
-        pending += clusters((part for _, parts in folded for part in parts), _Shadow.bounds)
+        pending += clusters((part for _, parts in folded for part in parts), _Residue.bounds)
 
 
-def _sides(shadows: Iterable[_Shadow]) -> tuple[list[Region], list[Region]]:
+def _sides(residues: Iterable[_Residue]) -> tuple[list[Region], list[Region]]:
     sides: tuple[set[Region], set[Region]] = (set(), set())
-    for shadow in shadows:
-        sides[shadow.side].add(shadow.region)
+    for residue in residues:
+        sides[residue.side].add(residue.region)
     return list(sides[0]), list(sides[1])

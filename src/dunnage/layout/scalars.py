@@ -13,10 +13,14 @@ BIG_ENDIAN_IS_SWAPPED = sys.byteorder == "little"
 class Scalar(NamedTuple):
     """A way to store one value. Two scalars of one kind and size differ by a byte swap at most.
 
-    Kinds: "bits" (never interpreted), "int", "uint", "bool" (any non-zero is true), "truth"
-    (0 or 1), the long doubles "x87", "quad" and "double", and "overflow2" and "overflow4" (of
-    size 0: a flag that any value too large for that many bytes sets). A kind such as
-    "sum float" combines each value with the one that is there. Casts have the kinds of NUMBERS.
+    The kinds are:
+
+    - "bits", which is never interpreted, and "int" and "uint".
+    - "bool", where any non-zero value is true, and "truth", which is 0 or 1.
+    - "x87", "quad" and "double", the formats of a long double.
+    - "overflow2" and "overflow4", of size 0: a flag, set if a value does not fit that many bytes.
+    - "sum float" and the like, which combine each value with the one at the destination.
+    - The keys of NUMBERS, in casts.
     """
 
     kind: str

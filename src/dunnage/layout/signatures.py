@@ -8,7 +8,7 @@ _BASE = 0x5851F42D4C957F2D14057B7EF767814F
 
 
 class Signature(NamedTuple):
-    """A sequence as a polynomial, evaluated modulo a prime. `shift` is the base to its length."""
+    """A polynomial hash of a sequence, modulo a prime. `shift` is base ** length."""
 
     length: int = 0
     value: int = 0

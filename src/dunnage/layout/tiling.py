@@ -11,7 +11,7 @@ from .moves import Level
 
 SRC, DST = 0, 1
 
-# The last tile along an axis steps back to fit, and so moves this share of the axis again at most.
+# The last tile along an axis is shifted back to fit. It may repeat at most this share of the axis.
 _MOST_OVERLAP = 0.04
 _WORD = 16
 
@@ -29,7 +29,7 @@ class TileAxis(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """So many turns of each axis of a move. `sizes` has the bytes of an item on each side."""
+    """A box of turns, over all axes of a move. `sizes` has the bytes of an item on each side."""
 
     axes: tuple[TileAxis, ...]
     sizes: tuple[int, int]
@@ -45,17 +45,17 @@ class Tile(NamedTuple):
 
     @property
     def overlap(self) -> float:
-        """The items that all tiles move, over those of the move."""
+        """The items that all tiles move, divided by the move's own. It is 1 with no overlap."""
         return self.tiles * self.items / math.prod(axis.turns for axis in self.axes)
 
     def order(self, side: int) -> list[int]:
-        """The axes' numbers, from the closest on one side to the farthest."""
+        """The axes' numbers, from the smallest stride on one side to the largest. Zero is last."""
         return sorted(
             range(len(self.axes)), key=lambda n: abs(self.axes[n].strides[side]) or math.inf
         )
 
     def chain(self, side: int) -> list[int]:
-        """The axes that make up one run of the tile's bytes, from the closest on."""
+        """The axes that make up one contiguous run of the tile, smallest stride first."""
         chain, size = [], self.sizes[side]
         for number in self.order(side):
             turns, extent, strides = self.axes[number]
@@ -99,7 +99,7 @@ class Tile(NamedTuple):
         return self.offsets(self.others(side, chain), strides) + lowest
 
     def lengthened(self, side: int, nbytes: int, grain: int, fixed: Container[int]) -> "Tile":
-        """With about so many bytes in one side's runs, short of the `fixed` axes."""
+        """Grow the tile until one side's runs have about `nbytes`, or reach a `fixed` axis."""
         tile, size = self, self.sizes[side]
         for number in self.order(side):
             axis = self.axes[number]
@@ -135,9 +135,10 @@ def one_item_tile(levels: Sequence[Level], sizes: tuple[int, int]) -> Tile:
 def grow_tile(
     tile: Tile, most_items: int, wanted: tuple[int, int], grain: int, strict: bool = False
 ) -> Tile:
-    """The tile with up to so many items, and runs in proportion to the `wanted` lengths.
+    """Grow the tile to at most `most_items`, with run lengths in the proportion `wanted`.
 
-    It cuts an axis at multiples of `grain` bytes: where it can, or if it is `strict`, always.
+    Axes are cut at multiples of `grain` bytes where possible. With `strict`, a cut does not fall
+    back to a finer step when no such multiple fits.
     """
     while True:
         options = []
@@ -148,10 +149,10 @@ def grow_tile(
             axis = tile.axes[number]
             step = grain // math.gcd(grain, axis.strides[side])
             room = most_items // (tile.items // axis.extent)
-            # No cut may cost the runs an alignment that the whole axis has.
+            # A cut must keep the runs as well aligned as the whole axis is.
             least = max(_aligning_step(tile, each, number) for each in (SRC, DST))
             steps = [max(step, least)] + [least] * (not strict)
-            # A short extent may stop between steps on its way to the first.
+            # While the extent is under half a step, it grows in finer steps.
             steps = [next(n for n in (s, least, 1) if n <= 2 * axis.extent) for s in steps]
             extent = next(filter(None, (_next_extent(axis, n, room) for n in steps)), None)
             if extent:
@@ -170,7 +171,7 @@ def _aligning_step(tile: Tile, side: int, number: int) -> int:
 
 
 def _next_extent(axis: TileAxis, step: int, room: int) -> int | None:
-    """About twice the axis's extent, or less for want of room, with little overlap."""
+    """About twice the axis's extent, or less if `room` is short. Its tiles must overlap little."""
     turns, extent, _ = axis
     double = min(-(-2 * extent // step) * step, turns)
     larger = range(double, min(room, turns, 4 * double) + 1, step)

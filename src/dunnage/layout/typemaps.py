@@ -1,4 +1,4 @@
-"""The three forms of a type map, of which all of MPI's constructors are spellings."""
+"""The three forms of a type map. Each of MPI's constructors builds one of them."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -140,7 +140,7 @@ def _copies_and_origins(extent: int, lengths: Integers, offsets: Integers) -> tu
 
 
 def _combine(groups: Iterable[tuple[Datatype, int, Span]]) -> Facts:
-    """The facts of so many copies of each type, placed from the first offset to the second."""
+    """The facts of several groups. Each is a type, a count, and its least and greatest offset."""
     size = portable_size = nesting = 0
     data, markers, alignment = None, None, 1
     for element, copies, origins in groups:
