@@ -20,7 +20,7 @@ _unchecked_bytes = LIMIT
 
 
 def cache_folder() -> Path | None:
-    """Where compiled code is kept, or None if no folder that only this user can write is there."""
+    """Where compiled code is kept, or None if there is no folder that only this user can write."""
     chosen = os.environ.get("DUNNAGE_CACHE_DIR")
     if chosen == "":
         return None
@@ -36,7 +36,7 @@ def cache_folder() -> Path | None:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    # An entry is machine code that we run, so nobody else may have had a hand in it.
+    # An entry is machine code that we run, so no other user may be able to write it.
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
@@ -69,7 +69,7 @@ def keep(key: str, code: bytes) -> None:
     if folder is None:
         return
     with contextlib.suppress(OSError):
-        # Renaming makes the entry appear whole, however many ranks write it at once.
+        # The rename is atomic, so many ranks can write the same entry at once.
         descriptor, partial = tempfile.mkstemp(".partial", dir=folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -85,7 +85,7 @@ def keep(key: str, code: bytes) -> None:
 
 
 def _evict(folder: Path) -> None:
-    """Remove the entries unused for longest, leaving room for the writes before the next look."""
+    """Remove the least recently used entries, leaving room for the writes until the next check."""
     entries = []
     for path in folder.iterdir():
         with contextlib.suppress(OSError):

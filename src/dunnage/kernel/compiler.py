@@ -38,7 +38,7 @@ os.register_at_fork(
 
 
 def once(key: Hashable, build: Callable[[], T]) -> T:
-    """What `build` gives, built once in a process, and by one thread at a time."""
+    """Call `build` once for each key, and cache its result. Only one thread builds at a time."""
     result: T | None = _built.get(key)
     if result is None:
         # llvmlite's own locks and objects do not survive a KeyboardInterrupt.

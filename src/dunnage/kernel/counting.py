@@ -13,6 +13,6 @@ COUNTERS_ADDRESS = counters.buffer_info()[0]
 
 
 def count(k: Kernel, address: Value, counter: int, amount: Operand = 1) -> None:
-    """In compiled code, which is given the address at run time."""
-    # Not atomic, which would take longer than a short move. Threads may lose a count to each other.
+    """Add to a counter from compiled code, which is given COUNTERS_ADDRESS at run time."""
+    # An atomic add would take longer than a short move, so racing threads may lose a count.
     k.pointer(address, i64)[counter] += amount

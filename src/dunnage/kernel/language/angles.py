@@ -1,4 +1,4 @@
-"""Angles of any size, as a count of quarter turns and a rest, by Payne and Hanek's method."""
+"""Payne-Hanek range reduction: any angle as a count of quarter turns and a remainder."""
 
 import math
 from functools import cache

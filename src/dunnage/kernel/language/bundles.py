@@ -24,7 +24,7 @@ class Bundle:
 
 
 class Arrays:
-    """A bundle's arrays, as attributes. Each is given, or made of that many zeros."""
+    """A bundle's arrays, as attributes. Pass an array for each, or a length to get zeros."""
 
     def __init__(self, bundle: Bundle, **contents: NDArray[Any] | int) -> None:
         self._types = bundle.types

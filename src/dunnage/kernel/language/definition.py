@@ -1,4 +1,4 @@
-"""A kernel function with its structure, and how its arguments travel."""
+"""A kernel function with its structure, and how its arguments are passed."""
 
 import inspect
 import struct
@@ -22,7 +22,7 @@ class Float(Value):
 
 
 def words_of(*numbers: float) -> tuple[int, ...]:
-    """Floats as Words, from which `bits_as(f64)` takes them."""
+    """The bits of some floats, to pass as Words. A kernel reads them with `bits_as(f64)`."""
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 

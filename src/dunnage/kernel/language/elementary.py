@@ -37,7 +37,7 @@ def nearest(x: Value, factor: float) -> tuple[Value, Value]:
 
 
 def rounded_product(x: Value, factor: Value) -> Value:
-    """The whole number nearest to a product below 2**22, or in float64 2**51, in two operations."""
+    """Round x * factor in two operations. It must be below 2**22, or 2**51 in float64."""
     magic = x.like(1.5 * 2.0 ** _float_format(x)[1])
     return x.multiply_add(factor, magic) - magic
 
@@ -57,21 +57,21 @@ def divided(k: Kernel, x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _reduced(k: Kernel, x: Value, y: Value) -> Value:
-    """x less a multiple of y, exactly, for x >= y > 0. That leaves up to 25 bits fewer."""
+    """x minus a multiple of y, exactly, for x >= y > 0. It removes up to 25 bits of x / y."""
     whole, fraction, _ = _float_format(x)
     half = fraction // 2
 
     def upper(value: Value, dropped: int) -> Value:
         return (value.bits_as(whole) & -(1 << dropped)).bits_as(x.type)
 
-    # A quotient of more bits is taken a part at a time.
+    # If the quotient is too large, scale y up, so that only its leading bits are removed.
     step = k.variable(y)
     with k.when((far := x / y > 2.0 ** (half - 1)).any()):
         gap = mantissa_and_power(x)[1] - mantissa_and_power(y)[1] - (half - 2.0)
         ahead = far.select(gap, 0.0).to(whole.scalar)
         step.value = scaled(scaled(y, ahead >> 1), ahead - (ahead >> 1))
     y = step.value
-    # With a short count and the halves of y, both products are exact.
+    # `count` and each half of y have at most half a mantissa's bits, so both products are exact.
     count, high = upper((x / y).floor(), fraction - half + 1), upper(y, half + 1)
     rest = (x - count * high) - count * (y - high)
     return (rest < 0.0).select(rest + y, rest)
@@ -87,7 +87,7 @@ def rsqrt(k: Kernel, x: Value) -> Value:
     """1 / sqrt(x), within two units in the last place."""
     if k.rsqrt_estimate(x)[1] == x.type.bits:
         return quick_rsqrt(k, x)
-    # The estimate takes a subnormal number for 0, and refining it spoils 0 and infinity.
+    # The estimate flushes subnormal numbers to 0, and refining it gives NaN at 0 and infinity.
     tiny = x < 2.0 ** (1 - _float_format(x)[2])
     estimate, bits = k.rsqrt_estimate(x := tiny.select(x * 2.0**64, x))
     y = _refined(x, estimate, bits)
@@ -122,7 +122,7 @@ def exp(x: Value) -> Value:
 
 
 def scaled(x: Value, power: Value) -> Value:
-    """x * 2**power. In two halves, so that overflow and subnormal results come out right."""
+    """x * 2**power. It scales in two steps, so that overflow and subnormal results are right."""
     _, fraction, bias = _float_format(x)
     for half in (power >> 1, power - (power >> 1)):
         x *= ((half + bias) << fraction).bits_as(x.type)
@@ -130,7 +130,7 @@ def scaled(x: Value, power: Value) -> Value:
 
 
 def mantissa_and_power(x: Value) -> tuple[Value, Value]:
-    """Of a positive number, as two floats. The mantissa is within a factor of sqrt(2) of 1."""
+    """Split a positive x into a mantissa within a factor of sqrt(2) of 1, and a float exponent."""
     whole, fraction, bias = _float_format(x)
     tiny = x < 2.0 ** (1 - bias)
     bits = tiny.select(x * 2.0**fraction, x).bits_as(whole)

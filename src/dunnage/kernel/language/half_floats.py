@@ -1,6 +1,7 @@
-"""float16 and bfloat16: rounding to them once, and widening them, with the same bits everywhere.
+"""Conversions to and from float16 and bfloat16, which give the same bits on every target.
 
-LLVM would call a library for most of these, and round some twice. It holds such values as words.
+LLVM would call a library for most of these, and round some twice. So it sees these types only as
+16-bit integers.
 """
 
 from typing import Any
@@ -41,8 +42,8 @@ def widened(value: Lanes) -> Lanes:
 
 
 def rounded(value: Lanes, scalar: Type) -> Lanes:
-    """The nearest float16 or bfloat16 to any numbers, with ties to even."""
-    single, builder, lanes = _sticky_float32(value), value.builder, value.type.lanes
+    """Round numbers of any type to the nearest float16 or bfloat16, with ties to even."""
+    single, builder, lanes = _float32_rounded_to_odd(value), value.builder, value.type.lanes
     bits = _as(single, u32)
     if scalar.kind == "bfloat":
         nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -53,15 +54,15 @@ def rounded(value: Lanes, scalar: Type) -> Lanes:
         return type(value)(builder, word, narrow)
     magnitude = bits & 0x7FFF_FFFF
     normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
-    # Beside a half, a float32's last place is that of float16's subnormal numbers.
+    # Adding 0.5 rounds to a multiple of 2**-24, the spacing of float16's subnormal numbers.
     subnormal = _as(abs(single) + 0.5, u32) - 0x3F00_0000
     result = (magnitude < 0x3880_0000).select(subnormal, normal.minimum(0x7C00))
     result = (magnitude > _INFINITY).select(0x7E00, result) | ((bits >> 16) & 0x8000)
     return _as(result.to(u16), scalar)
 
 
-def _sticky_float32(value: Lanes) -> Lanes:
-    """Rounded to odd: an inexact result ends in 1, so that rounding it again is rounding once."""
+def _float32_rounded_to_odd(value: Lanes) -> Lanes:
+    """An inexact result gets its last bit set, which avoids the error of double rounding."""
     old = value.type
     if old.bits <= 16 or old.scalar == f32:
         return value.to(f32)

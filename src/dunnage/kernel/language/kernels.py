@@ -57,7 +57,7 @@ class Pointer:
         """Write here. A streaming store bypasses the cache, and needs `k.fence()` after it."""
         builder, value = self.k.builder, self.k.for_storing(value, align)
         if streaming and value.type.size >= 16:
-            # LLVM would look through to the values' own type, and it streams no float16 vectors.
+            # LLVM has no streaming store of float16 vectors, and would see through a plain bitcast.
             floats = value.bits_as(f32.vector(value.type.size // 4))
             value = floats._intrinsic("arithmetic.fence", floats=True)
         store = builder.store(value.llvm, self.llvm, self.k.promised_alignment(self, align))
@@ -83,7 +83,7 @@ class Pointer:
         )
 
     def relaxed(self, operation: str, operand: Operand) -> Value:
-        """An atomic "add", "min" or "max" that orders nothing, which on a GPU is far quicker."""
+        """An atomic "add", "min" or "max" with relaxed ordering, which is far quicker on a GPU."""
         return self._atomic(operation, operand, "monotonic")
 
     def _atomic(self, operation: str, operand: Operand, order: str = "seq_cst") -> Value:
@@ -142,7 +142,7 @@ class Kernel:
     address_space = 0
     # Whether an instruction converts between float16 and float32.
     converts_float16 = False
-    # Whether `start_copy` works here. It needs no register for the bytes that are on their way.
+    # Whether `start_copy` works here. Unlike a load and a store, it takes no registers.
     copies_to_shared = False
 
     def __init__(self, function: Any) -> None:
@@ -190,14 +190,14 @@ class Kernel:
     def start_copy(
         self, shared: Pointer, src: Pointer, size: int, whole_line: bool = False
     ) -> None:
-        """Copy an aligned word of 4, 8 or 16 bytes into shared memory, by the next barrier.
+        """Start to copy an aligned word of 4, 8 or 16 bytes into shared memory.
 
-        With `whole_line`, the rest of the word's line is brought into the cache.
+        The next barrier waits for it. With `whole_line`, the rest of its cache line is prefetched.
         """
         raise TraceError("this processor cannot copy straight to shared memory")
 
     def prefetch(self, pointer: Pointer) -> None:
-        # A read of data into the second level, which can have the most misses outstanding.
+        # The hints ask for a data read into L2, which can have the most misses outstanding.
         hints = (i32.llvm(hint) for hint in (0, 2, 1))
         call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer.llvm, *hints)
 
@@ -221,7 +221,7 @@ class Kernel:
         return align
 
     def for_storing(self, value: Value, align: int) -> Value:
-        """The value's bits, in a form that the target stores rightly at this alignment."""
+        """The value's bits, in a form that the target stores correctly at this alignment."""
         return value
 
     @contextmanager
@@ -231,7 +231,7 @@ class Kernel:
             yield
 
     def cases(self, condition: Value) -> Iterator[bool]:
-        """Trace the body twice: with True for where the condition holds, and with False."""
+        """An if-else. The body is traced twice: with True for one branch, then with False."""
         self._open += 1
         with self.builder.if_else(self.constant(condition, boolean).llvm) as branches:
             for holds, branch in zip((True, False), branches, strict=True):

@@ -37,7 +37,7 @@ def log1p(x: Value) -> Value:
 
 
 def log_in_base(x: Value, base: int) -> Value:
-    """It is exact for powers of the base, whose digits programs count with it."""
+    """It is exact for powers of the base, since programs use it to count digits."""
     wide = Context(prec=50)
     factor = wide.divide(1, wide.ln(base))
     parts = x.like(float(factor)), x.like(float(factor - Decimal(float(factor))))
@@ -63,8 +63,8 @@ def tanh(x: Value) -> Value:
     return (e / (e + 2.0)).with_sign_of(x)
 
 
-def _ordered(x: Value, y: Value) -> tuple[Value, Value, Value]:
-    """The smaller size and the larger, times a power of two that keeps their squares in range."""
+def _scaled_magnitudes(x: Value, y: Value) -> tuple[Value, Value, Value]:
+    """The smaller and the larger magnitude, scaled so that their squares fit, and the scale."""
     swapped = abs(x) > abs(y)
     small, large = swapped.select(abs(y), abs(x)), swapped.select(abs(x), abs(y))
     scale = (large > 2.0**500).select(2.0**-600, (large < 2.0**-400).select(x.like(2.0**600), 1.0))
@@ -72,7 +72,7 @@ def _ordered(x: Value, y: Value) -> tuple[Value, Value, Value]:
 
 
 def hypot(x: Value, y: Value) -> Value:
-    small, large, scale = _ordered(x, y)
+    small, large, scale = _scaled_magnitudes(x, y)
     length = large.multiply_add(large, small * small).sqrt()
     length *= (scale < 1.0).select(2.0**600, (scale > 1.0).select(2.0**-600, scale))
     return ((abs(x) == math.inf) | (abs(y) == math.inf)).select(math.inf, length)

@@ -1,4 +1,4 @@
-"""Values inside a kernel. Their operators write instructions, and compute nothing."""
+"""Values inside a kernel. Their operators emit instructions, and compute nothing."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -100,7 +100,7 @@ class Value:
         return Value(self.builder, llvm, self.type)
 
     def like(self, operand: Operand) -> "Value":
-        """A number or a value as a value of this type. Only scalars widen, to vectors."""
+        """Give a Python number this value's type, or broadcast a scalar to this value's lanes."""
         return coerce(self.builder, operand, self.type)
 
     def to(self, scalar: Type) -> "Value":
@@ -130,7 +130,7 @@ class Value:
         return Value(self.builder, getattr(self.builder, method)(self.llvm, new.llvm), new)
 
     def saturated(self, scalar: Type) -> "Value":
-        """A float as an integer, towards zero. It stops at the ends of the range, and NaN is 0."""
+        """Truncate a float to an integer, clamped to the type's range. NaN gives 0."""
         value = self.to(f32) if self.type.is_half else self
         signed = scalar.kind == "int"
         low, above = -signed << (scalar.bits - 1), 1 << (scalar.bits - signed)
@@ -177,7 +177,7 @@ class Value:
         return groups._intrinsic("bswap").bits_as(self.type)
 
     def select(self, if_true: Operand, if_false: Operand) -> "Value":
-        """One of two values, as this condition says. Two plain numbers are 64-bit integers."""
+        """`if_true` where this condition holds, else `if_false`. Two plain numbers give an i64."""
         typed = [v.type for v in (if_true, if_false) if isinstance(v, Value)]
         type = max(typed, key=lambda t: t.lanes, default=Type("int", 64))
         type = type.vector(max(type.lanes, self.type.lanes))

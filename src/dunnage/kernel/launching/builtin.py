@@ -1,4 +1,4 @@
-"""Compiled functions that Python calls as it calls its own, with no ctypes in between."""
+"""Compiled functions as CPython built-ins, which are called with no ctypes in between."""
 
 import ctypes
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class _MethodDefinition(ctypes.Structure):
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
-_keep_for_good = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_incref = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
 @cache
@@ -31,12 +31,12 @@ def _definition(function: KernelFunction) -> int:
         function.__name__.encode(), host_function(function), _ONE_ARGUMENT
     )
     # CPython reads the definition as it frees a function, which may be after modules are gone.
-    _keep_for_good(definition)
+    _incref(definition)
     return ctypes.addressof(definition)
 
 
 class State(int):
-    """The address of a compiled function's words. The function holds this, and so all it uses."""
+    """The address of a compiled function's state. `keep` holds all that the state points to."""
 
     keep: object
 

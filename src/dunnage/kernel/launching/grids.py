@@ -37,7 +37,7 @@ class GpuLaunchable:
 
 
 class Grid(NamedTuple):
-    """A launch. After its `arguments` come the addresses in some `slots`, which it gets later."""
+    """A launch. The addresses in `slots` are given later, and passed after the `arguments`."""
 
     kernel: GpuLaunchable
     blocks: int
@@ -46,7 +46,7 @@ class Grid(NamedTuple):
 
 
 def bind_grids(gpu: Gpu, grids: Sequence[Grid]) -> Callable[[bytes], Launch]:
-    """From the addresses in all slots, as 64-bit words, to what queues these launches."""
+    """A function from all slots' addresses, as 64-bit words, to a Launch that queues `grids`."""
     if isinstance(gpu, SimGpu):
         return partial(partial, _queue_simulated, gpu, grids)
     launches = [

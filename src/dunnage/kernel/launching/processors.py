@@ -1,4 +1,4 @@
-"""The CPU or one GPU, as a place to run a call of several kernels, behind its arrays' work."""
+"""Running several kernels on the CPU or one GPU, after the work already queued on their arrays."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ from .threads import HostTask, host_kernel, repeat_tasks
 Task = Callable[..., Any]
 
 _GPU_THREADS, _MOST_BLOCKS = 256, 1 << 16
-# A second thread pays from this many simple operations on.
+# A second thread pays off above this many simple operations.
 _THREAD_WORK = 1 << 19
 
 
@@ -95,7 +95,7 @@ class Processor:
         )
 
     def run(self, tasks: Sequence[Task], keep: object) -> None:
-        """`keep` holds the memory that the tasks use, beside the arrays."""
+        """Run the tasks in order. `keep` owns any memory that they use other than the arrays."""
         if self.gpu is not None:
             self.gpu.tickets.submit(
                 tasks, self._handle, object(), self._views, keep, self._libraries
@@ -106,7 +106,10 @@ class Processor:
                 task()
 
     def repeat(self, tasks: Sequence[Task], times: int, keep: object, until: int = 0) -> None:
-        """`run`, several times. The CPU stops once the word at `until` is set, not for Ctrl-C."""
+        """Run the tasks `times` times.
+
+        The CPU stops early once the word at `until` is set. Ctrl-C does not interrupt its loop.
+        """
         if self.gpu is not None or times == 1:
             self.run([*tasks] * times, keep)
         else:

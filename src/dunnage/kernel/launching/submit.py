@@ -1,4 +1,4 @@
-"""Some launches, and the event or the wait after them, in one compiled visit to the driver."""
+"""One compiled call that launches several kernels, and then records an event or waits."""
 
 import array
 import ctypes
@@ -14,10 +14,11 @@ from ..language.types import i32, i64
 from ..language.values import Value
 from ..targets.host import host_function
 
-# Every GPU takes 4 KiB of arguments.
+# Every GPU accepts at least 4 KiB of kernel arguments.
 MOST_WORDS = 512
 
-# A list starts with these functions of the driver, the context and the number of launches.
+# The words for `submit` start with these functions of the driver. Then come the context, the
+# counters' address, the number of launches, and the launches.
 FUNCTIONS = (
     "cuCtxGetCurrent",
     "cuCtxPushCurrent",
@@ -52,8 +53,8 @@ def submit(k: Kernel, words: Pointer, addresses: Pointer, stream: Int, event: In
         at.value += _HEADER + launch[_ARGUMENTS] + launch[_SLOTS]
     for waiting in k.cases(event == WAIT):
         if waiting:
-            # Also after an error, since earlier launches may be using the arrays. Some other
-            # stream may be being captured, which only a relaxed wait leaves whole.
+            # Wait even after an error, since earlier launches may be using the arrays. Relaxed
+            # capture mode keeps the wait from invalidating a graph capture on another stream.
             scratch[0] = _RELAXED
             k.call(words[_EXCHANGE], scratch, result=i32)
             ended = k.call(words[_SYNCHRONIZE], stream, result=i32)
@@ -96,7 +97,7 @@ def launch_words(
 
 
 def submitter(driver: Iterable[int], launches: Sequence[bytes]) -> Callable[[bytes], Launch]:
-    """From the slots' addresses to what queues the launches. `driver` ends with the context."""
+    """A function from the slots' addresses to a Launch. `driver` has FUNCTIONS and the context."""
     words = array.array("Q", (*driver, COUNTERS_ADDRESS, len(launches))).tobytes() + b"".join(
         launches
     )

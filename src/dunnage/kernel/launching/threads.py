@@ -24,7 +24,7 @@ from .cores import get_num_threads
 _BUSY, _FUNCTION, _ARGUMENTS, _BLOCKS, _HELPERS, _WORKERS = range(6)
 # The blocks left and done, the workers that may still join, and those awake. These change all the
 # time, so each has a cache line of its own.
-_LEFT, _DONE, _SEATS, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
+_LEFT, _DONE, _MAY_JOIN, _AWAKE, _SEMAPHORE, _WORDS = range(16, 112, 16)
 
 # A worker stays awake for this many yields, a fraction of a millisecond, in case more work comes.
 _IDLE_YIELDS = 1000
@@ -33,7 +33,7 @@ _WORK_BETWEEN_PAUSES = 1 << 28
 
 
 def _wake_two(k: Kernel, pool: Pointer) -> None:
-    # Each one woken wakes two more, so that nobody makes all the system calls.
+    # Each worker that joins wakes two more, so that no one thread makes all the system calls.
     for _ in range(2):
         with k.when((pool + _AWAKE).atomic_load() < pool[_HELPERS]):
             (pool + _AWAKE).atomic_add(1)
@@ -49,7 +49,7 @@ def _work(k: Kernel, pool: Pointer) -> None:
 
 
 def serve(k: Kernel, pool: Pointer) -> None:
-    """A worker's whole life."""
+    """A worker's main loop, which never returns."""
     pool = pool.of(i64)
     with k.loop():
         with k.loop() as asleep:  # A signal ends the wait too.
@@ -57,8 +57,8 @@ def serve(k: Kernel, pool: Pointer) -> None:
         yields_left = k.variable(_IDLE_YIELDS)
         with k.loop() as awake:
             with (
-                k.when((pool + _SEATS).atomic_load() > 0),
-                k.when((pool + _SEATS).atomic_add(-1) > 0),
+                k.when((pool + _MAY_JOIN).atomic_load() > 0),
+                k.when((pool + _MAY_JOIN).atomic_add(-1) > 0),
             ):
                 _wake_two(k, pool)
                 _work(k, pool)
@@ -72,7 +72,7 @@ def serve(k: Kernel, pool: Pointer) -> None:
 def share(
     k: Kernel, pool: Pointer, function: Int, arguments: Int, blocks: Int, threads: Int
 ) -> None:
-    """Run all blocks of a kernel, with the workers' help if no other caller has it."""
+    """Run all blocks of a kernel. The workers help, unless another caller is using the pool."""
     pool = pool.of(i64)
     for alone in k.cases((pool + _BUSY).atomic_swap(1) != 0):
         if alone:
@@ -87,10 +87,10 @@ def share(
         )
         pool[_HELPERS] = (threads - 1).minimum(pool[_WORKERS])
         (pool + _LEFT).atomic_swap(blocks)
-        (pool + _SEATS).atomic_swap(pool[_HELPERS])
+        (pool + _MAY_JOIN).atomic_swap(pool[_HELPERS])
         _wake_two(k, pool)
         _work(k, pool)
-        (pool + _SEATS).atomic_swap(0)
+        (pool + _MAY_JOIN).atomic_swap(0)
         with k.loop() as loop:
             loop.leave_if((pool + _DONE).atomic_load() == blocks)
             k.call("sched_yield", result=i32)
@@ -161,7 +161,7 @@ class HostLaunchable:
 
 @dataclass(slots=True)
 class HostTask:
-    """A launch with its arguments. With 0 `threads`, it takes all."""
+    """A launch with its arguments. If `threads` is 0, it may use all threads."""
 
     kernel: HostLaunchable
     blocks: int
@@ -190,7 +190,7 @@ def repeat(
 
 
 def repeat_tasks(tasks: Sequence[HostTask], times: int, until: int) -> None:
-    """In one compiled loop, which ends early if there is a word at `until` and that is not 0."""
+    """Repeat the tasks in one compiled loop. It ends early if `until` points to a non-zero word."""
     packed = [array.array("q", task.kernel._pack(*task.arguments)) for task in tasks]
     table = array.array("q")
     for task, words in zip(tasks, packed, strict=True):
@@ -205,7 +205,7 @@ def repeat_tasks(tasks: Sequence[HostTask], times: int, until: int) -> None:
 def run_steps(
     k: Kernel, pool: Pointer, sharing: Int, steps: Pointer, words: Pointer, threads: Int
 ) -> None:
-    """Run the steps from number words[0] on, which counts them, until it is time for a pause."""
+    """Run steps until it is time to check for Ctrl-C. words[0] is the number of the next step."""
     steps, words, arguments, work = steps.of(i64), words.of(i64), k.stack(i64, 2), k.variable(0)
     with k.loop() as loop:
         loop.leave_if((words[0] == steps[0]) | (work.value > _WORK_BETWEEN_PAUSES))
@@ -237,7 +237,7 @@ class HostSteps:
         self._run = partial(host_callable(run_steps), *fixed)
 
     def start(self, words: bytes) -> Callable[[], None]:
-        """What runs the steps. After Ctrl-C, calling it again goes on with the next one."""
+        """A function that runs the steps. After Ctrl-C, calling it again resumes them."""
         state = array.array("q", bytes(8) + words)
 
         def run() -> None:

@@ -54,7 +54,7 @@ class CudaKernel(GridKernel):
         if align >= size:
             return value
         # CUDA 13.0's assembler converts a float to an integer where its low bytes alone are stored.
-        # An XOR with a zero that no compiler knows of hides the float from it.
+        # An XOR with a value that is zero only at run time hides the float from it.
         zero = (0 - self._register("ctaid", "y").to(u64)).to(unsigned(size))
         return value.bits_as(unsigned(size).vector(value.type.size // size)) ^ zero
 
@@ -73,7 +73,7 @@ class CudaKernel(GridKernel):
     def start_copy(
         self, shared: Pointer, src: Pointer, size: int, whole_line: bool = False
     ) -> None:
-        # Only the widest words can pass the first cache by.
+        # Only 16-byte copies can bypass L1.
         cache, hint = "cg" if size == 16 else "ca", ".L2::128B" * whole_line
         self._assemble(f"cp.async.{cache}.shared.global{hint} [$0], [$1], {size};", shared, src)
         self._copying = True

@@ -82,7 +82,7 @@ class HostKernel(Kernel):
 
 
 def name_function(name: str, function: Any) -> str:
-    """Let compiled code call a ctypes function by this name, which it gives back."""
+    """Let compiled code call a ctypes function by this name. Returns the name."""
     _named[name] = function
     return name
 
@@ -100,9 +100,9 @@ def expose(name: str) -> None:
 
 @cache
 def _engine() -> Any:
-    # Where the system forbids running compiled code, this raises and the code itself would crash.
+    # Where the system forbids running compiled code, raise now instead of crashing later.
     llvm.check_jit_execution()
-    # The engine takes its target machine over, so it gets one of its own.
+    # The engine takes ownership of its target machine, so it cannot use the cached one.
     machine = host_machine()
     return llvm.create_mcjit_compiler(llvm.parse_assembly(str(machine.module())), machine.llvm())
 
