@@ -70,7 +70,7 @@ TUNINGS = {1: line_plans._WIDE_ZEN, 3: line_plans._OTHERS}
 def past_the_cache(request, monkeypatch):
     """Small moves are planned as if they outgrew the cache."""
     monkeypatch.setattr(program, "cache_bytes", lambda: 0)
-    for name in ("THREAD_WORK", "_WORK_A_THREAD", "_SHARED_WORK"):
+    for name in ("THREAD_WORK", "_WORK_PER_THREAD", "_SHARED_WORK"):
         monkeypatch.setattr(program, name, 500)
     monkeypatch.setattr(line_plans, "_MOST_COST", 6)
     monkeypatch.setattr(line_plans, "_ROW_BYTES", 256)

@@ -116,7 +116,7 @@ def test_stores_that_bypass_the_cache(monkeypatch, skew, datarep):
 @pytest.mark.usefixtures("replanned", "threads")
 def test_threads_share_every_kind_of_move(monkeypatch):
     monkeypatch.setattr(host_program, "THREAD_WORK", 1000)
-    monkeypatch.setattr(host_program, "_WORK_A_THREAD", 500)
+    monkeypatch.setattr(host_program, "_WORK_PER_THREAD", 500)
     monkeypatch.setattr(host_program, "_SHARED_WORK", 5000)
     bases = [
         random_array(s) for s in [(40_001,), (7, 11, 301), (203, 157), (9001, 3), (9, 4), (999, 9)]

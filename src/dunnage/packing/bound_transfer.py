@@ -28,21 +28,21 @@ from .calls.host_entry import host_entry
 from .calls.structure import Identified, identify
 from .calls.watching import Watch
 from .gpu.program import Place
-from .overflow import LIKE_A_FLAG, OverflowFlag
+from .overflow import PLACEHOLDER_FLAG, OverflowFlag
 from .transfers import Transfer
 
 Span = tuple[int, int]
 
 
 def _is_same_tensor(found: Identified, asked: bool, tensor: object) -> bool:
-    """`asked` says that the plan's watch has refused a tracer already."""
+    """`asked` says that the plan's watch has already called `refuse_tracing`."""
     if not asked:
         refuse_tracing()
     return identify((tensor,)) == found
 
 
 class BoundTransfer:
-    """A plan's quick paths. What they decline, its `Transfer` does with all the checks."""
+    """A plan's fast paths. A call that they decline goes to its `Transfer`, with all the checks."""
 
     def __init__(self, transfer: Transfer, overflow: OverflowFlag) -> None:
         self.transfer, self.watch, self._overflow = transfer, Watch(transfer.views), overflow
@@ -63,20 +63,20 @@ class BoundTransfer:
 
     @lazy
     def _spans(self) -> tuple[list[int], list[int]]:
-        """The arrays' starts in order, and how far all before each one reach."""
+        """The arrays' start addresses, sorted, and for each n the highest end of the first n."""
         views = zip(self.transfer.views, self.transfer.message.bounds, strict=True)
         spans = sorted((view.address + low, view.address + high) for view, (low, high) in views)
         return [low for low, _ in spans], [*accumulate((high for _, high in spans), max, initial=0)]
 
     def entry(self, *, unpacking: bool) -> Callable[[object], object] | None:
-        """A compiled function of the message, where all is on the host and needs no rules."""
+        """A compiled function of the message, if all arrays are on the host and have no Library."""
         transfer, message = self.transfer, self.transfer.message
         if self._gpu is not None or not message.keeps_imaginary(unpacking):
             return None
         if unpacking and len(transfer.rounds()) > 1:
             return None
         batch = message.unpacking if unpacking else message.packing
-        # Compiled with the plan, even where there will be no entry.
+        # Compile the kernels now, even if no entry can be made for them.
         program = batch.on_host.program
         if transfer.libraries or batch.range_check is not None or not NumpyStruct.known:
             return None
@@ -87,7 +87,7 @@ class BoundTransfer:
         """Move a span of the message. False means that nothing was done."""
         arrays = (message,)
         if stream is not None and (repeat := self._queued.recall((id(message), unpacking, span))):
-            # While that work is remembered it holds the message, so the id is no other object's.
+            # A live QueuedCall holds the message, so no other object can have taken its id.
             queued = repeat[0]()
             if queued is not None and repeat[1](message):
                 queued.on(stream_handle(stream, queued.gpu))
@@ -120,7 +120,7 @@ class BoundTransfer:
     def _remember(
         self, message: Any, found: Identified, name: Hashable, queued: QueuedCall
     ) -> None:
-        """Keep a way to queue the same again, for a message whose changes are quick to see."""
+        """Cache the call for queueing again, if changes to the message are cheap to detect."""
         library = found[2] and found[2][0].library
         if found[2] is None and not isinstance(message, np.ndarray):
             asked = refuse_tracing in self.watch.questions
@@ -141,7 +141,7 @@ class BoundTransfer:
             transfer.check_writable()
         written = range(1, 1 + len(transfer.views)) if unpacking else [0]
         check = (
-            Binding(checks, [LIKE_A_FLAG], [], transfer.views)
+            Binding(checks, [PLACEHOLDER_FLAG], [], transfer.views)
             if (checks := batch.range_check)
             else None
         )

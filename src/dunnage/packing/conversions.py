@@ -40,7 +40,7 @@ def most_lanes(run: Run, vector_bytes: int) -> int:
 
 
 def word(size: int) -> Type:
-    """Bytes that are not looked at. Wide lanes keep a GPU from taking them apart."""
+    """A type for `size` opaque bytes. Wide lanes keep a GPU from splitting them up."""
     return unsigned(size) if size <= 8 else u64.vector(size // 8)
 
 
@@ -50,7 +50,7 @@ def load_values(run: Run, src: Pointer, lanes: int, align: int = 1) -> Value:
 
 
 def converted(run: Run, raw: Value) -> Value:
-    """From the bytes of some of a run's values, those that its destination gets."""
+    """Convert the raw bytes of some of a run's values to what its destination gets."""
     lanes = raw.type.size // run.src.size
     if not run.converts:
         return raw.swap_bytes(run.src.size)
@@ -79,7 +79,7 @@ def _cast(raw: Value, src: Scalar, dst: Scalar) -> Value:
         else:
             value = value.to(part)
         if target.startswith("complex") and not kind.startswith("complex"):
-            # As bits, each number is followed by zeros in a word of twice its size.
+            # Zero-extending each number's bits to twice their size adds an imaginary part of 0.
             wide = value.bits_as(unsigned(part.size).vector(value.type.lanes))
             value = wide.to(unsigned(2 * part.size)).bits_as(part.vector(2 * value.type.lanes))
         kind = target
@@ -121,7 +121,7 @@ def _convert(value: Value, src: Scalar, dst: Scalar) -> Value:
 def _x87_to_quad(value: Value) -> Value:
     top = (value >> 64) & 0xFFFF
     exponent, integer_bit = top & 0x7FFF, (value >> 63) & 1
-    # Exponent 0 with the integer bit set means exponent 1; any other without it is no number.
+    # Exponent 0 with the integer bit set means exponent 1. Any other exponent without it is NaN.
     top = (exponent == 0).select(top | integer_bit, top)
     quad = (top << _QUAD_FRACTION) | ((value & ((1 << 63) - 1)) << 49)
     invalid = (exponent != 0) & (integer_bit == 0)
@@ -157,7 +157,7 @@ def _quad_to_double(value: Value) -> Value:
     magnitude = value & ((1 << 127) - 1)
     exponent = (magnitude >> _QUAD_FRACTION).to(i64) - _DOUBLE_TO_QUAD_BIAS
     significand = (magnitude & ((1 << _QUAD_FRACTION) - 1)) | (1 << _QUAD_FRACTION)
-    # Below the normal range more bits go. The hidden bit then adds the 1 taken off here.
+    # Subnormal results lose more bits. In normal ones, the hidden bit adds 1 back to the exponent.
     shift = (61 - exponent).maximum(60).minimum(120).to(u128)
     bits = _rounded_shift(significand, shift).to(u64) + ((exponent - 1).maximum(0).to(u64) << 52)
     bits = (exponent >= 0x7FF).select(_DOUBLE_INFINITY, bits)

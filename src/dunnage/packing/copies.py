@@ -39,7 +39,7 @@ class Copies:
     ) -> None:
         self.target = target = Transfer(dsts, "native", before.target.message if before else None)
         self.source = source = Transfer(srcs, "native", before.source.message if before else None)
-        # Other shapes for the same bytes in the same order are no change to a plan.
+        # A plan accepts a reshaped array, if it has the same bytes in the same order.
         messages = (target.message, source.message)
         # The names of a record's fields can be changed in place.
         self.names = [
@@ -63,7 +63,7 @@ class Copies:
         return any(dtype.names is not names for dtype, names in self.names)
 
     def run(self, stream: StreamLike, name: Hashable = None) -> None:
-        """With a `name`, `run_cached` can do the same again."""
+        """With a `name`, the binding is cached for `run_cached`."""
         target, source = self.target, self.source
         if self.batch is not None:
             cache_as = None if name is None else (name, (*target.selections, *source.selections))

@@ -98,7 +98,7 @@ def pack(
     transfer = Transfer(selections, check_datarep(datarep))
     out = transfer.pack(0, transfer.message.nbytes, out, stream, name=name)
     if fresh and (learnt := recall((name, identify((out, *selections))[0]))) is not None:
-        # A new message is always alike, so the selections' structure alone tells the binding.
+        # A new message always has the same structure, so the selections alone identify the binding.
         known = (learnt, transfer.message.nbytes, main_gpu(transfer.views, None))
         remember((name, _FRESH, identify(selections)[0]), known, ())
     return out

@@ -22,7 +22,7 @@ def _steps(run: Run, widest: int, overlap: bool) -> Iterator[Run]:
         left = run.length - done
         lanes = min(widest, 1 << (left.bit_length() - 1))
         if overlap and lanes < left < 2 * lanes <= min(widest, done):
-            # One step that goes over some values again does for several small ones.
+            # One step that overlaps the previous one replaces several small ones.
             lanes, done = 2 * lanes, run.length - 2 * lanes
         yield run.cut(done, done + lanes)
         done += lanes

@@ -48,7 +48,7 @@ class Message:
             )
 
     def batches(self) -> list[Batch]:
-        """Those that a plan may come to run on the whole message."""
+        """The batches that a plan may run on the whole message."""
         whole = [
             self.part(0, self.nbytes, way) for way in (False, True) if self.keeps_imaginary(way)
         ]
@@ -63,15 +63,6 @@ class Message:
     def unpacking(self) -> Batch:
         self.check(unpacking=True)
         return Batch(move.reversed() for move in self.moves)
-
-    @lazy
-    def streamed_packing(self) -> Batch:
-        """`packing`, with stores that go past the CPU's cache."""
-        return Batch(self.moves, streamed=[0])
-
-    @lazy
-    def streamed_unpacking(self) -> Batch:
-        return Batch((move.reversed() for move in self.moves), range(1, len(self.layouts) + 1))
 
     @lazy
     def first_repeating(self) -> int | None:

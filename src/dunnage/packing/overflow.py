@@ -1,4 +1,4 @@
-"""The flags by which a range check tells of a value that is too large for external32."""
+"""The flags that a range check sets when a value is too large for external32."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from ..memory import Gpu, PooledLibrary, View, host_view
 OVERFLOW = "a value is too large for external32, where a LONG has 32 bits and a character has 16"
 
 # A range check is bound to this, before its plan has a flag.
-LIKE_A_FLAG = View(None, 0, (1,), (1,), np.dtype(np.uint8), library=PooledLibrary)
+PLACEHOLDER_FLAG = View(None, 0, (1,), (1,), np.dtype(np.uint8), library=PooledLibrary)
 
 
 def new_flag(views: list[View], gpu: Gpu | None) -> View:
@@ -25,7 +25,7 @@ class OverflowFlag:
     def get(self, views: list[View], gpu: Gpu | None) -> View:
         if self.view is None:
             fresh = new_flag(views, gpu)
-            # With the pool's rules, a graph that sets the flag keeps it for good.
+            # As pooled memory, the flag is kept alive by any captured graph that sets it.
             fresh.library = PooledLibrary
             # Two threads that come here at once must end up with one flag.
             vars(self).setdefault("view", fresh)

@@ -221,7 +221,7 @@ class Plan:
         if not bound.watch.changed():
             return bound
         selections, message = bound.transfer.selections, bound.transfer.message
-        # Another shape for the same bytes in the same order is no change to a plan.
+        # A plan accepts a reshaped array, if it has the same bytes in the same order.
         if Transfer(selections, message.datarep, message).message is not message:
             self._check_alike(selections)
         plan = self._like(selections, self._overflow)

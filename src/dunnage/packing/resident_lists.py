@@ -1,4 +1,4 @@
-"""Index lists that a kernel has made, and that stay where it left them."""
+"""Index lists that a kernel has made, and that stay in its processor's memory."""
 
 import numpy as np
 

@@ -1,12 +1,12 @@
 """Moving listed rows to and from many messages, with the counts and the lists given at run time.
 
-It needs no planning, which suits a route that is used once. Messages are laid out as any schedule
-has them: one field after another, each at a multiple of 16 bytes.
+It needs no planning, which suits a route that is used once. Messages have the same layout as a
+schedule's: one field after another, each at a multiple of 16 bytes.
 """
 
 import array
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..kernel import (
@@ -46,13 +46,6 @@ class RowLists(NamedTuple):
     parts: Sequence[int]
 
 
-def _turns(k: Kernel, count: Value) -> Iterator[Value]:
-    if k.threads > 1:
-        return k.parallel(count)
-    block, blocks = k.block.to(i64), k.blocks.to(i64)
-    return k.range(count * block // blocks, count * (block + 1) // blocks)
-
-
 def _copy(
     k: Kernel, dst: Value, src: Value, order: Pointer | None, count: Value, row: int, unit: int
 ) -> None:
@@ -60,7 +53,7 @@ def _copy(
     word, words, align = unsigned(unit), row // unit, unit if k.threads > 1 else 1
     target, source = k.pointer(dst), k.pointer(src)
     if k.threads > 1:
-        for n in _turns(k, count * words):
+        for n in k.parallel(count * words):
             at = n if order is None else order[n // words].to(i64) * words + n % words
             (target + n * unit).store((source + at * unit).load(word, align), align)
     elif order is None:
@@ -68,7 +61,7 @@ def _copy(
         start, stop = (count * n // blocks * row for n in (block, block + 1))
         k.call("memcpy", target + start, source + start, stop - start)
     else:
-        for n in _turns(k, count):
+        for n in k.parallel(count):
             (source + order[(n + _AHEAD).minimum(count - 1)].to(i64) * row).prefetch()
             here, there = target + n * row, source + order[n].to(i64) * row
             if words > _UNROLLED:
@@ -127,7 +120,8 @@ def move_rows_on_gpu(
 class RowBatch(Batch):
     """Packs dense fields with these sizes of row, or unpacks them and copies this rank's own rows.
 
-    `moves` gives the same work for arrays that lie elsewhere than the lists.
+    `moves` gives the same work as ordinary moves, for when the row kernels cannot be used, as when
+    the arrays and the lists are on different devices.
     """
 
     def __init__(

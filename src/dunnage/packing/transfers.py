@@ -17,7 +17,7 @@ from ..memory import (
     view_of,
 )
 from .calls.batch import Batch, Rounds
-from .calls.binding import Binding, main_gpu, run_batch
+from .calls.binding import main_gpu, run_batch
 from .calls.cache import recall, remember
 from .messages import Message, message_of
 from .overflow import OVERFLOW, new_flag
@@ -119,7 +119,7 @@ class Transfer:
         return False
 
     def rounds(self) -> list[range]:
-        """The selections in runs, such that no two of one run share a byte."""
+        """Split the selections into consecutive ranges, within which no two share a byte."""
         if len(self.views) < 2:
             return [range(len(self.views))]
         origin = self.views[0].address
@@ -159,7 +159,7 @@ class Transfer:
     ) -> Any:
         """Pack the message bytes [start, stop). With `wait`, finish even on a stream.
 
-        With a `name`, `run_cached` can do the same again.
+        With a `name`, the binding is cached for `run_cached`.
         """
         if out is None:
             out = self.new_buffer(stop - start, stream)
@@ -211,17 +211,6 @@ class Transfer:
             name = None
         cache_as = None if name is None else (name, (piece, *self.selections))
         run_batch(batch, [buffer, *self.views], self._slots, stream, cache_as=cache_as)
-
-    def relay(self, buffer: View, *, unpacking: bool) -> Binding:
-        """What packs or unpacks a slab of a long move, given a buffer and views like these.
-
-        The CPU writes past its cache, since this core will not read the bytes again soon.
-        """
-        self.check_buffer(buffer, self.message.nbytes, "the slab")
-        if unpacking:
-            self.check_writable()
-        batch = self.message.streamed_unpacking if unpacking else self.message.streamed_packing
-        return Binding(batch, [buffer, *self.views], self._slots if unpacking else [])
 
     def _check_range(self, check: Batch, stream: StreamLike) -> None:
         gpu = main_gpu(self.views, stream)

@@ -8,14 +8,14 @@ from ..cpu.program import HostProgram
 from ..gpu.program import Place
 from ..gpu.sums import GatheredSums, can_gather
 from .cache import Cache
-from .call import GpuCall, GpuRounds, HostCall, InTurn
+from .call import GpuCall, GpuRounds, HostCall, HostRounds
 
 
 class Batch:
     """Moves that run together, on whatever arrays are put in their slots.
 
-    The arrays read must not overlap the arrays written. The CPU writes long runs into the
-    `streamed` slots past its cache, which suits bytes that another core will read.
+    The arrays read must not overlap the arrays written. The CPU uses streaming stores for long
+    runs into the `streamed` slots, which suits bytes that another core will read.
     """
 
     def __init__(self, moves: Iterable[Move], streamed: Container[int] = ()) -> None:
@@ -59,7 +59,7 @@ class Rounds(Batch):
 
     @lazy
     def on_host(self) -> HostCall:
-        return HostCall(InTurn([batch.on_host.program for batch in self._batches]))
+        return HostCall(HostRounds([batch.on_host.program for batch in self._batches]))
 
     def on_gpu(self, places: tuple[Place, ...], gpu: Gpu, on_stream: bool) -> GpuCall:
         key = (places, gpu, on_stream)

@@ -28,7 +28,7 @@ from .structure import Identified, addresses_of, identify, register_tensor_type
 
 
 def main_gpu(views: Sequence[View], stream: StreamLike) -> Gpu | None:
-    """The GPU that a call's stream belongs to: the first array's, unless the stream knows."""
+    """The GPU that a call runs on: its arrays'. With none or several, the stream may choose."""
     gpus = [view.gpu for view in views if view.gpu is not None]
     if stream is None or len(set(gpus)) == 1:
         return gpus[0] if gpus else None
@@ -50,12 +50,12 @@ class Binding:
         fixed: Sequence[View] = (),
     ) -> None:
         self._batch, self._fixed, self._fixed_addresses = batch, fixed, addresses_of(fixed)
-        # A structure may hold these types' addresses, which no other type may get meanwhile.
+        # A structure may hold these dtypes' addresses. Keep them alive, so that none is reused.
         self._dtypes = [view.dtype for view in views]
         self._all_gpus = list(dict.fromkeys(v.gpu for v in (*views, *fixed) if v.gpu is not None))
         self._tensor_gpus = {view.gpu for view in views if view.library is TorchLibrary}
         self._calls = Cache(16)
-        # The slots whose library has rules, and the fixed arrays' libraries: written, then read.
+        # The slots that have a Library, and the fixed arrays' libraries. Each is (written, read).
         self._library_slots: tuple[list[int], list[int]] = ([], [])
         own: tuple[list[View], list[View]] = ([], [])
         for slot, view in enumerate((*views, *fixed)):
@@ -71,13 +71,13 @@ class Binding:
         self._usual_call: Call | None = None
         self._always_usual = len(self._all_gpus) == 1 and all(view.gpu for view in views)
         if self._always_usual and not all(view.gpu for view in fixed):
-            # So must who runs a move within host memory, which depends on the stream.
+            # The stream decides whether the CPU or the GPU runs a move within host memory.
             ends = [view.gpu for view in (*views, *fixed)]
             self._always_usual = all(ends[m.src_slot] or ends[m.dst_slot] for m in batch.moves)
         if self._always_usual or not self._all_gpus:
             self._usual_call = self.call(views, None)
         plain = not self._all_gpus and not any(self._library_slots + self._fixed_libraries)
-        # Where all is on the host and has no rules, this runs the batch on all slots' addresses.
+        # If all arrays are on the host and have no Library, this runs the batch at any addresses.
         self.plain = batch.on_host.program.run if plain else None
         self._on_tensors = (
             None if self._all_gpus or any(self._fixed_libraries) else batch.on_host.program.run
@@ -90,7 +90,7 @@ class Binding:
         if gpu is None and (stream is None or (gpu := stream_gpu(stream, gpus)) is None):
             return self._batch.on_host
         gpu.check_process()
-        # Memory that a real GPU takes for pinned will do for a simulated one too.
+        # Memory that is pinned for a real GPU counts as pinned for a simulated one too.
         judge = next((other for other in gpus if not other.simulated), gpu)
         places = tuple([_place(view, judge) for view in views])
         key = (gpu, stream is None, places)
@@ -108,7 +108,7 @@ class Binding:
         if stream is None and self.plain:
             self.plain(addresses + self._fixed_addresses)
             return None
-        # Host tensors have rules, but no streams to follow while PyTorch uses no GPU.
+        # Until PyTorch initialises CUDA, host tensors have no streams to wait for.
         if (
             views is None
             and stream is None
@@ -153,7 +153,7 @@ class Binding:
         return libraries_of([views[slot] for slot in slots])
 
     def launches(self, addresses: bytes) -> list[Launch]:
-        """Where all slots are on one GPU: what to queue. That needs this binding kept."""
+        """What to queue, if all slots are on one GPU. The binding must outlive the work."""
         call = self._usual_call
         assert isinstance(call, GpuCall)
         return call.launches_at(addresses + self._fixed_addresses)
@@ -168,7 +168,7 @@ def _place(view: View, gpu: Gpu) -> Place:
 
 
 def run_cached(name: Hashable, arrays: tuple[object, ...], stream: StreamLike) -> bool:
-    """Do again what `name` did on arrays of this structure, if that is remembered."""
+    """Run the binding cached for `name` and these arrays' structure. False if there is none."""
     found = identify(arrays)
     binding: Binding | None = recall((name, found[0]))
     if binding is None:
@@ -178,7 +178,7 @@ def run_cached(name: Hashable, arrays: tuple[object, ...], stream: StreamLike) -
 
 
 def structure_of(arrays: tuple[object, ...], views: Sequence[View]) -> Hashable | None:
-    """The structure under which arrays that have passed their checks will next be found."""
+    """The cache key for arrays that have passed their checks, or None if they cannot be cached."""
     for view in views:
         # A structure has the type's hash, which does not change when an inner record is renamed.
         hash(view.dtype)
@@ -197,7 +197,7 @@ def run_batch(
     wait: bool = False,
     cache_as: tuple[Hashable, tuple[object, ...]] | None = None,
 ) -> None:
-    """Bind and run. `cache_as` has the name and the arrays for `run_cached` to know again."""
+    """Bind and run. `cache_as` has the name and the arrays by which `run_cached` will find it."""
     binding = Binding(batch, views, written)
     binding.run_on(views, stream, wait)
     if cache_as is not None and (structure := structure_of(cache_as[1], views)) is not None:

@@ -13,7 +13,7 @@ _ENTRY_BYTES, _MOVE_BYTES = 64 << 10, 4 << 10
 
 
 class _Generation(dict[Hashable, Any]):
-    """The values used lately. One from the generation before joins them when it is asked for."""
+    """The values used recently. A hit in the previous generation moves the value to this one."""
 
     __slots__ = ("before", "budget", "sizes", "used")
 
@@ -36,10 +36,10 @@ class _Generation(dict[Hashable, Any]):
 
 
 class Cache:
-    """It has room for about `entries` small values, and drops the half least recently used.
+    """A cache of about `entries` small values. When full, it drops the least recently used half.
 
-    `recall` gives a key's value or None, and for a recent one runs no Python. Threads need no lock:
-    at worst they plan something twice.
+    `recall` gives a key's value or None, and runs no Python code for a recent key. Threads need no
+    lock: at worst they plan something twice.
     """
 
     __slots__ = ("_values", "recall")
@@ -49,7 +49,7 @@ class Cache:
         self.recall = self._values.__getitem__
 
     def remember(self, key: Hashable, value: T, moves: Sequence[Move] = (), nbytes: int = 0) -> T:
-        """Keep `value`, which holds `moves`, and `nbytes` beside them."""
+        """Cache and return `value`. Its size is estimated from its `moves`, plus `nbytes`."""
         size = _ENTRY_BYTES + _MOVE_BYTES * len(moves) + nbytes
         if moves:
             size += sum(t.count * t.width for t in {t for move in moves for t in move.tables()})
@@ -60,7 +60,8 @@ class Cache:
         self._values.before, self._values.sizes, self._values.used = {}, {}, 0
 
 
-# The process's own. An object has a Cache only for what holds its memory, and must go with it.
+# The process-wide cache. An object has its own Cache only for values that hold its memory, and so
+# must be freed with it.
 recent = Cache(1024)
 recall, remember = recent.recall, recent.remember
 

@@ -20,7 +20,7 @@ from ..gpu.program import GpuProgram, Place, in_sequence
 from .staging import Pipeline
 
 
-class InTurn(HostProgram):
+class HostRounds(HostProgram):
     """Programs that run one after another."""
 
     def __init__(self, programs: Sequence[HostProgram]) -> None:
@@ -55,7 +55,7 @@ class HostCall:
 
 
 class GpuCall:
-    """Moves in order with a stream of `gpu`, which if `pinning` also runs pinned-to-pinned ones."""
+    """Moves ordered on a stream of `gpu`. With `pinning`, it runs pinned-to-pinned moves too."""
 
     def __init__(
         self, moves: Sequence[Move], places: Sequence[Place], gpu: Gpu, pinning: bool

@@ -1,4 +1,4 @@
-"""A plan's compiled way into its host program, for calls so short that Python would show."""
+"""A compiled entry point to a plan's host program, which saves short calls Python's overhead."""
 
 import array
 import ctypes
@@ -49,7 +49,7 @@ _CONSTANTS = (
 
 
 def enter(k: Kernel, bound: Int, message: Pointer) -> Value:
-    """Run the program and return True, or return False for the general path to look into it."""
+    """Run the program and return True, or return False to leave the call to the general path."""
     state = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64)
     buffer, exported = k.stack(i64, _BUFFER_WORDS), k.variable(0, boolean)
     usable = k.variable(_read_bytes_array(k, state, message, buffer))
@@ -77,7 +77,7 @@ def enter(k: Kernel, bound: Int, message: Pointer) -> Value:
 
 
 def _read_bytes_array(k: Kernel, state: Pointer, message: Pointer, buffer: Pointer) -> Value:
-    """Describe the usual message, a flat NumPy array of bytes, in half the protocol's time."""
+    """Fill `buffer` for a flat NumPy array of bytes, in half the buffer protocol's time."""
     found = k.variable(0, boolean)
 
     def field(offset: int, type: Type = i64) -> Value:
@@ -94,7 +94,11 @@ def _read_bytes_array(k: Kernel, state: Pointer, message: Pointer, buffer: Point
 
 
 def _may_run(k: Kernel, state: Pointer, buffer: Pointer) -> Value:
-    """The message has the right size and meets no array, none has moved, and one thread will do."""
+    """Whether the fast path applies.
+
+    The message must have the right size and overlap no array, no array may have moved, and one
+    thread must be enough.
+    """
     start, stop = buffer[_DATA], buffer[_DATA] + buffer[_LENGTH]
     alone = k.pointer(state[_THREADS], i64)[0] == 1
     allowed = k.variable((buffer[_LENGTH] == state[_NBYTES]) & alone)
@@ -116,7 +120,7 @@ def host_entry(
     slots, spans = array.array("q", [view.address for view in views] + [0]), array.array("q")
     for view, (low, high) in zip(views, bounds, strict=True):
         spans.extend((view.address + low, view.address + high))
-    # Work that threads could share comes this way only while there is one thread.
+    # Work that is large enough for threads takes this path only while the thread count is 1.
     threads = ctypes.addressof(_one if program.work < THREAD_WORK else thread_count)
     own = (program.state, slots.buffer_info()[0], nbytes, spans.buffer_info()[0], len(views))
     words = array.array("q", (*own, watch.words, threads, *_CONSTANTS[unpacking]))

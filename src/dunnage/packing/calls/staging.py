@@ -17,7 +17,10 @@ _BUFFER = Place(None, True, 0)
 
 
 class _Leg(NamedTuple):
-    """One chunk's way into a buffer, or out of it. Slot 0 is the buffer, and `ends` the rest."""
+    """One chunk's copy into a buffer, or out of it.
+
+    Slot 0 is the buffer. For each further slot, `ends` has the call's slot and an offset in it.
+    """
 
     program: HostProgram | GpuProgram
     ends: list[tuple[int, int]]
@@ -99,7 +102,7 @@ class Pipeline:
         filled: list[Any] = [None] * len(buffers)
         drained: list[Any] = [None] * len(buffers)
         try:
-            # A GPU fills ahead of the drain. The host's own filling is done when it returns.
+            # A GPU fills buffers ahead of the one being drained. The host fills synchronously.
             lead = 0 if self._src is None else len(buffers) - 1
             for turn in range(len(self._chunks) + lead):
                 if turn < len(self._chunks):

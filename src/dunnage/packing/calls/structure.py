@@ -1,7 +1,8 @@
-"""The structure of a call's arrays: all that its checks and its kernels depend on, but addresses.
+"""The structure of a call's arrays: all that its checks and kernels depend on, except addresses.
 
-Arrays of one structure pass the same checks and take the same moves. Where their address ranges
-meet, their distance is part of it too. Compiled code reads it from NumPy's and PyTorch's structs.
+Arrays of one structure pass the same checks and take the same moves. If two arrays' address ranges
+overlap, their distance is part of the structure too. Compiled code reads it from NumPy's and
+PyTorch's structs.
 """
 
 import array
@@ -23,7 +24,8 @@ Identified = tuple[Hashable | None, bytes, list[View] | None]
 _MOST_ARRAYS, _MOST_AXES, _MOST_TYPES = 32, 8, 256
 _KEY_WORDS = _MOST_ARRAYS * (6 + 2 * _MOST_AXES + _MOST_ARRAYS)
 
-# The compiled code's words: two types, PyTorch's offsets, and the item size of each tensor type.
+# The compiled code's state: the addresses of ndarray, Tensor and None, the offsets in PyTorch's
+# structs, and the item size of each tensor type.
 _ARRAY, _TENSOR, _NONE, _IMPL, _STORAGE, _NDIM, _DATA, _NBYTES, _SIZES = range(9)
 _state = array.array(
     "q", [id(np.ndarray) * NumpyStruct.known, 0, id(None)] + [0] * (5 + _MOST_TYPES)
@@ -86,7 +88,7 @@ def _read_tensor(k: Kernel, key: _Key, item: Value, place: Pointer, state: Point
     with k.when((storage != 0) & (ndim <= INLINE_AXES) & (size != 0)):
         start = _field(k, storage, state[_DATA])
         address = start + _field(k, rest, 0) * size
-        # The deleter tells of memory that is copied on write. A GPU's words depend on alignment.
+        # The deleter marks copy-on-write memory. On a GPU, the word size depends on alignment.
         on_gpu = (kind >> 16) & 0xFF != 0
         deleter, keys = _field(k, storage, state[_DATA] + 8), _field(k, rest, 24)
         key.add(kind, keys, deleter, on_gpu.select(address & 15, 0))
@@ -97,7 +99,7 @@ def _read_tensor(k: Kernel, key: _Key, item: Value, place: Pointer, state: Point
 
 
 def read_structure(k: Kernel, bound: Int, arrays: Int) -> Value:
-    """From a tuple, to what was found or else None."""
+    """Returns an Identified for a tuple of arrays, or None if any of them cannot be read here."""
     state = k.pointer(k.call("PyLong_AsVoidPtr", bound), i64)
     count, key = k.call("PyTuple_Size", arrays), _Key(k.stack(i64, _KEY_WORDS), k.variable(0))
     places, addresses = k.stack(i64, 3 * _MOST_ARRAYS), k.stack(i64, _MOST_ARRAYS)

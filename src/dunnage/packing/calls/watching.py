@@ -13,7 +13,7 @@ from ...memory import View, libraries_of, numpy_words, word_at
 
 
 def words_differ(k: Kernel, words: Pointer) -> Value:
-    """`words` has a count, so many addresses, and the values that were there."""
+    """`words` has a count, that many addresses, and then the values that were at them."""
     at, count = k.variable(0), words[0]
     with k.loop() as loop:
         loop.leave_if(at.value == count)
@@ -33,7 +33,7 @@ class Watch:
 
     def __init__(self, views: Sequence[View]) -> None:
         addresses: list[int] = []
-        # Each says whether something has changed that the words do not show.
+        # Checks in Python for changes that the words do not show. Each returns true for a change.
         self.questions: list[Callable[[], object]] = []
         dtypes = []
         for view in views:

@@ -1,4 +1,4 @@
-"""Plans for tiles of any shape, which go through a buffer unless they fit the cache as they are."""
+"""Plans for tiles of any shape. They go through a buffer if the move streams or converts."""
 
 from itertools import product
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def plan_buffers(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     for large in (_LARGE_TILE_BYTES, _LARGE_TILE_BYTES // 2) * streaming + (0,):
         shapes = product((_TILE_BYTES, large) if large else (_TILE_BYTES,), _SHAPES)
         candidates = (grow_tile(item, n // item.sizes[SRC], shape, LINE) for n, shape in shapes)
-        if words := _buffered(min(candidates, key=_traffic), unit, large > 0):
+        if words := _buffered(min(candidates, key=_tile_cost), unit, large > 0):
             return words
     return None
 
@@ -52,8 +52,8 @@ def _buffered(tile: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     return words
 
 
-def _traffic(tile: Tile) -> float:
-    """Roughly, a tile's time beside a plain copy's. Short runs cost, and so does a large buffer."""
+def _tile_cost(tile: Tile) -> float:
+    """A tile's rough time relative to a plain copy. Short runs and a large buffer add to it."""
     ends = [
         (256 if crowded(tile, tile.others(DST, tile.chain(side)), side) else usual)
         / tile.run_bytes(side)
@@ -63,8 +63,8 @@ def _traffic(tile: Tile) -> float:
     return tile.overlap * (1 + cost + tile.items * tile.sizes[SRC] / 400_000)
 
 
-def _ways(tile: Tile) -> list[tuple[list[int], list[int]]]:
-    """The ways to deal the axes of both runs into rows and columns."""
+def _axis_splits(tile: Tile) -> list[tuple[list[int], list[int]]]:
+    """The ways to take rows from the destination run's axes, and columns from the source run's."""
     chains = (tile.chain(SRC), tile.chain(DST))
     return [
         (chains[DST][:m], chains[SRC][:n])
@@ -103,24 +103,25 @@ def _plan(tile: Tile, buffered: bool, streams: Run | None) -> PlanWords:
         lines = _lines(
             starts[:, SRC], tables[tiles.ROWS], tables[tiles.COLUMN_SOURCES], size, fill.height
         )
-        errands, onward = _errands(lines, runs, tile.run_bytes(DST), pitch, streams)
-        tables[tiles.ERRANDS], start = errands, errands.ctypes.data
-        numbers[tiles.ERRANDS_END] = start + errands.nbytes
-        numbers[tiles.ERRANDS_ONWARD] = start + errands[:onward].nbytes
-        numbers[tiles.ERRAND_PACE] = (errands.nbytes << tiles.PACE_BITS) // (
+        line_ops, onward = _line_ops(lines, runs, tile.run_bytes(DST), pitch, streams)
+        tables[tiles.LINE_OPS], start = line_ops, line_ops.ctypes.data
+        numbers[tiles.LINE_OPS_END] = start + line_ops.nbytes
+        numbers[tiles.LINE_OPS_ONWARD] = start + line_ops[:onward].nbytes
+        numbers[tiles.LINE_OP_PACE] = (line_ops.nbytes << tiles.PACE_BITS) // (
             fill.steps * len(starts)
         )
     return words
 
 
 def _lines(planes: Integers, rows: Integers, columns: Integers, size: int, height: int) -> Integers:
-    """An offset in each line of a tile's source, however that is aligned, in the order of use.
+    """Offsets to prefetch: one in each cache line of a tile's source, at any alignment.
 
-    Memory is also quickest that way, when it is asked for a line of each of several rows in turn.
+    They come in the order of use, a line of each of several rows in turn. That is also the order
+    in which memory is fastest.
     """
     ends = np.add.outer(columns, [*range(0, size, LINE), size - 1]).ravel()
     within = np.append(ends[np.unique(ends // LINE, return_index=True)[1]], ends[-1])
-    # Rows that share the cache's sets are better asked for several lines at a time.
+    # Rows that fall into the same cache sets are better prefetched several lines at a time.
     step = 8 if len(np.unique(rows[:16] // LINE % 64)) < min(4, len(rows) // 4) else 1
     row, line = np.indices((len(rows), len(within))).reshape(2, -1)
     turns = np.lexsort((line, row, line // step, row // height))
@@ -133,32 +134,33 @@ def _lines(planes: Integers, rows: Integers, columns: Integers, size: int, heigh
     return kept
 
 
-def _errands(
+def _line_ops(
     lines: Integers, runs: Integers, size: int, pitch: int, run: Run
 ) -> tuple[Integers, int]:
-    """The errands of a tile, and the first of them that prefetches from the next one."""
+    """A tile's line operations, and the index of the first that prefetches from the next tile."""
     places = np.arange(0, size, LINE)
     count = max(len(lines), len(runs) * len(places))
     ahead = min(_LINES_AHEAD, len(lines))
-    errands = np.zeros((count, 2), np.int64)
-    errands[:, 0] = np.roll(lines, -ahead)[np.arange(count) * len(lines) // count] << tiles.LOW_BITS
-    # An errand with no line to write has a place beyond any run.
-    errands[:, 1] = (1 << tiles.LOW_BITS) - 1
+    line_ops = np.zeros((count, 2), np.int64)
+    prefetched = np.roll(lines, -ahead)[np.arange(count) * len(lines) // count]
+    line_ops[:, 0] = prefetched << tiles.LOW_BITS
+    # An operation that only prefetches gets an offset beyond the end of any run.
+    line_ops[:, 1] = (1 << tiles.LOW_BITS) - 1
     writing = np.arange(len(runs) * len(places)) * count // (len(runs) * len(places))
     buffered = places // run.dst.size * run.src.size
-    errands[writing, 0] |= np.add.outer(np.arange(len(runs)) * pitch, buffered).ravel()
-    errands[writing, 1] = ((np.add.outer(runs, places) << tiles.LOW_BITS) | places).ravel()
-    return errands, (len(lines) - ahead) * count // len(lines)
+    line_ops[writing, 0] |= np.add.outer(np.arange(len(runs)) * pitch, buffered).ravel()
+    line_ops[writing, 1] = ((np.add.outer(runs, places) << tiles.LOW_BITS) | places).ravel()
+    return line_ops, (len(lines) - ahead) * count // len(lines)
 
 
 def _choose_fill(tile: Tile, targets: list[int], streams: Run | None) -> _Fill:
-    """The quickest way to deal the axes that both runs could have, and the kernel for it."""
-    size, ways = tile.sizes[SRC], _ways(tile)
+    """The fastest split of the tile's axes into rows and columns, and the kernel for it."""
+    size, ways = tile.sizes[SRC], _axis_splits(tile)
     if size in (1, 2, 4, 8, LANE) and ways:
         for rows, columns in reversed(ways) if size < LANE else ():
             if (fill := _fields(tile, targets, rows, columns, streams)) is not None:
                 return fill
-        rows, columns = min(ways, key=lambda way: _cost(size, *map(tile.length, way)))
+        rows, columns = min(ways, key=lambda way: _transpose_cost(size, *map(tile.length, way)))
         height, width = _block(size, tile.length(rows), tile.length(columns))
         if height > 1 and (width > 1 or size == LANE):
             length, line = tile.length(columns), LINE // size
@@ -183,7 +185,7 @@ def _choose_fill(tile: Tile, targets: list[int], streams: Run | None) -> _Fill:
     while len(columns) > 1 and tile.length(columns[:-1]) >= 16:
         columns.pop()
     kernel = host_function(tiles.fill_items, width=width, exact=width == size, streams=streams)
-    group = tiles.items_a_step(width)
+    group = tiles.items_per_step(width)
     return _Fill(kernel, rows, columns, tile.length(rows) * -(-tile.length(columns) // group), 4)
 
 
@@ -194,8 +196,8 @@ def _block(size: int, rows: int, columns: int) -> tuple[int, int]:
     return 1 << (height.bit_length() - 1), 1 << (width.bit_length() - 1)
 
 
-def _cost(size: int, rows: int, columns: int) -> float:
-    """Loads and stores an item, with a little for starting each loop."""
+def _transpose_cost(size: int, rows: int, columns: int) -> float:
+    """The loads and stores per item, plus a little for starting each loop."""
     height, width = _block(size, rows, columns)
     strips, blocks = -(-rows // height), -(-columns // width)
     return (strips * (blocks * (height + 2 * width) + height + 4) + 16) / (rows * columns)

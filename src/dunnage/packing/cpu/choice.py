@@ -16,7 +16,7 @@ from .tiles import walk_tiles
 _LONGEST_ITEM = 128
 _STREAMED_RUN = 512
 _CACHED_SPAN = 4 << 20
-# The items from which prefetching pays: for reads, and for writes, which the store buffer hides.
+# Prefetching pays off above this many items read, or written. The store buffer hides write misses.
 _CACHED_ITEMS = (1 << 13, 1 << 17)
 _SHUFFLED_ITEMS = 1024
 
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 
 def fused_rows(moves: Sequence[Move]) -> list[Move]:
-    """Short copies within the same rows of one array, as one move, which sweeps the rows once."""
+    """Fuse pairs of short copies within the same rows of an array, to sweep the rows only once."""
     groups: dict[object, list[Move]] = {}
     for number, move in enumerate(moves):
         run = move.item[0]
@@ -112,17 +112,19 @@ def _items(move: Move) -> Choice:
     sizes = item_sizes(item)
     walks = tuple(
         Walk(
-            step.width, size if exact and step.stride == size else None, _is_far(step, move, cached)
+            step.width,
+            size if exact and step.stride == size else None,
+            _should_prefetch(step, move, cached),
         )
         for step, size, cached in zip((inner.src, inner.dst), sizes, _CACHED_ITEMS, strict=True)
     )
     return Choice(move, host_function(copy_items, item=item, walks=walks, twice=not exact))
 
 
-def _is_far(step: Step, move: Move, cached_items: int) -> bool:
-    """Whether to prefetch: the hardware follows neither an index nor a stride of many lines.
+def _should_prefetch(step: Step, move: Move, cached_items: int) -> bool:
+    """The hardware prefetcher follows neither an index nor a stride of many lines.
 
-    It pays only where the items are unlikely to be in the nearer caches already.
+    Prefetching pays off only where the items are unlikely to be in the nearer caches already.
     """
     if step.indices is not None:
         return step.pace() * move.levels[-1].turns > _CACHED_SPAN
@@ -159,7 +161,7 @@ def _source_level(move: Move) -> int | None:
 
 
 def _in_panels(move: Move, outer: list[Level], along: Level, across: Level) -> Iterator[Move]:
-    """Cut the innermost level, so that the source's lines are still cached when they come again."""
+    """Cut the innermost level, so that the source's lines are still cached when they are reused."""
     panel = 32 if across.src.pace() > LINE else 256
     panels = across.turns // panel
     if panels < 2 or not across.strided:

@@ -77,7 +77,7 @@ def write_part(k: Kernel, run: Run, src: Pointer, dst: Pointer, start: Value, st
 
 
 def stream_runs(k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run) -> None:
-    """Long runs, written past the cache so that it need not read them."""
+    """Copy long runs with streaming stores, which do not read the destination into the cache."""
     size, rows = read_level(k, record, 0).turns * run.dst.size, read_level(k, record, 1)
     adjacent = (rows.dst.stride == size) & (rows.dst.width == 0)
     for source, target in rows_of(k, record, src, dst):
@@ -88,7 +88,7 @@ def stream_runs(k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: 
                 continue
             first_line = -target.address & (LINE - 1)
             last_line = first_line + ((size - first_line) & -LINE)
-            # Part of a line may go past the cache only if the next row brings the rest.
+            # Stream part of a line only if the neighbouring row writes the rest of it.
             joined = adjacent & ((target.address | size) & 15 == 0)
             with k.when(~joined):
                 for end in (0, size - 1):

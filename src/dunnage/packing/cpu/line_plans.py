@@ -18,12 +18,12 @@ from .tile_tables import PlanWords, crowded, row_bytes, rows_and_columns
 # The lengths that are wanted of a tile's runs, in the source and in the destination.
 _ROW_BYTES = 4096
 _RUN_ROW_BYTES, _RUN_COLUMN_BYTES = 16 << 10, 1024
-# Past this, the ends of the runs cost more than a buffer does.
+# Above this cost, the ends of the runs take longer than going through a buffer.
 _MOST_COST = 2.2
 
 
 class _Tuning(NamedTuple):
-    """What a processor's memory likes, as measured on the standard permutations."""
+    """What suits a processor's memory system, as measured on the standard permutations."""
 
     column_bytes: tuple[int, ...]
     # The lines that each column gets at a time, by the power of two in the columns' stride.
@@ -46,7 +46,10 @@ def _memory_tuning() -> _Tuning:
 
 
 def _shape(item: Tile, source_axes: int, lengths: tuple[int, int], grain: int) -> _Shape:
-    """A tile, its rows and its columns, which have so many of the source's closest axes at most."""
+    """A tile, its row axes and its column axes.
+
+    The columns come from the `source_axes` axes with the smallest strides in the source.
+    """
     order = item.order(SRC)
     tile = item.lengthened(DST, lengths[DST], grain, order[:source_axes])
     rows = [number for number in tile.chain(DST) if tile.axes[number].extent > 1]
@@ -62,7 +65,7 @@ def _joins(tile: Tile, rows: list[int], columns: list[int]) -> bool:
 
 
 def _costs(item: Tile, tuning: _Tuning) -> Iterator[tuple[float, _Shape]]:
-    """The tiles whose columns are all aligned alike, with their times beside a plain copy's."""
+    """The tiles whose columns are all aligned alike, with their times relative to a plain copy."""
     height = LINE // item.sizes[DST]
     for source_axes, length in product(range(1, len(item.axes)), tuning.column_bytes):
         tile, rows, columns = shape = _shape(item, source_axes, (_ROW_BYTES, length), LINE)
@@ -85,8 +88,8 @@ def plan_lines(item: Tile, unit: Run, streaming: bool) -> PlanWords | None:
     words, (size, out) = rows_and_columns(tile, rows, columns, tile.strides(DST)), tile.sizes
     follows = np.diff(words.tables[tiles.COLUMNS]) == tile.length(rows) * out
     words.tables[tiles.JOINED] = np.pad(follows & _joins(tile, rows, columns), 1).astype(np.int64)
-    # Memory likes few rows to be read side by side. But where the columns' lines would fall to few
-    # of its channels, each column must get several at a time.
+    # Memory is fastest when few rows are read side by side. But if the columns' lines map to only
+    # a few memory channels, each column must get several lines at a time.
     lines = tuning.lines[math.gcd(tile.axes[columns[0]].strides[DST], 512)]
     words.numbers[tiles.BAND] = max(LINE, lines * LINE * min(out, 4) // 4) // out
     staged = size < 4 or (streaming and crowded(tile, rows, SRC))

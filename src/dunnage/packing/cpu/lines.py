@@ -1,7 +1,7 @@
 """The CPU's quickest permutation: whole lines go from the registers to memory, with no buffer.
 
-All columns of a tile must be aligned alike. A column's first line starts with the rows before it in
-the destination: the last of the tile before, or of the column before, where either ends there.
+All columns of a tile must be aligned alike. If a column starts within a cache line, the line is
+completed with the last rows of the previous tile or the previous column, if either ends there.
 """
 
 from functools import partial
@@ -28,9 +28,10 @@ def fill_lines(
     staged: bool,
     streams: bool,
 ) -> None:
-    """A band's rows go side by side, a line of each at a time. `size` is a source item's.
+    """Transpose a tile in bands of rows, reading a cache line of each row at a time.
 
-    A kernel that `streams` prefetches its source, and writes past the cache.
+    `size` is the bytes in a source item. A kernel that `streams` prefetches its source, and uses
+    streaming stores.
     """
     plan, progress = plan.of(i64), progress.of(i64)
     out, width = size // run.src.size * run.dst.size, LANE // size
@@ -57,7 +58,7 @@ def fill_lines(
     last = first + ((count - first) & -height)
 
     def edge(start: Value, stop: Value, neighbour: int) -> None:
-        """Part of a line, for each column that shares it with no other of the tile."""
+        """Write the partial line at one end of each column, unless a neighbour completes it."""
         for column in k.range(0, (start < stop).select(length, 0)):
             with k.when(joined[column + neighbour] == 0):
                 later = columns[(column + tiles.RUNS_AHEAD).minimum(length - 1)]
@@ -135,7 +136,7 @@ def _lines_of(k: Kernel, run: Run, rows: list[Value], size: int) -> list[list[Va
     """For each column of some rows, the vectors that make up its line."""
     block = min(len(rows), min(k.vector_bytes, 2 * LANE) // size)
     blocks = [transposed(rows[n : n + block], size) for n in range(0, len(rows), block)]
-    # So many blocks fill a whole vector, even after a cast has narrowed them.
+    # This many blocks fill a whole vector, even after a cast has narrowed them.
     count = max(1, k.vector_bytes * len(blocks) // LINE)
     whole = word(count * block * size)
     return [

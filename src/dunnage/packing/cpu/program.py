@@ -25,15 +25,15 @@ from . import table
 from .choice import Choice, choose, fused_rows
 from .kernels import LINE
 
-# Work is counted in bytes moved, with a cache line for each item that is smaller.
-# A sleeping thread wakes in about the time that this much of it takes.
+# Work is counted in bytes moved. A small item counts as its stride, up to a cache line.
+# This much work takes about as long as waking a sleeping thread.
 THREAD_WORK = 2 << 20
-_WORK_A_THREAD = 1 << 19
+_WORK_PER_THREAD = 1 << 19
 # A move with less work goes whole to one thread.
 _SHARED_WORK = 1 << 17
-# Below this much work, handing the GIL over would cost more than it frees.
+# Below this much work, releasing the GIL costs more than other threads gain.
 _UNLOCK_WORK = 1 << 18
-_BLOCKS_A_THREAD = 4
+_BLOCKS_PER_THREAD = 4
 # The least work in a round, and in each move's share of one.
 _ROUND_WORK, _SHARE_WORK = 1 << 20, 1 << 13
 
@@ -44,7 +44,7 @@ class HostProgram:
     def __init__(
         self, moves: Sequence[Move], total_bytes: int = 0, streamed: Container[int] = ()
     ) -> None:
-        # What does not fit the cache beside its source would only push other things out.
+        # Output that does not fit in the cache beside its source would only evict other data.
         streaming = max(total_bytes, sum(move.nbytes for move in moves)) > cache_bytes() // 4
         choices = [
             choice
@@ -82,8 +82,8 @@ class HostProgram:
 def _share(kernel: Any, keep: State, table: int, work: int, rounds: int, addresses: bytes) -> None:
     slots = array.array("q", addresses)
     slots.append(0)
-    threads = min(get_num_threads(), work // _WORK_A_THREAD)
-    blocks = rounds if threads == 1 else max(rounds, threads * _BLOCKS_A_THREAD)
+    threads = min(get_num_threads(), work // _WORK_PER_THREAD)
+    blocks = rounds if threads == 1 else max(rounds, threads * _BLOCKS_PER_THREAD)
     kernel.run(blocks, table, slots[0], slots.buffer_info()[0] + 8, threads=threads)
 
 
@@ -102,7 +102,7 @@ def run_alone(k: Kernel, state: Pointer, first: Value, others: Value) -> None:
 
 
 def run_at(k: Kernel, bound: Int, addresses: Int) -> Value:
-    # Even empty bytes end in a zero, and have room for a word.
+    # Reading words[0] is safe even for empty bytes, whose final NUL is padded to a word.
     words = k.pointer(k.call("PyBytes_AsString", addresses), i64)
     run_alone(k, k.pointer(k.call("PyLong_AsVoidPtr", bound), i64), words[0], (words + 1).address)
     return k.call("PyBool_FromLong", k.constant(1))
@@ -111,7 +111,7 @@ def run_at(k: Kernel, bound: Int, addresses: Int) -> Value:
 def _rounds(moves: Sequence[Move], work: int) -> int:
     """In how many rounds to run the moves, each round doing a share of every move.
 
-    Where moves interleave in memory, they then meet each other's cache lines while those are near.
+    Moves that interleave in memory then reuse each other's cache lines before those are evicted.
     """
     rounds = work // max(_ROUND_WORK, len(moves) * _SHARE_WORK)
     if rounds < 2 or len(moves) < 2:

@@ -13,7 +13,7 @@ from .tiles import Fill
 
 MOST_FIELDS = 8
 
-# Shuffles within so many bytes are cheap at any item size, and wide vectors do several at once.
+# Shuffles within this many bytes are cheap at any item size, and wide vectors do several at once.
 LANE = 16
 
 
@@ -50,9 +50,10 @@ def fill_transposed(
     staged: bool,
     streams: Run | None,
 ) -> None:
-    """In blocks of rows by columns, where a row is one lane at most, and a column two.
+    """Transpose a tile in registers, one `block` of (rows, columns) at a time.
 
-    Many rows may not fit one set of the cache, so `staged` ones are copied a whole line at a time.
+    Many rows may not fit in one cache set. With `staged`, a whole line of each is first copied to
+    a small buffer.
     """
     fill, (height, width) = Fill(k, plan, src, out, progress, streams), block
     group = LINE // size if staged else width
@@ -93,16 +94,16 @@ def transposed(rows: list[Value], size: int) -> Iterator[Value]:
         for n in range(0, tall, count // width)
     ]
     for _ in range(tall.bit_length() - 1):
-        vectors = _riffled(vectors, count)
+        vectors = _interleaved(vectors, count)
     for n in range(width):
         vector, at = vectors[n * tall // count], n * tall % count
         yield vector.shuffle([h * count + at + m for h in range(halves) for m in range(tall)])
 
 
-def _riffled(vectors: list[Value], count: int) -> list[Value]:
+def _interleaved(vectors: list[Value], count: int) -> list[Value]:
     """The first half of the items interleaved with the second, in each lane of `count` items.
 
-    After log2(rows) riffles, rows are columns.
+    Doing this log2(rows) times transposes the block.
     """
     total, half = vectors[0].type.lanes, len(vectors) // 2
 
@@ -145,7 +146,7 @@ def sieve_group(size: int, vector_bytes: int) -> int:
 def sieve_items(
     k: Kernel, record: Pointer, src: Pointer, dst: Pointer, *, run: Run, stride: int
 ) -> None:
-    """The inner level goes from items `stride` apart, forwards or backwards, to one run."""
+    """Gather items that lie `stride` apart, forwards or backwards, into one contiguous run."""
     turns, size = read_level(k, record, 0).turns, run.src_size
     lane, group = math.gcd(size, stride, 8), sieve_group(size, k.vector_bytes)
     vector = unsigned(lane).vector(k.vector_bytes // lane)

@@ -21,7 +21,7 @@ _SRC, _DST, _LEVEL_WORDS = 1, 4, 7
 # A move with fewer levels is padded with ones of a single turn.
 LEAST_DEPTH = 3
 ONCE = Level(1, Step(0), Step(0))
-# A move has fewer than 2**63 items, and every level that is no padding has two turns or more.
+# A move has fewer than 2**63 items, and every level except padding has two turns or more.
 _MOST_DEPTH = 64 + LEAST_DEPTH
 
 

@@ -45,7 +45,7 @@ def plan_tiles(move: Move, streaming: bool) -> TilePlan | None:
     ):
         return None
     item, unit = one_item_tile(strided, sizes), run._replace(length=1)
-    # An errand has room for offsets within a terabyte.
+    # A line operation has room for offsets of up to a terabyte.
     reach = max(
         sum(axis.turns * abs(axis.strides[side]) for axis in item.axes) for side in (SRC, DST)
     )

@@ -12,7 +12,7 @@ Tables = dict[int, Integers]
 
 
 class PlanWords(NamedTuple):
-    """A tile and the words of its plan, by their places: numbers, and tables to point to."""
+    """A tile and the words of its plan, by index. A word is a number, or points to a table."""
 
     tile: Tile
     numbers: dict[int, int]
@@ -39,7 +39,10 @@ def rows_and_columns(
 
 
 def row_bytes(tile: Tile, chain: list[int]) -> int:
-    """How far tile after tile continues a run: up to an axis of which each has several turns."""
+    """How many contiguous bytes of the destination a run and its next tiles' runs cover.
+
+    That ends at the first axis outside `chain` of which a tile has several turns.
+    """
     row = tile.sizes[DST]
     for number in tile.order(DST):
         axis = tile.axes[number]
@@ -50,6 +53,6 @@ def row_bytes(tile: Tile, chain: list[int]) -> int:
 
 
 def crowded(tile: Tile, numbers: list[int], side: int) -> bool:
-    """Whether neighbours along these axes fall into the same few sets of the first cache."""
+    """Whether neighbours along these axes fall into the same few sets of the L1 cache."""
     offsets = tile.offsets(numbers, tile.strides(side))[:16]
     return len(offsets) > 4 * len(np.unique(offsets // LINE % 64))

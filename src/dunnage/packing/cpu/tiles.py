@@ -1,8 +1,9 @@
 """The CPU's kernels for permutations, which go tile by tile.
 
 A fill reorders a tile, straight into its destination or into a buffer that stays in the cache.
-Where the move outgrows the cache, memory must be kept busy both ways. So between its own steps a
-fill runs errands: each prefetches a line of the source, and streams out a line of the tile before.
+If the move is larger than the cache, memory must be kept busy with both reads and writes. So the
+tiles are software-pipelined: between its own steps, a fill runs line operations. Each prefetches a
+cache line of the source, and writes a line of the previous tile with a streaming store.
 """
 
 from collections.abc import Iterator
@@ -23,18 +24,19 @@ RUNS_AHEAD = 8
 FILL, DRAIN, AXES, AXIS_COUNT, ITEM_BYTES, CARRY, BUFFER = range(7)
 ROWS, ROW_COUNT, COLUMNS, COLUMN_SOURCES, COLUMN_COUNT, PLANES, PLANE_COUNT = range(7, 14)
 RUNS, RUN_COUNT, RUN_BYTES, PITCH, JOINED, BAND = range(14, 20)
-# The errands, their end, the first that prefetches from the next tile, and their bytes a step.
-ERRANDS, ERRANDS_END, ERRANDS_ONWARD, ERRAND_PACE, PLAN_WORDS = range(20, 25)
+# The line operations: the start and the end of their table, the first that prefetches from the next
+# tile, and the bytes of the table to run in each step, with PACE_BITS fractional bits.
+LINE_OPS, LINE_OPS_END, LINE_OPS_ONWARD, LINE_OP_PACE, PLAN_WORDS = range(20, 25)
 # An axis is its number of tiles, its extent, its last start, and its two strides.
 AXIS_WORDS = 5
 
-# An errand is two words, each an offset above LOW_BITS that hold another: the source's and the
-# buffer's, and then the destination's and its run's.
+# A line operation is two words, and each is (high << LOW_BITS) | low. The first has the offsets in
+# the source and in the buffer. The second has those in the destination and within the run.
 LOW_BITS, PACE_BITS = 20, 12
 
-# The walk's progress, as a fill and a drain get it: the neighbouring tiles, the next errand, and
-# the steps in the destination that lead to the tile before, to this one and to the next.
-NEXT_SOURCE, LAST_SOURCE, _DONE_BUFFER, _DONE_TARGET, _ERRAND = range(5)
+# The walk's state, which a fill and a drain get: the neighbouring tiles' addresses, the next line
+# operation, and the steps in the destination to the previous tile, to this one and to the next.
+NEXT_SOURCE, LAST_SOURCE, _DONE_BUFFER, _DONE_TARGET, _LINE_OP = range(5)
 _BEFORE, BEFORE_THIS, AFTER_THIS, _PROGRESS_WORDS = range(5, 9)
 
 
@@ -67,7 +69,7 @@ def walk_tiles(k: Kernel, record: Pointer, src: Pointer, dst: Pointer) -> None:
         progress[place] = 0
     for tile in k.range(0, count + 1):
         following, buffer = locate(True), buffers + (plan[CARRY] + (tile & 1) * plan[BUFFER])
-        progress[NEXT_SOURCE], progress[_ERRAND] = following[0], plan[ERRANDS]
+        progress[NEXT_SOURCE], progress[_LINE_OP] = following[0], plan[LINE_OPS]
         progress[AFTER_THIS] = (tile + 1 < count).select(following[1] - target.value, 0)
         with k.when(tile < count):
             out = (plan[DRAIN] == 0).select(target.value, buffer.address)
@@ -88,10 +90,10 @@ def carry_bytes(run: Run) -> int:
     return max(LINE, LINE * run.src.size // run.dst.size)
 
 
-class _Errands:
-    """Whole lines go past the cache. Part of a line would cost many times as much that way.
+class _LineOps:
+    """Runs a tile's line operations. They stream only whole lines: a partial one costs far more.
 
-    Where the next tile continues the runs, the end of each waits in the buffer for its line's rest.
+    If the next tile continues the runs, each run's last partial line is carried over to it.
     """
 
     def __init__(self, k: Kernel, plan: Pointer, src: Value, progress: Pointer, run: Run) -> None:
@@ -102,8 +104,8 @@ class _Errands:
         )
         self.size, self.cursor, self._onward = (
             plan[RUN_BYTES],
-            k.variable(progress[_ERRAND]),
-            plan[ERRANDS_ONWARD],
+            k.variable(progress[_LINE_OP]),
+            plan[LINE_OPS_ONWARD],
         )
         self.continued, self.continuing = (
             (progress[step] >= LINE) & (progress[step] <= self.size)
@@ -121,9 +123,9 @@ class _Errands:
         source = k.pointer((self.cursor.value < self._onward).select(*self._sources))
         with k.loop() as loop:
             loop.leave_if(self.cursor.value >= end)
-            errand = k.pointer(self.cursor.value, i64)
+            line_op = k.pointer(self.cursor.value, i64)
             self.cursor.value += 16
-            first, second = errand[0], errand[1]
+            first, second = line_op[0], line_op[1]
             (source + (first >> LOW_BITS)).prefetch()
             target = self.target + (second >> LOW_BITS)
             back = target.address & (LINE - 1)
@@ -132,7 +134,7 @@ class _Errands:
 
 
 class Fill:
-    """What every fill knows. With the run that it `streams`, it has errands between its steps."""
+    """What all fill kernels share. Given a run that it `streams`, `step` runs line operations."""
 
     def __init__(
         self,
@@ -143,28 +145,28 @@ class Fill:
         progress: Pointer,
         streams: Run | None,
     ) -> None:
-        self._k, self._src, self._out, self._told = k, src, out, progress.of(i64)
+        self._k, self._src, self._out, self._progress = k, src, out, progress.of(i64)
         self.plan = plan = plan.of(i64)
         self.rows, self.columns = k.pointer(plan[ROWS], i64), k.pointer(plan[COLUMNS], i64)
         self.row_count, self.column_count = plan[ROW_COUNT], plan[COLUMN_COUNT]
-        self._errands = streams and _Errands(k, plan, src.address, self._told, streams)
-        self._due, self._pace = k.variable(plan[ERRANDS] << PACE_BITS), plan[ERRAND_PACE]
+        self._line_ops = streams and _LineOps(k, plan, src.address, self._progress, streams)
+        self._due, self._pace = k.variable(plan[LINE_OPS] << PACE_BITS), plan[LINE_OP_PACE]
 
     def planes(self) -> Iterator[tuple[Pointer, Pointer]]:
         planes = self._k.pointer(self.plan[PLANES], i64)
         for n in self._k.range(0, self.plan[PLANE_COUNT]):
             yield self._src + planes[2 * n], self._out + planes[2 * n + 1]
-        if self._errands:
-            self._told[_ERRAND] = self._errands.cursor.value
+        if self._line_ops:
+            self._progress[_LINE_OP] = self._line_ops.cursor.value
 
     def step(self) -> None:
-        if self._errands:
+        if self._line_ops:
             self._due.value += self._pace
-            self._errands.run_until(self._due.value >> PACE_BITS)
+            self._line_ops.run_until(self._due.value >> PACE_BITS)
 
 
-def items_a_step(width: int) -> int:
-    """The columns that `fill_items` moves between errands. Its plan paces them by this."""
+def items_per_step(width: int) -> int:
+    """The columns that `fill_items` moves in one step. Its plan paces line operations by this."""
     return 2 * LINE // width if width < 32 else 1
 
 
@@ -183,7 +185,7 @@ def fill_items(
     fill = Fill(k, plan, src, out, progress, streams)
     sources = k.pointer(fill.plan[COLUMN_SOURCES], i64)
     size = k.constant(width) if exact else fill.plan[ITEM_BYTES]
-    group = items_a_step(width)
+    group = items_per_step(width)
     for source, target in fill.planes():
         for first in k.range(0, fill.row_count, 4):
             for start in k.range(0, fill.column_count, group):
@@ -198,7 +200,7 @@ def fill_items(
 
 
 def drain_cached(k: Kernel, plan: Pointer, filled: Int, progress: Pointer, *, run: Run) -> None:
-    """Write out the tile before, with ordinary stores."""
+    """Write out the previous tile, with ordinary stores."""
     plan, progress = plan.of(i64), progress.of(i64)
     runs, size, pitch = k.pointer(plan[RUNS], i64), plan[RUN_BYTES], plan[PITCH]
     buffer, target = k.pointer(progress[_DONE_BUFFER]), k.pointer(progress[_DONE_TARGET])
@@ -207,28 +209,28 @@ def drain_cached(k: Kernel, plan: Pointer, filled: Int, progress: Pointer, *, ru
 
 
 def drain_rest(k: Kernel, plan: Pointer, filled: Pointer, progress: Pointer, *, run: Run) -> None:
-    """What the errands have left of the tile before: the ends of its runs, most of all."""
+    """Write what the line operations left of the previous tile: mostly the ends of its runs."""
     plan, progress = plan.of(i64), progress.of(i64)
-    errands = _Errands(k, plan, progress[NEXT_SOURCE], progress, run)
-    errands.run_until(plan[ERRANDS_END])
-    runs, size, pitch = k.pointer(plan[RUNS], i64), errands.size, plan[PITCH]
+    line_ops = _LineOps(k, plan, progress[NEXT_SOURCE], progress, run)
+    line_ops.run_until(plan[LINE_OPS_END])
+    runs, size, pitch = k.pointer(plan[RUNS], i64), line_ops.size, plan[PITCH]
     count, carried = plan[RUN_COUNT], range(-carry_bytes(run), 0, 32)
-    with k.when(errands.continuing):
-        ends = errands.buffer + progress[BEFORE_THIS] // run.dst.size * run.src.size
+    with k.when(line_ops.continuing):
+        ends = line_ops.buffer + progress[BEFORE_THIS] // run.dst.size * run.src.size
         for n in k.range(0, count * pitch, pitch):
             for at in carried:
                 (filled + (n + at)).store((ends + (n + at)).load(word(32)))
-    k.leave_if(errands.streams & errands.continued & errands.continuing)
+    k.leave_if(line_ops.streams & line_ops.continued & line_ops.continuing)
     for n in k.range(0, count):
-        target, later = errands.target + runs[n], errands.target + runs[n + RUNS_AHEAD]
-        head = errands.streams.select(
-            errands.continued.select(0, -target.address & (LINE - 1)), size
+        target, later = line_ops.target + runs[n], line_ops.target + runs[n + RUNS_AHEAD]
+        head = line_ops.streams.select(
+            line_ops.continued.select(0, -target.address & (LINE - 1)), size
         )
-        tail = (errands.streams & ~errands.continuing).select(
+        tail = (line_ops.streams & ~line_ops.continuing).select(
             (target.address + size) & (LINE - 1), 0
         )
         for side in k.range(0, 2):
             start, stop = (side == 0).select(0, size - tail), (side == 0).select(head, size)
             with k.when(start < stop):
                 (later + start).prefetch()
-            write_part(k, run, errands.buffer + n * pitch, target, start, stop)
+            write_part(k, run, line_ops.buffer + n * pitch, target, start, stop)

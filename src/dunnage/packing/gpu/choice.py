@@ -71,7 +71,7 @@ def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[LaunchKind, l
     for move, word in sized:
         unroll = 8 if gathering or word.src_size < 16 else 2
         if sharing[word] == 1:
-            # With no table to look up, 16 bytes a thread keep the memory busiest.
+            # With no table to look up, 16 bytes per thread give the highest bandwidth.
             unroll = min(8, 16 // word.src_size)
         for kind, entry in _words(move, word, aligns[word], unroll, large and not gathering):
             kinds.setdefault(kind, []).append(entry)
@@ -79,7 +79,7 @@ def choose(moves: Sequence[Move], low_bits: Sequence[int]) -> dict[LaunchKind, l
 
 
 def _merged(kinds: dict[LaunchKind, list[Entry]]) -> dict[LaunchKind, list[Entry]]:
-    """Kinds that differ only in which levels have an index, as one that looks at run time."""
+    """Merge kinds that differ only in which levels have an index. Kernels test that at run time."""
     families: dict[LaunchKind, list[LaunchKind]] = {}
     for kind in kinds:
         families.setdefault(kind._replace(indexed=()), []).append(kind)
@@ -128,28 +128,28 @@ def _pattern(move: Move) -> Pattern:
 
 
 def _in_units(move: Move, unit: Run) -> Move:
-    """A move of one run, as one whose innermost level steps over parts of that run."""
+    """Rewrite a move of one run so that its innermost level steps over the run in `unit`s."""
     inner = Level(move.item[0].length // unit.length, Step(unit.src_size), Step(unit.dst_size))
     levels = (*move.levels, inner) if inner.turns > 1 else move.levels
     return move._replace(levels=levels, item=(unit,))
 
 
-def _countable(move: Move) -> Iterator[Move]:
-    """The move in parts whose items a kernel can count."""
+def _cut_to_most_turns(move: Move) -> Iterator[Move]:
+    """Cut the move into parts whose items a kernel can count in 32 bits."""
     if move.items <= MOST_TURNS:
         yield move
         return
     turns = move.levels[0].turns
     size = max(1, MOST_TURNS // (move.items // turns))
     for start in range(0, turns, size):
-        yield from _countable(move.cut(start, min(start + size, turns)))
+        yield from _cut_to_most_turns(move.cut(start, min(start + size, turns)))
 
 
 def _words(
     move: Move, word: Run, aligns: tuple[int, int], most: int, gaps: bool = False
 ) -> list[tuple[LaunchKind, Entry]]:
     chosen = []
-    for part in _countable(_in_units(move, word)):
+    for part in _cut_to_most_turns(_in_units(move, word)):
         unroll = min(most, 4) if len(part.levels) > 4 else most
         structure = (("word", word), ("aligns", aligns), ("unroll", unroll), ("gaps", gaps))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
@@ -161,7 +161,7 @@ def _records(move: Move, low_bits: Sequence[int], large: bool) -> list[tuple[Lau
     if len(move.item) == 1:
         move = _in_units(move, move.item[0]._replace(length=1))
     chosen = []
-    for part in _countable(move):
+    for part in _cut_to_most_turns(move):
         # A dense side is moved from its start in whole tiles, so only the start's alignment counts.
         dense = (_is_dense(part), _is_dense(part.reversed()) and not part.item[0].combines)
         starts = _aligns(part._replace(levels=()), low_bits)
@@ -172,7 +172,7 @@ def _records(move: Move, low_bits: Sequence[int], large: bool) -> list[tuple[Lau
         sizes = item_sizes(part.item)
         if sum(sizes) * THREADS > _SHARED_BYTES and all(dense):
             dense, aligns = (False, True), (_aligns(part, low_bits)[0], starts[1])
-        # A thread's items follow one another, so a small launch is quickest with one for each.
+        # A thread moves its items one after another, so a small launch gives each thread just one.
         unroll = max(1, min(8, 64 // max(sizes))) if large else 1
         structure = (("item", part.item), ("aligns", aligns), ("dense", dense), ("unroll", unroll))
         entry = Entry(part, -(-part.items // (unroll * THREADS)))
@@ -200,7 +200,7 @@ def _is_run(move: Move) -> bool:
 
 
 def _tiles(move: Move, low_bits: Sequence[int]) -> list[tuple[LaunchKind, Entry]]:
-    """The move in tiles, if its ends lie close along different levels, or its words are narrow."""
+    """A tiled launch, if the move is a permutation or its destination is poorly aligned."""
     run, levels = move.item[0], move.levels
     values = move.items * max(1, run.src_size // 16)
     if not levels or values < _TILED_VALUES or not all(level.strided for level in levels):

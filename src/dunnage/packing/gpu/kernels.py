@@ -41,12 +41,12 @@ def copy_words(
 ) -> None:
     """Neighbouring threads move neighbouring words, and each has `unroll` loads in flight.
 
-    With `gaps` between the destination's rows, a row may end within a sector, which the cache must
-    then complete from memory. That is quicker if it is asked for before the store comes.
+    With `gaps` between the destination's rows, a row may end within a sector. The cache must then
+    read the rest of that sector from memory, so it is prefetched before the store.
     """
     record = Record(k, words, pattern, inline)
     numbers = [(record.block * unroll + n) * k.threads + k.thread for n in range(unroll)]
-    # Threads past the end read the last word again, which keeps branches from between the loads.
+    # Threads past the end read the last word again, so that there are no branches between loads.
     turns = [record.turns(n.minimum(record.count - 1)) for n in numbers]
     ends = list(map(record.locate, turns))
     values = [converted(word, load_anywhere(k, src, word.src_size, aligns[0])) for src, _ in ends]

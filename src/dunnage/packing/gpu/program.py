@@ -107,7 +107,7 @@ class GpuProgram:
 
 
 def in_sequence(gpu: Gpu, programs: Sequence[GpuProgram]) -> Callable[[bytes], list[Launch]]:
-    """`launches_at` for one program after another, in one visit to the driver where it can be."""
+    """`launches_at` for several programs in order. They share one Launch where they can."""
     if any(program.copies for program in programs):
         return lambda addresses: [each for p in programs for each in p.launches_at(addresses)]
     at = bind_grids(gpu, [grid for program in programs for grid in program.grids])

@@ -1,6 +1,6 @@
 """Several rounds of combining moves as one launch, in which each value gathers all of its terms.
 
-The terms keep the order of their rounds, so the bits are those of one launch after another.
+The terms keep the order of their rounds, so the result is bit for bit that of separate launches.
 """
 
 import math
@@ -26,7 +26,10 @@ _THREADS, _FEW_SLOTS = 256, 12
 def gather_terms(
     k: Kernel, cells: Pointer, terms: Pointer, count: Int, width: Int, slots: Words, *, run: Run
 ) -> None:
-    """A cell has a place of `width` values, and the end of its terms. The first is a blank."""
+    """Each cell has the place of `width` values, and the index in `terms` where its terms end.
+
+    A cell's terms start where those of the one before end, so `cells` begins with a row of zeros.
+    """
 
     def at(place: Any, value: Any) -> Pointer:
         address = slots[place & (1 << _SLOT_BITS) - 1] + (place >> _SLOT_BITS)
@@ -48,7 +51,7 @@ def _places(move: Move, unit: int) -> Integers:
 
 
 def _unit(moves: Sequence[Move]) -> int:
-    """Pieces of this size either coincide at the destination, or do not meet."""
+    """A size at which any two pieces of the destination either coincide or are disjoint."""
     sizes = [n for m in moves for r in m.item for n in (m.dst_offset + r.dst_offset, r.dst_size)]
     return math.gcd(*sizes, *(level.dst.stride for move in moves for level in move.levels))
 

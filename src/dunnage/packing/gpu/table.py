@@ -3,8 +3,8 @@
 Each move is a record of 64-bit words: the header below, then its levels from the innermost.
 Records hold offsets only. The arrays' addresses go with each launch, so a table never changes.
 
-A launch of one move has no table: its record travels with it. Looking it up in memory would make
-every block wait for several loads, one after another, before it asks for its first byte.
+A launch of one move has no table: its record is passed in the arguments. Looking it up in memory
+would make every block wait for several dependent loads before it reads any data.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _BLOCKS, _SRC_SLOT, _DST_SLOT, _SRC_OFFSET, _DST_OFFSET, _COUNT, _EXTRA, _HEADER
 _TURNS, _MAGIC, _SHIFT, _SRC_STRIDE, _DST_STRIDE, _SRC_INDEX, _DST_INDEX = range(7)
 _LEVEL_WORDS = 7
 
-# Turns are counted in 32 bits, where a multiplication can stand for a division.
+# Turns are counted in 32 bits, so that a multiplication and a shift can replace each division.
 MOST_TURNS = (1 << 31) - (1 << 16)
 
 _MOST_OWNERS = 8192
@@ -35,9 +35,9 @@ Pattern = tuple[tuple[int, int], ...]
 
 
 class Entry(NamedTuple):
-    """A move in a table, with its number of blocks and any further tables of its kernel's.
+    """A move in a table, with its number of blocks and any `extra` tables for its kernel.
 
-    All threads read the first `head` bytes of those alike.
+    Every thread reads the first `head` bytes of `extra`, so a lone move passes them as arguments.
     """
 
     move: Move
@@ -47,7 +47,10 @@ class Entry(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Records, and then for every 2**shift blocks their record and their first block in it."""
+    """The records, and then an owner for each group of 2**shift blocks.
+
+    An owner is the number of the group's record, and the group's first block within that move.
+    """
 
     words: np.typing.NDArray[np.int64]
     owners_offset: int
@@ -68,7 +71,7 @@ def build_table(
     record = np.repeat(np.arange(len(entries)), groups)
     group = np.arange(len(record)) - np.repeat(np.cumsum(groups) - groups, groups)
     # All moves advance together. Those that interleave in memory, as a halo's faces do, then
-    # meet each other's lines while those are cached.
+    # reuse each other's cache lines before those are evicted.
     order = np.argsort(group / groups[record], kind="stable")
     owners = (record | group << (32 + shift))[order]
     table = np.concatenate([np.array(words, np.int64), owners])

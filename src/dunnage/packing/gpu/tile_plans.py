@@ -59,24 +59,24 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
     reach = max(sum(a.extent * abs(a.strides[side]) for a in tile.axes) for side in (SRC, DST))
     offset = i32 if reach < 1 << 31 else i64
     structure = {"unit": unit, "load": load, "lanes": lanes, "loose": loose, "offset": offset}
-    # The rest of a line is wasted on a short run, unless the run fills its lines.
+    # Fetching whole lines wastes bandwidth on a short run, unless it is exactly one aligned line.
     structure["lines"] = tile.run_bytes(SRC) >= 2 * _LINE or (
-        tile.run_bytes(SRC) == _LINE == _in_line(tile, SRC)
+        tile.run_bytes(SRC) == _LINE == _run_alignment(tile, SRC)
     )
     tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)))
     head = 16 * (tiles.HEADER_GROUPS + tiles.AXIS_GROUPS * sum(a.tiles > 1 for a in tile.axes))
-    # Tables with an entry for every unit need the cache that fewer blocks leave to them.
+    # Tables with an entry for every unit are large. Fewer, larger blocks leave them more of L1.
     threads = THREADS * (2 if load[0] == unit.src_size in (4, 8) else 1)
     return GpuTilePlan(tuple(structure.items()), threads, tile.tiles, tables, head)
 
 
 def _cost(tile: Tile) -> float:
-    """Roughly, a tile's time beside a copy's. Short runs cost, and more so if they cut lines."""
-    ends = sum((8 + (_LINE - _in_line(tile, n)) / 8) / tile.run_bytes(n) for n in (SRC, DST))
+    """A tile's rough time relative to a copy. Short runs add to it, more so if they cut lines."""
+    ends = sum((8 + (_LINE - _run_alignment(tile, n)) / 8) / tile.run_bytes(n) for n in (SRC, DST))
     return tile.overlap * (1 + ends + 1024 / (tile.items * tile.sizes[SRC]))
 
 
-def _in_line(tile: Tile, side: int) -> int:
+def _run_alignment(tile: Tile, side: int) -> int:
     """The alignment, up to a line's, of the distances between runs."""
     steps = [axis.extent * axis.strides[side] for axis in tile.axes if axis.tiles > 1]
     return math.gcd(_LINE, int(np.gcd.reduce(tile.run_starts(side))), *steps)
@@ -90,7 +90,7 @@ def _destination_word(tile: Tile, start: int) -> tuple[int, bool]:
 
 
 def _aligned(tile: Tile, side: int, start: int) -> int:
-    """What both ends of all runs of all tiles are multiples of."""
+    """The alignment, up to 16, of both ends of every run in every tile."""
     cut = [axis for axis in tile.axes if axis.tiles > 1]
     steps = [n * axis.strides[side] for axis in cut for n in (axis.extent, axis.turns)]
     ends = int(np.bitwise_or.reduce(start + tile.run_starts(side)))
@@ -162,15 +162,15 @@ def _tables(
 def _neighbours_together(places: Integers, length: int, group: int) -> Integers:
     """An order for the words of all runs, of which `places` has each one's first unit.
 
-    A `group` of them stays together, and is followed by the one that lies next in the source.
-    Those share the words of shared memory, where a long run's would share its banks.
+    Each `group` of words stays together, and is followed by the group that lies next in the source.
+    Such groups read the same words of shared memory. A long run's would cause bank conflicts.
     """
     numbers = np.arange(len(places))
     return np.argsort(places[numbers - numbers % length % group], kind="stable")
 
 
 def _padding(words: Integers, offsets: Integers, size: int, unit: int) -> int:
-    """A spare word follows every 2**pad. This pad gives the first warps fewest conflicts."""
+    """The pad with fewest bank conflicts in the first warps. A spare word follows each 2**pad."""
     bank = max(unit, 4)
     banks, pads = 128 // bank, np.array([31, *range(10, 2, -1)])[:, None, None]
     words, offsets = (

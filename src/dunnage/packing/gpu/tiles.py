@@ -1,9 +1,9 @@
 """The GPU's kernel for permutations, in tiles over any number of axes.
 
-A block reads a tile's source runs into shared memory in full words. Each thread then puts words of
-the destination together from units, and converts them on their way out. Tables, which all blocks
-share in the first cache, say where all these lie. So a thread needs few registers, and the memory
-is kept busy by the many blocks that fit a multiprocessor.
+A block reads a tile's source runs into shared memory in full words. Each thread then assembles
+words of the destination from units, the pieces that stay contiguous, and converts them on their
+way out. All offsets come from tables, which the blocks share in L1. So a thread needs few
+registers, and enough blocks fit on a multiprocessor to keep the memory busy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,10 +17,13 @@ from .kernels import load_anywhere
 from .table import Pattern, Record, quotient
 
 # A plan starts with groups of four 32-bit numbers: these three, and three for each axis of tiles.
-#   the words read and written in a tile, the shift that pads shared memory, and the axes
-#   the places of the tables of the source's offsets, the destination's, its units, and their cells
-#   the units in a run of the destination
-# An axis has its tiles, their magic and shift, and its extent; its last start; and two strides.
+#   0. The words read and written in a tile, the shift that pads shared memory, and the
+#      number of axes.
+#   1. Where four tables start: the source offsets, the destination offsets, each destination word's
+#      first unit, and each unit's cell, which is its offset in shared memory.
+#   2. The units in a run of the destination.
+# An axis's first group has its tile count, the magic and shift that divide by it, and its extent.
+# The second has the start of its last tile, and the third its two 64-bit strides.
 HEADER_GROUPS, AXIS_GROUPS = 3, 3
 
 # Larger tiles leave room for too few blocks, and smaller ones have short runs.
@@ -55,7 +58,7 @@ def permute_tiles(
 
     direct = k.copies_to_shared and size == align >= 4
     for numbers in _rounds(k, reads, _READS_AT_ONCE):
-        # Threads past the end look up the last word, which keeps branches from between the loads.
+        # Threads past the end look up the last word, so that there are no branches between loads.
         starts = [src + sources.of(offset)[n.minimum(reads - 1)] for n in numbers]
         values = [] if direct else [load_anywhere(k, start, size, align) for start in starts]
         for n, number in enumerate(numbers):

@@ -1,4 +1,4 @@
-"""Selections that are seen in another type."""
+"""Selections that are cast to another type as they move."""
 
 from functools import lru_cache
 from typing import Self
