@@ -1,4 +1,4 @@
-"""A board: the lane on which all ranks of a node take a group's collective steps.
+"""A board: the shared-memory lane on which a node's ranks run a group's collectives.
 
 A short sum takes one step, after which each rank combines all blocks. A long one takes two for each
 slab: each rank combines its own share of the blocks, and then collects the others' shares.
@@ -28,8 +28,8 @@ from ..layout import lazy
 from .channels import Channel
 from .lanes import COUNTERS, FREE, NBYTES, OWN, READY, Lane, TracedLane
 
-# Takes the addresses of the values and of the result. False means that the signatures differ, and
-# that nothing was written.
+# A prepared collective. It takes the packed addresses of the values and of the result, and returns
+# False, with nothing written, if the ranks' signatures differ.
 Collective = Callable[[bytes], bool]
 ADDRESSES = struct.Struct("2q")
 
@@ -37,15 +37,17 @@ _SLAB_BYTES = 128 << 10
 # Up to this size, reading all blocks is quicker than a second step.
 _SHORT_BYTES = 1024
 _UNLOCK_BYTES = 64 << 10
-# The lane's words for the call under way, and room for the members' addresses.
+# The lane's words for the current call. _SOURCES points to scratch space for the addresses of the
+# members' blocks.
 _SOURCE, _RESULT, _DONE, _STAGE, _SOURCES = range(FREE, FREE + 5)
-# A call's words. Without a combiner it gathers, and each rank's count and start follow.
+# The words that describe a call. One with no combiner is a gather, and has each rank's byte count
+# and offset from _PARTS on.
 _SIGNATURE, _NBYTES, _COMBINER, _PARTS = range(4)
 _IDLE, _POSTED, _REDUCED = range(3)
 
 
 class _Steps:
-    """The code of one call."""
+    """Emits the parts of `advance`."""
 
     def __init__(self, lane: TracedLane, call: Pointer) -> None:
         self.lane, self.k, self.call, self.state = lane, lane.k, call, lane.state
@@ -82,7 +84,7 @@ class _Steps:
             count(k, self.state[COUNTERS], KERNELS)
 
     def read(self) -> None:
-        """Use the blocks of the step that all have posted."""
+        """Gather or combine the blocks, once all ranks have posted theirs."""
         k, call, state, lane = self.k, self.call, self.state, self.lane
         result, stage = k.pointer(state[_RESULT] + state[_DONE]), state[_STAGE]
         direct = (call[_NBYTES] <= _SHORT_BYTES) | (self.size <= 2)
@@ -110,7 +112,11 @@ def _post(lane: TracedLane, signature: Value, nbytes: Value) -> None:
 
 
 def advance(k: Kernel, bound: Int, argument: Int) -> Value:
-    """The argument has the address of a call's words, and to start it the two addresses too."""
+    """Run a collective until it is done or has to wait, and return the outcome.
+
+    The argument holds the address of the call's words. To start a call, rather than resume it, the
+    addresses of the values and of the result follow.
+    """
     words = k.pointer(k.call("PyBytes_AsString", argument), i64)
     steps = _Steps(TracedLane(k, bound), k.pointer(words[0], i64))
     state, nbytes = steps.state, steps.call[_NBYTES]
@@ -134,7 +140,11 @@ def advance(k: Kernel, bound: Int, argument: Int) -> Value:
 
 
 def trade_texts(k: Kernel, bound: Int, argument: Int) -> Value:
-    """The argument has a signature, and to start the step a text. Gives all texts, when READY."""
+    """All-gather byte strings. Returns them as a list, or else WAITING or DIFFERING.
+
+    The argument holds a signature. To start the step, rather than resume it, this rank's bytes
+    follow.
+    """
     lane, words = TracedLane(k, bound), k.pointer(k.call("PyBytes_AsString", argument), i64)
     nbytes = k.call("PyBytes_Size", argument) - 8
     with k.when(nbytes > 0):
@@ -153,7 +163,7 @@ def trade_texts(k: Kernel, bound: Int, argument: Int) -> Value:
 
 
 class Board:
-    """Its methods take the channel that it belongs to, which it must not keep alive."""
+    """Its methods take its channel as an argument, since a reference would keep that alive."""
 
     def __init__(self, lane: Lane) -> None:
         self.lane, node = lane, lane.node
@@ -174,7 +184,7 @@ class Board:
         return builtin(trade_texts, self.lane.state)
 
     def trade(self, channel: Channel, signature: bytes, text: bytes) -> list[bytes] | None:
-        """All members' texts, or None if their signatures, of 8 bytes, differ."""
+        """All members' bytes, or None if their 8-byte signatures differ."""
         self.lane.reserve(len(text))
         outcome = channel.finish_step(
             self.lane, self._trade, signature, self._trade(signature + text)
@@ -185,7 +195,10 @@ class Board:
         return self._prepared(channel, nbytes, (signature, nbytes, combiner))
 
     def gathering(self, channel: Channel, signature: int, counts: Sequence[int]) -> Collective:
-        """Joins so many bytes of each member's. A member that wants nothing has no result."""
+        """Prepare a gather of `counts[n]` bytes from each member n.
+
+        A member that does not want the result passes 0 as its address.
+        """
         parts = (
             n for part in zip(counts, accumulate(counts, initial=0), strict=False) for n in part
         )

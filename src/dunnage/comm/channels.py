@@ -1,4 +1,4 @@
-"""A channel: one object's own tags on a wire, so that its faults are its own too."""
+"""A channel: one object's own tags on a wire, so that its faults affect no other object."""
 
 import math
 import os
@@ -21,34 +21,37 @@ from .tallies import COLLECTIVE, HEADER, STREAM, Need, Tally
 from .waiting import poll
 from .wires import FORKED, Fault, Request, Wire, all_wires
 
-# A collective's message: the value's length, the step, and the value's start.
-_FRONT = struct.Struct("=Q16s")
-_ROOM = 1024
+# A message of `swap` starts with the pickled value's length and the step's name. Whatever exceeds
+# _FIRST_MESSAGE_BYTES follows in a second message.
+_PREFIX = struct.Struct("=Q16s")
+_FIRST_MESSAGE_BYTES = 1024
 _LONGEST_CAUSE = 2500
 
-# Their requests are still under way.
+# Abandoned channels are kept alive, since their requests may still use their buffers.
 _abandoned: list["Channel"] = []
 _channels: weakref.WeakSet["Channel"] = weakref.WeakSet()
 
 
 class Channel:
-    """Some ranks. Each public call of its object runs `with` it, which notices Ctrl-C.
+    """An object's ranks. Each public call runs `with` the channel, so that Ctrl-C abandons it.
 
-    One rank alone has no wire, and never breaks.
+    A single rank has no wire, and is never abandoned.
     """
 
     def __init__(self, wire: Wire | None, number: int = 0, node: Node | None = None) -> None:
         self.wire, self.number, self.node = wire, number, node
         self.rank, self.size = (wire.rank, wire.size) if wire else (0, 1)
         self.tag = wire.first_tag(number) if wire else 0
-        # The number of a group whose faults are this one's too, up to one of its collective steps.
+        # The parent group's number and a count of its collective steps. A fault in the parent up to
+        # that step breaks this channel too.
         self.parent = (number, 0)
         self.lane_numbers: dict[int, int] = {}
         self._lanes: dict[int, Lane] = {}
         self.fault: BaseException | None = None
         # How many collective steps this rank has finished.
         self.steps = 0
-        # Whether even an ordinary error breaks it, since not all who wait would hear of that.
+        # Whether even an ordinary error abandons it, because some waiting ranks would not hear of
+        # the error.
         self.abort_on_any_error = False
         self.on_fault: list[Callable[[], object]] = []
         # Each raises if a transport has failed in such a way that a wait would never end.
@@ -60,14 +63,14 @@ class Channel:
             _channels.add(self)
 
     def __del__(self) -> None:
-        """The collector may run at any time, so this only makes notes."""
+        """The garbage collector may run at any time, so this only records what is to be freed."""
         if self.wire is not None:
             self.wire.release(self.number)
         if self.node is not None:
             self.node.left.extend(self.lane_numbers.values())
 
     def lane(self, tag: int) -> Lane:
-        """That of the exchanges under HEADER, and of the collective steps under BOARD."""
+        """The lane for exchanges if `tag` is HEADER, or for collective steps if it is BOARD."""
         if (lane := self._lanes.get(tag)) is None:
             lane = self._lanes[tag] = Lane(self.node, self.lane_numbers.get(tag), self.number, tag)
             lane.note_group_steps(self.steps)
@@ -99,12 +102,15 @@ class Channel:
             self.note(error)
 
     def note(self, error: BaseException) -> None:
-        """An ordinary error is raised on all ranks that it concerns, and leaves them in step."""
+        """Abandon the channel if this error leaves the ranks out of step.
+
+        An ordinary error does not, since it is raised on all ranks that it concerns.
+        """
         if self.abort_on_any_error or getattr(error, "out_of_step", False) or is_interrupt(error):
             self.abandon(error)
 
     def abandon(self, cause: BaseException, *, tell: bool = True) -> None:
-        """Break this channel on all ranks, so that none waits on, or takes an old message."""
+        """Break this channel on all ranks, so that none keeps waiting or reads a stale message."""
         if self.wire is None:
             return
         vars(cause)["out_of_step"] = True
@@ -114,11 +120,13 @@ class Channel:
         first = self.fault is None
         if first:
             _abandoned.append(self)
-            # The error itself would keep its frames alive.
-            self.fault = type(cause)(*cause.args) if type(cause) in _PLAIN else RuntimeError(cause)
+            # Keep a copy, since the error's traceback would keep its frames alive.
+            self.fault = (
+                type(cause)(*cause.args) if type(cause) in _COPYABLE_ERRORS else RuntimeError(cause)
+            )
             for lane in map(self.lane, list(self.lane_numbers)):
                 lane.give_up(self.steps)
-        if tell and self._heard(self.number, self.steps) is None:
+        if tell and self._known_fault(self.number, self.steps) is None:
             fault = Fault(self.rank, self.steps, getattr(cause, "stuck", "")[:_LONGEST_CAUSE])
             notices.tell_fault(self.wire, self.number, fault)
         for action in self.on_fault if first else ():
@@ -136,8 +144,11 @@ class Channel:
     def is_sound(self) -> bool:
         return self.fault is None and (self.wire is None or self.number not in self.wire.abandoned)
 
-    def _heard(self, number: int, steps: int) -> Fault | None:
-        """A rank that has finished the step that this one is in cannot hold that step up."""
+    def _known_fault(self, number: int, steps: int) -> Fault | None:
+        """A group's known fault, unless its rank had finished more than `steps` collective steps.
+
+        Such a rank has already done its part in the current step, so it cannot hold that up.
+        """
         fault = self.wire.abandoned.get(number) if self.wire else None
         return fault if fault and fault.steps <= steps else None
 
@@ -155,7 +166,10 @@ class Channel:
                 notices.read(wire)
             if not wire.abandoned:
                 return
-            if (heard := self._heard(self.number, self.steps) or self._heard(*self.parent)) is None:
+            if (
+                heard := self._known_fault(self.number, self.steps)
+                or self._known_fault(*self.parent)
+            ) is None:
                 return
             stuck, rank = heard.cause, heard.rank
             usual = f"a call failed, was interrupted or timed out on rank {rank}"
@@ -181,7 +195,10 @@ class Channel:
         patience: float = math.inf,
         needs: Callable[[], list[Need]] = list,
     ) -> bool:
-        """With `needs`, which lists what the peers still owe, a wait that cannot end raises."""
+        """Wait until `done`, and abandon the channel on any error.
+
+        `needs` lists what the peers still owe. With it, a wait that can never end raises.
+        """
         wait: Wait | None = None
 
         def look(waited: float) -> None:
@@ -201,7 +218,7 @@ class Channel:
     def finish_step(
         self, lane: Lane, step: Callable[[bytes], Any], again: bytes, outcome: Any
     ) -> Any:
-        """Call a lane's compiled code `again` until its `outcome` is no longer WAITING."""
+        """Call `step(again)`, a lane's compiled code, until the outcome is no longer WAITING."""
 
         def moved() -> bool:
             nonlocal outcome
@@ -222,7 +239,7 @@ class Channel:
         return outcome
 
     def trade(self, sent: Sequence[tuple[int, View]], received: Sequence[tuple[int, View]]) -> None:
-        """One round of messages whose sizes both sides know. Each is a peer, and its bytes."""
+        """Exchange messages whose sizes both sides know. Each is given as a peer and a buffer."""
         work = [
             (buffer, peer, COLLECTIVE, sending)
             for sending, parts in ((False, received), (True, sent))
@@ -250,7 +267,7 @@ class Channel:
     ) -> bool:
         """Wait for requests, each with its peer. Gives False once `patience` has run out.
 
-        Those that did not come from `post` are the latest that were sent under `tag`.
+        Requests that did not come from `post` are taken to be the latest sends under `tag`.
         """
         done = self._wait(requests, peers, patience, tag)
         self._posted.clear()
@@ -285,7 +302,7 @@ class Channel:
         return self.poll(partial(finished, requests), late, patience, needs)
 
     def post(self, buffer: View | bytearray, peer: int, tag: int, sending: bool) -> Request:
-        """A request that the next `wait` must include."""
+        """Start a send or a receive. The next `wait` must include its request."""
         assert self.wire is not None
         messages, key = self.tally.messages, (peer, tag, sending)
         messages[key] += 1
@@ -303,30 +320,32 @@ class Channel:
         post, inboxes, firsts, rests = self.post, [], [], []
         for peer, value in outgoing.items():
             text = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-            whole = bytearray(_FRONT.pack(len(text), step) + text)
+            whole = bytearray(_PREFIX.pack(len(text), step) + text)
             counters[BYTES_SENT] += len(text)
-            firsts.append(post(whole[:_ROOM], peer, COLLECTIVE, True))
-            if len(whole) > _ROOM:
-                rests.append((post(view_of(whole[_ROOM:]), peer, COLLECTIVE, True), peer))
+            firsts.append(post(whole[:_FIRST_MESSAGE_BYTES], peer, COLLECTIVE, True))
+            if len(whole) > _FIRST_MESSAGE_BYTES:
+                rests.append(
+                    (post(view_of(whole[_FIRST_MESSAGE_BYTES:]), peer, COLLECTIVE, True), peer)
+                )
         for peer in sources:
-            inboxes.append([bytearray(_ROOM)])
+            inboxes.append([bytearray(_FIRST_MESSAGE_BYTES)])
             firsts.append(post(inboxes[-1][0], peer, COLLECTIVE, False))
         counters[EXCHANGES] += 1
         self._wait(firsts, [*outgoing, *sources])
         for peer, parts in zip(sources, inboxes, strict=True):
-            length, theirs = _FRONT.unpack_from(parts[0])
+            length, theirs = _PREFIX.unpack_from(parts[0])
             if theirs.rstrip(b"\0") != step:
                 raise OutOfStepError(f"rank {peer} is in another call than rank {self.rank}")
-            if _FRONT.size + length > _ROOM:
-                parts.append(bytearray(_FRONT.size + length - _ROOM))
+            if _PREFIX.size + length > _FIRST_MESSAGE_BYTES:
+                parts.append(bytearray(_PREFIX.size + length - _FIRST_MESSAGE_BYTES))
                 rests.append((post(view_of(parts[1]), peer, COLLECTIVE, False), peer))
         if rests:
             self._wait([request for request, _ in rests], [peer for _, peer in rests])
         self._posted.clear()
-        return [pickle.loads(b"".join(parts)[_FRONT.size :]) for parts in inboxes]
+        return [pickle.loads(b"".join(parts)[_PREFIX.size :]) for parts in inboxes]
 
 
-_PLAIN = (KeyboardInterrupt, SystemExit, TimeoutError, ConnectionError, OutOfStepError)
+_COPYABLE_ERRORS = (KeyboardInterrupt, SystemExit, TimeoutError, ConnectionError, OutOfStepError)
 
 
 def give_up_abandoned() -> None:
@@ -340,8 +359,8 @@ def give_up_abandoned() -> None:
                 channel.wire.give_up(request, not need.sending)
 
 
-def _disown() -> None:
-    """A child shares its parent's sockets and shared memory, and would take the parent's turns."""
+def _disable_after_fork() -> None:
+    """A forked child shares its parent's sockets and shared memory, and must not use them."""
     for wire in all_wires():
         wire.closed = wire.forked = True
     for channel in _channels:
@@ -349,4 +368,4 @@ def _disown() -> None:
     _abandoned.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_disable_after_fork)

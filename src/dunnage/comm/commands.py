@@ -1,4 +1,4 @@
-"""Commands from rank 0 to all others, down a tree. The others may wait for one for any time."""
+"""Commands from rank 0 to all others, down a tree. Waiting for one has no timeout."""
 
 import os
 import struct
@@ -11,18 +11,18 @@ from .waiting import ended_error
 
 _BRANCHES = 4
 # A command's length comes first. MPI libraries send this much without waiting for the receiver.
-_LENGTH, _ROOM = struct.Struct("=Q"), 3584
-# An idle rank spins for a moment. Then each nap is a small share of the time that it has waited.
+_LENGTH, _EAGER_BYTES = struct.Struct("=Q"), 3584
+# An idle rank spins for a moment. Then it sleeps, each time for a fraction of its wait so far.
 _SPIN_SECONDS, _NAP_SHARE, _LONGEST_NAP = 2e-3, 1 / 16, 0.02
 
 
 class Commands:
-    """The empty command is the last."""
+    """One rank's place in the tree. An empty command ends the sequence."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._parent = group, (group.rank - 1) // _BRANCHES
         self._children = range(group.size)[_BRANCHES * group.rank + 1 :][:_BRANCHES]
-        self._inbox = bytearray(_ROOM)
+        self._inbox = bytearray(_EAGER_BYTES)
         if group.rank:
             self._expect()
 
@@ -32,13 +32,13 @@ class Commands:
         self._request = group.wire.receive(self._inbox, self._parent, group.tag + FAREWELL)
 
     def send(self, text: bytes) -> None:
-        """Pass it on. This does not wait for the others to carry it out."""
+        """Pass a command to this rank's children, without waiting for them to carry it out."""
         if not self._children:
             return
         group, whole = self._group, _LENGTH.pack(len(text)) + text
-        parts = [(bytearray(whole[:_ROOM]), FAREWELL)]
-        if len(whole) > _ROOM:
-            parts.append((view_of(bytearray(whole[_ROOM:])), PAYLOAD))  # type: ignore[arg-type]
+        parts = [(bytearray(whole[:_EAGER_BYTES]), FAREWELL)]
+        if len(whole) > _EAGER_BYTES:
+            parts.append((view_of(bytearray(whole[_EAGER_BYTES:])), PAYLOAD))  # type: ignore[arg-type]
         with group:
             requests = [
                 group.post(part, n, tag, True) for n in self._children for part, tag in parts

@@ -22,8 +22,9 @@ from .wires import Fault, Wire, open_wires
 _LONGEST_PAUSE = 30.0
 _MOST_NAMED, _LONGEST_NAME = 6, 300
 
-# A thread whose innermost frame is one of these makes no call before the waiting thread returns.
-_IDLE = {
+# A thread whose innermost frame is one of these cannot call Dunnage before the waiting thread
+# returns.
+_IDLE_FRAMES = {
     ("concurrent.futures.thread", "_worker"),
     ("torch.autograd.graph", "_engine_run_backward"),
     ("jax._src.array", "_value"),
@@ -31,10 +32,10 @@ _IDLE = {
     ("jax._src.api", "block_until_ready"),
     ("dunnage.jax.internals", "catch_up"),
 }
-# These threads never make one.
-_HARMLESS = ("dunnage-", "tqdm_monitor", "pytest_timeout", "zarr_io")
+# Threads whose names start with these never call Dunnage.
+_HARMLESS_THREADS = ("dunnage-", "tqdm_monitor", "pytest_timeout", "zarr_io")
 
-# Each says whether a framework has calls of this thread's that it has yet to make.
+# Each says whether a framework has calls that were dispatched, but have not yet run.
 dispatched_calls: list[Callable[[], bool]] = []
 
 
@@ -43,13 +44,14 @@ class OutOfStepError(ValueError):
 
 
 class _Probe(NamedTuple):
-    # The wait that sent it first, and which of that wait's probes it is.
+    # The id of the wait that started it, and its number among that wait's probes.
     origin: tuple[int, int]
-    # The sender's group and its collective steps. The need's peer is the sender.
+    # The number of the sender's group, and its count of collective steps. `need.peer` is the
+    # sender.
     number: int
     steps: int
     need: Need
-    # What some of the ranks on its way wait for.
+    # For the error message: what some of the ranks that it has passed are waiting for.
     path: tuple[str, ...]
 
 
@@ -63,7 +65,7 @@ class Wait:
         self._id, self._probes, self._next_probe = secrets.randbits(63), 0, 0.0
         self._passed: set[tuple[int, int]] = set()
         self._looks_at_ended = 0
-        # The groups in which other ranks are stuck behind this wait, and their collective steps.
+        # The groups in which other ranks wait for this one, with their counts of steps.
         self._behind: dict[tuple[Wire, int], int] = {}
 
     def look(self, waited: float) -> None:
@@ -98,7 +100,8 @@ class Wait:
             raise _stuck(
                 OutOfStepError(f"the ranks wait for each other in different calls: {calls}")
             )
-        # One probe is enough for a cycle: that of its wait with the highest id.
+        # One probe is enough to find a cycle, so only that of the wait with the highest id goes all
+        # the way round.
         if probe.origin[0] > self._id and probe.origin not in self._passed:
             self._passed.add(probe.origin)
             self._pass_on(probe.origin, probe.path, needs)
@@ -107,7 +110,7 @@ class Wait:
         wire, call = self._wire, current_call()[:_LONGEST_NAME]
         for need in needs:
             own = f"rank {wire.rank} waits for rank {need.peer} in {call}"
-            # In a long cycle, only a call that is new is worth its room.
+            # In a long cycle, name only calls that are not yet in the path.
             known = len(path) >= _MOST_NAMED // 2 and any(each.endswith(call) for each in path)
             whole = path if known or len(path) >= _MOST_NAMED else (*path, own)
             probe = _Probe(origin, self._number, self._steps, need._replace(peer=wire.rank), whole)
@@ -115,23 +118,23 @@ class Wait:
                 notices.send(wire, need.peer, probe)
 
     def release_others(self, cause: str) -> None:
-        """This wait was stuck, so the ranks that wait for this one are too."""
+        """Tell the ranks that wait for this one that it is stuck, so that they raise too."""
         for (wire, number), steps in self._behind.items():
             if number not in wire.abandoned:
                 notices.tell_fault(wire, number, Fault(wire.rank, steps, cause))
 
 
 def is_lost(wire: Wire, number: int, need: Need) -> bool:
-    """Whether the peer has ended, and at most a message that is under way can meet the need."""
+    """Whether the peer has ended, so that only a message already in flight could meet the need."""
     runs = wire.ended_ranks.get(need.peer)
     if runs is None:
         return False
-    # A stream may be busy with work of its own.
+    # If the peer queued enough runs before it ended, the stream may just be busy with other work.
     return need.tag != STREAM or runs.get(number, need.count) < need.count
 
 
 def _stuck(error: Exception) -> Exception:
-    """The other ranks are told this error's own words."""
+    """Mark an error so that the other ranks get its message, in place of a generic one."""
     vars(error)["stuck"] = str(error)
     return error
 
@@ -141,8 +144,8 @@ def _others_may_call() -> bool:
     frames, own = sys._current_frames(), threading.current_thread()
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
-        harmless = thread is own or thread.name.startswith(_HARMLESS)
-        if not (harmless or frame is None or _place(frame) in _IDLE):
+        harmless = thread is own or thread.name.startswith(_HARMLESS_THREADS)
+        if not (harmless or frame is None or _place(frame) in _IDLE_FRAMES):
             return True
     return any(pending() for pending in dispatched_calls)
 

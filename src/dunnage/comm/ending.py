@@ -1,4 +1,4 @@
-"""The end of a rank: a failure ends the whole job, and any other end is told to those who wait.
+"""How a rank ends: a failure aborts the job, and a normal exit is announced to waiting ranks.
 
 Nothing here replaces `sys.excepthook`. How the program has ended is read when Python exits.
 """
@@ -28,7 +28,7 @@ from .wires import all_wires, open_wires
 
 # How long a rank that has failed gives the others to end by themselves, and to say why.
 _FAILURE_SECONDS = 2.0
-# How long its own threads and exit handlers may take.
+# How long a failed rank's threads and exit handlers may take.
 _EXIT_SECONDS = 20
 # How long a rank waits to hear that the others are ending too. MPI complains of unread messages.
 _CROSSING_SECONDS = 0.1
@@ -39,7 +39,7 @@ _ended = False
 
 
 class _Exit(SystemExit):
-    """Notes its status when Python itself reads it, which means that nothing has caught it."""
+    """Records its status when the interpreter reads it, which means that nothing has caught it."""
 
     def __getattribute__(self, name: str) -> Any:
         global _exit_status
@@ -83,7 +83,7 @@ def abort_job(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _soon(condition: Callable[[], object], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -94,7 +94,10 @@ def _soon(condition: Callable[[], object], seconds: float) -> bool:
 
 
 def _fail_mpi_job(status: int) -> bool:
-    """Whether the job is aborted. If all ranks end anyway, each keeps its output and its status."""
+    """Abort the MPI job, unless all ranks end soon anyway. Returns whether it will be aborted.
+
+    Ranks that end by themselves keep their output and their exit status.
+    """
     world = mpi.running_world()
     if world is None and "mpi4py.MPI" not in sys.modules and under_mpi_launcher():
         # Open MPI's launcher hangs if it has to end the job while another rank is connecting.
@@ -110,7 +113,7 @@ def _fail_mpi_job(status: int) -> bool:
             awaited.pop()
         return not awaited
 
-    if _soon(all_have_ended, _FAILURE_SECONDS):
+    if _wait_until(all_have_ended, _FAILURE_SECONDS):
         signal.alarm(0)
         return False
     # mpi4py then aborts in place of MPI_Finalize, when Python has flushed and closed its files.
@@ -124,7 +127,7 @@ def _tell_hydra() -> None:
         return
     with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as line:
         peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        # A process that a rank has started has the rank's variables too.
+        # A rank's child inherits its environment, so check that the launcher is our parent.
         if struct.unpack("3i", peer)[0] == os.getppid():
             line.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
             line.recv(1024)
@@ -138,16 +141,16 @@ def _tell_end() -> None:
             notices.read(wire)
         return all(peers <= wire.ended_ranks.keys() for wire, peers in told)
 
-    _soon(all_are_ending, _CROSSING_SECONDS)
+    _wait_until(all_are_ending, _CROSSING_SECONDS)
 
 
 def _end_rank(status: int) -> None:
-    """Some libraries complain of every request that is left when they shut down."""
+    """Tell the other ranks, and cancel open requests, which some libraries report at shutdown."""
     global _ended
     if os.getpid() != _process or _ended:
         return
     _ended = True
-    # After a failure the others are stopped in silence, so that its own traceback stands out.
+    # If the job is aborted, the others are not told, so that this rank's traceback stands out.
     if not (status and _fail_mpi_job(status)):
         if not status:
             wait_until_sent()
@@ -165,7 +168,10 @@ def _end_rank(status: int) -> None:
 
 
 class _AfterExitHandlers:
-    """Python drops its exit handlers when all have run. Any of them may still have made calls."""
+    """Ends the rank after all exit handlers, any of which may still call Dunnage.
+
+    Python releases the handlers once all have run, which triggers `__del__`.
+    """
 
     _exiting = False
 
@@ -178,7 +184,7 @@ class _AfterExitHandlers:
 
 
 def _before_finalize() -> None:
-    """The program ends MPI itself. If that is in a `finally`, an error may be on its way out."""
+    """Runs if the program finalizes MPI itself. In a `finally`, an error may be propagating."""
     error = sys.exception()
     status = _status_of(error.code) if isinstance(error, SystemExit) else int(error is not None)
     if status and _fail_mpi_job(status):
@@ -188,10 +194,10 @@ def _before_finalize() -> None:
 
 
 def _limit_failed_exit() -> None:
-    """Python waits for a program's threads and exit handlers, which may wait for other ranks."""
+    """Limit a failed rank's exit, since its threads and exit handlers may wait for other ranks."""
     world = mpi.running_world()
     if world and world.Get_size() > 1 and os.getpid() == _process and failure_status():
-        # Python 3.12 starts no thread by now, and this alarm needs none.
+        # Python 3.12 cannot start a thread at this point, so use an alarm.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_EXIT_SECONDS)
 

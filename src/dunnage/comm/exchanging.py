@@ -13,18 +13,19 @@ from ..kernel import BYTES_SENT, EXCHANGES, Int, Kernel, Value, count, i64
 from ..packing import run_alone
 from .lanes import COUNTERS, DIFFERING, FREE, OWN, READY, SIGNATURE, TracedLane
 
-# Where a payload is: in the sender's block, in its GPU's memory, behind its header in a message,
-# in a second message from the host or from a GPU, or in NCCL's hands. Or there is none.
+# How a payload travels: in the sender's block, in its GPU's memory, behind its header in a message,
+# in a second message from the host or from a GPU, or by NCCL. FAILED means that there is none.
 SHARED, IPC, INLINE, FOLLOWS, GPU_AWARE, NCCL, FAILED = range(7)
-# An entry. Its flags say whether the sender waits in its call, and its card names GPU memory.
+# A directory entry. PROMPT says whether the sender's call blocks until the exchange is over. CARD
+# and SERIAL identify its block of GPU memory.
 OFFSET, NBYTES, WAY, PROMPT, CARD, SERIAL, ENTRY_WORDS = range(7)
 # What a call is to do.
 START, WAIT, _UNPACK = 1, 2, 4
 STEPS = [struct.pack("q", steps) for steps in range(8)]
 # To start an exchange, to finish it, and to do both.
 STEPS_OF_A_CALL = STEPS[START], STEPS[WAIT | _UNPACK], STEPS[START | WAIT | _UNPACK]
-# The lane's words: the address of what has arrived, a buffer for what stays on this rank, and what
-# is added to each signature. Then the size of a directory.
+# The lane's words: the address of the table of arrivals, a buffer for what stays on this rank, a
+# salt that is XORed into each signature, and the size of a directory.
 ARRIVED, LOCAL, SALT, DIRECTORY = range(FREE, FREE + 4)
 # What has arrived from a peer: an entry, the address of its block, and its signature.
 BLOCK, THEIR_SIGNATURE, ARRIVED_WORDS = range(ENTRY_WORDS, ENTRY_WORDS + 3)
@@ -34,20 +35,20 @@ _ALIGNMENT = 64
 
 
 def directory_bytes(members: int) -> int:
-    """This is never short, so a block lies apart from its header."""
+    """A directory is too long to fit beside a lane's header, so it always lies in the block."""
     return 8 * ENTRY_WORDS * members + 127 & -_ALIGNMENT
 
 
 def offsets_of(sizes: Sequence[int]) -> list[int]:
-    """Where each payload starts behind the directory, and last where they end."""
+    """The offset of each payload behind the directory, and lastly the total size."""
     return [*accumulate([size + _ALIGNMENT - 1 & -_ALIGNMENT for size in sizes], initial=0)]
 
 
 class ExchangeCall:
     """The words that describe an exchange to `advance`.
 
-    `entries` has one for each peer, followed by the bytes that are expected from it. The programs'
-    slots are the fields, the peers' payloads, the local buffer and the constants.
+    For each peer, `entries` has a directory entry and then the number of bytes expected from it.
+    The programs' slots are the fields, the peers' payloads, the local buffer and the constants.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class ExchangeCall:
 
 
 def advance(k: Kernel, bound: Int, argument: Int) -> Value:
-    """The argument has what to do, a call's name, and the fields' addresses. It gives an outcome.
+    """Run some steps of an exchange, and return the outcome.
+
+    The argument holds the steps, an `ExchangeCall.name`, and the fields' addresses.
 
     DIFFERING means that nothing was written, and that Python must look at the entries.
     """
@@ -92,7 +95,7 @@ def advance(k: Kernel, bound: Int, argument: Int) -> Value:
             payloads[n] = own_block.value + directory + own[OFFSET]
             for word in range(ENTRY_WORDS):
                 value = own[word] | (steps & WAIT != 0).to(i64) if word == PROMPT else own[word]
-                # A line that is not written stays in its readers' caches.
+                # Skipping an unchanged word leaves the cache line valid in its readers' caches.
                 with k.when(entry[word] != value):
                     entry[word] = value
         run(call[_PACK])

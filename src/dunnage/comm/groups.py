@@ -42,7 +42,8 @@ _dumps = functools.partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
 
 
 class Group(Channel):
-    # This rank's setting, and whether any rank's is plain. Then the group has no lanes.
+    # This rank's transport setting, and whether any rank asked for plain messages only. If so, the
+    # group has no lanes.
     transport, plain = "auto", False
 
     @lazy
@@ -50,7 +51,7 @@ class Group(Channel):
         return Board(self.lane(BOARD))
 
     def _on_board(self, value: object, step: bytes) -> list[Any] | None:
-        """All ranks' values, equal ones as one object. None unless all are on the board."""
+        """All ranks' values, or None unless all are on the board. Equal values are one object."""
         if self.board.size < self.size:
             return None
         try:
@@ -102,9 +103,10 @@ class Group(Channel):
         return [values[rank] for rank in range(self.size)]
 
     def announce(self, notes: Mapping[int, T]) -> dict[int, T]:
-        """Tell some ranks a small value each. Gives those that were told here, by rising rank.
+        """Send some ranks a small value each. Returns the values that came here, by rising rank.
 
-        Between nodes, each travels by the binary digits of its distance.
+        Between nodes this is Bruck's algorithm: a value makes a hop for each set bit of its
+        distance.
         """
         rank, size = self.rank, self.size
         if size == 1 or (everyones := self._on_board(dict(notes), b"announce")):
@@ -119,7 +121,7 @@ class Group(Channel):
         return {sender: note for _, sender, note in sorted(held, key=operator.itemgetter(1))}
 
     def together(self) -> AbstractContextManager[dict[str, object]]:
-        """A `Meeting` that opens nothing, and gives only the settings that must agree."""
+        """A `Meeting` that opens no group. It yields the dict of settings that must agree."""
         return nullcontext({}) if self.size == 1 else _Together(self)
 
     def agree(self, **settings: object) -> None:
@@ -139,11 +141,12 @@ def _addressed_to(rank: int, everyones: Any) -> dict[int, Any]:
 
 
 class Meeting:
-    """A body that does not communicate, and then one collective step.
+    """A `with` block that does not communicate, followed by one collective step.
 
-    If the body raises on any rank, all raise. The ranks must have the same `purpose`, and the same
-    `agreed` settings. Afterwards `offers` has each rank's `offer`, if all made one, and `flags` has
-    all ranks' bits. The `notes` that were addressed to ranks have become those that came.
+    If the block raises on any rank, all raise. The ranks must have the same `purpose`, and the same
+    `agreed` settings. Afterwards `offers` has each rank's `offer`, if all made one, and `flags` is
+    the OR of all ranks' flags. `notes` maps ranks to values for them, and is replaced by the values
+    that came, by sender.
     """
 
     def __init__(self, group: Group, purpose: str = "") -> None:
@@ -156,7 +159,7 @@ class Meeting:
         self._plain = group.plain
 
     def choose_transport(self, transport: object) -> None:
-        """For the groups that it opens, which otherwise keep that of its own."""
+        """Set the transport of the groups that this opens. By default they inherit its group's."""
         name = os.environ.get("DUNNAGE_TRANSPORT") or "auto" if transport is None else transport
         if not isinstance(name, str) or name not in TRANSPORTS:
             raise ValueError(f"the transport must be one of {list(TRANSPORTS)}, not {name!r}")
@@ -190,7 +193,7 @@ class Meeting:
         return None
 
     def _step(self, case: bytes) -> dict[bytes, int]:
-        """Gives each case that some rank has, with the lowest such rank."""
+        """Returns each distinct case, with the lowest rank that has it."""
         group = self.group
         with group:
             wire, node = group.wire, group.node
@@ -217,11 +220,11 @@ class Meeting:
         return firsts
 
     def open(self, within: Group | None = None) -> Group:
-        """A new group, which shares all later faults of any that it works `within`."""
+        """Open a new group. Any later fault in the group `within` breaks it too."""
         parent, wire = self.group, self.group.wire
         if wire is None:
             return Group(None)
-        # Once the numbers have gone round the tags, an old group may still have these.
+        # Once the group numbers have wrapped around the tags, an old group may still hold these.
         while self._number >= wire.slots and parent.reduce(
             self._number % wire.slots in wire.taken_slots, operator.or_
         ):
@@ -230,7 +233,7 @@ class Meeting:
             self._number += 1
         group = Group(wire, self._number, parent.node)
         wire.next_number = self._number = self._number + 1
-        # A rank that left the meeting too early never gets this group.
+        # A rank that failed in the meeting never opens this group, so its fault must break it.
         group.parent = (within.number, 1 << 62) if within else (parent.number, parent.steps - 1)
         group.transport, group.plain = self._transport, self._plain
         for tag in () if self._plain or parent.node is None else (BOARD, HEADER):
@@ -253,7 +256,10 @@ def _merged(first: Any, second: Any) -> Any:
 
 
 def _raise_for(cases: dict[int, Any], failure: BaseException | None) -> None:
-    """Each case has a purpose, the cause of any failure, and the settings."""
+    """Raise the error that all ranks share, unless this rank's own is to propagate.
+
+    Each case has a purpose, the cause of any failure, and the settings.
+    """
     purposes = {case[0] or "another call" for case in cases.values()}
     if failure is not None and (len(purposes) > 1 or type(failure) not in _SHARED_ERRORS):
         return

@@ -1,9 +1,9 @@
 """A lane: steps between some ranks of a node, in shared memory and in compiled code.
 
 In each step a rank fills a block, writes a header that points to it, and waits for its peers'
-headers. It has two of each, used in turn. One is filled again only after the step in between, which
+headers. Blocks and headers are double-buffered. One is reused only after the step in between, which
 no peer enters before it has finished reading. A header's stamp is atomic, and is written last and
-read first, so this holds on any processor.
+read first, so this holds under any processor's memory ordering.
 """
 
 import array
@@ -19,14 +19,15 @@ from .nodes import LANE_BYTES, Node
 # word that any rank sets when it gives the group up.
 _STAMP, SIGNATURE, _PLACE, NBYTES, _HEADER_WORDS = range(5)
 _HEADER_BYTES, _SHORT_BYTES = 128, 96
-# A rank's own words. Those from FREE on are for the call under way.
+# A rank's private state for a lane. The words from FREE on belong to the code that uses the lane.
 STEP, _FIRST_STAMP, _OFFSET, _BLOCK, _HALF, _WINDOWS, OWN, PEERS, COUNT = range(9)
 _GROUP_STEPS, _PERIOD, _UNMAPPED, COUNTERS, FREE = range(9, 14)
 _ZEROS = array.array("q", [0] * (FREE + 6))
 READY, WAITING, DIFFERING = range(3)
-# A wait offers its core every few microseconds, and after so many offers goes back to Python.
+# A wait calls sched_yield every _SPINS spins, or on a crowded node after each one. After _YIELDS of
+# those calls it returns to Python.
 _SPINS, _YIELDS = 4096, 16
-# Its multiples lie far apart, so no stamp that an earlier group left in a lane comes again.
+# Multiples of this lie far apart, so a group never matches a stamp that an earlier group left.
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -52,7 +53,7 @@ class Lane:
             )
 
     def connect(self, peers: Sequence[int]) -> None:
-        """These are ranks of the node, and each of them names this one too."""
+        """Set the peers. They must be on this node, and each must name this rank too."""
         if peers and self.node is not None:
             self.peers = list(peers)
             self._members.extend(map(self.node.members.__getitem__, peers))
@@ -70,7 +71,7 @@ class Lane:
             self.words[_BLOCK], self.words[_HALF], self.room = start, size // 2, size // 2
 
     def next_block(self) -> int:
-        """The address of the next step's bytes, if they are not short."""
+        """The address for the next step's bytes, unless they fit beside the header."""
         words, node = self.words, self.node
         assert node is not None
         return node.windows[2 * node.own] + words[_BLOCK] + (~words[STEP] & 1) * words[_HALF]
@@ -94,21 +95,21 @@ class Lane:
         return [rank for rank, theirs in zip(self.peers, stamps, strict=True) if theirs != stamp]
 
     def is_dead(self, rank: int) -> bool:
-        """One that was killed has told nobody."""
+        """Whether the rank's process is gone. One that was killed has sent no notice."""
         return self.node is not None and not os.path.exists(f"/proc/{self.node.pids[rank]}/exe")
 
     def note_group_steps(self, steps: int) -> None:
         self.words[_GROUP_STEPS] = steps
 
     def give_up(self, steps: int) -> None:
-        """From the group's next collective step on, no rank of the node takes any values."""
+        """Mark the lane on all ranks, so that its waits fail once `steps` group steps are done."""
         for member in range(len(self.node.files)) if self.node and self.number is not None else ():
             word = self._word(member, 2 * _HEADER_BYTES)
             word.value = min(word.value or steps + 1, steps + 1)
 
 
 class TracedLane:
-    """Within a kernel, whose first argument holds a lane's `state`."""
+    """A lane as seen from a kernel, whose first argument holds the lane's `state`."""
 
     def __init__(self, k: Kernel, bound: Value) -> None:
         self.k, self.state = k, k.pointer(k.call("PyLong_AsVoidPtr", bound), i64)
@@ -132,7 +133,7 @@ class TracedLane:
         return self.k.pointer((nbytes <= _SHORT_BYTES).select(short, long))
 
     def post(self, signature: Value, nbytes: Value) -> None:
-        """End the writing of `next_block(nbytes)`."""
+        """Publish what has been written to `next_block(nbytes)`."""
         state = self.state
         with self.k.when(self.count > 0):
             header = self.header(state[OWN], 1)
@@ -142,7 +143,10 @@ class TracedLane:
         state[STEP] += 1
 
     def wait(self, signature: Value) -> Value:
-        """READY or DIFFERING, once all peers have posted. No call has the signature 0."""
+        """READY or DIFFERING once all peers have posted, or else WAITING after a short spin.
+
+        The signature 0 always gives DIFFERING.
+        """
         k, state = self.k, self.state
         done, alike = k.variable(0), k.variable(signature != 0)
         spins = k.variable(state[_PERIOD] * _YIELDS)

@@ -12,7 +12,7 @@ _hidden = False
 
 
 class _Launch(NamedTuple):
-    # Whether there may be other ranks, and a setting that proves it.
+    # Whether there may be other ranks, and any environment variable that proves it.
     maybe_several: bool = False
     proof: str = ""
 
@@ -29,7 +29,7 @@ def _mpi_launch() -> _Launch:
     for launcher in LAUNCHERS[1:]:
         if (size := number_in(launcher.size)) is not None:
             return _Launch(size > 1, f"{launcher.size}={size}" * (size > 1))
-        # Slurm numbers a batch script too, which is no launch.
+        # Slurm also gives a rank to a batch script, which is not a parallel launch.
         if launcher.size or (rank := number_in(launcher.rank)) is None:
             continue
         if rank:
@@ -59,7 +59,7 @@ def check_mpi_world(comm: Any) -> None:
 
 
 def hide_other_ranks() -> None:
-    """From now on this process, and any that it starts, takes itself for the whole job."""
+    """From now on this process, and any that it starts, acts as if it were the whole job."""
     global _hidden
     _hidden = True
     mpi.hide_world()
@@ -92,7 +92,7 @@ def launched_comm() -> Any:
             with library_wait("the other ranks to start MPI"):
                 world = mpi.mpi().COMM_WORLD
         except ImportError:
-            # Any other rank has a number above 0, and raises.
+            # Without proof this is rank 0. If there are other ranks, they have proof and raise.
             if launch.proof:
                 raise
             return None

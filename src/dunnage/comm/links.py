@@ -1,8 +1,8 @@
-"""One object's links to its peers: the way of each payload, and the steps of an exchange.
+"""One object's links to its peers: how each payload travels, and the steps of an exchange.
 
 In every exchange each side gives the other a header, through their lane if they share a node, and
-else in a message. The sender picks the payload's way, and the header names it. So finishing an
-exchange needs only that the peers have started it.
+otherwise in a message. The sender picks the payload's way (its transport), and the header names it.
+So finishing an exchange needs only that the peers have started it.
 """
 
 import array
@@ -47,10 +47,11 @@ from .transports.mpi import check_gpu_aware
 from .waiting import poll
 from .wires import Request
 
-# How long a call waits for a peer that has only started the exchange to take a payload: a call that
-# has itself only started, and a blocking one.
+# The seconds to wait for a peer in a non-blocking exchange to take our payload: if this call is
+# non-blocking too, and if it blocks.
 _PATIENCE = (0.25, 1.0)
-# Scattered stores into lines that the wire has read are slow, so such messages are copied there.
+# Scattered stores are slow into cache lines that the wire has read. So messages of these sizes are
+# packed elsewhere, and then copied into the send buffer.
 _COPIED_BYTES = range(2048, 256 << 10)
 _NAMES = {SHARED: "shared", IPC: "ipc", GPU_AWARE: "gpu-aware", NCCL: "nccl"}
 _BYTE = np.dtype(np.uint8)
@@ -61,7 +62,7 @@ _unsent: dict[object, tuple[Group, int]] = {}
 
 
 class Header(NamedTuple):
-    """An entry of `exchanging`, and what comes with it."""
+    """A directory entry (see `exchanging`), with the sender's block address and signature."""
 
     offset: int
     nbytes: int
@@ -74,12 +75,12 @@ class Header(NamedTuple):
 
     @property
     def steady(self) -> bool:
-        """Whether the payload is there once the header is."""
+        """Whether the payload arrives with the header, and needs no further transfer."""
         return self.way in (SHARED, IPC, INLINE)
 
 
 class Departure:
-    """How some payloads leave. Only a `steady` one can leave again."""
+    """The buffers and actions that send an exchange's payloads. A `steady` one can be reused."""
 
     call: ExchangeCall
     state: object
@@ -94,7 +95,7 @@ class Departure:
 
 
 class Links:
-    """They are closed when their `owner` is dropped. Making them is collective."""
+    """Making the links is collective. They are closed when their `owner` is dropped."""
 
     def __init__(self, group: Group, peers: Sequence[int], owner: object) -> None:
         self.group, self.peers, self.closed = group, peers, False
@@ -112,7 +113,7 @@ class Links:
         self.advance: Callable[[bytes], Any] = builtin(exchanging.advance, lane.state)
         # The most bytes of payloads that the lane has room for.
         self.room = -1 if lane.peers else math.inf
-        # For what holds addresses of the buffers. It is emptied when those change.
+        # Caches whatever holds the buffers' addresses, and is cleared when those change.
         self.bound = Cache(256)
         self._blocks: dict[Gpu | None, gpu_blocks.GpuBlock] = {}
         self._locals: dict[object, View] = {}
@@ -147,12 +148,12 @@ class Links:
         return buffer
 
     def state(self, gpu: Gpu | None) -> tuple[Any, ...]:
-        """A departure is good for as long as this is the same."""
+        """A departure can be reused for as long as this is the same."""
         block = self._blocks.get(gpu)
         return self.lane.words[STEP] & 1, self.salt, block and block.answers.tobytes()
 
     def set_salt(self, salt: int) -> None:
-        """Something more that the peers must agree on, in all exchanges from now on."""
+        """Set an extra value that the peers must agree on in all later exchanges."""
         self.salt = self.lane.words[exchanging.SALT] = salt
 
     def transports(self) -> dict[int, str]:
@@ -175,7 +176,7 @@ class Links:
                 log.info("rank %d: values on %s go to rank %d by %s: %s", self.group.rank, *choice)
 
     def _special_way(self, gpu: Gpu | None, prompt: bool) -> int | None:
-        """That of all payloads, which lie on this GPU, if the setting names one."""
+        """The way for all payloads on this GPU, if the transport setting forces one."""
         if gpu is None or self.group.wire is None:
             return None
         nccl.check_started(self.group, self._nccl, gpu)
@@ -201,7 +202,11 @@ class Links:
     def departure(
         self, signature: int, sizes: Sequence[int], gpu: Gpu | None, all_there: bool, prompt: bool
     ) -> Departure:
-        """Room for payloads that `gpu` packs, from fields that may be `all_there`. Or the host."""
+        """Choose each payload's way and buffer.
+
+        `gpu` packs them, or the host if it is None. `all_there` says whether all fields lie on that
+        GPU, and `prompt` whether the call blocks until the exchange is over.
+        """
         orphan_requests.collect()
         lane, departure, there = self.lane, Departure(prompt), gpu if all_there else None
         special, near = self._special_way(there, prompt), set(lane.peers)
@@ -285,7 +290,7 @@ class Links:
         assert wire is not None
         if way == FOLLOWS:
             self._far[peer].room = payload.shape[0]
-        # The request must not be made without its memory being noted.
+        # An interrupt must not come between starting the send and recording its buffer.
         with uninterrupted():
             group.tally.messages[peer, PAYLOAD, True] += 1
             self._following[peer] = (wire.send(payload, peer, group.tag + PAYLOAD), payload)
@@ -303,7 +308,7 @@ class Links:
         self.ways = departure.ways or self.ways
 
     def wait(self, call: ExchangeCall, requests: Sequence[Request] = ()) -> bytes:
-        """Until all headers have come. Gives them, as a key to what they mean."""
+        """Wait for all headers. Returns their bytes, which also serve as a cache key."""
         group, again = self.group, STEPS[WAIT] + call.name
         if requests:
             group.wait(requests, self._senders)
@@ -315,7 +320,7 @@ class Links:
     def arrive(
         self, texts: bytes, departure: Departure, gpu: Gpu | None
     ) -> tuple[list[Header], list[View]]:
-        """The headers, and the payloads. Those that come by another way are exchanged now."""
+        """Returns the headers and the payloads, after exchanging those that travel separately."""
         group, prompt = self.group, departure.prompt
         listed = map(Header._make, HEADER_FORMAT.iter_unpack(texts))
         by_peer = dict(zip((*self.lane.peers, *self._far), listed, strict=True))
@@ -344,7 +349,7 @@ class Links:
             if header.way in (FOLLOWS, GPU_AWARE, NCCL) and not by_nccl:
                 awaited.append((group.post(payload, peer, PAYLOAD, sending=False), peer))
             if peer in self._following:
-                # A peer that has only started may not come back before we have returned.
+                # A peer in a non-blocking exchange may not receive until this call has returned.
                 (awaited if header.prompt else others).append((self._following[peer][0], peer))
         if pairs and self._nccl:
             self._nccl.trade(group, pairs)
@@ -360,7 +365,7 @@ class Links:
         return headers, payloads
 
     def _payload(self, peer: int, header: Header, prompt: bool, gpu: Gpu | None) -> View:
-        """Where it lies, or where to receive it."""
+        """The memory that holds a peer's payload, or a buffer to receive it in."""
         node, lane, nbytes, block = self.group.node, self.lane.number, header.nbytes, None
         if header.serial and node is not None and lane is not None:
             place = (node.members[peer], header.card, header.serial)
@@ -415,7 +420,7 @@ def wait_until_sent() -> None:
 
 
 def close_all() -> None:
-    """At exit. Requests may be under way, so all memory stays."""
+    """Close all links at exit. Their memory is kept, since requests may still be using it."""
     while _open:
         orphan_requests.keep_for_good(links := _open.pop())
         links.closed = True

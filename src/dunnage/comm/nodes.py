@@ -26,7 +26,7 @@ def this_node() -> int:
 
 
 class Node:
-    """Making one is collective. `gather` gives all ranks' values. A rank may be its only member."""
+    """Making one is collective, and `gather` must be an all-gather. It may have one member."""
 
     def __init__(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
         files: dict[int, SharedBytes] = {}
@@ -41,10 +41,10 @@ class Node:
             files |= {n: SharedBytes.open(handles[n], None) for n in near if n != rank}
         mapped = gather(len(files) == len(near))
         self.ranks = [n for n in near if mapped[n] and mapped[rank]] or [rank]
-        # The other ranks, and this one, by their number among the members.
+        # Each member's index, by its rank.
         self.members = {rank: n for n, rank in enumerate(self.ranks)}
         self.own, self.whole = self.members[rank], len(self.ranks) == len(names)
-        # Then a rank that spins may keep the one that it waits for from running.
+        # With fewer cores than ranks, a rank that spins may keep its peer from running.
         self.crowded = len(set().union(*(cores[n] for n in self.ranks))) < len(self.ranks)
         self.files = [files[n] for n in self.ranks if n in files]
         # For compiled code: the address and the size of each member's mapping.
@@ -53,14 +53,14 @@ class Node:
         self._idle: defaultdict[int, list[tuple[int, bool]]] = defaultdict(list)
         self.lock = threading.RLock()
         self._taken = 0
-        # Lanes that this rank has left. The collector may add to it at any time.
+        # Lanes that this rank has left. The garbage collector may add to it at any time.
         self.left: list[int] = []
-        # By lane, what to do once this rank has left it, and with the node once all have.
+        # Callbacks by lane: for when this rank has left it, and for when all ranks have.
         self.when_left: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)
         self.when_free: defaultdict[int, list[Callable[[Node], object]]] = defaultdict(list)
 
     def map_up_to(self, member: int, end: int) -> int:
-        """The address of a member's file."""
+        """Map a member's file at least up to `end`, and return its address."""
         with self.lock:
             if (file := self.files[member]).size < end:
                 file.grow(1 << (end - 1).bit_length())
@@ -69,7 +69,7 @@ class Node:
             return file.view.address
 
     def take_block(self, nbytes: int) -> tuple[int, int]:
-        """The start and the size of some whole pages in this rank's file."""
+        """Allocate whole pages in this rank's file. Returns their start and their size."""
         grain = max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 3, 0))
         size = -(-nbytes // grain) * grain
         with self.lock:
@@ -103,13 +103,13 @@ class Node:
         return self._taken
 
     def note_taken(self, anywhere: int) -> None:
-        """Nobody reads the blocks of any other lane."""
+        """Free the blocks of the lanes that no rank uses. `anywhere` has a bit for each in use."""
         for lane in [lane for lane in list(self.when_free) if not anywhere >> lane & 1]:
             for action in self.when_free.pop(lane):
                 action(self)
 
     def take_lane(self, anywhere: int) -> int | None:
-        """The first that is free on all ranks, if there is one."""
+        """Take the first lane that is free on all ranks, if there is one."""
         lane = (~anywhere & (anywhere + 1)).bit_length() - 1
         if lane >= LANES:
             return None

@@ -1,4 +1,4 @@
-"""Notices: short messages that a rank may get at any time, and reads when it next looks."""
+"""Notices: short messages that a rank may get at any time, and reads when it next polls."""
 
 import pickle
 import threading
@@ -33,7 +33,7 @@ def send(wire: Wire, peer: int, notice: object) -> None:
 
 
 def read(wire: Wire) -> None:
-    """Take in what has come. What is neither a fault nor an ending waits in `wire.probes`."""
+    """Process the notices that have arrived. Deadlock probes are queued in `wire.probes`."""
     with reading:
         for text in () if wire.closed else wire.notices():
             notice = pickle.loads(text)
@@ -46,7 +46,7 @@ def read(wire: Wire) -> None:
 
 
 def _partners(wire: Wire) -> set[int]:
-    """All others. Or of many, those that this rank meets in collective steps."""
+    """All other ranks, or in a large job those that are a power of two away."""
     rank, size = wire.rank, wire.size
     if size <= _MOST_TOLD:
         return set(range(size)) - {rank}

@@ -32,7 +32,7 @@ class ProcessGroup(Protocol):
 
 
 class WrappedComm:
-    """The base of the public Communicator, which stands on a higher layer."""
+    """The base of the public Communicator, which is defined in a higher layer."""
 
     _native: Any
 
@@ -41,12 +41,12 @@ Comm: TypeAlias = WrappedComm | MpiComm | ProcessGroup | None
 
 
 def native(comm: Comm) -> Any:
-    """The library's own object, or None."""
+    """The underlying mpi4py communicator or process group, or None."""
     return comm._native if isinstance(comm, WrappedComm) else comm
 
 
 def _attachments(comm: Comm) -> Any:
-    """What lives as long as the communicator. One rank alone has nothing."""
+    """The objects attached to a communicator, by their class. None for a single rank."""
     comm = native(comm)
     if comm is None:
         return None
@@ -69,7 +69,7 @@ def _library_of(comm: Comm) -> Any:
 
 
 def split_native(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]:
-    """The library's own object for this rank's part, if it is in one, and what frees that.
+    """The native communicator of this rank's part, if it is in one, and a function to free it.
 
     Each part lists its ranks in their new order. All ranks are known to be in this call.
     """
@@ -77,11 +77,11 @@ def split_native(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], o
 
 
 class _Opening(Meeting):
-    """A meeting in a communicator's set-up group. If that is given up, the next takes a new one."""
+    """A meeting in a communicator's set-up group, which is replaced if it has been abandoned."""
 
-    def __init__(self, things: Any, purpose: str, transport: object) -> None:
-        self._things, self._asked = things, transport
-        super().__init__(things.get(Group) or Group(things[Wire], -MOST_SETUP_GROUPS), purpose)
+    def __init__(self, attached: Any, purpose: str, transport: object) -> None:
+        self._attached, self._asked_transport = attached, transport
+        super().__init__(attached.get(Group) or Group(attached[Wire], -MOST_SETUP_GROUPS), purpose)
 
     def __enter__(self) -> Self:
         return self
@@ -90,7 +90,7 @@ class _Opening(Meeting):
         if failure is not None and is_interrupt(failure):
             return None
         try:
-            self.choose_transport(self._asked)
+            self.choose_transport(self._asked_transport)
         except ValueError as error:
             failure = failure or error
         return super().__exit__(kind, failure, traceback)
@@ -104,12 +104,13 @@ class _Opening(Meeting):
                 entered = True
                 return super()._step(case)
             except OutOfStepError as error:
-                # A meeting that some rank has left counts as one that never began.
+                # If some rank has abandoned the set-up group, try again in a new one. Only a wait
+                # of this meeting that could never end is an error.
                 if vars(error).get("stuck") and (entered or self._entering):
                     raise
 
     def _setup_group(self) -> Group:
-        old, wire, self._entering = self._things.get(Group), self._things[Wire], False
+        old, wire, self._entering = self._attached.get(Group), self._attached[Wire], False
         if old is not None and old.fault is None:
             return old  # type: ignore[no-any-return]
         if not wire.joined:
@@ -117,7 +118,7 @@ class _Opening(Meeting):
         if (number := old.number - 1 if old else -1) <= -MOST_SETUP_GROUPS:
             raise ValueError("too many constructors were interrupted on this communicator")
         with Group(wire, number) as setup:
-            self._things[Group] = setup
+            self._attached[Group] = setup
             setup.check()
             self._entering = True
             setup.node = node = Node(wire.rank, setup.gather)
@@ -130,11 +131,11 @@ class _Opening(Meeting):
 
 
 def meet(comm: Comm | Group, purpose: str, transport: object = None) -> Meeting:
-    """A meeting that can open groups for a new object. On a group, those keep its transport."""
+    """A meeting that can open groups for a new object. Given a group, they keep its transport."""
     if isinstance(comm, Group):
         return Meeting(comm, purpose)
-    if (things := _attachments(comm)) is not None:
-        return _Opening(things, purpose, transport)
+    if (attached := _attachments(comm)) is not None:
+        return _Opening(attached, purpose, transport)
     (meeting := Meeting(Group(None), purpose)).choose_transport(transport)
     return meeting
 
@@ -147,12 +148,12 @@ def open_group(comm: Comm, purpose: str, transport: object = None) -> Group:
 
 
 def last_group(wire: Wire) -> Group:
-    """For what the ranks have to tell each other as they end."""
+    """A group for the ranks' last messages at exit. Opening it is not collective."""
     return Group(wire, -MOST_SETUP_GROUPS)
 
 
 def _join(wire: Wire) -> None:
-    """Each rank watches the next, so one of those that wait finds any that has ended."""
+    """Wait for all ranks to join. Each watches the next, so one that has ended is noticed."""
     following = [(wire.rank + 1) % wire.size]
     look = watch_for_end(wire.rank, lambda: following * wire.successor_has_ended())
     poll(wire.ready, lambda: set(range(wire.size)) - {wire.rank}, look=look)

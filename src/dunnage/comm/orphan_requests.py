@@ -19,7 +19,7 @@ class _Orphan(NamedTuple):
 
 _orphans: list[_Orphan] = []
 _later: list[Callable[[], object]] = []
-# No two threads may ask about one request at once.
+# No two threads may test one request at once.
 _lock = threading.RLock()
 
 
@@ -36,17 +36,17 @@ def adopt(
 
 
 def later(action: Callable[[], object]) -> None:
-    """For the garbage collector, which may run on any thread at any time: `collect` does it."""
+    """Defer an action to `collect`. The garbage collector may run on any thread at any time."""
     _later.append(action)
 
 
 def keep_for_good(thing: object) -> None:
-    """MPI may use memory until it shuts down, which is after Python has cleared its modules."""
+    """Never free it. MPI may use memory until it shuts down, after Python has cleared modules."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def collect() -> None:
-    """Let go of what has finished."""
+    """Run the deferred actions, and release the requests that have finished."""
     while _later:
         with _lock:
             for action in _later[-1:]:
@@ -64,7 +64,7 @@ def collect() -> None:
 
 
 def give_up() -> None:
-    """At exit. Sends may still go out, so the memory stays."""
+    """Give up all requests at exit. Their memory is kept, since sends may still go out."""
     with _lock:
         while _orphans:
             keep_for_good(orphan := _orphans.pop())

@@ -1,4 +1,4 @@
-"""Messages between ranks that do not know who will write to them, with no step over all ranks."""
+"""Exchanges of integers in which each rank has few peers, and may not know who writes to it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ Arrays = Mapping[int, NDArray[Any]]
 
 
 def transfer(group: Group, outgoing: Arrays, counts: Mapping[int, int]) -> NDArray[np.int64]:
-    """Send 64-bit integers. Gives those that come, one rank's after another as in `counts`."""
+    """Exchange 64-bit integers. Returns those that arrive, joined in the order of `counts`."""
     arrived = np.empty(sum(counts.values()), np.int64)
     incoming = split(arrived, counts)
     if group.rank in incoming:
@@ -32,13 +32,13 @@ def transfer(group: Group, outgoing: Arrays, counts: Mapping[int, int]) -> NDArr
 
 
 def deliver(group: Group, outgoing: Arrays) -> tuple[NDArray[np.int64], dict[int, int]]:
-    """`transfer`, to ranks that expect nothing. Also gives how many came from each."""
+    """As `transfer`, when the receivers do not know the counts. Also returns those counts."""
     counts = group.announce({peer: values.size for peer, values in outgoing.items() if values.size})
     return transfer(group, outgoing, counts), counts
 
 
 def split(values: NDArray[Any], counts: Mapping[int, int]) -> dict[int, NDArray[Any]]:
-    """Each rank's part of values that lie one rank's after another."""
+    """Cut an array into consecutive parts, one for each rank in `counts`."""
     parts, start = {}, 0
     for peer, count in counts.items():
         parts[peer], start = values[start : start + count], start + count

@@ -26,7 +26,8 @@ from .transports.ipc import StreamIpc
 from .waiting import named, timed_out, timeout
 
 _LOOK_SECONDS, _RELEASE_SECONDS = 0.05, 0.001
-# How often a thread looks for runs whose peers have ended, and how often it must find some.
+# The seconds between checks for runs whose peers have ended, and how many checks in a row must find
+# some before the job is aborted.
 _ENDED_SECONDS, _ENDED_LOOKS = 1.0, 5
 
 # The groups that have plans on streams, with their peers.
@@ -76,7 +77,8 @@ def _stream_transports(
 class StreamLinks:
     """A plan's transports. After a fault, a thread lets the stream go on, with NaN for values.
 
-    With a timeout, the stream says in pinned memory whom it waits for, and that thread looks on.
+    With a timeout, the stream writes to pinned memory which wait it is in, and the same thread
+    watches that.
     """
 
     def __init__(self, group: Group, gpu: Gpu, transports: list[StreamTransport]) -> None:
@@ -88,12 +90,12 @@ class StreamLinks:
         self.stream: tuple[int, object] | None = None
         # Or, where nothing keeps the stream alive, the last work on it.
         self.ticket: Ticket | None = None
-        # Follows work that a fault must not leave waiting.
+        # After a fault, an event behind the work that must be released.
         self._last: Event = None
         self._limit = timeout() if transports else math.inf
         self._thread: threading.Thread | None = None
         self._memory = host_view(8, [], gpu)
-        # One more than the number of the wait that the stream is in, and whether it has got on.
+        # The number of the wait that the stream is in, from 1, and whether it has made progress.
         self._words = self._memory.as_numpy().view(np.uint32)
         self._words[:], self._waits = 0, list[list[int]]()
         if self._limit < math.inf:
@@ -104,7 +106,7 @@ class StreamLinks:
             self.group.on_fault.append(partial(_rescue, weakref.ref(self)))
 
     def launches(self, work: Queued) -> list[Launch]:
-        """Neighbouring flags become one launch."""
+        """The launches for some work. Consecutive flags are merged into one launch."""
         plain: list[Flag | Launch] = []
         for each in work:
             if not isinstance(each, Awaited):
@@ -127,12 +129,13 @@ class StreamLinks:
         return launches
 
     def rescue(self) -> None:
-        """After a fault: see that the work so far on the last stream comes to an end."""
+        """After a fault, make sure that the work queued on the last stream comes to an end."""
         # A late peer may still write into this memory.
         orphan_requests.keep_for_good(self.transports)
         if self.stream is None and self.ticket is None:
             return
-        # A stream that is seen to wait needs no event, which a thread could not safely record.
+        # With a timeout, the stream reports its own waits. It then needs no event, which the
+        # watching thread could not safely record.
         if self.stream and self._limit == math.inf and not self._gpu.capturing(self.stream[0]):
             self._last = self._gpu.record(self.stream[0])
         self._start_watching()
@@ -146,7 +149,7 @@ class StreamLinks:
             self._thread.start()
 
     def _look(self) -> float:
-        """Gives the time until the next look."""
+        """Check for a timeout, and release the stream after a fault. Returns the time to sleep."""
         waiting, now, group = int(self._words[0]), time.monotonic(), self.group
         if self._words[1] or not waiting:
             self._words[1], self._since = 0, now
@@ -177,7 +180,7 @@ class StreamLinks:
         self.group.check()
 
     def note_capture(self) -> None:
-        """A graph holds all this for good."""
+        """A CUDA graph has captured a run, so the buffers must never be freed."""
         self.captured = True
         for transport in self.transports:
             transport.note_capture()
@@ -191,7 +194,7 @@ class StreamLinks:
 def watch_runs(group: Group, peers: Sequence[int]) -> None:
     """End the job if a stream is ever left waiting for a rank that has ended.
 
-    The program is then within another library's wait for that stream, where nothing can raise.
+    The program would be blocked in another library's wait for that stream, where nothing can raise.
     """
     group.tally.has_plans = True
     if peers and group.wire is not None and group.wire.threaded:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A group's tags. The wire's own is the one before all groups'.
+# A group's tags, as offsets from its first. Tag 0 belongs to the wire itself.
 COLLECTIVE, HEADER, PAYLOAD, FAREWELL, TAGS = range(5)
-# These stand for a tag where no message is awaited: but a stream's run, or a step on a board.
+# Pseudo-tags for waits that involve no message: for a stream's run, and for a step on a board.
 STREAM, BOARD = TAGS, TAGS + 1
 
 
 class Need(NamedTuple):
-    """What a wait lacks: the peer's side of this rank's `count`th send or receive under a tag."""
+    """What a wait needs: the peer's match for this rank's `count`th send or receive with a tag."""
 
     peer: int
     tag: int
@@ -23,7 +23,8 @@ class Tally:
     def __init__(self) -> None:
         # By peer, tag, and whether they are sends.
         self.messages: defaultdict[tuple[int, int, bool], int] = defaultdict(int)
-        # By tag, words that start with a lane's count of steps. An exchange is one under HEADER.
+        # Each lane's words, by tag. The first word counts its steps, which under HEADER are
+        # exchanges.
         self.lanes: dict[int, Sequence[int]] = {}
         self.peers: Sequence[int] = ()
         # The runs on streams that have been started, and those that a stream has to wait for.

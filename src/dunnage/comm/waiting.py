@@ -1,4 +1,4 @@
-"""Waiting for other ranks, within DUNNAGE_TIMEOUT and with an ear for Ctrl-C."""
+"""Waiting for other ranks, in a way that respects DUNNAGE_TIMEOUT and Ctrl-C."""
 
 import math
 import os
@@ -15,11 +15,11 @@ from ..memory import current_call, job_rank
 _SPIN_SECONDS = 5e-5
 _NAP_AFTER, _NAP_SECONDS = 5.0, 2e-4
 _NAMED_RANKS = 8
-# When a wait starts to look for reasons why it might never end, and how often it looks.
+# After how many seconds a wait first checks whether it can ever end, and how often it does so.
 _FIRST_LOOK, _LOOK_SECONDS = 1.0, 0.05
-# For this many looks, the last messages of a rank that has ended may still be on their way.
+# For this many of those checks, the last messages of a rank that has ended may still be in flight.
 GRACE_LOOKS = 40
-# When a wait says what it waits for.
+# After this long, a wait prints what it is waiting for.
 LONG_SECONDS = 60.0
 
 
@@ -73,7 +73,7 @@ def _say_waiting(call: str, awaited: str) -> None:
 
 @contextmanager
 def library_wait(awaited: str) -> Iterator[None]:
-    """For another library's call that waits for the other ranks, and cannot be polled."""
+    """Report a long wait in another library's blocking call, which cannot be polled."""
     timer = threading.Timer(LONG_SECONDS, _say_waiting, (current_call(), awaited))
     timer.name, timer.daemon = "dunnage-timer", True
     timer.start()
@@ -90,7 +90,7 @@ def watch_for_end(rank: int, ended: Callable[[], list[int]]) -> Callable[[float]
 
     def look(waited: float) -> None:
         nonlocal looks, gone
-        # Each question goes to the launcher, which serves all ranks.
+        # Ask rarely, since each query goes to the launcher, which serves all ranks.
         if not looks % GRACE_LOOKS:
             if gone:
                 raise ended_error(rank, gone)
@@ -109,7 +109,8 @@ def poll(
 ) -> bool:
     """Wait until it is `done`, or give False after `patience`. `late` lists the ranks awaited.
 
-    `check` is called at every turn. In a long wait, `look` is called now and then with its length.
+    `check` is called on every iteration after the first moment. In a long wait, `look` is called
+    now and then with the seconds waited.
     """
     start, limit, next_look, said = monotonic(), 0.0, _FIRST_LOOK, False
     before = counters[WAITED_NANOSECONDS]

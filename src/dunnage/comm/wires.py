@@ -10,12 +10,12 @@ from ..memory import Gpu, View
 from .tallies import TAGS, Tally
 
 Request = Any
-# A bytearray is for short messages, which take less Python that way.
+# Short messages use a bytearray, which has less Python overhead than a View.
 Buffer = View | bytearray
 
 # The wire's own tag, and the longest message under it.
 NOTICE, NOTICE_BYTES = 0, 16 << 10
-# Groups below zero are for set-up: in them the ranks meet to make the others.
+# Groups with negative numbers are for set-up: the ranks meet in them to open the other groups.
 MOST_SETUP_GROUPS = 1000
 FORKED = (
     "this process was forked from a rank, as a DataLoader's workers are, and only the rank itself "
@@ -31,12 +31,12 @@ class Fault(NamedTuple):
 
     rank: int
     steps: int
-    # Set if the rank's wait could never have ended.
+    # The error's message, if the rank's wait could never have ended.
     cause: str = ""
 
 
 class Wire(ABC):
-    """Messages with one tag arrive in the order sent. A receive may have room to spare.
+    """Messages with one tag arrive in the order sent. A receive's buffer may be too large.
 
     The caller keeps a request's memory alive. All groups on a wire share it, each under a number
     that gives it its tags.
@@ -45,7 +45,7 @@ class Wire(ABC):
     name: str
     # Whether a second thread may use it.
     threaded = True
-    # How often to ask whether requests have `finished`, before looking at anything else.
+    # How many times to test requests in a tight loop, before the slower polling starts.
     spins = 0
 
     def __init__(self, rank: int, size: int, largest_tag: int) -> None:
@@ -69,7 +69,7 @@ class Wire(ABC):
         _wires[id(self)] = self
 
     def claim(self, number: int) -> Tally:
-        """Keep a number's tags until its `release`, and its tally a little longer."""
+        """Reserve a group's tags until `release`. Its tally is kept a little longer, for probes."""
         while len(self._dropped) > _MOST_OLD_TALLIES:
             self.tallies.pop(self._dropped.popleft(), None)
         if number >= 0:
@@ -82,7 +82,7 @@ class Wire(ABC):
             self._dropped.append(number)
 
     def learn(self, number: int, fault: Fault) -> bool:
-        """Whether it is the earliest known fault of that group."""
+        """Record a group's fault if it is the earliest known one. Returns whether it is."""
         if news := number not in self.abandoned or fault.steps < self.abandoned[number].steps:
             self.abandoned[number] = fault
         return news
@@ -123,11 +123,11 @@ class Wire(ABC):
 
     @abstractmethod
     def ended(self, request: Request) -> bool:
-        """Whether it is done or has failed, at once."""
+        """Whether it is done or has failed. This never waits."""
 
     @abstractmethod
     def give_up(self, request: Request, receiving: bool) -> None:
-        """At exit: leave nothing that the library would complain of."""
+        """Cancel or free a request, so that the library does not report it at shutdown."""
 
     @abstractmethod
     def noticed(self) -> bool:
@@ -135,7 +135,7 @@ class Wire(ABC):
 
     @abstractmethod
     def notices(self) -> Iterator[bytes | bytearray]:
-        """What has come from any rank under the tag NOTICE. Other bytes may follow each."""
+        """The messages that have come under the tag NOTICE. Each may have trailing bytes."""
 
 
 def all_wires() -> list[Wire]:

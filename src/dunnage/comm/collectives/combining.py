@@ -1,4 +1,4 @@
-"""The kernel that combines the ranks' values. They meet in rank order, so all get the same bits."""
+"""The kernel that reduces the ranks' values. It goes in rank order, so all get the same bits."""
 
 from functools import cache
 
@@ -12,7 +12,7 @@ _UNROLLED = 4
 def _combined(op: str, a: Value, b: Value) -> Value:
     if op == "sum":
         return a + b
-    # NaN wins.
+    # A NaN on either side propagates.
     return ((a <= b if op == "min" else a >= b) | (a != a)).select(a, b)
 
 
@@ -46,6 +46,6 @@ def combine(
 
 @cache
 def combiner(op: str, dtype: Dtype) -> int:
-    """The address of `combine` for these. Raises TypeError or ValueError if there is none."""
+    """The address of `combine` for this op and type. Raises TypeError or ValueError for others."""
     kind, size = combined_scalar(op, dtype)
     return host_function(combine, type=Type(kind, 8 * size), op=op)

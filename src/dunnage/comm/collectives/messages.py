@@ -1,7 +1,7 @@
-"""Collectives in the wire's messages, between nodes.
+"""Collectives between nodes, built from point-to-point messages.
 
-MPI's and Gloo's own would know the network better, but neither can be given up after a timeout or
-Ctrl-C without spoiling its communicator for all other objects.
+MPI's and Gloo's own collectives would know the network better. But neither can be abandoned after a
+timeout or Ctrl-C without breaking the communicator for all other objects.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from ..groups import Group
 
 Bytes = NDArray[np.uint8]
 
-# A longer array goes in parts, which bounds the buffer. Shares of it end at whole values.
+# A longer array is reduced in parts, which bounds the buffer. A part is halved at multiples of
+# _GRAIN bytes, so that no value is split.
 _PART_BYTES, _GRAIN = 8 << 20, 64
 _COMBINER = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
@@ -39,9 +40,9 @@ def _trade(
 
 
 def reduce(group: Group, among: Sequence[int], values: Bytes, combiner: int) -> None:
-    """In place, by Rabenseifner's halving and doubling. Each value is summed on one rank alone."""
+    """Allreduce in place, by Rabenseifner's halving and doubling. One rank sums each value."""
     own, whole = among.index(group.rank), 1 << (len(among).bit_length() - 1)
-    # A request that is given up keeps its memory, so it must not be the caller's.
+    # An abandoned request goes on using its buffer, so that must not be the caller's memory.
     buffers = np.empty((2, min(len(values), _PART_BYTES)), np.uint8)
     for start in range(0, len(values), _PART_BYTES):
         original = values[start : start + _PART_BYTES]
@@ -73,7 +74,10 @@ def reduce(group: Group, among: Sequence[int], values: Bytes, combiner: int) -> 
 def gather(
     group: Group, own: Bytes, whole: Bytes | None, counts: Sequence[int], root: int | None
 ) -> None:
-    """Join the ranks' bytes on the root, or on one rank and then down a binomial tree."""
+    """Gather the ranks' bytes on the root.
+
+    With no root, they are gathered on one rank and then broadcast down a binomial tree.
+    """
     rank, size = group.rank, group.size
     first = int(np.argmax(counts)) if root is None else root
     if rank == first:

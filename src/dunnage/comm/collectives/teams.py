@@ -1,7 +1,7 @@
 """A group's collectives: on a board within each node, and in messages between the nodes.
 
 Every call starts with one round of fixed size, which carries its signature and any short payload.
-So ranks that differ find out, and stay in step, whatever their arguments are.
+So ranks with different arguments find that out, and stay in step.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from ..logs import log
 from . import messages
 from .messages import Bytes, bytes_at
 
-# No call has this signature, so with it all ranks find that they differ.
+# No call has this signature, so a rank that passes it makes the first round fail on all ranks.
 DIFFERING = 0
-# That of the later steps of a call whose first round has shown that all ranks agree.
+# The signature of a call's later steps, once its first round has shown that all ranks agree.
 _AGREED = 1
-# The payload that travels with the signature between nodes.
+# Between nodes, a payload up to this size travels with the signature.
 _SHORT_BYTES = 768
 
 

@@ -1,7 +1,7 @@
 """CUDA IPC for exchanges that wait on the host: blocks of GPU memory that a node's ranks map.
 
-Each block has a card in its owner's shared memory, with its handle and each rank's answer. Payloads
-for a rank go there only once it has answered that it has mapped the block.
+Each block has a card: a record in its owner's shared memory with its IPC handle and an answer from
+each rank. A rank's payloads go into the block only once it has answered that it has mapped it.
 """
 
 import ctypes
@@ -14,13 +14,14 @@ from ..nodes import Node
 
 UNANSWERED, MAPPED, REFUSED = range(3)
 _HANDLE_BYTES = 128
-# Making and mapping a block takes milliseconds, so some last, and serve group after group.
+# Making and mapping a block takes milliseconds, so small ones are "lasting": they are kept for
+# later groups to reuse.
 _LEAST_BYTES, _LASTING_BYTES, _ALL_LASTING_BYTES = 2 << 20, 64 << 20, 256 << 20
 _serials = count(1)
 
 
 class _Blocks:
-    """One node's: its own that are idle, by GPU and size, and its peers', by member and serial."""
+    """This rank's idle blocks, by GPU and size, and its peers' blocks, by member and serial."""
 
     def __init__(self) -> None:
         self.idle: defaultdict[object, list[GpuBlock]] = defaultdict(list)
@@ -33,7 +34,7 @@ _blocks: WeakKeyDictionary[Node, _Blocks] = WeakKeyDictionary()
 
 class GpuBlock:
     def __init__(self, node: Node, size: int, gpu: Gpu, lasting: bool) -> None:
-        # The sign tells the peers whether it lasts.
+        # A positive serial tells the peers that the block is a lasting one.
         self.memory, self.serial = SharedBytes.create(size, gpu), next(_serials) * (2 * lasting - 1)
         self.card = node.take_block(_HANDLE_BYTES + len(node.ranks))
         card = _card(node, node.own, self.card[0])
@@ -48,7 +49,7 @@ def _card(node: Node, member: int, start: int) -> memoryview:
 
 
 def take_block(node: Node, lane: int, nbytes: int, gpu: Gpu) -> GpuBlock:
-    """It is the lane's until that is free. Raises OSError or DeviceError if there is none."""
+    """A block that the lane keeps until it is free. Raises OSError or DeviceError on failure."""
     size = max(1 << (nbytes - 1).bit_length(), _LEAST_BYTES)
     size = size if size <= _LASTING_BYTES else -(-nbytes // _LEAST_BYTES) * _LEAST_BYTES
     with node.lock:
@@ -68,14 +69,14 @@ def take_block(node: Node, lane: int, nbytes: int, gpu: Gpu) -> GpuBlock:
 def mapped_block(
     node: Node, lane: int, member: int, start: int, serial: int, gpu: Gpu | None
 ) -> View | None:
-    """A peer's block. The first time that there is a `gpu` to map it on, this answers its card."""
+    """A peer's block, if it is mapped. The first call with a `gpu` maps it and answers its card."""
     with node.lock:
         mapped, card = _blocks.setdefault(node, _Blocks()).mapped, _card(node, member, start)
         if gpu is not None and card[_HANDLE_BYTES + node.own] == UNANSWERED:
             try:
                 mapped[member, serial] = SharedBytes.open(card.tobytes(), gpu)
                 if serial < 0:
-                    # The driver wants the owner to keep it until then.
+                    # The driver requires that peers unmap a block before its owner frees it.
                     node.when_left[lane].append(lambda: mapped.pop((member, serial)).close())
             except (OSError, DeviceError):
                 pass

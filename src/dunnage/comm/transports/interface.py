@@ -24,8 +24,8 @@ Queued = list[Flag | Launch | Awaited]
 class StreamTransport:
     """A plan's payloads to and from some peers, which its stream moves with no help from the host.
 
-    The boxes have each peer's buffer for each turn. The methods give what to queue around the
-    launches that pack and unpack.
+    `outboxes` and `inboxes` have each peer's buffer for each turn. The methods return the work to
+    queue around the launches that pack and unpack.
     """
 
     name: str
@@ -54,4 +54,4 @@ class StreamTransport:
         """A graph has captured a run."""
 
     def close(self) -> None:
-        """Let go of the peers' memory. Ours stays until they have done the same."""
+        """Unmap the peers' memory. Ours is kept until they have done the same."""

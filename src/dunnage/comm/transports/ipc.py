@@ -18,9 +18,9 @@ _EMPTY, _FLAG_BYTES, _PEER_BYTES = TURNS, 32, 256
 class StreamIpc(StreamTransport):
     """A rank packs into its peers' memory and sets their flags. Its stream waits for its own.
 
-    Flags take constant values, and their reader resets them, so that a graph can be replayed.
-    Even and odd runs need no more, since a peer fills one inbox only after it has emptied the
-    other. A graph has one inbox, and so waits until that is empty.
+    Flags take constant values, and their reader resets them, so that a graph can be replayed. Even
+    and odd runs need no further handshake, since a peer fills one inbox only after it has emptied
+    the other. A graph has only one inbox, and so waits until that is empty.
     """
 
     name = "ipc"
@@ -32,7 +32,7 @@ class StreamIpc(StreamTransport):
         sent: Mapping[int, int],
         received: Mapping[int, int],
     ) -> None:
-        """Collective among the peers. It serves those with which both sides could map."""
+        """Collective among the peers. It serves a peer if both can map each other's memory."""
         assert group.wire is not None
         self._gpu, self._spoilt = gpu, False
         near = [peer for peer in sent if peer in group.wire.near]

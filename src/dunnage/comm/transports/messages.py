@@ -1,7 +1,7 @@
 """Headers and payloads in the wire's own messages, for a peer that shares no memory.
 
-A payload lies right behind its header. One that is larger than the receiver has room for follows
-in a second message, so that none is ever cut short, and from then on there is room for its like.
+A payload lies right behind its header. One that is too large for the receiver's buffer follows in a
+second message, so that none is truncated. The buffer then grows to that size.
 """
 
 import struct
@@ -13,16 +13,16 @@ from ..tallies import HEADER
 from ..wires import Request
 
 HEADER_FORMAT = struct.Struct(f"{ARRIVED_WORDS}q")
-_FRONT = HEADER_FORMAT.size
+_HEADER_BYTES = HEADER_FORMAT.size
 
 
 class Messages:
-    """The messages to and from one peer. A method that replaces a buffer says so."""
+    """The messages to and from one peer. The `fit_` methods return whether the buffer is new."""
 
     def __init__(self, group: Group, peer: int) -> None:
         assert group.wire is not None
         self._wire, self._address = group.wire, (peer, group.tag + HEADER)
-        # How long a payload the peer has room for.
+        # The size of the largest payload that the peer's buffer holds.
         self.room = 0
         self.receive: Request = None
         self._sends: dict[int, Request] = {}
@@ -32,22 +32,22 @@ class Messages:
         self.fit_inbox(0, None)
 
     def fit_outbox(self, gpu: Gpu | None) -> bool:
-        if self._outbox.shape[0] >= _FRONT + self.room and self._pinned[0] >= bool(gpu):
+        if self._outbox.shape[0] >= _HEADER_BYTES + self.room and self._pinned[0] >= bool(gpu):
             return False
-        self._outbox, self._pinned[0] = host_view(_FRONT + self.room, [], gpu), bool(gpu)
-        self.front = self._outbox.as_numpy().data[:_FRONT]
+        self._outbox, self._pinned[0] = host_view(_HEADER_BYTES + self.room, [], gpu), bool(gpu)
+        self.front = self._outbox.as_numpy().data[:_HEADER_BYTES]
         self.free_sends()
         return True
 
     def fit_inbox(self, room: int, gpu: Gpu | None) -> bool:
-        if self._inbox.shape[0] >= _FRONT + room and self._pinned[1] >= bool(gpu):
+        if self._inbox.shape[0] >= _HEADER_BYTES + room and self._pinned[1] >= bool(gpu):
             return False
-        inbox = host_view(max(_FRONT + room, self._inbox.shape[0]), [], gpu)
+        inbox = host_view(max(_HEADER_BYTES + room, self._inbox.shape[0]), [], gpu)
         if self.receive is not None:
             self._wire.free(self.receive)
         self._inbox, self.arrived, self._pinned[1] = (
             inbox,
-            inbox.as_numpy().data[:_FRONT],
+            inbox.as_numpy().data[:_HEADER_BYTES],
             bool(gpu),
         )
         self.receive = self._wire.prepare(inbox, *self._address, sending=False)
@@ -56,12 +56,12 @@ class Messages:
     def outgoing(self, nbytes: int) -> tuple[View, Request]:
         """Room for a payload behind the header, and the request that sends both."""
         if nbytes not in self._sends:
-            whole = bytes_in(self._outbox, 0, _FRONT + nbytes)
+            whole = bytes_in(self._outbox, 0, _HEADER_BYTES + nbytes)
             self._sends[nbytes] = self._wire.prepare(whole, *self._address, sending=True)
-        return bytes_in(self._outbox, _FRONT, nbytes), self._sends[nbytes]
+        return bytes_in(self._outbox, _HEADER_BYTES, nbytes), self._sends[nbytes]
 
     def incoming(self, nbytes: int) -> View:
-        return bytes_in(self._inbox, _FRONT, nbytes)
+        return bytes_in(self._inbox, _HEADER_BYTES, nbytes)
 
     def free_sends(self) -> None:
         while self._sends:

@@ -21,7 +21,8 @@ _LARGEST_TAG = 32767
 # Seconds by which the ranks' starts and their nodes' clocks may differ.
 _CLOCK_SLACK = 5.0
 
-# The collector may run on any thread, so it only lists these, and the next wire frees them.
+# The communicators of dropped wires. The garbage collector may run on any thread, so it only lists
+# them, and the next new wire frees them.
 _unused: list[tuple[Any, dict[int, Fault]]] = []
 # Each is called if the program ends MPI itself.
 before_finalize: list[Callable[[], object]] = []
@@ -66,7 +67,7 @@ def largest_tag(comm: Any) -> int:
 
 
 def with_bytes(function: Any, bytes_: View, *arguments: object, gap: bool = False) -> Any:
-    """Call an MPI function on any number of plain bytes. A `gap` skips the last but one."""
+    """Call an MPI function on a buffer of any size. A `gap` leaves out its last byte but one."""
     library, nbytes = mpi(), bytes_.shape[0]
     buffer = library.buffer.fromaddress(bytes_.address, nbytes)
     if nbytes <= CHUNK_BYTES and not gap:
@@ -98,7 +99,7 @@ def check_gpu_aware(wire: Wire, gpu: Gpu) -> None:
         raise ValueError("the transport 'gpu-aware' needs an mpi4py communicator")
     if not (gpu.simulated or is_gpu_aware()):
         raise ValueError("the transport is 'gpu-aware', but this MPI does not say that it is")
-    # MPI needs a current context in every call that may move a GPU's bytes on.
+    # MPI needs a current CUDA context in every call that may progress a GPU's transfer.
     gpu.claim_thread()
 
 
@@ -120,7 +121,7 @@ def running_world() -> Any:
 
 
 def hide_world() -> None:
-    """The program's own collectives would wait for ranks that do not run it."""
+    """Replace COMM_WORLD by COMM_SELF, since the other ranks will not run the program."""
     global _hidden_world
     if _hidden_world := running_world():
         mpi().COMM_WORLD = mpi().COMM_SELF
@@ -135,7 +136,10 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def _end_name(rank: int) -> str | None:
-    """A name in MPI's name service. That of MPICH's and Open MPI's launchers ends with the job."""
+    """The name that a rank publishes as it ends, or None if jobs might share the name service.
+
+    The name services of MPICH's and Open MPI's own launchers end with the job.
+    """
     if os.environ.get("PMIX_NAMESPACE", "").startswith("prte"):
         return f"dunnage-{os.environ['PMIX_NAMESPACE']}-{rank}"
     # The worlds that MPI_Comm_spawn makes have the same name service, and the same ranks.
@@ -144,7 +148,10 @@ def _end_name(rank: int) -> str | None:
 
 
 def publish_end() -> None:
-    """For ranks that share no wire with this one. A message could meet the program's receives."""
+    """Publish this rank's end, for ranks that share no wire with it.
+
+    This uses the name service, since a message could match one of the program's own receives.
+    """
     global _published
     world = running_world()
     if world and world.Get_size() > 1 and not _published and (name := _end_name(world.Get_rank())):
@@ -162,7 +169,7 @@ def has_ended(world_rank: int) -> bool:
 
 
 def world_ranks(comm: Any, ranks: Sequence[int]) -> list[int]:
-    """Those that are not in COMM_WORLD are negative."""
+    """Translate ranks to COMM_WORLD. Those that are not in it come out negative."""
     if not (world := running_world()):
         return [-1] * len(ranks)
     groups = comm.Get_remote_group() if comm.Is_inter() else comm.Get_group(), world.Get_group()
@@ -174,15 +181,15 @@ def world_ranks(comm: Any, ranks: Sequence[int]) -> list[int]:
 
 
 def attachments(comm: Any) -> dict[object, Any] | None:
-    """What lives as long as the communicator, its wire among that. One rank alone has none."""
+    """The objects attached to a communicator, such as its wire. None for a single rank."""
     if comm.Is_inter():
         raise ValueError("comm must be an intracommunicator")
     if comm.Get_size() == 1:
         return None
-    things: dict[object, Any] | None = comm.Get_attr(_keyval())
-    if things is None:
-        comm.Set_attr(_keyval(), things := {Wire: MpiWire(comm)})
-    return things
+    attached: dict[object, Any] | None = comm.Get_attr(_keyval())
+    if attached is None:
+        comm.Set_attr(_keyval(), attached := {Wire: MpiWire(comm)})
+    return attached
 
 
 def split(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]:
@@ -193,7 +200,7 @@ def split(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]
 
 
 class MpiWire(Wire):
-    """It has a duplicate of the communicator, and works on after that has been freed."""
+    """It uses a duplicate of the communicator, so it still works after the original is freed."""
 
     name, spins = "mpi", 32
 
@@ -211,7 +218,7 @@ class MpiWire(Wire):
         self._successor = world_ranks(comm, [(self.rank + 1) % self.size])[0]
         self._comm, self._joining = comm.Idup()
         self._any = library.ANY_SOURCE
-        # A steady exchange is short enough for a Python call to show.
+        # Call mpi4py directly, since a Python frame would be a noticeable part of an exchange.
         vars(self).update(start=library.Prequest.Startall, finished=library.Request.Testall)
         vars(self).update(noticed=partial(self._comm.Iprobe, self._any, NOTICE))
 

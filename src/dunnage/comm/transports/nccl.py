@@ -25,10 +25,10 @@ from ..logs import log
 from ..waiting import library_wait, timeout
 from .interface import SPOILT, TURNS, Awaited, Queued, StreamTransport
 
-_NAME, _BYTES = "libnccl.so.2", 1
+_LIBRARY_NAME, _NCCL_UINT8 = "libnccl.so.2", 1
 _CALL_SECONDS, _ENDING_SECONDS = 0.1, 3
 
-# Each is a peer, what goes to it, and where its bytes land.
+# Each is a peer, the buffer to send to it, and the buffer to receive into.
 Pairs = Sequence[tuple[int, View | None, View | None]]
 
 
@@ -43,12 +43,12 @@ def library() -> Any:
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     wheels = importlib.util.find_spec("nvidia")
     folders = wheels.submodule_search_locations or () if wheels else ()
-    paths = [path for f in folders if (path := Path(f, "nccl/lib", _NAME)).exists()]
+    paths = [path for f in folders if (path := Path(f, "nccl/lib", _LIBRARY_NAME)).exists()]
     try:
         # A process has room for one NCCL, and PyTorch may have brought its own.
         with suppress(OSError):
-            return _typed(ctypes.CDLL(_NAME, os.RTLD_NOLOAD))
-        return _typed(ctypes.CDLL(str(paths[0]) if paths else _NAME))
+            return _typed(ctypes.CDLL(_LIBRARY_NAME, os.RTLD_NOLOAD))
+        return _typed(ctypes.CDLL(str(paths[0]) if paths else _LIBRARY_NAME))
     except OSError:
         raise DeviceError("NCCL was not found; install Dunnage with its 'nccl' extra") from None
 
@@ -85,7 +85,7 @@ def why_unusable(gpu: Gpu) -> str | None:
 
 
 class NcclCommunicator:
-    """NCCL's own, with a stream. Making it is collective."""
+    """An NCCL communicator and its stream. Making one is collective."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
         # At a lower priority, a large kernel would hold the transfers back.
@@ -103,7 +103,7 @@ class NcclCommunicator:
             _check(library().ncclCommInitRank(ctypes.byref(self._handle), *arguments))
 
     def transfer(self, pairs: Pairs, stream: int) -> None:
-        """Queue the transfers. The first with a peer waits until that has connected."""
+        """Queue the transfers. The first one with a peer blocks until that peer has connected."""
         nccl = library()
         with self._busy, self.gpu.current():
             if not (handle := self._handle):
@@ -113,7 +113,7 @@ class NcclCommunicator:
                 for peer, *boxes in pairs:
                     for function, box in zip((nccl.ncclSend, nccl.ncclRecv), boxes, strict=True):
                         if box is not None and box.shape[0]:
-                            place = (box.address, box.shape[0], _BYTES)
+                            place = (box.address, box.shape[0], _NCCL_UINT8)
                             _check(function(*place, peer, handle, stream))
             finally:
                 _check(nccl.ncclGroupEnd())
@@ -134,7 +134,7 @@ class NcclCommunicator:
         nccl = library()
         idle = self._busy.acquire(timeout=_CALL_SECONDS)
         if not idle and hasattr(nccl, "ncclCommRevoke"):
-            # This frees a thread that waits in NCCL for a peer, and keeps what that thread reads.
+            # This unblocks a thread that waits in NCCL for a peer, without freeing its memory.
             nccl.ncclCommRevoke(handle, 0)
             idle = self._busy.acquire(timeout=10 * _CALL_SECONDS)
         if idle:
@@ -146,7 +146,10 @@ class NcclCommunicator:
             self.gpu.free_stream(self.stream)
 
     def _end(self, function: Any) -> bool:
-        """Whether it has ended in time. Either call may wait for a peer or for a graph."""
+        """Abort or destroy the communicator. Returns whether that finished in time.
+
+        It runs on a thread, since either call may block on a peer or on a graph.
+        """
         handle, self._handle = self._handle, ctypes.c_void_p()
         if not handle:
             return False
@@ -181,7 +184,7 @@ def start(group: Group, gpu: Gpu | None = None) -> "Shared | None":
         if len(numbers) > 1 or number is None:
             wire.nccl[gpu] = Shared(group, gpu)
     except DeviceError as error:
-        # All ranks have it, and will not try again on this wire.
+        # All ranks get this error, and none will try again on this wire.
         if group.transport == "nccl" or group.fault is not None:
             raise
         wire.nccl[gpu] = str(error)
@@ -200,7 +203,7 @@ def check_started(group: Group, shared: "Shared | None", gpu: Gpu) -> None:
 
 
 class Shared:
-    """The communicator of all groups on a wire. A fault in one stops it, and so them all."""
+    """The communicator that all groups on a wire share. A fault in one group stops them all."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
         self.communicator, self.gpu = NcclCommunicator(group, gpu), gpu
@@ -232,7 +235,7 @@ class Shared:
 
 
 def check_labels(k: Kernel, table: Pointer, count: Int, label: Int, wrong: Pointer) -> None:
-    """The table has the address of the label behind each inbox."""
+    """Set `wrong` if any inbox has another label. The table has the labels' addresses."""
     for n in k.parallel(count):
         with k.when(k.pointer(table.of(i64)[n], i64)[0] != label):
             wrong.of(i64)[0] = 1
@@ -269,7 +272,8 @@ class StreamNccl(StreamTransport):
             )
         self.outboxes = {p: [bytes_in(out, 0, sent[p])] * TURNS for p, out, _ in self._pairs}
         self.inboxes = {p: [bytes_in(box, 0, received[p])] * TURNS for p, _, box in self._pairs}
-        # An abort leaves an inbox as it was, so under a timeout each run first spoils it.
+        # An abort leaves stale values in an inbox, so with a timeout each run first fills it with
+        # NaN.
         self._spoiling: list[Launch] = []
         if timeout() < math.inf and (most := max((received[peer] for peer in sent), default=0)):
             junk, self._junk = np.full(most, SPOILT, np.uint8), device_view(most, gpu)

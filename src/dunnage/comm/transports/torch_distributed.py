@@ -26,18 +26,18 @@ from .. import orphan_requests
 from ..waiting import library_wait
 from ..wires import FORKED, NOTICE, NOTICE_BYTES, Buffer, Request, Wire
 
-# Gloo's own limit closes all connections, which would harm other objects.
+# Gloo's own timeout closes all connections, which would break other objects.
 _NO_LIMIT = timedelta(days=3650)
 _LARGEST_TAG = (1 << 31) - 1
-_MOMENT, _IDLE_SECONDS = 0.02, 1.0
-# Starts the last notice that a rank sends, before its number.
+_BRIEF_SECONDS, _IDLE_SECONDS = 0.02, 1.0
+# A rank's last notice is this, followed by its rank.
 _GOODBYE = b"goodbye"
 
 _attachments: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
 # A group may be made again under its old name, on a store that remembers the old addresses.
 _generations: Counter[str] = Counter()
 _idle: list[queue.SimpleQueue["_Request"]] = []
-# A lock for each thread that is in Gloo, which it frees when it holds nothing of Gloo's any more.
+# A lock for each thread that is inside Gloo. The thread releases it once it holds no Gloo object.
 _under_way: set[Any] = set()
 _listeners: weakref.WeakSet["_Listener"] = weakref.WeakSet()
 _forked = False
@@ -54,7 +54,7 @@ def world() -> Any:
 
 
 def _backend() -> str:
-    """With NCCL beside Gloo, DistributedDataParallel sums on the GPUs. NCCL needs one a rank."""
+    """Add NCCL if each rank has a GPU, so that DistributedDataParallel sums on the GPUs."""
     torch = sys.modules["torch"]
     enough = torch.distributed.is_nccl_available() and torch.cuda.device_count() >= local_size()
     return "cpu:gloo,cuda:nccl" if enough else "gloo"
@@ -76,7 +76,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def _launchers_store() -> Any:
-    """That of torchrun itself, which outlives the ranks and their groups."""
+    """torchrun's own key-value store, which outlives the ranks and their groups."""
     distributed, place = sys.modules.get("torch.distributed"), os.environ.get
     if distributed is None or place("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
@@ -86,13 +86,13 @@ def _launchers_store() -> Any:
 
 
 def has_started() -> bool:
-    """A group that is gone has left its excepthook."""
+    """Whether a process group was ever set up. A destroyed one leaves its excepthook behind."""
     return bool(running_world() or "_distributed_excepthook" in repr(sys.excepthook))
 
 
 def publish_end() -> None:
-    """For ranks that wait for this one to connect. Later, Gloo's closed sockets tell them."""
-    # A rank's child has its variables too, but no group.
+    """Tell ranks that are still connecting that this one has ended. Others see sockets close."""
+    # A rank's child inherits its environment, but has no process group.
     if has_started() and "RANK" in os.environ:
         with suppress(RuntimeError):
             if store := _launchers_store():
@@ -100,7 +100,7 @@ def publish_end() -> None:
 
 
 def attachments(comm: Any) -> dict[object, Any] | None:
-    """What lives as long as the process group, its wire among that. One rank alone has none."""
+    """The objects attached to a process group, such as its wire. None for a single rank."""
     if comm.size() == 1:
         return None
     if _forked:
@@ -133,7 +133,7 @@ def split(comm: Any, parts: list[list[int]]) -> tuple[Any, Callable[[], object]]
 
 
 class _Request:
-    """`begin` starts something, and gives what waits for it."""
+    """`begin` starts an operation, and returns a function that blocks until it is done."""
 
     def __init__(self, begin: Callable[[], Callable[[], object]], peer: int | None) -> None:
         self.begin, self.peer, self.done = begin, peer, True
@@ -168,7 +168,7 @@ def _serve(inbox: "queue.SimpleQueue[_Request]") -> None:
         try:
             request = inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
-            # Unless a request has just taken this thread.
+            # End this thread, unless a request has just taken it from the idle list.
             with suppress(ValueError):
                 return _idle.remove(inbox)
             continue
@@ -262,7 +262,7 @@ class TorchWire(Wire):
 
 
 def _ends_soon(request: _Request) -> bool:
-    return request.done or request.gate.acquire(True, _MOMENT)
+    return request.done or request.gate.acquire(True, _BRIEF_SECONDS)
 
 
 class _Listener:
@@ -310,13 +310,13 @@ class _Listener:
 
 
 def disconnect_all() -> None:
-    """At exit. A thread that woke while Python shuts down would abort the process."""
+    """End Gloo's threads at exit. One that woke during shutdown would abort the process."""
     for listener in list(_listeners):
         orphan_requests.keep_for_good(listener)
         listener.disconnect()
     for gate in list(_under_way):
-        gate.acquire(True, 10 * _MOMENT)
-    # One that has heard all goodbyes may be freeing its backend.
+        gate.acquire(True, 10 * _BRIEF_SECONDS)
+    # A listener that has heard all goodbyes may still be freeing its backend.
     for thread in threading.enumerate():
         if thread.name == "dunnage-notices":
             thread.join(_IDLE_SECONDS)
