@@ -10,7 +10,7 @@ from ..memory import Dtype, dtype_name
 from ..packing import cast, pack
 
 MIRRORS = ("edge", "symmetric", "reflect", "antisymmetric")
-# For other libraries' names.
+# What to suggest when a rule is given by another library's name for it.
 _HINTS = {
     **dict.fromkeys(("wrap", "periodic", "circular"), "pass periodic=True to the halo instead"),
     **dict.fromkeys(("replicate", "nearest"), "here that is 'edge'"),
@@ -23,7 +23,7 @@ Boundary: TypeAlias = _Rule | Sequence[_Rule | Sequence[_Rule]]
 
 
 class Constant(NamedTuple):
-    """A number and its negative, as a message holds them. No bytes stand for zeros."""
+    """The bytes of a number and of its negative, as in a message. Empty bytes stand for zero."""
 
     value: bytes = b""
     negative: bytes = b""
@@ -59,7 +59,7 @@ def rules_of(boundary: Any, axes: int, dtype: Dtype) -> Rules:
 
 
 def spelled(rules: Rules) -> tuple[object, ...]:
-    """What neighbours must agree on. No number travels, so each rank may have its own."""
+    """The rules as neighbours must agree on them. Constants are not sent, so they may differ."""
     return tuple(tuple("a number" if isinstance(r, Constant) else r for r in p) for p in rules)
 
 

@@ -27,7 +27,7 @@ from .halo import Halo
 
 T = TypeVar("T", bound=list[Any] | tuple[Any, ...] | Mapping[Any, Any])
 
-# In the frameworks' sums, so many ranks' values meet on one of them at each level of a tree.
+# The frameworks' allreduce goes up a tree, in which each node combines this many ranks' values.
 FAN_IN = 16
 
 
@@ -55,8 +55,8 @@ class Communicator(WrappedComm, Closing):
         self._group, self._agreement = group, Agreement(group, team)
         self._sums = Sums(self._agreement)
         self._free_native: Callable[[], object] = tuple
-        # For the frameworks, whose calls a stream runs. Each level is a halo of one point, which
-        # the first of its ranks owns.
+        # The levels of that tree, for the frameworks' allreduce, which must run on a stream. Each
+        # is a halo of one point for each node, which the node's first rank owns.
         self._levels: list[Halo] = []
         step = 1
         while step < group.size:
@@ -64,11 +64,12 @@ class Communicator(WrappedComm, Closing):
             ghosts = point * (not first and not group.rank % step)
             self._levels.append(Halo.from_ids(point * first, ghosts, comm))
             step *= FAN_IN
-        # A rank that leaves one level must not be waited for in another.
+        # A fault in one level abandons them all, so that no rank waits in another for the rank that
+        # failed.
         cause = RuntimeError("an allreduce has failed, or was cut short")
         for own in (level._runner.group for level in self._levels):
             own.abort_on_any_error = True
-            # A cycle would keep the wire, and so Gloo's threads, until the collector came.
+            # A reference cycle would keep the wire and Gloo's threads alive until a collection.
             own.on_fault.append(partial(_abandon, weakref.ref(group), cause))
             group.on_fault.append(partial(own.abandon, cause))
 
@@ -119,7 +120,7 @@ class Communicator(WrappedComm, Closing):
         >>> dn.world().allreduce({"count": 3, "mass": np.array([1.0, 2.0])})
         {'count': 3, 'mass': array([1., 2.])}
         """
-        # As `with self._group`, which would take as long as a short sum does.
+        # This is `with self._group` written out, which would take as long as a short sum does.
         if self._group.fault is not None or self._closed:
             self._group.check()
             self._check_open()
@@ -249,7 +250,7 @@ def _abandon(group: weakref.ref[Group], cause: BaseException) -> None:
 
 
 def levels_of(comm: object) -> list[Halo]:
-    """For the frameworks, whose sum is a `fold` up these and a `pad` down them."""
+    """The halos of the frameworks' allreduce, which folds up these levels and pads back down."""
     if not isinstance(comm, Communicator):
         raise TypeError(
             "allreduce first takes a Communicator, as from dunnage.world(), "

@@ -227,7 +227,7 @@ class Domain(Closing):
 
     @contextmanager
     def _routes_group(self, meeting: Meeting) -> Iterator[Group]:
-        """An error here is on one rank alone, so it breaks the new route and the domain."""
+        """Open a new route's group. An error here is on one rank alone, so it abandons both."""
         with self._group.abandoning(), (fresh := meeting.open()).abandoning():
             yield fresh
 

@@ -50,7 +50,7 @@ FieldLike: TypeAlias = Array | Field[Array]
 
 
 class FieldForm(NamedTuple):
-    """All about a field but its address."""
+    """Everything about a field but its address."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -59,7 +59,7 @@ class FieldForm(NamedTuple):
     axes: int
     stagger: tuple[int, ...] = ()
     boundary: Rules = ()
-    # The kind of number that travels, if that is not the field's own.
+    # The scalar type that the values are sent as, if it is not the field's own.
     wire: str = ""
     # For a field without ghosts, where its first point would lie in one with them.
     origin: tuple[int, ...] = ()
@@ -78,7 +78,7 @@ class FieldForm(NamedTuple):
         return array_layout(self.shape, self.strides, self.dtype, "native")
 
     def loops(self, region: Region) -> tuple[int, list[tuple[int, Step]]]:
-        """Where a region starts, and the turns and the step along each of the array's axes."""
+        """A region's offset in bytes, and its count and step along each of the array's axes."""
         axes = [
             (count, Step(stride)) for count, stride in zip(self.shape, self.strides, strict=True)
         ]
@@ -98,7 +98,7 @@ class FieldForm(NamedTuple):
         return self.wire if self.wire and travels(region) else "", reading and is_negated(region)
 
     def carried(self, region: Region, reading: bool) -> Layout:
-        """`layout`, for the values as a message has them. Signs change on the side that reads."""
+        """As `layout`, with the conversion for a message. The side that reads changes any signs."""
         layout, (wire, negated) = self.layout(region), self.conversion(region, reading)
         if not (wire or negated):
             return layout
@@ -131,7 +131,7 @@ def unwrapped(fields: tuple[Any, ...], boundary: Boundary) -> tuple[tuple[Any, .
         (f.axis, f.stagger, f.boundary, f.dtype) if type(f) is Field else None for f in fields
     ]
     try:
-        # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
+        # Unlike hashing, pickling accepts lists, and tells 0.0 from -0.0.
         key: Hashable = pickle.dumps((settings, boundary))
     except Exception as error:
         pass_interrupt(error)
@@ -142,7 +142,7 @@ def unwrapped(fields: tuple[Any, ...], boundary: Boundary) -> tuple[tuple[Any, .
 def describe(
     field: object, axis: int, axes: int, name: str, written: bool, boundary: Boundary = None
 ) -> tuple[View, FieldForm]:
-    """`axis` and `boundary` are for a field that has none of its own."""
+    """Check a field, and return its view and form. A Field's own axis and boundary come first."""
     stagger: tuple[int, ...] = ()
     wire = None
     if isinstance(field, Field):

@@ -80,7 +80,7 @@ class Geometry:
 
     @property
     def shell(self) -> list[tuple[slice, ...]]:
-        """The other owned cells, as disjoint boxes in a padded field. None is empty."""
+        """The other owned cells, as disjoint, non-empty boxes in a padded field."""
         inner, owned = self.inner, self.owned
         boxes = (
             (*inner[:axis], side, *owned[axis + 1 :])
@@ -111,7 +111,7 @@ class Geometry:
 
     @property
     def element_ids(self) -> NDArray[np.int64]:
-        """Which of the rows that this rank gave those are, in rising order.
+        """The index of each row of `elements` among the rows that this rank gave, in rising order.
 
         With `partitioned=True`, the numbers count through all ranks' rows, in the ranks' order.
         """

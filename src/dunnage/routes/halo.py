@@ -8,10 +8,11 @@ from typing import NoReturn, Self, overload
 
 from ..comm import Group
 from ..kernel import GATHERS, counters
-from ..layout import COMBINATIONS, integer
+from ..layout import COMBINATIONS
 from ..memory import ArrayT, StreamLike, public, refuse_tracked
 from .boundaries import Boundary
 from .closing import Closing
+from .collectives.joins import checked_root
 from .fields import Field, FieldLike, describe
 from .halo_constructors import HaloConstructors, shape_of
 from .patterns.boxes import Boxes
@@ -24,7 +25,8 @@ from .running.runner import Pending
 from .running.schedule import EARLY, LATE, Operation
 
 _START = Operation()
-# Where a neighbour may fail, a call that returns only when it is done writes nothing before.
+# With neighbours, a blocking call copies its local share LATE, so that it has written nothing if
+# one of them fails.
 _EXCHANGE = {own: Operation(own=own) for own in (EARLY, LATE)}
 _PAD = {own: Operation(None, False, own, True) for own in (EARLY, LATE)}
 _FOLD = {own: Operation("sum", False, own, True) for own in (EARLY, LATE)}
@@ -54,7 +56,9 @@ class Halo(HaloConstructors, Closing):
         >>> u.tolist()
         [2, 1, 2, 1]
         """
-        self._runner.run(load, self._pattern, fields, axis, _EXCHANGE[self._own], stream=stream)
+        self._runner.run(
+            load, self._pattern, fields, axis, _EXCHANGE[self._local_copy], stream=stream
+        )
 
     def pad(
         self,
@@ -82,7 +86,9 @@ class Halo(HaloConstructors, Closing):
         >>> Halo.split((3,), 2).pad(np.array([1, 2, 3]), "reflect").tolist()
         [3, 2, 1, 2, 3, 2, 1]
         """
-        result: ArrayT = self._outputs.run((x,), _PAD[self._own], axis, out, stream, boundary)
+        result: ArrayT = self._outputs.run(
+            (x,), _PAD[self._local_copy], axis, out, stream, boundary
+        )
         return result
 
     def fold(
@@ -105,7 +111,7 @@ class Halo(HaloConstructors, Closing):
         >>> Halo.split((3,), 1, periodic=True).fold(np.array([10, 1, 2, 3, 20])).tolist()
         [21, 2, 13]
         """
-        fold = _FOLD[EARLY if out is None else self._own]
+        fold = _FOLD[EARLY if out is None else self._local_copy]
         result: ArrayT = self._outputs.run((padded,), fold, axis, out, stream, boundary)
         return result
 
@@ -131,9 +137,7 @@ class Halo(HaloConstructors, Closing):
         with self._runner.group as group:
             with group.together() as agreed:
                 self._runner.check_ready()
-                root = None if root is None else integer(root, "root")
-                if root is not None and not 0 <= root < group.size:
-                    raise ValueError(f"root {root} is not one of the {group.size} rank(s)")
+                root = None if root is None else checked_root(root, group.size)
                 refuse_tracked((x,))
                 form = describe(x, axis, self._pattern.axes, "x", False)[1]
                 if form.mesh_shape != (shape := shape_of(self._pattern, False, ())):

@@ -45,10 +45,10 @@ class HaloConstructors(Geometry):
     _runner: Runner
     _outputs: Outputs
     _handle: Handle | None
-    # When a blocking call copies what stays on this rank.
-    _own: int
+    # Whether a blocking call copies what stays on this rank EARLY or LATE.
+    _local_copy: int
 
-    # By their root.
+    # The routes that `gather` has made, by their root.
     _gathers: dict[int | None, Route]
 
     @classmethod
@@ -153,8 +153,9 @@ class HaloConstructors(Geometry):
     ) -> Self:
         """The halo of a mesh, in which a point's neighbours are those that share an element.
 
-        `halo.elements` then has those of this rank's points, renumbered for a padded field. One
-        that spans ranks is on each of them, so what it gives the owned points is whole.
+        `halo.elements` then has the elements of this rank's points, renumbered for a padded field.
+        An element that spans ranks is on each of them, so a sum over elements is complete at the
+        owned points.
 
         Args:
             elements: a row of point ids for each edge, triangle or other element. Ids start at 0.
@@ -245,7 +246,7 @@ class HaloConstructors(Geometry):
         with group:
             self._pattern = pattern = make()
             self._runner = runner = Runner("halo", group, pattern.neighbours)
-        self._own, self._gathers = LATE if runner.peers else EARLY, {}
+        self._local_copy, self._gathers = LATE if runner.peers else EARLY, {}
         self._outputs = Outputs(runner, pattern, partial(shape_of, pattern))
         self._handle = _handle_of(runner, pattern)
         return self

@@ -16,12 +16,12 @@ _MARGIN = 1 + 2.0**-10
 class Kept(NamedTuple):
     """`ghosts` brings, once each, the other ranks' particles that have an image near this part.
 
-    Its source is the target of `home`, which is None if no particle had to go to its owner.
+    `home` first takes the particles to their owners, and is None if all are there already.
     """
 
     home: Route | None
     ghosts: Route
-    # The positions' device, type and shape, and where they were.
+    # The positions' device, type and shape, and a copy of them from when the routes were made.
     kind: object
     before: View
 
@@ -51,7 +51,7 @@ class KeptGhosts:
             positions.check_finite()
 
     def routes(self, position: Any) -> Kept:
-        """After a meeting. The particles may lie anywhere."""
+        """The routes, made anew if the last meeting dropped them. Particles may lie anywhere."""
         if self._kept is None:
             domain, inside = self._domain, self._domain.wrap(position)
             home: Route | None = domain.migrate(inside)

@@ -120,7 +120,7 @@ class ExchangePlan(Closing):
                 )
             begin_write(self._written)
         except Exception as error:
-            # No header can tell the peers, whose run would meet this rank's next one.
+            # No header tells the peers of this error, so their run would be matched with our next.
             if queued.peers:
                 self._runner.group.abandon(error)
             raise

@@ -1,4 +1,4 @@
-"""The first round of a collective, and finding out why ranks differ when it shows that they do."""
+"""The first round of a collective, which compares the ranks' arguments and explains a mismatch."""
 
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
@@ -26,7 +26,7 @@ class Agreement:
         self._rounds = Cache(256)
 
     def first_round(self, signature: int) -> Collective:
-        """One with no payload."""
+        """A round that only compares the ranks' signatures."""
         return self._rounds.recall(signature) or self._rounds.remember(
             signature, self.team.reduction(signature, 0, combiner("sum", np.dtype(float)))
         )
@@ -36,7 +36,7 @@ class Agreement:
         self.group.agree(**{"the call": call})
 
     def explain(self, problem: Exception | None, settings: Settings) -> NoReturn:
-        """After `differ`: raise on all ranks what any has met, or which setting differs."""
+        """After `differ`: raise any rank's error on all ranks, or name the setting that differs."""
         with self.group.together() as agreed:
             if problem is not None:
                 raise problem
@@ -44,7 +44,7 @@ class Agreement:
         raise ValueError(f"the ranks' arguments differ; here they are {settings}")
 
     def checked(self, call: str, check: Callable[[], tuple[T, Settings]]) -> T:
-        """What `check` gives, once it has passed on all ranks, with the same settings."""
+        """Run `check`, and return its result if it passed on all ranks with the same settings."""
         problem, settings = None, Settings()
         try:
             result, settings = check()

@@ -1,4 +1,4 @@
-"""broadcast and gather. The ranks trade the forms of their arrays, and a few values with those."""
+"""broadcast and gather. The ranks first exchange their arrays' shapes and types."""
 
 import math
 from itertools import accumulate
@@ -14,7 +14,7 @@ from ...packing import pack
 from .agreement import Agreement, Settings
 from .trees import NUMBERS, Kind, as_bytes, checked_array, host_array, result_like
 
-# All ranks get values up to this size in the round that tells their form.
+# Arrays up to this size are sent along with their shapes, which saves a round.
 _FEW_BYTES = 16 << 10
 
 
@@ -31,7 +31,7 @@ def checked_root(root: Any, size: int) -> int:
 
 
 def _on_host(x: Any) -> NDArray[Any]:
-    """Contiguous, with no padding, and in this machine's byte order."""
+    """The values on the host: contiguous, with no padding, and in native byte order."""
     view, dtype = view_of(x), value_type(view_of(x).dtype)
     if type(x) is np.ndarray and x.flags.c_contiguous and x.dtype == dtype:
         return x
@@ -102,7 +102,7 @@ def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
 
     def room() -> tuple[Any, Settings]:
         like = values if isinstance(x, NUMBERS) else x
-        # Unless the parts simply follow one another, they first land side by side.
+        # Unless the parts are contiguous in the result, they are received into a second buffer.
         count = (1 + (rows > 1)) * wanted
         return [host_array(like, shape, values.dtype) for _ in range(count)], {}
 

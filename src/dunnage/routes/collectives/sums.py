@@ -27,10 +27,10 @@ _WORDS: dict[type, str] = {
     complex: "c16",
     **{kind: np.dtype(kind).str for kind in (np.float64, np.float32, np.complex128, np.int64)},
 }
-# No number of ranks makes a sum of smaller integers wrap around.
+# A sum of integers below this cannot overflow 64 bits, on up to 2**23 ranks.
 _SAFE_INTEGER = 1 << 40
-# NaN wins, as in `accumulate`.
-_OF_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+# NaN propagates, as in `accumulate`.
+_NUMBER_OPS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
     "min": lambda a, b: a if a <= b or a != a else b,
     "max": lambda a, b: a if a >= b or a != a else b,
@@ -57,7 +57,8 @@ class Sums:
         try:
             result = prepared(x)
         except MemoryError as error:
-            # On this rank alone, whose next call would meet the others' present one.
+            # Only this rank has failed, so its next call would be matched with the others' current
+            # one.
             self._group.abandon(error)
             raise
         if result is not None:
@@ -148,13 +149,13 @@ class Sums:
         return run(ADDRESSES.pack(values.ctypes.data, total.ctypes.data))
 
     def _of_any_numbers(self, x: Any, op: object) -> Any:
-        """None stands for an array."""
+        """The slow path for numbers of any type. A rank whose `x` is no number passes None."""
         # NumPy's integers are added as Python's, which do not wrap around.
         exact, dtype = isinstance(x, (bool, np.bool_, np.integer)), getattr(x, "dtype", None)
         own = _Partial(
             op, int(x) if exact else x, dtype=dtype if isinstance(x, np.integer) else None
         )
-        valid = isinstance(op, str) and op in _OF_NUMBERS
+        valid = isinstance(op, str) and op in _NUMBER_OPS
         if not valid or not (op == "sum" or x is None or isinstance(own.value, numbers.Real)):
             own = _Partial(problem=f"op must be 'sum', or for real numbers 'min' or 'max': {op!r}")
         result = self._group.reduce(own, _combined, b"allreduce")
@@ -172,7 +173,7 @@ class Sums:
 def _settings(x: Any, op: str) -> tuple[list[Any], Settings]:
     """The arrays, and what the ranks must agree on."""
     leaves, structure = leaves_of(x)
-    # A sum of truth values counts them.
+    # A sum of booleans counts the true ones.
     arrays = [checked_array(int(e) if isinstance(e, (bool, np.bool_)) else e) for e in leaves]
     settings: Settings = {"op": op, "the structure": structure}
     for number, view in enumerate(map(view_of, arrays)):
@@ -202,7 +203,7 @@ def _may_wrap(values: NDArray[Any], op: str) -> bool:
 
 
 def check_unwrapped(total: NDArray[Any], rough: NDArray[Any]) -> None:
-    """Compare a sum of integers with the same sum in floats."""
+    """Raise OverflowError if an integer sum is far from `rough`, the same sum in floats."""
     wrapped = np.abs(rough - total) > 2.0 ** (8 * total.itemsize - 1)
     if wrapped.any():
         raise OverflowError(
@@ -215,7 +216,7 @@ class _Partial(NamedTuple):
     op: Any = None
     value: Any = None
     problem: str = ""
-    # Of NumPy's integers.
+    # The result's type, if the values are NumPy integers.
     dtype: Any = None
 
 
@@ -231,7 +232,7 @@ def _combined(first: _Partial, second: _Partial) -> _Partial:
         return first
     try:
         with np.errstate(all="ignore"):
-            value = _OF_NUMBERS[first.op](first.value, second.value)
+            value = _NUMBER_OPS[first.op](first.value, second.value)
         types = [each.dtype for each in (first, second) if each.dtype is not None]
         common = np.result_type(*types) if types else None
         # Signed and unsigned 64 bits have only a float in common.

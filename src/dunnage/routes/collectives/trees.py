@@ -25,7 +25,7 @@ NUMBERS = (numbers.Complex, np.bool_)
 
 
 def leaves_of(tree: Any) -> tuple[list[Any], object]:
-    """Its arrays and numbers, and its structure. A dict's go by key, as its order may differ."""
+    """A tree's leaves and its structure. Dicts are sorted by key, since their order may differ."""
     if not isinstance(tree, (list, tuple, Mapping)):
         return [tree], None
     keys = sorted(tree, key=repr) if isinstance(tree, Mapping) else range(len(tree))
@@ -59,7 +59,7 @@ def checked_array(x: Any) -> Any:
 
 
 def host_array(like: Any, shape: tuple[int, ...], dtype: Dtype) -> NDArray[Any]:
-    """Room for values that come from an array, or go to it."""
+    """A host buffer for values that come from `like` or go to it. For a GPU it is pinned."""
     if view_of(like).gpu:
         return empty(shape, dtype, "pinned")
     return new_host_array(shape, dtype)
@@ -70,7 +70,7 @@ def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def result_like(x: Any, values: NDArray[Any], stream: StreamLike = None) -> Any:
-    """Values that nothing else holds, in the library and on the device of `x`."""
+    """The values in the library and on the device of `x`. The result may be `values` itself."""
     if type(x) is np.ndarray:
         return values
     if isinstance(x, NUMBERS):
@@ -102,7 +102,7 @@ class Kind(NamedTuple):
         return cls(library, device, x.dtype if library == "torch" else view.dtype)
 
     def example(self) -> Any:
-        """An empty one. On a GPU, that is this rank's current one."""
+        """An empty array of this kind. A GPU array is made on this rank's current GPU."""
         return _LIBRARIES.get(self.library, _plain_example)(self)
 
 

@@ -13,9 +13,10 @@ class _Number(bytearray):
 
 
 class Handle:
-    """`tensor` holds the operator's number, in memory that holds the operator.
+    """`tensor` holds the operator's number, and its memory keeps the operator alive.
 
-    A compiler's trace could not make it, so each handle has one from when there is a way to.
+    It cannot be made during a compiler's trace, so every handle gets one as soon as a framework has
+    called `make_tensors_by`.
     """
 
     _all: ClassVar[weakref.WeakSet["Handle"]] = weakref.WeakSet()

@@ -21,7 +21,7 @@ from ..running.runner import Runner, fail_with
 from ..running.schedule import EARLY, Operation
 from .settings import read_settings
 
-# Of signatures that have buffers on a GPU.
+# How many signatures may have buffers on a GPU at once.
 _MOST_QUEUED = 64
 _operators: weakref.WeakValueDictionary[int, "Operator"] = weakref.WeakValueDictionary()
 
@@ -51,16 +51,17 @@ class Operator:
         faces: tuple[tuple[int, ...], ...],
     ) -> None:
         self.runner, self._pattern, self.shapes, self.faces = runner, pattern, shapes, faces
-        # A stored graph keeps this, and must not find another process's operator by it.
+        # A saved graph stores this number. It is random, so it matches nothing in another process.
         self.number = secrets.randbits(63)
         self._operations = (
             Operation(None, False, EARLY, padding),
             Operation("sum", False, EARLY, padding, zeroing=not padding),
         )
         self._known = Cache(256)
-        # By signature, which all ranks meet in one order. None stands for a transport that blocks.
+        # By signature. All ranks meet those in the same order, and so evict the same ones. None
+        # means that the transport has to block.
         self._queued: dict[int, QueuedExchange | None] = {}
-        # A framework's thread may be in a call as another closes.
+        # A framework's thread may be in a call while another thread closes the operator.
         self._lock = threading.RLock()
         _operators[self.number] = runner.plans[0] = self
 
@@ -103,7 +104,8 @@ class Operator:
             if queued is not None or prepared.signature not in self._queued:
                 # After an error here, the streams of other peers would wait for this rank's values.
                 with runner.group.abandoning():
-                    # The hosts trade headers, so that a peer's mistake hangs no stream.
+                    # The hosts first exchange headers, so that a peer's mistake cannot hang a
+                    # stream.
                     if runner.peers:
                         runner.exchange(tuple, [headers], None)
                     if (queued := queued or self._open(prepared)) and work is None:
@@ -119,7 +121,7 @@ class Operator:
                 queued.queue(work, addresses, stream or LEGACY_STREAM)
 
     def _learn(self, key: Hashable, request: Callable[[], OperatorRequest]) -> list[Any]:
-        """The prepared exchange, one of headers alone, and room for its work on a stream."""
+        """Cache the prepared exchange, an exchange of headers only, and a slot for its `Work`."""
         if (wire := self.runner.group.wire) is not None:
             wire.check_thread()
         try:

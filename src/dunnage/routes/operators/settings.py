@@ -30,7 +30,7 @@ class OperatorSettings(NamedTuple):
 
 def settings_text(boundary: Boundary, stagger: Any, wire: DtypeLike | None, axes: int) -> str:
     try:
-        # Unlike a hash, this takes lists, and tells 0.0 from -0.0.
+        # Unlike hashing, pickling accepts lists, and tells 0.0 from -0.0.
         key = pickle.dumps((boundary, stagger, wire, axes))
     except Exception as error:
         pass_interrupt(error)

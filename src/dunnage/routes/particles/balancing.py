@@ -33,16 +33,16 @@ from .parts import Bisection
 from .positions import Positions
 
 _BINS = 64
-# Positions count as no farther than this, so that their differences are finite.
+# Coordinates are clipped to this, so that their differences are finite.
 _FARTHEST = 1e300
-# A cut is near enough once it misses by no more than this share of a part.
+# A cut is accepted once its imbalance is within this fraction of one part's weight.
 _TOLERANCE = 2**-11
-# Another axis must be better than the widest by this share of a part.
+# The widest axis is chosen unless another balances better by this fraction of a part's weight.
 _BETTER = 0.01
 _MAGNITUDE = (1 << 63) - 1
 
 
-def _in_order(bits: Any) -> Any:
+def _sortable(bits: Any) -> Any:
     """A float's bits as an integer that compares as the float does, and back."""
     return bits ^ ((bits >> 63) & _MAGNITUDE)
 
@@ -69,7 +69,10 @@ def survey(
     periodic: tuple[bool, ...],
     weight: Type | None,
 ) -> None:
-    """The greatest of: a flag for bad positions, the weights, their negatives, and so each axis."""
+    """Find whether any position is bad, and the extremes of the weights and of each axis.
+
+    All are maxima: a minimum is found as the maximum of the negatives.
+    """
     particles = Particles(k, words, real, len(periodic))
     for n in k.parallel(count):
         xs, bad, _ = particles.in_box(particles.read(n), periodic)
@@ -77,7 +80,7 @@ def survey(
         values = [(own == own).select(own, math.inf), *_clipped(xs)]
         values = [bad.to(i64).to(f64), *(y for x in values for y in (x, -x))]
         for at, x in enumerate(values):
-            most, key = found.of(i64) + at, _in_order(x.bits_as(i64))
+            most, key = found.of(i64) + at, _sortable(x.bits_as(i64))
             with k.when(key > most[0]):
                 most.relaxed("max", key)
 
@@ -96,7 +99,7 @@ def histograms(
     periodic: tuple[bool, ...],
     weight: Type | None,
 ) -> None:
-    """One for each node and axis. Weights become integers, so the order of their sums is free."""
+    """A histogram for each node and axis. Weights become integers, which sum in any order."""
     particles = Particles(k, words, real, len(periodic))
     for n in k.parallel(count):
         xs = particles.in_box(particles.read(n), periodic)[0]
@@ -119,12 +122,12 @@ def _edges(low: float, high: float) -> NDArray[np.float64]:
 
 
 class _Search:
-    """For the cut of one node along one axis. `edges` are those of its next histogram."""
+    """The search for one node's cut along one axis. `edges` are those of its next histogram."""
 
     def __init__(self, ranks: int, low: float, high: float) -> None:
         self._ranks, self._below, self.done = ranks, 0, False
         self.edges = _edges(low, high)
-        # Rising places, and the weight that lies below each.
+        # The coordinates tried so far, in rising order, and the weight that lies below each.
         self._places, self._weights = np.empty(0), np.empty(0, np.int64)
 
     def narrow(self, sums: NDArray[np.int64], heaviest: float) -> None:
@@ -135,7 +138,7 @@ class _Search:
         self._wanted = self.part * (self._ranks // 2)
         at = np.clip(np.searchsorted(weights, self._wanted, "right") - 1, 0, _BINS - 1)
         low, high = self.edges[at : at + 2]
-        # Particles that have one coordinate cannot be parted.
+        # Particles with equal coordinates cannot be separated.
         tied = np.nextafter(low, high) == high
         self.done = bool(tied or sums[at] <= max(heaviest, self.part * _TOLERANCE))
         self.edges = _edges(low, low if self.done else high)
@@ -151,7 +154,7 @@ class _Search:
         return float(np.abs(self._weights - self._wanted).min())
 
     def cut(self) -> float:
-        """In the middle of any gap, so that a crystal's plane does not lie on it."""
+        """The cut goes in the middle of a gap, so that no lattice plane lies on it."""
         best = self._weights[np.abs(self._weights - self._wanted).argmin()]
         low, high = self._places[self._weights == best][[0, -1]]
         return float(np.clip(low + (high - low) / 2, low, high))
@@ -170,8 +173,8 @@ class Balancing:
     def __init__(self, positions: Positions) -> None:
         self._positions, weights = positions, positions.weights
         self._structure = {**positions.structure, "weight": _type_of(weights, positions.view)}
-        start = np.full(3 + 2 * len(positions.parts.cuts), _in_order(np.array(-np.inf).view("i8")))
-        most = _in_order(self._run(survey, positions.parts, start, positions.count)).view("f8")
+        start = np.full(3 + 2 * len(positions.parts.cuts), _sortable(np.array(-np.inf).view("i8")))
+        most = _sortable(self._run(survey, positions.parts, start, positions.count)).view("f8")
         if most[0] > 0:
             raise positions.unusable()
         if most[1] == math.inf or most[2] > 0:
@@ -179,7 +182,7 @@ class Balancing:
         self._most = most[1:]
 
     def _run(self, kernel: Any, parts: Any, start: NDArray[np.int64], *arguments: Any) -> Any:
-        """The integers that a kernel leaves, in place of `start`."""
+        """Run a kernel on a table of integers that starts as `start`, and return that table."""
         positions, weights = self._positions, self._positions.weights
         processor = positions.processor
         tables = [
@@ -198,11 +201,11 @@ class Balancing:
         return asarray(cast(Array, tables[0]), "cpu").view(np.int64).reshape(start.shape)
 
     def bisection(self, group: Group) -> Bisection:
-        count, most = group.reduce((self._positions.count, self._most), _together)
+        count, most = group.reduce((self._positions.count, self._most), _merged_surveys)
         cuts, tree = self._positions.parts.cuts, list[tuple[int, float]]()
         box = [(axis.edges[0], axis.edges[-1]) for axis in cuts]
         extents = np.column_stack([-most[3::2], np.nextafter(most[2::2], np.inf)]) if count else box
-        # The heaviest particle gets so many units, and all of them together less than 2**62.
+        # The heaviest particle weighs `units`, which keeps the total weight below 2**62.
         heaviest, units = most[0] if most[0] > 0 else 1.0, float(1 << 61 - count.bit_length())
         while len((parts := Bisection(cuts, tree, group.rank, group.size)).leaves) < group.size:
             nodes = [
@@ -228,7 +231,7 @@ class Balancing:
         return parts
 
 
-def _together(first: Any, second: Any) -> Any:
+def _merged_surveys(first: Any, second: Any) -> Any:
     return first[0] + second[0], np.maximum(first[1], second[1])
 
 

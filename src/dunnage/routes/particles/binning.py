@@ -1,7 +1,8 @@
 """A stable sort into bins, in two passes, which any processor can run with no atomics.
 
-Each worker takes one stretch of the entries, and has its own counter for each bin. The first pass
-counts. Sums over the workers then turn the counters into places, which the second pass fills.
+Each worker takes a contiguous range of the entries, and has its own counter for each bin. The first
+pass counts. Prefix sums over the workers then turn the counts into positions, which the second pass
+fills.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,7 +16,7 @@ from ...memory import Gpu, View, device_view, host_view, view_of
 
 MOST_ENTRIES = (1 << 31) - 1
 
-# After the bins come counts of what a kernel notes, and last a number of which the greatest counts.
+# A worker's bin counters are followed by two counters for `note`, and a maximum for `note_most`.
 _NOTES = 3
 _GROUP, _AHEAD = 128, 12
 _MOST_COUNTERS = 1 << 20
@@ -41,9 +42,9 @@ class BinCounter:
     def chosen(
         self, slots: Pointer, test: Callable[[Value], Value]
     ) -> Iterator[tuple[Value, Value]]:
-        """The few entries that pass a test, each with its slot. The first pass lists them there.
+        """Yield the few entries that pass a test, and their slots. The first pass fills `slots`.
 
-        A processor could not predict a branch on the test, so none is taken.
+        The list is built without a branch, since the test's result is unpredictable.
         """
         if not self._placing:
             end = self._k.variable(self._head + 1)
@@ -55,7 +56,7 @@ class BinCounter:
             yield slots[slot].to(i64), slot
 
     def ahead(self, slots: Pointer, slot: Value) -> Value:
-        """A chosen entry that will soon have its turn."""
+        """A chosen entry some way ahead of this slot, to prefetch."""
         return slots[(slot + _AHEAD).minimum(self._head + slots[self._head].to(i64) - 1)].to(i64)
 
     def counter(self, number: Value) -> Pointer:
@@ -76,7 +77,7 @@ class BinCounter:
 
 
 def tallies(k: Kernel, words: Pointer, placing: bool) -> Iterator[BinCounter]:
-    """`words` are those of `Binning`, and the kernel's own start at OWN_WORDS."""
+    """Yield each worker's counters. `words` are `Binning`'s, and from OWN_WORDS the kernel's."""
     for worker in k.parallel(words[0]):
         yield BinCounter(k, words, worker, placing)
 
@@ -112,7 +113,7 @@ def table_on(values: NDArray[Any], gpu: Gpu | None) -> View:
 
 
 class Binning:
-    """One sort. Its kernel has a Words parameter alone, and the structure `placing`."""
+    """One sort. Its kernel takes a Words parameter, and the keyword `placing` for the pass."""
 
     def __init__(
         self,
@@ -143,7 +144,7 @@ class Binning:
         )
 
     def count(self, words: Sequence[int], keep: object) -> tuple[NDArray[np.int64], list[int]]:
-        """The entries in each bin, and the notes."""
+        """Run the first pass. Returns the number of entries in each bin, and the notes."""
         processor, columns = self._processor, self._bins + _NOTES
         (workers, groups), (totals, address) = self._rows, processor.mailbox(columns)
         sums = [

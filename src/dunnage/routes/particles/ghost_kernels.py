@@ -21,7 +21,7 @@ from .kernels import (
 
 
 def _passed(particles: Particles, x: Value, axis: list[Value], n: Value) -> list[Value]:
-    """For the group of candidates from n on, whether the image has reached each of the two ends."""
+    """For the candidates from n on: whether the image is at or above their low and high ends."""
     group = particles.table + (axis[START].to(i64) + 3 * n)
     shifts, *ends = ((group + part * GROUP).load(f64.vector(GROUP), 8) for part in range(3))
     images = (shifts.to(particles.real) + x.to(particles.real)).to(f64)
@@ -29,7 +29,7 @@ def _passed(particles: Particles, x: Value, axis: list[Value], n: Value) -> list
 
 
 def _candidates(k: Kernel, particles: Particles, x: Value, axis: list[Value]) -> list[Value]:
-    """The first and the last that a particle is near. They lie in order, so counting finds both."""
+    """The first and last candidate that a particle is near. They are sorted, so counting works."""
     first, end, own = k.variable(0), k.variable(0), axis[OWN].to(i64)
     for n in k.range(0, axis[COUNT].to(i64), GROUP):
         for count, passed in zip((end, first), _passed(particles, x, axis, n), strict=True):
@@ -38,7 +38,7 @@ def _candidates(k: Kernel, particles: Particles, x: Value, axis: list[Value]) ->
 
 
 def _finite(x: Value) -> Value:
-    """An outer part ends at infinity, and holds that too."""
+    """Clamp infinity, since an outer part owns it although its high end is exclusive."""
     return (x > sys.float_info.max).select(sys.float_info.max, x)
 
 
@@ -122,7 +122,7 @@ def sort_images_by_box(
 
 
 def _segment(k: Kernel, ends: Pointer, count: Value, n: Value) -> Value:
-    """The first of some rising ends that lies beyond n."""
+    """Binary search: the index of the first of the sorted `ends` that is greater than n."""
     low, high = k.variable(0), k.variable(count - 1)
     with k.loop() as loop:
         loop.leave_if(low.value >= high.value)

@@ -10,20 +10,23 @@ from .binning import OWN_WORDS, BinCounter, list_at, tallies
 BAD, OUTSIDE = range(2)
 _WRAPS = 1 << 30
 _LANES = 8
-# An axis's candidates come in groups: so many shifts, as many low ends, and as many high ones.
+# A candidate is a part, with a periodic shift, that an image may be near. They are stored in groups
+# of this many: first their shifts, then their low ends, then their high ends.
 GROUP = 4
 
-# A table of float64 starts with these numbers for each axis. FIRST is the least position in the
-# box that the particles' type has. The axis's edges, or its candidates, are COUNT from START on,
-# and the candidate at OWN is this rank's part. Candidates that are boxes have their ranks there.
+# A table of float64 starts with these numbers for each axis. LOW and HIGH bound the box, and FIRST
+# is the least position in it that the particles' type can hold. OWN_* bound this rank's part, and
+# DEEP_* the particles that are too far inside it to be ghosts. The axis has COUNT edges or
+# candidates, from index START on. OWN is the number of this rank's candidate, or if the candidates
+# are boxes, the index of their list of ranks.
 LOW, HIGH, FIRST, OWN_LOW, OWN_HIGH, DEEP_LOW, DEEP_HIGH, START, COUNT, OWN, AXIS_WORDS = range(11)
 
-# Each turn of a remainder's loop takes off 50 bits or more.
+# Each iteration of the loop in `wrapped` shrinks the remainder by 50 bits or more.
 _MOST_TURNS = 48
 
 
 class Particles:
-    """From the words: the positions' address and their two strides, and the table."""
+    """Within a kernel, the particles. `words` has their address, two strides, and the table."""
 
     def __init__(self, k: Kernel, words: Pointer, real: Type, axes: int) -> None:
         self._k, self.real, self._start = k, real, k.pointer(words[0])
@@ -40,7 +43,7 @@ class Particles:
         return [self._at(n, a).load(self.real, align).to(f64) for a in range(len(self.axes))]
 
     def outside(self, xs: Sequence[Value], low: int, high: int) -> Value:
-        """Whether any coordinate is NaN, or not between two of its axis's numbers."""
+        """Whether any coordinate is NaN, or outside the bounds at these indices of the table."""
         x, lows, highs = map(_vector, (xs, *([a[end] for a in self.axes] for end in (low, high))))
         return (~((x >= lows) & (x < highs))).any()
 
@@ -49,7 +52,7 @@ class Particles:
             self._at(n, 0).prefetch()
 
     def wrapped(self, x: Value, axis: list[Value]) -> Value:
-        """A position that lies outside the box, however far, as one within."""
+        """Wrap a coordinate into the box, however far outside it lies."""
         k, length = self._k, axis[HIGH] - axis[LOW]
         rest, turns = k.variable(x - axis[LOW]), k.variable(0)
         with k.loop() as loop:
@@ -65,7 +68,7 @@ class Particles:
     def in_box(
         self, xs: list[Value], periodic: tuple[bool, ...]
     ) -> tuple[list[Value], Value, Value]:
-        """The position as `wrap` leaves it, whether it is of no use, and whether it was outside."""
+        """The wrapped position, whether it is invalid, and whether it needed wrapping."""
         k, inside = self._k, []
         bad = outside = k.constant(0) != 0
         for x, axis, wraps in zip(xs, self.axes, periodic, strict=True):
@@ -79,7 +82,7 @@ class Particles:
         return inside, bad, outside
 
     def descend(self, xs: list[Value], levels: Value) -> tuple[Value, Value]:
-        """Down a bisection's tree: the node's number in the last level, and its first rank."""
+        """Walk down a bisection's tree. Gives the leaf's index in its level, and its first rank."""
         k, tree = self._k, self.table + self.axes[0][START].to(i64)
         leaf, first, ranks = k.variable(0), k.variable(0), k.variable(self.axes[0][COUNT].to(i64))
         for level in k.range(0, levels):
@@ -114,7 +117,7 @@ def _is_finite(x: Value) -> Value:
 
 
 def interval_of(k: Kernel, x: Value, edges: Pointer, last: Value) -> Value:
-    """Among edges that are about evenly spaced. The first and the last interval have no end."""
+    """The interval that holds x, among nearly even edges. The outer two are unbounded."""
     guess = (x - edges[0]) / (edges[last + 1] - edges[0]) * (last + 1).to(f64)
     part = k.variable(guess.maximum(0.0).minimum(last.to(f64)).to(i64))
     with k.loop() as loop:
@@ -210,7 +213,7 @@ def find_moved(
     real: Type,
     periodic: tuple[bool, ...],
 ) -> None:
-    """Raise the alarm unless each particle has an image within `leeway` of its noted place."""
+    """Set `alarm` unless each particle has an image within `leeway` of its saved place."""
     particles = Particles(k, words, real, len(periodic))
     lengths = [axis[HIGH] - axis[LOW] for axis in particles.axes]
     inverses = [1.0 / length for length in lengths]

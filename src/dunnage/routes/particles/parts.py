@@ -74,7 +74,7 @@ class Cuts(NamedTuple):
 class DomainParts:
     """The ranks' parts are the cells of a grid."""
 
-    # For a bisection: how often it cuts, and each node's axis and place, level by level.
+    # For a bisection: the depth of its tree, and each node's axis and cut, level by level.
     levels: int | None = None
     tree: Sequence[tuple[int, float]] = ()
 
@@ -100,7 +100,8 @@ class DomainParts:
 class Bisection(DomainParts):
     """Each node of the tree gives the first half of its ranks what lies below its cut.
 
-    A node of one rank has its cut at minus infinity, so all nodes of a level can go on alike.
+    A node of one rank has its cut at minus infinity, so the tree is complete and needs no special
+    cases.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class Bisection(DomainParts):
             if half:
                 lower[axis, 1] = upper[axis, 0] = cut
             nodes += [(ranks[:half], lower), (ranks[half:], upper)]
-        # Those of the last level: their ranks, and what they own.
+        # The nodes of the last level: their ranks, and what they own.
         self.leaves = nodes[len(tree) :]
         self.spans = np.array([spans for ranks, spans in self.leaves for _ in ranks])
         self.rank, self.size, self.ranks, self.coords = rank, size, (size,), (rank,)

@@ -42,7 +42,7 @@ def _owners(parts: DomainParts, dtype: Dtype, gpu: Gpu | None) -> View:
 def _images(
     parts: DomainParts, reaches: tuple[float, ...], once: bool, dtype: Dtype, gpu: Gpu | None
 ) -> tuple[Images, View, Any, dict[str, bool]]:
-    """Also gives the kernel that reads them, and its structure."""
+    """The images, their table on the device, the kernel that reads it, and its keywords."""
     if parts.levels is None and not once:
         images = images_by_axis(parts, reaches, dtype)
         return images, table_on(images.table, gpu), sort_images, {}
@@ -51,7 +51,7 @@ def _images(
 
 
 class Positions:
-    """A sort changes nothing until the function that it gives is called."""
+    """The checked positions. They change only when the function from `by_owner` is called."""
 
     def __init__(
         self, array: Any, parts: DomainParts, stream: StreamLike, weights: Any = None
@@ -90,7 +90,7 @@ class Positions:
         self.processor.wait()
 
     def noted(self) -> View:
-        """A copy, for `are_near`."""
+        """A copy of the positions, for `are_near`."""
         axes = len(self._periodic)
         places = new_buffer(self.count * axes * self._real.size, self.view.gpu)
         self._run(note_places, places, real=self._real, axes=axes)
@@ -107,7 +107,7 @@ class Positions:
             raise self.unusable(finite=True)
 
     def by_owner(self) -> tuple[dict[int, int], Callable[[], Sorted]]:
-        """How many go to each rank, and what wraps and sorts them."""
+        """How many particles go to each rank, and a function that wraps and sorts them."""
         view, count, gpu = self.view, self.count, self.view.gpu
         table, rank, size = self.owners_table(), self.parts.rank, self.parts.size
         structure = {**self.structure, "levels": self.parts.levels}
@@ -139,7 +139,7 @@ class Positions:
         return (counts := dict(zip(ranks.tolist(), sizes[ranks].tolist(), strict=True))), place
 
     def by_image(self, reaches: tuple[float, ...], once: bool) -> tuple[Sorted, dict[int, bytes]]:
-        """Also gives each rank's runs of ghosts, as float64 rows of a count and a shift."""
+        """Sort the ghosts by rank. Also gives each rank's runs, as float64 rows (count, *shift)."""
         view, count, gpu = self.view, self.count, self.view.gpu
         images, table, kernel, more = _images(self.parts, reaches, once, view.dtype, gpu)
         structure = {"real": self._real, "axes": (axes := len(self._periodic)), **more}
@@ -169,7 +169,7 @@ class Positions:
         return Sorted(order, counts, count, notes[-1], earlier), runs
 
     def unusable(self, *, finite: bool = False) -> ValueError:
-        """The error for the first position that a kernel has noted."""
+        """The error that names the first bad position, after a kernel has found one."""
         values = asarray(cast(Array, self.view), "cpu").reshape(self.count, -1).astype(float)
         bad = np.isnan(values) | (np.isinf(values) & (finite or self._periodic))
         why = "; positions must be numbers, and finite" + " along periodic axes" * (not finite)

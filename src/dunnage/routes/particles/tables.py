@@ -1,4 +1,4 @@
-"""The tables that tell kernels of a domain's parts."""
+"""The tables that describe a domain's parts to the kernels."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ Table = NDArray[np.float64]
 
 
 def _header(parts: DomainParts, dtype: Dtype, lists: list[Any], counts: list[int]) -> Table:
-    """The numbers for each axis, and then its list."""
+    """A table of AXIS_WORDS numbers for each axis, followed by each axis's list."""
     header, start = np.zeros((len(parts.cuts), AXIS_WORDS)), len(parts.cuts) * AXIS_WORDS
     for row, axis, span, own, count in zip(
         header, parts.cuts, parts.own, lists, counts, strict=True
@@ -45,7 +45,8 @@ def owners_table(parts: DomainParts, dtype: Dtype) -> Table:
 class Images(NamedTuple):
     """The table for finding ghosts, and its bins in the order of their ranks.
 
-    In that order, each has a row with room for a count and then its shift, and each peer a stretch.
+    In that order, `rows` has a row for each bin, with room for a count and then the bin's shift.
+    `peers` has each rank, with the start and the stop of its rows.
     """
 
     table: Table
@@ -55,14 +56,14 @@ class Images(NamedTuple):
 
 
 def _grouped(rows: Sequence[Any]) -> Table:
-    """Candidates as a kernel reads them. Not even infinity passes an end that is NaN."""
+    """Candidates in groups, for a kernel. An end that nothing may reach, even inf, becomes NaN."""
     table = np.array([*rows, *[(0, np.nan, np.nan)] * (-len(rows) % GROUP)])
     table[table == np.inf] = np.nan
     return table.reshape(-1, GROUP, 3).transpose(0, 2, 1).ravel()
 
 
 def _widened(parts: DomainParts, reaches: Sequence[float], dtype: Dtype) -> list[float]:
-    """Adding a shift rounds, so an image may seem a little nearer than it is."""
+    """The reaches with a margin, since adding a shift rounds and may bring an image nearer."""
     sizes = np.abs(
         np.hstack([parts.bounds, [axis.edges[:: len(axis.edges) - 1] for axis in parts.cuts]])
     )
@@ -88,7 +89,7 @@ def _images(
 
 
 def images_by_axis(parts: DomainParts, reaches: Sequence[float], dtype: Dtype) -> Images:
-    """For a grid. Each axis has its own candidates, and each choice of them is a bin."""
+    """For a grid. Each axis has its own candidates, and each combination of them is a bin."""
     cuts, wide = parts.cuts, _widened(parts, reaches, dtype)
     nears = list(map(Cuts.near, cuts, wide))
     _check_images(math.prod(map(len, nears)))

@@ -19,7 +19,8 @@ _NO_RULES = (None, None)
 class Stretch(NamedTuple):
     """Part of a block's padded axis that one block owns, and where it lies in each of the two.
 
-    Beyond an edge that mirrors nothing the owner is NOBODY, and `constant` is any number there.
+    Beyond an edge with no mirroring rule, the owner is NOBODY and `constant` is the boundary's
+    value, if it has one.
     """
 
     owner: int
@@ -30,11 +31,12 @@ class Stretch(NamedTuple):
 
 
 class Axis(NamedTuple):
-    # Block b has the cells [edges[b], edges[b + 1]), and so many ghosts on each side of them.
+    # Block b has the cells [edges[b], edges[b + 1]), and `width` ghosts below and above them.
     edges: tuple[int, ...]
     width: tuple[int, int]
     periodic: bool
-    # The points that the blocks of another array want. Without it, each block wants its ghosts.
+    # In a redistribution, the points that each target block wants. If empty, each block wants its
+    # own ghosts.
     spans: tuple[range, ...] = ()
 
     def overhang(self) -> tuple[int, int]:
@@ -55,7 +57,7 @@ class Axis(NamedTuple):
             raise ValueError(f"a halo may go {_MOST_WRAPS} times round a periodic axis at most")
 
     def points(self, staggered: bool) -> int:
-        """The last cell owns the face at a non-periodic upper edge as well as its low one."""
+        """The number of points. If staggered, a non-periodic axis has one more, at its high end."""
         return self.edges[-1] + (staggered and not self.periodic and self.edges[-1] > 0)
 
     def owned(self, block: int, staggered: bool) -> Points:
@@ -142,7 +144,7 @@ class Axis(NamedTuple):
 
 
 def _skips(rule: str, staggered: bool) -> bool:
-    """Whether the mirror stands on the outermost point, which so has no image."""
+    """Whether the mirror lies on the outermost point, which then has no image."""
     return rule == "reflect" or (rule == "antisymmetric" and staggered)
 
 

@@ -1,7 +1,8 @@
 """The pattern between boxes of one global array.
 
-The array is cut into cells of about a box's size, and each cell has a home rank. That learns of
-the boxes which touch its cells, and tells both sides of each overlap that starts in one of them.
+The array is cut into cells of about a box's size, and each cell has a home rank. The home learns
+which boxes touch its cells. For each overlap that starts in one of them, it tells the two ranks
+concerned.
 """
 
 import math
@@ -87,7 +88,7 @@ def _volume(box: Box) -> int:
 
 
 class _Cells(NamedTuple):
-    """For each axis: where the first starts, their size, and their number."""
+    """The grid of cells. For each axis it has their origin, their size and their number."""
 
     origins: list[int]
     sizes: list[int]
@@ -128,7 +129,7 @@ def _cells(group: Group, boxes: list[Box]) -> _Cells:
 
 
 def _overlaps(group: Group, boxes: list[Box]) -> list[dict[int, Box]]:
-    """For the box had and the box wanted, what each other rank's opposite one shares with it."""
+    """By rank: the parts of this rank's box that others want, and those that it gets from them."""
     cells, axes = _cells(group, boxes), len(boxes[0])
     posted: dict[int, list[Any]] = {}
     for side, box in enumerate(boxes):

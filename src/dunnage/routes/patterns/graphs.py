@@ -135,7 +135,7 @@ def _first_few(first: set[Any], second: set[Any]) -> set[Any]:
 
 
 def _hashes(rows: Integers) -> Integers:
-    """Of each row's points, in any order. Padding adds nothing."""
+    """A hash of each row's points, which ignores their order and any padding."""
     mixed = rows.astype(np.uint64) + np.uint64(1)
     for _ in range(2):
         mixed *= np.uint64(0x9E3779B97F4A7C15)

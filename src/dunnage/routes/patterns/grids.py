@@ -99,7 +99,7 @@ class Grid(Redistribution):
 def _edges(
     ranks: Group, grid: tuple[int, ...], place: tuple[int, ...], shape: tuple[int, ...]
 ) -> list[tuple[int, ...]]:
-    """For each axis, where the blocks start. Only a row of sizes for each is passed round."""
+    """For each axis, where the blocks start. The ranks reduce only one row of sizes per axis."""
     starts = list(accumulate(grid, initial=0))
     # The greatest size at each place, and minus the least.
     own = np.full((2, starts[-1]), np.iinfo(np.int64).min)

@@ -1,4 +1,4 @@
-"""Patterns from global ids. Each id has a home rank, which learns who has it and tells who asks."""
+"""Patterns from global ids. Each id has a home rank, which learns its owner and answers queries."""
 
 import operator
 from typing import Any, NamedTuple
@@ -10,12 +10,13 @@ from ...layout import Integers
 from .lists import ListedRoute, Mesh, as_lists, host_list
 from .sorting import by_home, by_rank, match, suspected_repeats
 
-# Neighbouring ids share a home, so a rank with one range of them writes to about this many.
+# Blocks of consecutive ids share a home, so a rank with one range of ids writes to about this many
+# homes.
 _BLOCKS_A_RANK = 64
 
 
-class _Words(NamedTuple):
-    """The arguments' names, and how errors speak of them. A halo has no id twice, wanted or not."""
+class _Wording(NamedTuple):
+    """The arguments' names and phrases for errors, and whether even unwanted ids must be unique."""
 
     have: str
     want: str
@@ -24,10 +25,10 @@ class _Words(NamedTuple):
     all_distinct: bool
 
 
-_OF_ROUTES = _Words(
+_OF_ROUTES = _Wording(
     "have", "want", "is had twice, by", "which rank {} wants, is had by no rank", False
 )
-_OF_HALOS = _Words(
+_OF_HALOS = _Wording(
     "owned", "ghosts", "is owned twice, by", "a ghost on rank {}, has no owner", True
 )
 
@@ -36,7 +37,7 @@ class _Found(NamedTuple):
     send: dict[int, Integers]
     recv: dict[int, Integers]
     lengths: tuple[int, int]
-    # Whether an id is wanted twice. Only a route can rely on it.
+    # Whether an id is wanted twice. This is exact only without `all_distinct`, so only for routes.
     repeats: bool
 
 
@@ -54,12 +55,12 @@ def mesh_from_ids(group: Group, owned: Any, ghosts: Any) -> Mesh:
     return Mesh(group.rank, as_lists(send), as_lists(recv), (ids, lengths[0]))
 
 
-def _checked(group: Group, have: Any, want: Any, words: _Words) -> list[Integers]:
+def _checked(group: Group, have: Any, want: Any, wording: _Wording) -> list[Integers]:
     with group.together():
-        return [host_list(have, words.have), host_list(want, words.want)]
+        return [host_list(have, wording.have), host_list(want, wording.want)]
 
 
-def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
+def _find(group: Group, lists: list[Integers], wording: _Wording) -> _Found:
     """This empties `lists`, so that their memory is free as soon as they are sorted."""
     want, have = lists.pop(), lists.pop()
     lengths = (len(have), len(want))
@@ -68,7 +69,8 @@ def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
     told, have, told_counts = by_home(have, group.size, shift)
     asked, want, asked_counts = by_home(want, group.size, shift)
 
-    # A home also learns where its part starts among a rank's sorted ids, which so need no numbers.
+    # Each home also learns where its part starts among the sender's sorted ids, so no indices need
+    # to be sent with them.
     starts = np.cumsum([0, *told_counts.values()]).tolist()
     notes = group.announce(dict(zip(told_counts, zip(told_counts.values(), starts), strict=True)))  # noqa: B905
     tellers = {peer: count for peer, (count, _) in notes.items()}
@@ -77,17 +79,17 @@ def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
     wanted, askers = deliver(group, split(want, asked_counts))
 
     with group.together():
-        # The search finds only the repeats of ids that it seeks.
-        sought = np.append(wanted, suspected_repeats(had)) if words.all_distinct else wanted
+        # `match` finds repeats only among the ids that it looks for, so add the likely ones.
+        sought = np.append(wanted, suspected_repeats(had)) if wording.all_distinct else wanted
         entries, repeats, twice = match(had, sought)
         entries = entries[: len(wanted)]
         if twice is not None:
             repeated = had[twice]
             first, second = _ranks_at(np.flatnonzero(had == repeated)[:2], tellers)[0]
-            raise ValueError(f"id {repeated} {words.twice} rank {first} and by rank {second}")
+            raise ValueError(f"id {repeated} {wording.twice} rank {first} and by rank {second}")
         if len(lost := np.flatnonzero(entries < 0)[:1]):
             asker = _ranks_at(lost, askers)[0][0]
-            raise ValueError(f"id {wanted[lost[0]]}, {words.lost.format(asker)}")
+            raise ValueError(f"id {wanted[lost[0]]}, {wording.lost.format(asker)}")
         owners, numbers = _ranks_at(entries, tellers)
         shifts = np.array([start for _, start in notes.values()], np.int64)
         shifts -= np.cumsum([0, *tellers.values()])[:-1]
@@ -103,6 +105,6 @@ def _find(group: Group, lists: list[Integers], words: _Words) -> _Found:
 
 
 def _ranks_at(entries: Integers, counts: dict[int, int]) -> tuple[Integers, Integers]:
-    """Whose parts some entries lie in: the ranks, and their numbers among the counts."""
+    """The rank that each entry came from, and that rank's index in `counts`."""
     numbers = np.searchsorted(np.cumsum(list(counts.values())), entries, side="right")
     return np.array(list(counts), np.int64)[numbers], numbers

@@ -16,8 +16,8 @@ from .sorting import by_rank
 
 Lists = dict[int, Points]
 
-# In reverse, a point takes a round for each time that a peer names it. Past this many, that peer's
-# values for each point are first combined among themselves, in pairs.
+# If a point is sent to n places, `reverse` takes n rounds. If one peer gets it more often than
+# this, that peer's values for each point are first combined pairwise.
 MOST_ROUNDS = 64
 
 
@@ -61,7 +61,7 @@ class Listed(Pattern):
 
 
 class Mesh(Listed):
-    """A halo's. `points` has the ids of a field's points and how many are owned, if known."""
+    """A mesh halo's pattern. `points` has all points' ids and the number owned, if known."""
 
     ids: Integers | None
     # From a graph: how many points all ranks have; the numbers of this rank's elements, and their
@@ -113,20 +113,20 @@ class ListedRoute(Listed):
 
 
 class Sorted(NamedTuple):
-    """The points for each rank, by rising rank, among `length`. One goes out `most` times."""
+    """Indices into `length` points, sorted by their destination. None occurs over `most` times."""
 
     order: View
     counts: dict[int, int]
     length: int
     most: int = 1
-    # For each entry, how many times its point has gone before.
+    # For each entry, which of its point's images it is, from 0.
     earlier: View | None = None
 
 
 class SortedRoute(Listed):
     """Its lists are in one array, which stays on the processor that sorted them.
 
-    So making it, and running it forward, takes no work for each peer.
+    So neither making it nor running it forward builds a Python list of points for each peer.
     """
 
     def __init__(self, rank: int, own: Sorted, coming: Mapping[int, int], repeats: bool) -> None:
@@ -165,7 +165,7 @@ def _occurrences(points: Integers) -> Integers:
 
 
 def _in_pairs(peer: int, points: Integers) -> Any:
-    """Contributions that combine the values for each point into its first. Gives those places."""
+    """Yield contributions that combine each point's values into its first. Return those places."""
     order = np.argsort(points, kind="stable")
     counts = _occurrences(points)[order]
     for bit in range(int(counts.max()).bit_length()):
@@ -189,7 +189,7 @@ def as_lists(parts: Mapping[int, Integers]) -> Lists:
 
 
 def end_to_end(counts: Mapping[int, int]) -> Lists:
-    """Each rank's points, where they lie one rank's after another."""
+    """Consecutive ranges of points, one for each rank in `counts`."""
     starts = accumulate(counts.values(), initial=0)
     return {peer: Points(start, n) for (peer, n), start in zip(counts.items(), starts)}  # noqa: B905
 

@@ -19,7 +19,7 @@ Stretches = tuple[Stretch, ...]
 
 
 def shared_key(*value: object) -> object:
-    """One object for equal values, which is quicker to look up than they are."""
+    """One token for all equal values, which is quicker to hash than they are."""
     return recent.recall(value) or recent.remember(value, object())
 
 
@@ -57,7 +57,7 @@ class Redistribution(Pattern):
         ]
         for axis in self.cuts:
             axis.check()
-        # The places of this rank's blocks, along all axes: those that it has, and those it wants.
+        # The coordinates of this rank's source blocks, and of its target blocks.
         self._had, self._wanted = (
             [self._place(end, number) for number in end.numbers(rank)] for end in self._ends
         )
@@ -135,7 +135,8 @@ class Redistribution(Pattern):
         return regions
 
     def sources(self, stagger: tuple[int, ...], boundary: Rules = ()) -> Regions:
-        # For each axis, by the block that has them: the blocks that want stretches, and those.
+        # For each axis, by the block that owns them: the wanted stretches, each with the block that
+        # wants it.
         wanted: list[dict[int, list[tuple[int, Stretch]]]] = [{} for _ in self.cuts]
         for a, wanting in enumerate(self._wanting):
             for at in set().union(*wanting.values()):
@@ -149,7 +150,7 @@ class Redistribution(Pattern):
                     order = (self._number(self._ends[1], other), *(s.here.start for s in box))
                     found.append((order, block, tuple(stretch.there for stretch in box)))
         regions: Regions = {}
-        # In the order in which their ranks list them.
+        # The receivers list their regions in this order.
         for order, block, region in sorted(found, key=lambda each: each[0]):
             regions.setdefault(self._ends[1].owners[order[0]], []).append((block, region))
         return regions
@@ -159,7 +160,8 @@ class Redistribution(Pattern):
     ) -> Iterator[tuple[int, Region, bytes]]:
         for block, box in self._boxes(stagger, boundary) if boundary or padding else ():
             region = tuple(stretch.here for stretch in box)
-            # The axes are padded in turn, so the last one that mirrors nothing decides.
+            # The axes are padded in turn, so a corner gets the constant of its last unmirrored
+            # axis.
             last = max((a for a, s in enumerate(box) if s.owner == NOBODY), default=None)
             constant: Constant | None = None if last is None else box[last].constant
             if constant is not None and not self._is_left_out(box):
@@ -190,7 +192,10 @@ class Pieces(Pattern):
 
 
 def in_slabs(pattern: Pattern, count: int, peers: Sequence[int]) -> list[Pieces]:
-    """So many patterns that each move a share of every region, among these peers or more."""
+    """Cut a pattern into `count` slabs, which each move a share of every region.
+
+    `peers` must include all of the pattern's neighbours.
+    """
     assert pattern.blocks is not None
     rank, ends = pattern.rank, (pattern.sources(()), pattern.targets(()))
 
@@ -214,7 +219,7 @@ def in_slabs(pattern: Pattern, count: int, peers: Sequence[int]) -> list[Pieces]
 
 
 def _share(region: Region, number: int, count: int) -> Region | None:
-    """Cuts along the first axes leave the longest runs."""
+    """Share `number` of a region, if it has one. Cutting the first axes leaves the longest runs."""
     lengths = [points.turns for points in region]
     parts: list[Points] = list(region)
     for a in range(len(region) * bool(math.prod(lengths))):

@@ -13,10 +13,10 @@ from ..boundaries import Constant, Rules
 
 
 class Points(NamedTuple):
-    """Some points along one axis: turn n of `step`, counted from `start`.
+    """Some points along one axis: `turns` of them, from `start` on, spaced by `step`.
 
-    A region changes sign with each axis that is `negated`. Its values take the type for the wire
-    if it `travels` along any axis: to another rank, or round a periodic grid.
+    A region's values change sign once for each axis that is `negated`. They are converted to the
+    wire type if any axis `travels`: to another rank, or round a periodic grid.
     """
 
     start: int
@@ -54,8 +54,8 @@ def travels(region: Region) -> bool:
 class Contribution(NamedTuple):
     """Part of a region that is sent to `peer`, and so comes back in reverse.
 
-    No two contributions of one round go `into` the same point. That is a point of the source, or
-    in a round below zero another of the same region's.
+    No two contributions of one round go `into` the same point. That is a point of the source, or in
+    a negative round another point of the received region itself.
     """
 
     round: int
@@ -75,17 +75,17 @@ class Pattern(ABC):
     axes: int
     # The other ranks that anything may come from or go to. The relation is mutual.
     neighbours: Sequence[int]
-    # Where its exchanges are kept, and what tells them from other patterns' there. Only a pattern
-    # that holds index lists has a cache of its own.
+    # The cache for its prepared exchanges, and its key there. Only a pattern that holds index lists
+    # has a cache of its own.
     cache: Cache
     key: object = None
-    # If the one field is several arrays: how many its source is, and its target.
+    # If a field has an array for each block: how many blocks the source has, and the target.
     blocks: tuple[int, int] | None = None
-    # Whether it is one of several, which together fill more of the target than a cache holds.
+    # Whether it is one of several slabs, which together write more than the CPU's cache holds.
     is_slab = False
-    # If it sends listed rows, and lays those that come end to end: those lists, for forward runs.
+    # For forward runs: the lists of rows to send, if those that arrive are stored consecutively.
     rows: RowLists | None = None
-    # Only then can fields be staggered, or have boundaries.
+    # Whether it is a grid, whose fields may be staggered or have boundaries.
     has_edges = False
 
     source_shape: tuple[int, ...]
@@ -132,13 +132,13 @@ class Pattern(ABC):
     def fills(
         self, stagger: tuple[int, ...], boundary: Rules, padding: bool
     ) -> Iterator[tuple[int, Region, bytes]]:
-        """The ghosts that get a constant, and its bytes. `padding` leaves none alone."""
+        """The ghosts that get a constant, and its bytes. `padding` zeroes any that get nothing."""
         return iter(())
 
     def contributions(
         self, stagger: tuple[int, ...], boundary: Rules = ()
     ) -> Iterator[Contribution]:
-        """This serves regions that are boxes."""
+        """The rounds of a reverse run. This default is for regions that are boxes."""
         sources, boxes, blocks = self.sources(stagger, boundary), [], []
         for peer in sorted(sources):
             for number, (block, box) in enumerate(sources[peer]):
@@ -155,7 +155,7 @@ class Pattern(ABC):
 
 
 def _collapsed(peer: int, number: int, box: Region) -> Generator[Contribution, None, Region]:
-    """Where a box names one layer many times, halve its values until one layer has them all."""
+    """If a box repeats one layer, combine its values pairwise until a single layer is left."""
     within, rounds = [Points(0, points.turns) for points in box], count(-1024)
     for axis, points in enumerate(box):
         while not points.step.stride and (turns := within[axis].turns) > 1:

@@ -8,7 +8,7 @@ from ...kernel import Int, Kernel, Pointer, Value, host_kernel, i64, u64
 from ...layout import Integers
 
 _GOLDEN = 0x9E3779B97F4A7C15
-# What a slot of the table holds, before an entry's number.
+# A slot of the hash table holds an id, and then one of these or the index of its match.
 _EMPTY, _UNMATCHED = -2, -1
 _AHEAD = 16
 
@@ -30,7 +30,7 @@ def sort_by_rank(
     *,
     hashed: bool,
 ) -> None:
-    """A counting sort. `ends` starts as zeros, one more than the ranks, and the first is for -1."""
+    """A counting sort. `ends` starts as zeros: one for rank -1, and then one for each rank."""
     keys, ends, order, ordered = (each.of(i64) for each in (keys, ends, order, ordered))
 
     def end_for(key: Value) -> Pointer:
@@ -86,7 +86,7 @@ def match_ids(
     entries: Pointer,
     notes: Pointer,
 ) -> None:
-    """The table holds the wanted ids, which are usually the fewer."""
+    """A hash join. The table holds the wanted ids, which are usually the fewer."""
     had, wanted, table, entries, notes = (p.of(i64) for p in (had, wanted, table, entries, notes))
 
     def start(key: Value) -> Value:
@@ -123,7 +123,7 @@ class Matches(NamedTuple):
 
 
 def match(had: Integers, wanted: Integers) -> Matches:
-    # Most searches fail, and end the sooner for an emptier table.
+    # Most lookups miss, and a miss ends sooner in an emptier table.
     bits = max(2 * len(wanted), min(8 * len(wanted), len(had) // 2), 1).bit_length()
     table, notes = np.full(2 << bits, _EMPTY, np.int64), np.zeros(2, np.int64)
     entries = np.empty_like(wanted)
@@ -156,7 +156,7 @@ def sift_ids(
 
 
 def suspected_repeats(ids: Integers) -> Integers:
-    """Every id that occurs twice, among about one in a hundred of the others."""
+    """Every id that occurs twice, and about one in a hundred of the others as false positives."""
     bits = max(len(ids) // 8, 1).bit_length()
     seen, found = np.zeros(1 << bits, np.uint64), np.zeros(1, np.int64)
     suspects = np.empty_like(ids)

@@ -66,7 +66,7 @@ def topology(
 
 
 def squarest(size: int, axes: int) -> list[int]:
-    """The falling factors of `size` that lie closest together."""
+    """The `axes` factors of `size` that lie closest together, greatest first."""
     if axes == 1:
         return [size]
     lows = [n for n in range(1, math.isqrt(size) + 1) if not size % n and n**axes <= size]
@@ -77,7 +77,7 @@ def squarest(size: int, axes: int) -> list[int]:
 def least_halo(
     size: int, lengths: Sequence[float], widths: Sequence[float], corners: bool, cells: bool = True
 ) -> Counts:
-    """The grid with the fewest ghosts. If the lengths count `cells`, idle ranks count first."""
+    """The grid with the fewest ghosts. If the lengths count `cells`, fewer idle ranks win first."""
 
     def cost(grid: Counts) -> tuple[object, ...]:
         ghosts = [count * width for count, width in zip(grid, widths, strict=True)]

@@ -1,4 +1,4 @@
-"""An exchange of bytes that its caller has simply listed."""
+"""An exchange whose messages the caller lists directly, with no pattern."""
 
 from collections.abc import Mapping, Sequence
 

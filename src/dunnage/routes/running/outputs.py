@@ -21,7 +21,7 @@ from .rows import FORWARD, load_rows
 from .runner import Runner
 from .schedule import Operation
 
-# From whether a run goes forward, and a field's stagger, to its result's shape along the mesh axes.
+# Gives a result's shape along the mesh axes, from whether the run is forward and the stagger.
 Shaper = Callable[[bool, tuple[int, ...]], tuple[int, ...]]
 
 
@@ -100,7 +100,7 @@ class Outputs:
             shape = (*form.shape[: form.axis], *own, *form.shape[form.axis + axes :])
             makers.append(maker_like(array, view, shape))
             views.append(view)
-        # The structure may name the types by their addresses.
+        # The key may identify the dtypes by address, so the entry keeps them alive.
         entry = (makers, [view.dtype for view in views])
         structure = structure_of(arrays, views)
         return (

@@ -38,7 +38,7 @@ class PreparedExchange:
     def __init__(self, schedule: Schedule, views: Sequence[View], written: range) -> None:
         self.schedule, self.written = schedule, written
         self.signature = signature_of(schedule.description)
-        # A structure may name these types by their addresses, so they must live as long as it does.
+        # A cache key may identify these dtypes by address, so they must be kept alive.
         self.views = [
             View(None, v.address, v.shape, v.strides, v.dtype, False, v.gpu, v.library)
             for v in views
@@ -52,7 +52,7 @@ class PreparedExchange:
         self.local, self.large = schedule.local, False
 
     def new_buffer(self, nbytes: int) -> View:
-        """One that all the fields' processors can use."""
+        """A buffer that all the fields' processors can use."""
         if self.gpu is not None and self.one_place:
             return device_view(nbytes, self.gpu)
         return host_view(nbytes, [], self.gpu)
@@ -66,7 +66,7 @@ class PreparedExchange:
 
     @lazy
     def call(self) -> ExchangeCall | None:
-        """For compiled code that does it all, if the fields lie on the host."""
+        """The whole exchange as one compiled call, if the fields lie on the host."""
         pack, unpack, sent, received, _, _, constants = self.schedule
         if self.gpu is not None or len(self.views) + len(sent) + 2 > MOST_SLOTS:
             return None
@@ -96,7 +96,7 @@ class PreparedExchange:
                     self.new_buffer(nbytes) if payload.gpu else host_view(nbytes, [], self.gpu)
                 )
                 payloads[number] = landing
-                steps.append(partial(_land, landing, payload))
+                steps.append(partial(_copy_payload, landing, payload))
         batches = self.schedule.unpack
         if len(batches) > 1 and self.gpu is not None and self.one_place:
             batches = [self.rounds]
@@ -114,7 +114,7 @@ class PreparedExchange:
         return self.gpu is None or not buffer.shape[0] or is_pinned(*buffer.bounds(), self.gpu)
 
 
-def _land(dst: View, src: View, *unused: object) -> None:
+def _copy_payload(dst: View, src: View, *unused: object) -> None:
     copy_bytes(dst, src, None)
 
 
@@ -171,7 +171,7 @@ def describe_all(
 def cached_schedule(
     pattern: Pattern, forms: tuple[FieldForm, ...], operation: Operation
 ) -> Schedule:
-    """This makes the checks that need no memory."""
+    """The fields' schedule. Making it runs all checks that need no addresses."""
     key = (pattern.key, operation, forms)
     return pattern.cache.recall(key) or pattern.cache.remember(
         key, schedule_of(pattern, forms, operation)

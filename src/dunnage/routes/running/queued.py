@@ -82,7 +82,10 @@ class QueuedExchange:
         keep: object = None,
         libraries: Sequence[Library] = (),
     ) -> int:
-        """Queue a new turn or the WAIT of an earlier one, and give it. `keep` outlives that."""
+        """Queue a new turn, or the WAIT part of an earlier one. Returns the turn.
+
+        `keep` is kept alive until the work is done.
+        """
         links, tickets, tally = self.links, self.gpu.tickets, self.links.group.tally
         try:
             captured = bool(self.peers) and self.gpu.capturing(handle)
@@ -106,7 +109,7 @@ class QueuedExchange:
                 tickets.submit(launches, handle, key, keep, tables, libraries) or links.ticket
             )
         except BaseException as error:
-            # No header can tell the peers, whose run would meet this rank's next one.
+            # No header tells the peers of this error, so their run would be matched with our next.
             if self.peers:
                 links.group.abandon(error)
             raise
@@ -134,6 +137,6 @@ class QueuedExchange:
 
     def close(self) -> None:
         self.drain()
-        # A graph holds the buffers for good.
+        # A CUDA graph may replay the run at any time, so its buffers are never freed.
         if not self.links.captured:
             self.links.close()

@@ -57,7 +57,7 @@ def _prepare(
     assert lists is not None
     counts = np.array([lists.parts[1:-4:4], lists.parts[3:-4:4]], np.int64)
     sent, received = (counts[..., None] * rows + (ALIGNMENT - 1) & -ALIGNMENT).sum(2).tolist()
-    # Neither the fields nor the pattern, whose cache holds this, may be kept alive by it.
+    # The pattern's cache holds the result, which must keep neither it nor the fields alive.
     bare: list[View] = []
     moves = partial(_moves, weakref.proxy(pattern), bare)
     pack, unpack = [RowBatch(lists, rows, side, partial(moves, side)) for side in (True, False)]
@@ -77,7 +77,7 @@ def _rows(views: Sequence[View]) -> tuple[tuple[int, ...], str]:
 
 
 def _moves(pattern: Pattern, views: Sequence[View], packing: bool) -> list[Move]:
-    """The same messages, for fields that lie elsewhere than the route's lists."""
+    """The same messages as plain moves, for fields on another device than the route's lists."""
     forms = describe_all(pattern, tuple(views), 0, FORWARD, None)[1]
     pack, unpack, *_ = cached_schedule(pattern, forms, FORWARD)
     return [move for batch in ([pack] if packing else unpack) for move in batch.moves]

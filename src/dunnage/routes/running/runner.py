@@ -46,7 +46,7 @@ class Pending:
     """An exchange that has been started. Its results are valid after `wait`."""
 
     _finish: Callable[[], None] | None
-    _whole: bool
+    _valid: bool
 
     def __init__(self) -> None:
         raise TypeError("a Pending comes from Halo.start or ExchangePlan.start")
@@ -54,7 +54,7 @@ class Pending:
     @classmethod
     def _of(cls, finish: Callable[[], None]) -> "Pending":
         self = object.__new__(cls)
-        self._finish, self._whole = finish, False
+        self._finish, self._valid = finish, False
         _under_way.add(self)
         return self
 
@@ -66,10 +66,10 @@ class Pending:
             try:
                 finish()
             except Exception as error:
-                self._whole = not (getattr(error, "out_of_step", False) or is_interrupt(error))
+                self._valid = not (getattr(error, "out_of_step", False) or is_interrupt(error))
                 raise
-            self._whole = True
-        elif not self._whole:
+            self._valid = True
+        elif not self._valid:
             raise ValueError("this exchange was interrupted, so its results are not valid")
 
 
@@ -101,13 +101,16 @@ class Runner:
         self.noun, self.group, self.peers, self._mismatch = noun, group, peers, mismatch
         self.links = Links(group, peers, self)
         self.pending: Pending | None = None
-        # By the order of their making, in which all ranks close them.
+        # Numbered in the order of creation, so that all ranks close them in the same order.
         self.plans: weakref.WeakValueDictionary[int, _Closable] = weakref.WeakValueDictionary()
         self.plans_made = 0
-        # Waits for the calls that a framework has dispatched, but not yet made.
+        # Waits for the calls that a framework has dispatched, but not yet run.
         self.catch_up: Callable[[], object] | None = None
-        # A rank on another node cannot mark the lane when it gives the group up.
-        self._asks = self.links.all_near and group.node is not None and not group.node.whole
+        # A rank on another node cannot mark the lane when it abandons the group, so each run must
+        # poll for notices.
+        self._polls_for_faults = (
+            self.links.all_near and group.node is not None and not group.node.whole
+        )
 
     def check_open(self) -> None:
         if self.links.closed:
@@ -124,10 +127,10 @@ class Runner:
             raise ValueError(f"this {self.noun} has an exchange under way; wait() for it first")
 
     def run(self, load: Callable[..., Loaded], *arguments: Any, stream: StreamLike = None) -> None:
-        # As `with self.group`, which would take as long as a short exchange does.
+        # This is `with self.group` written out, which would take as long as a short exchange does.
         group = self.group
         try:
-            if group.fault is not None or self._asks:
+            if group.fault is not None or self._polls_for_faults:
                 group.check()
             if self.catch_up or self.pending or self.links.closed:
                 self.check_ready()
@@ -146,7 +149,7 @@ class Runner:
     def exchange(
         self, load: Callable[..., Loaded], arguments: Any, stream: StreamLike, prompt: bool = True
     ) -> Pending | None:
-        """`load(*arguments)` gives the work. Unless it is to be `prompt`, this only starts it."""
+        """Run the exchange that `load(*arguments)` gives. Unless `prompt`, only start it."""
         links, departure = self.links, None
         try:
             prepared, fields, found = loaded = load(*arguments)
@@ -228,7 +231,7 @@ class Runner:
                 links.bound.remember(key, steps)
         if moved:
             raise ValueError("a field was resized or moved between start() and wait()")
-        # Sums take several rounds, and half of them would be neither the old values nor the new.
+        # A sum takes several rounds, and an interrupt between them would leave partial sums.
         with uninterrupted() if len(steps) > 1 else _ONE_STEP:
             for step in steps:
                 step(fields, found, stream, True)

@@ -13,7 +13,7 @@ from ...packing import Batch
 
 # Each field's part of a message starts at a multiple of this, so that GPUs move wide words.
 ALIGNMENT = 16
-# A message beyond this size is written past the cache, since only another core will read it.
+# A larger message is written with streaming stores, since only another core will read it.
 CACHED_BYTES = 256 << 10
 
 # When a rank copies its own share: as it packs, as it unpacks, or through its own message.

@@ -19,7 +19,7 @@ from ..fields import FieldForm
 from ..patterns.regions import Pattern, Region, Regions
 from .schedule import ALIGNMENT, BUFFERED, CACHED_BYTES, LATE, Operation, Schedule
 
-# The round that brings messages back to the fields' own types, before any is combined.
+# The round that converts messages back to the fields' own types, before any is combined.
 _WIDENING = -(1 << 20)
 
 # One field: the slot and the form of its array for each of this rank's blocks.
@@ -70,7 +70,7 @@ class _Messages:
             for number, (block, region) in enumerate(parts):
                 slot, form = field[block]
                 if form.wire:
-                    # Only some of the regions may be in that type.
+                    # Only some regions are converted, so each starts at an aligned offset.
                     size = self.reserve(peer, 0)
                 layout = form.carried(region, self._reading)
                 self.starts[peer, number] = size
@@ -87,14 +87,14 @@ class _Draft:
         self.copying = operation.op is None or (operation.op == "copy" and not operation.in_place)
         self._slots = {peer: n for n, peer in enumerate([*pattern.neighbours, self._rank], fields)}
         self._sent, self._received = _Messages(self._slots, True), _Messages(self._slots, False)
-        # What needs no message.
+        # The moves that need no message.
         self._direct: list[Move] = []
         self._rounds: defaultdict[int, list[Move]] = defaultdict(list)
         self._constants = b""
         self._constant_starts: dict[bytes, int] = {}
 
     def _regions(self, form: FieldForm) -> tuple[Regions, Regions]:
-        """Those that are read, and those that are written."""
+        """The regions that are read, and those that are written."""
         settings = (form.stagger, form.boundary)
         sources, targets = self._pattern.sources(*settings), self._pattern.targets(*settings)
         return (sources, targets) if self._operation.op is None else (targets, sources)
@@ -191,7 +191,7 @@ class _Draft:
 def _checked(
     pattern: Pattern, reader: _Blocks, writer: _Blocks, operation: Operation
 ) -> tuple[_Blocks, _Blocks]:
-    """A field's two sides, with the settings of its first array."""
+    """Check a field's input and output, and give both the settings of its first array."""
     (number, first), forward = (reader + writer)[0], operation.op is None
     name = f"field {number}"
     if not pattern.has_edges and (first.stagger or writer[0][1].stagger if writer else False):
