@@ -55,7 +55,7 @@ def from_mpi(datatype: MPI.Datatype) -> Datatype:
         raise TypeError(f"from_mpi takes an mpi4py Datatype, not {datatype!r}")
     if not datatype:
         raise ValueError("this datatype is DATATYPE_NULL: it was freed, or this MPI lacks it")
-    # Until the end no part is freed, so that no handle comes to stand for another type.
+    # No part is freed before the end, so that MPI cannot reuse its handle for another type.
     with ExitStack() as decoded:
         return _Reader(decoded).read(datatype, 0)
 
@@ -91,16 +91,17 @@ class _Reader:
 
 
 def _identity(theirs: Any) -> int:
-    """What all references to one type have in common."""
+    """A key that is the same for all handles of one type."""
     offset = None if theirs.is_predefined else _arguments_offset()
     return (offset and word_at(theirs.handle + offset)) or int(theirs.handle)
 
 
 @cache
 def _arguments_offset() -> int | None:
-    """Open MPI decodes into new copies, which share only the record of their arguments.
+    """In Open MPI's struct for a type, the offset of the pointer to its constructor's arguments.
 
-    This finds the pointer to it: the word in which copies agree, and equal types do not.
+    Decoding gives new copies of a type, which share only that pointer. So it is the word in which
+    copies agree, and separately made equal types do not.
     """
     library = mpi()
     if library.get_vendor()[0] != "Open MPI":
@@ -168,7 +169,7 @@ def to_mpi(t: Datatype) -> MPI.Datatype:
     _running_mpi()
     with ExitStack() as made:
         theirs: MPI.Datatype = _Writer(made).write(t)
-        # A copy, which is ours alone to return. For a named type it is only a second handle.
+        # Return a duplicate, since `made` frees the original. A named type needs only a new handle.
         return type(theirs)(theirs) if theirs.is_predefined else theirs.Dup().Commit()
 
 

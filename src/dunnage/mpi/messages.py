@@ -87,7 +87,7 @@ class Request:
 
 
 def _wait(done: Callable[[], object], comm: Any, peer: int) -> None:
-    """For a rank, or with a negative one for any."""
+    """Wait until `done`, and raise if the peer has ended. A negative peer stands for any rank."""
 
     def ended() -> list[int]:
         if not comm or (peer < 0 and comm.Is_inter()):
@@ -205,7 +205,7 @@ def isend(
 
 
 def _receiver(selections: tuple[object, ...], datarep: str, stream: StreamLike) -> Transfer:
-    """The selections, checked before a message is taken that could not be delivered."""
+    """Check the selections first, so that no message is taken that could not be delivered."""
     transfer = Transfer(selections, check_datarep(datarep))
     transfer.check_writable()
     if stream is not None:
@@ -246,7 +246,7 @@ def recv(
     nbytes = transfer.message.nbytes
     in_place = _in_place(transfer, stream)
     buffer = in_place or host_view(nbytes, transfer.views)
-    # The size is known before a byte is written.
+    # Probe first, so that the message's size is known before any byte is written.
     matches: list[Any] = [None]
 
     def matched() -> bool:
@@ -361,5 +361,5 @@ def sendrecv(
     return status
 
 
-# Within `sendrecv`, the name is an argument's.
+# Within `sendrecv`, an argument shadows the name `recv`.
 _receive = recv
