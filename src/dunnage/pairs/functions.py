@@ -18,11 +18,11 @@ from .tiles.summing import sum_all_pairs
 from .tracing.reach import Reach
 from .tracing.traces import Trace, trace
 
-# The function gets it as it is, so it need not be a number.
+# A constant is passed to the function unchanged, so it need not be a number.
 Constant: TypeAlias = Hashable | Array | Sequence[Any] | Mapping[Any, Any]
 
 _numbers = itertools.count(1)
-# For a framework's graph, which can only hold a number.
+# A framework's graph cannot hold Python objects, so it refers to a kernel by number.
 kernels_numbered: weakref.WeakValueDictionary[int, PairFunction | NearFunction] = (
     weakref.WeakValueDictionary()
 )
@@ -85,7 +85,7 @@ class PairFunction:
     def _trace(
         self, sets: Sequence[SetShapes], constants: Mapping[str, Any]
     ) -> tuple[Trace, Dtype]:
-        """Anew at each call, since the function may read globals, or branch on its constants."""
+        """Trace at every call, since the function may read globals or branch on its constants."""
         traced = trace(
             self._function, sets[0].fields, sets[1].fields if sets[1:] else None, constants
         )
@@ -222,12 +222,12 @@ class NearFunction:
         return traced, _precision(sets, traced)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy finds its own neighbours."""
+        """The neighbour lists are not copied."""
         return PairFunction.within, (PairFunction(self._function), *self._reach)
 
 
 class _DomainFunction(NearFunction):
-    """Ghosts come unshifted, and the kernel takes their nearest images, as in one process."""
+    """A sum over a Domain. Ghosts arrive unshifted, and the kernel takes their nearest images."""
 
     def __init__(self, function: Callable[..., Any], reach: Reach, domain: Domain) -> None:
         super().__init__(function, reach)
@@ -247,7 +247,7 @@ class _DomainFunction(NearFunction):
                 raise TypeError("a sum within a Domain brings its own ghosts")
             own = SetArrays(bodies, "bodies")
             traced, dtype = self._trace([own], constants)
-            # This checks `out`, and the routes need not follow the stream after it.
+            # Check `out` and wait for the stream here, so that the routes below need no stream.
             processor, results = _prepared([own], traced, dtype, stream, out)
             processor.wait()
             own.check_integers(processor)

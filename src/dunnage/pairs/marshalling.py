@@ -69,7 +69,11 @@ def _type_of(dtype: Dtype) -> Type:
 def into_rows(
     k: Kernel, count: Int, words: Words, *, fields: tuple[tuple[Type, Type, int], ...]
 ) -> None:
-    """A field has an old and a new type, and a width. Its words say where it is, and its rows."""
+    """Copy fields into rows, converting their types.
+
+    Each field is given as its old type, its new type and its width. It has five `words`: its
+    address, its two strides, and the address and the pitch of its rows.
+    """
     places = [[words[5 * n + at] for at in range(5)] for n in range(len(fields))]
     for at in k.parallel(count):
         for (old, new, width), (start, step, across, rows, pitch) in zip(
@@ -81,18 +85,18 @@ def into_rows(
                 (k.pointer(rows, new) + n * pitch)[at] = value.to(new)
 
 
-def _is_at_hand(view: View, processor: Processor) -> bool:
+def _can_read_directly(view: View, processor: Processor) -> bool:
     aligned = not any(n % view.dtype.itemsize for n in (view.address, *view.strides))
     return view.gpu is processor.gpu and view.dtype.isnative and aligned
 
 
 def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any = None) -> None:
     """Fill rows from (n,) and (n, c) arrays, or from their entries in `order`."""
-    # Nothing here is planned for a length, since that of particles changes all the time.
+    # Make no plan for a particular length, since the number of particles changes all the time.
     by_length: dict[int, list[tuple[Rows, View]]] = {}
     for rows, array in fields:
         view = view_of(array)
-        if order is not None or not _is_at_hand(view, processor):
+        if order is not None or not _can_read_directly(view, processor):
             source = array if order is None else take(array, order, 0)
             near = empty(
                 (rows.count, *array.shape[1:]), array.dtype.newbyteorder("="), processor.device
@@ -104,7 +108,7 @@ def move_in(processor: Processor, fields: Sequence[tuple[Rows, Any]], order: Any
         words = [n for r, v in own for n in (v.address, *(*v.strides, 0)[:2], r.address, r.pitch)]
         types = tuple([(_type_of(v.dtype), real_type(r.dtype), r.rows) for r, v in own])
         task = processor.loop(into_rows, count, count, words=words, fields=types)
-        # The processor is already behind the arrays' work.
+        # The processor's stream already waits for the work that wrote the arrays.
         processor.run([task], own)
 
 
@@ -121,7 +125,10 @@ def finish(
     real: Type,
     rows: int,
 ) -> None:
-    """Two factors, since their product may be no float64. The alarm tells of what is not finite."""
+    """Scale the totals into `out`, and set `alarm` if a result is not finite.
+
+    The scale is given as two factors, since their product may overflow or underflow a float64.
+    """
     for at in k.parallel(count):
         for row in range(rows):
             value = ((totals.of(f64) + row * pitch)[at] * factor * more).to(real)

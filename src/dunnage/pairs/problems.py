@@ -1,7 +1,7 @@
 """A traced sum as a function of one matrix, with its derivatives, for frameworks to call.
 
-The matrix has a row for each target, and then one for each source or ghost. A problem is a text
-of our own words and numbers, which a graph can hold.
+The matrix has a row for each target, and then one for each source or ghost. A problem is the traced
+sum as a JSON string, so that a framework's graph can hold it.
 """
 
 import json
@@ -35,7 +35,7 @@ def _tuples(value: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _read(problem: str) -> tuple[Program, Sequence[float], Any, Sequence[Sequence[int]]]:
-    """The last part has each set's columns of wide integers."""
+    """The program, its constants, its reach, and each set's columns that hold wide integers."""
     (nodes, forward, backward, *rest), constants, reach, *integers = _tuples(json.loads(problem))
     terms = (tuple(Signed(*term) for term in side) for side in (forward, backward))
     return Program(nodes, next(terms), next(terms), *rest), constants, reach, integers
@@ -54,7 +54,10 @@ def _gradient(
 
 
 def _neighbours(number: int, *reach: Any) -> Neighbours:
-    """The kernel may be gone, or from another process whose graph was stored."""
+    """The kernel's cached neighbour lists, or else new ones.
+
+    The kernel may have been freed, or the graph may have been saved by another process.
+    """
     kernel = kernels_numbered.get(number)
     if isinstance(kernel, NearFunction) and kernel._reach == reach:
         return kernel._neighbours
@@ -62,10 +65,11 @@ def _neighbours(number: int, *reach: Any) -> Neighbours:
 
 
 def solve(problem: str, mode: int, count: int, arrays: Sequence[View], stream: int | None) -> None:
-    """Fill the last of some matrices, which is dense, on a GPU in order with a stream.
+    """Compute a sum or its derivative into the last of `arrays`, which must be dense.
 
-    The first has the bodies, of which `count` are targets. For a TANGENT the second has theirs,
-    and for a GRADIENT it has the weights of the sums.
+    The first array holds the bodies, of which the first `count` are targets. For a TANGENT the
+    second holds their tangents, and for a GRADIENT the weights of the sums. On a GPU, the work is
+    queued on `stream`.
     """
     (program, constants, reach, integers), (x, *others, out) = _read(problem), arrays
     processor, (total, numbers) = Processor(x.gpu, (), stream), x.shape
@@ -114,7 +118,11 @@ def _check_integers(
 
 
 def _rows_of(processor: Processor, matrices: Sequence[View], marked: bool, dtype: Dtype) -> Rows:
-    """The matrices' columns, and any mark for the bodies that the last has a row for."""
+    """The matrices' columns as rows.
+
+    If `marked`, one more row holds 1 for the bodies that the last matrix covers, and 0 for the
+    rest.
+    """
     widths, total = [matrix.shape[1] for matrix in matrices], matrices[0].shape[0]
     rows = new_rows(processor, sum(widths) + marked, total, dtype)
     starts = np.cumsum([0, *widths]).tolist()

@@ -1,6 +1,6 @@
 """From a framework's fields to the one matrix of a problem, and from its sums to the results.
 
-torch.compile traces all but `recipe_for`, whose result it takes for a constant.
+torch.compile traces everything here except `recipe_for`, whose result it treats as a constant.
 """
 
 import json
@@ -17,7 +17,8 @@ from .tracing.traces import TensorConstant
 
 # For each field or variable constant: its name, its shape without the bodies' axis, and its type.
 Forms = Sequence[tuple[str, tuple[int, ...], Any]]
-# Whether a constant fills some columns; its name, a field's, or None for zeros; and how many.
+# A group of the matrix's columns: whether it holds a constant, the name of that constant or of the
+# field (None for zeros), and its width.
 Columns = tuple[bool, str | None, int]
 
 

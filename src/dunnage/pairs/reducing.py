@@ -1,4 +1,4 @@
-"""A few integers from a look at all bodies, combined within each block and then on the host."""
+"""Reducing all bodies to a few integers, first within each block and then on the host."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +27,10 @@ def report(
 
 
 class Reduction:
-    """A kernel over `count` bodies. It takes `found` first, and reports `findings` integers."""
+    """Runs a kernel over `count` bodies.
+
+    The kernel's first argument is `found`, into which each block reports `findings` integers.
+    """
 
     def __init__(
         self,

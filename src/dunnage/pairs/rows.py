@@ -7,7 +7,7 @@ import numpy as np
 from ..kernel import Processor, Type, f32, f64
 from ..memory import Dtype, View, device_view, host_view, wrap
 
-# The CPU's vectors may start at a row's last number.
+# Padding, since a CPU's vector load may start at a row's last number.
 _SLACK = 32
 WAITING = "a sum over pairs, which waits for its result"
 
@@ -17,7 +17,7 @@ def real_type(dtype: Dtype) -> Type:
 
 
 class Rows(NamedTuple):
-    """Rows of `count` numbers, `pitch` apart, in memory that `whole` keeps."""
+    """Rows of `count` numbers, `pitch` apart. `whole` keeps their memory alive."""
 
     whole: View
     address: int
@@ -48,7 +48,7 @@ def array_of(view: View) -> Any:
 
 
 def new_rows(processor: Processor, rows: int, count: int, dtype: Any) -> Rows:
-    # An odd number of lines, so that rows do not share the sets of a cache.
+    # The pitch is an odd multiple of _SLACK, so that rows fall into different cache sets.
     dtype, pitch = np.dtype(dtype), (-(-count // _SLACK) + 1 | 1) * _SLACK
     nbytes = max(rows, 1) * pitch * dtype.itemsize
     whole = (

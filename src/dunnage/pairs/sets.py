@@ -28,12 +28,12 @@ class BodiesLike(Protocol):
     def velocity(self) -> Array | ArrayLike: ...
 
 
-# The array is one of records.
+# An Array here must hold records.
 BodySet: TypeAlias = Mapping[str, Array | ArrayLike] | BodiesLike | Array
 
 
 def fields_in(given: Any) -> Any:
-    """A mapping of arrays, for one and for anything with the attributes of Bodies."""
+    """The fields of a Bodies-like object as a mapping. Anything else is returned unchanged."""
     if not isinstance(given, Mapping) and all(hasattr(given, name) for name in BODY_FIELDS):
         return (
             given
@@ -65,7 +65,7 @@ class SetShapes:
         return shape[1] if len(shape) == 2 else None
 
     def follow(self, bodies: "SetShapes") -> None:
-        """For ghosts, whose fields get the rows of the bodies'. Those of targets alone may lack."""
+        """Give ghosts the same rows as `bodies`. They may lack the fields that only targets use."""
         for key, place in bodies.fields.used.items():
             if key not in self.forms and key in bodies.fields.of_sources:
                 raise ValueError(

@@ -1,8 +1,9 @@
-"""A grid of cells, each at least as wide as the reach, whose contents lie in a table of buckets.
+"""A grid of cells that are at least as wide as the cutoff plus the skin, stored as a hash table.
 
 The table has about as many buckets as there are bodies, however large the box is. The cells of a
-row along the first axis have consecutive buckets. Rows follow one another if all fit, and else are
-hashed. Each body has its row's tag, since two neighbouring rows may share buckets.
+row along the first axis have consecutive buckets. If the whole grid fits, the rows follow one
+another; otherwise each row's start is hashed. Two neighbouring rows may then share buckets, so each
+body carries a tag that says which row it is in.
 """
 
 import math
@@ -11,9 +12,10 @@ from typing import NamedTuple
 
 from ...kernel import Kernel, Pointer, Type, Value, f64, i32, i64, u64, words_of
 
-# Up to _FARTHEST cells out, rounding cannot then put bodies within reach two cells apart.
+# Cells are made a little wider, so that rounding cannot put two neighbours two cells apart. That
+# holds up to _FARTHEST cells from the origin.
 MARGIN, _FARTHEST = 1 + 2.0**-10, 2.0**41
-# An open axis is a ring too, of so many cells.
+# An open axis wraps around too, after _OPEN_CELLS cells.
 _OPEN_CELLS, _MOST_CELLS = 1 << 31, 1 << 30
 _TAG_BITS = 6
 _HASHES = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)
@@ -29,7 +31,7 @@ class CellLayout(NamedTuple):
 
 
 class CellGrid:
-    """For `count` bodies, which along open axes lie within these `extents` of one another."""
+    """A grid for `count` bodies. `extents` is how far they spread along each open axis."""
 
     def __init__(
         self, reach: float, box: Sequence[float | None], extents: Sequence[float], count: int
@@ -53,7 +55,7 @@ class CellGrid:
 
 def _cells_in(length: float, size: float) -> int:
     cells = max(1, int(min(length / size, _MOST_CELLS)))
-    # Across the seam, neighbouring cells would otherwise have one tag, or one bucket.
+    # Otherwise the cells on either side of the periodic boundary could share a tag or a bucket.
     while cells > 3 and cells % (1 << _TAG_BITS) in (1, 2):
         cells -= 1
     return cells
@@ -69,7 +71,7 @@ class CellRun(NamedTuple):
 
 
 class Cells:
-    """A grid, within a kernel."""
+    """A CellGrid as a kernel sees it."""
 
     def __init__(self, k: Kernel, words: Pointer, layout: CellLayout) -> None:
         self._k, self.layout = k, layout
@@ -111,13 +113,13 @@ class Cells:
     def bucket(self, row: Value, number: Value) -> Value:
         return (row + number) & ((1 << self._bits) - 1)
 
-    def _beside(self, cell: Sequence[Value], axis: int) -> tuple[Value, Value]:
+    def _cells_around(self, cell: Sequence[Value], axis: int) -> tuple[Value, Value]:
         """The cells to visit along an axis, before they are wrapped."""
         n = self._counts[axis]
         first = (n < 3).select(0, cell[axis] - 1)
         return first, first + n.minimum(3)
 
-    def _round(self, number: Value, axis: int, real: Type) -> tuple[Value, Value]:
+    def _wrap_cell(self, number: Value, axis: int, real: Type) -> tuple[Value, Value]:
         turns = (number < 0).to(i64) - (number >= self._counts[axis]).to(i64)
         return number + turns * self._counts[axis], (turns.to(f64) * self.lengths[axis]).to(real)
 
@@ -127,18 +129,21 @@ class Cells:
         if not axis:
             yield []
             return
-        for number in self._k.range(*self._beside(cell, axis)):
+        for number in self._k.range(*self._cells_around(cell, axis)):
             for lower in self._rows(cell, axis - 1, real):
-                yield [*lower, self._round(number, axis, real)]
+                yield [*lower, self._wrap_cell(number, axis, real)]
 
     def runs(self, starts: Pointer, wrapped: Sequence[Value]) -> Iterator[CellRun]:
         """A loop over the bodies in a position's cell and in those around it."""
         k, cell, real = self._k, self.cell(wrapped), wrapped[0].type
         for places in self._rows(cell, len(cell) - 1, real):
-            (row, tag), (first, stop) = self.row([n for n, _ in places]), self._beside(cell, 0)
+            (row, tag), (first, stop) = (
+                self.row([n for n, _ in places]),
+                self._cells_around(cell, 0),
+            )
             at = k.variable(first)
             with k.loop() as loop:
-                number, shift = self._round(at.value, 0, real)
+                number, shift = self._wrap_cell(at.value, 0, real)
                 bucket = self.bucket(row, number)
                 room = (self._counts[0] - number).minimum((1 << self._bits) - bucket)
                 cells, shifts = room.minimum(stop - at.value), [shift, *(s for _, s in places)]

@@ -1,7 +1,8 @@
 """The kernels that sum over neighbours.
 
-Sorted bodies are records, so that a neighbour is one load. Each target has one thread, and on the
-CPU its neighbours fill the lanes. So all additions have a fixed order.
+The sorted bodies are stored as records, so that one load fetches several of a neighbour's numbers.
+Each target is summed by one thread, which on the CPU takes a vector of neighbours at a time. All
+additions therefore have a fixed order.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,11 @@ def arrange(
     numbers: int,
     layout: CellLayout,
 ) -> None:
-    """Make the records. Raise the alarm if a body is over `leeway` from where it was listed."""
+    """Gather the bodies into records, in sorted order.
+
+    `alarm` is set if a body has moved more than `leeway` since the lists were built. A negative
+    `leeway` skips that check.
+    """
     cells, length = Cells(k, words, layout), record_length(numbers)
     for at in k.parallel(count):
         body = rows.of(real) + order.of(i32)[at]
@@ -55,7 +60,7 @@ def arrange(
 
 
 def _loaded(records: Sequence[Pointer], numbers: int) -> list[Value]:
-    """Each number of some records, with a lane for each record."""
+    """Load some records and transpose them: one vector for each number, with a lane per record."""
     real, lanes, values = records[0].type, len(records), list[Value]()
     for first in range(0, numbers, _QUAD):
         parts = [(record + first).load(real.vector(_QUAD), 16) for record in records]
@@ -94,9 +99,10 @@ def sum_neighbours(
     layout: CellLayout,
     crowded: bool,
 ) -> None:
-    """The words are the grid's, each result's address, and the constants.
+    """Sum over each target's neighbours.
 
-    If it is `crowded`, some targets have no list.
+    `words` holds the grid, then the address of each result, then the constants. With `crowded`,
+    some targets have too many neighbours for a list, and search the cells instead.
     """
     real, lanes, cells = type.scalar, type.lanes, Cells(k, words, layout)
     records, numbers = records.of(real), program.target_rows
@@ -126,7 +132,7 @@ def sum_neighbours(
                     add(loaded([first[n]]), first[n] != itself)
             else:
                 others = list(map(first.load(i32.vector(GPU_AHEAD), 16).lane, range(GPU_AHEAD)))
-                # All loads come first, so that they are under way together.
+                # Issue all the loads first, so that their latencies overlap.
                 for other, source in [(other, loaded([other])) for other in others]:
                     add(source, other != itself)
 

@@ -1,8 +1,8 @@
 """Neighbour lists: for each sorted target, the sorted bodies that were within reach of it.
 
-All lists have room for `width` entries, and are filled up with the target's own number. On a GPU
-those of a warp are interleaved, 16 bytes at a time.
-A target with far more neighbours than most has no list.
+Each list has room for `width` entries, and is padded with the target's own index. On a GPU, the
+lists of a warp are interleaved 16 bytes at a time. A target with far more neighbours than average
+has no list.
 """
 
 from functools import cache
@@ -40,7 +40,7 @@ _LEAST_LIMIT, _MOST_LIMIT = 64, 1024
 
 
 def list_of(k: Kernel, lists: Pointer, target: Value, width: Value) -> tuple[Pointer, int]:
-    """A target's first entry, and by how much to multiply the place of a later group of them."""
+    """The address of a target's list, and the stride by which to multiply an entry's index."""
     if k.threads == 1:
         return lists.of(i32) + target * (width + SPARE), 1
     return lists.of(i32) + (target & -WARP) * (width + SPARE) + target % WARP * GPU_AHEAD, WARP
@@ -48,7 +48,7 @@ def list_of(k: Kernel, lists: Pointer, target: Value, width: Value) -> tuple[Poi
 
 @cache
 def _lanes_set() -> NDArray[Any]:
-    """For each mask, the numbers of its lanes, first to last."""
+    """For each mask, the indices of the lanes that are set, in rising order."""
     unset = 1 - (np.arange(1 << _LANES)[:, None] >> np.arange(_LANES) & 1)
     return np.argsort(unset, 1, kind="stable").astype(np.uint8)
 
@@ -84,7 +84,7 @@ def search(
     for target in k.parallel(count):
         found, (entries, stride) = k.variable(0, i32), list_of(k, lists, target, width)
         own, place = target.to(i32), [row[target] for row in rows]
-        # On a GPU, entries gather here, since each thread's store is a transaction of its own.
+        # A GPU stores four entries at once, since each thread's store is a separate transaction.
         group = k.variable(own.repeated(GPU_AHEAD))
         with k.when(order.of(i32)[target] < targets.to(i32)):
             for run in cells.runs(starts.of(i32), place):
@@ -115,7 +115,7 @@ def search(
 
 
 def measure(k: Kernel, found: Pointer, counts: Pointer, count: Int) -> None:
-    """Each block's sum of the counts, and then each one's largest."""
+    """Report the sum of the counts in each block, followed by the largest count in each block."""
     total, most = k.variable(0), k.variable(0)
     for at in k.parallel(count):
         own = counts.of(i32)[at].minimum(_MOST_LIMIT + 1).to(i64)
@@ -125,9 +125,9 @@ def measure(k: Kernel, found: Pointer, counts: Pointer, count: Int) -> None:
 
 
 class Lists:
-    """Only targets with up to `limit` neighbours have theirs listed.
+    """The neighbour lists. A target with more than `limit` neighbours has none.
 
-    `width` is a guess. Nothing but the time depends on it.
+    `width` is a first guess at the longest list. If it is too small, the search runs again.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class Lists:
         self.limit = min(max(4 * int(total.sum()) // targets, _LEAST_LIMIT), _MOST_LIMIT)
         needed = min(int(most.max()), self.limit)
         self.crowded = int(most.max()) > self.limit
-        # While the width stays, so does the size of the memory, which a pool can then give again.
+        # Keep the width if it is close enough, so that the pool can reuse the same allocation.
         self.next_width = (
             width if needed <= width <= 2 * needed + 8 else (needed + needed // 8 + 4) & -4
         )

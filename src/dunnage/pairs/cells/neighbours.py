@@ -21,11 +21,11 @@ MOST_BODIES = 1 << 30
 
 
 class Neighbours:
-    """Calls take turns. On a GPU, each leaves its last kernel queued."""
+    """Cached neighbour lists. Calls hold a lock, and on a GPU leave their last kernel queued."""
 
     def __init__(self, reach: Reach) -> None:
         self.reach, self._lock = reach, threading.Lock()
-        # By whether all bodies are targets, as for a gradient they are.
+        # Keyed by whether all bodies are targets, which they are for a gradient.
         self._kept: dict[bool, tuple[object, Lists]] = {}
         self._width = 0
 
@@ -37,7 +37,10 @@ class Neighbours:
         bodies: Rows,
         outs: Sequence[View],
     ) -> None:
-        """Fill dense arrays with the sums of the first bodies. Positions are the first rows."""
+        """Fill the dense arrays `outs` with the sums of the first bodies, which are the targets.
+
+        The first rows of `bodies` are the positions.
+        """
         targets = outs[0].shape[0]
         if bodies.count > MOST_BODIES:
             raise ValueError(f"within takes {MOST_BODIES:,} bodies at most, not {bodies.count:,}")
@@ -83,7 +86,7 @@ class Neighbours:
         lists: Lists,
         fresh: bool,
     ) -> bool:
-        """Gives False, and no results, if the lists may lack a pair."""
+        """Run the sum. Returns False, with nothing written, if the lists have gone stale."""
         count, real, listed = bodies.count, real_type(bodies.dtype), lists.bodies
         length = kernels.record_length(bodies.rows)
         # A vector may start at the last record.
@@ -117,7 +120,7 @@ class Neighbours:
             widths=tuple(out.shape[1] if len(out.shape) > 1 else 1 for out in outs),
             layout=listed.grid.layout,
         )
-        # Lists are then whole, for any stream that comes next.
+        # After this wait the lists are complete, so the next call may use them on any stream.
         processor.wait()
         if whole := not lists.alarm[0]:
             processor.run([summing], keep)

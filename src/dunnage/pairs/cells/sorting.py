@@ -1,4 +1,4 @@
-"""Sorting bodies into their buckets. Within one they keep their order, so all sums do."""
+"""Sorting bodies into their buckets. The sort is stable, which fixes the order of every sum."""
 
 import math
 
@@ -13,21 +13,21 @@ _CHUNK = 32
 _MAGNITUDE = (1 << 63) - 1
 
 
-def _in_order(bits: Value) -> Value:
-    """A float's bits as an integer that compares as the float does, and back."""
+def _sortable(bits: Value) -> Value:
+    """Turn a float's bits into an integer that sorts as the float does. This is its own inverse."""
     return bits ^ ((bits >> 63) & _MAGNITUDE)
 
 
 def bound(
     k: Kernel, found: Pointer, rows: Pointer, pitch: Int, count: Int, *, real: Type, axes: int
 ) -> None:
-    """The largest of each coordinate and of its negative. Infinity stands for NaN too."""
+    """Report the maximum of each coordinate and of its negative. A NaN counts as infinity."""
     best = [k.variable(-_MAGNITUDE) for _ in range(2 * axes)]
     for at in k.parallel(count):
         for n, most in enumerate(best):
             x = (rows.of(real) + n // 2 * pitch)[at].to(f64)
             x = (x == x).select(-x if n % 2 else x, math.inf)
-            most.value = most.value.maximum(_in_order(x.bits_as(i64)))
+            most.value = most.value.maximum(_sortable(x.bits_as(i64)))
     report(k, found, best, Value.maximum)
 
 
@@ -80,7 +80,7 @@ def add_chunks(k: Kernel, values: Pointer, count: Int, sums: Pointer) -> None:
 
 
 def scan_chunks(k: Kernel, values: Pointer, count: Int, before: Pointer) -> None:
-    """Replace each value by the sum of the earlier ones. `before` has that for the chunks."""
+    """An exclusive prefix sum in place. `before` holds the same for the chunks' totals."""
     for chunk in k.parallel((count + _CHUNK - 1) // _CHUNK):
         total = k.variable((chunk > 0).select(before.of(i32)[chunk], 0))
         for at in k.range(chunk * _CHUNK, ((chunk + 1) * _CHUNK).minimum(count)):
@@ -112,7 +112,10 @@ def settle(
     real: Type,
     layout: CellLayout,
 ) -> None:
-    """The members came in any order, so each counts those that belong before it."""
+    """Put each body in its sorted place.
+
+    A bucket's members arrived in any order, so each body counts those with a lower index.
+    """
     cells = Cells(k, words, layout)
     for at in k.parallel(count):
         ends = starts.of(i32) + buckets.of(i32)[at]
@@ -127,7 +130,7 @@ def settle(
 
 
 class SortedBodies:
-    """Bodies by bucket: each one's number, its tag, and where it lay, wrapped into the box."""
+    """The bodies sorted by bucket: each one's index, tag and position, wrapped into the box."""
 
     def __init__(self, processor: Processor, positions: Rows, grid: CellGrid) -> None:
         count, loop = positions.count, processor.loop

@@ -1,10 +1,11 @@
-"""The kernels that sum over pairs.
+"""The kernels that sum over all pairs.
 
-A set is rows of numbers, one row for each component of a field. Partial sums go into layers, each
-of which one task writes at a time, so all additions have a fixed order, and need no atomics.
+A set of bodies is stored as rows, one for each component of a field. Partial sums go into buffers
+called layers. Only one task at a time writes to a part of a layer, so all additions have a fixed
+order and need no atomics.
 
-Within one set the bodies are cut into tiles, and in round r tile n meets tile n + r. A launch runs
-as many rounds as there are pairs of layers: one for each side of the meeting.
+Within one set the bodies are cut into tiles, and in round r tile n is paired with tile n + r. Each
+round of a launch has two layers, one for each tile of a pair.
 """
 
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ def _layer(sums: Pointer, number: Value, pitch: Value, program: Program) -> _Row
     return _Rows(sums + number * len(program.forward) * pitch, pitch, len(program.forward))
 
 
-def _passing(
+def _each_source(
     k: Kernel, rows: _Rows, start: Value, stop: Value, real: Type
 ) -> Iterator[list[Value]]:
     """A loop over sources. A warp fetches them together, a tile at a time."""
@@ -57,7 +58,7 @@ def _passing(
         for at in k.range(start, stop):
             yield rows.load(at, real)
         return
-    ring = _Ring(k, real, rows.rows)
+    ring = _WarpBuffer(k, real, rows.rows)
     for first in k.range(start, stop, WARP):
         k.barrier()
         ring.store(k.thread, rows.load((first + k.thread.to(i64)).minimum(stop - 1), real))
@@ -86,7 +87,7 @@ def one_way(
     type: Type,
     held: int,
 ) -> None:
-    """Each thread holds some targets, or vectors of them, while a span of sources passes by."""
+    """Each thread keeps `held` targets, or vectors of them, and loops over a span of sources."""
     real, layer = type.scalar, k.block.to(i64) // tiles
     own = _Rows(targets.of(real), target_pitch, program.target_rows)
     others = _Rows(sources.of(real), source_pitch, program.source_rows)
@@ -96,7 +97,7 @@ def one_way(
         places = [group + k.thread.to(i64) + n * step for n in range(held)]
         mine = [own.load(place.minimum(count - 1), type) for place in places]
         totals = [_zeros(k, out.rows, type) for _ in places]
-        for source in _passing(k, others, low, (low + span).minimum(stop), real):
+        for source in _each_source(k, others, low, (low + span).minimum(stop), real):
             for target, row in zip(mine, totals, strict=True):
                 pair = Pair(k, program, type, constants, target, source)
                 for total, term in zip(row, program.forward, strict=True):
@@ -105,8 +106,8 @@ def one_way(
             out.add(place, [total.value for total in row], start == 0)
 
 
-class _Meeting:
-    """The two tiles of one task."""
+class _TilePair:
+    """The two tiles of one task, called near and far, and the layers for their sums."""
 
     def __init__(
         self,
@@ -126,12 +127,12 @@ class _Meeting:
             _layer(sums, 2 * layer + n, pitch, program) for n in (0, 1)
         )
         self.diagonal, self.fresh = turn == 0, first_round == 0
-        # Half way round, each pair of tiles comes up twice.
+        # In the round that goes half way round, each pair of tiles comes up twice. Do it once.
         self.happens = (2 * turn < tiles) | ((2 * turn == tiles) & (number < turn))
         self.ragged = self.diagonal | (self.near.maximum(self.far) + tile > count)
 
 
-def _meet(
+def _add_pair(
     pair: Pair, program: Program, near: list[Variable], far: list[Variable], only_if: Value | None
 ) -> None:
     for total, term in zip(near + far, program.forward + program.backward, strict=True):
@@ -154,20 +155,21 @@ def mutual_on_cpu(
     type: Type,
     held: int,
 ) -> None:
-    """A few bodies of the near tile meet the far tile, a vector at a time."""
+    """Take a few bodies of the near tile at a time, and loop over the far tile in vectors."""
     real = type.scalar
     rows, constants = (
         _Rows(bodies.of(real), body_pitch, program.target_rows),
         program.constants(words, real),
     )
-    m = _Meeting(k, count, sums.of(real), pitch, tiles, tile, first_round, program)
+    m = _TilePair(k, count, sums.of(real), pitch, tiles, tile, first_round, program)
     with k.when(m.fresh):
         for at in k.range(0, tile, type.lanes):
             for layer, start in ((m.near_sums, m.near), (m.far_sums, m.far)):
                 layer.store(start + at, [k.constant(0, type)] * layer.rows)
     k.leave_if(~m.happens)
     far_count = (count - m.far).minimum(tile)
-    # In the layer, the prefetcher would fight over the next tile with the core that has that one.
+    # Sum into a private copy. In the shared layer, the prefetcher would take cache lines from the
+    # core that works on the next tile.
     span = CPU_TILE + type.lanes
     private = _Rows(k.shared(real, m.far_sums.rows * span), k.constant(span), m.far_sums.rows)
     for at in k.range(0, tile, type.lanes):
@@ -185,7 +187,7 @@ def mutual_on_cpu(
                     )
                     counts = (numbers > after.to(i32)) & (numbers < far_count.to(i32))
                     pair = Pair(k, program, type, constants, target, far)
-                    _meet(pair, program, row, theirs, counts if ragged else None)
+                    _add_pair(pair, program, row, theirs, counts if ragged else None)
                 private.store(at, [total.value for total in theirs])
             for n, row in enumerate(totals):
                 m.near_sums.add(m.near + group + n, [total.value.sum_lanes() for total in row])
@@ -193,7 +195,7 @@ def mutual_on_cpu(
         m.far_sums.store(m.far + at, private.load(at, type))
 
 
-class _Ring:
+class _WarpBuffer:
     """Some numbers for each lane of a warp in shared memory, moved 16 bytes at a time."""
 
     def __init__(self, k: Kernel, real: Type, rows: int) -> None:
@@ -229,19 +231,19 @@ def mutual_on_gpu(
     type: Type,
     held: int,
 ) -> None:
-    """A warp holds the near tile in registers. The far one's bodies and sums go round its lanes."""
+    """A warp holds the near tile in registers. The far tile's bodies and sums visit each lane."""
     rows, constants = (
         _Rows(bodies.of(type), body_pitch, program.target_rows),
         program.constants(words, type),
     )
-    m = _Meeting(k, count, sums.of(type), pitch, tiles, tile, first_round, program)
+    m = _TilePair(k, count, sums.of(type), pitch, tiles, tile, first_round, program)
     k.leave_if(~m.happens & ~m.fresh)
     lane, outputs = k.thread.to(i32), m.near_sums.rows
     near_count, far_count = ((count - start).minimum(tile).to(i32) for start in (m.near, m.far))
     places = [m.near + (lane + n * WARP).to(i64) for n in range(held)]
     near = [rows.load(place.minimum(count - 1), type) for place in places]
     totals = [_zeros(k, outputs, type) for _ in places]
-    far_ring, sum_ring = _Ring(k, type, rows.rows), _Ring(k, type, outputs)
+    far_ring, sum_ring = _WarpBuffer(k, type, rows.rows), _WarpBuffer(k, type, outputs)
     for chunk in k.range(k.constant(0, i32), held * WARP, WARP):
         place = m.far + (chunk + lane).to(i64)
         far_ring.store(lane, rows.load(place.minimum(count - 1), type))
@@ -254,7 +256,7 @@ def mutual_on_gpu(
                 far, theirs = far_ring.load(slot), list(map(k.variable, sum_ring.load(slot)))
                 for n, (target, row) in enumerate(zip(near, totals, strict=True)):
                     if not ragged:
-                        _meet(
+                        _add_pair(
                             Pair(k, program, type, constants, target, far),
                             program,
                             row,
@@ -269,7 +271,7 @@ def mutual_on_gpu(
                             & (other < far_count)
                             & (~m.diagonal | (mine < other))
                         )
-                        _meet(
+                        _add_pair(
                             Pair(k, program, type, constants, target, far),
                             program,
                             row,
@@ -296,7 +298,7 @@ def collect(
     type: Type,
     outputs: int,
 ) -> None:
-    """Add the layers up in float64, onto the totals or in their place."""
+    """Sum the layers in float64, and add that to the totals. With `fresh`, overwrite them."""
     wide, ahead = f64.vector(type.lanes), 8 if type.lanes == 1 else 1
     vectors = (count + type.lanes - 1) // type.lanes
     for n in k.parallel(outputs * vectors):

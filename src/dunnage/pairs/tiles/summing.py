@@ -19,13 +19,14 @@ from .kernels import CPU_TILE, WARP
 # Tasks in a launch: enough to keep all cores, or all of a large GPU, evenly busy.
 _CPU_TASKS, _GPU_TASKS = 128, 8192
 _MOST_LAYERS, _CPU_PAIRS = 256, 1 << 29
-# No float32 sum is longer than this before it joins its layer.
+# The bounds on the sources that a task sums before it adds to its layer. The upper one limits the
+# rounding error in float32.
 _LEAST_SPAN, _MOST_SPAN = 32, 2048
 _MOST_INSTRUCTIONS = 1000
 
 
 class Summing:
-    """The steps that add up pairs into rows of float64 totals. It holds their memory."""
+    """Builds the tasks that sum pairs into rows of float64 totals, and keeps their memory alive."""
 
     def __init__(self, processor: Processor, constants: Sequence[float]) -> None:
         self._processor, self._on_gpu = processor, processor.gpu is not None
@@ -35,7 +36,7 @@ class Summing:
         self._kept: list[Rows] = []
 
     def _shape(self, program: Program, targets: Rows, mutual: bool) -> tuple[Type, int]:
-        """What a thread computes at once, and how many targets it holds in its registers."""
+        """The scalar or vector type that a thread computes in, and how many targets it holds."""
         real, numbers = real_type(targets.dtype), program.target_rows + len(program.forward)
         if self._on_gpu:
             room = 256 // (numbers * real.size)
@@ -64,7 +65,7 @@ class Summing:
         self._kept += [totals, sums]
 
     def mutual(self, program: Program, bodies: Rows, totals: Rows) -> None:
-        """Set the totals to the sums over each pair within a set, which is visited once."""
+        """Set the totals to the sums over all pairs within one set. Each pair is computed once."""
         (type, held), count = self._shape(program, bodies, True), bodies.count
         if not count:
             return
@@ -97,14 +98,14 @@ class Summing:
     def one_way(
         self, program: Program, targets: Rows, sources: Rows, totals: Rows, *, fresh: bool
     ) -> None:
-        """Add the sums over some sources to the totals of other targets, or set `fresh` totals."""
+        """Add each target's sum over the sources to its totals. With `fresh`, overwrite them."""
         if not targets.count or not (sources.count or fresh):
             return
         (type, held), count = self._shape(program, targets, False), targets.count
         tile = WARP * held if self._on_gpu else 256
         tiles = -(-count // tile)
         layers = max(1, min(self._tasks // tiles, _MOST_LAYERS, sources.count // _LEAST_SPAN))
-        # Ctrl-C comes between launches, so the CPU's are short.
+        # Ctrl-C is only noticed between launches, so keep the CPU's launches short.
         brief = _MOST_SPAN if self._on_gpu else max(_LEAST_SPAN, _CPU_PAIRS // (count * layers))
         launches = max(1, -(-sources.count // (layers * min(brief, _MOST_SPAN))))
         span = max(1, -(-sources.count // (layers * launches)))
@@ -145,7 +146,7 @@ def sum_all_pairs(
     sets: Sequence[Rows],
     outs: Sequence[View],
 ) -> None:
-    """Queue the sums of some targets into dense arrays: over any sources, or else each other."""
+    """Queue the sums of `sets[0]` into `outs`, over `sets[1]` or else over each other."""
     summing, (unheeded, alarm), row = Summing(processor, constants), processor.mailbox(1), 0
     totals = new_rows(processor, len(program.forward), sets[0].count, np.float64)
     if len(sets) == 1:

@@ -11,7 +11,7 @@ _MOST_NODES = 50_000
 
 
 class _Writer:
-    """A new program, made of uses of an old one."""
+    """Builds a new program that calls an old one inline."""
 
     def __init__(self, program: Program, constants: Sequence[float], rows: tuple[int, int]) -> None:
         if max(rows) > 2 * MOST_NUMBERS:
@@ -31,7 +31,7 @@ class _Writer:
         self._condition: Scalar | None = None
 
     def use(self, target: Sequence[Scalar], source: Sequence[Scalar]) -> list[Scalar]:
-        """The old program's results. The first use decides which pairs count."""
+        """Inline the old program, and return its results. The first use sets the cutoff test."""
         graph, values = self.graph, list[Scalar]()
         given = {
             "constant": list(map(graph.scalar, self._constants)),
@@ -62,7 +62,7 @@ class _Writer:
 def tangent_program(
     program: Program, constants: Sequence[float], rows: int
 ) -> tuple[Program, list[float]]:
-    """For bodies that have `rows` numbers, and then the tangents of those."""
+    """The forward derivative, for bodies whose `rows` numbers are followed by their tangents."""
     writer = _Writer(program, constants, (2 * rows, 2 * rows))
 
     def terms(*bodies: list[Scalar]) -> list[Any]:
@@ -75,10 +75,11 @@ def tangent_program(
 def gradient_program(
     program: Program, constants: Sequence[float], rows: int, roles: tuple[bool, bool], marked: bool
 ) -> tuple[Program, list[float]]:
-    """The gradient for each body's `rows` numbers, from its `roles`: as a target, and as a source.
+    """The gradient with respect to each body's `rows` numbers.
 
-    A body in whose role it is a target has its results' weights after those numbers. Where all
-    are `marked`, one more number says whether it is one.
+    `roles` says whether the body acts as a target, and whether as a source. A target's numbers are
+    followed by the weights of its results. If `marked`, every body has one more number, which says
+    whether it is a target.
     """
     weighted = rows + len(program.forward)
     writer = _Writer(

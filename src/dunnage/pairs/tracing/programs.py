@@ -24,7 +24,7 @@ _NAMES = {
     "abs": "absolute",
 }
 _OWN: dict[str, Callable[..., Value]] = {
-    # Not a plain negation: a - b with its sign outside must be +0 where the two are equal.
+    # Not -x: a - b may be stored as the negation of b - a, and must be +0 where the two are equal.
     "neg": lambda x: 0 - x,
     "images": elementary.rounded_product,
     "where": Value.select,
@@ -33,15 +33,19 @@ _COSTS = {"**": 200, **dict.fromkeys(("exp", "log", "sin", "cos", "//", "%"), 25
 
 
 class Program(NamedTuple):
-    """The nodes, and those to add to the target's sums and, within one set, to the source's."""
+    """A traced pair function.
+
+    `forward` lists the nodes to add to the target's sums. For a sum within one set, `backward`
+    lists those to add to the source's.
+    """
 
     nodes: tuple[Node, ...]
     forward: tuple[Signed, ...]
     backward: tuple[Signed, ...]
-    # How many numbers a target has, and a source.
+    # How many numbers a target has, and how many a source has.
     target_rows: int
     source_rows: int
-    # Within a cutoff: the node that says whether a pair counts, and the components of a position.
+    # For a sum within a cutoff: the node that tests the distance, and the number of dimensions.
     condition: int | None = None
     axes: int = 0
 
@@ -55,7 +59,10 @@ class Program(NamedTuple):
         return sum(_COSTS.get(node[0], len(node) // 2) for node in self.nodes)
 
     def fusable(self) -> set[int]:
-        """The products that one node alone uses. Fusing any other would give it two values."""
+        """The products that are used only once, and so may become fused multiply-adds.
+
+        A product with several uses would be rounded differently in each.
+        """
         uses = Counter[int]()
         for name, *operands in self.nodes:
             if name == "dot":
@@ -66,7 +73,7 @@ class Program(NamedTuple):
 
 
 class Pair:
-    """The code for one pair, or for a vector of them. It is written as it is asked for."""
+    """Emits the code for one pair, or for a vector of pairs."""
 
     def __init__(
         self,
@@ -80,7 +87,7 @@ class Pair:
         self._k, self._nodes, self._type = k, program.nodes, type
         self._given = {"constant": constants, "target": target, "source": source}
         self._fusable, self._condition = program.fusable(), program.condition
-        # In order, so that no chain is too long for Python's stack. LLVM drops what is not used.
+        # A loop, since recursion could overflow Python's stack. LLVM drops the unused values.
         self._values: list[Value] = []
         for node in program.nodes:
             self._values.append(self._value(*node))

@@ -13,21 +13,21 @@ from ...kernel import TraceError
 from ...memory import pass_interrupt
 from .programs import Program
 
-# So that a warp's bodies and sums fit its shared memory, and the constants a launch.
+# A warp's bodies and sums must fit in shared memory, and the constants in a launch's arguments.
 MOST_NUMBERS, MOST_CONSTANTS = 64, 256
 
 _LIBRARIES = tuple(str(path) for path in (Path(__file__).parents[2], Path(np.__file__).parent))
 
 
 class TensorConstant(NamedTuple):
-    """A constant whose value is not known yet, so that it travels as a field of the targets."""
+    """A constant whose value is not known while tracing. It is passed as a field of the targets."""
 
     name: str
     width: int | None
 
 
 class Fields:
-    """The fields of a set, and the rows that those in use get."""
+    """The fields of a set of bodies. Each is assigned its rows when it is first used."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class _Body:
 class Trace(NamedTuple):
     program: Program
     constants: list[float]
-    # How the results are held (dict, tuple, or None for one alone), and each one's key and width.
+    # The results' container (dict, tuple, or None for a single result), and each key and width.
     container: type | None
     results: list[tuple[Any, int | None]]
 
@@ -105,9 +105,10 @@ def trace(
     constants: Mapping[str, Any],
     within: tuple[float, tuple[float | None, ...]] | None = None,
 ) -> Trace:
-    """With no `sources`, both directions of a pair within the targets are traced.
+    """Trace a pair function. With no `sources`, both directions of a pair of targets are traced.
 
-    `within` has a cutoff, and the box's length along each axis. The position has the first rows.
+    `within` is the cutoff and the box's length along each axis. The position must then have the
+    first rows.
     """
     graph, image, condition = Graph(), None, None
     if within is not None:
@@ -137,7 +138,7 @@ def trace(
             )
     except Exception as error:
         pass_interrupt(error)
-        raise TypeError(f"cannot trace {_where(function, error)}") from error
+        raise TypeError(f"cannot trace {_describe_failure(function, error)}") from error
     rows, axes = (targets.rows, (sources or targets).rows), len(within[1]) if within else 0
     program = Program(tuple(graph.nodes), forward, backward, *rows, condition, axes)
     return Trace(program, graph.constants, container, results)
@@ -181,7 +182,7 @@ def _flattened(
     return container, results, tuple(terms)
 
 
-def _where(function: Callable[..., Any], error: Exception) -> str:
+def _describe_failure(function: Callable[..., Any], error: Exception) -> str:
     """The function's name, the user's line that failed, and why."""
     name = getattr(function, "__name__", "the pair function")
     frames = [
