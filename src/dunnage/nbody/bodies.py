@@ -37,7 +37,7 @@ class Bodies:
     velocity: NDArray[np.float64]
     time: float = 0.0
 
-    # Written out, since it takes more than the NumPy arrays that our own Bodies hold.
+    # Written by hand, since it accepts more types than the fields above declare.
     def __init__(
         self,
         mass: Array | ArrayLike,
@@ -62,7 +62,7 @@ def check_values(**arrays: NDArray[Any]) -> None:
 
 
 def checked_bodies(bodies: Any) -> Bodies:
-    """Sound bodies in float64 on the host, from anything with their attributes."""
+    """Validated bodies in float64 on the host, from anything with the attributes of Bodies."""
     arrays = {}
     for name in BODY_FIELDS:
         if not hasattr(bodies, name):
@@ -83,7 +83,7 @@ def checked_bodies(bodies: Any) -> Bodies:
 
 def bodies_in_file(bodies: Any, path: object) -> Bodies:
     try:
-        # A signalling NaN is refused as any other.
+        # A signalling NaN should raise the same error as any other NaN, with no warning.
         with np.errstate(invalid="ignore"):
             return checked_bodies(bodies)
     except (ValueError, TypeError) as error:
@@ -116,7 +116,7 @@ def plummer(n: int, seed: int = 0) -> Bodies:
     # The outermost thousandth of the mass is left out, since it reaches to infinity.
     inside = np.cbrt(random.uniform(0, 0.999, n))
     radius = inside / np.sqrt(1 - inside**2)
-    # The square of the speed, as a fraction of that of escape, follows a beta distribution.
+    # The square of the speed over the escape speed follows a beta distribution.
     speed = np.sqrt(2 * random.beta(1.5, 4.5, n)) * (1 + radius**2) ** -0.25
     scale = 3 * math.pi / 16
     position, velocity = (

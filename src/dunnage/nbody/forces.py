@@ -55,7 +55,7 @@ class _Workspace:
         self._summed: tuple[object, list[Task], object] = (None, [], None)
 
     def soften(self, processor: Processor, halves: NDArray[Any]) -> None:
-        """A point that is no body takes each source's own eps."""
+        """Store each body's half of eps squared. Separate targets use each source's whole eps."""
         row = np.concatenate([np.zeros(self._start), halves * (2 if self._start else 1)])
         move_in(processor, [(self._rows.band(ROWS, 1), row.astype(self._rows.dtype))])
 
@@ -201,7 +201,7 @@ def gravity(
         work.soften(processor, half_squares(eps if order is None else eps[order], units))
     work.sum(processor, sources, units, eps if isinstance(eps, float) else 0)
 
-    # A GPU is busy while these are prepared.
+    # On a GPU, this preparation overlaps the sum.
     pulls, depths, alarm = work.totals.band(0, 3), work.totals.band(3, 1), work.alarm_address
     acceleration, first = moving_out(processor, pulls, True, dtype, alarm, units.factors(g, 2))
     potential, second = moving_out(processor, depths, False, dtype, alarm, units.factors(-g, 1))
@@ -215,11 +215,13 @@ def gravity(
         Copies([take(array, order[:ni]) for array in unordered], results).run(None)
         results = unordered
     if failed:
-        _blame(results, places, masses, None if targets is None else points, eps)
+        _raise_not_finite(results, places, masses, None if targets is None else points, eps)
     return results[0], results[1]
 
 
-def _blame(results: list[Any], position: Any, mass: Any, points: Any, eps: Softening) -> None:
+def _raise_not_finite(
+    results: list[Any], position: Any, mass: Any, points: Any, eps: Softening
+) -> None:
     acceleration, potential, position, mass = (
         asarray(a, "cpu") for a in (*results, position, mass)
     )

@@ -1,4 +1,4 @@
-"""A look at all bodies before a sum, for its units and for values that are not sound."""
+"""A pass over all bodies before a sum, to choose its units and to find invalid values."""
 
 import math
 import struct
@@ -22,8 +22,11 @@ def find_ranges(
     real: Type,
     weight: Type,
 ) -> None:
-    """For each block, as bits that compare as the numbers do: the largest coordinate, the largest
-    mass, minus the least positive one, and whether any is 0. The bodies start at `start`."""
+    """Report each block's ranges, as floats' bits, which compare as the floats do.
+
+    They are the largest coordinate, the largest mass, minus the smallest positive mass, and whether
+    any mass is 0. The entries before `start` are targets, which have no mass.
+    """
     best = [k.variable(value) for value in (0, 0, -_INFINITY, 0)]
     for at in k.parallel(count):
         for row in range(3):
@@ -40,7 +43,7 @@ def find_ranges(
 
 
 class Ranges(NamedTuple):
-    """The first and the third are not finite if some value is not sound."""
+    """`extent` or `heaviest` is not finite if a coordinate or a mass is invalid."""
 
     extent: float
     lightest: float
@@ -50,6 +53,7 @@ class Ranges(NamedTuple):
 
 class RangeFinder:
     def __init__(self, processor: Processor, rows: Rows, masses: Rows, start: int) -> None:
+        # The kernel has only the rows' addresses, so keep their memory alive.
         self._rows, real, weight = (rows, masses), real_type(rows.dtype), real_type(masses.dtype)
         arguments = (rows.address, rows.pitch, masses.address, start, rows.count)
         self._reduction = Reduction(

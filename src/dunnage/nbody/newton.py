@@ -15,8 +15,8 @@ from ..pairs import Fields, Program, Rows, Summing, check_real, trace
 from .bodies import check_values
 from .math import dot
 
-# A body's rows are x, y, z, its mass, and perhaps half its eps squared. Its totals are the pull's
-# three components, and the depth.
+# A body's rows are x, y, z and its mass. If each has its own eps, a fifth holds half its square.
+# Its totals are the acceleration's three components and the depth, which is minus the potential.
 ROWS = TOTALS = 4
 
 # One eps, or one for each body.
@@ -39,14 +39,14 @@ def checked_eps(eps: Any, count: int) -> Softening:
 
 
 def half_squares(eps: Softening, units: "Units") -> Any:
-    """A pair's eps squared is the sum of its two bodies' such numbers."""
+    """Half of each eps squared. A pair's eps squared is the sum of this for its two bodies."""
     return np.square(np.ldexp(eps, units.length)) / 2
 
 
 def attraction(target: Any, source: Any, *, softening: float | None) -> tuple[Any, Any]:
     d = source.position - target.position
     square = dot(d, d) + (softening or target.softening + source.softening)
-    # The units keep a distance within its range, and a sum that is not finite is reported.
+    # quick_rsqrt is safe: the units keep distances in range, and non-finite sums are reported.
     inverse = square.graph.apply("quick_rsqrt", square)
     return source.mass * inverse**3 * d, source.mass * inverse
 
@@ -68,7 +68,7 @@ def summing_of(
 ) -> Summing:
     """The pull of the `sources` on the `targets`, which are ranges of bodies that may overlap.
 
-    `eps` is for bodies that have no row for their own.
+    `eps` is used unless `rows` has a softening for each body.
     """
     shared = rows.rows == ROWS
     summing, one_way = Summing(processor, [eps * eps] * shared), _program(False, shared)
@@ -93,7 +93,10 @@ def summing_of(
 
 
 def ordered(mass: NDArray[Any], ni: int) -> tuple[NDArray[Any], range]:
-    """An order in which the first `ni` bodies stay first, and the range of those that have mass."""
+    """An order that makes the bodies with mass contiguous, and their range in it.
+
+    The first `ni` bodies stay first.
+    """
     heavy, later = mass > 0, np.arange(len(mass)) >= ni
     order = np.argsort((2 * later + (heavy != later)).astype(np.uint8), kind="stable")
     first = ni - int(np.count_nonzero(heavy[:ni]))
@@ -108,7 +111,7 @@ class Units(NamedTuple):
 
     @classmethod
     def fitting(cls, dtype: Dtype, extent: float, lightest: float, heaviest: float) -> "Units":
-        """Units in which mass over distance cubed has most room on both sides."""
+        """Units that keep mass over distance cubed farthest from overflow and underflow."""
         reach = _REACH[dtype.itemsize]
         low, high = math.frexp(lightest)[1], math.frexp(heaviest)[1]
         if high - low > 6 * reach:
@@ -125,7 +128,10 @@ class Units(NamedTuple):
         return 2.0 ** (_REACH[dtype.itemsize] + 3)
 
     def factors(self, g: float, lengths: int, more: int = 0) -> tuple[float, float]:
-        """Two factors that make G * mass / length**lengths, times 2**more, of such a total."""
+        """Two factors that scale a total of mass / length**lengths to the user's units.
+
+        They include G and 2**more. A single factor could overflow or underflow.
+        """
         fraction, power = math.frexp(g)
         power = min(max(power + lengths * self.length - self.mass + more, -2040), 2040)
         return math.ldexp(fraction, power // 2), math.ldexp(1.0, power - power // 2)

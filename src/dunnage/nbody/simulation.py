@@ -98,12 +98,12 @@ class Simulation:
         )
         self._closed = False
         self._state.check(0)
-        # The steps done, and whether the state is that of a later one which was not finished.
+        # The number of steps done, and whether an unfinished batch has changed the state since.
         self._progress = (0, False)
         self._notes: dict[str, Any] = {}
 
-    def _settled(self) -> Integrator:
-        """The state, taken back to the last whole batch if an error or Ctrl-C has cut one short."""
+    def _valid_state(self) -> Integrator:
+        """The state, rolled back to the last whole batch if an error or Ctrl-C interrupted one."""
         if self._closed:
             raise ValueError("this simulation has been closed")
         if self._progress[1]:
@@ -111,8 +111,8 @@ class Simulation:
             self._progress = (self.steps, False)
         return self._state
 
-    def _try(self, steps: int) -> bool:
-        self._settled().back_up()
+    def _try_steps(self, steps: int) -> bool:
+        self._valid_state().back_up()
         self._progress = (self.steps, True)
         if self._state.advance(steps):
             self._progress = (self.steps + steps, False)
@@ -142,19 +142,19 @@ class Simulation:
                 )
             batch = self._state.batch
             while self.steps < goal:
-                if self._try(steps := min(batch, goal - self.steps)):
+                if self._try_steps(steps := min(batch, goal - self.steps)):
                     continue
                 if steps == 1:
                     self._state.check(self.steps + 1)
-                    self._make_room(self._state.extent())
-                # Halving finds the step that fails.
+                    self._rescale(self._state.extent())
+                # Bisect to find the step that fails.
                 batch = steps // 2 or self._state.batch
 
-    def _make_room(self, extent: float) -> None:
+    def _rescale(self, extent: float) -> None:
         """Change to units that suit bodies which have spread out."""
         if extent > 1e300:
             raise OverflowError(f"the positions overflow at step {self.steps + 1}")
-        old, kind = self._settled(), INTEGRATORS[self.integrator]
+        old, kind = self._valid_state(), INTEGRATORS[self.integrator]
         self._state = kind(self.bodies, self._settings, *self._places, old.carried(), extent)
         old.close()
 
@@ -217,7 +217,7 @@ class Simulation:
     def bodies(self) -> Bodies:
         """A copy of the state, in float64 on the host."""
         with self._group:
-            state = self._settled()
+            state = self._valid_state()
             return Bodies(state.mass.copy(), state.position(), state.velocity(), self.time)
 
     def energy(self, *, coasting: bool = True) -> tuple[float, float]:
@@ -235,17 +235,17 @@ class Simulation:
         [4.5, -0.5]
         """
         with self._group:
-            return self._settled().energy(coasting)
+            return self._valid_state().energy(coasting)
 
     def momentum(self) -> NDArray[np.float64]:
         """The total momentum, of shape (3,)."""
         with self._group:
-            return self._settled().momentum()
+            return self._valid_state().momentum()
 
     def centre_of_mass(self) -> NDArray[np.float64]:
         """The centre of mass, of shape (3,), or the origin if nothing has mass."""
         with self._group:
-            return self._settled().centre_of_mass()
+            return self._valid_state().centre_of_mass()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, with the settings and the `notes`. `read` takes it too.

@@ -27,7 +27,8 @@ _SETTINGS = {
     "start_time": "f",
     "steps": "i",
 }
-# What version 2 adds, with what version 1 means. That one is written wherever it will do.
+# The settings that version 2 adds, with the values that version 1 implies. Version 1 is written
+# whenever it is enough.
 _LATER = {"integrator": "leapfrog", "eta": 0.01}
 _CARRIED = {"acceleration": (3,), "jerk": (3,), "step": ()}
 _NOTE = "note_"
@@ -40,7 +41,7 @@ _DAMAGE = (
     SyntaxError,
     tokenize.TokenError,
 )
-# Deflate packs no tighter than this.
+# An upper bound on Deflate's compression ratio.
 BEST_RATIO = 1100
 
 Arrays = dict[str, NDArray[Any]]

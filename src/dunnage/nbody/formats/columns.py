@@ -12,7 +12,7 @@ _SETTING = re.compile(r"\s*[-+]?\.?[0-9][-+0-9.eE]*\s+\S")
 
 
 def _words(text: Text, line: str) -> list[str]:
-    """The names in a line, which need not be parted as the data is."""
+    """The names in a line, which may have another delimiter than the data."""
     line = bare_names(line)
     ways = [text.dialect.cells(line)[text.front :]]
     ways += (
@@ -42,7 +42,7 @@ def given_columns(columns: str | Sequence[str]) -> tuple[list[int], int]:
 
 
 def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | None:
-    """The places of mass, x, y, z, vx, vy and vz, and how many columns there are, if a row says."""
+    """The columns of mass, x, y, z, vx, vy and vz, and how many there are, if a row names them."""
     width = int(text.counts.max(initial=0))
     for number, line, is_comment in reversed(text.preamble):
         if is_comment and format == "nbabel":
@@ -74,7 +74,7 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
                 f"no column is named {missing}; name them {', '.join(NAMES)}, or give format "
                 "'table' if they come in that order, or else columns",
             )
-    if not format and (spoken := _spoken_columns(text, width)) is not None:
+    if not format and (spoken := _described_columns(text, width)) is not None:
         return spoken
     if not format:
         _check_understood(text, width)
@@ -82,7 +82,7 @@ def named_columns(text: Text, format: str | None) -> tuple[list[int], int] | Non
 
 
 def _check_understood(text: Text, width: int) -> None:
-    """With no names, the order of the columns is assumed. That needs mere prose above them."""
+    """Refuse if the lines above the data may give the columns another order than the default."""
     for number, line, is_comment in text.preamble:
         words, is_last = _words(text, line), number == text.preamble[-1][0]
         if len(words) == width >= 7 and ((is_last and not is_comment) or are_names(words)):
@@ -103,8 +103,11 @@ def _check_understood(text: Text, width: int) -> None:
         )
 
 
-def _spoken_columns(text: Text, width: int) -> tuple[list[int], int] | None:
-    """The columns, if a line lists them with words such as "position". Prose only raises doubt."""
+def _described_columns(text: Text, width: int) -> tuple[list[int], int] | None:
+    """The columns, if a line lists them with words such as "position".
+
+    Prose never decides the order. If it suggests an unusual one, the file is refused.
+    """
     lines = [line for _, line, _ in text.preamble if not _OF_UNITS.match(line)]
     for line in reversed(lines):
         for spelling in (line, re.sub(r"[][()/:]", " ", line)):

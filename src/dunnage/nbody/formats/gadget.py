@@ -20,7 +20,7 @@ _COUNTS = ("NumPart_ThisFile", "NumPart_Total")
 
 
 class _Fault(ValueError):
-    """What is wrong with a file, to follow its name."""
+    """What is wrong with a file. The message is printed after the file's name."""
 
 
 class Objection(str):
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
 
 
 def is_hdf5(file: BinaryIO) -> bool:
-    """The signature may follow a block of the user's own."""
+    """The signature may follow a user block, whose size is a power of two from 512 on."""
     for start in (0, *(512 << n for n in range(12))):
         file.seek(start)
         if file.read(len(_SIGNATURE)) == _SIGNATURE:
@@ -136,7 +136,7 @@ def _contents(file: Any) -> _Part:
             vectors = [
                 _array(file, kind, name, (count, 3)) for name in ("Coordinates", "Velocities")
             ]
-            # SWIFT's black holes have a second mass, which is not what pulls.
+            # SWIFT's black holes have two masses, and gravity uses the dynamical one.
             named = "DynamicalMasses" if "DynamicalMasses" in group else "Masses"
             own = (
                 np.full(count, masses[kind])
@@ -182,7 +182,7 @@ def _array(file: Any, kind: int, name: str, shape: tuple[int, ...]) -> NDArray[A
     # HDF5 gives zeros for what was never written.
     stored, chunks = dataset.id.get_storage_size(), dataset.chunks
     wanted = chunks and math.prod(-(-n // each) for n, each in zip(shape, chunks, strict=True))
-    # No positions pack better in another way than by Deflate.
+    # No filter should compress positions better than Deflate can. Other arrays may be constant.
     ratio = 1 if not chunks else BEST_RATIO if name == "Coordinates" else math.inf
     if (
         not stored

@@ -90,7 +90,7 @@ def numbers_in(line: str) -> tuple[int, int]:
 
 
 def is_data(line: str) -> bool:
-    """A row with a mistake or a label in it is data still, and a title with a year in it is not."""
+    """Whether a line is data. A row with a typo or a label is; a title with a year in it is not."""
     numbers, words = numbers_in(line)
     mostly = numbers >= 7 or (numbers >= 4 and 2 * numbers > words)
     return 0 < numbers == words or mostly or bool(_NUMERALS.fullmatch(line) and "." in line)
@@ -177,9 +177,10 @@ class Dialect(NamedTuple):
 
 
 def delimiter_of(rows: list[str], above: list[str]) -> str | None:
-    """From some rows of data, and the lines above them."""
+    """Guess the delimiter from some rows of data and the lines above them."""
     text = _QUOTED.sub('""', "\n".join(rows or above[-1:]))
-    # A sign that parts only some cells of a row, or none of the names above it, is in a label.
+    # A character is part of a label, and no delimiter, if it separates only some cells of a row, or
+    # none of the names above it.
     names = [line for line in above if names_all_columns(line)]
     for sign in ";|,":
         if names and all(line.count(sign) >= 6 for line in (names[-1], *text.split("\n"))):

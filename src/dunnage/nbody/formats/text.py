@@ -40,7 +40,7 @@ _FENCE = re.compile(r"\s*(?:```|~~~)")
 _OWN_FORM = re.compile(r"-?[0-9]\.[0-9]{16}(?:e[+-][0-9]{2}|E[+-][0-9]{3})")
 _COMMENT_SIGN = re.compile("[#%!/]")
 _ODD_CHARACTERS = str.maketrans("\N{MINUS SIGN}", "-", "\N{ZERO WIDTH NO-BREAK SPACE}\x1a")
-# Among decimal commas, a point spoils its number.
+# In a file with decimal commas, a point becomes an apostrophe, so that its number does not parse.
 _FORTRAN, _DECIMAL_COMMAS = str.maketrans("Dd", "Ee"), str.maketrans("Dd.,", "Ee'.")
 _HEAD_BYTES, _CHUNK_LINES, _SAMPLE_LINES, _MOST_TITLES = 1 << 16, 1 << 14, 1000, 8
 
@@ -58,10 +58,10 @@ def _first_row(whole: list[str], bare: list[str]) -> int:
 
 
 class Text:
-    """`values` has all cells, with NaN for those that are no number, which `check` then names.
+    """A parsed text file. `values` has all cells, with NaN for non-numbers, which `check` reports.
 
-    `quickly`, NumPy reads a long file of plain rows by itself. That leaves it without `has_lines`,
-    which the errors need.
+    With `quickly`, NumPy alone reads a long file of plain rows. `has_lines` is then False, and
+    errors cannot name their line.
     """
 
     _rows: list[str]
@@ -72,7 +72,7 @@ class Text:
             raise ValueError(
                 f"{path} is past the {MOST_BYTES >> 30} GiB that text may have; use .npz"
             )
-        # By these names, NumPy would unpack it.
+        # NumPy would try to decompress a file with one of these suffixes.
         quickly = quickly and path.suffix not in (".gz", ".bz2", ".xz", ".lzma")
         table = self._plain_table() if quickly and size > _HEAD_BYTES else None
         self.has_lines = table is None
@@ -111,7 +111,7 @@ class Text:
         return None
 
     def _find_rows(self, whole: list[str]) -> bool:
-        """Gives whether the last row has no end."""
+        """Find the rows of data. Returns whether the last one lacks a line end."""
         bare = [without_comment(line) if _COMMENT_SIGN.search(line) else line for line in whole]
         first = _first_row(whole, bare)
         # The lines before the data: each one's number, its text, and whether it is a comment.
@@ -132,7 +132,7 @@ class Text:
             self.refuse(
                 self.lines[-1], "this row seems to sum up the others; remove it, or rename it"
             )
-        # R puts a quoted name before each row, and none above those.
+        # R starts each row with a quoted name, and has no heading for that column.
         self.has_row_names = bool(self._rows) and self._rows[0].startswith('"')
         self.dialect = self._find_dialect()
         return bool(self._rows) and kept[-1] == len(whole) - 1 and not whole[-1][-1].isspace()
@@ -182,7 +182,7 @@ class Text:
     def _cells(self, row: str) -> list[str]:
         cells = self.dialect.cells(row)
         if self.dialect.delimiter == "," and not self.dialect.decimal_comma and '"' not in row:
-            # In Fortran's lists, blanks part numbers as commas do.
+            # In Fortran's list-directed output, both blanks and commas separate numbers.
             cells = [word for cell in cells for word in (cell.split() if is_data(cell) else [cell])]
         if "*" in row:
             matches = [(cell, _REPEATED.fullmatch(cell)) for cell in cells]
@@ -252,7 +252,7 @@ class Text:
         self.refuse(self.lines[row], cause)
 
     def _check_last_number(self) -> None:
-        """With no line end after it, it may be cut short. That shows if the others are alike."""
+        """Refuse a last number that has no line end, and looks cut short beside those before it."""
         cells = [cell for row in self._rows[-12:] for cell in self._cells(row)][-12:]
         forms = [
             re.sub("[0-9]", "0", re.sub("^[+-]?[0-9]*", "", cell)).replace("-", "+")

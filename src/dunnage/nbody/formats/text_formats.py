@@ -36,14 +36,14 @@ def read_text(
 def _interpreted(
     text: Text, format: str | None, columns: tuple[list[int], int] | None
 ) -> tuple[Bodies, list[str]]:
-    # Only a table starts with a whole row, so only there do names above the data mean columns.
+    # Only a table starts with a full row, so only there can names above the data be columns.
     is_table = format in (None, "table", "nbabel") and (
         not len(text.counts)
         or text.written_counts[0] >= 4
         or any(names_all_columns(line) and not comment for _, line, comment in text.preamble)
     )
     named, notes = named_columns(text, format) if is_table and not columns else None, []
-    if named is not None and (format or len(text.counts) < 2 or not _looks(text, "aarseth")):
+    if named is not None and (format or len(text.counts) < 2 or not _looks_like(text, "aarseth")):
         format, bodies = "table", _rows(text, 0, *named, ragged=True)
     elif text.has_header and not len(text.values):
         format, bodies = "table", _rows(text, 0, list(range(7)), 7)
@@ -107,7 +107,7 @@ def _wrong_count(text: Text, count: int, needed: int) -> None:
 
 
 def _bodies(text: Text, places: NDArray[Any], time: float = 0.0) -> Bodies:
-    """From the places of each body's mass, position and velocity."""
+    """Bodies from the indices in `text.values` of each one's mass, position and velocity."""
     values = text.check(places)
     mass = text.check(places[:, 0], are_masses=True)
     return Bodies(mass, values[:, 1:4].copy(), values[:, 4:].copy(), float(time))
@@ -237,7 +237,7 @@ _READERS: dict[str, Callable[[Text, bool], Bodies]] = {
 }
 
 
-def _looks(text: Text, format: str) -> bool:
+def _looks_like(text: Text, format: str) -> bool:
     first, width = text.counts[:4].tolist(), _usual_width(text)
     whole = text.values[0] >= 0 and float(text.values[0]).is_integer()
     if format == "phi-gpu":
@@ -258,7 +258,7 @@ def _looks(text: Text, format: str) -> bool:
 def _recognised(text: Text) -> tuple[str, Bodies]:
     fits, errors = {}, []
     for format, reader in _READERS.items():
-        if _looks(text, format):
+        if _looks_like(text, format):
             try:
                 fits[format] = reader(text, False)
             except ValueError as error:

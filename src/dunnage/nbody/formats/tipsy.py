@@ -13,7 +13,7 @@ from ..bodies import Bodies, bodies_in_file
 _HEADER, _PADDED = "d5i", 32
 # For gas, dark matter and stars: the numbers in a record, and which is the softening length.
 _VALUES, _SOFTENING = (12, 9, 11), (9, 7, 9)
-# So many velocities are never all positive by chance.
+# With this many bodies, misread velocities will not all be positive by chance.
 _MANY = 16
 
 
@@ -32,7 +32,7 @@ def is_tipsy(start: bytes, strictly: bool) -> bool:
 
 
 def _likelihood(values: NDArray[Any], counts: list[int]) -> tuple[bool, ...]:
-    """How much some numbers look like records. The first part says whether they can be."""
+    """A score for how much the numbers look like records. Its first entry says if they can be."""
     ends = np.cumsum(np.multiply(counts, _VALUES))
     kinds = [part.reshape(-1, n) for part, n in zip(np.split(values, ends), _VALUES, strict=False)]
     mass = np.concatenate([rows[:, 0] for rows in kinds])
@@ -45,7 +45,11 @@ def _likelihood(values: NDArray[Any], counts: list[int]) -> tuple[bool, ...]:
 
 
 def _starts_with_a_mass(values: NDArray[Any], counts: list[int]) -> bool:
-    """Read one place off, a potential would be a mass, and a velocity a softening length."""
+    """Whether the records start at the first value, and not after 4 bytes of padding.
+
+    Read one value off, a potential would be taken for a mass, and a velocity for a softening
+    length.
+    """
     own, shifted = (_likelihood(each, counts) for each in (values, np.append(values[1:], 0)))
     if own != shifted or not own[0]:
         return own[0] and own > shifted

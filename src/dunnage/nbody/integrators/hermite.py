@@ -21,14 +21,14 @@ from . import hermite_kernels as kernels
 from .hermite_kernels import ACTIVE, CLOCK, FAULT, HALTED, NEXT, NO_FAULT, STATE, STEP, TIME, TOTALS
 from .interface import Carried, Integrator, Settings
 
-# Ctrl-C comes between launches and between batches of block steps, so the CPU's are short.
+# Ctrl-C is only noticed between launches and between batches of block steps, so keep both short.
 _LAUNCH_PAIRS, _BATCH_PAIRS = 1 << 29, 1 << 27
 _CPU_BLOCKS, _GPU_BLOCKS, _GPU_THREADS, _GPU_HELD = 16, 1056, 128, 4
 _MOST_LAYERS, _LEAST_SPAN, _MOST_AT_ONCE = 16, 512, {True: 64, False: 1 << 14}
 
 
 class _Part:
-    """One device's copy of the bodies. `own` is its share, and the first `pulled` get forces."""
+    """One device's copy of all bodies. It advances those in `own`."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class _Part:
             scales[0],
             *factors,
         )
-        # Each of these is for a run under way, and then for its start.
+        # Both lists are indexed by `starting`: first for a run under way, then for its start.
         self._beginning = [alone_task(kernels.begin, starting=flag) for flag in (False, True)]
         self._steps = [
             [
@@ -168,7 +168,7 @@ class _Part:
         self.processor.run([self._beginning[starting]], self._keep)
 
     def run(self, starting: bool, times: int) -> None:
-        """Some block steps, or all that are left. `mailbox` then has the clock."""
+        """Take up to `times` block steps. Afterwards, `mailbox` holds the clock."""
         self.processor.repeat(
             self._steps[starting], times, self._keep, self._clock.address + 8 * HALTED
         )
@@ -237,7 +237,7 @@ class Hermite(Integrator):
             )
 
     def _block_steps(self, starting: bool, times: int = 1) -> bool:
-        """Whether the step has come to its end, or to a fault."""
+        """Take some block steps. Returns whether they reached the end of dt, or a fault."""
         if self._alone and self._parts:
             self._parts[0].run(starting, times)
         else:

@@ -1,7 +1,8 @@
 """One block step of the fourth-order Hermite scheme (Makino and Aarseth 1992), as four kernels.
 
-Times and steps are fractions of dt. The clock lies beside the bodies, so that many block steps can
-be queued at once: those after the last do nothing. Positive floats compare as their bits do.
+Times and steps are fractions of dt. The clock is kept on the device, so that many block steps can
+be queued at once: those past the end of dt do nothing. Times are compared as integers, since
+positive floats sort as their bits do.
 """
 
 from collections.abc import Sequence
@@ -11,16 +12,17 @@ from typing import Any
 from ...kernel import Float, Int, Kernel, Pointer, Type, Value, f64, i32, i64
 from ...pairs import Fields, Pair, Program, dot, rsqrt, trace
 
-# A body's state, in float64 and its own units: four vectors, its time and its step.
+# The rows of a body's state, in float64 and the user's units: four vectors, its time and its step.
 POSITION, VELOCITY, ACCELERATION, JERK, TIME, STEP, STATE = 0, 3, 6, 9, 12, 13, 14
-# What the sums see of it, in their type and units. In float32 that ends with what rounding left of
-# the position, without which a binary far from the origin would have no separation to speak of.
+# The predicted state has the sums' type and units, and these rows after the position and velocity.
+# In float32, REST holds the position's rounding error. Without it, a close binary far from the
+# origin would lose its separation.
 SOFTENING, MASS, REST = 6, 7, 8
 PREDICTED = {4: 11, 8: 8}
-# The pull, its rate of change, and the sums of m / r^2 and m / r^3.
+# The acceleration, the jerk, and the sums of m / r^2 and m / r^3.
 TOTALS = 8
 NOW, NEXT, ACTIVE, HALTED, FAULT, CLOCK = range(6)
-# A fault is the lowest of 4 * body + cause.
+# A fault is coded as 4 * body + cause, and the clock keeps the lowest.
 NOT_FINITE, TOO_CLOSE, TOO_FAR, NO_FAULT = 0, 1, 2, 1 << 62
 SHORTEST_STEP = 2.0**-52
 _EXPONENT = 0x7FF << 52
@@ -51,7 +53,7 @@ def _bits(k: Kernel, number: float) -> Value:
 
 
 def begin(k: Kernel, clock: Pointer, *, starting: bool) -> None:
-    """At the start, a block step of no length gives all bodies their forces."""
+    """Reset the clock. If `starting`, a block step of length 0 gives all bodies their forces."""
     clock = clock.of(i64)
     clock[NOW], clock[ACTIVE], clock[HALTED], clock[FAULT] = 0, 0, 0, NO_FAULT
     if starting:
@@ -68,7 +70,7 @@ def tick(k: Kernel, clock: Pointer) -> None:
     clock[ACTIVE] = 0
 
 
-def _lower(k: Kernel, word: Pointer, value: Value) -> None:
+def _atomic_min(k: Kernel, word: Pointer, value: Value) -> None:
     # Most threads then need no atomic operation.
     with k.when(value < word[0]):
         word.relaxed("min", value)
@@ -123,7 +125,7 @@ def predict(
             for lane in range(lanes):
                 body = at + lane
                 with k.when((exists & far).lane(lane)):
-                    _lower(k, clock + FAULT, 4 * body + TOO_FAR)
+                    _atomic_min(k, clock + FAULT, 4 * body + TOO_FAR)
                 with k.when(ends.lane(lane) & (body >= start) & (body < stop)):
                     active.of(i32)[(clock + ACTIVE).relaxed("add", 1)] = body.to(i32)
                 with k.when((exists & ends).lane(lane) & (body >= pulled)):
@@ -132,7 +134,7 @@ def predict(
     least = soonest.value.lane(0)
     for lane in range(1, lanes):
         least = least.minimum(soonest.value.lane(lane))
-    _lower(k, clock + NEXT, least.bits_as(i64))
+    _atomic_min(k, clock + NEXT, least.bits_as(i64))
 
 
 def pull(
@@ -152,7 +154,11 @@ def pull(
     type: Type,
     held: int,
 ) -> None:
-    """For a stretch of the list: a block holds some targets, and shares out a layer of sources."""
+    """Sum the forces on the active bodies from `first` to `last`.
+
+    The sources are cut into `layers`. A block takes `held` targets and one layer, whose sources are
+    shared among its threads.
+    """
     real, program, step = type.scalar, _program(type.scalar.size == 4), k.threads * type.lanes
     last = last.minimum(clock.of(i64)[ACTIVE])  # type: ignore[assignment]
     groups, span = (last - first + held - 1) // held, (stop - start + layers - 1) // layers
@@ -198,13 +204,13 @@ def _norm(vector: Sequence[Value]) -> Value:
     return (vector[0] * vector[0] + vector[1] * vector[1] + vector[2] * vector[2]).sqrt()
 
 
-def _stretch(
+def _step_factor(
     old: list[Value], new: list[Value], h: Value, scale: Value, noise: Value, eta: Value
 ) -> Value:
     """Aarseth's criterion, as a multiple of the last step, from accelerations and jerks.
 
-    What rounding could explain of the higher derivatives does not count. It would shorten the
-    steps without end.
+    The rounding `noise` is subtracted from the higher derivatives, since it would otherwise shorten
+    the steps without end.
     """
     change, j0, j1 = (
         [(a - b) * scale for a, b in zip(old[:3], new[:3], strict=True)],
@@ -238,7 +244,10 @@ def correct(
     real: Type,
     starting: bool,
 ) -> None:
-    """Finish the listed bodies' steps, and choose their next. Each unit takes two factors."""
+    """Correct the active bodies, and choose their next steps.
+
+    The accelerations and the jerks are each scaled by two factors, as `Units.factors` gives them.
+    """
     clock = clock.of(i64)
     now = clock[NOW].bits_as(f64)
     for entry in k.parallel(clock[ACTIVE]):
@@ -252,7 +261,7 @@ def correct(
         rows = [own[n * pitch] for n in range(STATE)]
         h, old, typical = rows[STEP] * dt, rows[ACCELERATION:TIME], abs(strength * pull_a * pull_b)
         if starting:
-            # The times to fall, and for the pull to change.
+            # The free-fall time, and the time in which the acceleration changes.
             fall = 1.0 / abs(weight * length * pull_a * pull_b).sqrt()
             turn = 1.0 / _norm([j / typical for j in new[3:]])
             wanted = (typical > 0.0).select(eta / 4 * fall.minimum(turn) / abs(dt), 1.0)
@@ -267,7 +276,9 @@ def correct(
             size = abs(rows[0]).maximum(abs(rows[1])).maximum(abs(rows[2])) * length
             of_sums, of_places = (2.0**-16, 2.0**-43) if real.size == 4 else (2.0**-48, 2.0**-48)
             noise = of_sums + 3 * size * weight / strength * of_places
-            stretch = (typical > 0.0).select(_stretch(old, new, h, 1.0 / typical, noise, eta), 2.0)
+            stretch = (typical > 0.0).select(
+                _step_factor(old, new, h, 1.0 / typical, noise, eta), 2.0
+            )
             # A step starts at a multiple of its length.
             doubles = (now / (2 * rows[STEP])).floor() * (2 * rows[STEP]) == now
             wanted = rows[STEP] * stretch.minimum(doubles.to(f64) + 1)
@@ -275,9 +286,9 @@ def correct(
         time, sound = (now == 1.0).select(0.0, now), k.constant(0.0, f64)
         for n, value in enumerate([*rows[:ACCELERATION], *new, time, step]):
             own[n * pitch], sound = value, sound + (value - value)
-        _lower(k, clock + NEXT, (time + step).bits_as(i64))
+        _atomic_min(k, clock + NEXT, (time + step).bits_as(i64))
         with k.when((sound != 0.0) | (step < SHORTEST_STEP)):
-            _lower(k, clock + FAULT, 4 * body + (sound != 0.0).select(NOT_FINITE, TOO_CLOSE))
+            _atomic_min(k, clock + FAULT, 4 * body + (sound != 0.0).select(NOT_FINITE, TOO_CLOSE))
 
 
 def write_mailbox(
@@ -290,7 +301,7 @@ def write_mailbox(
     *,
     bodies: bool,
 ) -> None:
-    """For the host: the clock, and perhaps each listed body's number and state."""
+    """Copy the clock for the host, and with `bodies` each active body's state and index."""
     for n in k.parallel(CLOCK):
         mailbox.of(i64)[n] = clock.of(i64)[n]
     for entry in k.parallel(clock.of(i64)[ACTIVE] if bodies else 0):
@@ -303,9 +314,9 @@ def write_mailbox(
 def read_mailbox(
     k: Kernel, clock: Pointer, state: Pointer, pitch: Int, mailbox: Pointer, count: Int
 ) -> None:
-    """Take over bodies as `write_mailbox` wrote them."""
+    """Update the bodies from records that `write_mailbox` wrote, on any device."""
     for entry in k.parallel(count):
         record = mailbox.of(f64) + CLOCK + entry * (STATE + 1)
         for n in range(STATE):
             (state.of(f64) + n * pitch)[record[STATE].to(i64)] = record[n]
-        _lower(k, clock.of(i64) + NEXT, (record[TIME] + record[STEP]).bits_as(i64))
+        _atomic_min(k, clock.of(i64) + NEXT, (record[TIME] + record[STEP]).bits_as(i64))

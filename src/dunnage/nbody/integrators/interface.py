@@ -10,7 +10,7 @@ from ...memory import Dtype
 from ..bodies import Bodies
 from ..newton import Softening, Units
 
-# Arrays by body that an integrator needs, beside the bodies, to go on as if it had not stopped.
+# The arrays, with a row for each body, that an integrator needs to resume exactly.
 Carried = dict[str, NDArray[Any]]
 
 
@@ -43,7 +43,7 @@ class Integrator(ABC):
 
     @abstractmethod
     def advance(self, steps: int) -> bool:
-        """Whether all stayed finite, and within the reach of the units."""
+        """Take some steps. Returns whether all values stayed finite and in the units' range."""
 
     @abstractmethod
     def check(self, step: int) -> None:
@@ -51,7 +51,7 @@ class Integrator(ABC):
 
     @abstractmethod
     def extent(self) -> float:
-        """After a step beyond the units' reach: the coordinates that new ones must suit."""
+        """After a step out of the units' range: the largest coordinate that new ones must fit."""
 
     @abstractmethod
     def back_up(self) -> None: ...

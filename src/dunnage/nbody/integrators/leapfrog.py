@@ -43,7 +43,7 @@ class Leapfrog(Integrator):
             self._scaled(bodies.position, units.length),
             self._scaled(bodies.velocity, self._speed),
         )
-        # The shares are those of the bodies that cost work. Any that coast join the last shard.
+        # Only the bodies that get forces are shared out. Those that coast join the last shard.
         with ShardedArray.empty((ni, 0), devices=devices, comm=cast(Comm, comm)) as shares:
             sizes = [*shares.sizes[:-1], shares.sizes[-1] + count - ni]
         self._position, self._velocity = (
@@ -87,7 +87,7 @@ class Leapfrog(Integrator):
     def _unscaled(self, array: ShardedArray, power: int) -> NDArray[Any]:
         values = np.empty(array.shape)
         with np.errstate(over="ignore"):
-            values[self._order] = np.ldexp(_wide(array.gather()), -power)
+            values[self._order] = np.ldexp(_host_float64(array.gather()), -power)
         return values
 
     def position(self) -> NDArray[Any]:
@@ -145,7 +145,10 @@ class Leapfrog(Integrator):
         return not any(self._group.gather(any(part.alarm[0] for part in self._parts)))
 
     def _total(self, rows: list[tuple[int, NDArray[Any]]], stop: int | None = None) -> Any:
-        """The sum over ranks of scaled masses times values, which are given from some body on."""
+        """The sum of scaled masses times values, over all ranks.
+
+        Each of `rows` is a body's index, and the values of the bodies from there on.
+        """
         sums = []
         for start, values in rows:
             mass = np.ldexp(self.mass[self._order[:stop][start:][: len(values)]], self._units.mass)
@@ -154,34 +157,39 @@ class Leapfrog(Integrator):
 
     def energy(self, coasting: bool) -> tuple[float, float]:
         ni, units = self._settings.ni, self._units
-        squares = [(part.start, (_wide(part.velocity) ** 2).sum(1)) for part in self._parts]
-        depths = [(part.start, _wide(part.totals.array()[3])) for part in self._parts]
+        squares = [(part.start, (_host_float64(part.velocity) ** 2).sum(1)) for part in self._parts]
+        depths = [(part.start, _host_float64(part.totals.array()[3])) for part in self._parts]
         if coasting and self.sources.stop > ni:
             depths += self._at_once(self._coasting_depths)
         kinetic = self._total(squares, None if coasting else ni) / 2
         fraction, power = math.frexp(self._settings.G)
         potential = -fraction * self._total(depths) / 2
         return (
-            float(_times(kinetic, -units.mass - 2 * self._speed, "kinetic energy")),
-            float(_times(potential, power + units.length - 2 * units.mass, "potential energy"))
+            float(_checked_ldexp(kinetic, -units.mass - 2 * self._speed, "kinetic energy")),
+            float(
+                _checked_ldexp(potential, power + units.length - 2 * units.mass, "potential energy")
+            )
             + 0.0,
         )
 
     def _coasting_depths(self, part: LeapfrogShard) -> tuple[int, NDArray[Any]]:
-        """A shard takes the share of the coasting bodies that it has of the others."""
+        """The depths of the potential at this shard's share of the coasting bodies.
+
+        The share is in proportion to its share of the bodies that get forces.
+        """
         ni, count = self._settings.ni, self.sources.stop - self._settings.ni
         ends = (min(part.start, ni), min(part.stop, ni)) if ni else (part.start, min(part.stop, 1))
         start, stop = (ni + count * end // (ni or 1) for end in ends)
-        return start, _wide(part.depths(range(start, stop)))
+        return start, _host_float64(part.depths(range(start, stop)))
 
     def momentum(self) -> NDArray[Any]:
-        total = self._total([(part.start, _wide(part.velocity)) for part in self._parts])
-        return _times(total, -self._units.mass - self._speed, "momentum")
+        total = self._total([(part.start, _host_float64(part.velocity)) for part in self._parts])
+        return _checked_ldexp(total, -self._units.mass - self._speed, "momentum")
 
     def centre_of_mass(self) -> NDArray[Any]:
-        total = self._total([(part.start, _wide(part.position)) for part in self._parts])
+        total = self._total([(part.start, _host_float64(part.position)) for part in self._parts])
         mass = np.ldexp(self.mass, self._units.mass).sum() or 1.0
-        return _times(total / mass, -self._units.length, "centre of mass")
+        return _checked_ldexp(total / mass, -self._units.length, "centre of mass")
 
     def close(self) -> None:
         self._parts, self._everyone = [], None
@@ -189,12 +197,12 @@ class Leapfrog(Integrator):
         self._velocity.close()
 
 
-def _wide(array: Any) -> NDArray[Any]:
+def _host_float64(array: Any) -> NDArray[Any]:
     values: NDArray[Any] = asarray(array, "cpu").astype(np.float64, copy=False)
     return values
 
 
-def _times(value: Any, power: int, name: str) -> NDArray[Any]:
+def _checked_ldexp(value: Any, power: int, name: str) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         result: NDArray[Any] = np.ldexp(value, power)
     if not np.isfinite(result).all():

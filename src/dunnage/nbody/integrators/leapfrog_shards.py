@@ -32,7 +32,7 @@ def advance(
     real: Type,
     drifts: bool,
 ) -> None:
-    """Half a kick for the first bodies, and then perhaps a drift for all, into `rows` too."""
+    """Give the first `pulled` bodies half a kick. With `drifts`, then move all, also in `rows`."""
     position, velocity = position.of(real), velocity.of(real)
     for at in k.parallel(count):
         for axis in range(3):
@@ -61,7 +61,10 @@ class StepConstants(NamedTuple):
 
 
 class LeapfrogShard:
-    """Beside its own bodies it has rows of everyone's places, and the `fixed` ones after those."""
+    """One shard's bodies, and rows of all bodies' positions followed by the `fixed` rows.
+
+    Those are the masses, and the softening if each body has its own.
+    """
 
     def __init__(
         self, position: Shard, velocity: Shard, fixed: Any, constants: StepConstants
@@ -99,7 +102,7 @@ class LeapfrogShard:
         )
 
     def depths(self, targets: range) -> Any:
-        """The depth of the potential at any bodies, where they were last seen."""
+        """The depth of the potential at some bodies, at the positions of the last force sum."""
         totals, summing = self._summing(targets)
         self.processor.run(summing.steps, summing)
         return totals.array()[3]
