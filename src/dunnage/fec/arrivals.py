@@ -12,7 +12,7 @@ from ..packing import in_place, on_host
 
 
 def mark_arrived(k: Kernel, lost: Pointer, size: Int, intervals: Pointer, count: Int) -> None:
-    """Clear the symbols that (offset, length) intervals, in order of offset, cover between them."""
+    """Clear `lost` for each symbol that the sorted (offset, length) intervals cover completely."""
     intervals, symbol, end = intervals.of(i64), k.variable(0), k.variable(0)
     for n in k.range(0, count):
         offset = intervals[2 * n]

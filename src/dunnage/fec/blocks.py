@@ -1,4 +1,4 @@
-"""Encoding and repairing a block, wherever it lies and wherever that is computed."""
+"""Encoding and repairing a block. It may lie on one device and be computed on another."""
 
 import ctypes
 from typing import Any
@@ -58,9 +58,9 @@ def _pack(frame: Transfer, block: View, stream: StreamLike) -> None:
 
 
 def encode_plain(matrix: Matrix, frame: object, out: object) -> bool:
-    """Encode, if both are plain NumPy arrays that fit and one thread will copy the payload.
+    """A fast path for plain NumPy arrays that one thread will copy. Returns whether it applied.
 
-    Coding empties the caches, after which the general path's Python takes a sixth of the time.
+    Encoding flushes the CPU's caches, so the general path's Python would take a sixth of the time.
     """
     if type(frame) is not np.ndarray or type(out) is not np.ndarray:
         return False
@@ -101,7 +101,7 @@ def encode(
         and block.gpu is frame.views[0].gpu is None
         and not frame.meets(block, nbytes)
     ):
-        # Only the parity comes back over the link. Meanwhile the CPU packs the payload itself.
+        # Copy only the parity back from the GPU. Meanwhile the CPU packs the payload itself.
         processor, parity = (
             Processor(gpu, [work, *frame.views], None),
             (matrix.k * size, matrix.m * size),

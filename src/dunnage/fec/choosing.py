@@ -1,4 +1,4 @@
-"""Choosing a code for a packet loss, by a model that is then tried out."""
+"""Choosing a code for a packet loss. A model proposes codes, and simulated losses check them."""
 
 import math
 from collections.abc import Iterator
@@ -43,9 +43,9 @@ def packet_slices(symbols: int, size: int, room: int) -> NDArray[np.int64]:
 
 
 class Link(NamedTuple):
-    """The fraction of packets that is lost at random, and a run that is lost beside those.
+    """A loss model: the fraction of packets lost at random, and one burst lost on top of that.
 
-    A run of one is taken to be among the random losses.
+    A burst of one packet counts as one of the random losses.
     """
 
     loss: float
@@ -60,26 +60,27 @@ class Link(NamedTuple):
         return int(np.count_nonzero(np.cumsum(chances[::-1]) > risk))
 
     def worst(self, count: int, risk: float) -> int:
-        """The losses among `count` that are exceeded with no more than this probability."""
+        """The number of losses among `count` that is exceeded with probability `risk` at most."""
         run = self.burst * (self.burst > 1)
         return max(run + self._random(max(count - run, 0), risk), self.burst)
 
     def unchecked(self, code: Parameters, group: int) -> float:
-        """The chance that a run takes all of a lost source's checks, which trials may miss."""
+        """The chance that a burst takes all checks of a lost source, which the trials may miss."""
         run = self.burst * group * (self.burst > 1)
         return (code.k * self.loss + run / code.c) * min(run / code.m, 1.0) ** code.c
 
     def worst_patterns(
         self, symbols: int, group: int, risk: float, trials: int
     ) -> Iterator[NDArray[np.bool_]]:
-        """Seeded masks of that many packets' symbols, of which each holds a `group`."""
+        """Seeded masks of lost symbols, at the worst loss. Each packet holds `group` symbols."""
         packets, random = -(-symbols // group), np.random.default_rng(0)
         worst, run = min(self.worst(packets, risk), packets), min(self.burst, packets)
         for trial in range(trials):
             others = np.zeros(packets - run, bool)
             others[random.choice(len(others), worst - run, replace=False, shuffle=False)] = True
             start = random.integers(len(others) + 1)
-            # A run from the start may leave no source, and only checks of even length.
+            # Every eighth burst is at the start, where it may take all sources and leave only
+            # checks of even length.
             start *= run < 2 or trial % 8 > 0
             lost = np.concatenate([others[:start], np.ones(run, bool), others[start:]])
             yield lost.repeat(group)[:symbols]
@@ -115,7 +116,7 @@ def _survives(code: Parameters, group: int, link: Link, risk: float) -> bool:
 
 @lru_cache(maxsize=256)
 def choose(link: Link, frame_bytes: int, rooms: tuple[int, ...], failures: float) -> Parameters:
-    """A code that loses at most `failures` of its frames, whichever room a packet has for them."""
+    """A code that loses at most `failures` of its frames, at each payload size in `rooms`."""
     # The rest of the allowance is for patterns that fail though few symbols are lost.
     risk, total, room = failures / 5, frame_bytes + LENGTH_BYTES, min(rooms)
     pieces = -(-total // (MOST_SYMBOLS * (room // 4 * 4)))

@@ -1,7 +1,7 @@
 """Coding a block on a GPU.
 
-A group of threads takes one word of 32 columns of all symbols, so that the symbols which several
-checks read come from its cache. Its warps share out the checks.
+A thread block works on the same 32 words of every symbol, so a symbol that several checks read
+comes from its cache. Its warps share out the checks.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from .xor import frame_payload
 _WARP, _THREADS = 32, 512
 # Loads in flight in one thread.
 _AHEAD = 8
-# The groups of threads that copy one symbol.
+# How many thread blocks copy one symbol.
 _PARTS = 4
 
 
@@ -57,7 +57,11 @@ def encode_columns(
     *,
     word: Type,
 ) -> None:
-    """Each warp climbs its own flight of the staircase, and then adds the flights below."""
+    """Encode. Each parity symbol is the one before, XORed with its check's sources.
+
+    That is a prefix sum: each warp scans its own range of checks, and then adds the totals of the
+    earlier warps.
+    """
     column, starts, warps = _Column(k, block, size, rows, word), starts.of(i32), k.threads // _WARP
     flight = (m.to(i32) + warps - 1) // warps
     low = column.warp * flight
@@ -102,7 +106,7 @@ def decode_columns(
 def copy_symbols(
     k: Kernel, dst: Pointer, src: Pointer, size: Int, symbols: Pointer, *, word: Type
 ) -> None:
-    """Copy the symbols in a list. Warps start at whole lines, as the link prefers."""
+    """Copy the listed symbols. Warps start at multiples of 128 bytes, which suits the bus."""
     number, part = k.block // _PARTS, (k.block % _PARTS).to(i64)
     start = symbols.of(u16)[number].to(i64) * size
     step = _PARTS * k.threads * word.size
@@ -124,7 +128,7 @@ def _word_for(*addresses: int) -> Type:
 
 
 def _upload(gpu: Gpu, *arrays: NDArray[Any]) -> tuple[PoolBlock, list[int]]:
-    """The arrays, of falling alignment, in one block, and their addresses."""
+    """Upload arrays into one block, and return their addresses. The widest type must come first."""
     data = np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays])
     block = gpu.pool.take(max(len(data), 1 << 16))
     gpu.upload(block.address, data.ctypes.data, len(data))
@@ -158,7 +162,8 @@ def decoding(
 ) -> tuple[list[Launch], PoolBlock]:
     """The launches that repair a block, and the memory that they use.
 
-    With the address of a `pinned` block and its lost sources, the block on the GPU is scratch.
+    `pinned` is the address of a block in pinned memory, and its lost sources. If it is given, the
+    block on the GPU is only scratch space.
     """
     spans, starts = schedule.in_levels()
     lists = [] if pinned is None else [schedule.inputs(), pinned[1]]

@@ -1,4 +1,4 @@
-"""The parity-check matrix: dealt from a seed, or read from UltraGrid's file."""
+"""The parity-check matrix: generated from a seed, or read from UltraGrid's file."""
 
 import re
 from functools import lru_cache
@@ -21,7 +21,7 @@ _MOST_ENTRIES = 1 << 21
 
 
 class Matrix:
-    """Which symbols each check covers, and the same by symbol. Parity symbol i is number k + i."""
+    """The symbols of each check, and the checks of each symbol. Parity symbol i is number k + i."""
 
     def __init__(self, k: int, m: int, checks: Integers, sources: Integers) -> None:
         self.k, self.m = k, m
@@ -70,7 +70,8 @@ def checked_parameters(k: Any, m: Any, c: Any, seed: Any) -> tuple[int, int, int
     return k, m, c, seed
 
 
-# `held` is the last source symbol that each check took, and `left` its cards still in the deck.
+# Each source draws its checks from a deck, like cards. For each check, `held` is the last source
+# that drew it, and `left` is how many of its cards are still in the deck.
 _DEAL = Bundle(deck=i32, left=i32, held=i32, sizes=i32, checks=u16, sources=u16)
 
 

@@ -1,6 +1,7 @@
-"""A Reed-Solomon code for few symbols, any k of which give the rest. Its block is an LDGM's.
+"""A Reed-Solomon code for few symbols, any k of which give the rest.
 
-Parity symbol i is the sum over j of source j / ((k + i) xor j), in GF(256) modulo 0x11D.
+A block has the same layout as an LDGM block. Parity symbol i is the sum over j of source j / ((k +
+i) xor j), in GF(256) modulo 0x11D.
 """
 
 import ctypes
@@ -19,7 +20,7 @@ _MODULUS = 0x11D
 
 @cache
 def _tables() -> tuple[NDArray[Any], NDArray[Any]]:
-    """All products, and each number's inverse."""
+    """The multiplication table of GF(256), and each element's inverse."""
     products, multiple = np.zeros((256, 256), int), np.arange(256)
     for bit in range(8):
         products ^= np.outer(np.arange(256) >> bit & 1, multiple)
@@ -36,7 +37,7 @@ def combine(
     outputs: Int,
     factors: Pointer,
 ) -> None:
-    """`numbers` lists the symbols to read, and then those to set to sums of their multiples."""
+    """Write linear combinations of symbols. `numbers` lists the inputs, and then the outputs."""
 
     def run(output: Value, at: Value, word: Type) -> None:
         total = k.variable(0, word)
@@ -64,7 +65,7 @@ def _combine(address: int, size: int, inputs: Any, outputs: Any, factors: NDArra
 
 
 class ReedSolomon(NamedTuple):
-    """In a packet, a `c` of 0 tells it from an LDGM."""
+    """The code's parameters. In a packet, a `c` of 0 distinguishes it from an LDGM code."""
 
     k: int
     m: int
@@ -82,7 +83,7 @@ class ReedSolomon(NamedTuple):
         return factors
 
     def encode(self, payload: NDArray[np.uint8], block: NDArray[np.uint8]) -> None:
-        """The payload lies in the block already."""
+        """Complete a block whose payload is already in place."""
         size, address = self.symbol_bytes(len(payload)), block.ctypes.data
         ctypes.c_int32.from_address(address).value = len(payload)
         block[LENGTH_BYTES + len(payload) : self.k * size] = 0

@@ -68,7 +68,7 @@ def _entries(k: Kernel, starts: Pointer, entries: Pointer, at: Value) -> Iterato
 
 
 def peel(k: Kernel, table: Pointer, sources: Int, m: Int, most_inactive: Int) -> Value:
-    """Returns 0, or how many more symbols are needed at least."""
+    """Peel and inactivate. Returns 0, or a lower bound on the symbols missing."""
     t, checks, unknown, wanted = _WORK.open(k, table), k.variable(m), k.variable(0), k.variable(0)
     # Checks beyond the last parity symbol that arrived say nothing about the sources.
     with k.loop() as trimming:
@@ -125,7 +125,7 @@ def peel(k: Kernel, table: Pointer, sources: Int, m: Int, most_inactive: Int) ->
 
 
 def _to_inactivate(k: Kernel, t: Any, checks: Value) -> Value:
-    """An unknown of the check that has fewest, or -1 if no check has any."""
+    """An unknown of the check that has the fewest unknowns, or -1 if no check has any."""
     best, fewest, check = k.variable(0), k.variable(1 << 30, i32), k.variable(0)
     with k.loop() as search:
         search.leave_if((check.value == checks) | (fewest.value == 2))
@@ -174,7 +174,7 @@ class _Steps:
             (row + at).store((row + at).load(_BITS) ^ (other + at).load(_BITS))
 
     def lowest_bit(self, row: Pointer) -> Value:
-        """Its place, or -1 in a row of zeros."""
+        """The index of the lowest bit that is set, or -1 in a row of zeros."""
         found = self.k.variable(-1)
         for at in self.k.range(0, self.words):
             with self.k.when((found.value < 0) & (row[at] != 0)):
@@ -185,7 +185,10 @@ class _Steps:
         return ((row[bit >> 6] >> (bit & 63).to(u64)) & 1) != 0
 
     def expand(self, check: Value, but: Value, row: Pointer) -> None:
-        """Begin a step from a check's symbols. `row` gets the inactive ones that it leaves out."""
+        """Begin a step that reads a check's symbols, except for `but` and the inactive ones.
+
+        `row` is set to the inactive symbols that the result still depends on.
+        """
         k, t = self.k, self.t
         self.begin()
         for at in k.range(0, self.words, _BITS.lanes):
@@ -203,7 +206,7 @@ class _Steps:
 
 
 def eliminate(k: Kernel, table: Pointer, words: Int) -> Value:
-    """Write the schedule. Returns 0, or how many more symbols are needed at least."""
+    """Write the schedule. Returns 0, or a lower bound on the symbols missing."""
     t, rank = _WORK.open(k, table), k.variable(0)
     steps, peels = _Steps(k, t, words), t.counts[_PEELS]
     inactives: Value = t.counts[_INACTIVES]
@@ -243,7 +246,10 @@ def eliminate(k: Kernel, table: Pointer, words: Int) -> Value:
 
 
 def prune(k: Kernel, table: Pointer, sources: Int, m: Int) -> Value:
-    """Keep the steps that a source symbol needs, at the end of the list. Returns the first."""
+    """Drop the steps that no source symbol needs.
+
+    The rest move to the end of the list, and the index of the first is returned.
+    """
     t = _WORK.open(k, table)
     for symbol in k.range(0, sources + m):
         t.live[symbol] = ((symbol < sources) & (t.lost[symbol] != 0)).to(u8)
@@ -277,7 +283,7 @@ def stack(k: Kernel, table: Pointer, start: Int, symbols: Int) -> None:
 
 
 class XorSchedule:
-    """The XORs that restore the lost source symbols. It holds for its `with` block."""
+    """The XORs that restore the lost source symbols. It is only valid inside its `with` block."""
 
     def __init__(self, matrix: Matrix, work: Arrays, start: int) -> None:
         self._matrix, self._work, self._start = matrix, work, start
@@ -289,7 +295,7 @@ class XorSchedule:
         return np.flatnonzero(self._work.live)
 
     def in_levels(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The spans in an order of levels, whose steps are independent, and where each starts."""
+        """The spans sorted into levels of independent steps, and where each level starts."""
         work = self._work
         host_callable(stack)(work.address, self._start, len(work.lost))
         levels = work.levels[self._start : work.counts[_STEPS]]
@@ -316,7 +322,11 @@ def _workspace(matrix: Matrix) -> Arrays:
 
 
 def solve(matrix: Matrix, lost: NDArray[Any], most_inactive: int = MOST_SYMBOLS) -> XorSchedule:
-    """Raises Unrecoverable if the rest do not determine the sources, or would take too long to."""
+    """The schedule that restores the lost sources.
+
+    Raises Unrecoverable if the other symbols do not determine them, or if that takes more than
+    `most_inactive` inactive symbols.
+    """
     work = _workspace(matrix)
     work.lost[:] = lost
     missing = host_callable(peel, brief=True)(work.address, matrix.k, matrix.m, most_inactive)

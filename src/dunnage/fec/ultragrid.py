@@ -14,7 +14,7 @@ _PASSES, _TRIALS, _MOST_PARITY = 4, 300, 6
 def four_passes(
     k: Kernel, starts: Pointer, rows: Pointer, checks: Int, lost: Pointer, sources: Int
 ) -> Value:
-    """Gives how many sources stay lost."""
+    """Peel in four passes, as UltraGrid does. Returns how many sources stay lost."""
     for _ in k.range(0, _PASSES):
         for check in k.range(0, checks):
             unknown, which = k.variable(0), k.variable(0)
@@ -42,9 +42,9 @@ def _survives(code: Parameters, group: int, link: Link, risk: float, seed: int) 
 def for_four_passes(
     k: int, group: int, pieces: int, link: Link, failures: float, seed: int
 ) -> Parameters | None:
-    """The least parity that passes seeded trials at the worst loss, if any does.
+    """The code with the least parity that passes seeded trials at the worst loss, if any does.
 
-    A packet holds a `group` of symbols, or a symbol takes several `pieces`.
+    Either a packet holds `group` symbols, or a symbol takes `pieces` packets.
     """
     c, risk = min(5, ULTRAGRID_ENTRIES // k), failures / 5
     if pieces > 1:

@@ -25,9 +25,9 @@ from .solver import XorSchedule
 LENGTH_BYTES = 4
 
 _VECTORS, _AHEAD = 8, 6
-# Sources up to this size are still close by after they have been packed.
+# Sources up to this size are still in the cache after they have been packed.
 _NEAR_BYTES = 2 << 20
-# Bytes read, from which on a second thread pays.
+# A second thread pays off once this many bytes are read.
 _THREAD_WORK = 2 << 20
 
 
@@ -36,7 +36,7 @@ def symbol_bytes(frame_bytes: int, k: int) -> int:
 
 
 def frame_payload(k: Kernel, block: Pointer, length: Int, end: Int) -> None:
-    """Write the length before the payload, and zeros from its end to that of the source symbols."""
+    """Write the length before the payload, and pad the last source symbols with zeros."""
     for at in k.parallel(LENGTH_BYTES):
         block[at] = (length >> (8 * at)).to(u8)
     zeros = block + LENGTH_BYTES + length
