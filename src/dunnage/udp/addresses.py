@@ -35,7 +35,7 @@ def parse_address(address: Any) -> tuple[str, int]:
 
 
 def to_sockaddr(place: tuple[Any, ...]) -> bytes:
-    """Linux's own form of an address that has been resolved."""
+    """A resolved address as Linux's `struct sockaddr`."""
     if len(place) == 2:
         return struct.pack("H", socket.AF_INET) + struct.pack(
             ">H4s8x", place[1], socket.inet_pton(socket.AF_INET, place[0])
@@ -45,7 +45,7 @@ def to_sockaddr(place: tuple[Any, ...]) -> bytes:
 
 
 def from_sockaddr(raw: bytes) -> tuple[str, int]:
-    """The host and the port in Linux's own form of an address."""
+    """The host and the port in Linux's `struct sockaddr`."""
     port = int.from_bytes(raw[2:4], "big")
     if memoryview(raw).cast("H")[0] == socket.AF_INET:
         return socket.inet_ntop(socket.AF_INET, raw[4:8]), port

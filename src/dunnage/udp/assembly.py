@@ -19,7 +19,7 @@ MOST_SENDERS = 256
 
 # A frame may be this many frames late.
 _WINDOW = 1024
-# The last frame number of so many more senders is kept, so that no frame is delivered twice.
+# For this many retired senders, keep the last frame number, so that no frame is delivered twice.
 _MOST_RETIRED = 1 << 16
 _NO_ADDRESS = (0, 0, 0, 0)
 
@@ -70,14 +70,14 @@ def _address(sender: tuple[int, ...]) -> tuple[str, int]:
 
 
 class _Stream:
-    """One sender's frame numbers. Those from `low` to `high` are settled, unless still awaited."""
+    """One sender's frame numbers. Those from `low` to `high` have been seen or skipped."""
 
     def __init__(self, number: int) -> None:
         self.low, self.high = number, number - 1
         self.stray = -NUMBERS
         # The highest full sequence number that was delivered.
         self.sequence = 0
-        # When each frame of which nothing has come was first missed.
+        # For each skipped frame that may still come, the time at which it was skipped.
         self.awaited: dict[int, float] = {}
 
 
@@ -97,7 +97,7 @@ class Assembly:
         self._queued = 0
         self.changed = threading.Condition()
         self._streams: dict[tuple[int, ...], _Stream] = {}
-        # The frame that was heard of longest ago comes first.
+        # Ordered by the time of each frame's latest packet, oldest first.
         self._frames: dict[tuple[tuple[int, ...], int], PartialFrame] = {}
 
     def take(self, runs: list[list[int]], rows: int) -> None:
@@ -109,7 +109,7 @@ class Assembly:
             self._measure(tuple(sender), (rows, first, end), number if asking else None, now)
             # Raw packets number tiles where ours number blocks, and each tile may be a frame.
             tile, block = (block, 0) if not blocks and coding.count == 1 else (0, block)
-            # Anyone can send a signed packet again from another address, so that names no sender.
+            # Anyone can replay a signed packet from another address, so the address is ignored.
             name = ((*(_NO_ADDRESS if self._signed else sender[:4]), *sender[4:], tile), number)
             frame = self._frames.get(name)
             sound = (
@@ -120,7 +120,7 @@ class Assembly:
             if block >= coding.count:
                 self.stats.rejected += count
                 continue
-            if frame is None and self._is_due(*name, now, count, raw=not blocks):
+            if frame is None and self._is_new_frame(*name, now, count, raw=not blocks):
                 if sound:
                     self._make_room(coding.memory())
                     frame = PartialFrame(coding, number, stamp, tile, self.spares)
@@ -140,7 +140,7 @@ class Assembly:
     def _measure(
         self, sender: tuple[int, ...], packets: tuple[int, int, int], frame: int | None, now: float
     ) -> None:
-        """`frame` is the packets' own, if they ask for a report."""
+        """Record packets in their sender's loss meter. If they ask for a report, `frame` is set."""
         with self.changed:
             self._meters[sender] = meter = self._meters.pop(sender, None) or LossMeter()
             if len(self._meters) > MOST_SENDERS:
@@ -161,16 +161,16 @@ class Assembly:
             and coding.memory() <= self.limits.memory
         )
 
-    def _is_due(
+    def _is_new_frame(
         self, sender: tuple[int, ...], number: int, now: float, count: int, *, raw: bool
     ) -> bool:
-        """Whether this is the first word of a frame. Any that it skips are awaited from now on."""
+        """Whether this is the first packet of a frame. Any frames that it skips become awaited."""
         stream = self._streams.pop(sender, None) or self._new_stream(sender, number)
         ahead = (number - stream.high + NUMBERS // 2) % NUMBERS - NUMBERS // 2
         self._streams[sender] = stream
         if raw and abs(ahead) > _WINDOW:
-            # With no checksum this may be damage, so it takes a second packet to be believed.
-            # Going back takes a second frame, since the first may just be very late.
+            # Raw packets have no checksum, so the number may be damaged: wait for a second packet.
+            # A jump back needs a second frame, since the first may just be very late.
             step, stream.stray = number - stream.stray, number
             if not (step == 1 or (ahead > 0 and (step == 0 or count > 1))):
                 return False
@@ -269,7 +269,7 @@ class Assembly:
             self.changed.notify()
 
     def expire(self, now: float) -> None:
-        """Give up on the frames of which nothing has been heard for too long."""
+        """Give up on the frames that have had no packet for too long."""
         deadline = now - self.limits.seconds
         for name, frame in list(self._frames.items()):
             if frame.heard < deadline or frame.is_whole():

@@ -1,4 +1,4 @@
-"""What guards a packet: a CRC-32 against damage, and with a key an HMAC against strangers."""
+"""A packet's checksums: a CRC-32 against damage, and with a key an HMAC against forgery."""
 
 import hashlib
 import hmac
@@ -30,7 +30,7 @@ def crc32(k: Kernel, tables: Pointer, data: Pointer, length: Value) -> Value:
     for at in k.range(0, bulk, _STRIDE):
         words = [(data + at).load(u64) ^ crc.value.to(u64), (data + at + 8).load(u64)]
         total = k.constant(0, u32)
-        # The bytes that wait for the last remainder come last.
+        # Look up last the bytes that depend on the previous remainder, to shorten the chain.
         for n in reversed(range(_STRIDE)):
             total ^= (tables + 256 * (_STRIDE - 1 - n))[(words[n // 8] >> 8 * (n % 8)) & 255]
         crc.value = total

@@ -24,7 +24,7 @@ from .packets import MOST_BLOCKS
 
 FAILURES = 1e-3
 _LEAST_MARGIN = 0.05
-# More would need a little less parity, and much more solving.
+# Larger blocks would need a little less parity, but much more time to solve.
 _BLOCK_SOURCES = 2048
 _LEAST_ROOM = 128
 # What a packet costs beside its slice: its headers, and as much again for handling it.
@@ -35,7 +35,10 @@ _code = lru_cache(maxsize=64)(LDGM)
 
 
 class FrameCut(NamedTuple):
-    """`share` of the frame's bytes go in each block. With `copies`, those replace the parity."""
+    """How a frame is sent. Each block holds `share` bytes of it, and each packet `room` of a block.
+
+    If `copies` is not 0, the sources are sent that many times, with no parity.
+    """
 
     code: LDGM | ReedSolomon
     blocks: int
@@ -56,7 +59,7 @@ def large_frame(nbytes: int, room: int, link: Link) -> FrameCut:
 
 
 def _rounded_up(number: int, digits: int = 5) -> int:
-    """To so many binary digits. Codes are tried out before use, so similar sizes share one."""
+    """Round up to `digits` significant bits, so that similar sizes share one costly code search."""
     step = 1 << max(number.bit_length() - digits, 0)
     return -(-number // step) * step
 
@@ -68,7 +71,7 @@ def one_block(share: int, room: int, link: Link, blocks: int = 1) -> FrameCut:
 
 
 def small_frame(nbytes: int, room: int, link: Link) -> FrameCut | None:
-    """A symbol a packet, in a code that any k of them decode, unless they would be too many."""
+    """A Reed-Solomon code with one symbol in each packet, or None if that takes too many."""
     code = _cheapest(_rounded_up(nbytes), room, link) or _cheapest(nbytes, room, link)
     return code and FrameCut(code, 1, nbytes, code.symbol_bytes(nbytes))
 
@@ -99,7 +102,7 @@ def for_ultragrid(
 ) -> FrameCut | None:
     """The cheapest way that is within UltraGrid's limits and suits its decoder, if there is one.
 
-    Codes depend on a rounded number of packets and not on the size, so new sizes cost nothing.
+    The code depends only on a rounded number of packets, so a new size rarely needs a new search.
     """
     failures, cuts = FAILURES / blocks, []
     size = symbol_bytes(nbytes, ULTRAGRID_LEAST)
@@ -119,7 +122,10 @@ def for_ultragrid(
 def picture(
     shape: tuple[int, ...], room: int, link: Link, code: LDGM | None, rate: float, tiling: bool
 ) -> FrameCut:
-    """In one piece if UltraGrid can take that, or else in tiles, which it then expects."""
+    """Cut a picture: in one piece if UltraGrid can take that, and else in tiles.
+
+    Once UltraGrid has had tiles it expects them, which is what `tiling` says.
+    """
     (height, width, depth), nbytes = shape, video.HEADER_BYTES + math.prod(shape)
     if code and (objections := code.ultragrid_objections(nbytes)):
         raise ValueError(f"UltraGrid cannot take this picture in {code}: {objections[0]}")
@@ -152,8 +158,10 @@ def picture(
 
 
 def _worse_links(link: Link) -> Iterator[Link]:
-    """One tile that it cannot repair stops UltraGrid for good, so tiles get all the margin that
-    the rate and UltraGrid's limits allow, up to about twice the loss that was declared.
+    """The link with less and less extra loss, from about twice the declared loss down to none.
+
+    One tile that UltraGrid cannot repair stops it for good, so tiles get all the margin that the
+    rate and its limits allow.
     """
     for margin in (1, 0.75, 0.5, 0.25):
         yield link._replace(loss=min(link.loss + margin * max(link.loss, _LEAST_MARGIN), 0.5))
@@ -172,7 +180,7 @@ def _cost(cut: FrameCut) -> float:
 
 
 def _layouts(nbytes: int, room: int) -> Iterator[tuple[int, int, int]]:
-    """k, the symbols in a packet, and the packets for a symbol."""
+    """The layouts to try, as (k, symbols in a packet, packets for a symbol)."""
     total, room = nbytes + LENGTH_BYTES, room // 4 * 4
     for c in (5, 4):
         most = ULTRAGRID_ENTRIES // c

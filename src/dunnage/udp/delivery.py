@@ -53,7 +53,7 @@ class Frame(_Fields):
 
 
 def frame_of(whole: WholeFrame, raw: bool, out: Any, device: str, stream: StreamLike) -> Frame:
-    """If `out` does not suit it, this raises and writes nothing."""
+    """The Frame for the user. If `out` does not fit, this raises before it writes anything."""
     header, video = whole.header, None
     if header.names is None and isinstance(out, Mapping):
         raise TypeError("out is a mapping, but the next frame is one array")
@@ -134,7 +134,7 @@ def _array(
 ) -> Any:
     dtype = from_stored(item.dtype)
     if out is None and item.packed == item.dtype and is_native(dtype):
-        # As plain bytes, so that no type of a stranger's makes us compile a kernel.
+        # Copy plain bytes, so that a sender cannot make us compile a kernel for each new type.
         out = empty(item.shape, dtype, device)
         target = Transfer([out.reshape(-1).view(np.uint8)] if item.nbytes else [], "native")
     if target is not None and is_native(item.packed):

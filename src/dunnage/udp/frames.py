@@ -42,14 +42,14 @@ class Item(NamedTuple):
 
 
 class FrameHeader(NamedTuple):
-    """The arrays' values follow one another from `start` on. A lone one has no `names`."""
+    """The arrays' values follow one another from `start` on. A single array has no `names`."""
 
     sequence: int
     timestamp: float
     items: list[Item]
     start: int
     names: list[str] | None = None
-    # As JSON. While it waits in the queue, its objects would take fifty times the memory.
+    # Kept as JSON text, since Python's objects would take fifty times the memory in the queue.
     meta: str | None = None
 
     @property
@@ -137,7 +137,7 @@ def _described(dtype: Dtype, depth: int) -> object:
 
 
 def read_header(data: bytes) -> FrameHeader:
-    """Raises ValueError for anything but a sound header."""
+    """Raises ValueError if the header is not valid."""
     try:
         magic, version, order, length, sequence, timestamp = _FIXED.unpack_from(data)
         if magic != _MAGIC or version not in (1, 2) or order not in b"<>":

@@ -12,7 +12,7 @@ MOST_BLOCKS = 1 << 10
 NUMBERS = 1 << 22
 # Ticks a second.
 RTP_CLOCK = 90_000
-# A matrix with more entries is more work than a stranger's header may ask for.
+# This limits the work that an untrusted header can cause.
 MOST_ENTRIES = 1 << 16
 # One source symbol, and no parity.
 PLAIN_CODE = 1 << 19
@@ -63,7 +63,7 @@ def write_packets(
     marked: Int,
     tables: Pointer,
 ) -> None:
-    """Packets for `count` slices, end to end but for `spare` bytes after each."""
+    """Write the packets for `count` slices one after another, with `spare` bytes after each."""
     slices, at = slices.of(i64), k.variable(0)
     for n in k.range(0, count):
         packet, offset, length = out + at.value, slices[n], slices[n + 1] - slices[n]
@@ -87,7 +87,7 @@ def read_packet(
     own: Pointer,
     shared: Pointer,
 ) -> Value:
-    """Whether a packet is sound. If so, its columns are filled in."""
+    """Whether a packet is valid. If so, its columns are filled in."""
 
     def word(at: Value | int) -> Value:
         return (packet + at).load(u32).swap_bytes(4).to(i64)
@@ -134,7 +134,7 @@ def read_packet(
             ~(plain | ldgm | (later & few & (c == 0) & (seed == 0))) | (nbytes >= 1 << 31)
         )
         checks.leave_if(~plain & (nbytes % (4 * (sources + m)).maximum(1) != 0))
-        # Video without a code is one symbol. The rest of its header takes the place of the recipe.
+        # Video without a code is one symbol. Its code and seed hold the rest of its header.
         seed = plain.select(code << 32 | seed, seed)
         code = plain.select(word(start.value - 4 * (~plain).to(i64)) << 32 | PLAIN_CODE, code)
         start.value += 4 * plain.to(i64)
@@ -160,10 +160,10 @@ def deposit(
     rows: Pointer,
     count: Int,
 ) -> None:
-    """Copy packets' slices into a block, and clear `lost` for the symbols that are then whole.
+    """Copy packets' slices into a block, and clear `lost` for the symbols that are then complete.
 
-    `counts` has the symbols that are whole, the sources among them, and each symbol's bytes so
-    far. `bits` has a bit for each byte that came in a part of a symbol.
+    `counts` holds the number of complete symbols, the number of sources among them, and then each
+    symbol's bytes so far. For symbols that arrive in pieces, `bits` marks the bytes that have come.
     """
     counts, bits = counts.of(u32), bits.of(u64)
     for n in k.range(0, count):

@@ -16,7 +16,7 @@ from .video import TILED_SEED, TILES, joined
 
 MOST_INACTIVE = 2048
 
-# After this many vain tries at one block, solving gets only a share of the time.
+# After _FREE_TRIES failures on one block, each try is followed by a pause _REST times as long.
 _FREE_TRIES, _REST = 16, 20
 _BOOKKEEPING = 2048
 # The most that Python's objects take for a byte of a header's text.
@@ -48,7 +48,7 @@ class FrameCoding(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        """Its blocks, or the tiles that are known to be of one picture."""
+        """The number of blocks, or of tiles if they are known to form one picture."""
         return self.blocks or (TILES if self.seed == TILED_SEED and not self.is_plain else 1)
 
     @property
@@ -64,7 +64,7 @@ class FrameCoding(NamedTuple):
 
 
 class SpareBlocks:
-    """Blocks of the size last used, kept because fresh pages fill slower than packets come."""
+    """A pool of blocks of the latest size, since page faults are slower than the network."""
 
     def __init__(self) -> None:
         self._blocks: list[Bytes] = []
@@ -119,7 +119,7 @@ class PartialFrame:
         self._done: dict[int, Bytes] = {}
 
     def deposit(self, number: int, rows: int, first: int, end: int) -> None:
-        """Take the packets of one block that are listed at an address."""
+        """Take in the packets `first` to `end` of the table at `rows`, for block `number`."""
         if number not in self._done:
             block = self._open.get(number)
             if block is None:
@@ -129,7 +129,7 @@ class PartialFrame:
             host_callable(deposit, brief=True)(*block.arguments, first_row, end - first)
 
     def is_whole(self, last_chance: bool = False) -> bool:
-        """Repair the blocks that can be, and say whether that is all."""
+        """Repair the blocks that can be repaired, and return whether all are now complete."""
         for number, block in list(self._open.items()):
             if block.counts[1] == self.coding.k or (
                 block.counts[0] >= block.enough and self._repair(block, last_chance)
@@ -163,7 +163,7 @@ class PartialFrame:
         return [*self._done.values(), *(block.data for block in self._open.values())]
 
     def opened(self, sender: tuple[str, int], most_bytes: int) -> WholeFrame:
-        """The contents of a whole frame. Raises ValueError if they are unsound, or too large."""
+        """The contents of a whole frame. Raises ValueError if they are invalid, or too large."""
         coding, payloads, byte = self.coding, [], np.dtype(np.uint8)
         for _, block in sorted(self._done.items()):
             if coding.is_plain:

@@ -46,7 +46,7 @@ class _Worker(threading.Thread):
             while not reader.stopped:
                 now = time.monotonic()
                 assembly.take(reader.take(_TICK_SECONDS), reader.rows)
-                # A frame that seems silent may have its packets among those that wait.
+                # While we are behind, a frame that seems silent may have packets in the backlog.
                 if now > ticked + (_BUSY_TICK_SECONDS if reader.behind else _TICK_SECONDS):
                     assembly.expire(ticked := now)
             assembly.expire(math.inf)
@@ -141,7 +141,7 @@ class Receiver:
             )
 
     def _warn_of_own_loss(self) -> None:
-        """Once, and on the program's own thread. What the network loses is no surprise."""
+        """Warn once, on the user's thread, of data that the receiver itself has dropped."""
         worker = self._worker
         if self._warned or not (worker.assembly.crowded_out or worker.reader.dropped):
             return

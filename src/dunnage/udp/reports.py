@@ -15,7 +15,7 @@ WINDOW, REPORT_SECONDS, _LEAST_REPORTED = 2048, 0.2, 256
 # The losses that "auto" prepares for. It starts at the first, and the last is its cap.
 LEVELS = (0.03, 0.05, 0.08, 0.12, 0.16, 0.2, 0.25, 0.3)
 
-# The magic, the version, the loss in 65,535ths, the sender's source, and a frame of its own.
+# The magic, the version, the loss in 65,535ths, the sender's RTP source, and one of its frames.
 _REPORT = struct.Struct(">4sBHII")
 _MAGIC, _VERSION = b"DNRR", 1
 # A report counts for at least this long, and for this many frames.
@@ -25,13 +25,13 @@ _HIGHEST, _SPAN, _WORDS = range(3)
 
 
 def note_packets(k: Kernel, state: Pointer, rows: Pointer, count: Int) -> None:
-    """After the words comes a byte for each of the latest RTP numbers: whether it has come."""
+    """Mark packets as seen. `state` has _WORDS words, then a flag for each recent RTP number."""
     words, seen = state.of(i64), state + 8 * _WORDS
     for n in k.range(0, count):
         row = rows.of(i64) + n * PACKET_COLUMNS
         with k.when(row[SLICE_BYTES] != 0):
             ahead = (row[SEQUENCE] - words[_HIGHEST]).to(signed(2)).to(i64)
-            # One that is far behind may follow a long silence, so the numbers go on from it.
+            # A number far behind may have wrapped during a long silence, so start again from it.
             with k.when((words[_SPAN] == 0) | (ahead <= -WINDOW)):
                 words[_HIGHEST], words[_SPAN] = row[SEQUENCE], 1
                 k.call("memset", seen, k.constant(0), k.constant(WINDOW))
@@ -49,7 +49,7 @@ class LossMeter:
     def __init__(self) -> None:
         self._state = np.zeros(_WORDS + WINDOW // 8, np.int64)
         self._address: int = self._state.ctypes.data
-        # How many packets the receiver had had when it last heard this one, and when it reported.
+        # The receiver's packet count when it last heard this sender, and the last report's time.
         self.heard, self.reported = 0, -REPORT_SECONDS
         # The highest number at each of the last second's reports.
         self._marks: deque[int] = deque(maxlen=6)
@@ -60,14 +60,18 @@ class LossMeter:
         )
 
     def counts(self, most: int = WINDOW) -> tuple[int, int]:
-        """How many of the latest were lost, and of how many."""
+        """How many of the latest packets were lost, and out of how many."""
         state = self._state.copy()
         span = min(int(state[_SPAN]), most)
         seen = state[_WORDS:].view(np.uint8)[(state[_HIGHEST] - np.arange(span)) % WINDOW]
         return span - int(np.count_nonzero(seen)), span
 
     def report(self, source: int, frame: int, signer: Signer | None) -> bytes:
-        """It is shorter than any packet. A slow stream's whole window would be old news."""
+        """The report to send back, which is shorter than any packet that can ask for it.
+
+        It covers about the last second, since the whole window of a slow stream would be out of
+        date.
+        """
         self._marks.append(int(self._state[_HIGHEST]))
         lost, span = self.counts(max(self._marks[-1] - self._marks[0], _LEAST_REPORTED))
         text = _REPORT.pack(_MAGIC, _VERSION, 0xFFFF * lost // max(span, 1), source, frame)
@@ -75,7 +79,7 @@ class LossMeter:
 
 
 class LossFollower:
-    """The loss to prepare for. It is that of the worst recent report, which none can lower."""
+    """Tracks the loss to prepare for: that of the worst recent report from any receiver."""
 
     def __init__(self, opened: socket.socket, source: int, signer: Signer | None) -> None:
         self._socket, self._source, self._signer = opened, source, signer
@@ -84,7 +88,7 @@ class LossFollower:
         self.loss = LEVELS[0]
 
     def update(self, sequence: int, numbers: int) -> None:
-        """Before the frame of this sequence, whose packets count it modulo `numbers`."""
+        """Read the reports before frame `sequence`. They count frames modulo `numbers`."""
         now = time.monotonic()
         for _ in range(_MOST_READ):
             try:
@@ -94,7 +98,7 @@ class LossFollower:
             if report is not None and (sequence - report[1]) % numbers <= min(
                 sequence, _MOST_BEHIND
             ):
-                # The loss varies from frame to frame, and so does its measure.
+                # Add a margin, since both the loss and its measurement vary from frame to frame.
                 level = next(
                     (each for each in LEVELS if each >= 1.15 * report[0] + 0.015), LEVELS[-1]
                 )

@@ -152,7 +152,7 @@ class Sender:
                 raise TypeError(f"{name!r:.60} is no array; plain values go in meta")
         source, arrays = _source(selections, stream)
         nbytes = source.message.nbytes
-        with self._turn() as (link, room):
+        with self._sending() as (link, room):
             now = time.time()
             header = b"" if self._raw else write_header(self._sequence, now, arrays, names, meta)
             total = len(header) + nbytes
@@ -200,7 +200,7 @@ class Sender:
         source, ((shape, dtype),) = _source([image], stream)
         video.check_picture(shape, dtype)
         rate = video.rate_word(fps)
-        with self._turn() as (link, room):
+        with self._sending() as (link, room):
             room = min(room, video.MOST_PACKET_BYTES - self._own_bytes)
             cut = cutting.picture(
                 shape, room, link, self._code, self._transmitter.rate, self._tiling
@@ -220,8 +220,8 @@ class Sender:
             return self._transmit(parts, cut, time.time(), stream)
 
     @contextmanager
-    def _turn(self) -> Iterator[tuple[Link, int]]:
-        """Gives what the next frame must survive, and the room in a packet."""
+    def _sending(self) -> Iterator[tuple[Link, int]]:
+        """Take the lock, and yield the loss to prepare for and the room in a packet."""
         if os.getpid() != self._process:
             raise ValueError("a Sender does not survive a fork; make one in this process")
         with self._lock:
@@ -245,7 +245,7 @@ class Sender:
         for number, part in enumerate(parts):
             _fill(payload, *part, stream)
             code.encode(payload, block)
-            # From its first packet on, a frame has used its number up.
+            # Once any packet has left, the frame's number must not be used again, even on an error.
             self._sequence, place = sequence + 1, (number, sequence)
             start = packets.header(stamp, self._source, place, len(block), recipe, framing)
             for left in reversed(range(copies or 1)):

@@ -30,7 +30,8 @@ _UDP_GRO, _SO_RCVBUFFORCE, _SO_MEMINFO = 104, 33, 55
 # What SO_MEMINFO gives. The last number counts drops.
 _MEMINFO = struct.Struct("9I")
 
-# A run is packets in a row of one block: the sender's address, what they share, and their rows.
+# A run is consecutive packets of one block. Its columns are the sender's address, the values that
+# the packets share, and their first and end rows in the table of packets.
 _ALIKE = _NAME_WORDS + SHARED_COLUMNS
 _RUN_COLUMNS = _ALIKE + 2
 _MOST_PACKETS, _MOST_SEGMENTS = 8192, 256
@@ -39,23 +40,23 @@ _RING = Bundle(ring=u8, state=i64, packets=i64, runs=i64, tables=u32)
 
 
 def _next_record(place: Value, nbytes: Value) -> Value:
-    """No record goes round the ring's end."""
+    """Where the next record starts. A record never wraps around the ring's end."""
     end = place + 8 * _RECORD_WORDS + ((nbytes + 7) & -8)
     left = RING_BYTES - end % RING_BYTES
     return (left < _LARGEST_RECORD).select(end + left, end)
 
 
 def _past_jump(state: Pointer, place: Value) -> Value:
-    """The writer jumps from where the ring was empty to the ring's start."""
+    """`place`, or the ring's next start if the writer jumped there when the ring was empty."""
     jumped = (place > 0) & (place == (state + _JUMP).atomic_load())
     return jumped.select(place + RING_BYTES - place % RING_BYTES, place)
 
 
 def read_socket(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) -> None:
-    """Receive until `stop` can be read. A byte written to `bell` tells of new records.
+    """Receive until `stop` is readable. A byte is written to `bell` to announce new records.
 
-    While the ring is full, each record replaces the one before. The last is kept, since its frame's
-    number shows how many frames were lost.
+    While the ring is full, each record overwrites the one before. The last is kept, since its
+    frame's number shows how many frames were lost.
     """
     t, rung, held = _RING.open(k, table), k.variable(0), k.variable(0)
 
@@ -106,7 +107,7 @@ def read_socket(k: Kernel, table: Pointer, source: Int, bell: Int, stop: Int) ->
 
 
 def release(k: Kernel, table: Pointer, end: Int) -> Value:
-    """Hand the ring back up to `end`, once all reads of it are done. Says if more is waiting."""
+    """Free the ring up to `end`, which must no longer be read. Returns whether more is waiting."""
     state = _RING.open(k, table).state
     (state + _TAIL).atomic_swap(end)
     waiting: Value = (state + _HEAD).atomic_load() != end
@@ -174,7 +175,8 @@ class SocketReader:
             host_callable(read_socket),
         )
         self._release, self._halt = (host_callable(f, brief=True) for f in (release, halt))
-        # A plain store would not be ordered with the other thread's accesses on every processor.
+        # Only atomics may write this: on some processors, plain stores are reordered between
+        # threads.
         self._arrays.state.flags.writeable = False
         self._forged = self._socket_drops = 0
         self.rows: int = self._arrays.packets.ctypes.data
@@ -196,7 +198,7 @@ class SocketReader:
 
     @property
     def dropped(self) -> int:
-        """The packets that found the socket or the ring full. Those joined by Linux count once."""
+        """The packets that found the socket or the ring full. Linux counts a GRO batch as one."""
         with suppress(OSError, struct.error):
             info = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size)
             self._socket_drops = _MEMINFO.unpack(info)[-1]
@@ -208,7 +210,7 @@ class SocketReader:
         return bool(self._arrays.state[_HEAD] != self._end[0])
 
     def take(self, seconds: float) -> list[list[int]]:
-        """The next runs, each with its count of sound packets. They hold until the next call."""
+        """The next runs, each with its count of valid packets. They last until the next call."""
         arrays = self._arrays
         waiting = self._release(arrays.address, int(self._end[0]))
         if not waiting and self._poll.poll(1000 * seconds):
@@ -243,7 +245,7 @@ class SocketReader:
         os.write(self._stop[1], b"!")
 
     def close(self) -> None:
-        """After `interrupt`, once nobody takes any more."""
+        """Call this after `interrupt`, once no thread calls `take` any more."""
         self._thread.join()
         self.dropped  # noqa: B018
         self._socket.close()

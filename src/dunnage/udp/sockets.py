@@ -13,7 +13,7 @@ from ..layout import integer
 from .addresses import Address, parse_address
 
 _IP_MTU, _IPV6_MTU, _IP_MULTICAST_ALL = 14, 24, 49
-_LOOK_SECONDS = 0.1
+_PROBE_SECONDS = 0.1
 
 # A network interface's name, its index, or its IPv4 address.
 Interface = str | int | None
@@ -99,7 +99,7 @@ def listening_socket(address: Address, interface: Interface) -> socket.socket:
 
 
 class Destination:
-    """A socket to send from, and its route. One that is `answered` hears from any address."""
+    """A socket to send from. If `answered`, it stays unconnected, to hear reports from anywhere."""
 
     def __init__(self, address: Address, ttl: int, interface: Interface, answered: bool) -> None:
         if not parse_address(address)[1]:
@@ -117,16 +117,16 @@ class Destination:
                     opened.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_IF, place.index)
             for opened in both[answered:]:
                 opened.connect(place.place)
-        # Where packets must name their address, this has it.
+        # The address to send to, if the socket is not connected.
         self.target: Any = place.place if answered else None
-        self._place, self._looked, self._most = place.place, -_LOOK_SECONDS, 1 << 16
+        self._place, self._probed, self._most = place.place, -_PROBE_SECONDS, 1 << 16
         # The headers of UDP and IP.
         self.lower_bytes = 28 if place.family == socket.AF_INET else 48
 
     def most_bytes(self) -> int:
         """The largest packet that is not fragmented, as far as the system has learnt by now."""
-        if (now := time.monotonic()) - self._looked >= _LOOK_SECONDS:
-            self._looked, ipv4 = now, self.lower_bytes == 28
+        if (now := time.monotonic()) - self._probed >= _PROBE_SECONDS:
+            self._probed, ipv4 = now, self.lower_bytes == 28
             with suppress(OSError):
                 # Only connecting looks the route up again.
                 self._probe.connect(self._place)

@@ -23,9 +23,9 @@ MOST_PACKET_BYTES = 65_507
 
 _UDP_SEGMENT = 103
 _MOST_PACKETS = 64
-# A burst has the bytes of this much time, and a sender that was held up catches up by no more.
+# How much sending time one burst holds, and how much a delayed sender may catch up.
 _BURST_SECONDS, _CATCH_UP_SECONDS = 0.0005, 0.002
-# Linux's mmsghdr in words, and where it points to its iovecs and counts them.
+# The size of Linux's mmsghdr in words, and the indices of its msg_iov and msg_iovlen.
 _MESSAGE_WORDS, _VECTOR, _VECTORS = 8, 2, 3
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -64,7 +64,7 @@ class Transmitter:
         if destination.target:
             self._name = np.frombuffer(to_sockaddr(destination.target), np.uint8)
             self._messages[:, :_VECTOR] = self._name.ctypes.data, len(self._name)
-        # Packets of this size or more could not be cut by the kernel.
+        # The kernel's segmentation offload has failed for packets of this size, so skip larger too.
         self._unsegmented = MOST_PACKET_BYTES + 1
         self._write = host_callable(write_packets, brief=True)
         # Most blocks are cut as the one before.
@@ -78,7 +78,7 @@ class Transmitter:
     def send(self, header: bytes, block: int, slicing: tuple[int, int, int], last: bool) -> None:
         """Send the block at an address, cut as `packet_slices(*slicing)` says.
 
-        The `last` of a frame marks its final packet.
+        If it is the `last` of its frame, its final packet gets RTP's marker bit.
         """
         slices, sizes, ends, alike = self._packets_of(*slicing, len(header) + self._spare)
         size, total = ends[1], len(sizes)
@@ -114,7 +114,7 @@ class Transmitter:
         try:
             self._socket.sendmsg([packets], [option], 0, *self._target)
         except OSError as error:
-            # It cannot where the packets are larger than the path's, for one.
+            # This fails if the packets are larger than the path's MTU, for example.
             if error.errno in (errno.EINVAL, errno.EIO, errno.EMSGSIZE):
                 self._unsegmented = size
             return False
@@ -130,7 +130,7 @@ class Transmitter:
             if sent > 0:
                 done, retries = done + sent, 0
                 continue
-            # These tell of an earlier packet: that nobody listens yet, or that it was too large.
+            # An error may be about an earlier packet (nobody listens yet, or too large), so retry.
             number, retries = ctypes.get_errno(), retries + 1
             passing = number in (errno.ECONNREFUSED, errno.EINTR, errno.ENOBUFS)
             if not passing and retries > 2:

@@ -79,7 +79,7 @@ def write_video_header(shape: Sequence[int], rate: int, tile: int = 0) -> bytes:
 
 
 def read_video_header(start: bytes, nbytes: int) -> tuple[tuple[int, int, int], Video] | None:
-    """The picture's shape and all else about it, if these many bytes with this start are one."""
+    """The shape and the Video of a picture of `nbytes` with this start, or None if it is none."""
     if len(start) < HEADER_BYTES:
         return None
     number, _, length, width, height, name, rate = _HEADER.unpack_from(start)
