@@ -70,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _leave(number: int, frame: object) -> NoReturn:
-    """As an exception, a batch system's kill or a hang-up lets half-written files be removed."""
+    """Turn a kill or a hang-up into an exception, so that half-written files are removed."""
     # `timeout` and some launchers send their signal twice, which must not cut the removal short.
     for each in _KILLS:
         signal.signal(each, lambda number, frame: None)

@@ -17,7 +17,7 @@ _FRAME_FILE = re.compile(r"frame-([0-9]{6,18})\.(?:npy|npz|json)")
 
 
 class FrameFolder:
-    """Files that are there already are left alone."""
+    """A folder of numbered frames. Existing files are never overwritten."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def _write(content: Any, file: IO[bytes]) -> None:
 
 
 def _member(name: str) -> str:
-    """A stranger's name must not be a path for whoever unzips the file, nor hide another name."""
+    """Escape a sender's name, so that it is no path when unzipped, and clashes with no other."""
     quoted = "".join(
         each
         if each.isprintable() and each not in "%/\\:"

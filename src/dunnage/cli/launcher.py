@@ -1,7 +1,7 @@
 """`dunnage run -n`: starting the ranks, and ending with the script's status.
 
-Each rank on this node keeps a socket to the launcher, its lifeline. By that, rank 0 gets the
-launcher's own input and output, and each side learns at once if the other is killed.
+Each rank on this node keeps a socket to the launcher, called its lifeline. It passes the launcher's
+standard streams to rank 0, and tells each side at once if the other is killed.
 """
 
 import importlib.util
@@ -24,7 +24,7 @@ _VARIABLE = "DUNNAGE_LAUNCHER"
 _NUMBERS = struct.Struct("=ii")
 _FOR_THE_SCRIPT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 5
-# -n means what it says, also in a container, where the user is root. Threads need unbound ranks.
+# Allow any number of ranks, also as root in a container. Unbound ranks can use several threads.
 _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -36,7 +36,7 @@ _OPEN_MPI = {
 
 
 def _command(ranks: int) -> list[str]:
-    """That which takes Python's own arguments."""
+    """The command that starts Python on each rank. Python's own arguments follow it."""
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     if importlib.util.find_spec("mpi4py") and (mpiexec := shutil.which("mpiexec", path=folders)):
         return [mpiexec, "-n", str(ranks), sys.executable]
@@ -53,12 +53,12 @@ def launch(ranks: int, arguments: list[str]) -> int:
         socket.socket(socket.AF_UNIX) as server,
     ):
         name = os.path.join(folder, "launcher")
-        # A socket's name must be short. Without one, the launcher's own library does all this.
+        # Binding fails if the path is too long. mpiexec or torchrun then handles streams and kills.
         with suppress(OSError):
             server.bind(name)
         server.listen(ranks)
         environment = {**_OPEN_MPI, "OMP_NUM_THREADS": str(threads), **os.environ, _VARIABLE: name}
-        # In a session of its own, it does not take Ctrl-C for an order to kill the ranks.
+        # In its own session, mpiexec or torchrun misses Ctrl-C, and does not kill the ranks.
         job = subprocess.Popen(
             command + arguments, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
         )
@@ -161,6 +161,6 @@ class Lifeline:
                 os._exit(1)
 
     def ended(self, status: int) -> int:
-        """Tell the launcher. Gives 0, since MPI and torchrun would complain of any other."""
+        """Send the launcher our status. Returns 0, since MPI and torchrun complain of any other."""
         self._line.sendall(_NUMBERS.pack(0, status & 0xFF))
         return 0

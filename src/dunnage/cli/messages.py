@@ -91,7 +91,7 @@ def _slabs(view: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 def _upload(slab: NDArray[Any], device: str) -> Any:
     if slab.ndim > 1 and abs(slab.strides[0]) < abs(slab.strides[-1]):
-        # A Fortran array goes up as it lies, and the GPU transposes it.
+        # Upload a Fortran array in its own order, and let the GPU transpose it.
         return packing.asarray(slab.T, device).T
     return packing.asarray(slab, device)
 

@@ -168,7 +168,7 @@ def _started(
 
 
 def _check_places(paths: list[Path]) -> None:
-    """A long run should not end in finding that it cannot write."""
+    """Check the output paths now, so that a long run does not fail at its end."""
     if Path("-") in paths:
         raise ValueError("nbody reports on standard output, so it cannot write a file to -")
     if len({path.resolve() for path in paths}) < len(paths):

@@ -21,7 +21,7 @@ HEADING = (
 
 
 class Report(NamedTuple):
-    """A row of numbers, so that a checkpoint can hold those so far."""
+    """One report. It holds only numbers, so that a checkpoint can store them all as an array."""
 
     step: float
     time: float
@@ -68,7 +68,7 @@ class Report(NamedTuple):
 
 
 def new_figure(path: Path) -> Any:
-    """A figure that can be saved under this name. Made before the run, it fails early."""
+    """A figure that can be saved under this name. It is made before the run, to fail early."""
     try:
         figure = importlib.import_module("matplotlib.figure").Figure(
             (10, 4.5), layout="constrained"

@@ -23,9 +23,9 @@ from .progress import progress
 from .signals import deferred_stop
 from .streaming import read_key
 
-# Between looks at Ctrl-C. Open MPI kills its ranks a second after it has told them to stop.
+# The time between checks for Ctrl-C. Open MPI kills its ranks a second after it tells them to stop.
 _SECONDS_AT_ONCE = 0.1
-_RUINOUS = 0.01
+_LARGE_ENERGY_ERROR = 0.01
 
 
 class RunOutputs(NamedTuple):
@@ -96,7 +96,7 @@ class SimulationRun:
             try:
                 print(text, flush=True)
             except BrokenPipeError:
-                # Ctrl-C ends the other programs of a pipeline too, and the checkpoint comes first.
+                # Ctrl-C also ends the rest of a pipeline, which must not prevent the checkpoint.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 if not self._stopping():
                     raise
@@ -168,19 +168,21 @@ class SimulationRun:
         bodies = simulation.bodies if folder or self._outputs.send else None
         with self._group.together():
             self._say(self._reports[-1].line(self._reports[0]))
-            self._warn_if_ruined(simulation)
+            self._warn_of_energy_error(simulation)
             if folder and self._first and bodies is not None:
                 write(folder / f"step-{simulation.steps:06}.npz", bodies)
             if self._sender is not None and bodies is not None:
                 meta = {"step": simulation.steps, "time": bodies.time}
                 self._sender.send(bodies.position.astype(simulation.dtype), meta=meta)
 
-    def _warn_if_ruined(self, simulation: Simulation) -> None:
+    def _warn_of_energy_error(self, simulation: Simulation) -> None:
         change = abs(self._reports[-1].fields(self._reports[0])["energy_change"])
         first = self._reports[0]
         # On a parabolic orbit the energy is next to 0, and any error is large beside it.
         size, scale = abs(first.kinetic + first.potential) or 1, first.kinetic - first.potential
-        slight = change <= _RUINOUS or change * size < _RUINOUS**2 * abs(scale)
+        slight = change <= _LARGE_ENERGY_ERROR or change * size < _LARGE_ENERGY_ERROR**2 * abs(
+            scale
+        )
         if slight or self._warned or not self._first:
             return
         self._warned = True

@@ -8,12 +8,12 @@ from ..routes import Halo
 
 Rows = list[tuple[str, str]]
 
-# By then the ranks have agreed on their transports.
+# After this many exchanges, the ranks have settled on their transports.
 _EXCHANGES = 5
 
 
 def describe_ranks() -> tuple[bool, Rows]:
-    """Whether this is rank 0, and the libraries, the group and the transports from rank 0."""
+    """Whether this is rank 0, and rows about the libraries, the group and the transports."""
     comm = launched_comm()
     group = open_group(comm, "dunnage info")
     if comm is None:
@@ -51,7 +51,7 @@ def _nccl() -> tuple[str, str]:
 
 
 def _transports(comm: Comm, rank: int, size: int, device: str) -> Rows:
-    """Found by trying them, on a halo between rank 0 and all others."""
+    """The transports from this rank, found by running a halo between rank 0 and all others."""
     peers = [0] if rank else range(1, size)
     lists = {peer: [0] for peer in peers}, {peer: [1 + n] for n, peer in enumerate(peers)}
     with Halo.from_lists(*lists, comm) as halo:

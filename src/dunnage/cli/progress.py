@@ -17,7 +17,7 @@ def byte_progress(label: str, total: int) -> AbstractContextManager[Callable[[in
 
 @contextmanager
 def progress(label: str, total: int, *more: ProgressColumn) -> Iterator[Callable[[int], None]]:
-    """A function to call with each amount done. A bar shows on a terminal, once work drags."""
+    """Yields a function to call with each amount done. On a terminal, long work shows a bar."""
     columns = (*Progress.get_default_columns(), *more)
     bar = Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()

@@ -46,7 +46,7 @@ def run(
         raise FileNotFoundError(2, "no such script", program[0])
     if ranks is not None and is_launched():
         raise ValueError("a launcher has started the ranks already, so leave -n out")
-    # Rank 0 alone finds out if they are wrong, so that it is said once.
+    # Only rank 0 checks the devices, so that an error is printed once.
     devices = devices or os.environ.get("DUNNAGE_DEVICES")
     os.environ.pop("DUNNAGE_DEVICES", None)
     if ranks is not None and ranks > 1:
@@ -99,7 +99,7 @@ def _lead(program: list[str], module: bool, roles: Any, lifeline: Lifeline | Non
 
 
 def _run_script(program: list[str], module: bool) -> None:
-    """As `python` would."""
+    """Run a script or a module as `python` would."""
     name, sys.argv = program[0], program[:]
     # It stays `__main__` for its threads and exit handlers, which may pickle its classes.
     main = sys.modules["__main__"] = ModuleType("__main__")

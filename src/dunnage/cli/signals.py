@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def deferred_stop() -> Iterator[Callable[[], int]]:
-    """Gives the SIGINT or SIGTERM that has come, or 0. A second Ctrl-C stops at once."""
+    """Yields a function that returns the signal received, or 0. A second Ctrl-C stops at once."""
     came = [0]
 
     def note(number: int, frame: Any) -> None:

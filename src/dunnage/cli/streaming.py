@@ -34,7 +34,7 @@ def read_key(path: Path | None) -> bytes | None:
         key = file.read(4097)
     if len(key) > 4096:
         raise ValueError(f"{path} is too long for a key, which has 4,096 bytes at most")
-    # Editors differ in how they start and end a line.
+    # Ignore a byte order mark and a final newline, which depend on the editor.
     return key.removeprefix(b"\xef\xbb\xbf").strip()
 
 
@@ -43,7 +43,7 @@ def _interface(text: str | None) -> str | int | None:
 
 
 def _pictures(fields: list[str], views: list[Any]) -> list[Any]:
-    """All are checked before the first is sent."""
+    """The pictures in the arrays. All are checked before the first is sent."""
     pictures = []
     for field, view in zip(fields, views, strict=True):
         try:
