@@ -7,12 +7,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Gives a type of the same layout that NumPy has, under whose name an array is written.
+# Maps a type to one of the same layout that NumPy knows, which is what the file's header names.
 _Stored = Callable[[np.dtype[Any]], np.dtype[Any]]
 
 
 def npy_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """`dtype`, with its fields put in order if they are not, which a .npy file cannot say."""
+    """`dtype`, repacked if its fields overlap or are out of order, which .npy cannot describe."""
     try:
         dtype.descr  # noqa: B018
     except ValueError:

@@ -54,7 +54,7 @@ def replacing(name: str) -> Iterator[BinaryIO]:
     partial = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
-            # The lock ends with its process. Some file systems have none.
+            # The lock shows that this writer is still alive. Some file systems have no locks.
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
@@ -77,7 +77,7 @@ def replacing(name: str) -> Iterator[BinaryIO]:
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Remove what writers of the same file left when they were killed."""
+    """Remove the partial files that killed writers of the same file have left behind."""
     pattern, names = re.compile(re.escape(prefix) + r"[0-9a-f]{8}\.partial"), list[str]()
     with contextlib.suppress(OSError):
         names = os.listdir(folder)
@@ -91,7 +91,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
 
 
 def write_anew(folder: Path, paths: Iterable[Path], write: Callable[[BinaryIO], object]) -> Path:
-    """Write a whole file under the first of these paths in a folder that nobody else has taken."""
+    """Write a file in `folder`, under the first of `paths` that does not exist yet."""
     partial = folder / f".{secrets.token_hex(8)}.partial"
     try:
         with partial.open("xb") as file:
