@@ -39,14 +39,14 @@ class Profile:
     def __enter__(self) -> Self:
         if self._opened is not None:
             raise ValueError("this profile is open already")
-        _run_what_waits()
+        _run_deferred_work()
         listen(self._note)
         self._opened = counters[:], perf_counter()
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
-            _run_what_waits()
+            _run_deferred_work()
         finally:
             self._totals, self._seconds, self._opened = self._counts(), self.seconds, None
             stop_listening(self._note)
@@ -99,7 +99,7 @@ class Profile:
         return f"<Profile of {self.kernels:,} kernel(s) and {self.exchanges:,} exchange(s)>"
 
 
-def _run_what_waits() -> None:
+def _run_deferred_work() -> None:
     for run in before_counting:
         run()
 
@@ -121,7 +121,7 @@ def table(
     seconds: float,
     ranks: Mapping[tuple[str, int, str], int] | None = None,
 ) -> str:
-    """With `ranks`, each line also says whose figures it has."""
+    """The profile as text. With `ranks`, each line names the rank whose figures it shows."""
     rows = [["line", "call", "calls", "seconds", *_COLUMNS, *["rank"] * bool(ranks)]]
     longest = sorted(lines.items(), key=lambda item: -item[1][0])
     for place, (taken, calls, *counts) in longest[:_MOST_LINES]:

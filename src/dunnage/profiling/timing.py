@@ -21,7 +21,7 @@ from ..routes import Operator
 Listener = Callable[[tuple[str, int, str], float, list[int]], None]
 
 listeners: list[Listener] = []
-# These run work that was put off, so that it counts in the profile in which it was asked for.
+# Callbacks that run deferred work, so that it is counted in the profile that asked for it.
 before_counting: list[Callable[[], object]] = []
 _originals: dict[FunctionType, tuple[CodeType, dict[str, Any] | None]] = {}
 _lock = threading.Lock()
@@ -29,22 +29,23 @@ _thread = threading.local()
 
 
 def users_line(name: str) -> tuple[str, int, str]:
-    """The line that this thread is at, and the public call that it makes there, or else `name`."""
+    """The user's file and line in this thread, and the public call made there, or else `name`."""
     call, frame = users_frame(sys._getframe(1))
     place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("(a framework)", 0)
     return *place, call or name
 
 
-def _tell(place: tuple[str, int, str], seconds: float, added: list[int]) -> None:
+def _notify(place: tuple[str, int, str], seconds: float, added: list[int]) -> None:
     for listener in tuple(listeners):
         listener(place, seconds, added)
 
 
 @contextmanager
 def timed(place: tuple[str, int, str], *, inner: bool = False) -> Iterator[None]:
-    """Count a block's work for a line, unless it is part of a call that counts already.
+    """Charge a block's work to a source line, unless it runs inside a call that is being timed.
 
-    An `inner` block does work that another line asked for, so it is taken out of that call's.
+    An `inner` block does work that another line asked for. It is always charged to its own line,
+    and is subtracted from the enclosing call.
     """
     outer: list[float] | None = getattr(_thread, "start", None)
     if outer is not None and not inner:
@@ -60,7 +61,7 @@ def timed(place: tuple[str, int, str], *, inner: bool = False) -> Iterator[None]
         seconds, *added = map(operator.sub, end, start)
         if outer is not None:
             outer[:] = map(operator.add, outer, map(operator.sub, end, before))
-        _tell(place, seconds, added)
+        _notify(place, seconds, added)
 
 
 def profiled(name: str) -> AbstractContextManager[None]:
@@ -90,14 +91,14 @@ def listen(listener: Listener) -> None:
     with _lock:
         listeners.append(listener)
         hide_from_compiler(_stand_in.__code__)
-        # Compilers trace the frameworks' functions, so those are timed where they run.
+        # The frameworks' compilers trace our wrappers away, so time Operator.run in their place.
         for function in (*public_functions, Operator.run):
             _swap(function)  # type: ignore[arg-type]
         public_functions.on_new = _swap
 
 
 def _swap(function: FunctionType) -> None:
-    # Code can only replace code with the same closure.
+    # A function's code can only be replaced by code with as many free variables.
     own = function.__globals__["__name__"].startswith(__package__)
     if not (own or function in _originals or function.__closure__):
         call = _timed(function)

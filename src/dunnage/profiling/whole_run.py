@@ -28,7 +28,7 @@ def profile_whole_run() -> None:
 
 
 def forget_whole_run() -> None:
-    """For a process that only starts others."""
+    """Print no table. This is for a process that only launches the ranks."""
     atexit.unregister(_report)
 
 
@@ -51,7 +51,7 @@ def _report(profile: Profile, process: int) -> None:
 def _text(runs: list[_Run]) -> str:
     if len(runs) == 1:
         return f"Dunnage's calls on rank {runs[0].rank}:\n{table(*runs[0][1:])}"
-    # The others wait for the slowest rank.
+    # The slowest rank is the one that has waited least.
     slowest, quickest = (pick(runs, key=lambda run: run.waited) for pick in (min, max))
     longest = {
         place: max((run for run in runs if place in run.lines), key=lambda r: r.lines[place][0])
