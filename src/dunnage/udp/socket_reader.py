@@ -175,8 +175,7 @@ class SocketReader:
             host_callable(read_socket),
         )
         self._release, self._halt = (host_callable(f, brief=True) for f in (release, halt))
-        # Only atomics may write this: on some processors, plain stores are reordered between
-        # threads.
+        # Only atomics may write this, since some processors reorder plain stores.
         self._arrays.state.flags.writeable = False
         self._forged = self._socket_drops = 0
         self.rows: int = self._arrays.packets.ctypes.data
