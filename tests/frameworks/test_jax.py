@@ -118,8 +118,9 @@ def test_ctrl_c_is_raised_and_skips_no_call():
     )
     for _ in range(9):
         assert function(jnp.zeros(3), 2).tolist() == [2] * 3
-        threading.Timer(0.01, _thread.interrupt_main).start()
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            # On a busy machine, the interrupt may come before `start` has returned.
+            threading.Timer(0.01, _thread.interrupt_main).start()
             assert function(jnp.zeros(3), 30_000).tolist() == [30_000] * 3
             time.sleep(9)
 

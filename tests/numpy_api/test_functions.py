@@ -281,7 +281,8 @@ def test_the_table_names_no_function_twice():
         "a[...] = -0.0; np.add.at(a, k.ravel(), (k.ravel() % 3 - 1.0) * 0); a = np.signbit(a)",
     ],
 )
-def test_a_repeated_index_leaves_numpys_value(devices, line):
+@pytest.mark.parametrize("split_bytes", [0, 90])
+def test_a_repeated_index_leaves_numpys_value(devices, line, split_bytes):
     def result(module):
         random = np.random.default_rng(5)
         arrays = {"k": random.integers(11, size=(5, 5, 5)), "v": random.random((5, 5, 5))}
@@ -289,5 +290,5 @@ def test_a_repeated_index_leaves_numpys_value(devices, line):
         exec(line, names := names | {name: module.array(x) for name, x in arrays.items()})
         return names["a"]
 
-    dnp.configure(devices, 0)
+    dnp.configure(devices, split_bytes)
     assert_same(result(dnp), result(np))

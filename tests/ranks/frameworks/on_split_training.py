@@ -388,7 +388,7 @@ def test_a_compiled_functions_copied_view_cannot_be_written():
 def test_a_gradient_that_would_not_be_summed_is_refused():
     x = split(random(7, 3), 0).requires_grad_()
     layer = dt.replicate(nn.Linear(3, 3).double(), world.comm)
-    for block in (layer(x.to_local()), x.to_local() / x.sum()):
+    for block in (layer(x.to_local()), x.to_local() / x.sum(), layer.weight):
         with pytest.raises(ValueError, match="would not be summed"):
             dt.SplitTensor.from_local(block, 0, world.comm)
 

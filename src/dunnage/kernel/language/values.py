@@ -207,6 +207,8 @@ class Value:
         return self.bits_as(Type("int", self.type.bits, self.type.lanes)) < 0
 
     def with_sign_of(self, other: "Value") -> "Value":
+        if self.type.is_half:
+            return self.to(f32).with_sign_of(other.to(f32)).to(self.type.scalar)
         return self._intrinsic("copysign", other.llvm, floats=True)
 
     def floor(self) -> "Value":

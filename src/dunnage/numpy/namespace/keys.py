@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..forms import form_like
 from ..recording.arrays import ndarray
 from ..recording.transfers import uploaded
 from .conversions import asarray
@@ -185,7 +186,7 @@ def in_writing_order(array: ndarray, parts: list[Any], value: Any) -> tuple[list
         return parts, value
     spread = spread[(..., *[0] * len(ones))]
     views: list[Any] = [np.broadcast_to(x, shape) for x in (*lists, spread)]
-    operands = [view._form.miniature() for view in views]
+    operands = [(view._form or form_like(view._plain)).miniature() for view in views]
     strides = (
         np.nditer([*operands, None], ["zerosize_ok"], op_dtypes=[None] * len(operands) + ["u1"])
         .operands[-1]

@@ -70,6 +70,8 @@ def layout_for_whole(x: Tensor, dims: Any, comm: Comm, ranks: Sequence[int] | No
 
 def _needs_a_sum(block: Tensor) -> bool:
     """Whether the block's gradient reaches a shared tensor other than through `to_local`."""
+    if block.requires_grad and is_replicated(block):
+        return True
     nodes, seen = [block.grad_fn], {None}
     while nodes:
         if (node := nodes.pop()) in seen or node.name() == "_ToLocalBackward":
