@@ -103,6 +103,24 @@ def test_no_more_moves_than_must(xp, line, elements):
     assert not profile.gathers
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "np.einsum('ni,ij,nj->n', a, a[:, ::-1], a)",
+        "np.einsum('i,ij,j', a[0].astype('i1'), a, a[1])",
+        "np.einsum('ab,bc,cd,d->a', a, a, a.astype('f4'), a[0])",
+        "np.einsum('abc->ca', a.reshape(4, 32, 32)), np.einsum('ij->', a > 0)",
+        "np.min([a, a.T, a * 2], axis=0), np.sum((a[0], a[1]), 0), np.all([a > 0, a < 3], 0)",
+    ],
+)
+def test_einsum_and_reductions_of_lists_gather_nothing(xp, line):
+    whole = np.rint(3 * VALUES)
+    with dn.profile() as profile:
+        ours = eval(line, {"np": xp, "a": xp.array(whole)})
+    assert not profile.gathers
+    assert_same(ours, eval(line, {"np": np, "a": whole}), layout=False)
+
+
 @on_four_ranks
 def test_a_product_moves_only_the_smaller_operand(xp):
     a, v = xp.array(VALUES), xp.array(VALUES[0])

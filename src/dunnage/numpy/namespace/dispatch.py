@@ -185,6 +185,11 @@ class _Ufunc:
         result = self._ufunc(*args, **kwargs)
         return conversions.asanyarray(result) if kwargs.get("out") is ... else result
 
+    def reduce(self, array: Any, *args: Any, **kwargs: Any) -> Any:
+        """NumPy's own would gather each array of a list, as in `np.min([a, b], axis=0)`."""
+        listed = type(array) in (list, tuple) and arrays_in(array, {})
+        return self._ufunc.reduce(conversions.asarray(array) if listed else array, *args, **kwargs)
+
 
 _MAKERS = (np.arange, np.broadcast_arrays, np.empty, np.full, np.indices, np.ones, np.zeros)
 _COUNTERPARTS = {

@@ -10,6 +10,7 @@ from ..recording.arrays import ndarray
 from . import conversions, creation, files, functions, protocols, shapes
 from .products import product
 from .reductions import scan
+from .split_calls import is_split
 
 Function = Callable[..., Any]
 
@@ -56,8 +57,12 @@ def _astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> 
 
 
 def _einsum(*args: Any, **kwargs: Any) -> Any:
-    """With one operand, its result may be a view."""
-    if sum(np.ndim(x) > 0 for x in args[1:]) < 2 or not isinstance(args[0], str):
+    """With one operand and no sum, its result is a view."""
+    if not isinstance(args[0], str):
+        return NotImplemented
+    inputs, arrow, result = args[0].partition("->")
+    sums = arrow and any(c.isalpha() and c not in result for c in inputs)
+    if sum(np.ndim(x) > 0 for x in args[1:]) < (1 if sums and is_split(args[-1]) else 2):
         return NotImplemented
     return product(np.einsum, args, kwargs)
 
