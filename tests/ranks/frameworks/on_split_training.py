@@ -270,6 +270,10 @@ def test_forward_mode(platform):
         (lambda x, y: x.sum(), lambda x, y: x.amax()),
         (lambda x, y: x.square().mean(), lambda x, y: x.abs().mean()),
         (lambda x, y: x.full_tensor(), lambda x, y: y.full_tensor()),
+        [
+            torch.compile(f, backend="aot_eager")
+            for f in (lambda x, y: x.sum(), lambda x, y: x.amax())
+        ],
         (lambda x, y: x.roll(1), lambda x, y: y.roll(1)),
     ],
 )

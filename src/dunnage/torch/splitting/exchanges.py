@@ -56,13 +56,15 @@ def _parsed(plan: str) -> list[Any]:
     return [json.dumps(transfer), *rest]
 
 
-def _new(x: Tensor, mesh: int, plan: str, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+def _new(x: Tensor, shape: Sequence[int], order: Sequence[int], *_: object) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-def _moved(x: Tensor, mesh: int, plan: str, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+def _moved(
+    x: Tensor, shape: Sequence[int], order: Sequence[int], mesh: int, plan: str, history: int
+) -> Tensor:
     transfer, axis, settings, transposed, have, want = _parsed(plan)
-    result, own = _new(x, mesh, plan, shape, order), meshes[mesh]
+    result, own = _new(x, shape, order), meshes[mesh]
     for listener in on_exchange:
         listener(own)
     x = x.resolve_conj().resolve_neg() if x.is_complex() or x.is_neg() else x
@@ -70,12 +72,12 @@ def _moved(x: Tensor, mesh: int, plan: str, shape: Sequence[int], order: Sequenc
         x if have is None else x.reshape(have),
         result if want is None else result.view(want),
     )
-    (operator := own.operator(transfer)).runner.links.set_salt(own.history or 0)
+    (operator := own.operator(transfer)).runner.links.set_salt(history)
     run_operator(operator, source, target, axis, settings, transposed)
     return result
 
 
-_SCHEMA = "(Tensor x, int mesh, str plan, SymInt[] shape, int[] order) -> Tensor"
+_SCHEMA = "(Tensor x, SymInt[] shape, int[] order, int mesh, str plan, int history) -> Tensor"
 _call = registered("moved", _SCHEMA, _moved, _new)
 
 
@@ -142,7 +144,8 @@ def mover(
     ends = finer[:: -1 if back else 1]
     plan = json.dumps([transfer, first, linear_part(settings) if back else settings, back, *ends])
     result, number = shapes[not back], mesh.number
-    return lambda x: _call(x, number, plan, result, order)
+    # As an argument, the history stays in a compiled graph.
+    return lambda x: _call(x, result, order, number, plan, mesh.history or 0)
 
 
 def slicer(shape: Ints, cuts: Cuts, spans: Sequence[tuple[int, int]]) -> Local:
