@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 # The tests neither read nor fill the user's own cache. Those that they start share theirs.
 _cache = tempfile.TemporaryDirectory(prefix="dunnage-tests-")
 os.environ["DUNNAGE_CACHE_DIR"] = os.environ.setdefault("DUNNAGE_TEST_CACHE", _cache.name)
+# PyTorch's threads spin while they wait, which takes minutes beside other tests.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(

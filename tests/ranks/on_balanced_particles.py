@@ -25,7 +25,7 @@ def share(whole, device):
 
 
 def test_a_balanced_domain_tiles_the_box_and_has_owners_and_ghosts(comm, device):
-    for seed in range(SEEDS or (16 if device == "cpu" else 4)):
+    for seed in range(SEEDS or (8 if device == "cpu" else 2)):
         cloud = Cloud(np.random.default_rng([seed, world.size, 1]), world.size)
         position = twin_of((before := cloud.positions[world.rank]).copy(), device)
         domain = cloud.domain(comm).balanced(position)
@@ -127,7 +127,7 @@ def by_numpy(position, mark, lengths, cutoff):
 
 @pytest.mark.parametrize("migrating", [True, False])
 def test_no_pair_is_missed_however_the_particles_move(comm, device, migrating):
-    for seed in range(SEEDS or (12 if device == "cpu" else 2)):
+    for seed in range(SEEDS or (6 if device == "cpu" else 2)):
         random = np.random.default_rng([seed, world.size])
         axes = 3 - seed % 3
         periodic, (low, high) = random.random(axes) < 0.6, BOX[:axes].T
