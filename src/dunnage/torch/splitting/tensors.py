@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -166,8 +169,15 @@ class SplitTensor(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         layout = self._layout
-        place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device)
+        place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device, _rules_version())
         return repr((layout.shape, layout.strides, layout.dtype, self.requires_grad, *place))
+
+
+@cache
+def _rules_version() -> int:
+    """PyTorch keeps compiled graphs on disk, and must not reuse one that other rules have made."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return zlib.crc32(b"".join(path.read_bytes() for path in sources))
 
 
 def _set_data(x: SplitTensor, values: Tensor) -> None:
