@@ -14,9 +14,11 @@ def suite(library, ranks, marks, **environment):
     files = [file for file in files if library == "mpi" or file.stem != "on_messages"]
     options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
     command = [*LAUNCHERS[library](ranks), "-m", "pytest", *options, *files]
-    assert run(command, **environment).count(" passed") == ranks
+    assert finish(start(command, **environment), seconds=570).count(" passed") == ranks
 
 
+# With more ranks than cores, and beside other tests, this takes minutes.
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("library", "ranks"), [("mpi", 1), ("mpi", 2), ("mpi", 3), ("mpi", 4), ("torch", 3)]
 )
