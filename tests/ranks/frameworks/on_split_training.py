@@ -263,6 +263,12 @@ def test_forward_mode(platform):
         assert_close(ours.tangent, theirs.tangent)
 
 
+def on_either(function, then=lambda x: x):
+    """One compiled function, given the first tensor or the second."""
+    function = torch.compile(function, fullgraph=True, backend=BACKEND)
+    return lambda x, y: then(function(x)), lambda x, y: then(function(y))
+
+
 @pytest.mark.parametrize(
     ("first", "others"),
     [
@@ -275,6 +281,10 @@ def test_forward_mode(platform):
             for f in (lambda x, y: x.sum(), lambda x, y: x.amax())
         ],
         (lambda x, y: x.roll(1), lambda x, y: y.roll(1)),
+        on_either(torch.sum),
+        on_either(torch.square, then=torch.sum),
+        on_either(lambda x: x[torch.arange(11, -1, -1, device=x.device)]),
+        on_either(lambda x: x.new_zeros(12).add_(x), then=torch.sum),
     ],
 )
 def test_one_ranks_own_operation_never_meets_another_of_the_others(first, others, platform):

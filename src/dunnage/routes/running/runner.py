@@ -98,7 +98,7 @@ class Runner:
         peers: Sequence[int],
         mismatch: Callable[[int, str], ValueError] = _mismatch,
     ) -> None:
-        self.noun, self.group, self.peers, self._mismatch = noun, group, peers, mismatch
+        self.noun, self.group, self.peers, self.mismatch = noun, group, peers, mismatch
         self.links = Links(group, peers, self)
         self.pending: Pending | None = None
         # Numbered in the order of creation, so that all ranks close them in the same order.
@@ -246,7 +246,7 @@ class Runner:
                 peer, f"this call failed on rank {peer}, which says why; no values came"
             )
         if (signature, nbytes) != (prepared.signature, prepared.schedule.received[n]):
-            raise self._mismatch(peer, prepared.schedule.description)
+            raise self.mismatch(peer, prepared.schedule.description)
 
     def refuse(self, error: Exception) -> None:
         """In place of a run: raise this error here, and tell the peers."""

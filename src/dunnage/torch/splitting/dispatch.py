@@ -10,15 +10,23 @@ from torch import SymInt, Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...packing import Cache
-from ..internals import PLAIN_TYPES, backward_pass, has_kernel, keep_aliases, mode_count
+from ..internals import (
+    PLAIN_TYPES,
+    backward_pass,
+    has_kernel,
+    is_being_traced,
+    keep_aliases,
+    mode_count,
+)
 from .calls import Call, Run, aten
 from .checks import check_weight
 from .cuts import NoRuleError
 from .gathering import on_whole_tensors, written_by, written_names
 from .gradients import Unsummed
+from .histories import HASH_BITS, Stamps
 from .layouts import TensorLayout, layout_of, plain_layout
 from .rules import rule_for
-from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, writes_to
+from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, set_history, writes_to
 
 known_calls = Cache(4096)
 # Values of these types go into a key as they are. A bool goes with its type, since True == 1.
@@ -26,7 +34,6 @@ _SIMPLE = frozenset(
     (int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
 _COPIES = (aten.detach, aten.alias, aten.clone, aten.copy_)
-_HASH_BITS = (1 << 62) - 1
 
 
 class _PlannedCall(NamedTuple):
@@ -101,15 +108,19 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (mesh := known.mesh).history is not None:
         result = known.run(*args, **kwargs)
     else:
-        mesh.history = history = _history(known.name, args)
+        operands = _split_operands(known.name, args)
+        mesh.history = history = _history(known.name, operands)
+        mesh.stamps = stamps = (
+            _stamps(operands) if operands and is_being_traced(operands[0]._block) else ()
+        )
         mesh.unchecked = plain[known.unread :], known.name or 0
         try:
             result = known.run(*args, **kwargs)
         finally:
-            mesh.history, mesh.unchecked = None, ((), 0)
+            mesh.history, mesh.stamps, mesh.unchecked = None, (), ((), 0)
         for x in result if type(result) in (tuple, list) else (result,):
             if type(x) is SplitTensor:
-                x._history = history
+                set_history(x, history, stamps)
     if torch.is_grad_enabled() and (plain or type(result) is not SplitTensor):
         _watch_gradients(plain, args, result)
     if (
@@ -130,10 +141,21 @@ def _without_values(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
     return operation(stand_in, *args, **kwargs)
 
 
-def _history(name: int | None, args: Any) -> int:
+def _split_operands(name: int | None, args: Any) -> list[SplitTensor]:
+    """Those whose histories the result takes. A copy has only its source's."""
     listed = args[0] if args and type(args[0]) is list else args
-    known = [x._history for x in listed if type(x) is SplitTensor]
-    return known[-1] if name is None and known else hash((name or 0, *known)) & _HASH_BITS
+    operands = [x for x in listed if type(x) is SplitTensor]
+    return operands[-1:] if name is None else operands
+
+
+def _history(name: int | None, operands: list[SplitTensor]) -> int:
+    if name is None and operands:
+        return operands[0]._history
+    return hash((name or 0, *[x._history for x in operands])) & HASH_BITS
+
+
+def _stamps(operands: list[SplitTensor]) -> Stamps:
+    return tuple({id(stamp): stamp for x in operands for stamp in x._stamps}.values())
 
 
 def _call_hash(operation: Any, leaves: list[Any]) -> int | None:

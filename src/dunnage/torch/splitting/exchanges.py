@@ -14,6 +14,7 @@ from ...routes import Operator, OperatorRequest, linear_part, settings_text
 from ..internals import is_being_traced, keep_in_order
 from ..operations import library
 from .cuts import Cut, Cuts, Ints, NoRuleError, local_shape
+from .histories import mixed
 from .meshes import WRAP, BlockTransfer, RankMesh, meshes
 
 Local = Callable[[Tensor], Tensor]
@@ -50,6 +51,22 @@ def run_operator(
     )
 
 
+def registered_exchange(
+    name: str, arguments: str, function: Callable[..., Tensor], fake: Any
+) -> Callable[..., Tensor]:
+    """Register an operation on a block, a mesh and those arguments, which gives a tensor.
+
+    `function` also gets the running operation's history, which stays in a compiled graph.
+    """
+
+    def run(x: Tensor, mesh: int, history: int, stamps: Sequence[Tensor], *rest: Any) -> Tensor:
+        return function(x, meshes[mesh], mixed(history, stamps), *rest)
+
+    schema = f"(Tensor x, int mesh, int history, Tensor[] stamps, {arguments}) -> Tensor"
+    call = registered(name, schema, run, lambda x, mesh, history, stamps, *rest: fake(x, *rest))
+    return lambda x, mesh, *rest: call(x, mesh.number, mesh.history or 0, [*mesh.stamps], *rest)
+
+
 @lru_cache(maxsize=2048)
 def _parsed(plan: str) -> list[Any]:
     transfer, *rest = json.loads(plan)
@@ -61,24 +78,23 @@ def _new(x: Tensor, shape: Sequence[int], order: Sequence[int], *_: object) -> T
 
 
 def _moved(
-    x: Tensor, shape: Sequence[int], order: Sequence[int], mesh: int, plan: str, history: int
+    x: Tensor, mesh: RankMesh, history: int, shape: Sequence[int], order: Sequence[int], plan: str
 ) -> Tensor:
     transfer, axis, settings, transposed, have, want = _parsed(plan)
-    result, own = _new(x, shape, order), meshes[mesh]
+    result = _new(x, shape, order)
     for listener in on_exchange:
-        listener(own)
+        listener(mesh)
     x = x.resolve_conj().resolve_neg() if x.is_complex() or x.is_neg() else x
     source, target = (
         x if have is None else x.reshape(have),
         result if want is None else result.view(want),
     )
-    (operator := own.operator(transfer)).runner.links.set_salt(history)
+    (operator := mesh.operator(transfer)).runner.links.set_salt(history)
     run_operator(operator, source, target, axis, settings, transposed)
     return result
 
 
-_SCHEMA = "(Tensor x, SymInt[] shape, int[] order, int mesh, str plan, int history) -> Tensor"
-_call = registered("moved", _SCHEMA, _moved, _new)
+_call = registered_exchange("moved", "SymInt[] shape, int[] order, str plan", _moved, _new)
 
 
 def _is_virtual(cut: Cut, cuts: Cuts, shape: Ints) -> bool:
@@ -143,9 +159,8 @@ def mover(
     finer = [None if own == coarse else own for own, coarse in zip(finer, shapes, strict=True)]
     ends = finer[:: -1 if back else 1]
     plan = json.dumps([transfer, first, linear_part(settings) if back else settings, back, *ends])
-    result, number = shapes[not back], mesh.number
-    # As an argument, the history stays in a compiled graph.
-    return lambda x: _call(x, result, order, number, plan, mesh.history or 0)
+    result = shapes[not back]
+    return lambda x: _call(x, mesh, result, order, plan)
 
 
 def slicer(shape: Ints, cuts: Cuts, spans: Sequence[tuple[int, int]]) -> Local:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...routes import Route
-from .exchanges import NO_SETTINGS, registered, run_operator
-from .meshes import RankMesh, meshes
+from .exchanges import NO_SETTINGS, registered_exchange, run_operator
+from .meshes import RankMesh, mismatch
 
 _MOST_ROUTES = 16
 
@@ -38,7 +38,7 @@ def _moved(route: Route, x: Tensor, *, back: bool = False) -> Tensor:
     return result
 
 
-def _route_for(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _IndexRoute:
+def _route_for(mesh: RankMesh, history: int, index: Tensor, edges: Sequence[int]) -> _IndexRoute:
     kept: list[_IndexRoute] = mesh.kept.setdefault(_IndexRoute, [])
     alike = ((n, each) for n, each in enumerate(kept) if each.edges == tuple(edges))
     same = {
@@ -53,7 +53,7 @@ def _route_for(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _IndexRou
     kept.append(kept.pop(max(agreed)) if agreed else _new_route(mesh, index, edges))
     if len(kept) > _MOST_ROUTES:
         kept.pop(0).route.close()
-    kept[-1].route._handle.operator.runner.links.set_salt(mesh.history or 0)
+    kept[-1].route._handle.operator.runner.links.set_salt(history)
     return kept[-1]
 
 
@@ -65,11 +65,12 @@ def _new_route(mesh: RankMesh, index: Tensor, edges: Sequence[int]) -> _IndexRou
     owners = torch.bucketize(rows.cpu(), torch.tensor(edges[1:]), right=True)
     route = Route.to_ranks(owners.numpy(), comm=mesh.comm)
     served = torch.from_numpy(route.forward(rows.cpu().numpy())).to(index.device) - edges[mesh.rank]
+    route._handle.operator.runner.mismatch = mismatch
     return _IndexRoute(index.clone(), tuple(edges), inverse, served, route)
 
 
-def _take(x: Tensor, index: Tensor, mesh: int, edges: Sequence[int]) -> Tensor:
-    known = _route_for(meshes[mesh], index, edges)
+def _take(x: Tensor, mesh: RankMesh, history: int, index: Tensor, edges: Sequence[int]) -> Tensor:
+    known = _route_for(mesh, history, index, edges)
     rows = x.index_select(0, known.served)
     # The reverse direction sums, with one term for each row. Summing bytes preserves even -0.0.
     raw = rows.reshape(len(rows), x.shape[1:].numel()).contiguous().view(torch.uint8)
@@ -93,14 +94,15 @@ def _combined(target: Tensor, index: Tensor, values: Tensor, how: str, with_targ
 
 def _put(
     x: Tensor,
+    mesh: RankMesh,
+    history: int,
     index: Tensor,
     values: Tensor,
-    mesh: int,
     edges: Sequence[int],
     how: str,
     with_target: bool,
 ) -> Tensor:
-    known = _route_for(meshes[mesh], index, edges)
+    known = _route_for(mesh, history, index, edges)
     distinct = values.new_zeros((*known.route.source_shape, *values.shape[1:]))
     arrived = _moved(known.route, _combined(distinct, known.inverse, values, how, how == "sum"))
     return _combined(
@@ -108,16 +110,15 @@ def _put(
     )
 
 
-take_rows = registered(
+take_rows = registered_exchange(
     "take_rows",
-    "(Tensor x, Tensor index, int mesh, int[] edges) -> Tensor",
+    "Tensor index, int[] edges",
     _take,
     lambda x, index, *_: x.new_empty((len(index), *x.shape[1:])),
 )
-put_rows = registered(
+put_rows = registered_exchange(
     "put_rows",
-    "(Tensor x, Tensor index, Tensor values, int mesh, int[] edges, str how, bool with_target)"
-    " -> Tensor",
+    "Tensor index, Tensor values, int[] edges, str how, bool with_target",
     _put,
     lambda x, *_: x.new_empty(x.shape),
 )

@@ -38,7 +38,7 @@ class BlockTransfer(NamedTuple):
         ]
 
 
-def _mismatch(peer: int, description: str) -> ValueError:
+def mismatch(peer: int, description: str) -> ValueError:
     return ValueError(
         f"rank {peer} is in another operation on split tensors than this one, or in one on other "
         "tensors. All ranks must make the same operations: to log a value on one rank, reduce it "
@@ -56,9 +56,9 @@ class RankMesh:
         self._operators: dict[str, Operator] = {}
         # A cache for whatever other modules keep for these ranks.
         self.kept: dict[Any, Any] = {}
-        # A hash of the running operation and of those that gave its operands. Exchanges carry it,
-        # so that one rank's `x.sum()` cannot meet the others' `y.sum()`.
+        # The history of the running operation, which its exchanges carry. See histories.py.
         self.history: int | None = None
+        self.stamps: tuple[Any, ...] = ()
         # The running operation's plain operands, to be compared if it takes a block of any, and a
         # hash of that operation.
         self.unchecked: tuple[Sequence[Any], int] = ((), 0)
@@ -80,7 +80,7 @@ class RankMesh:
                 tuple(each.blocks for each in ends)
             )
         pattern = Redistribution(self.rank, ends[0], ends[1], [transfer.fill == WRAP] * axes)
-        runner = Runner("split tensor", meeting.open(self.group), pattern.neighbours, _mismatch)
+        runner = Runner("split tensor", meeting.open(self.group), pattern.neighbours, mismatch)
         shapes = tuple(tuple(map(len, each.box(self.rank))) for each in ends)
         return Operator(runner, pattern, False, shapes, ((0,) * axes,) * 2)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...profiling import note_gather
-from ..internals import make_wrapper, no_torch_function, restrict_data_assignment
+from ..internals import PLAIN_TYPES, make_wrapper, no_torch_function, restrict_data_assignment
 from .arguments import layout_from_blocks
+from .histories import Stamps, new_stamp
 from .layouts import TensorLayout, gatherer, layout_of, plain_layout, taker
-from .meshes import meshes
+from .meshes import RankMesh, meshes
 
 
 class SplitTensor(Tensor):
@@ -35,8 +37,10 @@ class SplitTensor(Tensor):
     _layout: TensorLayout
     # For a view that had to be a copy: its base's block, and that block's write count at the time.
     _copied: tuple[Tensor, object] | None = None
-    # See `RankMesh.history`.
+    # See histories.py. `_stamped` has the latest stamp, and the history for which it was made.
     _history = 0
+    _stamps: Stamps = ()
+    _stamped: tuple[Tensor, int] | None = None
 
     __torch_function__ = no_torch_function
 
@@ -148,22 +152,35 @@ class SplitTensor(Tensor):
         dims = tuple(dict.fromkeys(cut.dim for cut in layout.cuts))
         return f"SplitTensor(shape={layout.shape}, dims={dims}, local={self._block!r})"
 
+    @property
+    def _stamp(self) -> Tensor:
+        if self._stamped is None or self._stamped[1] != self._history:
+            self._stamped = new_stamp(self._block, self._history, self._stamps), self._history
+        return self._stamped[0]
+
+    @_stamp.setter
+    def _stamp(self, stamp: Tensor) -> None:
+        traced = type(stamp) not in PLAIN_TYPES
+        self._history, self._stamps = (0, (stamp,)) if traced else (int(stamp), ())
+        self._stamped = stamp, self._history
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         check_current(self)
-        return ["_block"], (self._layout.mesh.number, self._layout.cuts, self._copied is not None)
+        layout = self._layout
+        return ["_block", "_stamp"], (layout.mesh.number, layout.cuts, self._copied is not None)
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> SplitTensor:
         block, sizes = inner["_block"], (tuple(map(int, each)) for each in (shape, strides))
         x = wrap(block, layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1]))
-        x._copied = _UNWRITABLE if meta[2] else None
+        x._copied, x._stamp = _UNWRITABLE if meta[2] else None, inner["_stamp"]
         return x
 
     def __coerce_same_metadata_as_tangent__(self, meta: Any, kind: Any = None) -> Tensor:
         if kind is Tensor:
             return gathered(self, "a gradient")
         own = recut_as(self, self._layout.cut(meta[1]))
-        result = wrap(own._block, own._layout)
+        result = set_history(wrap(own._block, own._layout), self._history, self._stamps)
         result._copied = _UNWRITABLE if meta[2] else None
         return result
 
@@ -187,6 +204,7 @@ def _set_data(x: SplitTensor, values: Tensor) -> None:
         values = recut_as(values.detach(), x._layout)
     Tensor.data.__set__(x, values)
     x._block, x._layout, x._copied = values._block, values._layout, values._copied
+    set_history(x, values._history, values._stamps)
 
 
 def _can_take_data(x: Tensor, values: Tensor) -> bool:
@@ -222,8 +240,30 @@ def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
 def as_source(x: SplitTensor) -> SplitTensor:
     """Mark a tensor as made from plain values: it gets a history that no other tensor has."""
     x._layout.mesh.inputs_checked.clear()
-    x._history = next(x._layout.mesh.sources)
+    return set_history(x, next(x._layout.mesh.sources), ())
+
+
+def set_history(x: SplitTensor, history: int, stamps: Stamps) -> SplitTensor:
+    x._history, x._stamps = history, stamps
+    if x._stamped is not None and stamps and any(x._stamped[0] is each for each in stamps):
+        # The compiler needs an input that is written in place to keep its inner tensors.
+        x._stamped = x._stamped[0], history
+    elif type(x._block) not in PLAIN_TYPES:
+        # The compiler may ask for the stamp when it can no longer trace the making of it.
+        x._stamped = new_stamp(x._block, history, stamps), history
     return x
+
+
+@contextmanager
+def _exchanging(x: Tensor, mesh: RankMesh) -> Iterator[None]:
+    """Outside any operation, the exchanges of a split tensor carry its own history."""
+    outer = mesh.history, mesh.stamps
+    if mesh.history is None and type(x) is SplitTensor:
+        mesh.history, mesh.stamps = x._history, x._stamps
+    try:
+        yield
+    finally:
+        mesh.history, mesh.stamps = outer
 
 
 def version_of(x: Tensor) -> int:
@@ -270,12 +310,8 @@ def gathered(x: Tensor, purpose: str | None = None) -> Tensor:
             purpose,
             "whole tensors",
         )
-    mesh, outer = layout.mesh, layout.mesh.history
-    mesh.history = outer or x._history
-    try:
+    with _exchanging(x, layout.mesh):
         return gatherer(layout)(x._block)
-    finally:
-        mesh.history = outer
 
 
 def recut_as(x: Tensor, layout: TensorLayout) -> SplitTensor:
@@ -283,18 +319,22 @@ def recut_as(x: Tensor, layout: TensorLayout) -> SplitTensor:
     own = layout_in(x)
     if own.cuts == layout.cuts and type(x) is SplitTensor:
         return x
-    block = taker(own, layout.mesh, layout.cuts)(block_of(x))
-    if not own.cuts and not all(own.strides):
-        return wrap(block, own.cut(layout.cuts, layout.mesh))
-    result = own.dense(layout.cuts, layout.mesh)
-    return wrap(result.conformed(block), result)
+    mesh = layout.mesh
+    with _exchanging(x, mesh):
+        block = taker(own, mesh, layout.cuts)(block_of(x))
+        if not own.cuts and not all(own.strides):
+            layout = own.cut(layout.cuts, mesh)
+        else:
+            layout = own.dense(layout.cuts, mesh)
+            block = layout.conformed(block)
+        return set_history(wrap(block, layout), mesh.history or 0, mesh.stamps)
 
 
 class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, block: Tensor, layout: TensorLayout) -> Tensor:
         context.layout = layout
-        return wrap(layout.conformed(block.detach()), layout)
+        return set_history(wrap(layout.conformed(block.detach()), layout), 0, ())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

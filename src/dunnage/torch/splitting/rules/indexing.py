@@ -35,14 +35,14 @@ def index_select(call: Call) -> Run:
     x, index, (whole,) = call["self"], call["index"], call.results
     if not (index.ndim and x.ndim and whole.size):
         raise NoRuleError
-    dim, number = call["dim"] % x.ndim, call.mesh.number
+    dim, mesh = call["dim"] % x.ndim, call.mesh
     if not is_cut(x, dim):
         labels = but(x.ndim, dim)
         return labelled(call, {"self": labels, "index": [dim]}, [range(x.ndim)])
     rows, (take_index, cuts) = _by_rows(call, x, dim), _index_share(call, index, None, dim)
     take, make = call.taker(x, rows), call.maker(0, cuts)
     return lambda x, _, index: make(
-        take_rows(take(x).movedim(dim, 0), take_index(index), number, rows[0].edges).movedim(0, dim)
+        take_rows(take(x).movedim(dim, 0), mesh, take_index(index), rows[0].edges).movedim(0, dim)
     )
 
 
@@ -55,17 +55,14 @@ def _putting(
     how: str,
     with_target: bool,
 ) -> Run:
-    rows, (take_index, cuts), number = (
-        _by_rows(call, x, dim),
-        _index_share(call, index, values, dim),
-        call.mesh.number,
-    )
+    mesh, rows = call.mesh, _by_rows(call, x, dim)
+    take_index, cuts = _index_share(call, index, values, dim)
     take, take_values, make = call.taker(x, rows), call.taker(values, cuts), call.maker(0, rows)
 
     def run(x: Tensor, index: Tensor, values: Tensor) -> Tensor:
         own, more = take(x).movedim(dim, 0), take_values(values).movedim(dim, 0)
         return make(
-            put_rows(own, take_index(index), more, number, rows[0].edges, how, with_target).movedim(
+            put_rows(own, mesh, take_index(index), more, rows[0].edges, how, with_target).movedim(
                 0, dim
             )
         )
