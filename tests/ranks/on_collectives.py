@@ -142,10 +142,15 @@ def test_split(comm):
         ("split(0)", "split('red')", "color"),
     ],
 )
-def test_calls_that_differ_raise_on_all_ranks_and_leave_them_in_step(ranks, usual, odd, text):
+@pytest.mark.parametrize("practised", [False, True])
+def test_calls_that_differ_raise_on_all_ranks_and_leave_them_in_step(
+    ranks, usual, odd, text, practised
+):
     if world.size == 1:
         pytest.skip("one rank differs from no other")
     names = {"ranks": ranks, "np": np, "x": np.ones((2, 3)), "last": world.size - 1}
+    for call in ("broadcast(x)", "broadcast(x, 1)", "broadcast(x[:1])", "gather(x)") * practised:
+        eval(f"ranks.{call}", names)
     with pytest.raises((TypeError, ValueError, IndexError), match=text):
         eval(f"ranks.{odd if world.rank == world.size - 1 else usual}", names)
     assert ranks.allreduce(1.0) == world.size
@@ -161,6 +166,32 @@ def test_random_calls_with_random_delays(ranks):
             assert (ranks.allreduce(x) == world.size * turn + sum(range(world.size))).all()
         else:
             assert (ranks.broadcast(x, root) == turn + root).all()
+
+
+def test_broadcasts_and_gathers_whose_forms_come_and_go(ranks):
+    shared = random.Random(1)
+    for turn in range(120):
+        dtype, root = shared.choice(["f8", "i8", ">f8"]), shared.choice([0, world.size - 1])
+        lengths = [shared.choice([2, 2, 2, 0, 20_000]) for _ in range(world.size)]
+        parts = [(np.arange(n) + 7 * turn + rank).astype(dtype) for rank, n in enumerate(lengths)]
+        given = [shared.choice([None, np.zeros_like(parts[root])]) for _ in parts]
+        given[root] = parts[root]
+        found = ranks.broadcast(given[world.rank], root)
+        assert (found.dtype.kind, found.tolist()) == (parts[0].dtype.kind, parts[root].tolist())
+        found = ranks.gather(parts[world.rank], reader := shared.choice([None, root]))
+        if reader in (None, world.rank):
+            assert np.array_equal(found, np.concatenate(parts))
+        else:
+            assert found is None
+
+
+def test_a_repeated_broadcast_or_gather_takes_one_round(comm):
+    with dn.Communicator(comm) as ranks:
+        x = np.arange(4.0)
+        for _ in range(2):
+            with dn.profile() as p:
+                ranks.broadcast(None if world.rank else x), ranks.gather(x)
+        assert p.exchanges == 2 * (world.size > 1)
 
 
 def test_a_profile_counts_rounds_and_bytes(comm, device):

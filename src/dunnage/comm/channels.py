@@ -5,8 +5,7 @@ import os
 import pickle
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -132,14 +131,9 @@ class Channel:
         for action in self.on_fault if first else ():
             action()
 
-    @contextmanager
-    def abandoning(self) -> Iterator[None]:
+    def abandoning(self) -> "_Abandoning":
         """For work in which any error leaves the ranks out of step."""
-        try:
-            yield
-        except BaseException as error:
-            self.abandon(error)
-            raise
+        return _Abandoning(self)
 
     def is_sound(self) -> bool:
         return self.fault is None and (self.wire is None or self.number not in self.wire.abandoned)
@@ -369,3 +363,17 @@ def _disable_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_disable_after_fork)
+
+
+class _Abandoning:
+    """A class, since a generator's `with` takes several times as long."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._channel.abandon(error)

@@ -17,6 +17,7 @@ from ..comm import (
     open_group,
     split_native,
 )
+from ..kernel import GATHERS, counters
 from ..layout import integer
 from ..memory import ArrayT, StreamLike
 from .closing import Closing
@@ -53,7 +54,7 @@ class Communicator(WrappedComm, Closing):
         with open_group(comm, "Communicator") as group:
             team = Team(group)
         self._group, self._agreement = group, Agreement(group, team)
-        self._sums = Sums(self._agreement)
+        self._sums, self._joins = Sums(self._agreement), joins.Joins(self._agreement)
         self._free_native: Callable[[], object] = tuple
         # The levels of that tree, for the frameworks' allreduce, which must run on a stream. Each
         # is a halo of one point for each node, which the node's first rank owns.
@@ -148,7 +149,7 @@ class Communicator(WrappedComm, Closing):
         """
         with self._group:
             self._check_open()
-            return joins.broadcast(self._agreement, x, root)
+            return self._joins.run(joins.broadcast, x, root)
 
     def gather(self, x: ArrayT | complex, root: int | None = None, axis: int = 0) -> Any:
         """The ranks' arrays, joined in rank order, as a new array like `x`.
@@ -168,7 +169,9 @@ class Communicator(WrappedComm, Closing):
         """
         with self._group:
             self._check_open()
-            return joins.gather(self._agreement, x, root, axis)
+            whole = self._joins.run(joins.gather, x, root, axis)
+        counters[GATHERS] += 1
+        return whole
 
     def barrier(self) -> None:
         """Return once all ranks have called it. It waits for no GPU.
@@ -226,7 +229,7 @@ class Communicator(WrappedComm, Closing):
 
     def _close(self, wait_for_peers: bool) -> None:
         self._closed = True
-        vars(self).update(_sums=None, _agreement=None)
+        vars(self).update(_sums=None, _joins=None, _agreement=None)
         for level in self._levels:
             level._close(wait_for_peers)
         if wait_for_peers:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from ..comm import Comm, Group, Meeting, meet
+from ..comm import Comm, Meeting, meet
 from ..layout import real
 from ..memory import Array, ArrayT, StreamLike
 from .closing import Closing
@@ -166,7 +165,8 @@ class Domain(Closing):
         with self._group as group:
             with Meeting(group, "Domain.migrate") as meeting:
                 meeting.notes, place = self._positions(position, stream).by_owner()
-            with self._routes_group(meeting) as fresh:
+            # An error here is on one rank alone.
+            with group.abandoning(), (fresh := meeting.open()).abandoning():
                 return Route._of(partial(Binned, group.rank, place(), meeting.notes, False), fresh)
 
     def ghosts(
@@ -205,7 +205,7 @@ class Domain(Closing):
                     {"reach": reaches, "the positions' type": positions.type_name}
                 )
                 meeting.flags = own.most > 1
-            with self._routes_group(meeting) as fresh:
+            with group.abandoning(), (fresh := meeting.open()).abandoning():
                 coming, shift = positions.shifts(meeting.notes)
                 return Route._of(
                     partial(Binned, group.rank, own, coming, bool(meeting.flags)), fresh
@@ -224,12 +224,6 @@ class Domain(Closing):
         if self._closed:
             raise ValueError("this domain has been closed")
         return Positions(position, self._parts, stream, weights)
-
-    @contextmanager
-    def _routes_group(self, meeting: Meeting) -> Iterator[Group]:
-        """Open a new route's group. An error here is on one rank alone, so it abandons both."""
-        with self._group.abandoning(), (fresh := meeting.open()).abandoning():
-            yield fresh
 
     def close(self) -> None:
         """Refuse further calls. The routes that it has made go on working."""

@@ -84,6 +84,10 @@ class Team:
             values[:] = verdict[8 : 8 + len(values)]
         return bool(verdict[0])
 
+    def gathering(self, signature: int, counts: Sequence[int]) -> Collective | None:
+        """Prepare a gather that is its own first round, or return None if it would span nodes."""
+        return self._board.gathering(self._group, signature, counts) if self._one_node else None
+
     def gather(
         self, own: Bytes, whole: Bytes | None, counts: Sequence[int], root: int | None
     ) -> None:

@@ -43,8 +43,13 @@ class Agreement:
             agreed.update(settings)
         raise ValueError(f"the ranks' arguments differ; here they are {settings}")
 
-    def checked(self, call: str, check: Callable[[], tuple[T, Settings]]) -> T:
-        """Run `check`, and return its result if it passed on all ranks with the same settings."""
+    def checked(
+        self, call: str, check: Callable[[], tuple[T, Settings]], *, twice: bool = False
+    ) -> T:
+        """Run `check`, and return its result if it passed on all ranks with the same settings.
+
+        With `twice`, it is tried again if the round fails, as other ranks may have made a guess.
+        """
         problem, settings = None, Settings()
         try:
             result, settings = check()
@@ -53,5 +58,7 @@ class Agreement:
             problem = error
         if not self.first_round(DIFFERING if problem else signature_of(call, settings))(NOWHERE):
             self.differ(call)
+            if twice:
+                return self.checked(call, check)
             self.explain(problem, settings)
         return result

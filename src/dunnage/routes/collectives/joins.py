@@ -1,21 +1,27 @@
-"""broadcast and gather. The ranks first exchange their arrays' shapes and types."""
+"""broadcast and gather. The ranks first exchange their arrays' shapes and types.
+
+For NumPy arrays on one node, each rank guesses that those are as they were when it last passed such
+an array. If all make the same guess, the values move in the first round.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernel import GATHERS, counters
+from ...comm import Collective
 from ...layout import integer, value_type
-from ...memory import Dtype, view_of
-from ...packing import pack
-from .agreement import Agreement, Settings
+from ...memory import Dtype, maker_like, view_of
+from ...packing import Cache, identify, pack
+from .agreement import Agreement, Settings, signature_of
 from .trees import NUMBERS, Kind, as_bytes, checked_array, host_array, result_like
 
 # Arrays up to this size are sent along with their shapes, which saves a round.
 _FEW_BYTES = 16 << 10
+_PLAIN, _NO_ARRAY = {int, type(None)}, ("no array", bytes(8), None)
 
 
 class _Form(NamedTuple):
@@ -30,17 +36,60 @@ def checked_root(root: Any, size: int) -> int:
     return number
 
 
+def _is_plain(x: Any) -> bool:
+    return type(x) is np.ndarray and x.flags.c_contiguous and x.dtype == value_type(x.dtype)
+
+
 def _on_host(x: Any) -> NDArray[Any]:
     """The values on the host: contiguous, with no padding, and in native byte order."""
-    view, dtype = view_of(x), value_type(view_of(x).dtype)
-    if type(x) is np.ndarray and x.flags.c_contiguous and x.dtype == dtype:
-        return x
-    values = host_array(x, view.shape, dtype)
+    if _is_plain(x):
+        return x  # type: ignore[no-any-return]
+    values = host_array(x, (view := view_of(x)).shape, value_type(view.dtype))
     pack(x, out=as_bytes(values))
     return values
 
 
-def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
+class _Guess(NamedTuple):
+    run: Collective
+    # Makes the result, on a rank that gets one.
+    new: Callable[[], Any] | None
+
+
+class Joins:
+    def __init__(self, agreement: Agreement) -> None:
+        self.agreement, self._guesses = agreement, Cache(256)
+
+    def run(self, call: Callable[..., Any], x: Any, root: Any, *axis: Any) -> Any:
+        """`call` is `broadcast` or `gather`."""
+        key = guess = None
+        if (x is None or type(x) is np.ndarray) and {type(root), *map(type, axis)} <= _PLAIN:
+            structure, address, _ = _NO_ARRAY if x is None else identify((x,))
+            key = None if structure is None else (call, structure, root, *axis)
+            guess = self._guesses.recall(key)
+        if guess is not None:
+            try:
+                result = guess.new and guess.new()
+            except MemoryError:
+                return call(self, x, root, *axis, key=key, unguessed=True)
+            if guess.run(address + (_NO_ARRAY if result is None else identify((result,)))[1]):
+                return result
+            self.agreement.differ(call.__name__)
+        return call(self, x, root, *axis, key=key, unguessed=guess is None)
+
+    def remember(
+        self, key: object, x: Any, result: Any, counts: Sequence[int], *settings: object
+    ) -> None:
+        """Keep a call as the guess for `key`, if it moves plain arrays' bytes as they are."""
+        arrays = [each for each in (x, result) if each is not None]
+        if key is None or not all(map(_is_plain, arrays)):
+            return
+        if run := self.agreement.team.gathering(signature_of(counts, *settings), counts):
+            new = None if result is None else maker_like(result, view_of(result), result.shape).new
+            self._guesses.remember(key, _Guess(run, new))
+
+
+def broadcast(joins: Joins, x: Any, root: Any, *, key: object, unguessed: bool) -> Any:
+    agreement = joins.agreement
     group, team = agreement.group, agreement.team
 
     def check() -> tuple[Any, Settings]:
@@ -53,7 +102,7 @@ def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
         form = _Form(view.shape, value_type(view.dtype), Kind.of(x))
         return (first, form, _on_host(x) if group.rank == first else None), {"root": first}
 
-    first, own, values = agreement.checked("broadcast", check)
+    first, own, values = agreement.checked("broadcast", check, twice=unguessed)
     few = values.tobytes() if values is not None and values.nbytes <= _FEW_BYTES else None
     notes = group.gather((own, few))
     form, few = notes[first]
@@ -71,17 +120,21 @@ def broadcast(agreement: Agreement, x: Any, root: Any) -> Any:
         like = x if own else form.kind.example()
         return (like, host_array(like, form.shape, form.dtype)), {}
 
+    counts = [math.prod(form.shape) * form.dtype.itemsize * (n == first) for n in range(group.size)]
     if few is not None:
         like, result = room()[0]
         as_bytes(result).data[:] = few
-        return result_like(like, result)
-    like, result = agreement.checked("broadcast", room)
-    counts = [result.nbytes * (rank == first) for rank in range(group.size)]
-    team.gather(as_bytes(np.empty(0) if values is None else values), as_bytes(result), counts, None)
-    return result_like(like, result)
+    else:
+        like, result = agreement.checked("broadcast", room)
+        given = as_bytes(np.empty(0) if values is None else values)
+        team.gather(given, as_bytes(result), counts, None)
+    result = result_like(like, result)
+    joins.remember(key, x, result, counts, "broadcast", first, *form)
+    return result
 
 
-def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
+def gather(joins: Joins, x: Any, root: Any, axis: Any, *, key: object, unguessed: bool) -> Any:
+    agreement = joins.agreement
     group, team = agreement.group, agreement.team
 
     def check() -> tuple[Any, Settings]:
@@ -92,7 +145,7 @@ def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
         rest = (*values.shape[:along], "any", *values.shape[along + 1 :])
         return (first, values, along), {"root": first, "dtype": values.dtype, "shape": rest}
 
-    first, values, along = agreement.checked("gather", check)
+    first, values, along = agreement.checked("gather", check, twice=unguessed)
     few = values.tobytes() if values.nbytes * group.size <= _FEW_BYTES else None
     lengths, texts = zip(*group.gather((values.shape[along], few)), strict=True)
     wanted = first in (None, group.rank)
@@ -111,7 +164,9 @@ def gather(agreement: Agreement, x: Any, root: Any, axis: Any) -> Any:
         team.gather(as_bytes(values), as_bytes(buffers[0]) if wanted else None, counts, first)
     elif buffers := room()[0]:
         as_bytes(buffers[0]).data[:] = b"".join(texts)
-    counters[GATHERS] += 1
+    if rows == 1:
+        form = (first, shape, values.dtype)
+        joins.remember(key, x, buffers[0] if wanted else None, counts, "gather", *form)
     if not wanted:
         return None
     if rows > 1:

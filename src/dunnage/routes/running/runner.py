@@ -267,7 +267,7 @@ class Runner:
                 self.pending.wait()
         finally:
             try:
-                for _, plan in sorted(self.plans.items()):
+                for _, plan in sorted(self.plans.items()) if self.plans else ():
                     plan._close(wait_for_peers)
             finally:
                 self.pending = None

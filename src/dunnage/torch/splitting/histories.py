@@ -35,7 +35,7 @@ torch.library.register_fake(
 def new_stamp(block: Tensor, history: int, stamps: Stamps) -> Tensor:
     """The stamp of a tensor with that block, which is traced if the block is."""
     if stamps:
-        return torch.ops.dunnage.stamp.default(list(stamps), history)  # type: ignore[no-any-return]
+        return torch.ops.dunnage.stamp.default(list(stamps), history)
     if type(block) not in PLAIN_TYPES:
         return block.new_full((), history, dtype=torch.int64, device="cpu")
     # It is kept, and a later graph may save it for its backward pass.
