@@ -54,7 +54,8 @@ class Arena:
         self.gpu = gpu
         self._idle: dict[int, list[tuple[int, Any]]] = {}
         self._idle_bytes = 0
-        self._in_use: dict[int, _Receipt] = {}
+        # By address: the small buffers in use, and the large ones.
+        self._in_use: tuple[dict[int, _Receipt], ...] = ({}, {})
         self._others: set[weakref.ref[Buffer]] = set()
         # Appending runs no Python code, so the weakref callback cannot swallow a KeyboardInterrupt.
         self._returned: deque[_Receipt] = deque()
@@ -100,7 +101,7 @@ class Arena:
         # A large buffer is taken back as soon as the program drops it. Callbacks run newest first,
         # so the receipt has been queued by then.
         trigger = weakref.ref(buffer, self._take_back) if size > _LARGE else None
-        receipt = self._in_use[address] = _Receipt(buffer, self._returned.append)
+        receipt = self._in_use[size > _LARGE][address] = _Receipt(buffer, self._returned.append)
         receipt.address, receipt.size, receipt.keep, receipt.trigger = address, size, keep, trigger
         return buffer
 
@@ -127,15 +128,13 @@ class Arena:
         with self._lock:
             while self._returned:
                 receipt = self._returned.popleft()
-                self._in_use.pop(receipt.address, None)
+                self._in_use[receipt.size > _LARGE].pop(receipt.address, None)
                 self._idle.setdefault(receipt.size, []).append((receipt.address, receipt.keep))
                 self._idle_bytes += receipt.size
                 receipt.keep = None
             if self._idle_bytes > _ALLOWANCE:
                 # A loop that has dropped all its large arrays has most likely ended.
-                self._others = {each for each in self._others if each() is not None}
-                large = (each.size > _LARGE for each in [*self._in_use.values()])
-                going_on = bool(self._others) or any(large)
+                going_on = bool(self._in_use[True]) or any(each() for each in [*self._others])
                 self._shrink(_ALLOWANCE + sum(self._demands) * going_on)
 
     def count_in(self, buffer: Buffer) -> None:

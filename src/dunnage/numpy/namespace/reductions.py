@@ -106,7 +106,9 @@ def _unrolled(ufunc: np.ufunc, array: ndarray, axes: tuple[int, ...], dtype: Any
         [slice(n, n + 1) for n in range(size)] if axis in axes else [slice(None)]
         for axis, size in enumerate(shape)
     )
-    terms: list[Any] = [sliced(array, key).astype(dtype, copy=False) for key in product(*keys)]
+    terms: list[Any] = [sliced(array, key) for key in product(*keys)]
+    if dtype != array.dtype:
+        terms = [term.astype(dtype) for term in terms]
     fastest = min(range(len(shape)), key=lambda n: abs(strides[n]) if shape[n] > 1 else math.inf)
     if ufunc is np.add and fastest in axes and count >= 8:
         # Add in NumPy's pairwise order, so that the result matches bit for bit.

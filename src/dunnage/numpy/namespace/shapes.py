@@ -33,11 +33,12 @@ def view_by(function: Callable[..., NDArray[Any]]) -> Callable[..., Any]:
 
 
 def is_contiguous(array: ndarray, order: Any) -> bool:
+    if (letter := (order or "K").upper()) == "K":
+        return True
     flags = (array._plain if array._form is None else array._form.stand_in()).flags
-    letter = (order or "K").upper()
-    if letter not in ("C", "F", "A", "K"):
+    if letter not in ("C", "F", "A"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
-    return {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc, "K": True}[letter]  # type: ignore[no-any-return]
+    return {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc}[letter]  # type: ignore[no-any-return]
 
 
 def astype(
