@@ -53,6 +53,11 @@ NARROW = [
     Case("uint8, misaligned by one", (1 << 28,), (0,), "uint8", skew=1),
 ]
 
+ODD_ROWS = [
+    Case("uint8 transpose of odd lengths", (16383, 16385), (1, 0), "uint8"),
+    Case("float16 transpose of odd lengths", (16383, 8193), (1, 0), "float16"),
+]
+
 CASTS = [
     Case(f"{name}, {way}", shape, axes or tuple(range(len(shape))), dtype, cast)
     for name, shape, turned, dtype, cast in [

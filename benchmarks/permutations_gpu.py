@@ -9,7 +9,7 @@ import sys
 
 import torch
 from gpu_peers import STREAM, compiled, graphed, jitted, same_bytes, waited
-from permutation_cases import CASTS, NARROW, STANDARD, VARIED
+from permutation_cases import CASTS, NARROW, ODD_ROWS, STANDARD, VARIED
 from timing import header, medians, row
 
 import dunnage as dn
@@ -81,7 +81,7 @@ def table(title, cases):
 
 if __name__ == "__main__":
     print(f"{real_gpus()[0].describe()}; PyTorch {torch.__version__}")
-    tables = {"standard": STANDARD, "narrow": NARROW, "casts": CASTS, **VARIED}
+    tables = {"standard": STANDARD, "narrow": NARROW, "rows": ODD_ROWS, "casts": CASTS, **VARIED}
     with torch.cuda.stream(STREAM):
         for title in [name for name in tables if name in sys.argv] or tables:
             table(title, tables[title])

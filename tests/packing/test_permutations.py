@@ -166,3 +166,13 @@ def test_narrow_items_in_odd_rows_and_at_odd_addresses(device, dtype):
     for view in (base[:, 1:-1], base.ravel()[1:], base.ravel()[::2], base[:, ::-1]):
         for skew in (0, 2, 3):
             check(base, view, device, skew)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "c16"])
+@pytest.mark.parametrize("shape", [(131, 259), (132, 266), (3, 45, 301), (17, 1001)])
+def test_odd_rows_are_transposed_from_and_to_any_address(device, dtype, shape):
+    base = random_bytes(math.prod(shape) * np.dtype(dtype).itemsize + 16)
+    for start, skew in [(0, 0), (1, 7), (14, 2), (15, 15)]:
+        array = base[start : start - 16].view(dtype).reshape(shape)
+        for view in (array, array[..., ::-1]):
+            check(base, view.swapaxes(-1, -2), device, skew)

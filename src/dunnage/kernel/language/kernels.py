@@ -201,6 +201,9 @@ class Kernel:
         hints = (i32.llvm(hint) for hint in (0, 2, 1))
         call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer.llvm, *hints)
 
+    def limit_registers(self, count: int) -> None:
+        """On a GPU, give each thread at most so many registers, so that more blocks run at once."""
+
     def barrier(self) -> None:
         """Wait until all threads of the block are here."""
 

@@ -87,6 +87,9 @@ class CudaKernel(GridKernel):
         addresses = [pointer.address.llvm for pointer in pointers]
         self.builder.asm(signature, text, ",".join("l" * len(pointers)), addresses, True)
 
+    def limit_registers(self, count: int) -> None:
+        set.add(self.builder.function.attributes, f'"nvvm.maxnreg"="{count}"')
+
     def barrier(self) -> None:
         if self._copying:
             call_named(self.builder, "llvm.nvvm.cp.async.wait.all", ir.VoidType())

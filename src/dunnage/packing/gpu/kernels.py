@@ -1,5 +1,6 @@
 """GPU kernels. One launch runs many moves, and each block looks up the one that it is part of."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from ...kernel import Kernel, Pointer, Value, Words, i64, u8, u32, u64
@@ -18,14 +19,19 @@ def load_anywhere(k: Kernel, src: Pointer, size: int, align: int) -> Value:
     if align >= min(size, 4) or size < 4:
         return src.load(word_type(size), min(align, size))
     first, last = (k.pointer(end.address & -4, u32) for end in (src, src + (size - 1)))
-    parts, bits = [*(first[n] for n in range(size // 4)), last[0]], (src.address.to(u64) & 3) * 8
+    return shifted_down([*(first[n] for n in range(size // 4)), last[0]], src.address.to(u32) & 3)
+
+
+def shifted_down(parts: Sequence[Value], skip: Value) -> Value:
+    """The bytes of some 32-bit words, less the first `skip` and the last 4 - `skip`."""
+    bits = (skip * 8).to(u64)
     shifted = [
         (((high.to(u64) << 32) | low.to(u64)) >> bits).to(u32) for low, high in pairwise(parts)
     ]
     value = shifted[0].repeated(len(shifted))
     for n, part in enumerate(shifted[1:], 1):
         value = value.with_lane(n, part)
-    return value.bits_as(word_type(size))
+    return value.bits_as(word_type(4 * len(shifted)))
 
 
 def copy_words(

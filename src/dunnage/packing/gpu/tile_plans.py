@@ -29,6 +29,14 @@ class GpuTilePlan(NamedTuple):
     head: int
 
 
+class _Load(NamedTuple):
+    """The bytes of a source word, the source's alignment, and whether it is loose."""
+
+    size: int
+    aligned: int
+    loose: bool
+
+
 @lru_cache(maxsize=64)
 def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> GpuTilePlan | None:
     """For strided levels over one run, whose ends start at addresses with these low bits."""
@@ -49,24 +57,31 @@ def plan_tiles(levels: tuple[Level, ...], run: Run, starts: tuple[int, int]) -> 
             grow_tile(item, most, (1, 1), _LINE, True),
             key=_cost,
         )
+        if _destination_word(tile, starts[DST])[1]:
+            # Each loose run ends in two partial sectors, which are slow to write.
+            tile = grow_tile(item, most, (1, 3), SECTOR)
         load, (lanes, loose) = _source_word(tile, starts[SRC]), _destination_word(tile, starts[DST])
-        reads = len(tile.run_starts(SRC)) * -(-tile.run_bytes(SRC) // load[0])
-        if reads * load[0] * 9 // 8 <= tiles.SHARED_BYTES:
+        read = len(tile.run_starts(SRC)) * _slot(tile, load)
+        # Reading a loose tile's last word may go some way past its end.
+        staged = (tile.items * unit.dst_size + 3 * SECTOR) * loose
+        if max(read * (33 if load.loose else 36) // 32, staged) <= tiles.shared_bytes(load.loose):
             break
         budget = budget * 3 // 4
     if tile.tiles > MOST_TURNS:
         return None
     reach = max(sum(a.extent * abs(a.strides[side]) for a in tile.axes) for side in (SRC, DST))
     offset = i32 if reach < 1 << 31 else i64
-    structure = {"unit": unit, "load": load, "lanes": lanes, "loose": loose, "offset": offset}
+    structure = {"unit": unit, "load": tuple(load), "lanes": lanes, "offset": offset}
     # Fetching whole lines wastes bandwidth on a short run, unless it is exactly one aligned line.
     structure["lines"] = tile.run_bytes(SRC) >= 2 * _LINE or (
         tile.run_bytes(SRC) == _LINE == _run_alignment(tile, SRC)
     )
-    tables = _tables(tile, unit, load[0], lanes, loose, np.dtype(repr(offset)))
+    tables = _tables(tile, unit, load, lanes, loose, np.dtype(repr(offset)))
     head = 16 * (tiles.HEADER_GROUPS + tiles.AXIS_GROUPS * sum(a.tiles > 1 for a in tile.axes))
     # Tables with an entry for every unit are large. Fewer, larger blocks leave them more of L1.
-    threads = THREADS * (2 if load[0] == unit.src_size in (4, 8) else 1)
+    threads = THREADS * (2 if load.size == unit.src_size in (4, 8) else 1)
+    structure["held"] = -(-tile.items // (lanes * threads)) * loose
+    structure["ends"] = SECTOR * (2 if tile.run_bytes(DST) % SECTOR else 1) * loose
     return GpuTilePlan(tuple(structure.items()), threads, tile.tiles, tables, head)
 
 
@@ -86,7 +101,7 @@ def _destination_word(tile: Tile, start: int) -> tuple[int, bool]:
     """The units in a word of the destination, and whether it is loose: aligned only at run time."""
     aligned, (unit, width) = _aligned(tile, DST, start), tile.sizes
     loose = aligned < 4 and tile.run_bytes(DST) >= 16
-    return min((4 if loose else aligned) // width, 64 // unit), loose
+    return min((16 if loose else aligned) // width, 64 // unit), loose
 
 
 def _aligned(tile: Tile, side: int, start: int) -> int:
@@ -97,22 +112,27 @@ def _aligned(tile: Tile, side: int, start: int) -> int:
     return alignment(ends, tile.run_bytes(side), *steps)
 
 
-def _source_word(tile: Tile, start: int) -> tuple[int, int]:
-    """The bytes of a source word, and its alignment. Odd ones come from aligned words."""
+def _source_word(tile: Tile, start: int) -> _Load:
     aligned, unit = _aligned(tile, SRC, start), tile.sizes[SRC]
-    if aligned >= max(4, unit):
-        return aligned, aligned
-    size = max(unit, min(16, 1 << max(tile.run_bytes(SRC).bit_length() - 3, 0)))
-    return (size, aligned) if size >= 4 else (max(unit, aligned), aligned)
+    # A loose run takes two more words of shared memory, so its words must be short beside it.
+    size = max(aligned, min(16, 1 << max(tile.run_bytes(SRC).bit_length() - 3, 0)))
+    if aligned < unit or (aligned < 4 and size >= max(4, 2 * aligned)):
+        return _Load(size, aligned, True)
+    return _Load(aligned, aligned, False)
+
+
+def _slot(tile: Tile, load: _Load) -> int:
+    """A source run's bytes in shared memory. The tile's start and the run's may each shift it."""
+    return (tile.run_bytes(SRC) + (1 + 2 * load.loose) * (load.size - 1)) & -load.size
 
 
 def _tables(
-    tile: Tile, unit: Run, size: int, lanes: int, loose: bool, offset: np.dtype[Any]
+    tile: Tile, unit: Run, load: _Load, lanes: int, loose: bool, offset: np.dtype[Any]
 ) -> bytes:
     runs, units = [tile.run_starts(side) for side in (SRC, DST)], tile.length(tile.chain(DST))
-    last_word = tile.run_bytes(SRC) - size
-    words = np.minimum(np.arange(0, tile.run_bytes(SRC), size), last_word)
-    reads, writes = len(words), np.arange(0, units + (lanes - 1) * loose, lanes)
+    size, length, writes = load.size, tile.run_bytes(SRC), np.arange(0, units, lanes)
+    # A byte of each word that a source run touches.
+    reads = np.minimum(np.arange(0, length + size - load.aligned, size), length - load.aligned)
 
     # For each unit in the destination's order: its source run, and its place in that run.
     chain, order = tile.chain(SRC), tile.chain(DST) + tile.others(DST, tile.chain(DST))
@@ -120,19 +140,25 @@ def _tables(
     for number in tile.others(SRC, chain):
         counts[number], step = step, step * tile.axes[number].extent
     within = tile.offsets(order, [s * (n in chain) for n, s in enumerate(tile.strides(SRC))])
-    within -= within.min()
-    word = within // size
-    byte = within - np.minimum(word * size, last_word)
-    word += tile.offsets(order, counts) * reads
+    run, slots = tile.offsets(order, counts), np.arange(len(runs[SRC])) * _slot(tile, load)
+    slots += runs[SRC] % size * load.loose
+    cells = slots[run] + within - within.min()
+    # Padding goes between words, or between a loose source's runs.
+    pieces = run if load.loose else cells // size
+
     targets = np.add.outer(runs[DST], writes * unit.dst_size).ravel()
-    word, byte = (each.reshape(-1, 1 if loose else lanes) for each in (word, byte))
-    if not loose and lanes > 1:
-        group = _LINE // (lanes * unit.dst_size)
-        turns = _neighbours_together(word[:, 0] * size + byte[:, 0], len(writes), group)
-        targets, word, byte = targets[turns], word[turns], byte[turns]
-    step = lanes if loose else 1
-    pad = _padding(word[::step, 0], byte[::step, 0], size, unit.src_size)
-    cells = (word + (word >> pad)) * size + byte
+    if loose:
+        # The words go back to shared memory, with no gaps between the runs.
+        targets = np.arange(0, tile.items, lanes) * unit.dst_size
+    cells, pieces = (np.resize(each, (len(targets), lanes)) for each in (cells, pieces))
+    if lanes > 1:
+        group, row = _LINE // (lanes * unit.dst_size), len(cells if units % lanes else writes)
+        turns = _neighbours_together(cells[:, 0], row, group)
+        targets, cells, pieces = targets[turns], cells[turns], pieces[turns]
+    fewest = -(-32 * size // _slot(tile, load)) if load.loose else 8
+    pad = _padding(cells[:, 0], pieces[:, 0], size, unit.src_size, fewest)
+    cells += (pieces >> pad) * size
+    slots += (np.arange(len(slots)) >> pad) * size
 
     cut = [axis for axis in tile.axes if axis.tiles > 1]
     cut.sort(key=lambda axis: axis.extent * abs(axis.strides[DST]))
@@ -143,19 +169,20 @@ def _tables(
         + np.array(a.strides, "i8").tobytes()
         for a in cut
     )
-    sources = np.add.outer(runs[SRC], words)
-    firsts = np.add.outer(np.arange(len(runs[DST])) * units, writes) | writes << 16
+    sources = np.add.outer(runs[SRC], reads)
     tables = [
         axes,
         sources.astype(offset).tobytes(),
         targets.astype(offset).tobytes(),
-        # A loose word may look up a few cells before the first, and after the last.
-        firsts.astype("u4").tobytes() * loose + bytes(32),
-        cells.astype("u2").tobytes() + bytes(32),
+        runs[DST].astype(offset).tobytes() * loose,
+        cells.astype("u2").tobytes(),
+        np.add.outer(slots, reads).astype("u2").tobytes() * load.loose,
     ]
     tables = [table + bytes(-len(table) % 16) for table in tables]
-    places = 16 * tiles.HEADER_GROUPS + np.cumsum(list(map(len, tables[:-1])))
-    header = [sources.size, targets.size, pad, len(cut), *places, units, 0, 0, 0]
+    *places, last = 16 * tiles.HEADER_GROUPS + np.cumsum(list(map(len, tables[:-1])))
+    header = [sources.size, targets.size, last if load.loose else pad, len(cut), *places]
+    header += [len(runs[DST]), tile.run_bytes(DST)]
+    header += divider(max(1, tile.run_bytes(DST) // tiles.LOOSE_WORD))
     return b"".join([np.array(header, "u4").tobytes(), *tables])
 
 
@@ -169,14 +196,18 @@ def _neighbours_together(places: Integers, length: int, group: int) -> Integers:
     return np.argsort(places[numbers - numbers % length % group], kind="stable")
 
 
-def _padding(words: Integers, offsets: Integers, size: int, unit: int) -> int:
-    """The pad with fewest bank conflicts in the first warps. A spare word follows each 2**pad."""
+def _padding(cells: Integers, pieces: Integers, size: int, unit: int, fewest: int) -> int:
+    """The pad with fewest bank conflicts in the first warps.
+
+    A spare word follows each 2**pad pieces, which are at least `fewest`.
+    """
     bank = max(unit, 4)
-    banks, pads = 128 // bank, np.array([31, *range(10, 2, -1)])[:, None, None]
-    words, offsets = (
-        each[: min(len(each) // banks, 16) * banks].reshape(-1, banks) for each in (words, offsets)
+    banks = 128 // bank
+    pads = np.array([31, *range(10, (fewest - 1).bit_length() - 1, -1)])[:, None, None]
+    cells, pieces = (
+        each[: min(len(each) // banks, 16) * banks].reshape(-1, banks) for each in (cells, pieces)
     )
-    cells = np.sort(((words + (words >> pads)) * size + offsets) // bank, axis=-1)
+    cells = np.sort((cells + (pieces >> pads) * size) // bank, axis=-1)
     # Threads that read one word do not conflict.
     distinct = np.diff(cells, axis=-1, prepend=-1) != 0
     hits = ((cells % banks)[..., None] == np.arange(banks)) & distinct[..., None]

@@ -4,32 +4,41 @@ A block reads a tile's source runs into shared memory in full words. Each thread
 words of the destination from units, the pieces that stay contiguous, and converts them on their
 way out. All offsets come from tables, which the blocks share in L1. So a thread needs few
 registers, and enough blocks fit on a multiprocessor to keep the memory busy.
+
+A side is loose if its runs start at addresses that are not aligned to its words.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import or_
 
-from ...kernel import Kernel, Pointer, Type, Value, Words, i32, i64, u8, u16, u32, unsigned
+from ...kernel import Kernel, Pointer, Type, Value, Words, i64, u8, u16, u32, unsigned
 from ...layout import Run
 from ..conversions import converted, word
-from .kernels import load_anywhere
+from .kernels import SECTOR, shifted_down
 from .table import Pattern, Record, quotient
 
 # A plan starts with groups of four 32-bit numbers: these three, and three for each axis of tiles.
-#   0. The words read and written in a tile, the shift that pads shared memory, and the
-#      number of axes.
-#   1. Where four tables start: the source offsets, the destination offsets, each destination word's
-#      first unit, and each unit's cell, which is its offset in shared memory.
-#   2. The units in a run of the destination.
+#   0. The words read and written in a tile, the shift that pads shared memory (or for a loose
+#      source, where the table of its words' cells starts), and the number of axes.
+#   1. Where four tables start: the source offsets, the destination offsets, the starts of a loose
+#      destination's runs, and each unit's cell, which is its offset in shared memory.
+#   2. The number of those runs, their bytes, and the magic and shift that divide by their words.
 # An axis's first group has its tile count, the magic and shift that divide by it, and its extent.
 # The second has the start of its last tile, and the third its two 64-bit strides.
 HEADER_GROUPS, AXIS_GROUPS = 3, 3
 
 # Larger tiles leave room for too few blocks, and smaller ones have short runs.
 TILE_BYTES = 16 << 10
-SHARED_BYTES = TILE_BYTES * 9 // 8 + 1024
 _READS_AT_ONCE, _WRITES_AT_ONCE = 8, 4
+# The aligned words in which a loose destination is written.
+LOOSE_WORD = 8
+# For a loose destination, the assembler would take so many registers that few blocks fit.
+_REGISTERS = 48
+
+
+def shared_bytes(loose_source: bool) -> int:
+    return TILE_BYTES * (12 if loose_source else 9) // 8 + 1024
 
 
 def permute_tiles(
@@ -39,57 +48,119 @@ def permute_tiles(
     pattern: Pattern,
     inline: int,
     unit: Run,
-    load: tuple[int, int],
+    load: tuple[int, int, bool],
     lanes: int,
-    loose: bool,
+    held: int,
+    ends: int,
     offset: Type,
     lines: bool,
 ) -> None:
-    """`load` has a source word's bytes and alignment, and `lanes` the units in a word written.
+    """`lanes` is the number of units in a word written.
 
-    A `loose` destination is not aligned. With `lines`, the source is fetched in whole lines.
+    `load` has a source word's bytes, the source's alignment, and whether it is loose. With `lines`,
+    the source is fetched in whole lines. For a loose destination, each thread assembles `held`
+    words and puts them back into shared memory, from where the runs are copied. At most `ends`
+    bytes of a run lie outside its whole sectors.
     """
     record = Record(k, words, pattern, inline)
     plan = record.head
     reads, writes, pad, axes = _group(plan, 0)
-    sources, targets, units, cells = (record.extra + place for place in _group(plan, 1))
+    sources, targets, runs, cells = (record.extra + place for place in _group(plan, 1))
     src, dst = _locate(k, plan, axes, record.block, (record.src, record.dst))
-    (size, align), width, tile = load, unit.dst_size, k.shared(u8, SHARED_BYTES)
+    (size, align, loose), width = load, unit.dst_size
+    tile = k.shared(u8, shared_bytes(loose))
+    # A loose source is read in the aligned words around its runs, so its cells move with the tile.
+    skew = src.address.to(u32) & (size - 1 if loose else 0)
 
-    direct = k.copies_to_shared and size == align >= 4
-    for numbers in _rounds(k, reads, _READS_AT_ONCE):
+    direct = k.copies_to_shared and size >= 4
+    for numbers in _rounds(k, reads, _READS_AT_ONCE // (1 + loose)):
         # Threads past the end look up the last word, so that there are no branches between loads.
-        starts = [src + sources.of(offset)[n.minimum(reads - 1)] for n in numbers]
-        values = [] if direct else [load_anywhere(k, start, size, align) for start in starts]
+        entries = [number.minimum(reads - 1) for number in numbers]
+        starts = [src + sources.of(offset)[entry] for entry in entries]
+        places = [(number + (number >> pad)) * size for number in numbers]
+        if loose:
+            starts = [k.pointer(start.address & -size) for start in starts]
+            places = [(record.extra + pad).of(u16)[entry].to(u32) + skew for entry in entries]
+            places = [place - (place & (size - 1)) for place in places]
+        values = [] if direct else [start.load(word(size), size) for start in starts]
         for n, number in enumerate(numbers):
             with k.when(number < reads):
-                place = tile + (number + (number >> pad)) * size
                 if direct:
-                    k.start_copy(place, starts[n], size, whole_line=lines)
+                    k.start_copy(tile + places[n], starts[n], size, whole_line=lines)
                 else:
-                    place.store(values[n], size)
+                    (tile + places[n]).store(values[n], size)
     k.barrier()
 
-    def gathered(places: Sequence[Value]) -> Value:
-        parts = [(tile + place).load(word(unit.src_size), unit.src_size) for place in places]
-        return converted(unit, _word_of(parts))
+    def assembled(number: Value) -> tuple[Value, Value]:
+        entry, nbytes = number.minimum(writes - 1), unit.src_size
+        places = _cells(cells.of(u16) + entry * lanes, lanes)
+        parts = [(tile + skew + at).load(word(nbytes), min(nbytes, align)) for at in places]
+        return targets.of(offset)[entry], converted(unit, _word_of(parts))
 
-    unroll = max(1, _WRITES_AT_ONCE // max(1, lanes // 4))
-    for numbers in [] if loose else _rounds(k, writes, unroll):
-        entries = [number.minimum(writes - 1) for number in numbers]
-        ends = [dst + targets.of(offset)[entry] for entry in entries]
-        values = [gathered(_cells(cells.of(u16) + entry * lanes, lanes)) for entry in entries]
-        for number, end, value in zip(numbers, ends, values, strict=True):
-            with k.when(number < writes):
-                end.store(value, lanes * width)
-    for number in k.range(k.thread, writes, k.threads) if loose else []:
-        # The word starts at the aligned address before its place, and may stick out of its run.
-        target, entry = dst + targets.of(offset)[number], units.of(u32)[number]
-        back = (target.address.to(u32) // width & (lanes - 1)).to(i32)
-        first = cells.of(u16) + ((entry & 0xFFFF).to(i32) - back)
-        whole = gathered([first[n].to(u32) for n in range(lanes)])
-        at = (entry >> 16).to(i32) - back
-        _store_within(k, whole, target + -back * width, at, _group(plan, 2)[0], width)
+    if held:
+        k.limit_registers(_REGISTERS)
+        ready = [assembled(k.thread + n * k.threads) for n in range(held)]
+        k.barrier()
+        for place, value in ready:
+            (tile + place).store(value, lanes * width)
+        k.barrier()
+        return _copy_runs(k, tile, dst, runs.of(offset), _group(plan, 2), width, ends)
+    for numbers in _rounds(k, writes, max(1, _WRITES_AT_ONCE // max(1, lanes // 4))):
+        ready = list(map(assembled, numbers))
+        _store_all(
+            k, [(n < writes, dst + at, x) for n, (at, x) in zip(numbers, ready, strict=True)]
+        )
+    return None
+
+
+def _copy_runs(
+    k: Kernel,
+    tile: Pointer,
+    dst: Pointer,
+    starts: Pointer,
+    sizes: Sequence[Value],
+    width: int,
+    ends: int,
+) -> None:
+    """Copy runs that lie end to end in the tile: their whole sectors, and then the other units.
+
+    A store to part of a sector is slow, so one instruction writes all of a run's part.
+    """
+    (runs, length, magic, shift), size = sizes, LOOSE_WORD
+
+    def located(run: Value) -> tuple[Value, Pointer, Value, Value]:
+        """A run's place on both sides, its bytes before a sector starts, and in whole sectors."""
+        run = run.minimum(runs - 1)
+        start = dst + starts[run]
+        head = (-start.address.to(u32) & (SECTOR - 1)).minimum(length)
+        return run * length, start, head, (length - head) // SECTOR * SECTOR
+
+    words = length // size
+    for numbers in _rounds(k, runs * words, _WRITES_AT_ONCE):
+        stores = []
+        for number in numbers:
+            cell, start, head, middle = located(run := quotient(number, magic, shift))
+            at = head + (within := (number - run * words) * size)
+            first = tile.of(u32) + ((cell + at) >> 2)
+            value = shifted_down([first[n] for n in range(size // 4 + 1)], (cell + at) & 3)
+            stores.append(((run < runs) & (within < middle), start + at, value))
+        _store_all(k, stores)
+
+    units = ends // width
+    for numbers in _rounds(k, runs * units, _WRITES_AT_ONCE):
+        stores = []
+        for number in numbers:
+            (cell, start, head, middle), at = located(number // units), k.thread % units * width
+            at += (at < head).select(at.like(0), middle)
+            value = (tile + (cell + at)).load(word(width), width)
+            stores.append(((number < runs * units) & (at < length), start + at, value))
+        _store_all(k, stores)
+
+
+def _store_all(k: Kernel, stores: Sequence[tuple[Value, Pointer, Value]]) -> None:
+    for wanted, place, value in stores:
+        with k.when(wanted):
+            place.store(value, value.type.size)
 
 
 def _rounds(k: Kernel, count: Value, unroll: int) -> Iterator[list[Value]]:
@@ -117,20 +188,6 @@ def _locate(
         for side, end in enumerate(ends):
             end.value += start * strides.lane(side)
     return [k.pointer(end.value) for end in ends]
-
-
-def _store_within(
-    k: Kernel, value: Value, dst: Pointer, at: Value, units: Value, width: int
-) -> None:
-    """Store those of a word's units, which start at number `at`, that lie within their run."""
-    parts = _pieces(value, width)
-    for whole in k.cases((at >= 0) & (at + len(parts) <= units.to(i32))):
-        if whole:
-            dst.store(value, value.type.size)
-            continue
-        for n, part in enumerate(parts):
-            with k.when((at + n).to(u32) < units):
-                (dst + n * width).store(part, width)
 
 
 def _pieces(value: Value, size: int) -> list[Value]:
