@@ -8,7 +8,7 @@ import numpy as np
 
 from .index import Integers
 from .layouts import Layout
-from .regions import Region, candidate_groups, clusters, regions_of
+from .regions import Region, candidate_groups, clusters, interleaved, regions_of
 
 # Past these limits, two layouts are assumed to overlap. That costs a temporary, but is safe.
 _SOLVER_WORK: Any = 100_000
@@ -87,7 +87,12 @@ def first_meeting(layouts: Sequence[Placed]) -> tuple[int, int] | None:
         (low, high), address = layouts[number][0].bounds, layouts[number][1]
         return address + low, address + high
 
-    pending = clusters(range(len(layouts)), bounds)
+    pending = [
+        group
+        for near in clusters(range(len(layouts)), bounds)
+        if len(near) > 1
+        for group in interleaved({n: regions_of(*layouts[n]) for n in near})
+    ]
     while pending:
         numbers = pending.pop()
         if len(numbers) > 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -103,10 +103,7 @@ def candidate_groups(
         first, second = _sides(group)
         if not (first and second):
             continue
-        strides = Counter(
-            max(abs(step.stride) for _, step in r.shape.loops) for r in group if r.shape.loops
-        )
-        period = strides.most_common(1)[0][0] if strides else 0
+        period = _usual_period(group)
         if not period or len(first) * len(second) <= _FEW_PAIRS:
             yield first, second
             continue
@@ -114,6 +111,24 @@ def candidate_groups(
         wide = _sides(residue for residue, parts in folded if not parts)
         yield from (pair for pair in ((wide[0], second), (first, wide[1])) if all(pair))
         pending += clusters((part for _, parts in folded for part in parts), _Residue.bounds)
+
+
+def interleaved(owners: Mapping[int, Iterable[Region]]) -> list[list[int]]:
+    """Groups of owners, such that any two whose regions overlap are together in some group."""
+    residues = [_Residue(region, region, n) for n, own in owners.items() for region in own]
+    period = _usual_period(residues)
+    folded = [residue.modulo(period) if period else [] for residue in residues]
+    if not all(folded):
+        return [list(owners)]
+    groups = clusters((part for parts in folded for part in parts), _Residue.bounds)
+    return list(map(list, {tuple(sorted({part.side for part in group})) for group in groups}))
+
+
+def _usual_period(group: Iterable[_Residue]) -> int:
+    strides = Counter(
+        max(abs(step.stride) for _, step in r.shape.loops) for r in group if r.shape.loops
+    )
+    return strides.most_common(1)[0][0] if strides else 0
 
 
 def _sides(residues: Iterable[_Residue]) -> tuple[list[Region], list[Region]]:
