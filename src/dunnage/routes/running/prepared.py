@@ -83,6 +83,15 @@ class PreparedExchange:
             self._constants.address if constants else 0,
         )
 
+    @lazy
+    def alone(self) -> list[Step]:
+        """The steps of an exchange with no peers and no message of its own."""
+        pack, local = self.schedule.pack, self.new_buffer(0)
+        steps = self.unpackers([], local)
+        # On a GPU, even an empty batch would wait for the stream.
+        idle = steps and type(pack) is Batch and not pack.moves
+        return steps if idle else [self.bind(pack, [], local).run, *steps]
+
     def bind(self, batch: Batch, messages: Sequence[View], local: View) -> Binding:
         buffers = [buffer.bare() for buffer in (*messages, local, self._constants)]
         return Binding(batch, self.views, self.written, buffers)

@@ -155,6 +155,8 @@ class Runner:
             prepared, fields, found = loaded = load(*arguments)
             call = prepared.call if links.all_near and stream is None else None
             if call is None or (prepared.large and get_num_threads() > 1):
+                if prompt and not (self.peers or prepared.local):
+                    return _run_steps(prepared.alone, fields, found, stream)  # type: ignore[func-returns-value]
                 pack, departure = self._departure(prepared, prompt)
                 pack(fields, found, stream, True)
             else:
@@ -231,10 +233,7 @@ class Runner:
                 links.bound.remember(key, steps)
         if moved:
             raise ValueError("a field was resized or moved between start() and wait()")
-        # A sum takes several rounds, and an interrupt between them would leave partial sums.
-        with uninterrupted() if len(steps) > 1 else _ONE_STEP:
-            for step in steps:
-                step(fields, found, stream, True)
+        _run_steps(steps, fields, found, stream)
 
     def check_peer(
         self, prepared: PreparedExchange, n: int, signature: int, nbytes: int, way: int = 0
@@ -272,6 +271,13 @@ class Runner:
             finally:
                 self.pending = None
                 self.links.close(wait_for_peers)
+
+
+def _run_steps(steps: Sequence[Step], fields: Any, found: Identified, stream: StreamLike) -> None:
+    # A sum takes several rounds, and an interrupt between them would leave partial sums.
+    with uninterrupted() if len(steps) > 1 else _ONE_STEP:
+        for step in steps:
+            step(fields, found, stream, True)
 
 
 def _has_moved(fields: Any, found: Identified) -> bool:
