@@ -11,12 +11,12 @@ from functools import partial
 
 import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
-from permutation_cases import CASTS, NARROW, STANDARD, VARIED
+from permutation_cases import CASTS, NARROW, ODD_ROWS, STANDARD, VARIED
 from timing import header, medians, processor, row
 
 import dunnage as dn
 
-TABLES = {"standard": STANDARD, "narrow": NARROW, "casts": CASTS, **VARIED}
+TABLES = {"standard": STANDARD, "narrow": NARROW, "rows": ODD_ROWS, "casts": CASTS, **VARIED}
 NOISE = np.random.default_rng(0).integers(0, 100, 1_000_003)
 
 
