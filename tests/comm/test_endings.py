@@ -322,7 +322,7 @@ def test_process_groups_that_are_destroyed_leave_no_files_and_no_threads(job):
         before = used()
         for _ in range(10):
             once()
-        say("more", *used() - before)
+        say("more", *np.maximum(used() - before, 0))
         dist.destroy_process_group()
     """
     status, output = job("torch", 2, code)

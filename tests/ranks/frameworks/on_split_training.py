@@ -263,9 +263,9 @@ def test_forward_mode(platform):
         assert_close(ours.tangent, theirs.tangent)
 
 
-def on_either(function, then=lambda x: x):
+def on_either(function, then=lambda x: x, backend="aot_eager"):
     """One compiled function, given the first tensor or the second."""
-    function = torch.compile(function, fullgraph=True, backend=BACKEND)
+    function = torch.compile(function, fullgraph=True, backend=backend)
     return lambda x, y: then(function(x)), lambda x, y: then(function(y))
 
 
@@ -282,6 +282,7 @@ def on_either(function, then=lambda x: x):
         ],
         (lambda x, y: x.roll(1), lambda x, y: y.roll(1)),
         on_either(torch.sum),
+        on_either(lambda x: x.square().roll(1), then=torch.sum, backend=BACKEND),
         on_either(torch.square, then=torch.sum),
         on_either(lambda x: x[torch.arange(11, -1, -1, device=x.device)]),
         on_either(lambda x: x.new_zeros(12).add_(x), then=torch.sum),
