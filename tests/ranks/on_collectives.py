@@ -185,6 +185,19 @@ def test_broadcasts_and_gathers_whose_forms_come_and_go(ranks):
             assert found is None
 
 
+def test_no_call_is_taken_for_an_earlier_one_of_as_many_bytes(ranks):
+    for dtype in ["M8[s]", "M8[ns]", "U2", "S8", [("a", "f8")], [("b", "i8")], "<f8", "<i8"] * 2:
+        for own in (ranks.broadcast, ranks.gather):
+            found = own(np.ones(5, "i8").view(np.dtype(dtype).newbyteorder("=")))
+            assert found.dtype == dtype
+            if found.dtype.names:
+                found.dtype.names = ("renamed",)
+            del found
+    for first, others in [(2, 3), (3, 2), (2, 2)]:
+        found = ranks.gather(np.zeros((others if world.rank else first, 0)))
+        assert found.shape == (first + others * (world.size - 1), 0)
+
+
 def test_a_repeated_broadcast_or_gather_takes_one_round(comm):
     with dn.Communicator(comm) as ranks:
         x = np.arange(4.0)

@@ -263,6 +263,20 @@ def test_forward_mode(platform):
         assert_close(ours.tangent, theirs.tangent)
 
 
+def test_one_rank_may_break_its_graph_where_the_others_do_not(platform):
+    def function(x, w, split):
+        y = (x * w).roll(1, 0)
+        if split and world.rank == 0:
+            torch._dynamo.graph_break()
+        return (y * x).roll(2, 0).tanh() + y
+
+    x, w = random(12, 3, device=platform), random(3, device=platform).requires_grad_()
+    found = torch.compile(function, backend="aot_eager")(split(x, 0), w, True).sum()
+    wanted = function(x, w, False).sum()
+    assert_close(found, wanted)
+    assert_close(*(torch.autograd.grad(each, w) for each in (found, wanted)))
+
+
 def on_either(function, then=lambda x: x, backend="aot_eager"):
     """One compiled function, given the first tensor or the second."""
     function = torch.compile(function, fullgraph=True, backend=backend)

@@ -1,7 +1,7 @@
 """broadcast and gather. The ranks first exchange their arrays' shapes and types.
 
-For NumPy arrays on one node, each rank guesses that those are as they were when it last passed such
-an array. If all make the same guess, the values move in the first round.
+For NumPy arrays of numbers on one node, each rank guesses that those are as they were when it last
+passed such an array. If all make the same guess, the values move in the first round.
 """
 
 import math
@@ -53,6 +53,8 @@ class _Guess(NamedTuple):
     run: Collective
     # Makes the result, on a rank that gets one.
     new: Callable[[], Any] | None
+    # The key may identify the argument's dtype by its address, so that must be kept alive.
+    dtype: Dtype | None
 
 
 class Joins:
@@ -79,13 +81,13 @@ class Joins:
     def remember(
         self, key: object, x: Any, result: Any, counts: Sequence[int], *settings: object
     ) -> None:
-        """Keep a call as the guess for `key`, if it moves plain arrays' bytes as they are."""
+        """Keep a call as the guess for `key`, if it moves plain arrays of numbers as they are."""
         arrays = [each for each in (x, result) if each is not None]
-        if key is None or not all(map(_is_plain, arrays)):
+        if key is None or not all(_is_plain(a) and a.dtype.kind in "biufc" for a in arrays):
             return
         if run := self.agreement.team.gathering(signature_of(counts, *settings), counts):
             new = None if result is None else maker_like(result, view_of(result), result.shape).new
-            self._guesses.remember(key, _Guess(run, new))
+            self._guesses.remember(key, _Guess(run, new, getattr(x, "dtype", None)))
 
 
 def broadcast(joins: Joins, x: Any, root: Any, *, key: object, unguessed: bool) -> Any:
@@ -165,7 +167,7 @@ def gather(joins: Joins, x: Any, root: Any, axis: Any, *, key: object, unguessed
     elif buffers := room()[0]:
         as_bytes(buffers[0]).data[:] = b"".join(texts)
     if rows == 1:
-        form = (first, shape, values.dtype)
+        form = (first, shape, along, lengths, values.dtype)
         joins.remember(key, x, buffers[0] if wanted else None, counts, "gather", *form)
     if not wanted:
         return None

@@ -23,7 +23,7 @@ from .checks import check_weight
 from .cuts import NoRuleError
 from .gathering import on_whole_tensors, written_by, written_names
 from .gradients import Unsummed
-from .histories import HASH_BITS, Stamps
+from .histories import Stamps, history_after, stamps_after
 from .layouts import TensorLayout, layout_of, plain_layout
 from .rules import rule_for
 from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, set_history, writes_to
@@ -108,11 +108,7 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (mesh := known.mesh).history is not None:
         result = known.run(*args, **kwargs)
     else:
-        operands = _split_operands(known.name, args)
-        mesh.history = history = _history(known.name, operands)
-        mesh.stamps = stamps = (
-            _stamps(operands) if operands and is_being_traced(operands[0]._block) else ()
-        )
+        mesh.history, mesh.stamps = history, stamps = _history(known.name, args)
         mesh.unchecked = plain[known.unread :], known.name or 0
         try:
             result = known.run(*args, **kwargs)
@@ -141,21 +137,13 @@ def _without_values(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
     return operation(stand_in, *args, **kwargs)
 
 
-def _split_operands(name: int | None, args: Any) -> list[SplitTensor]:
-    """Those whose histories the result takes. A copy has only its source's."""
+def _history(name: int | None, args: Any) -> tuple[int, Stamps]:
     listed = args[0] if args and type(args[0]) is list else args
     operands = [x for x in listed if type(x) is SplitTensor]
-    return operands[-1:] if name is None else operands
-
-
-def _history(name: int | None, operands: list[SplitTensor]) -> int:
-    if name is None and operands:
-        return operands[0]._history
-    return hash((name or 0, *[x._history for x in operands])) & HASH_BITS
-
-
-def _stamps(operands: list[SplitTensor]) -> Stamps:
-    return tuple({id(stamp): stamp for x in operands for stamp in x._stamps}.values())
+    if name is None:
+        return (operands[-1]._history, operands[-1]._stamps) if operands else (0, ())
+    traced = operands and is_being_traced(operands[0]._block)
+    return history_after(name, operands), stamps_after(name, operands) if traced else ()
 
 
 def _call_hash(operation: Any, leaves: list[Any]) -> int | None:

@@ -14,7 +14,7 @@ from ...routes import Operator, OperatorRequest, linear_part, settings_text
 from ..internals import is_being_traced, keep_in_order
 from ..operations import library
 from .cuts import Cut, Cuts, Ints, NoRuleError, local_shape
-from .histories import mixed
+from .histories import SCHEMA, as_arguments, evaluated
 from .meshes import WRAP, BlockTransfer, RankMesh, meshes
 
 Local = Callable[[Tensor], Tensor]
@@ -59,12 +59,14 @@ def registered_exchange(
     `function` also gets the running operation's history, which stays in a compiled graph.
     """
 
-    def run(x: Tensor, mesh: int, history: int, stamps: Sequence[Tensor], *rest: Any) -> Tensor:
-        return function(x, meshes[mesh], mixed(history, stamps), *rest)
+    def run(x: Tensor, mesh: int, history: int, stamps: Any, multiples: Any, *rest: Any) -> Tensor:
+        return function(x, meshes[mesh], evaluated(history, stamps, multiples), *rest)
 
-    schema = f"(Tensor x, int mesh, int history, Tensor[] stamps, {arguments}) -> Tensor"
-    call = registered(name, schema, run, lambda x, mesh, history, stamps, *rest: fake(x, *rest))
-    return lambda x, mesh, *rest: call(x, mesh.number, mesh.history or 0, [*mesh.stamps], *rest)
+    schema = f"(Tensor x, int mesh, {SCHEMA}, {arguments}) -> Tensor"
+    call = registered(name, schema, run, lambda x, *rest: fake(x, *rest[4:]))
+    return lambda x, mesh, *rest: call(
+        x, mesh.number, *as_arguments(mesh.history or 0, mesh.stamps), *rest
+    )
 
 
 @lru_cache(maxsize=2048)

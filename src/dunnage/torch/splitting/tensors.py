@@ -161,7 +161,7 @@ class SplitTensor(Tensor):
     @_stamp.setter
     def _stamp(self, stamp: Tensor) -> None:
         traced = type(stamp) not in PLAIN_TYPES
-        self._history, self._stamps = (0, (stamp,)) if traced else (int(stamp), ())
+        self._history, self._stamps = (0, ((stamp, 1),)) if traced else (int(stamp), ())
         self._stamped = stamp, self._history
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -245,7 +245,7 @@ def as_source(x: SplitTensor) -> SplitTensor:
 
 def set_history(x: SplitTensor, history: int, stamps: Stamps) -> SplitTensor:
     x._history, x._stamps = history, stamps
-    if x._stamped is not None and stamps and any(x._stamped[0] is each for each in stamps):
+    if x._stamped is not None and stamps and any(x._stamped[0] is each for each, _ in stamps):
         # The compiler needs an input that is written in place to keep its inner tensors.
         x._stamped = x._stamped[0], history
     elif type(x._block) not in PLAIN_TYPES:
