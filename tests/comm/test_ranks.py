@@ -23,7 +23,8 @@ def suite(library, ranks, marks, **environment):
     ("library", "ranks"), [("mpi", 1), ("mpi", 2), ("mpi", 3), ("mpi", 4), ("torch", 3)]
 )
 def test_on_the_host_and_the_simulated_gpu(library, ranks):
-    suite(library, ranks, "not gpu")
+    # The simulated GPU's cases double the time, and run on the other numbers of ranks.
+    suite(library, ranks, "not gpu", PYTEST_ADDOPTS="-k 'not sim:0'" * (ranks == 4))
 
 
 @pytest.mark.gpu
