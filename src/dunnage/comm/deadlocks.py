@@ -141,10 +141,12 @@ def _stuck(error: Exception) -> Exception:
 
 def _others_may_call() -> bool:
     """Whether another thread could yet post what other ranks are waiting for."""
-    frames, own = sys._current_frames(), threading.current_thread()
+    frames = sys._current_frames()
+    # This frame would be in a cycle, and keep all its callers' arrays until the collector runs.
+    del frames[threading.get_ident()]
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
-        harmless = thread is own or thread.name.startswith(_HARMLESS_THREADS)
+        harmless = thread.name.startswith(_HARMLESS_THREADS)
         if not (harmless or frame is None or _place(frame) in _IDLE_FRAMES):
             return True
     return any(pending() for pending in dispatched_calls)

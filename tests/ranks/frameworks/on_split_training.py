@@ -3,6 +3,8 @@
 import copy
 import gc
 import os
+import time
+import weakref
 from contextlib import nullcontext, suppress
 from functools import partial
 
@@ -126,6 +128,22 @@ def test_a_step_is_that_of_one_process(train, platform, monkeypatch):
     assert_close(outcome(train, model, split(x, 2)), theirs)
 
 
+@pytest.mark.parametrize("keep", [lambda g: g, torch.clone])
+def test_one_rank_alone_may_keep_a_gradient(keep, platform):
+    """Autograd copies a gradient that something else holds, and takes over the others."""
+
+    def train(model, x):
+        kept = []
+        for p in model[5].parameters():
+            p.register_hook(lambda g: None if world.rank else kept.append(keep(g)))
+        plain(model, x)
+        return kept
+
+    model, x = network(platform), random(2, 3, 19, 10, device=platform)
+    theirs = outcome(train, copy.deepcopy(model), x)
+    assert_close(outcome(train, model, split(x, 2)), theirs)
+
+
 def test_autocast(platform):
     def train(model, x):
         with torch.autocast(platform, torch.bfloat16):
@@ -175,6 +193,21 @@ def test_gradients_share_a_bucket(platform):
 
     exchanges(1), exchanges(9)
     assert exchanges(9) == exchanges(1) > 0
+
+
+@several
+def test_a_long_wait_keeps_nothing_of_its_callers():
+    def total():
+        x = split(random(9), 0)
+        time.sleep(1.3 * (world.rank == 1))
+        x.sum()
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        assert total()() is None
+    finally:
+        gc.enable()
 
 
 def test_no_padded_copy_is_saved(platform):

@@ -198,6 +198,8 @@ class _Term:
     def __init__(self, gradients: Gradients, values: Tensor) -> None:
         self.gradients, self.values = gradients, values
         self.bucket: _Bucket | None = gradients.enlist(values)
+        # Targets and sources of the copies to make again from the sum. None once that is done.
+        self.copies: list[tuple[Tensor, Tensor]] | None = []
 
     def withdraw(self) -> bool:
         """Leave the bucket, unless its sum has begun. The term is then summed only if read."""
@@ -211,6 +213,9 @@ class _Term:
         if self.bucket is None:
             self.bucket = self.gradients.enlist(self.values)
         self.bucket.finish()
+        copies, self.copies = self.copies, None
+        for target, source in copies or ():
+            target.copy_(source)
 
 
 class Unsummed(Tensor):
@@ -247,14 +252,8 @@ class Unsummed(Tensor):
                 if isinstance(result, Tensor):
                     return _unsummed(result, term)
                 return [_unsummed(view, term) for view in result]
-            linear = operation is aten.clone.default or (
-                operation is aten._to_copy.default and _widens(first, kwargs)
-            )
-            if linear and first._view.numel() == term.values.numel() and term.withdraw():
-                copy = operation(first._view, **kwargs)
-                return _unsummed(copy, _Term(term.gradients, copy))
-            if operation is aten.new_empty_strided.default:
-                return operation(first._view, *args[1:], **kwargs)
+            if (copy := _lazy_copy(operation, first, args[1:], kwargs)) is not None:
+                return copy
         elif parameter is not None and operation in (aten.add_.Tensor, aten.copy_.default):
             args[1]._term.gradients.parameters[parameter] = None
         args, kwargs = tree_map_only(Unsummed, Unsummed.value, (args, kwargs))
@@ -291,6 +290,29 @@ def _hooks(parameter: Tensor) -> list[Any]:
     return [*(parameter._post_accumulate_grad_hooks or {}).values()]
 
 
+def _lazy_copy(operation: Any, x: Unsummed, rest: Any, options: dict[str, Any]) -> Tensor | None:
+    """The result of an operation that only copies, without a wait for the sum. Or else None.
+
+    Autograd copies a gradient if anything else refers to it, which may be so on one rank alone. So
+    a copy must leave the buckets as they are.
+    """
+    if (copies := (term := x._term).copies) is None:
+        return None
+    if operation is aten.new_empty_strided.default:
+        return _unsummed(operation(x._view, *rest, **options), term)
+    if operation is aten.copy_.default and getattr(rest[0], "_term", None) is term:
+        copies.append((x._view.copy_(rest[0]._view), rest[0]._view))
+        return x
+    if operation is aten.clone.default:
+        copies.append((copy := operation(x._view, **options), x._view))
+        return _unsummed(copy, term)
+    # A cast to a wider type, as of autocast's gradients, is summed in place of its source.
+    whole = x._view.numel() == term.values.numel()
+    if operation is aten._to_copy.default and _widens(x, options) and whole and term.withdraw():
+        return _unsummed(copy := operation(x._view, **options), _Term(term.gradients, copy))
+    return None
+
+
 def _widens(x: Tensor, options: dict[str, Any]) -> bool:
     dtype = options.get("dtype") or x.dtype
     same_place = torch.device(options.get("device") or x.device) == x.device
@@ -298,7 +320,7 @@ def _widens(x: Tensor, options: dict[str, Any]) -> bool:
         same_place
         and dtype.is_floating_point
         and x.is_floating_point()
-        and dtype.itemsize >= x.itemsize
+        and dtype.itemsize > x.itemsize
     )
 
 
