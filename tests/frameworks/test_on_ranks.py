@@ -31,11 +31,11 @@ def test_two_ranks_on_one_gpu(library):
 @pytest.mark.parametrize(
     ("library", "ranks", "names"),
     [
-        ("torch", 2, "training"),
-        ("mpi", 3, "rules"),
+        ("torch", 2, "training aliases"),
+        ("mpi", 3, "rules aliases"),
         ("mpi", 3, "models operators"),
         ("torch", 4, "training rules"),
-        pytest.param("torch", 2, "training rules models", marks=pytest.mark.gpu),
+        pytest.param("torch", 2, "training aliases rules models", marks=pytest.mark.gpu),
     ],
 )
 def test_split_tensors(library, ranks, names, request):

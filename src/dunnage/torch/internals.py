@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import _decomp
 from torch._dynamo.comptime import comptime
+from torch._dynamo.symbolic_convert import tls as _dynamo_thread
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch._subclasses import fake_tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _python_dispatch
@@ -54,6 +55,39 @@ CANNOT_FAKE = (
 )
 FakeMode = fake_tensor.FakeTensorMode
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# The compiler traces on these, once Dynamo has captured a graph on fake tensors.
+FunctionalTensor = functional_tensor.FunctionalTensor
+# With this error from a trace, the compiler runs the function as it is, unless `fullgraph` is set.
+CannotTrace: Any = fake_tensor.UnsupportedOperatorException
+
+
+def sharing_version(x: Any, other: Any, kind: Any = None) -> Any:
+    """An alias of `x` with the version counter of `other`. It is plain, unless of that `kind`."""
+    views_on = _core._SetExcludeDispatchKeyGuard(_core.DispatchKey.ADInplaceOrView, False)
+    with without_dispatch(), views_on:
+        alias = other.detach()
+        alias.data = x.detach()
+        return alias if kind is None else torch.Tensor._make_subclass(kind, alias)
+
+
+def under_functional(x: Any) -> Any:
+    return torch._from_functional_tensor(x.elem)
+
+
+def graph_inputs() -> list[Any]:
+    """The real arguments of the graph that this thread is compiling."""
+    translator = getattr(_dynamo_thread, "current_tx", None)
+    return [each.example for each in translator.output.graphargs] if translator else []
+
+
+def may_break_graph() -> bool:
+    translator = getattr(_dynamo_thread, "current_tx", None)
+    return bool(translator and not (translator.one_graph or translator.error_on_graph_break))
+
+
+def is_recording() -> bool:
+    """False in the compiler's first trace, which only finds what the graph writes and gives."""
+    return _core._get_dispatch_mode(_core._TorchDispatchModeKey.PROXY) is not None
 
 
 def is_being_traced(x: Any) -> bool:

@@ -316,6 +316,17 @@ def on_either(function, then=lambda x: x, backend="aot_eager"):
     return lambda x, y: then(function(x)), lambda x, y: then(function(y))
 
 
+compiled_add = torch.compile(lambda total, x: total.add_(x), fullgraph=True, backend="aot_eager")
+
+
+def written_from_either(write):
+    def total(start, x):
+        write(start := torch.zeros_like(start), x)
+        return start.sum()
+
+    return lambda x, y: total(x, x), lambda x, y: total(x, y)
+
+
 @pytest.mark.parametrize(
     ("first", "others"),
     [
@@ -333,6 +344,11 @@ def on_either(function, then=lambda x: x, backend="aot_eager"):
         on_either(torch.square, then=torch.sum, backend=BACKEND),
         on_either(lambda x: x[torch.arange(11, -1, -1, device=x.device)]),
         on_either(lambda x: x.new_zeros(12).add_(x), then=torch.sum),
+        written_from_either(torch.compile(lambda a, b: a.add_(b), fullgraph=True, backend=BACKEND)),
+        written_from_either(lambda total, x: compiled_add(total[2:], x[2:])),
+        written_from_either(lambda total, x: total[2:].copy_(x[2:])),
+        written_from_either(lambda total, x: torch._foreach_add_([total], [x])),
+        [lambda x, y, n=n: x[:, None].expand(12, 2).unbind(1)[n].sum() for n in (0, 1)],
     ],
 )
 def test_one_ranks_own_operation_never_meets_another_of_the_others(first, others, platform):

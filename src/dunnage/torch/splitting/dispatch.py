@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...packing import Cache
 from ..internals import (
     PLAIN_TYPES,
+    FunctionalTensor,
     backward_pass,
     has_kernel,
     is_being_traced,
@@ -23,10 +24,12 @@ from .checks import check_weight
 from .cuts import NoRuleError
 from .gathering import on_whole_tensors, written_by, written_names
 from .gradients import Unsummed
-from .histories import Stamps, history_after, stamps_after
+from .graphs import ViewStep, trace_write
+from .histories import Stamps, history_after, history_of, stamps_after
 from .layouts import TensorLayout, layout_of, plain_layout
 from .rules import rule_for
-from .tensors import Gather, Recut, SplitTensor, check_current, dispatcher, set_history, writes_to
+from .tensors import Gather, Recut, SplitTensor, dispatcher, set_history
+from .versions import check_current, writes_to
 
 known_calls = Cache(4096)
 # Values of these types go into a key as they are. A bool goes with its type, since True == 1.
@@ -34,6 +37,7 @@ _SIMPLE = frozenset(
     (int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
 _COPIES = (aten.detach, aten.alias, aten.clone, aten.copy_)
+_COPY, _ADD = aten.copy_.default, aten.add.Tensor
 
 
 class _PlannedCall(NamedTuple):
@@ -45,6 +49,11 @@ class _PlannedCall(NamedTuple):
     # Whether the first argument is a plain tensor that is not compared across ranks, since it may
     # be uninitialised, as for `addmm` or `index_copy`.
     unread: bool
+    # Whether it is only a sequence of other operations, each of which keeps the histories.
+    composite: bool
+    view: ViewStep | None
+    # Whether any tensor is in a list, or given by name.
+    nested: bool
 
 
 def _described(x: Any, plain: list[Tensor], exact: bool) -> Any:
@@ -103,22 +112,29 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if plain and known.mesh.size > 1 and backward_pass() < 0:
         for x in plain:
             check_weight(known.mesh, x)
-    if known.writes:
-        _note_writes(written_by(operation, args, kwargs))
-    if (mesh := known.mesh).history is not None:
+    written = _note_writes(operation, args, kwargs) if known.writes else ()
+    leaves = tree_leaves((args, kwargs)) if known.nested else args
+    if (mesh := known.mesh).history is not None or known.composite:
         result = known.run(*args, **kwargs)
     else:
-        mesh.history, mesh.stamps = history, stamps = _history(known.name, args)
+        mesh.history, mesh.stamps = history, stamps = _history(operation, known.name, leaves)
         mesh.unchecked = plain[known.unread :], known.name or 0
         try:
             result = known.run(*args, **kwargs)
         finally:
             mesh.history, mesh.stamps, mesh.unchecked = None, (), ((), 0)
-        for x in result if type(result) in (tuple, list) else (result,):
-            if type(x) is SplitTensor:
-                set_history(x, history, stamps)
-    if torch.is_grad_enabled() and (plain or type(result) is not SplitTensor):
-        _watch_gradients(plain, args, result)
+        changed = result if type(result) in (tuple, list) else (result,)
+        if written:
+            changed = {id(x): x for x in (*changed, *written)}.values()
+        for n, x in enumerate(changed):
+            if type(x) is not SplitTensor:
+                continue
+            if known.view is None:
+                set_history(x, history + n, stamps)
+            else:
+                _note_view(x, args[0], known, n)
+    if torch.is_grad_enabled() and (plain or mesh.compiled or type(result) is not SplitTensor):
+        _watch_gradients(plain, leaves, result)
     if (
         mode_count()
         and operation.is_view
@@ -137,13 +153,29 @@ def _without_values(operation: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
     return operation(stand_in, *args, **kwargs)
 
 
-def _history(name: int | None, args: Any) -> tuple[int, Stamps]:
-    listed = args[0] if args and type(args[0]) is list else args
-    operands = [x for x in listed if type(x) is SplitTensor]
+def _history(operation: Any, name: int | None, args: Any) -> tuple[int, Stamps]:
+    operands = [x for x in args if type(x) is SplitTensor]
     if name is None:
-        return (operands[-1]._history, operands[-1]._stamps) if operands else (0, ())
+        # A copy keeps its source's history, unless that fills only a part of a tensor.
+        if operation is not _COPY or (len(operands) == 2 and not operands[0]._shift):
+            return history_of(operands[-1]) if operands else (0, ())
+        name = 1
+    elif operation is _ADD and backward_pass() >= 0:
+        # The order in which autograd adds gradients depends on where the graphs break.
+        name = 0
     traced = operands and is_being_traced(operands[0]._block)
     return history_after(name, operands), stamps_after(name, operands) if traced else ()
+
+
+def _note_view(view: SplitTensor, base: SplitTensor, known: _PlannedCall, n: int) -> None:
+    """`view` is the call's nth result."""
+    assert known.view is not None
+    if (kind := type(base._block)) is FunctionalTensor:
+        view._steps = (*base._steps, known.view._replace(result=n))
+    elif kind not in PLAIN_TYPES:
+        # Fake tensors may become a graph's inputs, each of which needs a stamp of its own.
+        return
+    view._history, view._shift = base._history, base._shift + (known.name or 0) + n
 
 
 def _call_hash(operation: Any, leaves: list[Any]) -> int | None:
@@ -172,9 +204,10 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _PlannedCall:
         and all(x.size for x in layouts if x.cuts)
         and not any(x is NoRuleError for x in leaves)
     )
+    composite = rule is None and has_kernel(operation.name(), "CompositeImplicitAutograd")
     if kwargs.get("device") == torch.device("meta"):
         run = partial(_without_values, operation)
-    elif rule is None and has_kernel(operation.name(), "CompositeImplicitAutograd"):
+    elif composite:
         run = operation.decompose
     elif rule is not None and usual:
         with contextlib.suppress(NoRuleError):
@@ -182,11 +215,23 @@ def _planned(operation: Any, args: Any, kwargs: dict[str, Any]) -> _PlannedCall:
     writes = bool(written_names(operation)) and torch.Tag.inplace_view not in operation.tags
     first = args[0] if args else None
     unread = type(first) is TensorLayout and first.mesh is None and not _takes_any_number(operation)
-    return _PlannedCall(run, mesh, writes, _call_hash(operation, leaves), unread)
+    name, view = _call_hash(operation, leaves), _view_step(operation, args, kwargs)
+    nested = len(layouts) > sum(type(x) is TensorLayout for x in args)
+    return _PlannedCall(run, mesh, writes, name, unread, composite, view, nested)
 
 
-def _note_writes(written: list[Tensor]) -> None:
-    for x in written:
+def _view_step(operation: Any, args: Any, kwargs: dict[str, Any]) -> ViewStep | None:
+    in_place = torch.Tag.inplace_view in operation.tags
+    if not (operation.is_view or in_place) or args[0].mesh is None:
+        return None
+    name, overload = operation.__name__.split(".")
+    name = name.removesuffix("_")
+    # `transpose_` is the one operation whose other form has another overload's name.
+    return ViewStep(args[0].shape, name, "int" if name == "transpose" else overload, args[1:])
+
+
+def _note_writes(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    for x in (written := written_by(operation, args, kwargs)):
         if type(x) is SplitTensor:
             if x._copied is not None and x.numel():
                 raise RuntimeError(
@@ -194,7 +239,10 @@ def _note_writes(written: list[Tensor]) -> None:
                     "ranks, so a write to it would be lost; write to a slice of the tensor, or "
                     "clone the view first"
                 )
+            if type(x._block) not in PLAIN_TYPES:
+                trace_write(x, args)
             writes_to(x._block, 1)
+    return written
 
 
 def _as_plain(gradient: Any) -> Any:
@@ -212,10 +260,15 @@ def _watch_gradients(plain: list[Tensor], args: Any, result: Any) -> None:
     for x in plain:
         if x.requires_grad:
             _hook(x, _as_plain)
-    if type(result[0] if type(result) is tuple else result) is not SplitTensor:
-        for x in args:
-            if type(x) is SplitTensor and x.requires_grad and x._layout.cuts:
-                _hook(x, partial(_as_split, x._layout))
+    # Elsewhere a split tensor may get a plain gradient, but not where a compiled graph expects one.
+    ends = type(result[0] if type(result) is tuple else result) is not SplitTensor
+    for x in args:
+        if (
+            type(x) is SplitTensor
+            and x.requires_grad
+            and (x._of_graph or (ends and x._layout.cuts))
+        ):
+            _hook(x, partial(_as_split, x._layout))
 
 
 def _hook(x: Tensor, hook: Any) -> None:

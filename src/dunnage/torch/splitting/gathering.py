@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .layouts import plain_layout
-from .tensors import SplitTensor, gathered, recut_as, wrap, writes_to
+from .tensors import SplitTensor, gathered, recut_as, wrap
+from .versions import lent_block, writes_to
 
 aten = torch.ops.aten
 # These depend on the tensor's storage, and would see that of a gathered copy instead.
@@ -29,7 +30,7 @@ def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 
 
 def as_copied_view(view: SplitTensor, base: SplitTensor) -> SplitTensor:
-    view._copied = base._copied or (base._block, writes_to(base._block))
+    view._copied = base._copied or (lent_block(base), writes_to(base._block))
     return view
 
 

@@ -9,32 +9,44 @@ then comes out the same wherever a rank's graphs break.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from ..internals import PLAIN_TYPES, without_modes
-from ..operations import library
 
 # Stamps, each with its multiple.
 Stamps = tuple[tuple[Tensor, int], ...]
 SCHEMA = "int history, Tensor[] stamps, int[] multiples"
-_PRIME, _LARGE = (1 << 61) - 1, 1 << 40
+PRIME, _LARGE = (1 << 61) - 1, 1 << 40
+
+
+class History:
+    """A tensor and its views share one, so all see a write. Each view adds its own `_shift`."""
+
+    value = 0
+    stamps: Stamps = ()
+    # In a trace: the stamp that stands for it outside the graph.
+    stamp: Tensor | None = None
+    # For a graph's input: the inputs that lie in its memory, itself among them.
+    inputs: set[int] | None = None
+
+
+def history_of(x: Any) -> tuple[int, Stamps]:
+    return (x._history.value + x._shift) % PRIME, x._history.stamps
 
 
 def history_after(name: int, operands: Sequence[Any]) -> int:
-    """The history of an operation's result, apart from any stamps."""
-    history = name
+    """The history of an operation's result, apart from any stamps. The name 0 gives their sum."""
+    history, factor = name, name + _LARGE if name else 1
     for x in operands:
-        history = (history + x._history) * (name + _LARGE) % _PRIME
+        history = (history + x._history.value + x._shift) * factor % PRIME
     return history
 
 
 def stamps_after(name: int, operands: Sequence[Any]) -> Stamps:
     terms: dict[int, tuple[Tensor, int]] = {}
+    factor = name + _LARGE if name else 1
     for n, x in enumerate(reversed(operands), 1):
-        for stamp, multiple in x._stamps:
+        for stamp, multiple in x._history.stamps:
             before = terms.get(id(stamp), (stamp, 0))[1]
-            terms[id(stamp)] = stamp, (before + multiple * pow(name + _LARGE, n, _PRIME)) % _PRIME
+            terms[id(stamp)] = stamp, (before + multiple * pow(factor, n, PRIME)) % PRIME
     return tuple(terms.values())
 
 
@@ -44,27 +56,5 @@ def as_arguments(history: int, stamps: Stamps) -> tuple[int, list[Tensor], list[
 
 def evaluated(history: int, stamps: Sequence[Tensor], multiples: Sequence[int]) -> int:
     for stamp, multiple in zip(stamps, multiples, strict=True):
-        history = (history + int(stamp) * multiple) % _PRIME
+        history = (history + int(stamp) * multiple) % PRIME
     return history
-
-
-def _stamp(history: int, stamps: Sequence[Tensor], multiples: Sequence[int]) -> Tensor:
-    return torch.tensor(evaluated(history, stamps, multiples), device="cpu")
-
-
-library.define(f"stamp({SCHEMA}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-library.impl("stamp", _stamp, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "dunnage::stamp", lambda history, stamps, multiples: torch.empty_like(stamps[0]), lib=library
-)
-
-
-def new_stamp(block: Tensor, history: int, stamps: Stamps) -> Tensor:
-    """The stamp of a tensor with that block, which is traced if the block is."""
-    if stamps:
-        return torch.ops.dunnage.stamp.default(*as_arguments(history, stamps))
-    if type(block) not in PLAIN_TYPES:
-        return block.new_full((), history, dtype=torch.int64, device="cpu")
-    # It is kept, and a later graph may save it for its backward pass.
-    with without_modes(), torch.inference_mode(False):
-        return _stamp(history, (), ())

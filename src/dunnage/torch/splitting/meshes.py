@@ -62,6 +62,8 @@ class RankMesh:
         # The running operation's plain operands, to be compared if it takes a block of any, and a
         # hash of that operation.
         self.unchecked: tuple[Sequence[Any], int] = ((), 0)
+        # Whether any of its tensors has entered or left a compiled graph.
+        self.compiled = False
         self.inputs_checked: set[Any] = set()
         self.sources = itertools.count(1)
 

@@ -14,11 +14,27 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...profiling import note_gather
-from ..internals import PLAIN_TYPES, make_wrapper, no_torch_function, restrict_data_assignment
+from ..internals import (
+    PLAIN_TYPES,
+    make_wrapper,
+    no_torch_function,
+    restrict_data_assignment,
+    sharing_version,
+)
 from .arguments import layout_from_blocks
-from .histories import Stamps, new_stamp
+from .graphs import (
+    ViewOffset,
+    ViewStep,
+    derivation_of,
+    restore,
+    shared_inputs,
+    stamp_of,
+    trace_history,
+)
+from .histories import PRIME, History, Stamps, history_of
 from .layouts import TensorLayout, gatherer, layout_of, plain_layout, taker
 from .meshes import RankMesh, meshes
+from .versions import can_share_version, check_current, lent_block
 
 
 class SplitTensor(Tensor):
@@ -37,10 +53,15 @@ class SplitTensor(Tensor):
     _layout: TensorLayout
     # For a view that had to be a copy: its base's block, and that block's write count at the time.
     _copied: tuple[Tensor, object] | None = None
-    # See histories.py. `_stamped` has the latest stamp, and the history for which it was made.
-    _history = 0
-    _stamps: Stamps = ()
-    _stamped: tuple[Tensor, int] | None = None
+    # The block, once it has this tensor's version counter.
+    _lent: Tensor | None = None
+    # See histories.py and graphs.py. `_stamped` has the latest stamp, and what it was made from.
+    _history: History
+    _shift = 0
+    _of_graph = False
+    _steps: tuple[ViewStep, ...] = ()
+    _stamped: tuple[Any, ...] | None = None
+    _stamp = property(stamp_of)
 
     __torch_function__ = no_torch_function
 
@@ -152,42 +173,60 @@ class SplitTensor(Tensor):
         dims = tuple(dict.fromkeys(cut.dim for cut in layout.cuts))
         return f"SplitTensor(shape={layout.shape}, dims={dims}, local={self._block!r})"
 
-    @property
-    def _stamp(self) -> Tensor:
-        if self._stamped is None or self._stamped[1] != self._history:
-            self._stamped = new_stamp(self._block, self._history, self._stamps), self._history
-        return self._stamped[0]
+    def storage_offset(self) -> int:
+        """Always 0, since a split tensor has no memory but its blocks.
 
-    @_stamp.setter
-    def _stamp(self, stamp: Tensor) -> None:
-        traced = type(stamp) not in PLAIN_TYPES
-        self._history, self._stamps = (0, ((stamp, 1),)) if traced else (int(stamp), ())
-        self._stamped = stamp, self._history
+        >>> import torch
+        >>> split(torch.ones(2), dims=0)[1:].storage_offset()
+        0
+        """
+        if not self._steps or type(self._block) not in PLAIN_TYPES:
+            return 0
+        (offset := ViewOffset()).steps = self._steps
+        return offset
+
+    def as_strided(self, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
+        """Raises NotImplementedError. Call it on the whole tensor.
+
+        >>> import torch
+        >>> split(torch.arange(3), dims=0).full_tensor().as_strided((2,), (2,))
+        tensor([0, 2])
+        """
+        if type(storage_offset) is ViewOffset and storage_offset.steps[0].shape == self.shape:
+            view = storage_offset.view_of(self)
+            if (view.shape, view.stride()) == (tuple(size), tuple(stride)):
+                return view
+        return super().as_strided(size, stride, storage_offset)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         check_current(self)
-        layout = self._layout
-        return ["_block", "_stamp"], (layout.mesh.number, layout.cuts, self._copied is not None)
+        lent_block(self)
+        layout, copied = self._layout, self._copied is not None
+        return ["_block", "_stamp"], (layout.mesh.number, layout.cuts, copied, derivation_of(self))
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> SplitTensor:
         block, sizes = inner["_block"], (tuple(map(int, each)) for each in (shape, strides))
-        x = wrap(block, layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1]))
-        x._copied, x._stamp = _UNWRITABLE if meta[2] else None, inner["_stamp"]
+        layout = layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1])
+        x = _wrap_given(block, layout)
+        x._copied = _UNWRITABLE if meta[2] else None
+        x._of_graph = layout.mesh.compiled = True
+        restore(x, inner["_stamp"], meta[3])
         return x
 
     def __coerce_same_metadata_as_tangent__(self, meta: Any, kind: Any = None) -> Tensor:
         if kind is Tensor:
             return gathered(self, "a gradient")
         own = recut_as(self, self._layout.cut(meta[1]))
-        result = set_history(wrap(own._block, own._layout), self._history, self._stamps)
+        result = set_history(wrap(own._block, own._layout), *history_of(self))
         result._copied = _UNWRITABLE if meta[2] else None
         return result
 
     def _stable_hash_for_caching(self) -> str:
         layout = self._layout
         place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device, _rules_version())
-        return repr((layout.shape, layout.strides, layout.dtype, self.requires_grad, *place))
+        form = (layout.shape, layout.strides, layout.dtype, self.requires_grad)
+        return repr((*form, *place, shared_inputs()))
 
 
 @cache
@@ -204,7 +243,7 @@ def _set_data(x: SplitTensor, values: Tensor) -> None:
         values = recut_as(values.detach(), x._layout)
     Tensor.data.__set__(x, values)
     x._block, x._layout, x._copied = values._block, values._layout, values._copied
-    set_history(x, values._history, values._stamps)
+    x._history, x._shift, x._steps = values._history, values._shift, values._steps
 
 
 def _can_take_data(x: Tensor, values: Tensor) -> bool:
@@ -233,8 +272,17 @@ def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
         torch.strided,
         layout.device,
     )
-    x._block, x._layout = block, layout
+    x._block, x._layout, x._history = block, layout, History()
     return x  # type: ignore[no-any-return]
+
+
+def _wrap_given(block: Tensor, layout: TensorLayout) -> SplitTensor:
+    """Wrap a block that other code may have saved, or may write. The two have one version."""
+    x = wrap(block, layout)
+    if not can_share_version(x, block):
+        return x
+    vars(tied := sharing_version(x, block, SplitTensor)).update(vars(x), _lent=block)
+    return tied  # type: ignore[no-any-return]
 
 
 def as_source(x: SplitTensor) -> SplitTensor:
@@ -244,13 +292,11 @@ def as_source(x: SplitTensor) -> SplitTensor:
 
 
 def set_history(x: SplitTensor, history: int, stamps: Stamps) -> SplitTensor:
-    x._history, x._stamps = history, stamps
-    if x._stamped is not None and stamps and any(x._stamped[0] is each for each, _ in stamps):
-        # The compiler needs an input that is written in place to keep its inner tensors.
-        x._stamped = x._stamped[0], history
-    elif type(x._block) not in PLAIN_TYPES:
-        # The compiler may ask for the stamp when it can no longer trace the making of it.
-        x._stamped = new_stamp(x._block, history, stamps), history
+    """Its views and its base change with it."""
+    own = x._history
+    own.value, own.stamps = (history - x._shift) % PRIME, stamps
+    if type(x._block) not in PLAIN_TYPES:
+        trace_history(x)
     return x
 
 
@@ -259,34 +305,11 @@ def _exchanging(x: Tensor, mesh: RankMesh) -> Iterator[None]:
     """Outside any operation, the exchanges of a split tensor carry its own history."""
     outer = mesh.history, mesh.stamps
     if mesh.history is None and type(x) is SplitTensor:
-        mesh.history, mesh.stamps = x._history, x._stamps
+        mesh.history, mesh.stamps = history_of(x)
     try:
         yield
     finally:
         mesh.history, mesh.stamps = outer
-
-
-def version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
-
-def writes_to(block: Tensor, more: int = 0) -> object:
-    """Add `more` to a block's write count, and return the count with PyTorch's version.
-
-    The version counter alone misses writes in inference mode and through `data`.
-    """
-    counts = vars(block.untyped_storage())
-    counts["_dunnage_writes"] = counts.get("_dunnage_writes", 0) + more
-    return counts["_dunnage_writes"], version_of(block)
-
-
-def check_current(x: SplitTensor) -> None:
-    block, writes = x._copied or _UNWRITABLE
-    if block is not None and writes_to(block) != writes:
-        raise RuntimeError(
-            "this view of a split tensor had to be a copy, since its values lie on other ranks, "
-            "and the tensor has been written since; take the view again"
-        )
 
 
 def block_of(x: Tensor) -> Tensor:
@@ -334,7 +357,7 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, block: Tensor, layout: TensorLayout) -> Tensor:
         context.layout = layout
-        return set_history(wrap(layout.conformed(block.detach()), layout), 0, ())
+        return set_history(_wrap_given(layout.conformed(block.detach()), layout), 0, ())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -346,7 +369,7 @@ class _ToLocal(torch.autograd.Function):
     def forward(context: Any, x: SplitTensor) -> Tensor:
         check_current(x)
         context.layout = x._layout
-        return x._block.view_as(x._block)
+        return lent_block(x).view_as(x._block)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
