@@ -49,6 +49,13 @@ class ViewOffset(int):
 
     steps: tuple[ViewStep, ...] = ()
 
+    # Newer compilers add it to the base's offset, which is 0 too.
+    def __radd__(self, other: int) -> int:
+        return other or self
+
+    def __add__(self, other: int) -> int:
+        return other
+
     def view_of(self, x: Tensor) -> Tensor:
         for step in self.steps:
             views = getattr(getattr(torch.ops.aten, step.name), step.overload)(x, *step.arguments)
