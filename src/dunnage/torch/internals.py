@@ -85,6 +85,13 @@ def may_break_graph() -> bool:
     return bool(translator and not (translator.one_graph or translator.error_on_graph_break))
 
 
+def is_in_checkpoint() -> bool:
+    """Whether Dynamo is capturing the function of an activation checkpoint."""
+    translator = getattr(_dynamo_thread, "current_tx", None)
+    outer = translator.output.current_tracer.source_fn_stack if translator else ()
+    return any(target is torch.ops.higher_order.tag_activation_checkpoint for _, target in outer)
+
+
 def is_recording() -> bool:
     """False in the compiler's first trace, which only finds what the graph writes and gives."""
     return _core._get_dispatch_mode(_core._TorchDispatchModeKey.PROXY) is not None

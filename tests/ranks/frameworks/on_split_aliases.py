@@ -47,6 +47,11 @@ def views_of_a_result(x, compiled):
     return y + row
 
 
+def complex_views(x, compiled):
+    z = compiled(lambda y: torch.view_as_complex(y))(x[:, :2] * 2)
+    return compiled(lambda z: z.imag)(z * 2)
+
+
 def inputs_that_overlap(x, compiled):
     y = x * 2
     return compiled(lambda a, b: (b.add_(1), a * 2)[1])(y, y[2:7])
@@ -103,6 +108,7 @@ def result_that_is_broadcast(x, compiled):
     [
         view_of_an_input,
         views_of_a_result,
+        complex_views,
         inputs_that_overlap,
         inputs_with_no_common_base,
         input_beside_its_block,
@@ -142,6 +148,24 @@ def test_a_graph_on_disk_is_not_taken_for_inputs_that_overlap(platform):
     assert torch.compile(function, backend=BACKEND)(x, x.clone()).amax() == 0
     torch.compiler.reset()
     assert torch.compile(function, backend=BACKEND)(x, x.detach()).amin() == 4
+
+
+@pytest.mark.parametrize("write", [lambda f: f, compiled])
+def test_a_compiled_functions_copied_view_is_never_stale(write, platform):
+    x = split(random(6, 6, device=platform), 0)
+    y, diagonal = compiled(lambda x: (y := x * 2, y.diagonal()))(x)
+    assert_close(diagonal + 0, whole(y).diagonal())
+    with pytest.raises(RuntimeError, match="written since"):
+        write(lambda y, diagonal: (y.add_(1), diagonal * 2))(y, diagonal)
+
+
+def test_views_of_an_ordinary_tensor_in_inference_mode(platform):
+    def program(x):
+        with torch.inference_mode():
+            return x[1:] * 2, x.t()[0] + 1, x.chunk(2)[1] + 1, x.view(-1) + 1
+
+    x = random(8, 3, device=platform)
+    assert_close(program(split(x, 0)), program(x))
 
 
 def joined(block):

@@ -86,6 +86,12 @@ def compiled(model, x):
         plain(model, x)
 
 
+def compiled_around_a_checkpoint(model, x):
+    torch.compiler.reset()
+    step = lambda x: checkpoint(model[4:], model[:4](x), use_reentrant=False)  # noqa: E731
+    plain(torch.compile(step, backend="aot_eager") if isinstance(x, dt.SplitTensor) else step, x)
+
+
 def partly_compiled(model, x):
     """Older compilers skip a Sequential's own code, and look at whatever that calls."""
     if isinstance(x, dt.SplitTensor):
@@ -117,6 +123,7 @@ def outcome(train, model, x):
         checkpointed,
         reentrant,
         compiled,
+        compiled_around_a_checkpoint,
         partly_compiled,
         inferred,
     ],
@@ -142,6 +149,31 @@ def test_one_rank_alone_may_keep_a_gradient(keep, platform):
     model, x = network(platform), random(2, 3, 19, 10, device=platform)
     theirs = outcome(train, copy.deepcopy(model), x)
     assert_close(outcome(train, model, split(x, 2)), theirs)
+
+
+def test_a_hook_may_write_its_gradient_from_a_clone(platform):
+    def swap(gradient):
+        before = gradient.clone()
+        gradient[0].copy_(before[1]), gradient[1].copy_(before[0])
+
+    def train(model, x):
+        model[5].weight.register_hook(swap)
+        plain(model, x)
+
+    model, x = network(platform), random(2, 3, 19, 10, device=platform)
+    theirs = outcome(train, copy.deepcopy(model), x)
+    assert_close(outcome(train, model, split(x, 2)), theirs)
+
+
+def test_one_rank_alone_may_keep_a_gradient_that_is_summed_in_a_wider_type(platform):
+    x, w = torch.arange(24.0, device=platform).view(8, 3), random(2, 3, device=platform)
+    narrow, kept = w.requires_grad_().float(), []
+    narrow.register_hook(lambda g: None if world.rank else kept.extend((g, g.clone())))
+    nn.functional.linear(split(x, 0), narrow).sum().backward()
+    assert_close(w.grad.float(), x.sum(0).expand(2, 3))
+    w.grad.zero_()
+    for gradient in kept:
+        assert_close(gradient + 0, x.sum(0).expand(2, 3))
 
 
 def test_autocast(platform):

@@ -28,7 +28,7 @@ from .graphs import ViewStep, trace_write
 from .histories import Stamps, history_after, history_of, stamps_after
 from .layouts import TensorLayout, layout_of, plain_layout
 from .rules import rule_for
-from .tensors import Gather, Recut, SplitTensor, dispatcher, set_history
+from .tensors import Gather, Recut, SplitTensor, dispatcher, outside_inference, set_history
 from .versions import check_current, writes_to
 
 known_calls = Cache(4096)
@@ -133,6 +133,9 @@ def dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 set_history(x, history + n, stamps)
             else:
                 _note_view(x, args[0], known, n)
+    inferring = known.view and torch.is_inference_mode_enabled() and not known.composite
+    if inferring and operation.is_view and not args[0].is_inference():
+        result = tree_map_only(SplitTensor, outside_inference, result)
     if torch.is_grad_enabled() and (plain or mesh.compiled or type(result) is not SplitTensor):
         _watch_gradients(plain, leaves, result)
     if (
@@ -227,7 +230,9 @@ def _view_step(operation: Any, args: Any, kwargs: dict[str, Any]) -> ViewStep | 
     name, overload = operation.__name__.split(".")
     name = name.removesuffix("_")
     # `transpose_` is the one operation whose other form has another overload's name.
-    return ViewStep(args[0].shape, name, "int" if name == "transpose" else overload, args[1:])
+    return ViewStep(
+        args[0].shape, args[0].dtype, name, "int" if name == "transpose" else overload, args[1:]
+    )
 
 
 def _note_writes(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

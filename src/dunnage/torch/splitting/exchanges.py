@@ -11,7 +11,13 @@ from torch import Tensor
 
 from ...memory import torch_stream, view_of
 from ...routes import Operator, OperatorRequest, linear_part, settings_text
-from ..internals import is_being_traced, keep_in_order
+from ..internals import (
+    CannotTrace,
+    is_being_traced,
+    is_in_checkpoint,
+    keep_in_order,
+    may_break_graph,
+)
 from ..operations import library
 from .cuts import Cut, Cuts, Ints, NoRuleError, local_shape
 from .histories import SCHEMA, as_arguments, evaluated
@@ -62,8 +68,13 @@ def registered_exchange(
     def run(x: Tensor, mesh: int, history: int, stamps: Any, multiples: Any, *rest: Any) -> Tensor:
         return function(x, meshes[mesh], evaluated(history, stamps, multiples), *rest)
 
-    schema = f"(Tensor x, int mesh, {SCHEMA}, {arguments}) -> Tensor"
-    call = registered(name, schema, run, lambda x, *rest: fake(x, *rest[4:]))
+    def traced(x: Tensor, *rest: Any) -> Any:
+        # A compiled backward pass cannot repeat an exchange, so the checkpoint must stay outside.
+        if is_in_checkpoint() and may_break_graph():
+            raise CannotTrace("an exchange between ranks inside a checkpoint")
+        return fake(x, *rest[4:])
+
+    call = registered(name, f"(Tensor x, int mesh, {SCHEMA}, {arguments}) -> Tensor", run, traced)
     return lambda x, mesh, *rest: call(
         x, mesh.number, *as_arguments(mesh.history or 0, mesh.stamps), *rest
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -196,26 +196,37 @@ def total_of(mesh: RankMesh, term: Tensor) -> Tensor:
 
 class _Term:
     def __init__(self, gradients: Gradients, values: Tensor) -> None:
-        self.gradients, self.values = gradients, values
-        self.bucket: _Bucket | None = gradients.enlist(values)
+        self.gradients, self.values, self.bucket = gradients, values, gradients.enlist(values)
         # Targets and sources of the copies to make again from the sum. None once that is done.
         self.copies: list[tuple[Tensor, Tensor]] | None = []
+        # The term that is summed in place of this one, and the one that this one replaces.
+        self._wider: _Term | None = None
+        self._narrower: Callable[[], _Term | None] = lambda: None
 
-    def withdraw(self) -> bool:
-        """Leave the bucket, unless its sum has begun. The term is then summed only if read."""
-        if self.bucket is None or self.bucket.terms.pop(id(self.values), None) is None:
-            return False
-        self.bucket.nbytes -= self.values.nbytes
-        self.bucket = None
-        return True
+    def widened(self, view: Tensor, options: dict[str, Any]) -> Tensor | None:
+        """Have a cast of the whole term summed in its place, unless its sum has begun."""
+        values = self.values
+        whole = view.numel() == values.numel() and view.data_ptr() == values.data_ptr()
+        if not (whole and all(view.stride())) or self.bucket.terms.pop(id(values), None) is None:
+            return None
+        self.bucket.nbytes -= values.nbytes
+        self._wider = _Term(self.gradients, cast := aten._to_copy(view, **options))
+        self._wider._narrower, self.copies = ref(self), [(view, cast), *(self.copies or ())]
+        return _unsummed(cast, self._wider)
 
     def finish(self) -> None:
-        if self.bucket is None:
-            self.bucket = self.gradients.enlist(self.values)
-        self.bucket.finish()
+        if self._wider is not None:
+            self._wider.finish()
+        else:
+            self.bucket.finish()
+            self._make_copies()
+
+    def _make_copies(self) -> None:
         copies, self.copies = self.copies, None
         for target, source in copies or ():
             target.copy_(source)
+        if narrower := self._narrower():
+            narrower._make_copies()
 
 
 class Unsummed(Tensor):
@@ -223,6 +234,8 @@ class Unsummed(Tensor):
 
     _view: Tensor
     _term: _Term
+    # Whether it is new memory, for autograd to copy the gradient to.
+    _blank = False
     __torch_function__ = no_torch_function
 
     def value(self) -> Tensor:
@@ -299,18 +312,17 @@ def _lazy_copy(operation: Any, x: Unsummed, rest: Any, options: dict[str, Any]) 
     if (copies := (term := x._term).copies) is None:
         return None
     if operation is aten.new_empty_strided.default:
-        return _unsummed(operation(x._view, *rest, **options), term)
-    if operation is aten.copy_.default and getattr(rest[0], "_term", None) is term:
+        (blank := _unsummed(operation(x._view, *rest, **options), term))._blank = True
+        return blank
+    if operation is aten.copy_.default and x._blank and getattr(rest[0], "_term", None) is term:
         copies.append((x._view.copy_(rest[0]._view), rest[0]._view))
         return x
     if operation is aten.clone.default:
         copies.append((copy := operation(x._view, **options), x._view))
         return _unsummed(copy, term)
-    # A cast to a wider type, as of autocast's gradients, is summed in place of its source.
-    whole = x._view.numel() == term.values.numel()
-    if operation is aten._to_copy.default and _widens(x, options) and whole and term.withdraw():
-        return _unsummed(copy := operation(x._view, **options), _Term(term.gradients, copy))
-    return None
+    # Autocast's gradients are summed in the parameter's type.
+    wider = operation is aten._to_copy.default and _widens(x, options)
+    return term.widened(x._view, options) if wider else None
 
 
 def _widens(x: Tensor, options: dict[str, Any]) -> bool:

@@ -23,9 +23,10 @@ from .histories import PRIME, SCHEMA, History, as_arguments, evaluated
 
 
 class ViewStep(NamedTuple):
-    """One view operation, on a tensor of that shape. `result` is a place among its results."""
+    """One view operation, on a tensor of that shape and type. It gives its nth `result`."""
 
     shape: tuple[int, ...]
+    dtype: torch.dtype
     name: str
     overload: str
     arguments: tuple[Any, ...]
@@ -56,7 +57,13 @@ class ViewOffset(int):
     def __add__(self, other: int) -> int:
         return other
 
-    def view_of(self, x: Tensor) -> Tensor:
+    def view_of(self, x: Tensor) -> Tensor | None:
+        """None if the steps began with another kind of tensor."""
+        if x.is_complex() != (first := self.steps[0]).dtype.is_complex:
+            # The compiler has already taken this one step.
+            x = torch.view_as_real(x) if x.is_complex() else torch.view_as_complex(x)
+        if (x.shape, x.dtype) != first[:2]:
+            return None
         for step in self.steps:
             views = getattr(getattr(torch.ops.aten, step.name), step.overload)(x, *step.arguments)
             x = views if isinstance(views, Tensor) else views[step.result]
@@ -165,6 +172,14 @@ def shared_inputs() -> dict[tuple[int, ...], set[bool]]:
     return {tuple(group): set(group.values()) for group in shared}
 
 
+def has_copy_of_input() -> bool:
+    """Whether one of this graph's inputs is a view of another, which had to be a copy."""
+    split = [x for x in graph_inputs() if hasattr(x, "_block")]
+    return any(
+        x._copied and not y._copied and x._history is y._history for x in split for y in split
+    )
+
+
 def trace_write(x: Any, args: Sequence[Any]) -> None:
     """Check a write to a traced tensor, by an operation with those arguments."""
     if type(x._block) is not FunctionalTensor:
@@ -175,7 +190,7 @@ def trace_write(x: Any, args: Sequence[Any]) -> None:
             raise CannotTrace("a write to an input that is a split tensor with a gradient")
         return
     # The compiler takes split inputs to be apart, so the others would not see the write.
-    if len(x._history.inputs or ()) > 1:
+    if (inputs := x._history.inputs) and (len(inputs) > 1 or has_copy_of_input()):
         raise CannotTrace("a write to a split tensor that shares its memory with another input")
     # It must count as a write on all ranks, or their backward passes would differ.
     if not x._block.numel():

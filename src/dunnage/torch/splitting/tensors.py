@@ -26,6 +26,7 @@ from .graphs import (
     ViewOffset,
     ViewStep,
     derivation_of,
+    has_copy_of_input,
     restore,
     shared_inputs,
     stamp_of,
@@ -52,7 +53,8 @@ class SplitTensor(Tensor):
     _block: Tensor
     _layout: TensorLayout
     # For a view that had to be a copy: its base's block, and that block's write count at the time.
-    _copied: tuple[Tensor, object] | None = None
+    # If a compiled graph has given the view, its base is known only by the history that they share.
+    _copied: tuple[Tensor | History, object] | None = None
     # The block, once it has this tensor's version counter.
     _lent: Tensor | None = None
     # See histories.py and graphs.py. `_stamped` has the latest stamp, and what it was made from.
@@ -192,9 +194,9 @@ class SplitTensor(Tensor):
         >>> split(torch.arange(3), dims=0).full_tensor().as_strided((2,), (2,))
         tensor([0, 2])
         """
-        if type(storage_offset) is ViewOffset and storage_offset.steps[0].shape == self.shape:
+        if type(storage_offset) is ViewOffset:
             view = storage_offset.view_of(self)
-            if (view.shape, view.stride()) == (tuple(size), tuple(stride)):
+            if view is not None and (view.shape, view.stride()) == (tuple(size), tuple(stride)):
                 return view
         return super().as_strided(size, stride, storage_offset)
 
@@ -209,9 +211,9 @@ class SplitTensor(Tensor):
         block, sizes = inner["_block"], (tuple(map(int, each)) for each in (shape, strides))
         layout = layout_of(meshes[meta[0]], *sizes, block.dtype, block.device, meta[1])
         x = _wrap_given(block, layout)
-        x._copied = _UNWRITABLE if meta[2] else None
         x._of_graph = layout.mesh.compiled = True
         restore(x, inner["_stamp"], meta[3])
+        x._copied = (x._history, x._history.value) if meta[2] else None
         return x
 
     def __coerce_same_metadata_as_tangent__(self, meta: Any, kind: Any = None) -> Tensor:
@@ -219,14 +221,14 @@ class SplitTensor(Tensor):
             return gathered(self, "a gradient")
         own = recut_as(self, self._layout.cut(meta[1]))
         result = set_history(wrap(own._block, own._layout), *history_of(self))
-        result._copied = _UNWRITABLE if meta[2] else None
+        result._copied = (History(), 0) if meta[2] else None
         return result
 
     def _stable_hash_for_caching(self) -> str:
         layout = self._layout
         place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device, _rules_version())
         form = (layout.shape, layout.strides, layout.dtype, self.requires_grad)
-        return repr((*form, *place, shared_inputs()))
+        return repr((*form, *place, shared_inputs(), has_copy_of_input()))
 
 
 @cache
@@ -257,8 +259,6 @@ restrict_data_assignment(_can_take_data)
 SplitTensor.data = property(Tensor.data.__get__, _set_data)
 SplitTensor.numpy = SplitTensor.__array__
 dispatcher: list[Any] = []
-# For a copied view that a compiled graph has given, whose base is not known.
-_UNWRITABLE: Any = (None, None)
 
 
 def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
@@ -274,6 +274,14 @@ def wrap(block: Tensor, layout: TensorLayout) -> SplitTensor:
     )
     x._block, x._layout, x._history = block, layout, History()
     return x  # type: ignore[no-any-return]
+
+
+def outside_inference(view: SplitTensor) -> SplitTensor:
+    """In inference mode, a view of an ordinary tensor must be ordinary too."""
+    with torch.inference_mode(False):
+        ordinary = wrap(view._block, view._layout)
+    ordinary.__dict__.update(vars(view))
+    return ordinary
 
 
 def _wrap_given(block: Tensor, layout: TensorLayout) -> SplitTensor:

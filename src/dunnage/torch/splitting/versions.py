@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..internals import PLAIN_TYPES, is_recording, sharing_version
+from .histories import History
 
 
 def can_share_version(x: Tensor, block: Tensor) -> bool:
@@ -37,8 +38,10 @@ def writes_to(block: Tensor, more: int = 0) -> object:
 
 
 def check_current(x: Any) -> None:
-    block, writes = x._copied or (None, None)
-    if block is not None and writes_to(block) != writes:
+    if x._copied is None:
+        return
+    base, before = x._copied
+    if (base.value if type(base) is History else writes_to(base)) != before:
         raise RuntimeError(
             "this view of a split tensor had to be a copy, since its values lie on other ranks, "
             "and the tensor has been written since; take the view again"
