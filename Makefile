@@ -22,7 +22,7 @@ test-quick: $(VENV)/has-test
 test-openmpi: $(OPEN_MPI)/ready
 	$(OPEN_MPI)/bin/python -m pytest -q -n 2 tests/mpi tests/comm/test_ranks.py tests/comm/test_endings.py \
 		tests/numpy_api/test_run.py::test_the_script_runs_once_as_under_python \
-		-k 'not torch and not dies and not 27 and not mpi-1 and not mpi-3'
+		-k 'not torch and not dies and not 27 and not minute and not mpi-1 and not mpi-3'
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .

@@ -6,6 +6,7 @@ These run under the launchers as users type them, with no `-m mpi4py`.
 import re
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from launching import finish, plain_mpiexec, run, script, start, torchrun
@@ -241,16 +242,21 @@ def test_a_cycle_through_two_communicators(job):
     assert "the ranks wait for each other in different calls" in output
 
 
-def test_a_slow_rank_is_waited_for_and_named_once_after_a_minute(job, library):
+def test_a_slow_rank_is_waited_for_and_named_once_after_a_minute(tmp_path):
     code = """
         time.sleep(66 * (rank == 2))
         halo.pad(u)
         say("total", comm.allreduce(1))
     """
-    status, output = job(library, 3, RING, code)
-    assert (status, output.count("total 3")) == (0, 3)
-    for rank in (0, 1):
-        assert output.count(f"rank {rank} has waited 60 s for rank 2 in Dunnage's Halo.pad") == 1
+    path = script(tmp_path, HEAD + RING + textwrap.dedent(code))
+    commands = [[*launcher(3), path] for launcher in LAUNCHERS.values()]
+    with ThreadPoolExecutor() as at_once:
+        outputs = list(at_once.map(run, commands))
+    for output in outputs:
+        assert output.count("total 3") == 3
+        for rank in (0, 1):
+            said = f"rank {rank} has waited 60 s for rank 2 in Dunnage's Halo.pad"
+            assert output.count(said) == 1
 
 
 def test_a_slow_thread_or_a_started_exchange_is_no_deadlock(job, library):

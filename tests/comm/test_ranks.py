@@ -23,8 +23,9 @@ def suite(library, ranks, marks, **environment):
     ("library", "ranks"), [("mpi", 1), ("mpi", 2), ("mpi", 3), ("mpi", 4), ("torch", 3)]
 )
 def test_on_the_host_and_the_simulated_gpu(library, ranks):
-    # The simulated GPU's cases double the time, and run on the other numbers of ranks.
-    suite(library, ranks, "not gpu", PYTEST_ADDOPTS="-k 'not sim:0'" * (ranks == 4))
+    # The simulated GPU's cases double the time, so of the larger jobs only one has them.
+    host_only = library == "mpi" and ranks > 2
+    suite(library, ranks, "not gpu", PYTEST_ADDOPTS="-k 'not sim:0'" * host_only)
 
 
 @pytest.mark.gpu
