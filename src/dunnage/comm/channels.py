@@ -202,7 +202,9 @@ class Channel:
                 wait.look(waited)
 
         try:
-            return poll(done, late, self._probe, patience, look)
+            return poll(
+                done, late, self._probe, patience, look, bool(self.node and self.node.crowded)
+            )
         except BaseException as error:
             self.abandon(error)
             if wait and (cause := getattr(error, "stuck", "")):

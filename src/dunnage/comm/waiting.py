@@ -13,7 +13,8 @@ from ..memory import current_call, job_rank
 
 # For this long a wait only spins.
 _SPIN_SECONDS = 5e-5
-_NAP_AFTER, _NAP_SECONDS = 5.0, 2e-4
+# Then it yields its core, and later naps: much sooner on a node with more ranks than cores.
+_NAP_AFTER, _NAP_SECONDS = {False: 5.0, True: 1e-3}, 2e-4
 _NAMED_RANKS = 8
 # After how many seconds a wait first checks whether it can ever end, and how often it does so.
 _FIRST_LOOK, _LOOK_SECONDS = 1.0, 0.05
@@ -106,6 +107,7 @@ def poll(
     check: Callable[[], object] = lambda: None,
     patience: float = math.inf,
     look: Callable[[float], object] = lambda waited: None,
+    crowded: bool = False,
 ) -> bool:
     """Wait until it is `done`, or give False after `patience`. `late` lists the ranks awaited.
 
@@ -131,5 +133,5 @@ def poll(
                     _say_waiting(current_call(), named(late()))
                     said = True
             # The peer may need this very core.
-            os.sched_yield() if waited < _NAP_AFTER else sleep(_NAP_SECONDS)
+            os.sched_yield() if waited < _NAP_AFTER[crowded] else sleep(_NAP_SECONDS)
     return True
