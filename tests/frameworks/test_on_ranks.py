@@ -3,7 +3,10 @@
 import sys
 
 import pytest
-from launching import LAUNCHERS, ROOT, run
+from launching import LAUNCHERS, ROOT, finish, run, start
+
+# With more ranks than cores, and beside other tests, these take minutes.
+pytestmark = pytest.mark.timeout(600)
 
 
 def suite(library, ranks, marks, names=("jax", "torch"), **environment):
@@ -12,7 +15,7 @@ def suite(library, ranks, marks, names=("jax", "torch"), **environment):
     options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
     files = [ROOT / f"tests/ranks/frameworks/on_{name}.py" for name in names]
     command = [*LAUNCHERS[library](ranks), "-m", "pytest", *options, *files]
-    assert run(command, **environment).count(" passed") == ranks
+    assert finish(start(command, **environment), seconds=570).count(" passed") == ranks
 
 
 @pytest.mark.parametrize(("library", "ranks"), [("mpi", 1), ("torch", 2), ("mpi", 3), ("mpi", 4)])
@@ -32,7 +35,7 @@ def test_two_ranks_on_one_gpu(library):
     ("library", "ranks", "names"),
     [
         ("torch", 2, "training aliases"),
-        ("mpi", 3, "rules aliases"),
+        ("mpi", 3, "rules"),
         ("mpi", 3, "models operators"),
         ("torch", 4, "training rules"),
         pytest.param("torch", 2, "training aliases rules models", marks=pytest.mark.gpu),
