@@ -92,6 +92,11 @@ def is_in_checkpoint() -> bool:
     return any(target is torch.ops.higher_order.tag_activation_checkpoint for _, target in outer)
 
 
+def this_trace() -> Any:
+    """An object that lasts for one trace on functional tensors."""
+    return _core._get_dispatch_mode(_core._TorchDispatchModeKey.FUNCTIONAL)
+
+
 def is_recording() -> bool:
     """False in the compiler's first trace, which only finds what the graph writes and gives."""
     return _core._get_dispatch_mode(_core._TorchDispatchModeKey.PROXY) is not None

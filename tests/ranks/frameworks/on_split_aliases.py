@@ -139,13 +139,18 @@ def test_one_rank_alone_may_compile_a_write(platform):
         assert_close(ours.sum(), theirs.sum())
 
 
-def test_a_graph_on_disk_is_not_taken_for_inputs_that_overlap(platform):
+def test_a_graph_for_separate_inputs_is_not_taken_for_inputs_that_overlap(platform):
     def function(a, b):
         a.add_(1)
         return b * 2
 
     x = split(torch.zeros(8, device=platform), 0)
-    assert torch.compile(function, backend=BACKEND)(x, x.clone()).amax() == 0
+    step = torch.compile(function, backend=BACKEND)
+    assert step(x, x.clone()).amax() == 0
+    with pytest.raises(RuntimeError, match="compiled for separate tensors"):
+        step(y := x.clone(), y.detach())
+    assert y.amax() == 1
+    # The graph is still on disk.
     torch.compiler.reset()
     assert torch.compile(function, backend=BACKEND)(x, x.detach()).amin() == 4
 

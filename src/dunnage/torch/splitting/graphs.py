@@ -14,6 +14,7 @@ from ..internals import (
     graph_inputs,
     is_recording,
     may_break_graph,
+    this_trace,
     under_functional,
     without_modes,
 )
@@ -90,12 +91,25 @@ def _owner(stamp: Tensor) -> tuple[History, int]:
     return known["_dunnage_history"]  # type: ignore[no-any-return]
 
 
-def _write_history(stamp: Tensor, value: int, stamps: Any, multiples: Any) -> None:
+def _write_history(stamp: Tensor, others: Any, value: int, stamps: Any, multiples: Any) -> None:
     history, shift = _owner(stamp)
+    # No guard of the compiler's notices this.
+    if any(_owner(other)[0] is history for other in others):
+        raise RuntimeError(
+            "this function writes a split tensor and is given a view of it too, but was compiled "
+            "for separate tensors; clone one of them, or call the function uncompiled"
+        )
     history.value = (evaluated(value, stamps, multiples) - shift) % PRIME
 
 
-_written = registered("written", f"(Tensor stamp, {SCHEMA}) -> ()", _write_history, lambda *_: None)
+_written = registered(
+    "written", f"(Tensor stamp, Tensor[] others, {SCHEMA}) -> ()", _write_history, lambda *_: None
+)
+
+
+def _argument_stamps() -> Any:
+    """The stamps of this trace's arguments."""
+    return vars(trace).setdefault("_dunnage_stamps", []) if (trace := this_trace()) else []
 
 
 def stamp_of(x: Any) -> Tensor:
@@ -120,7 +134,8 @@ def trace_history(x: Any) -> None:
     arguments = as_arguments(history.value, history.stamps)
     if history.inputs is not None:
         if type(block) is FunctionalTensor:
-            _written(history.stamp, *arguments)
+            others = [stamp for stamp in _argument_stamps() if stamp is not history.stamp]
+            _written(history.stamp, others, *arguments)
             _notes(history.stamp)["_dunnage_written"] = True
     elif history.stamps:
         history.stamp = torch.ops.dunnage.stamp.default(*arguments)
@@ -147,7 +162,11 @@ def restore(x: Any, stamp: Tensor, derivation: Derivation) -> None:
     if type(block) is not FunctionalTensor:
         x._shift, x._steps = derivation.shift, derivation.steps
         vars(block.untyped_storage())["_dunnage_input"] = True
-    elif not is_recording():
+        return
+    # The gradients of the results come after the arguments.
+    if len(_argument_stamps()) < sum(hasattr(each, "_block") for each in graph_inputs()):
+        _argument_stamps().append(stamp)
+    if not is_recording():
         if any(False in kinds for kinds in shared_inputs().values()):
             raise CannotTrace("a split tensor is an input beside a plain tensor in its memory")
         history.inputs = _notes(block).setdefault("_dunnage_inputs", set())
