@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 import torch
 from torch import _decomp
+from torch._dynamo import guards as _guards, source as _source
 from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import tls as _dynamo_thread
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -74,10 +75,45 @@ def under_functional(x: Any) -> Any:
     return torch._from_functional_tensor(x.elem)
 
 
-def graph_inputs() -> list[Any]:
-    """The real arguments of the graph that this thread is compiling."""
+def _tensor_arguments() -> list[Any]:
+    """The graph's arguments that come from the caller, and have memory."""
     translator = getattr(_dynamo_thread, "current_tx", None)
-    return [each.example for each in translator.output.graphargs] if translator else []
+    return [
+        each
+        for each in (translator.output.graphargs if translator else ())
+        if type(block := getattr(each.example, "_block", each.example)) in PLAIN_TYPES
+        and _core._has_storage(block)
+        and not each.pass_arg_as_tensor
+        and (
+            _source.is_from_local_source(each.source) or _source.is_from_global_source(each.source)
+        )
+    ]
+
+
+def graph_inputs() -> list[Any]:
+    """The real tensors given to the graph that this thread is compiling."""
+    return [each.example for each in _tensor_arguments()]
+
+
+def guard_inputs(describe: Callable[..., object], reason: str) -> None:
+    """Have this graph compiled again for inputs to which `describe` gives another value."""
+    translator = getattr(_dynamo_thread, "current_tx", None)
+    if not translator or reason in vars(translator.output).setdefault("_dunnage_guards", set()):
+        return
+    translator.output._dunnage_guards.add(reason)
+
+    def install(graph: Any) -> None:
+        names = ", ".join(each.source.name for each in _tensor_arguments())
+        make = partial(_make_guard, describe, describe(*graph_inputs()), names, reason)
+        _guards.install_guard(_source.GlobalStateSource().make_guard(make))
+
+    # Only the finished graph knows its arguments.
+    translator.output.add_graph_finalizer(install)
+
+
+def _make_guard(describe: Any, value: Any, names: str, reason: str, builder: Any, _: Any) -> None:
+    scope = {**_guards._get_closure_vars(), "describe": describe, "value": value}
+    builder.add_python_lambda_leaf_guard_to_root([f"describe({names}) == value"], [reason], scope)
 
 
 def may_break_graph() -> bool:
@@ -90,11 +126,6 @@ def is_in_checkpoint() -> bool:
     translator = getattr(_dynamo_thread, "current_tx", None)
     outer = translator.output.current_tracer.source_fn_stack if translator else ()
     return any(target is torch.ops.higher_order.tag_activation_checkpoint for _, target in outer)
-
-
-def this_trace() -> Any:
-    """An object that lasts for one trace on functional tensors."""
-    return _core._get_dispatch_mode(_core._TorchDispatchModeKey.FUNCTIONAL)
 
 
 def is_recording() -> bool:

@@ -139,20 +139,47 @@ def test_one_rank_alone_may_compile_a_write(platform):
         assert_close(ours.sum(), theirs.sum())
 
 
-def test_a_graph_for_separate_inputs_is_not_taken_for_inputs_that_overlap(platform):
-    def function(a, b):
-        a.add_(1)
-        return b * 2
+def add_to_first(a, b):
+    a.add_(1)
+    return b * 2
 
+
+def add_to_second(a, b):
+    b.add_(1)
+    return a * 2
+
+
+@pytest.mark.parametrize("function", [add_to_first, add_to_second])
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, local, lambda x: joined(local(x))])
+def test_a_graph_for_separate_inputs_is_not_taken_for_aliases(function, alias, platform):
     x = split(torch.zeros(8, device=platform), 0)
     step = torch.compile(function, backend=BACKEND)
-    assert step(x, x.clone()).amax() == 0
-    with pytest.raises(RuntimeError, match="compiled for separate tensors"):
-        step(y := x.clone(), y.detach())
-    assert y.amax() == 1
-    # The graph is still on disk.
+    assert step(x.clone(), alias(x.clone())).amax() == 0
+    assert step(x, alias(x)).amin() == 2
+    # The first graph is still on disk.
     torch.compiler.reset()
-    assert torch.compile(function, backend=BACKEND)(x, x.detach()).amin() == 4
+    assert torch.compile(function, backend=BACKEND)(x, alias(x)).amin() == 4
+
+
+def test_a_graph_sees_writes_to_a_block_that_a_module_keeps(platform):
+    class Counter(torch.nn.Module):
+        def forward(self, x):
+            self.counts["all"].add_(1)
+            return x * 2
+
+    x, model = split(torch.zeros(8, device=platform), 0), Counter()
+    step = torch.compile(model, backend=BACKEND)
+    for block, wanted in ((local(x).clone(), 0), (local(x), 2)):
+        model.counts = {"all": block}
+        assert step(x).amax() == wanted
+
+
+def test_other_inputs_that_overlap_alike_need_no_new_graph(platform):
+    step = torch.compile(lambda a, b, c: a[1:] + b + c, fullgraph=True, backend=BACKEND)
+    for n in range(3):
+        x = random(8, 3, device=platform)
+        with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
+            assert_close(step(y := split(x, 0), y[1:], x[0]), 2 * x[1:] + x[0])
 
 
 @pytest.mark.parametrize("write", [lambda f: f, compiled])

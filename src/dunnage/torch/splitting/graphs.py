@@ -11,15 +11,15 @@ from ..internals import (
     PLAIN_TYPES,
     CannotTrace,
     FunctionalTensor,
-    graph_inputs,
+    guard_inputs,
     is_recording,
     may_break_graph,
-    this_trace,
     under_functional,
     without_modes,
 )
 from ..operations import library
 from .exchanges import registered
+from .graph_keys import aliases, has_block_of_input, has_copy_of_input
 from .histories import PRIME, SCHEMA, History, as_arguments, evaluated
 
 
@@ -91,25 +91,12 @@ def _owner(stamp: Tensor) -> tuple[History, int]:
     return known["_dunnage_history"]  # type: ignore[no-any-return]
 
 
-def _write_history(stamp: Tensor, others: Any, value: int, stamps: Any, multiples: Any) -> None:
+def _write_history(stamp: Tensor, value: int, stamps: Any, multiples: Any) -> None:
     history, shift = _owner(stamp)
-    # No guard of the compiler's notices this.
-    if any(_owner(other)[0] is history for other in others):
-        raise RuntimeError(
-            "this function writes a split tensor and is given a view of it too, but was compiled "
-            "for separate tensors; clone one of them, or call the function uncompiled"
-        )
     history.value = (evaluated(value, stamps, multiples) - shift) % PRIME
 
 
-_written = registered(
-    "written", f"(Tensor stamp, Tensor[] others, {SCHEMA}) -> ()", _write_history, lambda *_: None
-)
-
-
-def _argument_stamps() -> Any:
-    """The stamps of this trace's arguments."""
-    return vars(trace).setdefault("_dunnage_stamps", []) if (trace := this_trace()) else []
+_written = registered("written", f"(Tensor stamp, {SCHEMA}) -> ()", _write_history, lambda *_: None)
 
 
 def stamp_of(x: Any) -> Tensor:
@@ -134,8 +121,7 @@ def trace_history(x: Any) -> None:
     arguments = as_arguments(history.value, history.stamps)
     if history.inputs is not None:
         if type(block) is FunctionalTensor:
-            others = [stamp for stamp in _argument_stamps() if stamp is not history.stamp]
-            _written(history.stamp, others, *arguments)
+            _written(history.stamp, *arguments)
             _notes(history.stamp)["_dunnage_written"] = True
     elif history.stamps:
         history.stamp = torch.ops.dunnage.stamp.default(*arguments)
@@ -162,12 +148,10 @@ def restore(x: Any, stamp: Tensor, derivation: Derivation) -> None:
     if type(block) is not FunctionalTensor:
         x._shift, x._steps = derivation.shift, derivation.steps
         vars(block.untyped_storage())["_dunnage_input"] = True
+        guard_inputs(aliases, "the memory that split tensors share with other inputs has changed")
         return
-    # The gradients of the results come after the arguments.
-    if len(_argument_stamps()) < sum(hasattr(each, "_block") for each in graph_inputs()):
-        _argument_stamps().append(stamp)
     if not is_recording():
-        if any(False in kinds for kinds in shared_inputs().values()):
+        if has_block_of_input():
             raise CannotTrace("a split tensor is an input beside a plain tensor in its memory")
         history.inputs = _notes(block).setdefault("_dunnage_inputs", set())
         history.inputs.add(id(under_functional(stamp)))
@@ -179,24 +163,6 @@ def restore(x: Any, stamp: Tensor, derivation: Derivation) -> None:
 def _notes(x: Tensor) -> Any:
     """What all traces of a graph know about an input's memory."""
     return vars(under_functional(x).untyped_storage())
-
-
-def shared_inputs() -> dict[tuple[int, ...], set[bool]]:
-    """The sets of this graph's inputs that lie in a split tensor's memory, and if each is split."""
-    groups: dict[int, dict[int, bool]] = {}
-    for n, x in enumerate(graph_inputs()):
-        if type(block := getattr(x, "_block", x)) in PLAIN_TYPES and block.layout is torch.strided:
-            groups.setdefault(id(block.untyped_storage()), {})[n] = block is not x
-    shared = (group for group in groups.values() if len(group) > 1 and any(group.values()))
-    return {tuple(group): set(group.values()) for group in shared}
-
-
-def has_copy_of_input() -> bool:
-    """Whether one of this graph's inputs is a view of another, which had to be a copy."""
-    split = [x for x in graph_inputs() if hasattr(x, "_block")]
-    return any(
-        x._copied and not y._copied and x._history is y._history for x in split for y in split
-    )
 
 
 def trace_write(x: Any, args: Sequence[Any]) -> None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,16 +19,8 @@ from ..internals import (
     sharing_version,
 )
 from .arguments import layout_from_blocks
-from .graphs import (
-    ViewOffset,
-    ViewStep,
-    derivation_of,
-    has_copy_of_input,
-    restore,
-    shared_inputs,
-    stamp_of,
-    trace_history,
-)
+from .graph_keys import key_on_disk
+from .graphs import ViewOffset, ViewStep, derivation_of, restore, stamp_of, trace_history
 from .histories import PRIME, History, Stamps, history_of
 from .layouts import TensorLayout, gatherer, layout_of, plain_layout, taker
 from .meshes import RankMesh, meshes
@@ -224,18 +213,7 @@ class SplitTensor(Tensor):
         result._copied = (History(), 0) if meta[2] else None
         return result
 
-    def _stable_hash_for_caching(self) -> str:
-        layout = self._layout
-        place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device, _rules_version())
-        form = (layout.shape, layout.strides, layout.dtype, self.requires_grad)
-        return repr((*form, *place, shared_inputs(), has_copy_of_input()))
-
-
-@cache
-def _rules_version() -> int:
-    """PyTorch keeps compiled graphs on disk, and must not reuse one that other rules have made."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return zlib.crc32(b"".join(path.read_bytes() for path in sources))
+    _stable_hash_for_caching = key_on_disk
 
 
 def _set_data(x: SplitTensor, values: Tensor) -> None:
