@@ -40,6 +40,15 @@ def alone(function):
     return function if comm.rank == comm.size // 2 else lambda: None
 
 
+def replayed(function):
+    """From a CUDA graph, which leaves out Python's time."""
+    function()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        function()
+    # The graph does not keep the function's tensors alive.
+    return lambda kept=function: graph.replay()
+
+
 def _nothing(*args):
     pass
 
@@ -121,6 +130,7 @@ def convolutions():
         "the whole, unsplit",
         "all ranks",
         "ratio",
+        "ratio in CUDA graphs",
         print_=header,
     )
     for block in [(1, 64, 128, 128, 128), (1, 64, 2048, 2048), (1, 256, 128, 128)]:
@@ -150,12 +160,17 @@ def convolutions():
                 },
                 repeats=5,
             )
+        graphs = None
+        if device == "cuda":
+            steps = {"whole": alone(replayed(step(whole))), "split": replayed(step(ours))}
+            graphs = times(steps, repeats=5)
         report(
             " x ".join(map(str, block[1:])),
             *own.values(),
             own["edges"] / own["block"],
             *shared.values(),
             shared["split"] / shared["whole"],
+            graphs and graphs["split"] / graphs["whole"],
         )
 
 

@@ -242,6 +242,26 @@ def test_a_long_wait_keeps_nothing_of_its_callers():
         gc.enable()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("bucket", [100, gradients.BUCKET_BYTES])
+def test_a_cuda_graph_replays_a_training_step(bucket, monkeypatch):
+    def step(model, x):
+        plain(model, x)
+        (optimizer := torch.optim.SGD(model.parameters(), 0.1)).step()
+        optimizer.zero_grad()
+
+    monkeypatch.setattr(gradients, "BUCKET_BYTES", bucket)
+    model, x = network("cuda"), random(2, 3, 19, 10, device="cuda")
+    theirs, ours, graph = copy.deepcopy(model), split(x, 2), torch.cuda.CUDAGraph()
+    step(theirs, x), step(model, ours)
+    with torch.cuda.graph(graph):
+        step(model, ours)
+    for _ in range(3):
+        ours.copy_(split(x.cos_(), 2))
+        step(theirs, x), graph.replay()
+        assert_close(*(list(each.state_dict().values()) for each in (model, theirs)))
+
+
 def test_no_padded_copy_is_saved(platform):
     def saved(x):
         blocks = []
