@@ -30,7 +30,7 @@ _LIBRARY_PACKAGES = (
 _SUPPORTED = {"torch": ("PyTorch", "2.11 to 2.16"), "jax": ("JAX", "0.10 to 0.12")}
 
 # Each public call's name, by its code; and those that torch.compile must not trace.
-_calls: dict[CodeType, str] = {}
+_calls: dict[tuple[str, int], str] = {}
 _untraced: set[CodeType] = set()
 _published: set[int] = set()
 
@@ -57,7 +57,7 @@ def public(thing: T) -> T:
                 _torchdynamo_disable=True,
                 _torchdynamo_disable_msg=f"Dunnage's {function.__qualname__} works on memory",
             )
-            _calls[function.__code__] = function.__qualname__.removesuffix(".__init__")
+            _calls[_place(function.__code__)] = function.__qualname__.removesuffix(".__init__")
             hide_from_compiler(function.__code__)
             public_functions.append(function)
             if public_functions.on_new:
@@ -97,7 +97,9 @@ def publish(module: str, *, traced: bool = False) -> None:
                 function.__module__ = module
         if traced:
             prefix = module.partition(".")[2]
-            _calls.update({f.__code__: f"{prefix}.{f.__name__}" for f in _functions_of(thing)})
+            _calls.update(
+                {_place(f.__code__): f"{prefix}.{f.__name__}" for f in _functions_of(thing)}
+            )
         else:
             public(thing)
 
@@ -117,6 +119,11 @@ def refusing(framework: str, cause: Exception) -> Callable[..., Any]:
         raise unsupported(framework, cause) from cause
 
     return refuse
+
+
+def _place(code: CodeType) -> tuple[str, int]:
+    """Code that the compiler has rewritten may not be hashable."""
+    return code.co_filename, code.co_firstlineno
 
 
 def _functions_of(thing: object) -> Iterator[FunctionType]:
@@ -155,7 +162,7 @@ def users_frame(inner: FrameType) -> tuple[str, FrameType | None]:
     for frame, _ in walk_stack(inner):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARY_PACKAGES:
             return name, frame
-        name = _calls.get(frame.f_code, name)
+        name = _calls.get(_place(frame.f_code), name)
     return name, None
 
 
