@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import _decomp
@@ -17,6 +17,7 @@ from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _python_dispatch
+from torch.utils._pytree import tree_leaves
 
 from ..memory import torch_parts
 
@@ -46,7 +47,7 @@ keep_aliases, without_modes = (
     _python_dispatch.return_and_correct_aliasing,
     _python_dispatch._disable_current_modes,
 )
-without_dispatch = _core._DisableTorchDispatch
+without_dispatch, storage_id = _core._DisableTorchDispatch, _core._storage_address
 decompositions = _decomp.decomposition_table
 CANNOT_FAKE = (
     fake_tensor.DataDependentOutputException,
@@ -75,14 +76,24 @@ def under_functional(x: Any) -> Any:
     return torch._from_functional_tensor(x.elem)
 
 
-def _tensor_arguments() -> list[Any]:
-    """The graph's arguments that come from the caller, and have memory."""
-    translator = getattr(_dynamo_thread, "current_tx", None)
+class GraphInput(NamedTuple):
+    """`name` is the compiler's expression for it."""
+
+    name: str
+    real: Any
+    fake: Any
+
+
+def _has_memory(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and _core._has_storage(x)
+
+
+def graph_inputs() -> list[GraphInput]:
+    """The caller's tensors in the graph that this thread is compiling."""
     return [
-        each
-        for each in (translator.output.graphargs if translator else ())
-        if type(block := getattr(each.example, "_block", each.example)) in PLAIN_TYPES
-        and _core._has_storage(block)
+        GraphInput(each.source.name, each.example, each.fake_tensor)
+        for each in _dynamo_thread.current_tx.output.graphargs
+        if _has_memory(each.fake_tensor)
         and not each.pass_arg_as_tensor
         and (
             _source.is_from_local_source(each.source) or _source.is_from_global_source(each.source)
@@ -90,30 +101,37 @@ def _tensor_arguments() -> list[Any]:
     ]
 
 
-def graph_inputs() -> list[Any]:
-    """The real tensors given to the graph that this thread is compiling."""
-    return [each.example for each in _tensor_arguments()]
+def captured_tensors(graph: Any) -> list[Any]:
+    """The fake tensors of a graph that Dynamo has captured, and of its subgraphs."""
+    parts = (each.graph for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
+    values = [node.meta.get("example_value") for part in parts for node in part.nodes]
+    return list(filter(_has_memory, tree_leaves(values)))
 
 
-def guard_inputs(describe: Callable[..., object], reason: str) -> None:
-    """Have this graph compiled again for inputs to which `describe` gives another value."""
+def graph_notes() -> dict[Any, Any]:
+    """A place that lasts while this thread compiles one graph."""
     translator = getattr(_dynamo_thread, "current_tx", None)
-    if not translator or reason in vars(translator.output).setdefault("_dunnage_guards", set()):
-        return
-    translator.output._dunnage_guards.add(reason)
-
-    def install(graph: Any) -> None:
-        names = ", ".join(each.source.name for each in _tensor_arguments())
-        make = partial(_make_guard, describe, describe(*graph_inputs()), names, reason)
-        _guards.install_guard(_source.GlobalStateSource().make_guard(make))
-
-    # Only the finished graph knows its arguments.
-    translator.output.add_graph_finalizer(install)
+    return vars(translator.output).setdefault("_dunnage_notes", {}) if translator else {}
 
 
-def _make_guard(describe: Any, value: Any, names: str, reason: str, builder: Any, _: Any) -> None:
-    scope = {**_guards._get_closure_vars(), "describe": describe, "value": value}
-    builder.add_python_lambda_leaf_guard_to_root([f"describe({names}) == value"], [reason], scope)
+def when_captured(function: Callable[[Any], None]) -> None:
+    """Call it once with the graph that Dynamo is capturing, before that is compiled."""
+    translator = getattr(_dynamo_thread, "current_tx", None)
+    if translator and function not in translator.output.register_finalizer_fns:
+        translator.output.add_graph_finalizer(function)
+
+
+def add_guard(check: Callable[..., bool], inputs: list[GraphInput], reason: str) -> bool:
+    """Return `check(*inputs)`, and have this graph compiled again whenever that changes."""
+    value, names = check(*(each.real for each in inputs)), ", ".join(each.name for each in inputs)
+    make = partial(_make_guard, check, f"check({names}) is {value}", reason)
+    _guards.install_guard(_source.GlobalStateSource().make_guard(make))
+    return value
+
+
+def _make_guard(check: Any, code: str, reason: str, builder: Any, _: Any) -> None:
+    scope = {**_guards._get_closure_vars(), "check": check}
+    builder.add_python_lambda_leaf_guard_to_root([code], [reason], scope)
 
 
 def may_break_graph() -> bool:

@@ -149,7 +149,19 @@ def add_to_second(a, b):
     return a * 2
 
 
-@pytest.mark.parametrize("function", [add_to_first, add_to_second])
+def add_to_block(a, b):
+    before = b * 2
+    a.to_local().add_(1)
+    return before + b * 2
+
+
+def add_to_data(a, b):
+    before = a * 2
+    b.data.add_(1)
+    return before + a * 2
+
+
+@pytest.mark.parametrize("function", [add_to_first, add_to_second, add_to_block, add_to_data])
 @pytest.mark.parametrize("alias", [torch.Tensor.detach, local, lambda x: joined(local(x))])
 def test_a_graph_for_separate_inputs_is_not_taken_for_aliases(function, alias, platform):
     x = split(torch.zeros(8, device=platform), 0)
@@ -158,7 +170,18 @@ def test_a_graph_for_separate_inputs_is_not_taken_for_aliases(function, alias, p
     assert step(x, alias(x)).amin() == 2
     # The first graph is still on disk.
     torch.compiler.reset()
-    assert torch.compile(function, backend=BACKEND)(x, alias(x)).amin() == 4
+    assert torch.compile(function, backend=BACKEND)(x.zero_(), alias(x)).amin() == 2
+
+
+@pytest.mark.parametrize("function", [add_to_second, add_to_block])
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_a_write_to_an_alias_is_seen_in_inference_mode(function, made_inside, platform):
+    with torch.inference_mode(made_inside):
+        x, y = (split(torch.zeros(8, device=platform), 0) for _ in range(2))
+    step = torch.compile(function, backend="aot_eager")
+    with torch.inference_mode():
+        assert step(y, x.clone()).amax() == 0
+        assert step(x, x.detach()).amin() == 2
 
 
 def test_a_graph_sees_writes_to_a_block_that_a_module_keeps(platform):
@@ -174,12 +197,21 @@ def test_a_graph_sees_writes_to_a_block_that_a_module_keeps(platform):
         assert step(x).amax() == wanted
 
 
-def test_other_inputs_that_overlap_alike_need_no_new_graph(platform):
-    step = torch.compile(lambda a, b, c: a[1:] + b + c, fullgraph=True, backend=BACKEND)
-    for n in range(3):
-        x = random(8, 3, device=platform)
-        with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
-            assert_close(step(y := split(x, 0), y[1:], x[0]), 2 * x[1:] + x[0])
+@pytest.mark.parametrize(("order", "mode"), [(-1, torch.no_grad), (1, torch.inference_mode)])
+def test_inputs_that_are_only_read_may_overlap_in_one_graph(order, mode, platform):
+    def function(a, b, block, count):
+        count.add_(1)
+        return a[1:] + b[1:], block * 2
+
+    step = torch.compile(function, fullgraph=True, backend=BACKEND)
+    values, count = random(8, 3, device=platform), torch.zeros((), device=platform)
+    with mode():
+        x = split(values / 2, 0).mul_(2)
+        others = [(x.clone(), local(x) + 0), (x[:], local(x) + 0), (x.clone(), local(x))]
+        for n, (b, block) in enumerate(others[::order]):
+            with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
+                assert_close(step(x, b, block, count), (2 * values[1:], 2 * local(x)))
+    assert count == 3
 
 
 @pytest.mark.parametrize("write", [lambda f: f, compiled])

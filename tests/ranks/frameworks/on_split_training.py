@@ -348,6 +348,36 @@ def test_forward_mode(platform):
         assert_close(ours.tangent, theirs.tangent)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: split(x * 2, 0) * 3,
+        lambda x: dt.SplitTensor.from_local(x * 2, 0, world.comm).to_local() * 3,
+        lambda x: split(x, 0).full_tensor() * 6,
+        lambda x: 7 * x - x.new_tensor(split(x, 0).tolist()) + (x.detach() - x),
+        lambda x: (y := split(x, 0)) * 6 * bool(repr(y)) + (copy.deepcopy(y) - y).detach(),
+    ],
+)
+def test_a_compiled_function_may_split_and_join(program, platform):
+    torch.compiler.reset()
+    x = random(7, 3, device=platform).requires_grad_()
+    y = whole(torch.compile(program, backend="aot_eager")(x))
+    assert_close((y, *torch.autograd.grad(y.square().sum(), x)), (6 * x, 72 * x))
+
+
+def test_a_wait_inside_compiled_autograd_is_no_error():
+    def step(x):
+        loss = (x * weight).sin().sum()
+        torch.compiler.disable(time.sleep)(1.3 * (world.rank == 1))
+        loss.backward()
+
+    torch.compiler.reset()
+    x, weight = random(7, 3), random(3).requires_grad_()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(step, backend="aot_eager")(split(x, 0))
+    assert_close(weight.grad, (x * (x * weight).cos()).sum(0))
+
+
 def test_one_rank_may_break_its_graph_where_the_others_do_not(platform):
     def function(x, w, split):
         y = (x * w).roll(1, 0)

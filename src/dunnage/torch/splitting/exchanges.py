@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...memory import torch_stream, view_of
+from ...memory import never_compile, torch_stream, view_of
 from ...routes import Operator, OperatorRequest, linear_part, settings_text
 from ..internals import (
     CannotTrace,
@@ -37,6 +37,7 @@ def registered(
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     operation = getattr(torch.ops.dunnage, name).default
     library.impl(name, function, "CompositeExplicitAutograd")
+    never_compile(function.__code__)
     torch.library.register_fake(operation, fake, lib=library)
     keep_in_order(operation)
     return lambda x, *rest: (operation if is_being_traced(x) else function)(x, *rest)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...comm import Comm
-from ...memory import never_compile
+from ...memory import never_compile, public
 from .arguments import layout_for_whole
 from .calls import RULES
 from .checks import watch_model
@@ -21,6 +21,7 @@ from .sums import from_rank_0
 from .tensors import Recut, SplitTensor, as_source
 
 
+@public
 def split(
     x: Tensor, dims: int | Sequence[int], comm: Comm = None, ranks: Sequence[int] | None = None
 ) -> SplitTensor:
@@ -47,6 +48,7 @@ def split(
     return as_source(Recut.apply(x.as_subclass(Tensor), layout, True))
 
 
+@public
 def replicate(model: Module, comm: Comm = None) -> Module:
     """Give every rank rank 0's parameters, buffers and random state. Collective.
 
@@ -100,6 +102,7 @@ def _gpu_state() -> tuple[int, Any]:
     return torch.initial_seed(), torch.cuda.get_rng_state() if started else None
 
 
+@public
 def register_rule(operation: Callable[..., object], rule: str | Callable[..., object]) -> None:
     """Say how an operation of your own runs on split tensors, which it would otherwise gather.
 

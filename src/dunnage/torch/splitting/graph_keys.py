@@ -1,41 +1,63 @@
 """What a compiled graph depends on that PyTorch misses: its inputs' aliases, and our rules."""
 
 import zlib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..internals import graph_inputs
+from torch import Tensor
+
+from ..internals import (
+    add_guard,
+    captured_tensors,
+    graph_inputs,
+    graph_notes,
+    storage_id,
+    when_captured,
+)
+from .histories import History
 
 
-def aliases(*inputs: Any) -> list[tuple[int, int]]:
-    """Each input that lies in a split one's memory, or has its history, with the first such one."""
-    split = [(n, x) for n, x in enumerate(inputs) if hasattr(x, "_block")]
-    first: dict[object, int] = {}
-    pairs = [
-        (n, m)
-        for n, x in split
-        for key in (x._block.untyped_storage(), x._history)
-        if (m := first.setdefault(key, n)) != n
-    ]
-    for n, x in enumerate(inputs):
-        if not hasattr(x, "_block") and (m := first.get(x.untyped_storage(), n)) != n:
-            pairs.append((n, m))
-    return pairs
+def _is_split(x: Tensor) -> bool:
+    return type(getattr(x, "_history", None)) is History
 
 
-def has_block_of_input() -> bool:
-    """Whether one of this graph's inputs is plain, and lies in a split one's memory."""
-    inputs = graph_inputs()
-    return any(not hasattr(inputs[n], "_block") for n, _ in aliases(*inputs))
+def _memory(x: Any) -> int:
+    return storage_id(x._block if _is_split(x) else x)  # type: ignore[no-any-return]
 
 
-def has_copy_of_input() -> bool:
-    """Whether one of this graph's inputs is a view of another, which had to be a copy."""
-    split = [x for x in graph_inputs() if hasattr(x, "_block")]
-    return any(
-        x._copied and not y._copied and x._history is y._history for x in split for y in split
+def _is_apart(written: list[int], split: list[bool], *inputs: Any) -> bool:
+    """Whether the written inputs share no values with others, where either one is split."""
+    blocks = [storage_id(x._block if own else x) for x, own in zip(inputs, split, strict=True)]
+    # A view that had to be a copy has only its history in common with its base.
+    histories = {n: inputs[n]._history for n, own in enumerate(split) if own}
+    return not any(
+        m != n and (blocks[m] == blocks[n] or histories.get(m, m) is histories.get(n))
+        for n in written
+        for m in (range(len(inputs)) if split[n] else histories)
     )
+
+
+def _guard_aliases(graph: Any) -> None:
+    # A write may go through any view, or through `data`, which has a version of its own. An alias
+    # that is no view starts at version 1, and so counts as written, which is safe.
+    changed = {_memory(x) for x in captured_tensors(graph) if x.is_inference() or x._version}
+    inputs = [(each, _memory(each.fake) in changed) for each in graph_inputs()]
+    if not any(is_written and _is_split(each.real) for each, is_written in inputs):
+        inputs = [(each, own) for each, own in inputs if own or _is_split(each.real)]
+    if written := [n for n, (_, is_written) in enumerate(inputs) if is_written]:
+        check = partial(_is_apart, written, [_is_split(each.real) for each, _ in inputs])
+        reason = "a written input shares its memory with another, or no longer does"
+        graph_notes()["apart"] = add_guard(check, [each for each, _ in inputs], reason)
+
+
+def watch_aliases() -> None:
+    """The compiler takes split inputs to be apart from all others, and has no guard for that."""
+    when_captured(_guard_aliases)
+
+
+def writes_an_alias() -> bool:
+    return not graph_notes().get("apart", True)
 
 
 @cache
@@ -49,4 +71,4 @@ def key_on_disk(x: Any) -> str:
     layout = x._layout
     place = (layout.mesh.number, layout.mesh.rank, layout.cuts, layout.device, _rules_version())
     form = (layout.shape, layout.strides, layout.dtype, x.requires_grad)
-    return repr((*form, *place, aliases(*graph_inputs()), has_copy_of_input()))
+    return repr((*form, *place, writes_an_alias()))

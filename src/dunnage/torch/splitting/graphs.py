@@ -11,7 +11,6 @@ from ..internals import (
     PLAIN_TYPES,
     CannotTrace,
     FunctionalTensor,
-    guard_inputs,
     is_recording,
     may_break_graph,
     under_functional,
@@ -19,7 +18,7 @@ from ..internals import (
 )
 from ..operations import library
 from .exchanges import registered
-from .graph_keys import aliases, has_block_of_input, has_copy_of_input
+from .graph_keys import watch_aliases, writes_an_alias
 from .histories import PRIME, SCHEMA, History, as_arguments, evaluated
 
 
@@ -119,7 +118,7 @@ def trace_history(x: Any) -> None:
     """Put a traced tensor's new history into the graph, as that cannot be done afterwards."""
     history, block = x._history, x._block
     arguments = as_arguments(history.value, history.stamps)
-    if history.inputs is not None:
+    if history.of_input:
         if type(block) is FunctionalTensor:
             _written(history.stamp, *arguments)
             _notes(history.stamp)["_dunnage_written"] = True
@@ -144,18 +143,14 @@ def restore(x: Any, stamp: Tensor, derivation: Derivation) -> None:
         x._history, shift = _owner(stamp)
         x._shift, x._steps = shift + derivation.shift, derivation.steps
         return
-    history.stamp, history.stamps, history.inputs = stamp, ((stamp, 1),), set()
+    history.stamp, history.stamps, history.of_input = stamp, ((stamp, 1),), True
     if type(block) is not FunctionalTensor:
         x._shift, x._steps = derivation.shift, derivation.steps
         vars(block.untyped_storage())["_dunnage_input"] = True
-        guard_inputs(aliases, "the memory that split tensors share with other inputs has changed")
-        return
-    if not is_recording():
-        if has_block_of_input():
-            raise CannotTrace("a split tensor is an input beside a plain tensor in its memory")
-        history.inputs = _notes(block).setdefault("_dunnage_inputs", set())
-        history.inputs.add(id(under_functional(stamp)))
-    elif "_dunnage_written" in _notes(stamp):
+        watch_aliases()
+    elif writes_an_alias():
+        raise CannotTrace("a write to an input that shares a split tensor's memory with another")
+    elif is_recording() and "_dunnage_written" in _notes(stamp):
         # This trace may write a clone of the input instead, but must have the first one's effects.
         trace_history(x)
 
@@ -174,9 +169,6 @@ def trace_write(x: Any, args: Sequence[Any]) -> None:
         if is_input and tracked and may_break_graph():
             raise CannotTrace("a write to an input that is a split tensor with a gradient")
         return
-    # The compiler takes split inputs to be apart, so the others would not see the write.
-    if (inputs := x._history.inputs) and (len(inputs) > 1 or has_copy_of_input()):
-        raise CannotTrace("a write to a split tensor that shares its memory with another input")
     # It must count as a write on all ranks, or their backward passes would differ.
     if not x._block.numel():
         x._block.zero_()

@@ -24,8 +24,8 @@ class History:
     stamps: Stamps = ()
     # In a trace: the stamp that stands for it outside the graph.
     stamp: Tensor | None = None
-    # For a graph's input: the inputs that lie in its memory, itself among them.
-    inputs: set[int] | None = None
+    # Whether it is that of a graph's input.
+    of_input = False
 
 
 def history_of(x: Any) -> tuple[int, Stamps]:

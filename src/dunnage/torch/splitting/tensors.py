@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...comm import Comm
+from ...memory import public
 from ...profiling import note_gather
 from ..internals import (
     PLAIN_TYPES,
@@ -66,6 +67,7 @@ class SplitTensor(Tensor):
         return dispatcher[0](operation, args, kwargs or {})
 
     @staticmethod
+    @public
     def from_local(
         block: Tensor,
         dims: int | Sequence[int],
@@ -127,6 +129,7 @@ class SplitTensor(Tensor):
         total = self.sum(*args, **kwargs, dtype=torch.promote_types(self.dtype, torch.float32))
         return (total / (self.numel() // total.numel())).to(self.dtype)
 
+    @public
     def tolist(self) -> Any:
         """As `Tensor.tolist`, of the gathered tensor. Collective.
 
