@@ -94,7 +94,7 @@ def graph_inputs() -> list[GraphInput]:
         GraphInput(each.source.name, each.example, each.fake_tensor)
         for each in _dynamo_thread.current_tx.output.graphargs
         if _has_memory(each.fake_tensor)
-        and not each.pass_arg_as_tensor
+        and each.is_tensor
         and (
             _source.is_from_local_source(each.source) or _source.is_from_global_source(each.source)
         )

@@ -184,6 +184,23 @@ def test_a_write_to_an_alias_is_seen_in_inference_mode(function, made_inside, pl
         assert step(x, x.detach()).amin() == 2
 
 
+@pytest.mark.parametrize("as_tensor", [False, True])
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_is_seen_through_a_numpy_alias(written, as_tensor):
+    def function(*pair):
+        target, other = pair[written], pair[1 - written]
+        before = other * 2
+        target += 1
+        return before + other * 2
+
+    x = joined(torch.zeros(3))
+    step = torch.compile(function, backend="aot_eager")
+    for source, wanted in ((x.clone(), 0), (x, 2)):
+        alias = local(source).numpy()[1:]
+        result = step(x.zero_(), torch.from_numpy(alias) if as_tensor else alias)
+        assert result.max() == wanted
+
+
 def test_a_graph_sees_writes_to_a_block_that_a_module_keeps(platform):
     class Counter(torch.nn.Module):
         def forward(self, x):

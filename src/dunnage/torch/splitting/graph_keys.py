@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..internals import (
+    PLAIN_TYPES,
     add_guard,
     captured_tensors,
     graph_inputs,
@@ -26,15 +27,31 @@ def _memory(x: Any) -> int:
     return storage_id(x._block if _is_split(x) else x)  # type: ignore[no-any-return]
 
 
+def _addresses(x: Tensor) -> range:
+    """Those of its storage. NumPy and DLPack give the same memory another storage."""
+    if type(x) not in PLAIN_TYPES:
+        return range(0)
+    storage = x.untyped_storage()
+    return range(start := storage.data_ptr(), start + storage.nbytes())
+
+
 def _is_apart(written: list[int], split: list[bool], *inputs: Any) -> bool:
     """Whether the written inputs share no values with others, where either one is split."""
-    blocks = [storage_id(x._block if own else x) for x, own in zip(inputs, split, strict=True)]
-    # A view that had to be a copy has only its history in common with its base.
-    histories = {n: inputs[n]._history for n, own in enumerate(split) if own}
+    blocks = [x._block if own else x for x, own in zip(inputs, split, strict=True)]
+    spans = [_addresses(block) for block in blocks]
+
+    def are_aliases(n: int, m: int) -> bool:
+        return (
+            storage_id(blocks[n]) == storage_id(blocks[m])
+            or max(spans[n].start, spans[m].start) < min(spans[n].stop, spans[m].stop)
+            # A view that had to be a copy has only its history in common with its base.
+            or (split[n] and split[m] and inputs[n]._history is inputs[m]._history)
+        )
+
+    every = range(len(inputs))
+    splits = [n for n in every if split[n]]
     return not any(
-        m != n and (blocks[m] == blocks[n] or histories.get(m, m) is histories.get(n))
-        for n in written
-        for m in (range(len(inputs)) if split[n] else histories)
+        are_aliases(n, m) for n in written for m in (every if split[n] else splits) if m != n
     )
 
 
@@ -47,7 +64,7 @@ def _guard_aliases(graph: Any) -> None:
         inputs = [(each, own) for each, own in inputs if own or _is_split(each.real)]
     if written := [n for n, (_, is_written) in enumerate(inputs) if is_written]:
         check = partial(_is_apart, written, [_is_split(each.real) for each, _ in inputs])
-        reason = "a written input shares its memory with another, or no longer does"
+        reason = "the inputs that the graph writes share their memory in another way"
         graph_notes()["apart"] = add_guard(check, [each for each, _ in inputs], reason)
 
 
